@@ -1,0 +1,55 @@
+"""Federated training on PyTorch that is fast, checked, and resumable."""
+
+import importlib
+from typing import TYPE_CHECKING, Any
+
+from fedkeel.errors import Error, RunWarning
+
+if TYPE_CHECKING:
+    from fedkeel.algorithms.adaptive import FedAdagrad, FedAdam, FedYogi
+    from fedkeel.algorithms.fedavg import FedAvg, FedAvgM
+    from fedkeel.api import fit, load, run
+    from fedkeel.core.algorithm import Algorithm, Reply, Traits
+    from fedkeel.core.state import State
+    from fedkeel.runs.result import Result
+
+__version__ = "0.1.0"
+
+__all__ = [
+    "Algorithm",
+    "Error",
+    "FedAdagrad",
+    "FedAdam",
+    "FedAvg",
+    "FedAvgM",
+    "FedYogi",
+    "Reply",
+    "Result",
+    "RunWarning",
+    "State",
+    "Traits",
+    "fit",
+    "load",
+    "run",
+]
+
+# Importing torch takes seconds, so each name's module is loaded when the name is first used.
+_HOMES = {
+    "algorithms.adaptive": ("FedAdagrad", "FedAdam", "FedYogi"),
+    "algorithms.fedavg": ("FedAvg", "FedAvgM"),
+    "api": ("fit", "load", "run"),
+    "core.algorithm": ("Algorithm", "Reply", "Traits"),
+    "core.state": ("State",),
+    "runs.result": ("Result",),
+}
+
+if not TYPE_CHECKING:
+
+    def __getattr__(name: str) -> Any:
+        for module, names in _HOMES.items():
+            if name in names:
+                return getattr(importlib.import_module(f"fedkeel.{module}"), name)
+        raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")
+
+    def __dir__() -> list[str]:
+        return [*__all__, "__version__"]

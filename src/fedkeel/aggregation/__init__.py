@@ -1,0 +1,1 @@
+"""What happens to uploads between the clients that make them and the server step."""

@@ -1,0 +1,47 @@
+"""The weighted mean, summed block by block so that a cohort's updates are never all in memory."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedkeel.core.options import Options
+from fedkeel.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class Mean(Options):
+    """The weighted mean of the accepted updates."""
+
+    name = "mean"
+
+
+AGGREGATORS: dict[str, type[Options]] = {Mean.name: Mean}
+
+
+def buffer_change(old: Tensor, new: Tensor) -> Tensor:
+    """`new - old`, and exactly zero where nothing changed, even if that is an infinite mask."""
+    return torch.where(new == old, 0, new - old)
+
+
+def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:
+    """One block's part: the weighted sum of the changes for floats, and the largest value for the rest."""
+    return {
+        name: torch.tensordot(weights, buffer_change(old[name], rows), 1) if rows.is_floating_point() else rows.amax(0)
+        for name, rows in new.items()
+    }
+
+
+def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:
+    for name, value in part.items():
+        if name not in total:
+            total[name] = value
+        else:
+            total[name] = total[name].add_(value) if value.is_floating_point() else total[name].maximum(value)
+
+
+def finish_buffers(old: State, total: dict[str, Tensor], weight: float) -> State:
+    """Buffers are averaged, never stepped: a server optimiser could make a variance negative."""
+    return old.replace(
+        **{name: old[name] + value / weight if value.is_floating_point() else value for name, value in total.items()}
+    )

@@ -1,0 +1,35 @@
+"""Inner products with an aggregate that is not yet known, without keeping every update."""
+
+from functools import lru_cache
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.core import streams
+from fedkeel.core.moves import Moves
+
+BUCKETS = 8192
+"""A cosine taken from sketches is off by about 1 / sqrt(BUCKETS), or 0.01."""
+
+
+@lru_cache(maxsize=1)
+def _signs(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
+    bits = streams.generator(0, "sketch").integers(0, 2, width, dtype="int8")
+    return torch.from_numpy(2 * bits - 1).to(device, dtype)
+
+
+def _fold(rows: Tensor) -> Tensor:
+    """A count sketch: random signs, then every BUCKETS-th number added together."""
+    width = rows.shape[-1]
+    signed, whole = rows * _signs(width, rows.dtype, rows.device), width - width % BUCKETS
+    rest = functional.pad(signed[..., whole:], (0, whole + BUCKETS - width))
+    return signed[..., :whole].unflatten(-1, (whole // BUCKETS, BUCKETS)).sum(-2) + rest
+
+
+class Sketch:
+    def __init__(self, moves: Moves) -> None:
+        self._folded = _fold(moves.dense())
+
+    def dots(self, vector: Tensor) -> Tensor:
+        return self._folded @ _fold(vector)

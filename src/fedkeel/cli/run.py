@@ -1,0 +1,66 @@
+"""`fedkeel run`."""
+
+import itertools
+import sys
+from pathlib import Path
+
+from rich.filesize import decimal
+
+from fedkeel.errors import RunFolderError
+from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.progress import complete
+from fedkeel.runs.result import Result
+from fedkeel.runs.run import open_run
+from fedkeel.runs.tables import Tables, read_tables, with_settings
+
+_ENDINGS = {
+    "finished": "Finished {rounds} rounds",
+    "converged": "Converged after {rounds} rounds",
+    "early_stopped": "Stopped early after {rounds} rounds",
+    "diverged": "Diverged after {rounds} rounds",
+    "interrupted": "Interrupted after {rounds} rounds",
+}
+
+
+def run_experiment(experiment: str, settings: list[str], out: Path | None, resume: bool) -> str:
+    """Returns the run's status."""
+    tables = with_settings(read_tables(experiment), settings)
+    out = out or _default_folder(tables, resume)
+    with open_run(tables, out, resume) as run:
+        result = complete(run, show=True, catch_signals=True)
+    for notice in result.summary["warnings"]:
+        print(f"Warning: {notice}", file=sys.stderr)
+    _print_summary(result, out)
+    return result.status
+
+
+def _default_folder(tables: Tables, resume: bool) -> Path:
+    """`runs/TITLE`, then `runs/TITLE-2` and so on: the first that is free, or the last that is not."""
+    if resume and tables.title == "experiment" and RunFolder(tables.folder).checkpoint.parent.is_dir():
+        return tables.folder
+    latest = None
+    for number in itertools.count(1):
+        folder = Path("runs") / (tables.title if number == 1 else f"{tables.title}-{number}")
+        if RunFolder(folder).is_empty:
+            break
+        latest = folder
+    if not resume:
+        return folder
+    if latest is None:
+        raise RunFolderError(f"There is no run to resume in {folder}. Name its folder with --out.")
+    return latest
+
+
+def _print_summary(result: Result, out: Path) -> None:
+    summary = result.summary
+    print(f"{_ENDINGS[result.status].format(**summary)}, with {summary['seconds']:.1f} s of training.")
+    rows = {key.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value for key, value in result.final.items()}
+    if summary["model_round"] != summary["rounds"]:
+        rows["model"] = f"from round {summary['model_round']}, the best on the validation rows"
+    rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
+    rows["files"] = f"{out}  ({'models/' if result.models else 'model.safetensors'}, metrics.jsonl, summary.json)"
+    width = max(len(name) for name in rows)
+    for name, value in rows.items():
+        print(f"  {name:<{width}}  {'not finite' if value is None else value}")
+    if result.status == "interrupted":
+        print(f"Continue with: fedkeel run {out} --resume")

@@ -1,0 +1,1 @@
+"""The vocabulary that algorithms, problems and engines share."""

@@ -1,0 +1,186 @@
+"""What an algorithm is, and the two views of a round that it is given."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import torch
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.layout import Layout
+from fedkeel.core.moves import Moves
+from fedkeel.core.options import Options
+from fedkeel.core.state import State
+from fedkeel.core.subspace import Projector, Subspace, shared_subspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class Traits:
+    """What an algorithm relies on. Settings that would break it are refused before training.
+
+    Attributes:
+        increments: It uploads increments, so the server tracks a sum over all clients.
+        plain_sgd: Its formulas hold only for local SGD without momentum.
+        exact_uploads: Why its uploads cannot be clipped or compressed, if error feedback is not enough.
+        full_participation: Every client must take part in every round.
+        needs_loss: It uses the values of the loss, which an operator that is no gradient does not have.
+        regularised: It solves the problem plus a regulariser of its own.
+        ignores: Experiment keys, or whole tables, that would have no effect on it.
+        own_models: Each client's model is the `x` of its own state, and there is no global one.
+        pooled: All rows are moved to one client.
+    """
+
+    increments: bool = False
+    plain_sgd: bool = False
+    exact_uploads: str = ""
+    full_participation: bool = False
+    needs_loss: bool = False
+    regularised: bool = False
+    ignores: tuple[str, ...] = ()
+    own_models: bool = False
+    pooled: bool = False
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a block of k clients returns.
+
+    Attributes:
+        state: Their new state, `[k, ...]`. A client keeps its row only if the server accepts its reply.
+        updates: `[k, n]` uploads that are averaged over those who replied.
+        increments: `[k, n]` changes to something that the server tracks over the whole population.
+            They are summed, each times its client's share of the population.
+        scalars: `[k]` numbers, averaged like updates but never clipped or compressed.
+        weight: `[k]` factors on the clients' weights in the mean of the updates.
+    """
+
+    state: State = field(default_factory=State)
+    updates: Mapping[str, Tensor | Moves] = field(default_factory=dict)
+    increments: Mapping[str, Tensor | Moves] = field(default_factory=dict)
+    scalars: Mapping[str, Tensor] = field(default_factory=dict)
+    weight: Tensor | None = None
+
+
+@dataclass(frozen=True)
+class Context:
+    """What server and clients both know without being told.
+
+    Attributes:
+        round: Counts from 1.
+    """
+
+    round: int
+    seed: int
+    layout: Layout
+    dtype: torch.dtype
+    device: torch.device
+
+    def subspace(self, ratio: float, draw: int, projector: Projector = "orthogonal") -> Subspace:
+        """Random subspace number `draw`, the same for everyone."""
+        key = streams.key(self.seed, "subspace", draw)
+        return shared_subspace(self.layout, ratio, projector, key, self.dtype, self.device)
+
+
+class Local(ABC):
+    """A block of k clients, as their algorithm sees them.
+
+    Attributes:
+        lr: Their learning rates in this round, `[k, 1]`.
+        steps: The local steps that `descend` takes, `[k, 1]`.
+    """
+
+    context: Context
+    lr: Tensor
+    steps: Tensor
+
+    @abstractmethod
+    def descend(
+        self,
+        start: Tensor,
+        *,
+        shift: Tensor | None = None,
+        pull: float = 0.0,
+        anchor: Tensor | None = None,
+        tolerance: float | None = None,
+        subspace: Subspace | None = None,
+        rates: list[float] | None = None,
+    ) -> Moves:
+        """Run the local optimiser on `f_i(y) + <shift, y> + pull/2 |y - anchor|^2`; return `y - start`.
+
+        Args:
+            start: `[d]` for all clients, or `[k, d]`. So are `shift` and `anchor`.
+            anchor: `start`, if not given.
+            tolerance: A client stops after a step whose gradient had at most this norm.
+            subspace: Move only within it. `shift` and the result are then in its r coordinates.
+            rates: A factor on the learning rate for each parameter of `context.layout`.
+        """
+
+    @abstractmethod
+    def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        """Each client's loss `[k]` and gradient `[k, d]` at its point, over all its rows."""
+
+
+class Cohort(ABC):
+    """The clients of one round, as the server sees them.
+
+    Attributes:
+        lr: Their learning rates, `[n]`.
+        steps: Their numbers of local steps, `[n]`.
+        last_round: The round in which each was last asked, or 0, `[n]`.
+    """
+
+    context: Context
+    lr: Tensor
+    steps: Tensor
+    last_round: Tensor
+
+    @abstractmethod
+    def aggregate(self, message: State, *, download: Tensor | None = None) -> State:
+        """Send `message`, run the client step, and return the combined uploads by name.
+
+        The result also has `share`, the part of the population's weight that replied. If no reply is
+        accepted this does not return: the round is skipped and the server keeps its state.
+
+        Args:
+            download: How many numbers each client must fetch, `[n]`, if not simply the message.
+        """
+
+    @abstractmethod
+    def scheduled(self, lr: float) -> float:
+        """The server's rate in this round, after warm-up and decay."""
+
+    @abstractmethod
+    def note(self, **metrics: float | Tensor) -> None:
+        """Add numbers to this round's metrics."""
+
+    @abstractmethod
+    def converged(self) -> None:
+        """End the run after this round."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Algorithm(Options, ABC):
+    """A frozen dataclass whose fields are its settings and whose state is passed in and out.
+
+    The server's state holds the global model as `x`, a vector of the d trainable numbers.
+    """
+
+    def traits(self) -> Traits:
+        return Traits()
+
+    def init(self, x: Tensor) -> State:
+        """The server's state before round 1."""
+        return State(x=x)
+
+    def init_client(self, message: State, context: Context) -> State:
+        """One client's state when `message` is the first that it receives."""
+        return State()
+
+    @abstractmethod
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        """One visit to k clients. `mine` is a copy of their state, `[k, ...]`, free to change in place."""
+
+    @abstractmethod
+    def round(self, server: State, cohort: Cohort) -> State:
+        """The server's next state. It calls `cohort.aggregate` once, and changes nothing in place."""

@@ -1,0 +1,67 @@
+"""What passes between the server and its clients. An engine moves these, and does nothing else."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import dataclass
+from typing import TypeVar
+
+from torch import Tensor
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Work
+from fedkeel.core.state import State
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+
+@dataclass(frozen=True)
+class Order:
+    """The server's request to one block of clients. `block` numbers it within its round."""
+
+    round: int
+    block: int
+    work: Work
+    message: State
+    buffers: State
+
+
+@dataclass(frozen=True)
+class Delivery:
+    """A block's answer to an order, as the server decodes it.
+
+    Attributes:
+        buffers: Each client's buffers after training, `[k, ...]`, unless they stay with it.
+        sent_norms: The norm of each client's first upload before it was clipped or compressed.
+        bytes_each: What one client's upload takes on the wire.
+        pending: The clients' new state. It counts once the server has accepted the reply.
+    """
+
+    round: int
+    block: int
+    updates: dict[str, Moves]
+    increments: dict[str, Moves]
+    scalars: State
+    weight: Tensor | None
+    buffers: State
+    loss: Tensor | None
+    steps: Ints
+    sent_norms: Tensor | None
+    bytes_each: int
+    pending: State
+
+
+class Engine(ABC):
+    @abstractmethod
+    def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+        """Apply `function` to each item on this machine's cores, and yield the results in order."""
+
+    def exchange(
+        self, orders: list[Order], visit: Callable[[Order], Delivery], receive: Callable[[Delivery], Out]
+    ) -> Iterator[Out]:
+        """Have each order visited, and yield what `receive` makes of each delivery.
+
+        Deliveries may be lost, repeated, late or out of order: `receive` and its caller allow for that.
+        """
+        return self.map(lambda order: receive(visit(order)), orders)

@@ -1,0 +1,120 @@
+"""A `[k, d]` block of client updates that is formed only when something needs it row by row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Protocol
+
+import torch
+from torch import Tensor
+
+
+class Piece(Protocol):
+    """Some consecutive columns of the block, in whatever form a kernel left them."""
+
+    @property
+    def width(self) -> int: ...
+
+    @property
+    def nbytes(self) -> int:
+        """The memory that it holds."""
+
+    def squares(self) -> Tensor:
+        """Each row's squared norm, `[k]`."""
+
+    def dots(self, vector: Tensor) -> Tensor:
+        """Each row's inner product with `vector`, `[k]`."""
+
+    def combine(self, weights: Tensor) -> Tensor:
+        """The weighted sum of the rows, `[width]`."""
+
+    def select(self, rows: Tensor) -> "Piece": ...
+
+    def form(self) -> Tensor:
+        """The rows themselves, `[k, width]`."""
+
+
+@dataclass(frozen=True)
+class FormedPiece:
+    rows: Tensor
+
+    @property
+    def width(self) -> int:
+        return self.rows.shape[1]
+
+    @property
+    def nbytes(self) -> int:
+        return self.rows.nbytes
+
+    def squares(self) -> Tensor:
+        squares: Tensor = torch.linalg.vector_norm(self.rows, dim=1).square_()
+        return squares
+
+    def dots(self, vector: Tensor) -> Tensor:
+        return self.rows @ vector
+
+    def combine(self, weights: Tensor) -> Tensor:
+        return weights @ self.rows
+
+    def select(self, rows: Tensor) -> Piece:
+        return FormedPiece(self.rows[rows])
+
+    def form(self) -> Tensor:
+        return self.rows
+
+
+class Moves:
+    """How far each of k clients moved: new minus old.
+
+    Upload it as it is and the rows may never be formed, which is the fastest path. `dense()` gives
+    them as a `[k, d]` tensor.
+    """
+
+    def __init__(self, pieces: Sequence[Piece], scale: Tensor | None = None) -> None:
+        self._pieces = pieces
+        self._scale = scale
+        self._unscaled_norms: Tensor | None = None
+
+    @classmethod
+    def of(cls, rows: "Tensor | Moves") -> "Moves":
+        return rows if isinstance(rows, Moves) else cls([FormedPiece(rows)])
+
+    @property
+    def width(self) -> int:
+        return sum(piece.width for piece in self._pieces)
+
+    @property
+    def nbytes(self) -> int:
+        return sum(piece.nbytes for piece in self._pieces)
+
+    def dense(self) -> Tensor:
+        """The `[k, d]` rows. They may share memory with this object: use one or the other from here on."""
+        formed = [piece.form() for piece in self._pieces]
+        rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
+        return rows if self._scale is None else rows * self._scale[:, None]
+
+    def norms(self) -> Tensor:
+        """Each row's norm. It is finite only if the whole row is."""
+        if self._unscaled_norms is None:
+            self._unscaled_norms = torch.stack([piece.squares() for piece in self._pieces]).sum(0).sqrt_()
+        return self._unscaled_norms if self._scale is None else self._unscaled_norms * self._scale.abs()
+
+    def dots(self, vector: Tensor) -> Tensor:
+        parts = vector.split([piece.width for piece in self._pieces])
+        dots = torch.stack([piece.dots(part) for piece, part in zip(self._pieces, parts, strict=True)]).sum(0)
+        return dots if self._scale is None else dots * self._scale
+
+    def combine(self, weights: Tensor) -> Tensor:
+        weights = weights if self._scale is None else weights * self._scale
+        return torch.cat([piece.combine(weights) for piece in self._pieces])
+
+    def scaled(self, factors: Tensor) -> "Moves":
+        """Each row times its own factor, at no cost."""
+        factors = factors.reshape(-1)
+        scaled = Moves(self._pieces, factors if self._scale is None else factors * self._scale)
+        scaled._unscaled_norms = self._unscaled_norms
+        return scaled
+
+    def select(self, rows: Tensor) -> "Moves":
+        """Only the rows at these positions. A zero weight would not remove a NaN; this does."""
+        pieces = [piece.select(rows) for piece in self._pieces]
+        return Moves(pieces, None if self._scale is None else self._scale[rows])

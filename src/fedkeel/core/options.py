@@ -1,0 +1,154 @@
+"""Frozen dataclasses as configuration: the fields of a class are the keys of its table."""
+
+import dataclasses
+import difflib
+import importlib
+import pkgutil
+import reprlib
+from collections.abc import Collection, Mapping
+from functools import cache
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
+
+import numpy as np
+from pydantic import ConfigDict, Field, Strict, TypeAdapter, ValidationError
+
+from fedkeel.errors import ExperimentError
+
+Positive = Annotated[float, Field(gt=0)]
+NonNegative = Annotated[float, Field(ge=0)]
+Share = Annotated[float, Field(ge=0, lt=1)]
+Ratio = Annotated[float, Field(gt=0, le=1)]
+Count = Annotated[int, Field(ge=1, le=10**9)]
+Whole = Annotated[int, Field(ge=0, le=10**9)]
+File = Annotated[Path, Strict(False)]
+
+_STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=True)
+
+
+class OptionError(ExperimentError):
+    """A complaint about one key, raised by a class that does not know which table it stands in."""
+
+    def __init__(self, key: str, complaint: str) -> None:
+        super().__init__(f"{key} {complaint}")
+        self.key, self.complaint = key, complaint
+
+
+@dataclasses.dataclass(frozen=True, kw_only=True)
+class Options:
+    """Checks every field against its annotation. Subclasses add rules between fields in `check`."""
+
+    name: ClassVar[str] = ""
+    """What an experiment file calls this class, if it is one of several choices."""
+
+    def __post_init__(self) -> None:
+        for key, (hint, adapter) in _fields(type(self)).items():
+            object.__setattr__(self, key, _checked(key, getattr(self, key), hint, adapter))
+        self.check()
+
+    def check(self) -> None:
+        """Raise `OptionError` for a combination of values that cannot be."""
+
+
+OptionsT = TypeVar("OptionsT", bound=Options)
+
+
+@cache
+def _fields(kind: type[Options]) -> dict[str, tuple[Any, TypeAdapter[Any]]]:
+    hints = get_type_hints(kind, include_extras=True)
+    names = [field.name for field in dataclasses.fields(kind)]
+    # A nested table checks itself when it is built.
+    return {
+        name: (hints[name], TypeAdapter(list[Any] if _nested(hints[name]) else hints[name], config=_STRICT))
+        for name in names
+    }
+
+
+def _nested(hint: Any) -> type[Options] | None:
+    """The class of the items, if `hint` is a list of tables."""
+    item = get_args(hint)[0] if get_origin(hint) is list else None
+    return item if isinstance(item, type) and issubclass(item, Options) else None
+
+
+def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
+    if isinstance(value, np.generic):
+        value = value.item()
+    if isinstance(value, tuple) and get_origin(hint) is not tuple:
+        value = list(value)
+    try:
+        value = adapter.validate_python(value)
+    except ValidationError as failure:
+        first = failure.errors()[0]
+        expected = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        choices = [choice for choice in first.get("ctx", {}).get("expected", "").split("'")[1::2]]
+        raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(value, choices)}") from None
+    if kind := _nested(hint):
+        return [
+            item if isinstance(item, kind) else build(kind, item, f"{key}[{position}]")
+            for position, item in enumerate(value, 1)
+        ]
+    return value
+
+
+def keys_of(kind: type[Options]) -> list[str]:
+    return [field.name for field in dataclasses.fields(kind)]
+
+
+def nearest(word: object, choices: Collection[str]) -> str:
+    """A sentence that suggests the closest choice, or nothing if none is close."""
+    close = difflib.get_close_matches(str(word).lower()[:100], choices, n=1, cutoff=0.5)
+    return f" Did you mean {close[0]}?" if close else ""
+
+
+def dotted(table: str, key: str) -> str:
+    return f"{table}.{key}" if table else key
+
+
+def refuse_unknown(given: Collection[str], known: Collection[str], table: str, owner: str = "") -> None:
+    for key in given:
+        if key not in known:
+            valid = f"Valid keys: {', '.join(known)}." if known else "It takes none."
+            complaint = f"is not a key of {owner}." if owner else "is not a known key."
+            raise OptionError(dotted(table, key), f"{complaint}{nearest(key, known)} {valid}")
+
+
+def build(kind: type[OptionsT], values: Any, table: str, folder: Path | None = None) -> OptionsT:
+    """An instance from the table called `table`, with its paths made absolute from `folder`."""
+    if not isinstance(values, Mapping):
+        raise OptionError(table, f"should be a table, not {reprlib.repr(values)}.")
+    refuse_unknown(values, keys_of(kind), table, kind.name)
+    for field in dataclasses.fields(kind):
+        if field.default is field.default_factory is dataclasses.MISSING and field.name not in values:
+            raise OptionError(dotted(table, field.name), "is required.")
+    try:
+        built = kind(**values)
+    except OptionError as failure:
+        raise OptionError(dotted(table, failure.key), failure.complaint) from None
+    for key in keys_of(kind):
+        if folder is not None and isinstance(path := getattr(built, key), Path):
+            object.__setattr__(built, key, (folder / path.expanduser()).resolve())
+    return built
+
+
+def as_table(options: Options) -> dict[str, Any]:
+    """The inverse of `build`. TOML has no null, so a key that is unset is left out."""
+
+    def plain(value: Any) -> Any:
+        if isinstance(value, Options):
+            return as_table(value)
+        if isinstance(value, list | tuple):
+            return [plain(item) for item in value]
+        return str(value) if isinstance(value, Path) else value
+
+    values = {key: getattr(options, key) for key in keys_of(type(options))}
+    return {key: plain(value) for key, value in values.items() if value is not None}
+
+
+def discover(package: str, base: type[OptionsT]) -> dict[str, type[OptionsT]]:
+    """Every named subclass of `base` in a package, so that adding one needs only its own file."""
+    found: dict[str, type[OptionsT]] = {}
+    for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
+        for value in vars(importlib.import_module(module.name)).values():
+            if isinstance(value, type) and issubclass(value, base) and value.name:
+                found[value.name] = value
+    return dict(sorted(found.items()))

@@ -1,0 +1,158 @@
+"""What the rounds need from the thing being trained, whether a network or an operator."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.layout import Layout
+from fedkeel.core.moves import Moves
+from fedkeel.core.state import State
+from fedkeel.core.subspace import Subspace
+
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+"""Like the built-in `map`, but free to use every core."""
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """The local optimiser's settings that all clients share."""
+
+    batch_size: int = 10
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip: float | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether a step is linear in the gradient, so that the two can be fused."""
+        return self.optimizer == "sgd" and not self.momentum and self.clip is None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What some clients are to do in one round. Every array has a row for each.
+
+    Attributes:
+        clients: Positions in the population.
+        keys: Where each one's randomness in this round comes from.
+    """
+
+    clients: Ints
+    lr: Floats
+    steps: Ints
+    keys: Keys
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def __getitem__(self, rows: Any) -> "Work":
+        return Work(self.clients[rows], self.lr[rows], self.steps[rows], self.keys[rows])
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The arguments of `Local.descend`."""
+
+    start: Tensor
+    shift: Tensor | None = None
+    pull: float = 0.0
+    anchor: Tensor | None = None
+    tolerance: float | None = None
+    subspace: Subspace | None = None
+    rates: list[float] | None = None
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What local training gave: moves `[k, d]`, mean batch losses `[k]` and the steps really taken."""
+
+    moves: Moves
+    loss: Tensor | None
+    steps: Ints
+
+
+@dataclass(frozen=True)
+class Model:
+    """One model's numbers: the trainable vector, and buffers such as BatchNorm's statistics."""
+
+    x: Tensor
+    buffers: State
+
+
+class Problem(ABC):
+    """A population of clients, each with its own objective over the same d numbers.
+
+    Attributes:
+        ids: The clients' names.
+        rows: How many training rows each holds.
+        mass: Their weights in the global objective, in any unit.
+        kernel: Which way of training was chosen and why, in words.
+        has_loss: Whether there is a training loss to report. An operator need not be a gradient.
+        initial_loss: The initial model's loss on a few rows, as a yardstick for divergence.
+    """
+
+    ids: Sequence[str]
+    rows: Ints
+    mass: Floats
+    layout: Layout
+    initial: Model
+    kernel: str
+    has_loss: bool = True
+    initial_loss: float = 1.0
+
+    @property
+    def dtype(self) -> torch.dtype:
+        return self.initial.x.dtype
+
+    @property
+    def device(self) -> torch.device:
+        return self.initial.x.device
+
+    @cached_property
+    def keys(self) -> Keys:
+        """A hash of each id, so that a client's randomness does not depend on its position."""
+        return np.array([streams.text_key(name) for name in self.ids], np.uint64)
+
+    @abstractmethod
+    def steps_per_epoch(self, clients: Ints) -> Ints: ...
+
+    @abstractmethod
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        """Cut `work` into blocks that train well together, from shapes alone so that runs repeat.
+
+        Args:
+            formed: Whether the clients' `[k, d]` rows will be needed in memory.
+        """
+
+    @abstractmethod
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+        """Train one block. `buffers` are `[k, ...]`, and are changed in place."""
+
+    @abstractmethod
+    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Losses `[k]` and gradients `[k, d]` over all of each client's rows."""
+
+    @abstractmethod
+    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        """Metrics of one global model, or of the model that each client would use."""
+
+    @abstractmethod
+    def weights(self, model: Model) -> dict[str, Tensor]:
+        """The tensors of a model file, by name."""
+
+    @abstractmethod
+    def assembler(self) -> Callable[[dict[str, Tensor]], Any]:
+        """A function from such a file to the user's module or tensor. It must not keep the data alive."""
+
+    @abstractmethod
+    def fingerprint(self) -> dict[str, str]:
+        """Hashes of the data and of the initial model."""

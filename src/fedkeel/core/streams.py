@@ -1,0 +1,99 @@
+"""Randomness keyed by (seed, purpose, round, client), never by row, thread or order of arrival.
+
+Nothing here has state, so a checkpoint needs none and any client's draws can be made anywhere.
+"""
+
+import hashlib
+import random
+import threading
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import lru_cache
+
+import numpy as np
+import torch
+
+from fedkeel.core.arrays import Floats, Ints, Keys
+
+Part = int | str | Ints | Keys
+
+_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+
+
+def text_key(text: str) -> int:
+    return int.from_bytes(hashlib.blake2b(text.encode(), digest_size=8).digest(), "little")
+
+
+_purpose_key = lru_cache(maxsize=256)(text_key)
+
+
+def _scramble(z: Keys) -> Keys:
+    """The output function of SplitMix64: a bijection in which every bit affects every other."""
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    return z ^ (z >> np.uint64(31))
+
+
+def _as_keys(part: Part) -> Keys:
+    if isinstance(part, np.ndarray):
+        return part.astype(np.uint64, copy=False)
+    # An array, because NumPy warns when a scalar wraps around.
+    return np.array([_purpose_key(part) if isinstance(part, str) else part], np.uint64)
+
+
+def derive(parent: Part, *parts: Part) -> Keys:
+    """64-bit keys from a parent key and further parts. Arrays broadcast, to key many clients at once."""
+    keys = _as_keys(parent)
+    for part in parts:
+        keys = _scramble(keys + (_as_keys(part) + np.uint64(1)) * _GOLDEN)
+    return keys
+
+
+def key(parent: Part, *parts: Part) -> int:
+    return int(derive(parent, *parts)[0])
+
+
+def uniform(keys: Keys) -> Floats:
+    """One number in (0, 1) for each key."""
+    return ((keys >> np.uint64(12)) + 0.5) * 2.0**-52
+
+
+def generator(parent: Part, *parts: Part) -> np.random.Generator:
+    return np.random.Generator(np.random.SFC64(key(parent, *parts)))
+
+
+_global_streams = threading.RLock()
+
+
+@contextmanager
+def global_streams(stream_key: int, device: torch.device | None = None) -> Iterator[None]:
+    """Seed the process-wide generators for code that draws from them, then put them back.
+
+    Threads share those generators, so only one at a time may be inside.
+    """
+    accelerator = None if device is None or device.type == "cpu" else torch.get_device_module(device)
+    with _global_streams:
+        saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
+        saved_on_device = accelerator.get_rng_state(device) if accelerator else None
+        torch.default_generator.manual_seed(stream_key >> 1)
+        random.seed(stream_key)
+        np.random.seed(stream_key >> 32)
+        if accelerator:
+            accelerator.set_rng_state(torch.Generator(device).manual_seed(stream_key >> 1).get_state(), device)
+        try:
+            yield
+        finally:
+            torch.set_rng_state(saved[0])
+            random.setstate(saved[1])
+            np.random.set_state(saved[2])
+            if accelerator:
+                accelerator.set_rng_state(saved_on_device, device)
+
+
+def global_streams_mark(device: torch.device | None = None) -> tuple[object, ...]:
+    """A value that changes whenever anything draws from a process-wide generator."""
+    states = [torch.get_rng_state()]
+    if device is not None and device.type != "cpu":
+        states.append(torch.get_device_module(device).get_rng_state(device))
+    _, numpy_words, *numpy_position = np.random.get_state()
+    return *(s.numpy().tobytes() for s in states), random.getstate(), bytes(np.asarray(numpy_words)), numpy_position

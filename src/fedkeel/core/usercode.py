@@ -1,0 +1,81 @@
+"""Loading `file.py:thing`, the way an experiment names the user's own code."""
+
+import hashlib
+import importlib.util
+import sys
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+from fedkeel.core.options import nearest
+from fedkeel.errors import ExperimentError, blame
+
+
+def is_reference(name: str) -> bool:
+    return ".py:" in name or name.endswith(".py")
+
+
+def _split(reference: str) -> tuple[Path, str]:
+    file, _, thing = reference.rpartition(":")
+    if not file.endswith(".py") or not thing:
+        raise ExperimentError(f'"{reference}" should name a file and something in it, as in "file.py:thing".')
+    return Path(file), thing
+
+
+def resolve(reference: str, folder: Path) -> str:
+    """The reference with its path made absolute."""
+    file, thing = _split(reference)
+    return f"{(folder / file.expanduser()).resolve()}:{thing}"
+
+
+@dataclass
+class UserCode:
+    """Runs each of one experiment's files once, and remembers them so that the run can keep a copy.
+
+    Attributes:
+        sources: The bytes of each file that was run, and of the files beside it that it imported.
+    """
+
+    sources: dict[Path, bytes] = field(default_factory=dict)
+    _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
+
+    def load(self, reference: str) -> Any:
+        file, thing = _split(reference)
+        if file not in self._namespaces:
+            self._namespaces[file] = self._execute(file)
+        namespace = self._namespaces[file]
+        if not callable(namespace.get(thing)):
+            defined = [name for name, value in namespace.items() if callable(value)]
+            raise ExperimentError(f"{file} defines no function or class {thing}.{nearest(thing, defined)}")
+        return namespace[thing]
+
+    def _execute(self, file: Path) -> dict[str, Any]:
+        try:
+            source = file.read_bytes()
+        except OSError as failure:
+            raise ExperimentError(f"Cannot read {file}: {failure.strerror}.") from None
+        name = f"fedkeel_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
+        spec = importlib.util.spec_from_file_location(name, file)
+        assert spec is not None
+        # Dataclasses look their module up by name to read annotations.
+        module = sys.modules[name] = importlib.util.module_from_spec(spec)
+        imported_before = set(sys.modules)
+        sys.path.insert(0, str(file.parent))
+        try:
+            with blame(ExperimentError, f"Running {file} failed"):
+                # Not the loader's own method, whose cached bytecode can miss an edit made within a second.
+                exec(compile(source, file, "exec", dont_inherit=True), vars(module))
+        finally:
+            sys.path.remove(str(file.parent))
+        self.sources[file] = source
+        for imported in set(sys.modules) - imported_before:
+            self._adopt(imported, file.parent)
+        return vars(module)
+
+    def _adopt(self, module_name: str, folder: Path) -> None:
+        """Keep a module that was found beside the user's file, and let the next run import it afresh."""
+        path = Path(getattr(sys.modules[module_name], "__dict__", {}).get("__file__") or "")
+        own = folder.joinpath(*module_name.split("."))
+        if path in (own.with_suffix(".py"), own / "__init__.py") and path.is_file():
+            self.sources[path] = path.read_bytes()
+            del sys.modules[module_name]

@@ -1,0 +1,1 @@
+"""Reading rows, and dealing them out to clients."""

@@ -1,0 +1,129 @@
+"""Rows of inputs and targets, wherever they are kept."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.errors import DataError
+
+
+@dataclass(frozen=True)
+class Form:
+    """The device and number types in which a model takes its rows."""
+
+    device: torch.device
+    x: torch.dtype
+    y: torch.dtype
+
+
+class Examples(ABC):
+    """A table of rows that can be fetched in any order, from any thread.
+
+    Attributes:
+        y: Every row's target.
+        random: Whether training rows are augmented, so that `take` needs keys.
+    """
+
+    y: Tensor
+    random: bool = False
+
+    def __len__(self) -> int:
+        return len(self.y)
+
+    @abstractmethod
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+        """New tensors of these rows. `keys` has one key a row for augmentation, or is None when scoring."""
+
+    @abstractmethod
+    def to(self, form: Form) -> "Examples":
+        """The same rows, which `take` now gives in this form."""
+
+    @abstractmethod
+    def fingerprint(self) -> bytes: ...
+
+
+@dataclass(frozen=True)
+class TensorExamples(Examples):
+    """Rows in memory.
+
+    Attributes:
+        pixels: If set, `x` holds bytes, which are scaled to 0..1 in this type as they are taken.
+    """
+
+    x: Tensor
+    y: Tensor
+    pixels: torch.dtype | None = None
+
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+        index = torch.from_numpy(rows).to(self.x.device)
+        x = self.x.index_select(0, index)
+        return x if self.pixels is None else x.to(self.pixels).div_(255), self.y.index_select(0, index)
+
+    def to(self, form: Form) -> Examples:
+        y = self.y.to(form.y).to(form.device)
+        if self.pixels is None:
+            return TensorExamples(self.x.to(form.x).to(form.device), y)
+        return replace(self, x=self.x.to(form.device), y=y, pixels=form.x)
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(self.x, self.y)
+
+
+def fingerprint(*arrays: Tensor | np.ndarray[Any, Any]) -> bytes:
+    digest = hashlib.sha256()
+    for array in arrays:
+        digest.update(f"{array.dtype}{tuple(array.shape)}".encode())
+        tensor = torch.as_tensor(array).detach().cpu().contiguous()
+        digest.update(tensor.reshape(-1).view(torch.uint8).numpy().data)
+    return digest.digest()
+
+
+def as_tensor(values: Any, what: str) -> Tensor:
+    """An array of numbers with at least one dimension, as a tensor that is float or a signed integer."""
+    if not isinstance(values, Tensor):
+        try:
+            array = np.asarray(values)
+        except ValueError:
+            raise DataError(f"{what} has rows of different lengths.") from None
+        if array.dtype.kind not in "biuf":
+            raise DataError(f"{what} should hold numbers, not values of type {array.dtype}.")
+        wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
+        native = np.int64 if wide_unsigned else array.dtype.newbyteorder("=")
+        values = torch.from_numpy(np.require(array, native, ["C", "W"]))
+    if values.dim() == 0 or values.is_complex():
+        raise DataError(f"{what} should have a row of real numbers for each example.")
+    tensor: Tensor = values.detach().cpu()
+    return tensor
+
+
+def tensor_examples(x: Any, y: Any, where: str, names: tuple[str, str] = ("x", "y")) -> TensorExamples:
+    x, y = as_tensor(x, f"{where}: {names[0]}"), as_tensor(y, f"{where}: {names[1]}")
+    if len(x) != len(y):
+        raise DataError(f"{where}: {names[0]} has {len(x)} rows but {names[1]} has {len(y)}.")
+    if not len(x):
+        raise DataError(f"{where} has no rows.")
+    if not y.is_floating_point():
+        # A column of labels is a list of labels.
+        y = y.long().squeeze(1) if y.shape[1:] == (1,) else y.long()
+    return TensorExamples(x, y)
+
+
+def check_alike(parts: Sequence[Examples], names: Sequence[str]) -> None:
+    """Refuse sets of rows that one model could not take."""
+
+    def describe(part: Examples) -> str:
+        x, y = part.take(np.zeros(1, np.int64))
+        targets = "float targets" if y.is_floating_point() else "integer labels"
+        return f"inputs of shape {list(x.shape[1:])} and {targets} of shape {list(y.shape[1:])}"
+
+    first = describe(parts[0])
+    for part, name in zip(parts[1:], names[1:], strict=True):
+        if (found := describe(part)) != first:
+            raise DataError(f"The rows of {name} have {found}, but those of {names[0]} have {first}.")

@@ -1,0 +1,150 @@
+"""Clients given as Python objects: `(x, y)` arrays or `torch.utils.data.Dataset`s."""
+
+from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils.data import Dataset, IterableDataset, TensorDataset
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Ints, Keys, offsets_of
+from fedkeel.data.examples import Examples, Form, TensorExamples, check_alike, fingerprint, tensor_examples
+from fedkeel.data.federation import Pool
+from fedkeel.errors import DataError, blame
+
+LARGEST_COPIED_DATASETS = 2 << 30
+"""Datasets that give the same rows every time are read into memory once, up to this many bytes in all."""
+
+
+def _item(dataset: Any, row: int, where: str) -> tuple[Tensor, Tensor]:
+    with blame(DataError, f"Reading row {row} of {where} failed"):
+        item = dataset[row]
+        if not isinstance(item, tuple | list) or len(item) != 2:
+            raise DataError(f"Row {row} of {where} should be a pair (x, y), not a {type(item).__name__}.")
+        x, y = (part if isinstance(part, Tensor) else torch.tensor(np.asarray(part)) for part in item)
+    return x, y
+
+
+@dataclass(frozen=True)
+class _Fetched(Examples):
+    """Rows that are asked of their Datasets at each use, because those are large or augment at random."""
+
+    datasets: Sequence[Any]
+    names: Sequence[str]
+    offsets: Ints
+    y: Tensor
+    digest: bytes
+    random: bool
+    form: Form | None = None
+
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+        owners = np.searchsorted(self.offsets, rows, side="right") - 1
+        keys = streams.derive(0, rows) if keys is None else keys
+        items = []
+        for row, owner, key in zip((rows - self.offsets[owners]).tolist(), owners, keys.tolist(), strict=True):
+            # Datasets were not written for threads, and this lock keeps them from being shared.
+            with streams.global_streams(key):
+                items.append(_item(self.datasets[owner], row, self.names[owner]))
+        x, y = torch.stack([x for x, _ in items]), torch.stack([y for _, y in items])
+        y = y.view(len(y), *self.y.shape[1:])
+        if self.form is None:
+            return x, y.to(self.y.dtype)
+        return x.to(self.form.x).to(self.form.device), y.to(self.form.y).to(self.form.device)
+
+    def to(self, form: Form) -> Examples:
+        return replace(self, form=form)
+
+    def fingerprint(self) -> bytes:
+        return self.digest
+
+
+def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamples, bytes]:
+    """All targets, the inputs if they are to be kept, and otherwise a hash of those."""
+    if isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2 and keep_inputs:
+        return tensor_examples(dataset.tensors[0], dataset.tensors[1], where), b""
+    inputs, targets, digest, shapes = [], [], b"", None
+    for row in range(len(dataset)):
+        x, y = _item(dataset, row, where)
+        shapes = shapes or (list(x.shape), list(y.shape))
+        if (found := (list(x.shape), list(y.shape))) != shapes:
+            raise DataError(f"Row {row} of {where} has shapes {found}, but its first row has {shapes}.")
+        digest = digest if keep_inputs else fingerprint(x, np.frombuffer(bytearray(digest + b"."), np.uint8))
+        inputs.append(x if keep_inputs else torch.empty(0))
+        targets.append(y)
+    return tensor_examples(torch.stack(inputs), torch.stack(targets), where), digest
+
+
+def _as_dataset(holding: Any, where: str) -> Any:
+    if isinstance(holding, Dataset):
+        if isinstance(holding, IterableDataset) or not hasattr(holding, "__len__"):
+            raise DataError(f"{where} is a Dataset without a length. Rows must be reachable by number.")
+        if not len(holding):
+            raise DataError(f"{where} has no rows.")
+        return holding
+    if not isinstance(holding, tuple | list) or len(holding) != 2:
+        raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(holding).__name__}.")
+    examples = tensor_examples(holding[0], holding[1], where)
+    return TensorDataset(examples.x, examples.y)
+
+
+def _is_random(dataset: Any, where: str) -> bool:
+    before = streams.global_streams_mark()
+    _item(dataset, 0, where)
+    return streams.global_streams_mark() != before
+
+
+def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
+    """Everyone's rows end to end, and which of the holdings each came from."""
+    datasets = [_as_dataset(holding, name) for holding, name in zip(holdings, names, strict=True)]
+    counts = np.array([len(dataset) for dataset in datasets])
+    unread = [(d, name) for d, name in zip(datasets, names, strict=True) if type(d) is not TensorDataset]
+    with streams.global_streams(0) if unread else nullcontext():
+        random = any(_is_random(dataset, name) for dataset, name in unread)
+        size = sum(len(dataset) * _item(dataset, 0, name)[0].nbytes for dataset, name in unread)
+        keep = not random and size <= LARGEST_COPIED_DATASETS
+        parts, digests = zip(*(_read_once(d, n, keep) for d, n in zip(datasets, names, strict=True)), strict=True)
+    check_alike(parts, names)
+    y, owner = torch.cat([part.y for part in parts]), np.repeat(np.arange(len(counts)), counts)
+    if keep:
+        return TensorExamples(torch.cat([part.x for part in parts]), y), owner
+    shapes = [list(_item(dataset, 0, name)[0].shape) for dataset, name in zip(datasets, names, strict=True)]
+    for name, shape in zip(names, shapes, strict=True):
+        if shape != shapes[0]:
+            raise DataError(f"The inputs of {name} have shape {shape}, but those of {names[0]} have {shapes[0]}.")
+    return _Fetched(datasets, names, offsets_of(counts), y, b"".join(digests) + fingerprint(y), random), owner
+
+
+def is_one_holding(value: Any) -> bool:
+    """Whether this is a Dataset or one `(x, y)` pair, rather than a collection of them."""
+    pair = isinstance(value, tuple | list) and len(value) == 2
+    return isinstance(value, Dataset) or (pair and hasattr(value[0], "shape"))
+
+
+def _by_id(clients: Any, what: str) -> dict[str, Any]:
+    if is_one_holding(clients) or not isinstance(clients, Mapping | list | tuple):
+        raise DataError(f"{what} should be a list or a mapping with an (x, y) pair or a Dataset for each client.")
+    pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
+    named = {str(name): holding for name, holding in pairs}
+    if not named or len(named) != len(clients):
+        raise DataError(f"{what} should hold at least one client, and no two with the same name.")
+    return named
+
+
+def pool_of(clients: Any, test: Any) -> Pool:
+    """`test` is None, one holding that all clients share, or holdings by client like `clients`."""
+    named = _by_id(clients, "clients")
+    examples, owner = join(list(named.values()), [f"client {name}" for name in named])
+    pool = Pool(examples, owner, list(named))
+    if test is None:
+        return pool
+    if is_one_holding(test):
+        return replace(pool, test=join([test], ["the test set"])[0])
+    tests, positions = _by_id(test, "test"), {name: i for i, name in enumerate(named)}
+    if strangers := [name for name in tests if name not in positions]:
+        raise DataError(f"test has rows for {strangers[0]}, which is not one of the clients.")
+    test_examples, test_owner = join(list(tests.values()), [f"client {name}'s test set" for name in tests])
+    return replace(pool, test=test_examples, test_owner=np.array([positions[name] for name in tests])[test_owner])

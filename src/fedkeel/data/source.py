@@ -1,0 +1,68 @@
+"""The `[data]` table: where rows come from, and how many are held out."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+from typing import Any, ClassVar
+
+from fedkeel.core.options import OptionError, Options, Share
+from fedkeel.core.usercode import UserCode
+from fedkeel.data.examples import check_alike
+from fedkeel.data.federation import Federation, Pool, hold_out
+from fedkeel.data.partitions import Iid, Partition
+
+DEFAULT_TEST_FRACTION = 0.2
+DEFAULT_VALIDATION_FRACTION = 0.1
+
+
+@dataclass(frozen=True, kw_only=True)
+class Source(Options):
+    """Anything that `[data] name` can name."""
+
+
+@dataclass(frozen=True)
+class Reading:
+    """What a source may need from the rest of the experiment."""
+
+    seed: int
+    code: UserCode
+    partition: Partition | None
+
+
+@dataclass(frozen=True)
+class Loaded:
+    """A federation, and the defaults that could be settled only once the data had been seen."""
+
+    federation: Federation
+    partition: Partition | None
+    test_fraction: float | None
+
+
+@dataclass(frozen=True, kw_only=True)
+class RowSource(Source, ABC):
+    """A source of inputs and targets for a model."""
+
+    default_model: ClassVar[dict[str, Any]] = {"name": "mlp"}
+    solvable: ClassVar[bool] = False
+    """Whether runs with a linear model should report their distance to the exact solution."""
+
+    test_fraction: Share | None = None
+    validation_fraction: Share = 0.0
+
+    @abstractmethod
+    def read(self, reading: Reading) -> Pool: ...
+
+    def load(self, reading: Reading) -> Loaded:
+        pool, test_fraction = self.read(reading), self.test_fraction
+        if pool.test is not None:
+            check_alike([pool.examples, pool.test], ["the training set", "the test set"])
+            if test_fraction:
+                raise OptionError("data.test_fraction", "would be ignored: this data brings its own test set.")
+        elif test_fraction is None:
+            test_fraction = DEFAULT_TEST_FRACTION
+        if (test_fraction or 0) + self.validation_fraction >= 1:
+            raise OptionError("data.validation_fraction", "and data.test_fraction leave no rows to train on.")
+        partition = reading.partition or (Iid() if pool.owner is None else None)
+        if partition is not None:
+            pool = partition.apply(pool, reading.seed)
+        federation = hold_out(pool, test_fraction or 0, self.validation_fraction, reading.seed)
+        return Loaded(federation, partition, test_fraction)

@@ -1,0 +1,53 @@
+"""Rows from an `.npz` file."""
+
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.options import File
+from fedkeel.data.examples import tensor_examples
+from fedkeel.data.federation import Pool
+from fedkeel.data.npz import read_npz
+from fedkeel.data.source import Reading, RowSource
+from fedkeel.errors import DataError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Arrays(RowSource):
+    """An .npz with x and y, and optionally client, x_test, y_test and client_test."""
+
+    name = "arrays"
+    path: File
+
+    def read(self, reading: Reading) -> Pool:
+        arrays = read_npz(self.path, ("x", "y"), ("client", "x_test", "y_test", "client_test"))
+        for name, partner in (("x_test", "y_test"), ("y_test", "x_test"), ("client_test", "x_test"), ("client_test", "client")):
+            if name in arrays and partner not in arrays:
+                raise DataError(f"{self.path} has {name} but no {partner}.")
+        pool = Pool(tensor_examples(arrays["x"], arrays["y"], str(self.path)))
+        if "x_test" in arrays:
+            test = tensor_examples(arrays["x_test"], arrays["y_test"], str(self.path), ("x_test", "y_test"))
+            pool = replace(pool, test=test)
+        if "client" in arrays:
+            ids, owner = self._clients(arrays, "client", len(pool.examples))
+            pool = replace(pool, ids=ids, owner=owner)
+        if "client_test" in arrays:
+            test_ids, test_owner = self._clients(arrays, "client_test", len(arrays["x_test"]))
+            positions = {name: i for i, name in enumerate(pool.ids)}
+            if strangers := [name for name in test_ids if name not in positions]:
+                raise DataError(f"{self.path}: client_test names {strangers[0]}, which has no training rows.")
+            pool = replace(pool, test_owner=np.array([positions[name] for name in test_ids])[test_owner])
+        return pool
+
+    def _clients(self, arrays: dict[str, Any], name: str, rows: int) -> tuple[list[str], Ints]:
+        column = arrays[name]
+        if column.shape not in ((rows,), (rows, 1)):
+            raise DataError(f"{self.path}: {name} should have one id for each of {rows} rows, not {list(column.shape)}.")
+        if column.dtype.kind == "f":
+            if len(unusable := np.flatnonzero(~np.isfinite(column) | (column != np.round(column)))):
+                raise DataError(f"{self.path}: row {unusable[0]} of {name} is {column[unusable[0]]}, which is no id.")
+            column = column.astype(np.int64)
+        ids, owner = np.unique(column.reshape(-1), return_inverse=True)
+        return [i.decode(errors="replace") if isinstance(i, bytes) else str(i) for i in ids.tolist()], owner

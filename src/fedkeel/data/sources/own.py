@@ -1,0 +1,40 @@
+"""Rows that come from the user's own Python."""
+
+from dataclasses import dataclass, field
+from typing import Any
+
+from fedkeel.core import streams
+from fedkeel.data import python
+from fedkeel.data.federation import Pool
+from fedkeel.data.source import Reading, RowSource
+from fedkeel.errors import DataError, blame
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnRows(RowSource):
+    """A function that returns `data` or `(data, test)`, where `data` is clients or one set to partition."""
+
+    reference: str
+    args: dict[str, Any] = field(default_factory=dict)
+
+    def read(self, reading: Reading) -> Pool:
+        function = reading.code.load(self.reference)
+        with blame(DataError, f"{self.reference} failed"), streams.global_streams(streams.key(reading.seed, "data")):
+            data, test = function(**self.args), None
+        if isinstance(data, tuple) and len(data) == 2 and not python.is_one_holding(data):
+            data, test = data
+        if not python.is_one_holding(data):
+            return python.pool_of(data, test)
+        pool = python.pool_of([data], test)
+        return Pool(pool.examples, test=pool.test)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenRows(RowSource):
+    """The objects that were passed to `fedkeel.fit`."""
+
+    clients: Any = field(repr=False)
+    test: Any = field(repr=False)
+
+    def read(self, reading: Reading) -> Pool:
+        return python.pool_of(self.clients, self.test)

@@ -1,0 +1,54 @@
+"""All clients in this process, with one single-threaded worker for each core."""
+
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
+from typing import Self
+
+import torch
+
+from fedkeel.core.engine import Engine, In, Out
+
+MOST_DEFAULT_WORKERS = 8
+"""Workers share the interpreter's lock between operations, so beyond some number they only queue for it."""
+
+
+def _start_worker() -> None:
+    torch.set_num_threads(1)
+    torch.set_grad_enabled(False)
+
+
+class LocalEngine(Engine):
+    """While it is open, PyTorch uses one thread for each operation.
+
+    That is faster than threads within operations, above all beside other programs, and it makes the
+    order of every sum independent of the number of cores.
+    """
+
+    def __init__(self, workers: int | None, device: torch.device) -> None:
+        cores = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS)
+        self.workers = workers or (cores if device.type == "cpu" else 1)
+        self._pool = ThreadPoolExecutor(self.workers, "fedkeel", _start_worker)
+
+    def __enter__(self) -> Self:
+        self._threads_before = torch.get_num_threads()
+        torch.set_num_threads(1)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self._pool.shutdown(cancel_futures=True)
+        torch.set_num_threads(self._threads_before)
+
+    def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+        items = list(items)
+        if self.workers == 1 or len(items) == 1:
+            yield from map(function, items)
+            return
+        # Only a few results may wait for their turn, or memory would grow with the cohort.
+        waiting: deque[Future[Out]] = deque()
+        for item in items:
+            waiting.append(self._pool.submit(function, item))
+            if len(waiting) > 4 * self.workers:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()

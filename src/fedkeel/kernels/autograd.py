@@ -1,0 +1,89 @@
+"""The two kernels that run the user's own forward pass: one client at a time, or many under `vmap`."""
+
+import torch
+from torch import Tensor
+from torch.func import functional_call, vmap
+
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Outcome
+from fedkeel.kernels import optimizer
+from fedkeel.kernels.kernel import Block, Kernel, clients_that_fit
+from fedkeel.kernels.replica import Network
+
+Gradients = tuple[Tensor, list[Tensor | None]]
+
+
+class LoopKernel(Kernel):
+    """Plain autograd. It runs any model, and is what the other kernels are checked against."""
+
+    name = "loop"
+
+    def __init__(self, network: Network) -> None:
+        self._network = network
+
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
+        return 1
+
+    def train(self, block: Block) -> Outcome:
+        descent = block.descent
+        parameters = {i: optimizer.Parameter(descent, i) for i in range(len(descent.starts))}
+        values = [parameter.value for parameter in parameters.values()]
+        loss_sums = descent.lr.new_zeros(descent.k)
+        for step in range(len(block.batches.sizes)):
+            for who in self._groups(block, step):
+                losses, gradients = self._gradients(block, values, step, who)
+                loss_sums[who] += losses
+                if (stopped := optimizer.step(descent, parameters, who, gradients)) is not None:
+                    block.batches.stop(step, who, stopped)
+        return block.outcome(Moves([parameter.moved() for parameter in parameters.values()]), loss_sums)
+
+    def _groups(self, block: Block, step: int) -> list[slice]:
+        return [slice(i, i + 1) for i in block.batches.sizes[step].nonzero()[0].tolist()]
+
+    def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
+        x, y = block.batches.take(step, who)
+        i = who.start
+        buffers = {name: buffer[i] for name, buffer in block.buffers.items()}
+        own = [value[i] for value in values]
+        loss, gradients = self._network.gradients(own, buffers, x[0], y[0], block.work.keys[who], step)
+        return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
+
+
+class BatchedKernel(LoopKernel):
+    """Clients whose batches have the same size go through the module together.
+
+    Nothing is padded, so BatchNorm and losses that compare rows see just what the loop shows them.
+    """
+
+    name = "batched"
+
+    def __init__(self, network: Network, activations_per_row: int) -> None:
+        super().__init__(network)
+        self._activations_per_row = activations_per_row
+
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
+        like = next(self._network.template.parameters())
+        numbers = 2 * self._network.layout.size + batch * self._activations_per_row
+        return clients_that_fit(numbers * like.element_size(), like)
+
+    def _groups(self, block: Block, step: int) -> list[slice]:
+        return list(block.batches.equal_runs(step))
+
+    def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
+        if who.stop - who.start == 1:
+            return super()._gradients(block, values, step, who)
+        network, keys = self._network, block.work.keys[who]
+        module = network.replica.in_mode(training=True)
+
+        def client_loss(tensors: dict[str, Tensor], x: Tensor, y: Tensor, position: Tensor) -> Tensor:
+            with network.keyed(keys, step, len(x), position):
+                return network.loss(functional_call(module, tensors, (x,)), y)
+
+        x, y = block.batches.take(step, who)
+        leaves = [value[who].detach().requires_grad_() for value in values]
+        tensors = dict(zip(network.layout.names, leaves, strict=True))
+        tensors |= {name: buffer[who] for name, buffer in block.buffers.items()}
+        with torch.enable_grad():
+            losses = vmap(client_loss)(tensors, x, y, torch.arange(len(keys), device=x.device))
+            gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
+        return losses.detach(), list(gradients)

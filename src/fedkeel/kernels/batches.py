@@ -1,0 +1,75 @@
+"""Which rows each client of a block sees at each of its steps."""
+
+from collections.abc import Iterator
+
+import numpy as np
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Bools, Ints, offsets_of, positions_within
+from fedkeel.core.problem import Work
+from fedkeel.data.federation import Split
+
+_SHUFFLE_BITS = 36
+
+
+def steps_per_epoch(rows: Ints, batch_size: int, merge_single: bool) -> Ints:
+    """With `merge_single`, a last batch of one row joins the batch before it, as BatchNorm needs."""
+    steps = -(-rows // batch_size)
+    if merge_single:
+        return steps - ((rows % batch_size == 1) & (steps > 1))
+    return steps
+
+
+class Batches:
+    """Each epoch is a fresh shuffle, which depends only on the client's key. Steps run on across epochs.
+
+    Attributes:
+        sizes: Rows in each client's batch at each step, `[steps, k]`; 0 once the client has finished.
+    """
+
+    def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
+        self._split, self._keys = split, work.keys
+        rows = split.counts[work.clients]
+        per_epoch = steps_per_epoch(rows, batch_size, merge_single)
+        epochs = -(-work.steps // per_epoch)
+
+        # One sort shuffles every epoch of every client: the high bits keep the epochs apart.
+        lengths = np.repeat(rows, epochs)
+        epoch_keys = streams.derive(np.repeat(work.keys, epochs), positions_within(epochs))
+        within = positions_within(lengths)
+        noise = streams.derive(np.repeat(epoch_keys, lengths), within) >> np.uint64(64 - _SHUFFLE_BITS)
+        apart = np.repeat(np.arange(len(lengths), dtype=np.uint64) << np.uint64(_SHUFFLE_BITS), lengths)
+        first_row = np.repeat(split.offsets[work.clients], rows * epochs)
+        self._order = split.rows[first_row + within[np.argsort(apart | noise)]]
+
+        epoch, batch = np.divmod(np.arange(work.steps.max())[:, None], per_epoch)
+        active = epoch * per_epoch + batch < work.steps
+        self.sizes: Ints = np.where(batch == per_epoch - 1, rows - batch * batch_size, batch_size) * active
+        self._begins = offsets_of(rows * epochs)[:-1] + (epoch * rows + batch * batch_size) * active
+
+    def stop(self, step: int, who: slice, stopped: Bools) -> None:
+        """Take away these clients' steps after this one."""
+        self.sizes[step + 1 :, who][:, stopped] = 0
+
+    def active(self, step: int) -> int:
+        """How many clients from the front of the block include all that still have a step to take."""
+        remaining = np.flatnonzero(self.sizes[step])
+        return int(remaining[-1]) + 1 if len(remaining) else 0
+
+    def equal_runs(self, step: int) -> Iterator[slice]:
+        """Neighbouring clients whose batches at this step have the same size."""
+        sizes = self.sizes[step]
+        edges = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(sizes)]
+        return (slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1) if sizes[edges[i]])
+
+    def take(self, step: int, who: slice) -> tuple[Tensor, Tensor]:
+        """Inputs and targets, `[clients, widest batch, ...]`. A short batch repeats its own first row."""
+        sizes = self.sizes[step, who, None]
+        slots = np.arange(sizes.max())
+        rows = self._order[self._begins[step, who, None] + slots * (slots < sizes)]
+        keys = None
+        if self._split.examples.random:
+            keys = streams.derive(self._keys[who, None], "augment", step, slots).ravel()
+        x, y = self._split.examples.take(rows.ravel(), keys)
+        return x.unflatten(0, rows.shape), y.unflatten(0, rows.shape)

@@ -1,0 +1,65 @@
+"""What every kernel offers, and how a cohort is cut into blocks for it."""
+
+import math
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+from torch import Tensor
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Outcome, Work
+from fedkeel.kernels.batches import Batches
+from fedkeel.kernels.optimizer import Descent
+
+MOST_CLIENTS = {"cpu": 64, "accelerator": 1024}
+BLOCK_BYTES = {"cpu": 10 << 20, "accelerator": 1 << 30}
+"""What one block may touch in a step. On a CPU that is about a core's part of the last-level cache."""
+
+
+@dataclass(frozen=True)
+class Block:
+    """Everything that a kernel needs to train k clients, which are sorted by falling step count."""
+
+    work: Work
+    batches: Batches
+    descent: Descent
+    buffers: dict[str, Tensor]
+
+    def outcome(self, moves: Moves, loss_sums: Tensor) -> Outcome:
+        steps = np.count_nonzero(self.batches.sizes, axis=0)
+        return Outcome(moves, loss_sums / loss_sums.new_tensor(steps), steps)
+
+
+class Kernel(ABC):
+    name: str
+
+    @abstractmethod
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
+        """How many clients to train together, if each sees `rows_seen` rows in batches of `batch`."""
+
+    @abstractmethod
+    def train(self, block: Block) -> Outcome: ...
+
+
+def clients_that_fit(bytes_each: float, like: Tensor) -> int:
+    place = "cpu" if like.is_cpu else "accelerator"
+    return max(1, min(MOST_CLIENTS[place], int(BLOCK_BYTES[place] / max(bytes_each, 1))))
+
+
+def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, formed: bool) -> list[Ints]:
+    """Positions in `work`, block by block, with the longest first so that workers finish together."""
+    order = np.lexsort((work.keys, -rows, -work.steps))
+    blocks, begin = [], 0
+    while begin < len(order):
+        longest = order[begin]
+        batch = min(batch_size, int(rows[longest]))
+        capacity = kernel.capacity(batch, batch * int(work.steps[longest]), formed)
+        remaining = len(order) - begin
+        count = math.ceil(remaining / capacity)
+        # An even number of blocks, unless that would split a cohort too small to be worth it.
+        count += (len(blocks) + count) % 2 and 2 * remaining > capacity
+        blocks.append(order[begin : begin + math.ceil(remaining / count)])
+        begin += len(blocks[-1])
+    return blocks

@@ -1,0 +1,141 @@
+"""Losses, with the hand-written gradients that the common ones allow."""
+
+from collections.abc import Callable
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+
+from fedkeel.errors import ModelError
+
+
+class Loss:
+    """A user's own function from a batch of outputs and targets to one number, taken as a mean."""
+
+    name = "custom"
+
+    def __init__(self, function: Callable[[Any, Tensor], Tensor]) -> None:
+        self._function = function
+
+    def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
+        return self._function(outputs, targets)
+
+
+class RowLoss(Loss):
+    """A mean over rows, so that batches can be padded and scored in any grouping."""
+
+    def __init__(self) -> None:
+        super().__init__(lambda outputs, targets: self.rows(outputs, targets).mean())
+
+    def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        """Each row's loss, `[rows]`."""
+        return self._elements(outputs, self._aligned(outputs, targets)).reshape(len(outputs), -1).mean(1)
+
+    def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        """For `[k, batch, ...]`: each client's sum of share times loss, and its gradient in the outputs."""
+        with torch.enable_grad():
+            leaf = outputs.detach().requires_grad_()
+            losses = (self.rows(leaf.flatten(0, 1), targets.flatten(0, 1)).view_as(shares) * shares).sum(1)
+            (gradient,) = torch.autograd.grad(losses.sum(), leaf)
+        return losses.detach(), gradient
+
+    def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        raise NotImplementedError
+
+    def _aligned(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        # Never broadcast: [n, 1] against [n] would silently compare every row with every other.
+        if outputs.numel() != targets.numel():
+            raise ModelError(
+                f"The model gives outputs of shape {list(outputs.shape[1:])} for each row, but the targets "
+                f"have shape {list(targets.shape[1:])}, and the {self.name} loss needs one output for each."
+            )
+        return targets.reshape(outputs.shape).to(outputs.dtype)
+
+
+def classes_second(logits: Tensor, labels: Tensor) -> Tensor:
+    """Logits as `[rows, classes, ...]`, from that or from a sequence model's `[rows, ..., classes]`."""
+    if logits.dim() == labels.dim() + 1 and logits.shape[2:] == labels.shape[1:]:
+        return logits
+    if logits.shape[:-1] == labels.shape:
+        return logits.movedim(-1, 1)
+    raise ModelError(
+        f"The model gives outputs of shape {list(logits.shape[1:])} for each row, but cross-entropy needs "
+        f"one score for each class of each label, and a row's labels have shape {list(labels.shape[1:])}."
+    )
+
+
+class CrossEntropy(RowLoss):
+    name = "cross_entropy"
+
+    def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.is_floating_point():
+            return super().rows(outputs, targets)
+        picked = classes_second(outputs, targets).log_softmax(1).gather(1, targets.unsqueeze(1))
+        return -picked.reshape(len(outputs), -1).mean(1)
+
+    def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return -(outputs.log_softmax(1) * targets).sum(1)
+
+    def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        if outputs.dim() != 3 or targets.dim() != 2:
+            return super().weighted(outputs, targets, shares)
+        labels, shares = targets.unsqueeze(2), shares.unsqueeze(2)
+        log_probabilities, negated = outputs.log_softmax(2), -shares
+        losses = log_probabilities.gather(2, labels).mul_(negated).sum((1, 2))
+        return losses, log_probabilities.exp_().mul_(shares).scatter_add_(2, labels, negated)
+
+
+class SquaredError(RowLoss):
+    name = "mse"
+
+    def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).square()
+
+    def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        errors = (outputs - targets.reshape(outputs.shape)).reshape(*shares.shape, -1)
+        scaled = errors * (shares.unsqueeze(2) / errors.shape[2])
+        return (scaled * errors).sum((1, 2)), scaled.mul_(2).view(outputs.shape)
+
+
+class AbsoluteError(RowLoss):
+    name = "mae"
+
+    def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return (outputs - targets).abs()
+
+
+class BinaryCrossEntropy(RowLoss):
+    name = "bce"
+
+    def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return functional.softplus(outputs, threshold=40) - outputs * targets
+
+
+LOSSES: dict[str, type[RowLoss]] = {
+    kind.name: kind for kind in (CrossEntropy, SquaredError, AbsoluteError, BinaryCrossEntropy)
+}
+
+_TORCH_TWINS: list[tuple[type[RowLoss], type[nn.Module], Callable[..., Tensor]]] = [
+    (CrossEntropy, nn.CrossEntropyLoss, functional.cross_entropy),
+    (SquaredError, nn.MSELoss, functional.mse_loss),
+    (AbsoluteError, nn.L1Loss, functional.l1_loss),
+    (BinaryCrossEntropy, nn.BCEWithLogitsLoss, functional.binary_cross_entropy_with_logits),
+]
+
+
+def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool) -> Loss:
+    """Our own version of a PyTorch loss that has its default settings, or else the function as it is.
+
+    Args:
+        ignores_labels: Whether some labels are negative, which PyTorch's cross-entropy can skip.
+    """
+
+    def settings(module: Any) -> tuple[Any, ...]:
+        public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
+        return public | {"training": True}, list(module.buffers())
+
+    for ours, module, twin in [] if ignores_labels else _TORCH_TWINS:
+        if function is twin or (type(function) is module and settings(function) == settings(module())):
+            return ours()
+    return Loss(function)

@@ -1,0 +1,142 @@
+"""The local optimiser for a block of clients. Every kernel steps through it, so there is one rule."""
+
+from collections.abc import Mapping, Sequence
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Bools, Floats
+from fedkeel.core.layout import Layout
+from fedkeel.core.moves import FormedPiece, Piece
+from fedkeel.core.problem import Objective, StepRule
+
+ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+
+
+def _per_client(values: Tensor, like: Tensor) -> Tensor:
+    """`[k]` shaped to broadcast against `[k, ...]`."""
+    return values.view(-1, *[1] * (like.dim() - 1))
+
+
+class Descent:
+    """An objective cut up by parameter. Each part has a leading dimension of k, even if shared."""
+
+    def __init__(self, layout: Layout, rule: StepRule, objective: Objective, lr: Floats) -> None:
+        if objective.subspace is not None and objective.pull:
+            raise ValueError("descend cannot combine a subspace with a pull")
+        self.rule, self.objective, self.k = rule, objective, len(lr)
+        self.lr = torch.tensor(lr, dtype=objective.start.dtype, device=objective.start.device)
+        self.shared_lr = float(lr[0]) if objective.tolerance is None and np.all(lr == lr[0]) else None
+        self.starts = layout.split(objective.start.expand(self.k, -1))
+        # The part of the local objective's gradient that does not depend on the point.
+        offset = objective.shift
+        if objective.pull:
+            pulled = (objective.start if objective.anchor is None else objective.anchor) * -objective.pull
+            offset = pulled if offset is None else pulled + offset
+        coordinates = layout if objective.subspace is None else objective.subspace.narrow
+        self.offsets = None if offset is None else coordinates.split(offset.expand(self.k, -1))
+
+    @property
+    def fusable(self) -> bool:
+        """Whether a layer may step as soon as its own gradient is known, without forming it."""
+        return self.rule.plain and self.objective.tolerance is None
+
+    def rate(self, index: int) -> float:
+        return 1.0 if self.objective.rates is None else self.objective.rates[index]
+
+
+class Parameter:
+    """One parameter of k clients, in its own contiguous buffer.
+
+    Attributes:
+        value: What the model computes with, `[k, *shape]`.
+    """
+
+    def __init__(self, descent: Descent, index: int) -> None:
+        self._descent, self._rate = descent, descent.rate(index)
+        self._start = descent.starts[index]
+        self._offset = None if descent.offsets is None else descent.offsets[index]
+        self.value = self._start.clone(memory_format=torch.contiguous_format)
+        subspace = descent.objective.subspace
+        self._basis = None if subspace is None else subspace.bases[index]
+        self._point = self.value
+        if subspace is not None:
+            self._matrix_shape = subspace.wide.shapes[index]
+            self._point = self.value.new_zeros((descent.k, *subspace.narrow.shapes[index]))
+        self._moments: list[Tensor] = []
+
+    def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
+        """The gradient of the whole local objective, or None if nothing acts on this parameter."""
+        pull, value = self._descent.objective.pull, self.value[who]
+        if gradient is None:
+            # As in torch.optim, a parameter that took no part in the loss is not decayed.
+            if self._offset is None:
+                return None
+            return self._offset[who] + value * pull if pull else self._offset[who]
+        if decay := self._descent.rule.weight_decay + pull:
+            gradient = gradient.add(value, alpha=decay)
+        if self._basis is not None:
+            gradient = self._basis.project(gradient.reshape(len(value), *self._matrix_shape))
+        return gradient if self._offset is None else gradient + self._offset[who]
+
+    def advance(self, who: slice, direction: Tensor) -> None:
+        rule = self._descent.rule
+        if rule.optimizer == "adam":
+            direction = self._adam(who, direction)
+        elif rule.momentum:
+            self._moments = self._moments or [torch.zeros_like(self._point)]
+            velocity = self._moments[0][who]
+            direction = torch.add(direction, velocity, alpha=rule.momentum, out=velocity)
+        point = self._point[who]
+        if self._descent.shared_lr is not None:
+            point.add_(direction, alpha=-self._descent.shared_lr * self._rate)
+        else:
+            point.addcmul_(direction, _per_client(self._descent.lr[who], point), value=-self._rate)
+        if self._basis is not None:
+            value = self.value[who]
+            torch.add(self._start[who], self._basis.lift(point).view_as(value), out=value)
+
+    def _adam(self, who: slice, gradient: Tensor) -> Tensor:
+        if not self._moments:
+            counts = _per_client(self._point.new_zeros(self._descent.k), self._point)
+            self._moments = [torch.zeros_like(self._point), torch.zeros_like(self._point), counts]
+        first, second, count = (moment[who] for moment in self._moments)
+        beta1, beta2 = ADAM_BETAS
+        count += 1
+        first.lerp_(gradient, 1 - beta1)
+        second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)
+        scale = (second / (1 - beta2**count)).sqrt_().add_(ADAM_EPSILON).mul_(1 - beta1**count)
+        return torch.div(first, scale, out=scale)
+
+    def moved(self) -> Piece:
+        """End minus start. It reuses the buffer, so nothing may step afterwards."""
+        moved = self._point if self._basis is not None else self.value.sub_(self._start)
+        return FormedPiece(moved.view(self._descent.k, -1))
+
+
+def step(
+    descent: Descent, parameters: Mapping[int, Parameter], who: slice, gradients: Sequence[Tensor | None]
+) -> Bools | None:
+    """One step for the clients `who`. Returns which of them have met their tolerance, if there is one."""
+    directions = [
+        (parameter, direction)
+        for parameter, gradient in zip(parameters.values(), gradients, strict=True)
+        if (direction := parameter.direction(who, gradient)) is not None
+    ]
+    clip, tolerance = descent.rule.clip, descent.objective.tolerance
+    if directions and (clip is not None or tolerance is not None):
+        by_parameter = [torch.linalg.vector_norm(d.reshape(len(d), -1), dim=1) for _, d in directions]
+        norms = torch.linalg.vector_norm(torch.stack(by_parameter), dim=0)
+        if clip is not None:
+            shrink = (clip / norms).clamp_(max=1)
+            directions = [(parameter, d * _per_client(shrink, d)) for parameter, d in directions]
+    for parameter, direction in directions:
+        parameter.advance(who, direction)
+    if tolerance is None or not directions:
+        return None
+    met = norms <= tolerance
+    # A kernel that keeps a stopped client in its block must not move it any further.
+    descent.lr[who].masked_fill_(met, 0)
+    stopped: Bools = met.cpu().numpy()
+    return stopped

@@ -1,0 +1,1 @@
+"""What `[model] name` can be. Each named class in this package is found by itself."""

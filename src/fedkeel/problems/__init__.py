@@ -1,0 +1,1 @@
+"""The things that can be trained: a module on rows of data, or affine operators."""

@@ -1,0 +1,113 @@
+"""Clients whose operators are affine, so that every method's answer is known in closed form."""
+
+import math
+from collections.abc import Callable
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.layout import Layout
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Map, Model, Objective, Outcome, Problem, StepRule, Work
+from fedkeel.core.state import State
+from fedkeel.data.examples import fingerprint
+from fedkeel.data.sources.affine import Operators
+from fedkeel.kernels import optimizer
+from fedkeel.problems.solutions import distance
+
+_NUMBERS_IN_A_BLOCK = 1 << 21
+
+
+class AffineProblem(Problem):
+    """Client i's gradient is `A[i] x + b[i]`.
+
+    Args:
+        block_size: How many clients step together, if not as many as fit the cache.
+        measured: Whether to report the residual and the distance, which a regulariser would make misleading.
+    """
+
+    has_loss = False
+
+    def __init__(
+        self, operators: Operators, rule: StepRule, like: Tensor, block_size: int | None = None, measured: bool = True
+    ) -> None:
+        n, d = operators.offsets.shape
+        self.ids, self.rows = [str(i) for i in range(n)], np.ones(n, np.int64)
+        self.mass = operators.weights.numpy()
+        self.layout, self.initial = Layout(("x",), ((d,),)), Model(operators.start.to(like), State())
+        self._operators, self._rule, self._measured = operators, rule, measured
+        self._matrices, self._offsets = operators.matrices.to(like), operators.offsets.to(like)
+        self._block_size = block_size or max(1, _NUMBERS_IN_A_BLOCK // d**2)
+        self.kernel = "loop: as asked" if block_size == 1 else "batched: the operators are affine"
+        self._mean = mean_operator(operators)
+        self._mean.matrices[0].diagonal().add_(rule.weight_decay)
+        solution, singular = torch.linalg.solve_ex(self._mean.matrices[0], -self._mean.offsets[0])
+        self._solution = None if singular else solution
+
+    def steps_per_epoch(self, clients: Ints) -> Ints:
+        return np.ones_like(clients)
+
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        return np.array_split(np.lexsort((work.keys, -work.steps)), math.ceil(len(work) / self._block_size))
+
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+        descent = optimizer.Descent(self.layout, self._rule, objective, work.lr)
+        point = optimizer.Parameter(descent, 0)
+        matrices, offsets = self._of(work)
+        steps = work.steps.copy()
+        for step in range(steps.max()):
+            if not len(active := np.flatnonzero(steps > step)):
+                break
+            who = slice(0, active[-1] + 1)
+            gradient = _apply(matrices[who], offsets[who], point.value[who])
+            if (stopped := optimizer.step(descent, {0: point}, who, [gradient])) is not None:
+                steps[who] = np.where(stopped, np.minimum(steps[who], step + 1), steps[who])
+        return Outcome(Moves([point.moved()]), None, steps)
+
+    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        matrices, offsets = self._of(work)
+        gradients = _apply(matrices, offsets, points).add_(points, alpha=self._rule.weight_decay)
+        return ((gradients + offsets) * points).sum(1) / 2, gradients
+
+    def _of(self, work: Work) -> tuple[Tensor, Tensor]:
+        clients = torch.from_numpy(work.clients).to(self.device)
+        return self._matrices[clients], self._offsets[clients]
+
+    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        if not self._measured:
+            return {}
+        if isinstance(model, Model):
+            return self._score(model)
+        each = [self._score(model(client)) for client in range(len(self.ids))]
+        return {key: float(np.average([scores[key] for scores in each], weights=self.mass)) for key in each[0]}
+
+    def _score(self, model: Model) -> dict[str, float]:
+        x = model.x.cpu().double()
+        scores = {"residual": float(_apply(self._mean.matrices, self._mean.offsets, x[None]).norm())}
+        return scores if self._solution is None else scores | {"distance": distance(x, self._solution)}
+
+    def weights(self, model: Model) -> dict[str, Tensor]:
+        return {"x": model.x.cpu().clone()}
+
+    def assembler(self) -> Callable[[dict[str, Tensor]], Tensor]:
+        return itemgetter("x")
+
+    def fingerprint(self) -> dict[str, str]:
+        operators = self._operators
+        data = fingerprint(operators.matrices, operators.offsets, operators.weights)
+        return {"data": data.hex(), "initial model": fingerprint(operators.start).hex()}
+
+
+def _apply(matrices: Tensor, offsets: Tensor, points: Tensor) -> Tensor:
+    return torch.baddbmm(offsets.unsqueeze(2), matrices, points.unsqueeze(2)).squeeze(2)
+
+
+def mean_operator(operators: Operators) -> Operators:
+    """The whole population as a single client."""
+    shares = operators.weights / operators.weights.sum()
+    matrix, offset = torch.tensordot(shares, operators.matrices, 1), shares @ operators.offsets
+    return Operators(matrix[None], offset[None], operators.start, shares.new_ones(1))

@@ -1,0 +1,116 @@
+"""Checking, before any training, that a model, a loss and the data fit one another."""
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core.arrays import Ints
+from fedkeel.data.examples import Form
+from fedkeel.data.federation import Federation, Split
+from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
+from fedkeel.kernels.replica import copy_module
+from fedkeel.models.spec import Shapes
+
+MOST_CLASSES = 100_000
+_SAMPLE_ROWS = 12
+
+
+def has_labels(federation: Federation) -> bool:
+    """Integer targets mean classification."""
+    return not federation.train.examples.y.is_floating_point()
+
+
+def label_range(federation: Federation) -> tuple[int, int]:
+    return min(int(t.y.min()) for t in federation.tables), max(int(t.y.max()) for t in federation.tables)
+
+
+def shapes_for(federation: Federation, loss: Loss) -> Shapes:
+    x, y = federation.train.examples.take(federation.train.rows[:1])
+    outputs = tuple(y.shape[1:])
+    if has_labels(federation) and (isinstance(loss, CrossEntropy) or not isinstance(loss, RowLoss)):
+        outputs = (max(2, label_range(federation)[1] + 1), *outputs)
+    return Shapes(tuple(x.shape[1:]), outputs or (1,))
+
+
+def check_labels(federation: Federation, loss: Loss) -> None:
+    if isinstance(loss, CrossEntropy) and has_labels(federation):
+        lowest, highest = label_range(federation)
+        if lowest < 0 or highest >= MOST_CLASSES:
+            raise DataError(
+                f"Integer targets are class labels, which run from 0 to at most {MOST_CLASSES - 1:,}, but "
+                f"{_place(federation, lowest if lowest < 0 else highest)}. For regression, store them as floats."
+            )
+    if isinstance(loss, BinaryCrossEntropy):
+        for table in federation.tables:
+            if len(outside := table.y[(table.y < 0) | (table.y > 1)]):
+                raise DataError(f"The bce loss needs targets from 0 to 1, but {_place(federation, outside[0].item())}.")
+
+
+def _place(federation: Federation, label: float) -> str:
+    for name, split in federation.splits.items():
+        targets = split.examples.y[split.rows].reshape(len(split.rows), -1)
+        if len(found := (targets == label).any(1).nonzero()):
+            client = federation.ids[np.searchsorted(split.offsets, int(found[0]), side="right") - 1]
+            return f"{f'the {name} set' if split.shared else f'client {client}'} has {label}"
+    return f"one is {label}"
+
+
+def sample_rows(split: Split) -> Ints:
+    """A few rows from across the clients, finite ones if there are any."""
+    rows = split.rows[np.linspace(0, len(split.rows) - 1, 4 * _SAMPLE_ROWS).astype(np.int64)]
+    x, y = split.examples.take(rows)
+    finite = (x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)).cpu().numpy()
+    usable = rows[finite] if finite.any() else rows
+    return usable[np.linspace(0, len(usable) - 1, _SAMPLE_ROWS).astype(np.int64)]
+
+
+def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Tensor) -> tuple[nn.Module, Federation]:
+    """A private copy of the module and the data, both in the run's dtype and on its device."""
+    with blame(ModelError, "The model cannot be copied"):
+        template = copy_module(module, share=False).to(like.dtype).to(like.device)
+    x, y = federation.train.examples.take(sample_rows(federation.train))
+    wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
+    y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
+    # Integer inputs are tokens to a model that takes them as they are, and plain numbers to any other.
+    x_types = [like.dtype] if x.is_floating_point() else [torch.int64, like.dtype]
+    for x_type in x_types:
+        try:
+            with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"), torch.no_grad():
+                # In evaluation mode no statistics move, and lazy layers still take their shapes.
+                outputs = template.eval()(x.to(x_type).to(like.device, copy=True))
+            break
+        except ModelError:
+            if x_type == x_types[-1] or any(isinstance(m, nn.Embedding) for m in template.modules()):
+                raise
+    _check_outputs(outputs, y.to(y_type).to(like.device), loss, federation)
+    if not any(parameter.requires_grad for parameter in template.parameters()):
+        raise ModelError("The model has no parameter to train.")
+    for name, parameter in template.named_parameters():
+        if not parameter.isfinite().all():
+            raise ModelError(f"The model's parameter {name} is not finite before training.")
+    return template, federation.to(Form(like.device, x_type, y_type))
+
+
+def _check_outputs(outputs: object, y: Tensor, loss: Loss, federation: Federation) -> None:
+    if isinstance(loss, RowLoss):
+        if not isinstance(outputs, Tensor) or outputs.dim() == 0 or len(outputs) != len(y):
+            found = f"shape {list(outputs.shape)}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+            raise ModelError(
+                f"For {len(y)} rows the model returns {found}. The {loss.name} loss needs a tensor with a "
+                "row for each; for anything else, give your own loss."
+            )
+        if isinstance(loss, CrossEntropy) and has_labels(federation):
+            one_score = outputs.numel() == y.numel()
+            classes = 1 if one_score else classes_second(outputs, y).shape[1]
+            if (highest := label_range(federation)[1]) >= classes or one_score:
+                advice = ' For a single logit, set the loss to "bce".' if one_score and highest <= 1 else ""
+                raise ModelError(
+                    f"The model gives {classes} scores a row, too few for the labels: "
+                    f"{_place(federation, highest)}, and they count from 0.{advice}"
+                )
+    with blame(ModelError, "The loss cannot take the model's outputs and the targets"), torch.no_grad():
+        value = loss(outputs, y)
+    if not isinstance(value, Tensor) or value.dim():
+        found = f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+        raise ModelError(f"The loss should return one number as a tensor, the mean over the batch, not {found}.")

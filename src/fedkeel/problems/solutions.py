@@ -1,0 +1,49 @@
+"""Exact solutions of convex problems, for runs to measure their distance from."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Floats
+from fedkeel.data.federation import Split
+
+_NEWTON_STEPS = 50
+
+
+def distance(x: Tensor, solution: Tensor) -> float:
+    """Relative to the solution's norm, unless that is zero."""
+    return float((x.cpu().double() - solution).norm()) / (float(solution.norm()) or 1.0)
+
+
+def linear_solution(split: Split, mass: Floats, loss: str, bias: bool, weight_decay: float) -> Tensor | None:
+    """The minimiser for one Linear layer under the `mse` or `bce` loss, if there is exactly one."""
+    x, y = (part.cpu().double().reshape(len(part), -1) for part in split.examples.take(split.rows))
+    x = torch.cat([x, x.new_ones((len(x), 1))], 1) if bias else x
+    # Both losses are means over a row's outputs, which makes each output a problem of its own.
+    shares = torch.from_numpy(np.repeat(mass / mass.sum() / split.counts, split.counts)) / y.shape[1]
+    ridge = weight_decay * torch.eye(x.shape[1], dtype=x.dtype)
+    if torch.linalg.matrix_rank(x.T @ x + ridge, hermitian=True) < x.shape[1]:
+        return None
+    if loss == "mse":
+        weighted = 2 * x.T * shares
+        weights: Tensor | None = torch.linalg.solve(weighted @ x + ridge, weighted @ y).T
+    else:
+        weights = _logistic(x, y[:, 0], shares, ridge) if loss == "bce" and y.shape[1] == 1 else None
+    if weights is None:
+        return None
+    return torch.cat([weights[:, :-1].flatten(), weights[:, -1]]) if bias else weights.flatten()
+
+
+def _logistic(x: Tensor, y: Tensor, shares: Tensor, ridge: Tensor) -> Tensor | None:
+    """Newton's method. It does not settle if the classes can be separated, and then no minimiser exists."""
+    weights = x.new_zeros(x.shape[1])
+    for _ in range(_NEWTON_STEPS):
+        p = torch.sigmoid(x @ weights)
+        gradient, hessian = x.T @ (shares * (p - y)) + ridge @ weights, (x.T * (shares * p * (1 - p))) @ x + ridge
+        step, singular = torch.linalg.solve_ex(hessian, gradient)
+        if singular:
+            return None
+        weights -= step
+        if step.norm() <= 1e-12 * weights.norm():
+            return weights[None]
+    return None

@@ -1,0 +1,163 @@
+"""A module, a loss, and clients that hold rows."""
+
+import math
+from collections.abc import Callable
+from contextlib import AbstractContextManager
+from functools import partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.problem import Map, Model, Objective, Outcome, Problem, StepRule, Work
+from fedkeel.core.state import State
+from fedkeel.data.examples import fingerprint
+from fedkeel.data.federation import Federation, Split
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.batches import Batches, steps_per_epoch
+from fedkeel.kernels.choose import Choice, choose
+from fedkeel.kernels.kernel import Block, cut_into_blocks
+from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.optimizer import Descent
+from fedkeel.kernels.replica import Network, copy_module
+from fedkeel.problems.fitting import fit_together, sample_rows
+from fedkeel.problems.scores import Scorer, rows_in_a_chunk
+from fedkeel.problems.solutions import distance
+
+POOLED_ID = "all"
+
+
+class SupervisedProblem(Problem):
+    """Client i minimises the mean loss over its training rows.
+
+    Attributes:
+        solution: The exact minimiser, for the few problems that know theirs.
+    """
+
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Loss,
+        federation: Federation,
+        rule: StepRule,
+        like: Tensor,
+        kernel: Choice = "auto",
+        pooled: bool = False,
+    ) -> None:
+        self._given_data, self._rule = federation, rule
+        template, federation = fit_together(module, loss, federation, like)
+        self._network = Network(template, loss)
+        self.train = federation.train.merged() if pooled else federation.train
+        self.ids = [POOLED_ID] if pooled else federation.ids
+        self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
+        self.layout = self._network.layout
+        x = self.layout.join(template.get_parameter(name).detach() for name in self.layout.names)
+        self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
+        self.solution: Tensor | None = None
+        self._scorer = Scorer(self._network, federation)
+
+        self._sample = sample_rows(self.train)
+        inputs, targets = self.train.examples.take(self._sample)
+        with blame(ModelError, "A trial step of training failed"):
+            first_loss = self._network.observe(inputs.clone(), targets)
+            self._kernel, self.kernel = choose(self._network, kernel, inputs, self._trial_block)
+        self.initial_loss = abs(first_loss) if math.isfinite(first_loss) else 1.0
+
+    def _trial_block(self) -> Block:
+        """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
+        rows = np.resize(self._sample, 20)
+        split = Split(self.train.examples, rows, np.array([0, 8, 16, 20]))
+        batch_size = min(3, self._rule.batch_size)
+        work = Work(np.arange(3), np.full(3, 0.01), np.array([3, 3, 2]), streams.derive(0, np.arange(3)))
+        # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
+        norm = float(self._gradient(self._sample, self.initial.x, self._spread(1), work.keys[:1], 0)[1].norm())
+        lr = work.lr / max(1.0, norm) if math.isfinite(norm) else work.lr
+        descent = Descent(self.layout, StepRule(self._rule.batch_size), Objective(self.initial.x), lr)
+        return Block(work, Batches(split, work, batch_size, self._network.has_batch_norm), descent, self._spread(3))
+
+    def _spread(self, k: int) -> dict[str, Tensor]:
+        return {name: torch.stack([buffer] * k) for name, buffer in self.initial.buffers.items()}
+
+    def steps_per_epoch(self, clients: Ints) -> Ints:
+        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._network.has_batch_norm)
+
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        return cut_into_blocks(self._kernel, work, self.rows[work.clients], self._rule.batch_size, formed)
+
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+        batches = Batches(self.train, work, self._rule.batch_size, self._network.has_batch_norm)
+        block = Block(work, batches, Descent(self.layout, self._rule, objective, work.lr), buffers)
+        with self._naming(work):
+            return self._kernel.train(block)
+
+    def _naming(self, work: Work) -> AbstractContextManager[None]:
+        names = ", ".join(self.ids[client] for client in work.clients[:8])
+        return blame(ModelError, f"Training failed at client {names}{' or another' if len(work) > 8 else ''}")
+
+    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        with self._naming(work):
+            found = [
+                self._gradient(self.train.of(client), points[i], buffers, work.keys[i : i + 1], i)
+                for i, client in enumerate(work.clients)
+            ]
+        losses, gradients = torch.stack([loss for loss, _ in found]), torch.stack([g for _, g in found])
+        if decay := self._rule.weight_decay:
+            return losses + decay / 2 * points.square().sum(1), gradients.add_(points, alpha=decay)
+        return losses, gradients
+
+    def _gradient(
+        self, rows: Ints, point: Tensor, buffers: dict[str, Tensor], keys: Keys, position: int
+    ) -> tuple[Tensor, Tensor]:
+        """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
+        loss, gradient = point.new_zeros(()), torch.zeros_like(point)
+        own = {name: buffer[position] for name, buffer in buffers.items()}
+        for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / rows_in_a_chunk(self.train)))):
+            x, y = self.train.examples.take(chunk)
+            part_loss, parts = self._network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
+            loss.add_(part_loss, alpha=len(chunk) / len(rows))
+            for total, part in zip(self.layout.split(gradient), parts, strict=True):
+                if part is not None:
+                    total.add_(part, alpha=len(chunk) / len(rows))
+        return loss, gradient
+
+    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        scores = self._scorer.score(model, map_)
+        if self.solution is not None and isinstance(model, Model):
+            scores["distance"] = distance(model.x, self.solution)
+        return scores
+
+    def weights(self, model: Model) -> dict[str, Tensor]:
+        template = self._network.template
+        current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
+        trained = zip(self.layout.names, self.layout.split(model.x), strict=True)
+        current |= {id(template.get_parameter(name)): value for name, value in trained}
+        weights, seen = {}, set()
+        for name, tensor in template.state_dict(keep_vars=True).items():
+            if isinstance(tensor, Tensor) and id(tensor) not in seen:
+                seen.add(id(tensor))
+                value = current.get(id(tensor), tensor).detach()
+                weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+        return weights
+
+    def assembler(self) -> Callable[[dict[str, Tensor]], nn.Module]:
+        return partial(with_weights, self._network.template)
+
+    def fingerprint(self) -> dict[str, str]:
+        initial = fingerprint(*self.weights(self.initial).values())
+        return {"data": self._given_data.fingerprint(), "initial model": initial.hex()}
+
+
+def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+    """A copy of `module` on the CPU, in evaluation mode, that holds the tensors of a model file."""
+    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
+    copied = copy_module(module, share=False).cpu().to(dtype)
+    own = copied.state_dict(keep_vars=True)
+    by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
+    # A file has one name for each tied weight, and a module asks for all of them.
+    complete = {name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)}
+    with blame(ModelError, "The saved weights do not fit this model"):
+        copied.load_state_dict(weights | complete)
+    return copied.eval()

@@ -1,0 +1,1 @@
+"""One round, from sampling to the server step. It exists once, for every algorithm and engine."""

@@ -1,0 +1,112 @@
+"""The server's record of its clients, from which it samples, weights and instructs them."""
+
+import numpy as np
+import torch
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Bools, Floats, Ints
+from fedkeel.core.options import OptionError, nearest
+from fedkeel.core.problem import Problem, Work
+from fedkeel.core.state import State
+from fedkeel.rounds.settings import Basis, Group, RoundSettings
+
+AGREEMENT_MEMORY = 0.7
+LEAST_QUALITY = 0.05
+"""No client is shut out, so one that improves can show it. When all disagree, all count alike."""
+
+
+class Roster:
+    """Every array has an entry for each client of the population.
+
+    Attributes:
+        shares: Each client's part of the global objective. They sum to 1.
+        agreement: A running mean of the cosine between a client's update and the others' mean.
+        spoilt: How many of its replies were not finite, and `first_spoilt` the round of the first.
+    """
+
+    _SAVED = ("asked", "accepted", "last_round", "spoilt", "first_spoilt", "agreement")
+
+    def __init__(self, problem: Problem, settings: RoundSettings) -> None:
+        self._problem, self._settings = problem, settings
+        n = len(problem.ids)
+        mass = np.ones(n) if settings.clients.weighting == "uniform" else problem.mass
+        self.shares: Floats = mass / mass.sum()
+        self.asked, self.accepted, self.last_round, self.spoilt, self.first_spoilt = np.zeros((5, n), np.int64)
+        self.agreement = np.full(n, np.nan)
+        self._by_key = np.argsort(problem.keys)
+        self._groups = [(group, self._members(group, i)) for i, group in enumerate(settings.clients.groups, 1)]
+
+    def _members(self, group: Group, number: int) -> Bools:
+        members = self._problem.rows < (group.fewer_rows_than or np.inf)
+        if group.ids is not None:
+            ids, wanted = self._problem.ids, [str(name) for name in group.ids]
+            if strangers := sorted(set(wanted) - set(ids)):
+                complaint = f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}"
+                raise OptionError(f"clients.groups[{number}].ids", complaint)
+            members &= np.isin(ids, wanted)
+        if not members.any():
+            raise OptionError(f"clients.groups[{number}]", "would be ignored: no client meets its conditions.")
+        return members
+
+    def _merit(self, basis: Basis | None, clients: Ints) -> Floats:
+        if basis == "reliability":
+            return (self.accepted[clients] + 1) / (self.asked[clients] + 1)
+        if basis == "quality":
+            # A client that has never been asked gets the benefit of the doubt.
+            unknown = np.where(self.spoilt[clients] > 0, 0.0, 1.0)
+            return np.maximum(np.where(np.isnan(known := self.agreement[clients]), unknown, known), LEAST_QUALITY)
+        return np.ones(len(clients))
+
+    def sample(self, round: int) -> Ints:
+        """Distinct clients, in the population's order."""
+        settings, n = self._settings.clients, len(self.shares)
+        if settings.per_round is None or settings.per_round == n:
+            return np.arange(n)
+        if settings.sampling == "uniform":
+            rng = streams.generator(self._settings.seed, "cohort", round)
+            return np.sort(self._by_key[rng.choice(n, settings.per_round, replace=False)])
+        odds = self._problem.mass if settings.sampling == "size" else self._merit(settings.sampling, np.arange(n))
+        # The first to finish an exponential race are a weighted sample without replacement.
+        luck = streams.uniform(streams.derive(self._settings.seed, "cohort", round, self._problem.keys))
+        return np.sort(np.argpartition(odds / np.log(luck), settings.per_round)[: settings.per_round])
+
+    def weights(self, clients: Ints) -> Floats:
+        """Their weights in the mean of the updates, up to a common factor."""
+        return self.shares[clients] * self._merit(self._settings.clients.weighting, clients)
+
+    def plan(self, clients: Ints, round: int) -> tuple[Work, Bools]:
+        """What each is to do, and whether its reply will be lost."""
+        local, per_epoch = self._settings.local, self._problem.steps_per_epoch(clients)
+        lr = np.full(len(clients), local.lr)
+        steps = per_epoch * local.epochs if local.epochs else np.full(len(clients), local.steps)
+        failure_rate = np.full(len(clients), self._settings.clients.failure_rate)
+        for group, members in self._groups:
+            chosen = members[clients]
+            if group.agreement_below is not None:
+                chosen = chosen & (self.agreement[clients] < group.agreement_below)
+            if group.lr is not None:
+                lr[chosen] = group.lr
+            if group.epochs or group.steps:
+                steps[chosen] = per_epoch[chosen] * group.epochs if group.epochs else group.steps
+            if group.failure_rate is not None:
+                failure_rate[chosen] = group.failure_rate
+        keys = streams.derive(self._settings.seed, "visit", round, self._problem.keys[clients])
+        lost = streams.uniform(streams.derive(keys, "lost")) < failure_rate
+        return Work(clients, lr * local.lr_decay ** (round - 1), steps, keys), lost
+
+    def record(self, clients: Ints, round: int, accepted: Bools, spoilt: Bools, agreement: Floats) -> None:
+        self.asked[clients] += 1
+        self.accepted[clients] += accepted
+        self.last_round[clients] = round
+        self.first_spoilt[clients[spoilt & (self.spoilt[clients] == 0)]] = round
+        self.spoilt[clients] += spoilt
+        old = self.agreement[clients]
+        blended = AGREEMENT_MEMORY * old + (1 - AGREEMENT_MEMORY) * agreement
+        self.agreement[clients] = np.where(np.isnan(old), agreement, np.where(np.isnan(agreement), old, blended))
+
+    def snapshot(self) -> State:
+        return State(**{name: torch.tensor(getattr(self, name)) for name in self._SAVED})
+
+    def restore(self, saved: State) -> None:
+        for name in self._SAVED:
+            getattr(self, name)[:] = saved[name].numpy()

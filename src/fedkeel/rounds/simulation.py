@@ -1,0 +1,143 @@
+"""A federation in motion: the server's state, and the step from one round to the next."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.engine import Engine
+from fedkeel.core.problem import Model, Problem
+from fedkeel.core.state import State, nest, unnest
+from fedkeel.errors import ModelError, blame
+from fedkeel.rounds.exchange import EmptyRound, Exchange
+from fedkeel.rounds.ledger import Ledger
+from fedkeel.rounds.roster import Roster
+from fedkeel.rounds.settings import RoundSettings
+from fedkeel.rounds.site import Site
+from fedkeel.rounds.store import ClientStore
+
+RUNAWAY_LOSS = 1e6
+RUNAWAY_NORM = 1e12
+FAILURES_THAT_MEAN_DIVERGENCE = 5
+"""If this many different clients fail with no good reply between them, the fault is not theirs."""
+
+
+@dataclass(frozen=True)
+class Report:
+    """One round's outcome. `divergence` says why the run cannot usefully go on, if it cannot."""
+
+    metrics: dict[str, Any]
+    ledger: Ledger
+    converged: bool
+    divergence: str | None
+
+
+class Simulation:
+    def __init__(
+        self, problem: Problem, algorithm: Algorithm, settings: RoundSettings, engine: Engine, store: ClientStore
+    ) -> None:
+        self.problem, self.algorithm, self.engine, self.store = problem, algorithm, engine, store
+        self._site = Site(problem, algorithm, settings, store)
+        self.roster = Roster(problem, settings)
+        self.round = 0
+        with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
+            self.server = self._checked(algorithm.init(problem.initial.x.clone()))
+        self.buffers = State() if settings.local_buffers else problem.initial.buffers
+        self._failing: set[int] = set()
+        self._largest_norm = RUNAWAY_NORM * max(1.0, float(problem.initial.x.norm()))
+
+    def _checked(self, server: object) -> State:
+        if not isinstance(server, State) or "x" not in server or server.x.shape != self.problem.initial.x.shape:
+            raise TypeError(f"it should return a State whose x has shape [{self.problem.layout.size}], not {server}")
+        return server
+
+    @torch.no_grad()
+    def step(self) -> Report:
+        exchange = Exchange(self._site, self.roster, self.engine, self.round + 1, self.buffers)
+        divergence = None
+        with blame(ModelError, f"The server step of {type(self.algorithm).__name__} failed", spare=OSError):
+            try:
+                server = self._checked(self.algorithm.round(self.server, exchange))
+            except EmptyRound:
+                exchange.metrics["skipped"] = True
+            else:
+                divergence = self._take(server, exchange)
+        self.round += 1
+        ledger = exchange.ledger
+        self.roster.record(ledger.work.clients, self.round, ledger.accepted, ledger.spoilt, ledger.agreement)
+        divergence = divergence or self._divergence_among_clients(ledger)
+        return Report(self._metrics(exchange), ledger, exchange.has_converged, divergence)
+
+    def _take(self, server: State, exchange: Exchange) -> str | None:
+        if not math.isfinite(norm := float(server.x.norm())):
+            return "the server's step overflowed"
+        exchange.metrics["step_norm"] = float(torch.dist(server.x, self.server.x))
+        self.server, self.buffers = server, exchange.buffers
+        return f"the model's norm grew to {norm:.2g}" if norm > self._largest_norm else None
+
+    def _divergence_among_clients(self, ledger: Ledger) -> str | None:
+        if ledger.accepted.any():
+            self._failing.clear()
+        else:
+            self._failing.update(ledger.work.clients[ledger.spoilt].tolist())
+        if len(self._failing) >= min(FAILURES_THAT_MEAN_DIVERGENCE, len(self.problem.ids)):
+            return "no client's update was finite"
+        # The lower median, so that one site with unscaled data cannot end the run.
+        losses = np.sort(ledger.loss[ledger.accepted & np.isfinite(ledger.loss)])
+        enough = np.count_nonzero(ledger.accepted | ledger.spoilt) >= min(3, len(self.problem.ids))
+        limit = RUNAWAY_LOSS * max(1.0, self.problem.initial_loss)
+        if enough and len(losses) and (typical := losses[(len(losses) - 1) // 2]) > limit:
+            return f"the training loss grew to {typical:.2g}"
+        return None
+
+    def _metrics(self, exchange: Exchange) -> dict[str, Any]:
+        ledger, pooled = exchange.ledger, self.algorithm.traits().pooled
+        metrics: dict[str, Any] = {
+            "bytes_up": 0 if pooled else ledger.bytes_up,
+            "bytes_down": 0 if pooled else ledger.bytes_down,
+            "clients": len(ledger.work),
+            "accepted": int(ledger.accepted.sum()),
+        }
+        if self.problem.has_loss:
+            rows = self.problem.rows[ledger.work.clients[ledger.accepted]]
+            metrics["train_loss"] = float(ledger.loss[ledger.accepted] @ rows / rows.sum()) if len(rows) else None
+        if ledger.spoilt.any():
+            metrics["rejected"] = [self.problem.ids[client] for client in ledger.work.clients[ledger.spoilt]]
+        return metrics | exchange.metrics
+
+    @property
+    def has_one_model(self) -> bool:
+        own_buffers = self._site.settings.local_buffers and bool(self.problem.initial.buffers)
+        return not (self.algorithm.traits().own_models or own_buffers)
+
+    @property
+    def model(self) -> Model | Callable[[int], Model]:
+        """The global model, or a function that gives each client's own."""
+        if self.has_one_model:
+            return Model(self.server.x, self.buffers)
+        fresh = self._site.fresh(self.server, self._site.context(self.round))
+
+        def own(client: int) -> Model:
+            held = self.store.load(np.array([client]), fresh, self.problem.device)
+            x = held["algorithm/x"][0] if self.algorithm.traits().own_models else self.server.x
+            return Model(x, self.buffers.replace(**{name: rows[0] for name, rows in unnest(held, "buffer").items()}))
+
+        return own
+
+    def snapshot(self) -> State:
+        state = nest(server=self.server, buffer=self.buffers, roster=self.roster.snapshot(), store=self.store.snapshot())
+        return state.replace(round=torch.tensor(self.round), failing=torch.tensor(sorted(self._failing), dtype=torch.int64))
+
+    def restore(self, saved: State) -> None:
+        def placed(group: str, order: State) -> State:
+            found = unnest(saved, group)
+            return State(**{name: found[name].to(self.problem.device, copy=True) for name in {**order, **found}})
+
+        self.server, self.buffers = placed("server", self.server), placed("buffer", self.buffers)
+        self.round, self._failing = int(saved["round"]), set(saved["failing"].tolist())
+        self.roster.restore(unnest(saved, "roster"))
+        self.store.restore(unnest(saved, "store"))

@@ -1,0 +1,39 @@
+"""What to tell the user about a run that went wrong."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from fedkeel.core.options import as_table
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs.experiment import Experiment
+
+_MOST_CLIENTS_NAMED = 10
+
+
+def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
+    traits, remedies = experiment.algorithm.traits(), []
+    if "local.lr" not in traits.ignores:
+        remedies.append(f"a smaller local.lr, such as {experiment.local.lr / 10:.3g}")
+    if server_lr := as_table(experiment.algorithm).get("lr"):
+        remedies.append(f"a smaller server.lr, such as {server_lr / 10:.3g}")
+    if experiment.local.clip is None and "local.clip" not in traits.ignores:
+        remedies.append("local.clip = 1.0, which bounds each gradient")
+    remedies.append("inputs and targets that are finite and scaled to about 1")
+    return f"The run diverged in round {round}: {reason}. It keeps its last finite model. Try {'; or '.join(remedies)}."
+
+
+def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list[str]:
+    notices = []
+    roster, ids = simulation.roster, simulation.problem.ids
+    if len(spoilt := np.flatnonzero(roster.spoilt)):
+        named = [
+            f"client {ids[client]} ({roster.spoilt[client]} of {roster.asked[client]}, first in round {roster.first_spoilt[client]})"
+            for client in spoilt[:_MOST_CLIENTS_NAMED]
+        ]
+        more = f" and {len(spoilt) - len(named)} more" if len(spoilt) > len(named) else ""
+        notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
+    if history and not roster.accepted.any() and not len(spoilt):
+        notices.append("Every reply was lost, so the model is the initial one.")
+    return notices

@@ -1,0 +1,23 @@
+"""Everything that an experiment can choose by name."""
+
+from functools import cache
+
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.options import discover
+from fedkeel.data.source import Source
+from fedkeel.models.spec import ModelSpec
+
+
+@cache
+def algorithms() -> dict[str, type[Algorithm]]:
+    return discover("fedkeel.algorithms", Algorithm)  # type: ignore[type-abstract]
+
+
+@cache
+def sources() -> dict[str, type[Source]]:
+    return discover("fedkeel.data.sources", Source)
+
+
+@cache
+def models() -> dict[str, type[ModelSpec]]:
+    return discover("fedkeel.models", ModelSpec)  # type: ignore[type-abstract]

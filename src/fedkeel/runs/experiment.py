@@ -1,0 +1,132 @@
+"""An experiment with every table checked and every default filled in."""
+
+from dataclasses import dataclass
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedkeel.aggregation.uplink import Uplink
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.options import Count, NonNegative, Options, as_table, keys_of
+from fedkeel.core.usercode import UserCode
+from fedkeel.data.partitions import Partition
+from fedkeel.data.source import Source
+from fedkeel.data.sources.affine import Affine
+from fedkeel.data.sources.own import GivenRows
+from fedkeel.kernels.choose import Choice
+from fedkeel.models.spec import GivenModel, ModelSpec
+from fedkeel.rounds.settings import Clients, LocalTraining, RoundSettings, Schedule
+from fedkeel.rounds.store import DEFAULT_MEMORY_MB
+from fedkeel.runs.tables import assign
+
+SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
+"""An algorithm's fields of these names stand in `[server]`, and the rest in `[algorithm]`."""
+
+GIVEN = "python"
+"""The name of data, a model or a loss that was passed to `fit`, and so cannot be written down."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class General(Options):
+    """The keys above the first table."""
+
+    rounds: Count
+    horizon: Count | None = None
+    seed: Annotated[int, Field(ge=0, lt=2**63)] = 0
+    dtype: Literal["float32", "float64"] = "float32"
+    device: str = "auto"
+    evaluate_every: Count | None = None
+    checkpoint_every: Count | None = None
+
+
+@dataclass(frozen=True, kw_only=True)
+class EarlyStopping(Options):
+    patience: Count = 10
+    min_delta: NonNegative = 0.0
+    metric: Literal["loss", "accuracy"] = "loss"
+
+
+@dataclass(frozen=True, kw_only=True)
+class EngineSettings(Options):
+    name = "local"
+    kernel: Choice = "auto"
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    state_memory_mb: NonNegative = DEFAULT_MEMORY_MB
+
+
+@dataclass(frozen=True, kw_only=True)
+class Experiment:
+    """`algorithm_name` is as the experiment gives it, which for a user's own is a reference to a file."""
+
+    general: General
+    data: Source
+    partition: Partition | None
+    model: ModelSpec | None
+    clients: Clients
+    local: LocalTraining
+    algorithm: Algorithm
+    algorithm_name: str
+    schedule: Schedule
+    updates: Uplink
+    aggregator: Options
+    early_stopping: EarlyStopping | None
+    engine: EngineSettings
+    code: UserCode
+
+    @property
+    def round_settings(self) -> RoundSettings:
+        own_buffers = self.model is not None and self.model.buffers == "local"
+        return RoundSettings(
+            seed=self.general.seed,
+            horizon=self.general.horizon or self.general.rounds,
+            clients=self.clients,
+            local=self.local,
+            schedule=self.schedule,
+            uplink=self.updates,
+            local_buffers=own_buffers or self.algorithm.traits().own_models,
+        )
+
+    def ignored(self) -> dict[str, str]:
+        """The keys and tables that would have no effect on this experiment, and why."""
+        reasons = dict.fromkeys(self.algorithm.traits().ignores, f"{self.algorithm_name} has no use for it")
+        if "lr" not in keys_of(type(self.algorithm)):
+            reasons |= dict.fromkeys(("server.warmup", "server.schedule"), f"{self.algorithm_name} has no server rate")
+        if isinstance(self.data, Affine):
+            keys = "partition", "model", "local.batch_size", "early_stopping"
+            reasons |= dict.fromkeys(keys, "affine clients are operators, without rows or a model")
+        if self.local.optimizer == "adam":
+            reasons["local.momentum"] = "Adam has its own"
+        if self.updates.compress != "topk":
+            reasons["updates.keep"] = 'it applies only to compress = "topk"'
+        return reasons
+
+    def table(self) -> dict[str, Any]:
+        """The tables that, parsed, give this experiment again."""
+        own = as_table(self.algorithm)
+        server = {key: own.pop(key) for key in SERVER_KEYS if key in own}
+        is_bundled = self.algorithm_name == self.algorithm.name
+        tables: dict[str, Any] = as_table(self.general) | {
+            "data": _named_table(self.data),
+            "partition": self.partition and _named_table(self.partition),
+            "model": self.model and _named_table(self.model),
+            "clients": as_table(self.clients),
+            "local": as_table(self.local),
+            "algorithm": {"name": self.algorithm_name} | (own if is_bundled else {"args": own}),
+            "server": server | as_table(self.schedule),
+            "updates": as_table(self.updates),
+            "aggregator": _named_table(self.aggregator),
+            "early_stopping": self.early_stopping and as_table(self.early_stopping),
+            "engine": _named_table(self.engine),
+        }
+        tables = {key: value for key, value in tables.items() if value is not None}
+        for key in self.ignored():
+            assign(tables, key, None)
+        return {key: value for key, value in tables.items() if value != {}}
+
+
+def _named_table(options: Options) -> dict[str, Any]:
+    if isinstance(options, GivenRows | GivenModel):
+        kept = [key for key in ("test_fraction", "validation_fraction", "loss", "buffers") if hasattr(options, key)]
+        return {"name": GIVEN} | {key: value for key in kept if (value := getattr(options, key)) is not None}
+    table = as_table(options)
+    return {"name": table.pop("reference", options.name)} | table

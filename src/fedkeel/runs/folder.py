@@ -1,0 +1,155 @@
+"""The files of a run folder, and writing them so that a crash or a full disk spoils none."""
+
+import json
+import math
+import os
+import tomllib
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+from urllib.parse import quote, unquote
+
+import safetensors.torch
+import tomli_w
+from filelock import FileLock, Timeout
+from torch import Tensor
+
+from fedkeel.errors import ExperimentError, RunFolderError
+
+FORMAT = 1
+_PARTIAL = ".partial"
+
+
+def strict(value: Any) -> Any:
+    """The value with None for every NaN or infinity, which JSON does not have."""
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    """After this, or a crash during it, the file has either all of its old content or all of the new."""
+    path.parent.mkdir(parents=True, exist_ok=True)
+    partial = path.with_name(f".{path.name}{_PARTIAL}")
+    try:
+        with partial.open("wb") as file:
+            file.write(content)
+            file.flush()
+            os.fsync(file.fileno())
+        partial.replace(path)
+    finally:
+        partial.unlink(missing_ok=True)
+
+
+def experiment_text(tables: Mapping[str, Any]) -> str:
+    try:
+        return tomli_w.dumps(tables)
+    except TypeError as failure:
+        raise ExperimentError(f"A run folder needs settings that TOML can hold: {failure}.") from None
+
+
+class RunFolder:
+    def __init__(self, path: Path) -> None:
+        self.path = path
+        self.experiment, self.summary = path / "experiment.toml", path / "summary.json"
+        self.metrics, self.records = path / "metrics.jsonl", path / "records"
+        self.model, self.models = path / "model.safetensors", path / "models"
+        self.checkpoint = path / "checkpoint" / "state.safetensors"
+        self.client_state = path / "checkpoint" / "clients.bin"
+        self._lock = FileLock(path / ".lock")
+
+    @property
+    def is_empty(self) -> bool:
+        """Whether nothing would be lost by starting a run here."""
+        if not self.path.exists():
+            return True
+        return self.path.is_dir() and all(p.name == ".lock" or p.suffix == _PARTIAL for p in self.path.iterdir())
+
+    def check_free(self, resume: bool) -> None:
+        if self.is_empty or (resume and self.experiment.is_file()):
+            return
+        if self.experiment.is_file():
+            raise RunFolderError(f"{self.path} already holds a run. Resume it (--resume), or choose another folder.")
+        raise RunFolderError(f"{self.path} exists and is not a run folder. Choose a new or empty one.")
+
+    @contextmanager
+    def locked(self) -> Iterator[None]:
+        """The system releases the lock when its process ends, however that happens."""
+        self.path.mkdir(parents=True, exist_ok=True)
+        try:
+            self._lock.acquire(blocking=False)
+        except Timeout:
+            raise RunFolderError(f"{self.path} is in use by another run.") from None
+        try:
+            yield
+        finally:
+            self._lock.release()
+
+    @contextmanager
+    def _reading(self, path: Path) -> Iterator[None]:
+        try:
+            yield
+        except FileNotFoundError:
+            raise RunFolderError(f"{path} is missing, so {self.path} is not a whole run folder.") from None
+        except (OSError, ValueError, RecursionError, safetensors.SafetensorError) as failure:
+            raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
+
+    def read_experiment(self) -> dict[str, Any]:
+        with self._reading(self.experiment):
+            return tomllib.loads(self.experiment.read_text("utf-8"))
+
+    def read_summary(self) -> dict[str, Any]:
+        with self._reading(self.summary):
+            summary = json.loads(self.summary.read_bytes())
+            if not isinstance(summary, dict) or not {"format", "status"} <= summary.keys():
+                raise ValueError("it has no format or no status")
+        if summary["format"] != FORMAT:
+            raise RunFolderError(f"{self.path} has format {summary['format']}, and needs a newer fedkeel to read it.")
+        return summary
+
+    def write_summary(self, summary: Mapping[str, Any]) -> None:
+        write_whole(self.summary, json.dumps(strict(summary), indent=2, ensure_ascii=False).encode() + b"\n")
+
+    def read_history(self, rounds: int | None = None) -> list[dict[str, Any]]:
+        """All whole lines, or the first `rounds`. A last line without its end was cut off by a crash."""
+        with self._reading(self.metrics):
+            history = [json.loads(line) for line in self.metrics.read_bytes().split(b"\n")[:-1][:rounds]]
+            if rounds is not None and len(history) < rounds:
+                raise ValueError(f"it has {len(history)} lines, but the checkpoint is at round {rounds}")
+        return history
+
+    def cut_history(self, rounds: int) -> None:
+        lines = self.metrics.read_bytes().split(b"\n")[:rounds] if rounds else []
+        self.metrics.touch()
+        os.truncate(self.metrics, sum(len(line) + 1 for line in lines))
+
+    def append_metrics(self, line: Mapping[str, Any]) -> None:
+        with self.metrics.open("ab") as file:
+            file.write(json.dumps(line, allow_nan=False).encode() + b"\n")
+
+    def sync_metrics(self) -> None:
+        with self.metrics.open("ab") as file:
+            os.fsync(file.fileno())
+
+    def model_path(self, client: str | None) -> Path:
+        # Escaped, so that no client's name can point outside the folder.
+        return self.model if client is None else self.models / f"{quote(client, safe=' ')}.safetensors"
+
+    def clients_with_models(self) -> list[str]:
+        return sorted(unquote(path.name.removesuffix(".safetensors")) for path in self.models.glob("*.safetensors"))
+
+    def write_model(self, weights: dict[str, Tensor], client: str | None = None) -> None:
+        write_whole(self.model_path(client), safetensors.torch.save(weights))
+
+    def read_model(self, client: str | None = None) -> dict[str, Tensor]:
+        with self._reading(self.model_path(client)):
+            return safetensors.torch.load(self.model_path(client).read_bytes())
+
+    def keep_code(self, sources: Mapping[Path, bytes]) -> dict[str, str]:
+        """Copy the user's files, in their own arrangement. Returns where each went."""
+        root = os.path.commonpath([path.parent for path in sources]) if sources else ""
+        copies = {path: Path("code") / path.relative_to(root) for path in sources}
+        for path, copy in copies.items():
+            write_whole(self.path / copy, sources[path])
+        return {str(path): copy.as_posix() for path, copy in copies.items()}

@@ -1,0 +1,80 @@
+"""Driving a run to its end while showing its progress on stderr, and stopping cleanly when asked to."""
+
+import signal
+import threading
+import time
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from types import FrameType
+from typing import Any
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
+
+from fedkeel.runs.result import Result
+from fedkeel.runs.run import Run
+
+_HEADLINE_SCORES = ("test_accuracy", "validation_accuracy", "distance", "test_rmse", "test_loss", "residual")
+_SECONDS_BETWEEN_PLAIN_LINES = 5
+_MOST_DROPS_ANNOUNCED = 5
+
+
+@contextmanager
+def _stop_requests(console: Console, enabled: bool) -> Iterator[threading.Event]:
+    """The first Ctrl-C or SIGTERM lets the round end, so that its checkpoint is whole. A second does not."""
+    requested = threading.Event()
+
+    def handle(number: int, frame: FrameType | None) -> None:
+        if requested.is_set():
+            raise KeyboardInterrupt
+        requested.set()
+        console.print("Stopping after this round. Press Ctrl-C again to stop at once.")
+
+    numbers = (signal.SIGINT, signal.SIGTERM) if enabled and threading.current_thread() is threading.main_thread() else ()
+    before = {number: signal.signal(number, handle) for number in numbers}
+    try:
+        yield requested
+    finally:
+        for number, handler in before.items():
+            signal.signal(number, handler)
+
+
+def _figures(latest: Mapping[str, Any]) -> str:
+    score = next((key for key in _HEADLINE_SCORES if key in latest), "")
+    shown = {"loss": latest.get("train_loss"), score.replace("_", " "): latest.get(score)}
+    return "  ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)
+
+
+def complete(run: Run, show: bool, catch_signals: bool) -> Result:
+    console = Console(stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True)
+    total, problem = run.experiment.general.rounds, run.problem
+    console.print(
+        f"{run.experiment.algorithm_name} on {len(problem.ids):,} clients, {problem.layout.size:,} parameters, "
+        f"{problem.device}. Kernel {problem.kernel}."
+    )
+    if run.history:
+        console.print(f"Resuming after round {len(run.history)}.")
+    columns = TextColumn("round {task.completed}/{task.total}"), BarColumn(24), TextColumn("{task.description}")
+    bar = Progress(*columns, TimeRemainingColumn(), TextColumn("left"), console=console, refresh_per_second=4,
+                   disable=not (show and console.is_terminal))  # fmt: skip
+    task = bar.add_task("", total=total, completed=len(run.history))
+    latest: dict[str, Any] = {}
+    dropped: set[str] = set()
+    first_round, began = len(run.history), time.monotonic()
+    last_line = began
+    with _stop_requests(console, catch_signals) as stop:
+        with bar:
+            for line in run.rounds():
+                latest |= line
+                for client in line.get("rejected", ()):
+                    if client not in dropped and len(dropped) < _MOST_DROPS_ANNOUNCED:
+                        dropped.add(client)
+                        console.print(f"Round {line['round']}: dropped client {client}, whose update was not finite.")
+                if not bar.disable:
+                    bar.update(task, completed=line["round"], description=_figures(latest))
+                elif (now := time.monotonic()) - last_line > _SECONDS_BETWEEN_PLAIN_LINES or line["round"] == total:
+                    left, last_line = (now - began) / (line["round"] - first_round) * (total - line["round"]), now
+                    console.print(f"round {line['round']}/{total}  {_figures(latest)}  {left:.0f} s left")
+                if stop.is_set():
+                    break
+        return run.finish()

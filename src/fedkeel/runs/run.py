@@ -1,0 +1,220 @@
+"""One run: a generator of rounds that evaluates, records and checkpoints as it goes."""
+
+import hashlib
+import platform
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+import fedkeel
+from fedkeel.core.options import OptionError
+from fedkeel.core.problem import Model
+from fedkeel.core.state import nest, unnest
+from fedkeel.engines.local import LocalEngine
+from fedkeel.errors import RunFolderError
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.rounds.store import ClientStore
+from fedkeel.runs import advice, checkpoint
+from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
+from fedkeel.runs.parse import Given, parse
+from fedkeel.runs.records import Records
+from fedkeel.runs.result import Contents, Result, folder_contents
+from fedkeel.runs.setup import Setup, choose_device, set_up
+from fedkeel.runs.stopping import Patience
+from fedkeel.runs.tables import Tables
+
+
+@contextmanager
+def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None = None) -> Iterator["Run"]:
+    """Check everything, and only then touch the folder. It is locked until the block ends."""
+    if resume and out is None:
+        raise RunFolderError("To resume, name the run's folder in out.")
+    folder = None if out is None else RunFolder(out.expanduser().absolute())
+    try:
+        with ExitStack() as stack:
+            earlier = None
+            if folder is not None:
+                folder.check_free(resume)
+                if not folder.is_empty:
+                    stack.enter_context(folder.locked())
+                    earlier = folder.read_experiment()
+            experiment = parse(tables, given, earlier)
+            device = choose_device(experiment.general)
+            engine = stack.enter_context(LocalEngine(experiment.engine.workers, device))
+            setup = set_up(experiment, device)
+            store = ClientStore(setup.problem.ids, experiment.engine.state_memory_mb, folder and folder.client_state)
+            stack.callback(store.close)
+            simulation = Simulation(setup.problem, experiment.algorithm, experiment.round_settings, engine, store)
+            run = Run(setup, simulation, folder)
+            if folder is not None:
+                text = experiment_text(setup.experiment.table())
+                if earlier is None:
+                    stack.enter_context(folder.locked())
+                    folder.check_free(resume=False)
+                run.move_in(folder, text, earlier)
+            yield run
+    except OSError as failure:
+        where = failure.filename or (folder.path if folder else "a temporary file")
+        kept = " The last checkpoint is whole: put that right, then resume." if folder and folder.checkpoint.exists() else ""
+        raise RunFolderError(f"Cannot write {where}: {failure.strerror or failure}.{kept}") from failure
+
+
+class Run:
+    def __init__(self, setup: Setup, simulation: Simulation, folder: RunFolder | None) -> None:
+        self.experiment, self.problem, self._shapes = setup.experiment, setup.problem, setup.shapes
+        self._simulation, self._folder = simulation, folder
+        self.status, self._divergence = "running", ""
+        self.history: list[dict[str, Any]] = []
+        self._records = Records(setup.problem, folder and folder.records)
+        self._timer = checkpoint.Timer(self.experiment.general.checkpoint_every)
+        self._identity: dict[str, Any] = {}
+        self._code: dict[str, str] = {}
+        self._scored: tuple[int, dict[str, Any]] = (-1, {})
+        self._patience = None
+        if self.experiment.early_stopping is not None:
+            self._patience = Patience(self.experiment.early_stopping)
+            if not simulation.has_one_model:
+                raise OptionError("early_stopping", "keeps the best global model, and this run has one for each client.")
+            if self._patience.key not in self._scores():
+                raise OptionError("early_stopping.metric", f"cannot be used: this run has no {self._patience.key}.")
+
+    def move_in(self, folder: RunFolder, experiment_text: str, earlier: dict[str, Any] | None) -> None:
+        """Continue from the folder's checkpoint if it has one, or else write the first."""
+        hashes = self.problem.fingerprint() | {"device": self.problem.device.type}
+        sources = self.experiment.code.sources
+        hashes |= {f"file {path.name}": hashlib.sha256(source).hexdigest() for path, source in sources.items()}
+        self._identity = checkpoint.identity(self.experiment.table(), hashes)
+        # The summary is written after the first checkpoint. Without either, the run died before it began.
+        if folder.summary.exists():
+            folder.read_summary()
+        if began := folder.summary.exists() or folder.checkpoint.exists():
+            self._restore(folder)
+        elif earlier is not None:
+            checkpoint.check_same(checkpoint.identity(earlier, hashes), self._identity, folder.path)
+        write_whole(folder.experiment, experiment_text.encode())
+        self._code = folder.keep_code(sources)
+        folder.cut_history(self._simulation.round)
+        self._records.cut(self._simulation.round)
+        if began:
+            folder.write_summary(self._summary("running"))
+        else:
+            self._save_progress(folder)
+
+    def _restore(self, folder: RunFolder) -> None:
+        state, notes = checkpoint.load(folder.checkpoint)
+        checkpoint.check_same(notes["identity"], self._identity, folder.path)
+        self._simulation.restore(unnest(state, "simulation"))
+        if (done := self._simulation.round) > self.experiment.general.rounds:
+            raise OptionError("rounds", f"is {self.experiment.general.rounds}, but {folder.path} has already run {done}.")
+        if self._patience is not None:
+            self._patience.restore(unnest(state, "patience"), self.problem.device)
+        self.history = folder.read_history(done) if done else []
+        self.status, self._divergence = notes["status"], notes["divergence"]
+
+    def rounds(self) -> Iterator[dict[str, Any]]:
+        """Each round's metrics as it ends. Stop early if you like, and call `finish` in any case."""
+        simulation, general = self._simulation, self.experiment.general
+        while self.status == "running" and simulation.round < general.rounds:
+            began = time.perf_counter()
+            report = simulation.step()
+            self._records.add(simulation.round, report.ledger)
+            line = {"round": simulation.round, "seconds": time.perf_counter() - began} | report.metrics
+            if report.divergence is not None:
+                self.status = "diverged"
+                self._divergence = advice.on_divergence(self.experiment, simulation.round, report.divergence)
+            elif report.converged:
+                self.status = "converged"
+            scheduled = simulation.round % (general.evaluate_every or 1) == 0
+            if scheduled or self.status != "running" or simulation.round == general.rounds:
+                line |= self._scores()
+            # Only scheduled evaluations count, so that a run extended later stops where an unbroken one would.
+            if scheduled and self.status == "running" and self._patience is not None:
+                assert isinstance(model := simulation.model, Model)
+                if self._patience.is_spent(strict(line), model, simulation.round):
+                    self.status = "early_stopped"
+            self.history.append(strict(line))
+            if self._folder is not None:
+                self._folder.append_metrics(self.history[-1])
+                if self._timer.is_due(simulation.round, simulation.store.unwritten_bytes):
+                    self._save_progress(self._folder)
+            yield self.history[-1]
+
+    def _scores(self) -> dict[str, Any]:
+        """Those of the model as it is now."""
+        if self._scored[0] != self._simulation.round:
+            self._scored = self._simulation.round, self.problem.score(self._simulation.model, self._simulation.engine.map)
+        return self._scored[1]
+
+    def _checkpoint(self, folder: RunFolder) -> None:
+        folder.checkpoint.parent.mkdir(exist_ok=True)
+        folder.sync_metrics()
+        self._records.flush()
+        state = nest(simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {})
+        notes = {"identity": self._identity, "status": self.status, "divergence": self._divergence}
+        checkpoint.save(folder.checkpoint, state, notes)
+        self._simulation.store.snapshot_saved()
+
+    def _save_progress(self, folder: RunFolder) -> None:
+        began = time.monotonic()
+        self._checkpoint(folder)
+        if isinstance(model := self._simulation.model, Model):
+            folder.write_model(self.problem.weights(model))
+        folder.write_summary(self._summary("running"))
+        self._timer.saved(began)
+
+    def finish(self) -> Result:
+        simulation, patience = self._simulation, self._patience
+        status = self.status
+        if status == "running":
+            status = "finished" if simulation.round == self.experiment.general.rounds else "interrupted"
+        if self._folder is not None:
+            self._checkpoint(self._folder)
+        model, model_round, final = simulation.model, simulation.round, self._scores()
+        if patience is not None and patience.best is not None and not patience.improves(strict(final)):
+            model, model_round = patience.best, patience.best_round
+            final = self.problem.score(model, simulation.engine.map)
+        notices = [self._divergence] if self._divergence else advice.on_finish(simulation, self.history)
+        summary = strict(self._summary(status) | {"final": final, "model_round": model_round, "warnings": notices})
+        contents = self._keep(model)
+        if self._folder is not None:
+            self._folder.write_summary(summary)
+        return Result(summary, self.history, self._folder and self._folder.path, contents)
+
+    def _keep(self, model: Model | Callable[[int], Model]) -> Contents:
+        problem, folder = self.problem, self._folder
+        owners: list[str | None] = [None] if isinstance(model, Model) else list(problem.ids)
+        weights = ((owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners))
+        if folder is None:
+            records = self._records.table()
+            named = [owner for owner in owners if owner is not None]
+            return Contents(named, dict(weights).__getitem__, problem.assembler(), lambda: records)
+        for owner, tensors in weights:
+            folder.write_model(tensors, owner)
+        return folder_contents(folder, problem.assembler())
+
+    def _summary(self, status: str) -> dict[str, Any]:
+        versions = {"fedkeel": fedkeel.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+        return {
+            "format": FORMAT,
+            "status": status,
+            "rounds": self._simulation.round,
+            "final": {},
+            "model_round": self._simulation.round,
+            "warnings": [],
+            "algorithm": self.experiment.algorithm_name,
+            "clients": len(self.problem.ids),
+            "parameters": self.problem.layout.size,
+            "kernel": self.problem.kernel,
+            "device": str(self.problem.device),
+            **{key: sum(line[key] for line in self.history) for key in ("seconds", "bytes_up", "bytes_down")},
+            "shapes": self._shapes and {side: list(shape) for side, shape in asdict(self._shapes).items()},
+            "data_sha256": self._identity.get("hashes", {}).get("data"),
+            "code": self._code,
+            "versions": versions | {"python": platform.python_version()},
+        }

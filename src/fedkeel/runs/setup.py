@@ -1,0 +1,103 @@
+"""Reading an experiment's data and building its problem."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+
+from fedkeel.core import streams
+from fedkeel.core.options import OptionError
+from fedkeel.core.problem import Problem
+from fedkeel.data.federation import Federation
+from fedkeel.data.source import Reading, RowSource
+from fedkeel.data.sources.affine import Affine, Operators
+from fedkeel.kernels.losses import LOSSES, Loss, as_loss
+from fedkeel.models.dense import Linear
+from fedkeel.models.spec import GivenModel, ModelSpec, Shapes
+from fedkeel.problems import fitting
+from fedkeel.problems.affine import AffineProblem, mean_operator
+from fedkeel.problems.solutions import linear_solution
+from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.rounds.rules import check_combination
+from fedkeel.runs.experiment import Experiment, General
+
+
+@dataclass(frozen=True)
+class Setup:
+    """`experiment` now has the defaults that depend on the data. `shapes` let a model be rebuilt without it."""
+
+    experiment: Experiment
+    problem: Problem
+    shapes: Shapes | None
+
+
+def choose_device(general: General) -> torch.device:
+    has_mps = torch.backends.mps.is_available()
+    if general.device == "auto":
+        # Apple's GPUs have no float64.
+        mps = has_mps and general.dtype == "float32"
+        return torch.device("cuda" if torch.cuda.is_available() else "mps" if mps else "cpu")
+    present = ["cpu", *["mps"] * has_mps, *["cuda"] * torch.cuda.is_available()]
+    present += [f"cuda:{index}" for index in range(torch.cuda.device_count())]
+    if general.device not in present:
+        raise OptionError("device", f"cannot be {general.device!r}. This machine has: auto, {', '.join(present)}.")
+    if general.device == "mps" and general.dtype == "float64":
+        raise OptionError("dtype", 'cannot be "float64" on mps, which has no such type.')
+    return torch.device(general.device)
+
+
+def set_up(experiment: Experiment, device: torch.device) -> Setup:
+    like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
+    # Trial steps may draw random numbers, and the caller's own streams should not notice.
+    with streams.global_streams(streams.key(experiment.general.seed, "set up"), device):
+        if isinstance(experiment.data, Affine):
+            setup = Setup(experiment, _affine(experiment, experiment.data.read(), like), None)
+        else:
+            setup = _supervised(experiment, like)
+    traits = experiment.algorithm.traits()
+    check_combination(experiment.algorithm_name, traits, experiment.round_settings, len(setup.problem.ids))
+    return setup
+
+
+def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) -> Problem:
+    if (kernel := experiment.engine.kernel) == "stack":
+        raise OptionError("engine.kernel", 'cannot be "stack": affine clients have no layers.')
+    if experiment.clients.weighting == "uniform" and experiment.clients.sampling != "size":
+        operators = replace(operators, weights=torch.ones_like(operators.weights))
+    traits = experiment.algorithm.traits()
+    if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
+        raise OptionError("algorithm", "minimises a loss, and an affine operator has one only if A is symmetric.")
+    operators = mean_operator(operators) if traits.pooled else operators
+    return AffineProblem(operators, experiment.local.rule, like, 1 if kernel == "loop" else None, not traits.regularised)
+
+
+def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
+    source, spec, seed = experiment.data, experiment.model, experiment.general.seed
+    assert isinstance(source, RowSource) and spec is not None
+    loaded = source.load(Reading(seed, experiment.code, experiment.partition))
+    federation = loaded.federation
+    spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
+    loss = _loss(experiment, spec, federation)
+    fitting.check_labels(federation, loss)
+    shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
+    module = spec.seeded(shapes, experiment.code, seed)
+    problem = SupervisedProblem(module, loss, federation, experiment.local.rule, like, experiment.engine.kernel, traits.pooled)
+    if spec.buffers == "local" and not problem.initial.buffers:
+        raise OptionError("model.buffers", "would be ignored: this model has none.")
+    if source.solvable and isinstance(spec, Linear) and not traits.regularised:
+        by_client = experiment.clients.weighting == "uniform" and experiment.clients.sampling != "size"
+        mass = np.ones_like(problem.mass) if by_client else problem.mass
+        problem.solution = linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
+    if experiment.early_stopping is not None and federation.validation is None:
+        raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
+    source = replace(source, test_fraction=loaded.test_fraction)
+    return Setup(replace(experiment, data=source, partition=loaded.partition, model=spec), problem, shapes)
+
+
+def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation) -> Loss:
+    assert spec.loss is not None
+    if spec.loss in LOSSES:
+        return LOSSES[spec.loss]()
+    function = spec.function if isinstance(spec, GivenModel) and spec.function else experiment.code.load(spec.loss)
+    skips_labels = fitting.has_labels(federation) and fitting.label_range(federation)[0] < 0
+    return as_loss(function() if isinstance(function, type) else function, skips_labels)

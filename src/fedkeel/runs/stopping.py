@@ -1,0 +1,45 @@
+"""Early stopping: remember the best model on the validation rows, and say when to give up on a better one."""
+
+import math
+from collections.abc import Mapping
+from typing import Any
+
+import torch
+
+from fedkeel.core.problem import Model
+from fedkeel.core.state import State, nest, unnest
+from fedkeel.runs.experiment import EarlyStopping
+
+
+class Patience:
+    def __init__(self, settings: EarlyStopping) -> None:
+        self._settings, self.key = settings, f"validation_{settings.metric}"
+        self.best: Model | None = None
+        self.best_round = self._misses = 0
+        self._best_cost = math.inf
+
+    def improves(self, scores: Mapping[str, Any]) -> bool:
+        return self._cost(scores) < self._best_cost - self._settings.min_delta
+
+    def _cost(self, scores: Mapping[str, Any]) -> float:
+        score = scores.get(self.key)
+        return math.inf if score is None else float(score if self._settings.metric == "loss" else -score)
+
+    def is_spent(self, scores: Mapping[str, Any], model: Model, round: int) -> bool:
+        if self.improves(scores):
+            self.best, self.best_round, self._best_cost, self._misses = model, round, self._cost(scores), 0
+        else:
+            self._misses += 1
+        return self._misses >= self._settings.patience
+
+    def snapshot(self) -> State:
+        counts = torch.tensor([self.best_round, self._misses, self._best_cost], dtype=torch.float64)
+        best = {} if self.best is None else nest(buffer=self.best.buffers).replace(x=self.best.x)
+        return State(**best, counts=counts)
+
+    def restore(self, saved: State, device: torch.device) -> None:
+        best_round, misses, self._best_cost = saved.counts.tolist()
+        self.best_round, self._misses = int(best_round), int(misses)
+        if "x" in saved:
+            buffers = {name: buffer.to(device) for name, buffer in unnest(saved, "buffer").items()}
+            self.best = Model(saved.x.to(device), State(**buffers))
