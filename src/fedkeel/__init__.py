@@ -7,7 +7,14 @@ from fedkeel.errors import Error, RunWarning
 
 if TYPE_CHECKING:
     from fedkeel.algorithms.adaptive import FedAdagrad, FedAdam, FedYogi
+    from fedkeel.algorithms.admm import ADMM
     from fedkeel.algorithms.fedavg import FedAvg, FedAvgM
+    from fedkeel.algorithms.feddyn import FedDyn
+    from fedkeel.algorithms.fednova import FedNova
+    from fedkeel.algorithms.fedprox import FedProx
+    from fedkeel.algorithms.fedsub import FedSub
+    from fedkeel.algorithms.scaffold import Scaffold
+    from fedkeel.algorithms.ssf import SSF
     from fedkeel.api import fit, load, run
     from fedkeel.core.algorithm import Algorithm, Reply, Traits
     from fedkeel.core.state import State
@@ -16,16 +23,23 @@ if TYPE_CHECKING:
 __version__ = "0.1.0"
 
 __all__ = [
+    "ADMM",
+    "SSF",
     "Algorithm",
     "Error",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedDyn",
+    "FedNova",
+    "FedProx",
+    "FedSub",
     "FedYogi",
     "Reply",
     "Result",
     "RunWarning",
+    "Scaffold",
     "State",
     "Traits",
     "fit",
@@ -36,7 +50,14 @@ __all__ = [
 # Importing torch takes seconds, so each name's module is loaded when the name is first used.
 _HOMES = {
     "algorithms.adaptive": ("FedAdagrad", "FedAdam", "FedYogi"),
+    "algorithms.admm": ("ADMM",),
     "algorithms.fedavg": ("FedAvg", "FedAvgM"),
+    "algorithms.feddyn": ("FedDyn",),
+    "algorithms.fednova": ("FedNova",),
+    "algorithms.fedprox": ("FedProx",),
+    "algorithms.fedsub": ("FedSub",),
+    "algorithms.scaffold": ("Scaffold",),
+    "algorithms.ssf": ("SSF",),
     "api": ("fit", "load", "run"),
     "core.algorithm": ("Algorithm", "Reply", "Traits"),
     "core.state": ("State",),

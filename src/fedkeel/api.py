@@ -87,7 +87,11 @@ def _experiment_key(keyword: str) -> str:
 
 
 def run(
-    experiment: Place | Mapping[str, Any], out: Place | None = None, resume: bool = False, *, progress: bool | None = None
+    experiment: Place | Mapping[str, Any],
+    out: Place | None = None,
+    resume: bool = False,
+    *,
+    progress: bool | None = None,
 ) -> Result:
     """Run an experiment: a TOML file, the name of a bundled example, or a dict shaped like the file.
 

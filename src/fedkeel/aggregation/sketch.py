@@ -24,7 +24,7 @@ def _fold(rows: Tensor) -> Tensor:
     width = rows.shape[-1]
     signed, whole = rows * _signs(width, rows.dtype, rows.device), width - width % BUCKETS
     rest = functional.pad(signed[..., whole:], (0, whole + BUCKETS - width))
-    return signed[..., :whole].unflatten(-1, (whole // BUCKETS, BUCKETS)).sum(-2) + rest
+    return torch.unflatten(signed[..., :whole], -1, (whole // BUCKETS, BUCKETS)).sum(-2) + rest
 
 
 class Sketch:

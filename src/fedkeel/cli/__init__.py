@@ -12,7 +12,9 @@ BAD_INPUT, DIVERGED, INTERRUPTED = 2, 3, 130
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
-ExperimentArgument = Annotated[str, typer.Argument(metavar="EXPERIMENT", help="A TOML file, or a bundled example's name.")]
+ExperimentArgument = Annotated[
+    str, typer.Argument(metavar="EXPERIMENT", help="A TOML file, or a bundled example's name.")
+]
 SettingsOption = Annotated[
     list[str] | None,
     typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in local.lr=0.1. KEY= removes it."),
@@ -38,7 +40,9 @@ def _top(
 def run(
     experiment: ExperimentArgument,
     settings: SettingsOption = None,
-    out: Annotated[Path | None, typer.Option(metavar="DIR", help="The run folder. By default a new one in runs/.")] = None,
+    out: Annotated[
+        Path | None, typer.Option(metavar="DIR", help="The run folder. By default a new one in runs/.")
+    ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in that folder, or extend it.")] = False,
 ) -> None:
     """Train, and write a run folder."""

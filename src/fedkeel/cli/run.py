@@ -54,7 +54,10 @@ def _default_folder(tables: Tables, resume: bool) -> Path:
 def _print_summary(result: Result, out: Path) -> None:
     summary = result.summary
     print(f"{_ENDINGS[result.status].format(**summary)}, with {summary['seconds']:.1f} s of training.")
-    rows = {key.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value for key, value in result.final.items()}
+    rows = {
+        key.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value
+        for key, value in result.final.items()
+    }
     if summary["model_round"] != summary["rounds"]:
         rows["model"] = f"from round {summary['model_round']}, the best on the validation rows"
     rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"

@@ -42,7 +42,7 @@ class Options:
     """What an experiment file calls this class, if it is one of several choices."""
 
     def __post_init__(self) -> None:
-        for key, (hint, adapter) in _fields(type(self)).items():
+        for key, (hint, adapter) in _fields(type(self)).items():  # type: ignore[arg-type]
             object.__setattr__(self, key, _checked(key, getattr(self, key), hint, adapter))
         self.check()
 
@@ -80,7 +80,7 @@ def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
     except ValidationError as failure:
         first = failure.errors()[0]
         expected = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
-        choices = [choice for choice in first.get("ctx", {}).get("expected", "").split("'")[1::2]]
+        choices = list(first.get("ctx", {}).get("expected", "").split("'")[1::2])
         raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(value, choices)}") from None
     if kind := _nested(hint):
         return [

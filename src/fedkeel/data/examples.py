@@ -62,7 +62,7 @@ class TensorExamples(Examples):
     pixels: torch.dtype | None = None
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
-        index = torch.from_numpy(rows).to(self.x.device)
+        index = torch.as_tensor(rows, device=self.x.device)
         x = self.x.index_select(0, index)
         return x if self.pixels is None else x.to(self.pixels).div_(255), self.y.index_select(0, index)
 

@@ -7,7 +7,7 @@ from torch.func import functional_call, vmap
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome
 from fedkeel.kernels import optimizer
-from fedkeel.kernels.kernel import Block, Kernel, clients_that_fit
+from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.replica import Network
 
 Gradients = tuple[Tensor, list[Tensor | None]]
@@ -21,8 +21,8 @@ class LoopKernel(Kernel):
     def __init__(self, network: Network) -> None:
         self._network = network
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
-        return 1
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+        return Capacity(1)
 
     def train(self, block: Block) -> Outcome:
         descent = block.descent
@@ -61,10 +61,10 @@ class BatchedKernel(LoopKernel):
         super().__init__(network)
         self._activations_per_row = activations_per_row
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         like = next(self._network.template.parameters())
         numbers = 2 * self._network.layout.size + batch * self._activations_per_row
-        return clients_that_fit(numbers * like.element_size(), like)
+        return Capacity(clients_that_fit(numbers * like.element_size(), like))
 
     def _groups(self, block: Block, step: int) -> list[slice]:
         return list(block.batches.equal_runs(step))

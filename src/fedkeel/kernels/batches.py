@@ -15,9 +15,9 @@ _SHUFFLE_BITS = 36
 
 def steps_per_epoch(rows: Ints, batch_size: int, merge_single: bool) -> Ints:
     """With `merge_single`, a last batch of one row joins the batch before it, as BatchNorm needs."""
-    steps = -(-rows // batch_size)
+    steps: Ints = -(-rows // batch_size)
     if merge_single:
-        return steps - ((rows % batch_size == 1) & (steps > 1))
+        steps -= (rows % batch_size == 1) & (steps > 1)
     return steps
 
 
@@ -65,11 +65,17 @@ class Batches:
 
     def take(self, step: int, who: slice) -> tuple[Tensor, Tensor]:
         """Inputs and targets, `[clients, widest batch, ...]`. A short batch repeats its own first row."""
-        sizes = self.sizes[step, who, None]
-        slots = np.arange(sizes.max())
-        rows = self._order[self._begins[step, who, None] + slots * (slots < sizes)]
+        return self._take(who, np.array([step]), np.arange(self.sizes[step, who].max()))
+
+    def take_all(self) -> tuple[Tensor, Tensor]:
+        """What `take` would give for the whole block at every step, side by side."""
+        widths = self.sizes.max(1)
+        return self._take(slice(None), np.repeat(np.arange(len(widths)), widths), positions_within(widths))
+
+    def _take(self, who: slice, steps: Ints, slots: Ints) -> tuple[Tensor, Tensor]:
+        rows = self._order[self._begins[steps, who].T + slots * (slots < self.sizes[steps, who].T)]
         keys = None
         if self._split.examples.random:
-            keys = streams.derive(self._keys[who, None], "augment", step, slots).ravel()
+            keys = streams.derive(self._keys[who, None], "augment", steps, slots).ravel()
         x, y = self._split.examples.take(rows.ravel(), keys)
-        return x.unflatten(0, rows.shape), y.unflatten(0, rows.shape)
+        return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])

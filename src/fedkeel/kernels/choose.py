@@ -47,7 +47,7 @@ def choose(network: Network, wanted: Choice, x: Tensor, trial: Callable[[], Bloc
                 kernel = StackKernel(network, block.descent.rule, links, tuple(x.shape[1:]))
             else:
                 kernel = BatchedKernel(network, _activations_per_row(network, x))
-                if wanted == "auto" and kernel.capacity(batch_size, 0, True) < _FEWEST_CLIENTS_WORTH_BATCHING:
+                if wanted == "auto" and kernel.capacity(batch_size, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
                     raise _Unfit("one client's step already fills the cache")
             _check_agrees(network, kernel, trial(), *expected)
         except (NotAStack, _Unfit) as obstacle:

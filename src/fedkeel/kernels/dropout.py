@@ -68,5 +68,5 @@ class KeyedStep(TorchFunctionMode):
                 # One value has no variance, so the running statistics stand in for the batch's.
                 if mean is None:
                     mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
-                return function(x, mean, variance, **kwargs | {"training": False})
+                args, kwargs = (x, mean, variance), kwargs | {"training": False}
         return function(*args, **kwargs)

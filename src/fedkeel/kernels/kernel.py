@@ -7,15 +7,18 @@ from dataclasses import dataclass
 import numpy as np
 from torch import Tensor
 
-from fedkeel.core.arrays import Ints
+from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, Work
 from fedkeel.kernels.batches import Batches
 from fedkeel.kernels.optimizer import Descent
 
-MOST_CLIENTS = {"cpu": 64, "accelerator": 1024}
+MOST_CLIENTS = {"cpu": 256, "accelerator": 1024}
 BLOCK_BYTES = {"cpu": 10 << 20, "accelerator": 1 << 30}
 """What one block may touch in a step. On a CPU that is about a core's part of the last-level cache."""
+
+_STEP_COST_IN_CLIENTS = 5
+_SHORTEST_PADDED = 0.6
 
 
 @dataclass(frozen=True)
@@ -32,12 +35,20 @@ class Block:
         return Outcome(moves, loss_sums / loss_sums.new_tensor(steps), steps)
 
 
+@dataclass(frozen=True)
+class Capacity:
+    """How many clients train well together, and whether each costs as much as the longest of them."""
+
+    clients: int
+    padded: bool = False
+
+
 class Kernel(ABC):
     name: str
 
     @abstractmethod
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
-        """How many clients to train together, if each sees `rows_seen` rows in batches of `batch`."""
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+        """For clients that each see `rows_seen` rows in batches of `batch`."""
 
     @abstractmethod
     def train(self, block: Block) -> Outcome: ...
@@ -51,15 +62,20 @@ def clients_that_fit(bytes_each: float, like: Tensor) -> int:
 def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, formed: bool) -> list[Ints]:
     """Positions in `work`, block by block, with the longest first so that workers finish together."""
     order = np.lexsort((work.keys, -rows, -work.steps))
-    blocks, begin = [], 0
+    steps = work.steps[order]
+    # A step has a fixed cost however few clients are left to take it, which falls on the longest.
+    effort = offsets_of(steps - _STEP_COST_IN_CLIENTS * np.diff(steps, append=steps[-1]))
+    blocks: list[Ints] = []
+    begin = 0
     while begin < len(order):
-        longest = order[begin]
-        batch = min(batch_size, int(rows[longest]))
-        capacity = kernel.capacity(batch, batch * int(work.steps[longest]), formed)
-        remaining = len(order) - begin
-        count = math.ceil(remaining / capacity)
+        batch, remaining = min(batch_size, int(rows[order[begin]])), len(order) - begin
+        capacity = kernel.capacity(batch, batch * int(steps[begin]), formed)
+        count = math.ceil(remaining / capacity.clients)
         # An even number of blocks, unless that would split a cohort too small to be worth it.
-        count += (len(blocks) + count) % 2 and 2 * remaining > capacity
-        blocks.append(order[begin : begin + math.ceil(remaining / count)])
+        count += (len(blocks) + count) % 2 and 5 * remaining > capacity.clients and (not blocks or count > 1)
+        end = int(np.searchsorted(effort, effort[begin] + (effort[-1] - effort[begin]) / count))
+        if capacity.padded:
+            end = min(end, int(np.searchsorted(-steps, -_SHORTEST_PADDED * steps[begin], side="right")))
+        blocks.append(order[begin : min(end, begin + capacity.clients)])
         begin += len(blocks[-1])
     return blocks

@@ -33,10 +33,14 @@ class RowLoss(Loss):
         return self._elements(outputs, self._aligned(outputs, targets)).reshape(len(outputs), -1).mean(1)
 
     def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        """For `[k, batch, ...]`: each client's sum of share times loss, and its gradient in the outputs."""
+        """For `[k, batch, ...]`: each client's sum of share times loss, and its gradient in the outputs.
+
+        Args:
+            shares: Each row's weight, `[k, batch, 1]`.
+        """
         with torch.enable_grad():
             leaf = outputs.detach().requires_grad_()
-            losses = (self.rows(leaf.flatten(0, 1), targets.flatten(0, 1)).view_as(shares) * shares).sum(1)
+            losses = (self.rows(leaf.flatten(0, 1), targets.flatten(0, 1)).view_as(shares) * shares).sum((1, 2))
             (gradient,) = torch.autograd.grad(losses.sum(), leaf)
         return losses.detach(), gradient
 
@@ -80,8 +84,7 @@ class CrossEntropy(RowLoss):
     def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.dim() != 3 or targets.dim() != 2:
             return super().weighted(outputs, targets, shares)
-        labels, shares = targets.unsqueeze(2), shares.unsqueeze(2)
-        log_probabilities, negated = outputs.log_softmax(2), -shares
+        labels, log_probabilities, negated = targets.unsqueeze(2), outputs.log_softmax(2), -shares
         losses = log_probabilities.gather(2, labels).mul_(negated).sum((1, 2))
         return losses, log_probabilities.exp_().mul_(shares).scatter_add_(2, labels, negated)
 
@@ -93,8 +96,8 @@ class SquaredError(RowLoss):
         return (outputs - targets).square()
 
     def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
-        errors = (outputs - targets.reshape(outputs.shape)).reshape(*shares.shape, -1)
-        scaled = errors * (shares.unsqueeze(2) / errors.shape[2])
+        errors = (outputs - targets.reshape(outputs.shape)).reshape(*shares.shape[:2], -1)
+        scaled = errors * (shares / errors.shape[2])
         return (scaled * errors).sum((1, 2)), scaled.mul_(2).view(outputs.shape)
 
 
@@ -135,7 +138,7 @@ def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool) -> 
         public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
         return public | {"training": True}, list(module.buffers())
 
-    for ours, module, twin in [] if ignores_labels else _TORCH_TWINS:
+    for ours, module, twin in _TORCH_TWINS:
         if function is twin or (type(function) is module and settings(function) == settings(module())):
-            return ours()
+            return Loss(function) if ignores_labels and ours is CrossEntropy else ours()
     return Loss(function)

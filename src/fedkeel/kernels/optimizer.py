@@ -19,23 +19,47 @@ def _per_client(values: Tensor, like: Tensor) -> Tensor:
     return values.view(-1, *[1] * (like.dim() - 1))
 
 
+def _of(block: Tensor, who: slice) -> Tensor:
+    return block if who.stop - who.start == block.shape[0] else block[who]
+
+
 class Descent:
-    """An objective cut up by parameter. Each part has a leading dimension of k, even if shared."""
+    """An objective cut up by parameter. Each part has a leading dimension of k, even if shared.
+
+    Beside the loss, the objective's gradient at y is `decay * y + offset`, and at the start `slope`.
+    """
 
     def __init__(self, layout: Layout, rule: StepRule, objective: Objective, lr: Floats) -> None:
         if objective.subspace is not None and objective.pull:
             raise ValueError("descend cannot combine a subspace with a pull")
         self.rule, self.objective, self.k = rule, objective, len(lr)
+        self.decay = rule.weight_decay + objective.pull
         self.lr = torch.tensor(lr, dtype=objective.start.dtype, device=objective.start.device)
         self.shared_lr = float(lr[0]) if objective.tolerance is None and np.all(lr == lr[0]) else None
         self.starts = layout.split(objective.start.expand(self.k, -1))
-        # The part of the local objective's gradient that does not depend on the point.
-        offset = objective.shift
-        if objective.pull:
-            pulled = (objective.start if objective.anchor is None else objective.anchor) * -objective.pull
-            offset = pulled if offset is None else pulled + offset
+        shift, anchor = objective.shift, objective.anchor if objective.pull else None
         coordinates = layout if objective.subspace is None else objective.subspace.narrow
-        self.offsets = None if offset is None else coordinates.split(offset.expand(self.k, -1))
+        self._shifts = None if shift is None else coordinates.split(shift.expand(self.k, -1))
+        self._anchors = None if anchor is None else layout.split(anchor.expand(self.k, -1))
+
+    def offset(self, index: int) -> Tensor | None:
+        shift, pull = None if self._shifts is None else self._shifts[index], self.objective.pull
+        if not pull:
+            return shift
+        pulled = (self._anchors or self.starts)[index] * -pull
+        return pulled if shift is None else pulled.add_(shift)
+
+    @property
+    def has_slope(self) -> bool:
+        return bool(self._shifts or self._anchors or self.rule.weight_decay)
+
+    def slope(self, index: int) -> Tensor | None:
+        start, slope = self.starts[index], None if self._shifts is None else self._shifts[index]
+        terms = [(start - self._anchors[index], self.objective.pull)] if self._anchors else []
+        terms += [(start, self.rule.weight_decay)] if self.rule.weight_decay else []
+        for term, factor in terms:
+            slope = term * factor if slope is None else slope.add(term, alpha=factor)
+        return slope
 
     @property
     def fusable(self) -> bool:
@@ -56,7 +80,7 @@ class Parameter:
     def __init__(self, descent: Descent, index: int) -> None:
         self._descent, self._rate = descent, descent.rate(index)
         self._start = descent.starts[index]
-        self._offset = None if descent.offsets is None else descent.offsets[index]
+        self._offset = descent.offset(index)
         self.value = self._start.clone(memory_format=torch.contiguous_format)
         subspace = descent.objective.subspace
         self._basis = None if subspace is None else subspace.bases[index]
@@ -68,17 +92,16 @@ class Parameter:
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
-        pull, value = self._descent.objective.pull, self.value[who]
+        offset, decay = None if self._offset is None else _of(self._offset, who), self._descent.decay
         if gradient is None:
             # As in torch.optim, a parameter that took no part in the loss is not decayed.
-            if self._offset is None:
-                return None
-            return self._offset[who] + value * pull if pull else self._offset[who]
-        if decay := self._descent.rule.weight_decay + pull:
-            gradient = gradient.add(value, alpha=decay)
+            pull = self._descent.objective.pull
+            return offset + self.value[who] * pull if offset is not None and pull else offset
+        if decay:
+            gradient = gradient.add(_of(self.value, who), alpha=decay)
         if self._basis is not None:
-            gradient = self._basis.project(gradient.reshape(len(value), *self._matrix_shape))
-        return gradient if self._offset is None else gradient + self._offset[who]
+            gradient = self._basis.project(gradient.reshape(len(gradient), *self._matrix_shape))
+        return gradient if offset is None else gradient + offset
 
     def advance(self, who: slice, direction: Tensor) -> None:
         rule = self._descent.rule
@@ -88,7 +111,7 @@ class Parameter:
             self._moments = self._moments or [torch.zeros_like(self._point)]
             velocity = self._moments[0][who]
             direction = torch.add(direction, velocity, alpha=rule.momentum, out=velocity)
-        point = self._point[who]
+        point = _of(self._point, who)
         if self._descent.shared_lr is not None:
             point.add_(direction, alpha=-self._descent.shared_lr * self._rate)
         else:

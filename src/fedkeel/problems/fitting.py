@@ -51,7 +51,7 @@ def _place(federation: Federation, label: float) -> str:
     for name, split in federation.splits.items():
         targets = split.examples.y[split.rows].reshape(len(split.rows), -1)
         if len(found := (targets == label).any(1).nonzero()):
-            client = federation.ids[np.searchsorted(split.offsets, int(found[0]), side="right") - 1]
+            client = federation.ids[int(np.searchsorted(split.offsets, int(found[0]), side="right")) - 1]
             return f"{f'the {name} set' if split.shared else f'client {client}'} has {label}"
     return f"one is {label}"
 

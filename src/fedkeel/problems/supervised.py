@@ -157,7 +157,9 @@ def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     own = copied.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
     # A file has one name for each tied weight, and a module asks for all of them.
-    complete = {name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)}
+    complete = {
+        name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)
+    }
     with blame(ModelError, "The saved weights do not fit this model"):
         copied.load_state_dict(weights | complete)
     return copied.eval()

@@ -54,7 +54,9 @@ class Exchange(Cohort):
         self._shares, weights = roster.shares[clients], roster.weights(clients)
         # Weights that sum to at most 1 cannot make a sum of finite updates overflow.
         self._weights = weights / (weights.sum() or 1)
-        self.lr, self.steps, self.last_round = self._tensor(np.stack([self._work.lr, self._work.steps, roster.last_round[clients]]))
+        self.lr, self.steps, self.last_round = self._tensor(
+            np.stack([self._work.lr, self._work.steps, roster.last_round[clients]])
+        )
         self.ledger = Ledger(self._work)
         self.metrics: dict[str, Any] = {}
         self.has_converged = self.has_aggregated = False
@@ -80,7 +82,11 @@ class Exchange(Cohort):
             raise RuntimeError("a round may call cohort.aggregate only once")
         self.has_aggregated = True
         ledger, n = self.ledger, len(self._work)
-        sent = n * size_in_bytes(message) if download is None else int(download.cpu().long().sum()) * self.context.dtype.itemsize
+        sent = (
+            n * size_in_bytes(message)
+            if download is None
+            else int(download.cpu().long().sum()) * self.context.dtype.itemsize
+        )
         ledger.bytes_down = sent + n * size_in_bytes(self.buffers)
 
         sums: dict[str, Tensor] = {}
@@ -163,7 +169,9 @@ class Exchange(Cohort):
     def _reduce(self, delivery: Delivery, positions: Ints) -> _Digest:
         weights, shares = self._tensor(np.stack([self._weights[positions], self._shares[positions]]))
         update_weights = weights if delivery.weight is None else weights * delivery.weight
-        self.ledger.weight[positions] = self._weights[positions] * (1 if delivery.weight is None else delivery.weight.cpu().numpy())
+        self.ledger.weight[positions] = self._weights[positions] * (
+            1 if delivery.weight is None else delivery.weight.cpu().numpy()
+        )
         by_kind = {
             "update": {name: moves.combine(update_weights) for name, moves in delivery.updates.items()},
             "increment": {name: moves.combine(shares) for name, moves in delivery.increments.items()},

@@ -86,8 +86,8 @@ class Roster:
                 chosen = chosen & (self.agreement[clients] < group.agreement_below)
             if group.lr is not None:
                 lr[chosen] = group.lr
-            if group.epochs or group.steps:
-                steps[chosen] = per_epoch[chosen] * group.epochs if group.epochs else group.steps
+            if length := group.epochs or group.steps:
+                steps[chosen] = per_epoch[chosen] * length if group.epochs else length
             if group.failure_rate is not None:
                 failure_rate[chosen] = group.failure_rate
         keys = streams.derive(self._settings.seed, "visit", round, self._problem.keys[clients])

@@ -34,7 +34,7 @@ class Group(Options):
 
     def check(self) -> None:
         _check_one_length(self.epochs, self.steps)
-        if self.ids is self.fewer_rows_than is self.agreement_below is None:
+        if (self.ids, self.fewer_rows_than, self.agreement_below) == (None, None, None):
             raise OptionError("ids", "is required, unless fewer_rows_than or agreement_below picks the clients.")
         if self.lr is self.epochs is self.steps is self.failure_rate is None:
             raise OptionError("lr", "is required, unless the group sets epochs, steps or failure_rate.")

@@ -129,8 +129,12 @@ class Simulation:
         return own
 
     def snapshot(self) -> State:
-        state = nest(server=self.server, buffer=self.buffers, roster=self.roster.snapshot(), store=self.store.snapshot())
-        return state.replace(round=torch.tensor(self.round), failing=torch.tensor(sorted(self._failing), dtype=torch.int64))
+        state = nest(
+            server=self.server, buffer=self.buffers, roster=self.roster.snapshot(), store=self.store.snapshot()
+        )
+        return state.replace(
+            round=torch.tensor(self.round), failing=torch.tensor(sorted(self._failing), dtype=torch.int64)
+        )
 
     def restore(self, saved: State) -> None:
         def placed(group: str, order: State) -> State:

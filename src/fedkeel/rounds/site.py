@@ -28,7 +28,9 @@ class _Visit(Local):
     def __init__(self, problem: Problem, work: Work, context: Context, buffers: dict[str, Tensor]) -> None:
         self._problem, self._work, self._buffers = problem, work, buffers
         self.context = context
-        self.lr, self.steps = torch.tensor(np.stack([work.lr, work.steps])[:, :, None], dtype=context.dtype, device=context.device)
+        self.lr, self.steps = torch.tensor(
+            np.stack([work.lr, work.steps])[:, :, None], dtype=context.dtype, device=context.device
+        )
         self.loss: Tensor | None = None
         self.taken = np.zeros(len(work), np.int64)
         self._descents = 0

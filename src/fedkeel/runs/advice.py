@@ -29,7 +29,8 @@ def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list
     roster, ids = simulation.roster, simulation.problem.ids
     if len(spoilt := np.flatnonzero(roster.spoilt)):
         named = [
-            f"client {ids[client]} ({roster.spoilt[client]} of {roster.asked[client]}, first in round {roster.first_spoilt[client]})"
+            f"client {ids[client]} ({roster.spoilt[client]} of {roster.asked[client]}, "
+            f"first in round {roster.first_spoilt[client]})"
             for client in spoilt[:_MOST_CLIENTS_NAMED]
         ]
         more = f" and {len(spoilt) - len(named)} more" if len(spoilt) > len(named) else ""

@@ -58,7 +58,7 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
     model = None
     if isinstance(data, RowSource):
         model = _model(values.get("model", {}), data, folder, given)
-    algorithm, algorithm_name = _algorithm(values, folder, code, given and given.algorithm)
+    algorithm, algorithm_name = _algorithm(values, folder, code, given.algorithm if given else None)
     schedule = {key: value for key, value in values.get("server", {}).items() if key in keys_of(Schedule)}
     experiment = Experiment(
         general=_general(values, earlier or {}),
@@ -72,13 +72,19 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
         schedule=build(Schedule, schedule, "server"),
         updates=build(Uplink, values.get("updates", {}), "updates"),
         aggregator=_named(values.get("aggregator", {}), "aggregator", AGGREGATORS, "mean"),
-        early_stopping=build(EarlyStopping, values["early_stopping"], "early_stopping") if "early_stopping" in values else None,
+        early_stopping=build(EarlyStopping, values["early_stopping"], "early_stopping")
+        if "early_stopping" in values
+        else None,
         engine=_named(values.get("engine", {}), "engine", {EngineSettings.name: EngineSettings}, "local"),
         code=code,
     )
     written = flatten(values)
     for ignored, reason in experiment.ignored().items():
-        if found := [key for key in (*written, *(t for t in values if t == "early_stopping")) if f"{key}.".startswith(f"{ignored}.")]:
+        if found := [
+            key
+            for key in (*written, *(t for t in values if t == "early_stopping"))
+            if f"{key}.".startswith(f"{ignored}.")
+        ]:
             raise OptionError(found[0], f"would be ignored: {reason}. Remove it.")
     check_combination(algorithm_name, algorithm.traits(), experiment.round_settings)
     return experiment
@@ -165,10 +171,9 @@ def _model(table: Mapping[str, Any], data: RowSource, folder: Path, given: Given
             return model
     if model.loss is not None and usercode.is_reference(model.loss):
         return replace(model, loss=usercode.resolve(model.loss, folder))
-    if model.loss is not None:
-        if model.loss not in LOSSES:
-            choices = f"The choices are {', '.join(LOSSES)} and file.py:function."
-            raise OptionError("model.loss", f"cannot be {model.loss!r}.{nearest(model.loss, LOSSES)} {choices}")
+    if model.loss is not None and model.loss not in LOSSES:
+        choices = f"The choices are {', '.join(LOSSES)} and file.py:function."
+        raise OptionError("model.loss", f"cannot be {model.loss!r}.{nearest(model.loss, LOSSES)} {choices}")
     return model
 
 
@@ -205,12 +210,16 @@ def _algorithm(
     for key in table:
         if key in at_server and (prefix == "algorithm" or key in server):
             raise OptionError(f"{prefix}.{key}", f"belongs in [server]. Did you mean server.{key}?")
-    refuse_unknown([key for key in table if key not in at_server], [k for k in keys_of(kind) if k not in at_server], prefix, name)
+    refuse_unknown(
+        [key for key in table if key not in at_server], [k for k in keys_of(kind) if k not in at_server], prefix, name
+    )
     try:
         with blame(ExperimentError, f"Setting up {name} failed"):
             return build(kind, {**fields, **table, **server}, ""), name
     except OptionError as failure:
-        raise OptionError(f"{'server' if failure.key in at_server else prefix}.{failure.key}", failure.complaint) from None
+        raise OptionError(
+            f"{'server' if failure.key in at_server else prefix}.{failure.key}", failure.complaint
+        ) from None
 
 
 def _check_own(kind: Any, name: str) -> type[Algorithm]:

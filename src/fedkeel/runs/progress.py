@@ -30,7 +30,9 @@ def _stop_requests(console: Console, enabled: bool) -> Iterator[threading.Event]
         requested.set()
         console.print("Stopping after this round. Press Ctrl-C again to stop at once.")
 
-    numbers = (signal.SIGINT, signal.SIGTERM) if enabled and threading.current_thread() is threading.main_thread() else ()
+    numbers = (
+        (signal.SIGINT, signal.SIGTERM) if enabled and threading.current_thread() is threading.main_thread() else ()
+    )
     before = {number: signal.signal(number, handle) for number in numbers}
     try:
         yield requested
@@ -55,8 +57,14 @@ def complete(run: Run, show: bool, catch_signals: bool) -> Result:
     if run.history:
         console.print(f"Resuming after round {len(run.history)}.")
     columns = TextColumn("round {task.completed}/{task.total}"), BarColumn(24), TextColumn("{task.description}")
-    bar = Progress(*columns, TimeRemainingColumn(), TextColumn("left"), console=console, refresh_per_second=4,
-                   disable=not (show and console.is_terminal))  # fmt: skip
+    bar = Progress(
+        *columns,
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        refresh_per_second=4,
+        disable=not (show and console.is_terminal),
+    )
     task = bar.add_task("", total=total, completed=len(run.history))
     latest: dict[str, Any] = {}
     dropped: set[str] = set()

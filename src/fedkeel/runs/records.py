@@ -61,7 +61,9 @@ class Records:
             "rejected": ~accepted,
             "reason": np.array([None, "lost", "non-finite"], object)[~accepted * 1 + spoilt],
         }
-        return pa.table([pa.array(columns[field.name], field.type, from_pandas=True) for field in SCHEMA], schema=SCHEMA)
+        return pa.table(
+            [pa.array(columns[field.name], field.type, from_pandas=True) for field in SCHEMA], schema=SCHEMA
+        )
 
     def cut(self, round: int) -> None:
         """Forget the rounds after this one, which are about to be run again."""

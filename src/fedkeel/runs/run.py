@@ -48,7 +48,9 @@ def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None
             device = choose_device(experiment.general)
             engine = stack.enter_context(LocalEngine(experiment.engine.workers, device))
             setup = set_up(experiment, device)
-            store = ClientStore(setup.problem.ids, experiment.engine.state_memory_mb, folder and folder.client_state)
+            store = ClientStore(
+                setup.problem.ids, experiment.engine.state_memory_mb, folder.client_state if folder else None
+            )
             stack.callback(store.close)
             simulation = Simulation(setup.problem, experiment.algorithm, experiment.round_settings, engine, store)
             run = Run(setup, simulation, folder)
@@ -61,7 +63,11 @@ def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None
             yield run
     except OSError as failure:
         where = failure.filename or (folder.path if folder else "a temporary file")
-        kept = " The last checkpoint is whole: put that right, then resume." if folder and folder.checkpoint.exists() else ""
+        kept = (
+            " The last checkpoint is whole: put that right, then resume."
+            if folder and folder.checkpoint.exists()
+            else ""
+        )
         raise RunFolderError(f"Cannot write {where}: {failure.strerror or failure}.{kept}") from failure
 
 
@@ -71,7 +77,7 @@ class Run:
         self._simulation, self._folder = simulation, folder
         self.status, self._divergence = "running", ""
         self.history: list[dict[str, Any]] = []
-        self._records = Records(setup.problem, folder and folder.records)
+        self._records = Records(setup.problem, folder.records if folder else None)
         self._timer = checkpoint.Timer(self.experiment.general.checkpoint_every)
         self._identity: dict[str, Any] = {}
         self._code: dict[str, str] = {}
@@ -80,7 +86,9 @@ class Run:
         if self.experiment.early_stopping is not None:
             self._patience = Patience(self.experiment.early_stopping)
             if not simulation.has_one_model:
-                raise OptionError("early_stopping", "keeps the best global model, and this run has one for each client.")
+                raise OptionError(
+                    "early_stopping", "keeps the best global model, and this run has one for each client."
+                )
             if self._patience.key not in self._scores():
                 raise OptionError("early_stopping.metric", f"cannot be used: this run has no {self._patience.key}.")
 
@@ -111,7 +119,9 @@ class Run:
         checkpoint.check_same(notes["identity"], self._identity, folder.path)
         self._simulation.restore(unnest(state, "simulation"))
         if (done := self._simulation.round) > self.experiment.general.rounds:
-            raise OptionError("rounds", f"is {self.experiment.general.rounds}, but {folder.path} has already run {done}.")
+            raise OptionError(
+                "rounds", f"is {self.experiment.general.rounds}, but {folder.path} has already run {done}."
+            )
         if self._patience is not None:
             self._patience.restore(unnest(state, "patience"), self.problem.device)
         self.history = folder.read_history(done) if done else []
@@ -135,7 +145,8 @@ class Run:
                 line |= self._scores()
             # Only scheduled evaluations count, so that a run extended later stops where an unbroken one would.
             if scheduled and self.status == "running" and self._patience is not None:
-                assert isinstance(model := simulation.model, Model)
+                model = simulation.model
+                assert isinstance(model, Model)
                 if self._patience.is_spent(strict(line), model, simulation.round):
                     self.status = "early_stopped"
             self.history.append(strict(line))
@@ -148,14 +159,19 @@ class Run:
     def _scores(self) -> dict[str, Any]:
         """Those of the model as it is now."""
         if self._scored[0] != self._simulation.round:
-            self._scored = self._simulation.round, self.problem.score(self._simulation.model, self._simulation.engine.map)
+            self._scored = (
+                self._simulation.round,
+                self.problem.score(self._simulation.model, self._simulation.engine.map),
+            )
         return self._scored[1]
 
     def _checkpoint(self, folder: RunFolder) -> None:
         folder.checkpoint.parent.mkdir(exist_ok=True)
         folder.sync_metrics()
         self._records.flush()
-        state = nest(simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {})
+        state = nest(
+            simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {}
+        )
         notes = {"identity": self._identity, "status": self.status, "divergence": self._divergence}
         checkpoint.save(folder.checkpoint, state, notes)
         self._simulation.store.snapshot_saved()
@@ -184,12 +200,14 @@ class Run:
         contents = self._keep(model)
         if self._folder is not None:
             self._folder.write_summary(summary)
-        return Result(summary, self.history, self._folder and self._folder.path, contents)
+        return Result(summary, self.history, self._folder.path if self._folder else None, contents)
 
     def _keep(self, model: Model | Callable[[int], Model]) -> Contents:
         problem, folder = self.problem, self._folder
         owners: list[str | None] = [None] if isinstance(model, Model) else list(problem.ids)
-        weights = ((owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners))
+        weights = (
+            (owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners)
+        )
         if folder is None:
             records = self._records.table()
             named = [owner for owner in owners if owner is not None]

@@ -68,7 +68,9 @@ def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) ->
     if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
         raise OptionError("algorithm", "minimises a loss, and an affine operator has one only if A is symmetric.")
     operators = mean_operator(operators) if traits.pooled else operators
-    return AffineProblem(operators, experiment.local.rule, like, 1 if kernel == "loop" else None, not traits.regularised)
+    return AffineProblem(
+        operators, experiment.local.rule, like, 1 if kernel == "loop" else None, not traits.regularised
+    )
 
 
 def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
@@ -81,7 +83,9 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
     module = spec.seeded(shapes, experiment.code, seed)
-    problem = SupervisedProblem(module, loss, federation, experiment.local.rule, like, experiment.engine.kernel, traits.pooled)
+    problem = SupervisedProblem(
+        module, loss, federation, experiment.local.rule, like, experiment.engine.kernel, traits.pooled
+    )
     if spec.buffers == "local" and not problem.initial.buffers:
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:

@@ -23,7 +23,12 @@ class Arrays(RowSource):
 
     def read(self, reading: Reading) -> Pool:
         arrays = read_npz(self.path, ("x", "y"), ("client", "x_test", "y_test", "client_test"))
-        for name, partner in (("x_test", "y_test"), ("y_test", "x_test"), ("client_test", "x_test"), ("client_test", "client")):
+        for name, partner in (
+            ("x_test", "y_test"),
+            ("y_test", "x_test"),
+            ("client_test", "x_test"),
+            ("client_test", "client"),
+        ):
             if name in arrays and partner not in arrays:
                 raise DataError(f"{self.path} has {name} but no {partner}.")
         pool = Pool(tensor_examples(arrays["x"], arrays["y"], str(self.path)))
@@ -44,7 +49,9 @@ class Arrays(RowSource):
     def _clients(self, arrays: dict[str, Any], name: str, rows: int) -> tuple[list[str], Ints]:
         column = arrays[name]
         if column.shape not in ((rows,), (rows, 1)):
-            raise DataError(f"{self.path}: {name} should have one id for each of {rows} rows, not {list(column.shape)}.")
+            raise DataError(
+                f"{self.path}: {name} should have one id for each of {rows} rows, not {list(column.shape)}."
+            )
         if column.dtype.kind == "f":
             if len(unusable := np.flatnonzero(~np.isfinite(column) | (column != np.round(column)))):
                 raise DataError(f"{self.path}: row {unusable[0]} of {name} is {column[unusable[0]]}, which is no id.")

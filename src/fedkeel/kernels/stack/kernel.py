@@ -11,16 +11,11 @@ from fedkeel.core.arrays import Bools
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.kernels import optimizer
-from fedkeel.kernels.kernel import Block, Kernel, clients_that_fit
+from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.replica import Network
-from fedkeel.kernels.stack import layers, weights
+from fedkeel.kernels.stack import factored, layers, weights
 from fedkeel.kernels.stack.trace import Link
-
-
-def _factoring_pays(shape: tuple[int, ...], rows_seen: int) -> bool:
-    """Whether the corrections cost less than giving every client its own copy of this matrix."""
-    return rows_seen * sum(shape) < math.prod(shape)
 
 
 class StackKernel(Kernel):
@@ -33,30 +28,32 @@ class StackKernel(Kernel):
         computed = [link.shape for link in links if link.kind != "reshape"]
         self._activations = math.prod(input_shape) + 2 * sum(math.prod(shape) for shape in computed)
         matrices = [link.weight for link in links if link.kind == "linear" and link.weight in self.positions]
-        self._matrices = [network.layout.shapes[self.positions[str(name)]] for name in matrices]
+        self._matrices = {str(name): network.layout.shapes[self.positions[str(name)]] for name in matrices}
         trains = [bool({link.weight, link.bias} & self.positions.keys()) for link in links]
         self.first_trained = trains.index(True) if any(trains) else len(links)
+        first = next((link for link in links if link.kind != "reshape"), None)
+        self.first_matrix = first.weight if first is not None and first.weight in self._matrices else None
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> int:
-        numbers = self.network.layout.size * (2 if formed or not self._rule.plain else 1)
-        if self._rule.plain and not self._rule.weight_decay and not formed:
-            factored = [shape for shape in self._matrices if _factoring_pays(shape, rows_seen)]
-            numbers -= sum(math.prod(shape) - rows_seen * sum(shape) // 2 for shape in factored)
-        return clients_that_fit((numbers + batch * self._activations) * self._like.element_size(), self._like)
+    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+        numbers, padded = self.network.layout.size * (2 if formed or not self._rule.plain else 1), False
+        for name, shape in self._matrices.items() if self._rule.plain else ():
+            anywhere = not formed and not self._rule.weight_decay
+            if factored.factoring_pays(shape, rows_seen) and (anywhere or name == self.first_matrix):
+                numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if formed else 2)) // 2
+                padded = padded or name == self.first_matrix
+        return Capacity(
+            clients_that_fit((numbers + batch * self._activations) * self._like.element_size(), self._like), padded
+        )
 
     def train(self, block: Block) -> Outcome:
         stack = _Stack(self, block)
-        sizes = block.batches.sizes
         loss_sums = block.descent.lr.new_zeros(block.descent.k)
-        for step in range(len(sizes)):
+        for step in range(len(block.batches.sizes)):
             if not (n := block.batches.active(step)):
                 break
             who = slice(0, n)
-            activations, targets = block.batches.take(step, who)
-            for layer in stack.layers:
-                activations = layer.forward(activations, step)
-            losses, deltas = self._loss(block, step, activations, targets)
-            loss_sums[who].add_(losses)
+            losses, deltas = self._loss(block, step, *stack.forward(step, who))
+            weights.front(loss_sums, losses).add_(losses)
             if (stopped := stack.learn(who, deltas)) is not None:
                 block.batches.stop(step, who, stopped)
         return block.outcome(stack.moves(), loss_sums)
@@ -65,9 +62,9 @@ class StackKernel(Kernel):
         """Each client's loss, and its gradient in the outputs, which is zero for rows that are padding."""
         loss = self.network.loss
         if isinstance(loss, RowLoss):
-            sizes = block.batches.sizes[step, : len(outputs), None]
-            shares = (np.arange(outputs.shape[1]) < sizes) / np.maximum(sizes, 1)
-            return loss.weighted(outputs, targets, torch.from_numpy(shares).to(outputs.dtype).to(outputs.device))
+            sizes = block.batches.sizes[step, : outputs.shape[0], None, None]
+            shares = (np.arange(outputs.shape[1])[:, None] < sizes) / np.maximum(sizes, 1)
+            return loss.weighted(outputs, targets, torch.as_tensor(shares, dtype=outputs.dtype, device=outputs.device))
         # A user's loss may compare the rows of a batch, so it is never shown the padding.
         losses, deltas = outputs.new_zeros(len(outputs)), torch.zeros_like(outputs)
         for who in block.batches.equal_runs(step):
@@ -84,7 +81,9 @@ class _Stack:
     """The layers and parameters of one block."""
 
     def __init__(self, kernel: StackKernel, block: Block) -> None:
-        self._kernel, self._descent = kernel, block.descent
+        self._kernel, self._descent, self._batches = kernel, block.descent, block.batches
+        self._all_rows: tuple[Tensor, Tensor] | None = None
+        self._first_run = self._rows_taken = 0
         self._rows_seen = int(block.batches.sizes.max(1).sum())
         self._self_stepping: dict[int, weights.SelfStepping] = {}
         self._stepped: dict[int, optimizer.Parameter] = {}
@@ -128,19 +127,36 @@ class _Stack:
         descent, objective = self._descent, self._descent.objective
         if (index := self._kernel.positions.get(name)) is None:
             return weights.Frozen(self._values(name)[0])
-        stays_near_start = objective.start.dim() == 1 and not descent.rule.weight_decay
-        if not descent.fusable or (objective.subspace is not None and not stays_near_start):
+        shared_start = objective.start.dim() == 1
+        projectable = shared_start and not descent.rule.weight_decay
+        if not descent.fusable or (objective.subspace is not None and not projectable):
             return weights.Formed(self._values(name))
-        low_rank = stays_near_start and objective.shift is None and objective.anchor is None
+        pays = factored.factoring_pays(descent.starts[index].shape[1:], self._rows_seen)
         weight: weights.SelfStepping
-        if objective.subspace is not None:
+        if pays and name == self._kernel.first_matrix:
+            x, y = self._batches.take_all()
+            # The layers before this one only reshape.
+            self._all_rows, self._first_run = (x.view(*x.shape[:2], -1), y), len(self.layers)
+            weight = factored.FirstFactored(descent, index, self._all_rows[0], self._batches.sizes)
+        elif objective.subspace is not None:
             weight = weights.Projected(descent, index)
-        elif low_rank and _factoring_pays(descent.starts[index].shape[1:], self._rows_seen):
-            weight = weights.Factored(descent, index, self._rows_seen)
+        elif pays and shared_start and not descent.has_slope:
+            weight = factored.Factored(descent, index, self._rows_seen)
         else:
             weight = weights.Fused(descent, index)
         self._self_stepping[index] = weight
         return weight
+
+    def forward(self, step: int, who: slice) -> tuple[Tensor, Tensor]:
+        """The outputs for this step's batches, and their targets."""
+        if self._all_rows is None:
+            activations, targets = self._batches.take(step, who)
+        else:
+            begin, self._rows_taken = self._rows_taken, self._rows_taken + int(self._batches.sizes[step].max())
+            activations, targets = (rows[who, begin : self._rows_taken] for rows in self._all_rows)
+        for layer in self.layers[self._first_run :]:
+            activations = layer.forward(activations, step)
+        return activations, targets
 
     def learn(self, who: slice, deltas: Tensor) -> Bools | None:
         gradients: dict[str, Tensor | None] = {}

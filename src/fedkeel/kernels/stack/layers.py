@@ -13,7 +13,7 @@ from torch.nn import functional
 from fedkeel.core.arrays import Keys
 from fedkeel.kernels import dropout
 from fedkeel.kernels.stack.trace import Link
-from fedkeel.kernels.stack.weights import Weight
+from fedkeel.kernels.stack.weights import Weight, front
 
 aten = torch.ops.aten
 
@@ -24,7 +24,7 @@ def _grouped(images: Tensor) -> Tensor:
 
 
 def _by_client(grouped: Tensor, clients: int) -> Tensor:
-    return grouped.unflatten(1, (clients, -1)).transpose(0, 1)
+    return torch.unflatten(grouped, 1, (clients, -1)).transpose(0, 1)
 
 
 class Layer(ABC):
@@ -39,6 +39,7 @@ class Layer(ABC):
 
     def learn(self, deltas: Tensor, gradients: dict[str, Tensor | None]) -> None:
         """Step the layer's parameters or leave their gradients by name. It runs after `backward`."""
+        return
 
 
 class Linear(Layer):
@@ -47,9 +48,9 @@ class Linear(Layer):
         self._bias = None if bias is None else bias.unsqueeze(1)
 
     def forward(self, inputs: Tensor, step: int) -> Tensor:
-        self._inputs = inputs = inputs.contiguous()
+        self._inputs = inputs
         outputs = self._weight.forward(inputs)
-        return outputs if self._bias is None else outputs.add_(self._bias[: len(inputs)])
+        return outputs if self._bias is None else outputs.add_(front(self._bias, inputs))
 
     def backward(self, deltas: Tensor) -> Tensor:
         return self._weight.backward(deltas)
@@ -67,9 +68,9 @@ class Convolution(Layer):
 
     def forward(self, inputs: Tensor, step: int) -> Tensor:
         n = len(inputs)
-        self._inputs, self._filters = _grouped(inputs), self._weight[:n].flatten(0, 1)
+        self._inputs, self._filters = _grouped(inputs), front(self._weight, inputs).flatten(0, 1)
         self._groups = n * self._link.kwargs["groups"]
-        bias = None if self._bias is None else self._bias[:n].flatten()
+        bias = None if self._bias is None else front(self._bias, inputs).flatten()
         return _by_client(torch.convolution(self._inputs, self._filters, bias, *self._geometry, self._groups), n)  # type: ignore[call-arg]
 
     def _gradients(self, deltas: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
@@ -116,7 +117,7 @@ class Reshape(Layer):
 
     def forward(self, inputs: Tensor, step: int) -> Tensor:
         self._input_shape = inputs.shape
-        return inputs.reshape(*inputs.shape[:2], *self._shape)
+        return inputs.reshape(*inputs.shape[:2], *self._shape).contiguous()
 
     def backward(self, deltas: Tensor) -> Tensor:
         return deltas.reshape(self._input_shape)

@@ -1,0 +1,122 @@
+"""Consensus ADMM, with inexact or exact local solves."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.algorithms import lbfgs
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.options import NonNegative, Positive
+from fedkeel.core.state import State
+
+IMBALANCE = 10
+LBFGS_ITERATIONS = 100
+_SGD_KEYS = ("lr", "lr_decay", "epochs", "steps", "batch_size", "optimizer", "momentum", "clip")
+
+
+@dataclass(frozen=True, kw_only=True)
+class ADMM(Algorithm):
+    """Clients keep their own models, and duals draw them to a consensus that may be regularised.
+
+    It solves `min sum p_i f_i(x_i) + g(z)` subject to `x_i = z`. At a visit, a client sets `u_i += x_i - z`,
+    then moves x_i towards the minimum of `f_i(x_i) + rho/2 |x_i - z + u_i|^2`. The server sets z to the
+    prox of `g / rho` at the sum of `p_i (x_i + u_i)` over all clients, with stale values for the absent.
+
+    Args:
+        rho: The penalty. If it is not given, it starts from the local rate and steps and is balanced.
+        balance: Double rho while the primal residual is over ten times the dual one, and halve it in the
+            opposite case. By default, only if rho is not given.
+        l1: g has `l1 |z|_1`.
+        l2: g has `l2/2 |z|^2`.
+        solver: Local SGD steps, or L-BFGS on all the client's rows.
+        local_tolerance: A local solve stops at a gradient norm of this over `round^2`.
+        tolerance: The run stops when both residuals are under this.
+
+    Reference: Boyd et al. 2011, "Distributed Optimization and Statistical Learning via the Alternating
+    Direction Method of Multipliers".
+    """
+
+    name = "admm"
+    rho: Positive | None = None
+    balance: bool | None = None
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    solver: Literal["sgd", "lbfgs"] = "sgd"
+    local_tolerance: Positive | None = None
+    tolerance: Positive | None = None
+
+    def check(self) -> None:
+        if self.balance is None:
+            object.__setattr__(self, "balance", self.rho is None)
+
+    def traits(self) -> Traits:
+        exact = self.solver == "lbfgs"
+        unused = tuple(f"local.{key}" for key in _SGD_KEYS) if exact else ()
+        return Traits(increments=True, needs_loss=exact, regularised=bool(self.l1 or self.l2), ignores=unused)
+
+    def init(self, x: Tensor) -> State:
+        # Each client counts in `total`, the sum of p_i (x_i + u_i), with the rho of its last visit, and `mass`
+        # is the sum of those weights. A new rho then needs no second upload from which to rescale the duals.
+        zero = x.new_zeros(())
+        return State(x=x, start=x, total=torch.zeros_like(x), mass=zero, unseen=zero + 1, rho=zero)
+
+    def init_client(self, message: State, context: Context) -> State:
+        return State(x=message.x, u=torch.zeros_like(message.x), rho=message.x.new_zeros(()))
+
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        z, rho, new = message.x, float(message.rho), mine.rho == 0
+        gap = mine.x - z
+        u = mine.u.add_(gap)
+        if bool((~new & (mine.rho != rho)).any()):
+            u *= (mine.rho / rho)[:, None]
+        x = mine.x.add_(self._solve(local, mine.x, gap.add_(u).mul_(rho), rho))
+        # Whatever the two rhos, rho_i (x_i + u_i) has changed by rho (x_i - z) + (rho - rho_i) z.
+        # The server knows z, so only x_i - z need be sent.
+        torch.sub(x, z, out=gap)
+        scalars = {"squared": gap.norm(dim=1).square(), "old_rho": mine.rho, "new": new.to(z.dtype)}
+        return Reply(State(x=x, u=u, rho=torch.full_like(mine.rho, rho)), increments={"gap": gap}, scalars=scalars)
+
+    def _solve(self, local: Local, x: Tensor, slope: Tensor, rho: float) -> Tensor:
+        """The move from x towards the minimum of `f_i(y) + <slope, y - x> + rho/2 |y - x|^2`."""
+        tolerance = None if self.local_tolerance is None else self.local_tolerance / local.context.round**2
+        if self.solver == "sgd":
+            return local.descend(x, shift=slope, pull=rho, tolerance=tolerance).dense()
+
+        def evaluate(move: Tensor) -> tuple[Tensor, Tensor]:
+            loss, gradient = local.evaluate(x + move)
+            value = loss + ((slope + rho / 2 * move) * move).sum(1)
+            return value[:, None], gradient + slope + rho * move
+
+        rounding = 100 * torch.finfo(x.dtype).eps * (1 + slope.norm(dim=1, keepdim=True))
+        return lbfgs.minimise(evaluate, torch.zeros_like(x), rounding.clamp(min=tolerance or 0), LBFGS_ITERATIONS)
+
+    def round(self, server: State, cohort: Cohort) -> State:
+        rho = float(server.rho) or self.rho or self._first_rho(cohort)
+        got = cohort.aggregate(State(x=server.x, rho=server.x.new_tensor(rho)))
+        gained = got.share * (rho - got.old_rho)
+        total = server.total + rho * got.gap + gained * (server.x - server.start)
+        mass, unseen = server.mass + gained, (server.unseen - got.share * got.new).clamp(min=0)
+        weight = mass + unseen * rho
+        z = functional.softshrink(server.start + total / weight, self.l1 / float(weight)) / (1 + self.l2 / weight)
+
+        dz, scale = z - server.x, 1 + float(z.norm())
+        # The mean of |x_i - z|^2 for the new z, from what the clients measured against the old one.
+        squared = got.squared - 2 * got.gap.dot(dz) / got.share + dz.dot(dz)
+        primal, dual = float(squared.clamp(min=0).sqrt()) / scale, rho * float(dz.norm()) / scale
+        cohort.note(primal_residual=primal, dual_residual=dual, rho=rho)
+        if self.tolerance is not None and max(primal, dual) < self.tolerance:
+            cohort.converged()
+        if self.balance:
+            rho = self._balanced(rho, primal, dual, cohort)
+        return server.replace(x=z, total=total, mass=mass, unseen=unseen, rho=z.new_tensor(rho))
+
+    def _first_rho(self, cohort: Cohort) -> float:
+        return 1.0 if self.solver == "lbfgs" else 0.5 / float((cohort.lr * cohort.steps).mean())
+
+    def _balanced(self, rho: float, primal: float, dual: float, cohort: Cohort) -> float:
+        if primal > IMBALANCE * dual and (self.solver == "lbfgs" or 2 * rho * float(cohort.lr.max()) <= 0.5):
+            return 2 * rho
+        return rho / 2 if dual > IMBALANCE * primal else rho

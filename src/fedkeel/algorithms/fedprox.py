@@ -1,0 +1,27 @@
+"""FedProx."""
+
+from dataclasses import dataclass
+
+from fedkeel.core.algorithm import Algorithm, Cohort, Local, Reply
+from fedkeel.core.options import NonNegative, Positive
+from fedkeel.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedProx(Algorithm):
+    """FedAvg in which each client is pulled towards the global model as it trains.
+
+    The client's gradient gains `mu (y - x)`. That slows drift, but the limit is still biased.
+
+    Reference: Li et al. 2020, "Federated Optimization in Heterogeneous Networks".
+    """
+
+    name = "fedprox"
+    mu: NonNegative = 0.01
+    lr: Positive = 1.0
+
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        return Reply(updates={"dx": local.descend(message.x, pull=self.mu)})
+
+    def round(self, server: State, cohort: Cohort) -> State:
+        return State(x=server.x.add(cohort.aggregate(server).dx, alpha=cohort.scheduled(self.lr)))

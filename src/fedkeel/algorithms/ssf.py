@@ -1,0 +1,68 @@
+"""Subspace SCAFFOLD."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.options import Count, Positive, Ratio
+from fedkeel.core.state import State
+from fedkeel.core.subspace import Projector, Subspace
+
+
+@dataclass(frozen=True, kw_only=True)
+class SSF(Algorithm):
+    """SCAFFOLD within a random subspace that changes, so that only a share of the numbers is sent.
+
+    With P this round's r by d projector, a client steps `w -= eta (P F_i(x + P^T w) - P c_i + P c)` from 0.
+    It uploads w and `e_i = -w / (K eta) - P c`, and backfills `c_i += P^T e_i`, which leaves the rest of
+    c_i as it was. The server sets `x += lr P^T mean(w)` and `c += P^T sum p_i e_i`.
+
+    Args:
+        ratio: r / d. At 1 this is SCAFFOLD.
+        refresh: Rounds between draws of P.
+        projector: Uniformly random directions within each layer's inputs, or a subset of its coordinates.
+
+    Reference: Zhu, Huang, Xu and Li, arXiv 2604.25467, reconstructed from its abstract and summaries.
+    """
+
+    name = "ssf"
+    ratio: Ratio = 0.2
+    refresh: Count = 1
+    projector: Projector = "orthogonal"
+    lr: Positive = 1.0
+
+    def traits(self) -> Traits:
+        reason = "what an increment lost could not be sent later, when the subspace is another"
+        return Traits(increments=True, plain_sgd=True, exact_uploads=reason)
+
+    def _subspace(self, context: Context) -> Subspace:
+        return context.subspace(self.ratio, (context.round - 1) // self.refresh, self.projector)
+
+    def init(self, x: Tensor) -> State:
+        return State(x=x, c=torch.zeros_like(x))
+
+    def init_client(self, message: State, context: Context) -> State:
+        return State(c=torch.zeros_like(message.x))
+
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        P = self._subspace(local.context)
+        w = local.descend(message.x, shift=message.Pc - P.project(mine.c), subspace=P).dense()
+        e = torch.addcdiv(-message.Pc, w, local.steps * local.lr, value=-1)
+        return Reply(State(c=P.add_lifted(mine.c, e)), updates={"w": w}, increments={"e": e})
+
+    def round(self, server: State, cohort: Cohort) -> State:
+        P = self._subspace(cohort.context)
+        download = self._catch_up(cohort, P.size, len(server.x)) + P.size
+        got = cohort.aggregate(State(x=server.x, Pc=P.project(server.c)), download=download)
+        c = server.c + P.lift(got.e)
+        cohort.note(control_norm=c.norm())
+        return State(x=server.x.add(P.lift(got.w), alpha=cohort.scheduled(self.lr)), c=c)
+
+    def _catch_up(self, cohort: Cohort, r: int, d: int) -> Tensor:
+        """What brings each client's x up to date: r numbers for each subspace that x has moved in since
+        its last visit, or x itself if that is less or the client is new."""
+        last = cohort.last_round
+        subspaces = (cohort.context.round - 2) // self.refresh - (last - 1) // self.refresh + 1
+        return torch.where(last > 0, (subspaces * r).clamp(max=d), d)
