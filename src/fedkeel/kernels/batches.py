@@ -26,6 +26,7 @@ class Batches:
 
     Attributes:
         sizes: Rows in each client's batch at each step, `[steps, k]`; 0 once the client has finished.
+        order: Rows of the examples, as shuffled. Each batch is a stretch of it that starts at `begins`.
     """
 
     def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
@@ -41,12 +42,12 @@ class Batches:
         noise = streams.derive(np.repeat(epoch_keys, lengths), within) >> np.uint64(64 - _SHUFFLE_BITS)
         apart = np.repeat(np.arange(len(lengths), dtype=np.uint64) << np.uint64(_SHUFFLE_BITS), lengths)
         first_row = np.repeat(split.offsets[work.clients], rows * epochs)
-        self._order = split.rows[first_row + within[np.argsort(apart | noise)]]
+        self.order = split.rows[first_row + within[np.argsort(apart | noise)]]
 
         epoch, batch = np.divmod(np.arange(work.steps.max())[:, None], per_epoch)
         active = epoch * per_epoch + batch < work.steps
         self.sizes: Ints = np.where(batch == per_epoch - 1, rows - batch * batch_size, batch_size) * active
-        self._begins = offsets_of(rows * epochs)[:-1] + (epoch * rows + batch * batch_size) * active
+        self.begins = offsets_of(rows * epochs)[:-1] + (epoch * rows + batch * batch_size) * active
 
     def stop(self, step: int, who: slice, stopped: Bools) -> None:
         """Take away these clients' steps after this one."""
@@ -73,7 +74,7 @@ class Batches:
         return self._take(slice(None), np.repeat(np.arange(len(widths)), widths), positions_within(widths))
 
     def _take(self, who: slice, steps: Ints, slots: Ints) -> tuple[Tensor, Tensor]:
-        rows = self._order[self._begins[steps, who].T + slots * (slots < self.sizes[steps, who].T)]
+        rows = self.order[self.begins[steps, who].T + slots * (slots < self.sizes[steps, who].T)]
         keys = None
         if self._split.examples.random:
             keys = streams.derive(self._keys[who, None], "augment", steps, slots).ravel()

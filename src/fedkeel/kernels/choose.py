@@ -8,24 +8,25 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.problem import Outcome
+from fedkeel.core.problem import Outcome, StepRule
+from fedkeel.data.federation import Split
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
-from fedkeel.kernels.kernel import Block, Kernel
+from fedkeel.kernels.compiled.kernel import CompiledKernel
+from fedkeel.kernels.kernel import Block, Kernel, Unfit
 from fedkeel.kernels.replica import Network, copy_module
 from fedkeel.kernels.stack.kernel import StackKernel
-from fedkeel.kernels.stack.trace import NotAStack, trace
+from fedkeel.kernels.stack.trace import trace
 
-Choice = Literal["auto", "stack", "batched", "loop"]
+Choice = Literal["auto", "compiled", "stack", "batched", "loop"]
 
+_FASTEST_FIRST = ("compiled", "stack", "batched")
 _FEWEST_CLIENTS_WORTH_BATCHING = 4
 
 
-class _Unfit(Exception):
-    """Its message says why a kernel cannot be used."""
-
-
-def choose(network: Network, wanted: Choice, x: Tensor, trial: Callable[[], Block]) -> tuple[Kernel, str]:
+def choose(
+    network: Network, wanted: Choice, train: Split, x: Tensor, trial: Callable[[], Block], rule: StepRule
+) -> tuple[Kernel, str]:
     """A kernel, and a sentence on why it was taken.
 
     Args:
@@ -37,37 +38,45 @@ def choose(network: Network, wanted: Choice, x: Tensor, trial: Callable[[], Bloc
         return loop, "loop: as asked"
     block = trial()
     expected = loop.train(block), block.buffers
-    batch_size, obstacles = block.descent.rule.batch_size, []
-    for name in ("stack", "batched") if wanted == "auto" else (wanted,):
+    batch = min(rule.batch_size, int(train.counts.max()))
+
+    def build(name: str) -> Kernel:
+        _check_observable(network)
+        if name == "batched":
+            batched = BatchedKernel(network, _activations_per_row(network, x))
+            if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
+                raise Unfit("one client's step already fills the cache")
+            return batched
+        stack = StackKernel(network, rule, trace(network, x, batch), tuple(x.shape[1:]))
+        return stack if name == "stack" else CompiledKernel(stack, rule, train.examples, batch)
+
+    obstacles: dict[str, list[str]] = {}
+    for name in _FASTEST_FIRST if wanted == "auto" else (wanted,):
         try:
-            _check_observable(network)
-            kernel: Kernel
-            if name == "stack":
-                links = trace(network, x, batch_size)
-                kernel = StackKernel(network, block.descent.rule, links, tuple(x.shape[1:]))
-            else:
-                kernel = BatchedKernel(network, _activations_per_row(network, x))
-                if wanted == "auto" and kernel.capacity(batch_size, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
-                    raise _Unfit("one client's step already fills the cache")
+            kernel = build(name)
             _check_agrees(network, kernel, trial(), *expected)
-        except (NotAStack, _Unfit) as obstacle:
-            obstacles.append(f"not {name}, because {obstacle}")
+        except Unfit as obstacle:
+            obstacles.setdefault(str(obstacle), []).append(name)
         except Exception as failure:
-            obstacles.append(f"not {name}, because a trial step raised {describe_failure(failure)}")
+            obstacles.setdefault(f"a trial step raised {describe_failure(failure)}", []).append(name)
         else:
-            return kernel, f"{name}: {'; '.join([*obstacles, 'it matched the plain loop in a trial'])}"
+            return kernel, f"{name}: {'; '.join(['it matched the plain loop in a trial', *_excuses(obstacles)])}"
     if wanted != "auto":
-        raise ExperimentError(f'engine.kernel = "{wanted}" cannot run this model: {obstacles[0].partition(", ")[2]}.')
-    return loop, f"loop: {'; '.join(obstacles)}"
+        raise ExperimentError(f'engine.kernel = "{wanted}" cannot run this model, because {next(iter(obstacles))}.')
+    return loop, f"loop: {'; '.join(_excuses(obstacles))}"
+
+
+def _excuses(obstacles: dict[str, list[str]]) -> list[str]:
+    return [f"not {' or '.join(names)}, because {obstacle}" for obstacle, names in obstacles.items()]
 
 
 def _check_observable(network: Network) -> None:
     if network.draws_globally:
-        raise _Unfit("it draws random numbers other than plain dropout masks")
+        raise Unfit("it draws random numbers other than plain dropout masks")
     modules, parameters = network.template.modules(), network.template.parameters()
     hooked = any(module._backward_hooks or module._backward_pre_hooks for module in modules)
     if hooked or any(parameter._backward_hooks for parameter in parameters):
-        raise _Unfit("it has hooks on its gradients")
+        raise Unfit("it has hooks on its gradients")
 
 
 def _activations_per_row(network: Network, x: Tensor) -> int:
@@ -95,7 +104,7 @@ def _check_agrees(
         try:
             found = kernel.train(block)
         except UserWarning:
-            raise _Unfit("PyTorch cannot batch one of its operations") from None
+            raise Unfit("PyTorch cannot batch one of its operations") from None
     assert found.loss is not None and expected.loss is not None
     moves = [network.layout.split(outcome.moves.dense()) for outcome in (found, expected)]
     # Rounding differs between kernels, by an amount that scales with the weights and with the whole move.
@@ -111,4 +120,4 @@ def _check_agrees(
         if not torch.equal(ours, theirs):
             ours, theirs = ours.to(found.loss.dtype), theirs.to(found.loss.dtype)
             if not (ours - theirs).norm() <= 0.01 * theirs.norm() + slack:
-                raise _Unfit("its result differed from the plain loop's in a trial")
+                raise Unfit("its result differed from the plain loop's in a trial")

@@ -17,7 +17,6 @@ MOST_CLIENTS = {"cpu": 256, "accelerator": 1024}
 BLOCK_BYTES = {"cpu": 10 << 20, "accelerator": 1 << 30}
 """What one block may touch in a step. On a CPU that is about a core's part of the last-level cache."""
 
-_STEP_COST_IN_CLIENTS = 5
 _SHORTEST_PADDED = 0.6
 
 
@@ -37,10 +36,20 @@ class Block:
 
 @dataclass(frozen=True)
 class Capacity:
-    """How many clients train well together, and whether each costs as much as the longest of them."""
+    """How many clients train well together.
+
+    Attributes:
+        padded: Whether each costs as much as the longest of them.
+        step_cost: A step's fixed cost however few clients are left to take it, in one client's steps.
+    """
 
     clients: int
     padded: bool = False
+    step_cost: int = 5
+
+
+class Unfit(Exception):
+    """Its message says why a kernel cannot run this model."""
 
 
 class Kernel(ABC):
@@ -63,8 +72,7 @@ def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, for
     """Positions in `work`, block by block, with the longest first so that workers finish together."""
     order = np.lexsort((work.keys, -rows, -work.steps))
     steps = work.steps[order]
-    # A step has a fixed cost however few clients are left to take it, which falls on the longest.
-    effort = offsets_of(steps - _STEP_COST_IN_CLIENTS * np.diff(steps, append=steps[-1]))
+    effort = offsets_of(steps - kernel.capacity(1, 1, formed).step_cost * np.diff(steps, append=steps[-1]))
     blocks: list[Ints] = []
     begin = 0
     while begin < len(order):

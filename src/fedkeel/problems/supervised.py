@@ -63,7 +63,7 @@ class SupervisedProblem(Problem):
         inputs, targets = self.train.examples.take(self._sample)
         with blame(ModelError, "A trial step of training failed"):
             first_loss = self._network.observe(inputs.clone(), targets)
-            self._kernel, self.kernel = choose(self._network, kernel, inputs, self._trial_block)
+            self._kernel, self.kernel = choose(self._network, kernel, self.train, inputs, self._trial_block, rule)
         self.initial_loss = abs(first_loss) if math.isfinite(first_loss) else 1.0
 
     def _trial_block(self) -> Block:
@@ -71,11 +71,11 @@ class SupervisedProblem(Problem):
         rows = np.resize(self._sample, 20)
         split = Split(self.train.examples, rows, np.array([0, 8, 16, 20]))
         batch_size = min(3, self._rule.batch_size)
-        work = Work(np.arange(3), np.full(3, 0.01), np.array([3, 3, 2]), streams.derive(0, np.arange(3)))
+        keys = streams.derive(0, np.arange(3))
         # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
-        norm = float(self._gradient(self._sample, self.initial.x, self._spread(1), work.keys[:1], 0)[1].norm())
-        lr = work.lr / max(1.0, norm) if math.isfinite(norm) else work.lr
-        descent = Descent(self.layout, StepRule(self._rule.batch_size), Objective(self.initial.x), lr)
+        norm = float(self._gradient(self._sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
+        work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
+        descent = Descent(self.layout, StepRule(batch_size), Objective(self.initial.x), work.lr)
         return Block(work, Batches(split, work, batch_size, self._network.has_batch_norm), descent, self._spread(3))
 
     def _spread(self, k: int) -> dict[str, Tensor]:
@@ -147,7 +147,12 @@ class SupervisedProblem(Problem):
 
     def fingerprint(self) -> dict[str, str]:
         initial = fingerprint(*self.weights(self.initial).values())
-        return {"data": self._given_data.fingerprint(), "initial model": initial.hex()}
+        trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
+        return {
+            "data": self._given_data.fingerprint(),
+            "initial model": initial.hex(),
+            "set of frozen parameters": trained,
+        }
 
 
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:

@@ -60,8 +60,8 @@ def set_up(experiment: Experiment, device: torch.device) -> Setup:
 
 
 def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) -> Problem:
-    if (kernel := experiment.engine.kernel) == "stack":
-        raise OptionError("engine.kernel", 'cannot be "stack": affine clients have no layers.')
+    if (kernel := experiment.engine.kernel) in ("compiled", "stack"):
+        raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')
     if experiment.clients.weighting == "uniform" and experiment.clients.sampling != "size":
         operators = replace(operators, weights=torch.ones_like(operators.weights))
     traits = experiment.algorithm.traits()

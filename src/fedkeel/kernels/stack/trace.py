@@ -10,6 +10,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedkeel.kernels.dropout import DROPOUTS
+from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.replica import Network, copy_module
 
 _RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
@@ -27,10 +28,6 @@ _RESHAPES = {
 }
 _CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.type_as}
 _QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
-
-
-class NotAStack(Exception):
-    """Its message says what stands in the way."""
 
 
 @dataclass(frozen=True)
@@ -72,11 +69,11 @@ class _Recorder(TorchFunctionMode):
         if name in _QUERIES and not isinstance(result, Tensor):
             return result
         if not args or args[0] is not self.current or not isinstance(result, Tensor):
-            raise NotAStack(f"its call to {name} is not a step in one chain of layers")
+            raise Unfit(f"its call to {name} is not a step in one chain of layers")
         if not torch.is_grad_enabled():
-            raise NotAStack("part of it defines its own gradient, or has none")
+            raise Unfit("part of it defines its own gradient, or has none")
         if result.dim() == 0 or len(result) != self._rows:
-            raise NotAStack(f"its call to {name} mixes the rows of a batch")
+            raise Unfit(f"its call to {name} mixes the rows of a batch")
         if link := self._link(function, name, args[1:], kwargs, result):
             self.links.append(link)
         self.current = result
@@ -95,7 +92,7 @@ class _Recorder(TorchFunctionMode):
             geometry = _convolution_geometry(given, weight)
             return Link("conv", shape, self._claim(weight), self._claim(bias), kwargs=geometry)
         if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
-            raise NotAStack(f"it calls {name}, which has no tuned form")
+            raise Unfit(f"it calls {name}, which has no tuned form")
         if function in _RESHAPES and result.dtype == self.current.dtype:
             return Link("reshape", shape)
         if function in _CASTS and result is self.current:
@@ -116,7 +113,7 @@ class _Recorder(TorchFunctionMode):
             return Link("by_channel", shape, function=function, args=args, kwargs=kwargs)
         if function in _SOFTMAXES and dimensions == 2 and _named(("dim",), args, kwargs)["dim"] in (1, -1):
             return Link("pointwise", shape, function=function, args=(-1,))
-        raise NotAStack(f"it calls {name}, which has no tuned form")
+        raise Unfit(f"it calls {name}, which has no tuned form")
 
     def _claim(self, parameter: Tensor | None) -> str | None:
         """A layer steps during the backward pass, which is right only if no other layer shares its weights."""
@@ -124,7 +121,7 @@ class _Recorder(TorchFunctionMode):
             return None
         if id(parameter) not in self._unused:
             tied = id(parameter) in self._shared
-            raise NotAStack("two layers share a parameter" if tied else "a layer's weights are not parameters")
+            raise Unfit("two layers share a parameter" if tied else "a layer's weights are not parameters")
         return self._unused.pop(id(parameter))
 
 
@@ -138,7 +135,7 @@ def _convolution_geometry(given: dict[str, Any], weight: Tensor) -> dict[str, An
     if isinstance(padding, str):
         reach = [gap * (side - 1) * (padding == "same") for gap, side in zip(dilation, weight.shape[2:], strict=True)]
         if any(total % 2 for total in reach):
-            raise NotAStack("a convolution pads one side more than the other")
+            raise Unfit("a convolution pads one side more than the other")
         padding = [total // 2 for total in reach]
     stride = _pair(given.get("stride", 1))
     return {"stride": stride, "padding": _pair(padding), "dilation": dilation, "groups": given.get("groups", 1)}
@@ -161,18 +158,18 @@ def _record(network: Network, x: Tensor) -> list[Link]:
     with torch.enable_grad(), recorder:
         outputs = module(x)
     if outputs is not recorder.current:
-        raise NotAStack("its output is not that of its last layer")
+        raise Unfit("its output is not that of its last layer")
     return recorder.links
 
 
 def trace(network: Network, x: Tensor, batch_size: int) -> list[Link]:
     """The module's layers in order, given a few of its inputs."""
     if not x.is_floating_point():
-        raise NotAStack("its inputs are integers")
+        raise Unfit("its inputs are integers")
     # Python code may branch on the size of the batch, so try the sizes at which it is likely to.
     first, *others = (_record(network, x[torch.arange(rows) % len(x)]) for rows in (2, 3, min(batch_size, 256)))
     if batch_size > 1 and any(links != first for links in others):
-        raise NotAStack("its layers depend on the size of the batch")
+        raise Unfit("its layers depend on the size of the batch")
     links = list(first)
     for i in range(len(links) - 1):
         if (links[i].kind, links[i + 1].kind) == ("relu", "max_pool"):

@@ -1,0 +1,131 @@
+/* Two small matrix products, tiled for sixteen vector registers.
+ *
+ * Every matrix has rows that start on a vector boundary and are padded with zeros to a whole number of
+ * vectors, so neither product needs code for a ragged edge. */
+
+#include <stdint.h>
+
+#define LANES 8
+typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
+typedef float Quad __attribute__((vector_size(16)));
+
+#if defined(__x86_64__)
+#define TUNED __attribute__((target("avx2,fma")))
+#else
+#define TUNED
+#endif
+/* Inlining makes a tile's size a constant, which lets its sums live in registers. */
+#define TILE TUNED static inline __attribute__((always_inline))
+#define UNROLLED _Pragma("GCC unroll 4")
+
+#if defined(__clang__)
+#define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
+#else
+typedef int32_t Positions __attribute__((vector_size(4 * LANES)));
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Positions){__VA_ARGS__})
+#endif
+
+typedef struct {
+    float *at;
+    int64_t stride; /* floats from one row to the next */
+} Matrix;
+
+/* A matrix that is read one number at a time, so that it can be transposed or constant. */
+typedef struct {
+    const float *at;
+    int64_t row_step, column_step;
+} Factors;
+
+TILE Vector *vector_at(Matrix m, int64_t row, int64_t column) {
+    return (Vector *)(m.at + row * m.stride + column);
+}
+
+TILE Vector add_neighbours(Vector a, Vector b) {
+    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+
+TILE void dot_tile(Matrix out, Matrix a, Matrix b, int64_t i, int64_t j, int m, int n, int keep) {
+    Vector sums[3][4] = {0};
+    for (int64_t at = 0; at < a.stride; at += LANES) {
+        Vector left[3];
+        UNROLLED for (int r = 0; r < m; r++) left[r] = *vector_at(a, i + r, at);
+        UNROLLED for (int c = 0; c < n; c++) {
+            Vector right = *vector_at(b, j + c, at);
+            UNROLLED for (int r = 0; r < m; r++) sums[r][c] += left[r] * right;
+        }
+    }
+    UNROLLED for (int r = 0; r < m; r++) {
+        Vector v = add_neighbours(add_neighbours(sums[r][0], sums[r][1]), add_neighbours(sums[r][2], sums[r][3]));
+        Quad totals = (Quad){v[0], v[1], v[2], v[3]} + (Quad){v[4], v[5], v[6], v[7]};
+        float *row = out.at + (i + r) * out.stride + j;
+        UNROLLED for (int c = 0; c < n; c++) row[c] = keep ? row[c] + totals[c] : totals[c];
+    }
+}
+
+TILE void dot_column(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t j, int n, int keep) {
+    int64_t i = 0;
+    /* Four rows go as two and two, because a tile of one row leaves the multipliers half idle. */
+    for (; rows - i >= 3 && rows - i != 4; i += 3) dot_tile(out, a, b, i, j, 3, n, keep);
+    for (; rows - i >= 2; i += 2) dot_tile(out, a, b, i, j, 2, n, keep);
+    if (i < rows) dot_tile(out, a, b, i, j, 1, n, keep);
+}
+
+/* out = a b^T, added to what out held if `keep`. a and b have the same stride. */
+TUNED static void dots(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t columns, int keep) {
+    int64_t j = 0;
+    for (; columns - j >= 4; j += 4) dot_column(out, a, b, rows, j, 4, keep);
+    for (; columns - j >= 2; j += 2) dot_column(out, a, b, rows, j, 2, keep);
+    if (j < columns) dot_column(out, a, b, rows, j, 1, keep);
+}
+
+/* out = retained out + drift + scale a b, where a has `depth` columns and drift may be absent. */
+typedef struct {
+    Matrix out, drift, b;
+    Factors a;
+    int64_t rows, depth;
+    float retained, scale;
+} Blend;
+
+TILE void blend_tile(const Blend *job, int64_t i, int64_t j, int m, int n) {
+    Vector sums[4][3] = {0};
+    const Factors a = job->a;
+    for (int64_t k = 0; k < job->depth; k++) {
+        Vector right[3];
+        UNROLLED for (int c = 0; c < n; c++) right[c] = *vector_at(job->b, k, j + c * LANES);
+        UNROLLED for (int r = 0; r < m; r++) {
+            float left = a.at[(i + r) * a.row_step + k * a.column_step];
+            UNROLLED for (int c = 0; c < n; c++) sums[r][c] += left * right[c];
+        }
+    }
+    const Matrix out = job->out, drift = job->drift;
+    const float retained = job->retained, scale = job->scale;
+#define EACH(statement) \
+    UNROLLED for (int r = 0; r < m; r++) UNROLLED for (int c = 0; c < n; c++) { \
+        Vector *target = vector_at(out, i + r, j + c * LANES); \
+        statement; \
+    }
+    /* What out held is not even read when none of it is kept, for it may be NaN. */
+    if (drift.at) EACH(*target = retained * *target + (*vector_at(drift, i + r, j + c * LANES) + scale * sums[r][c]))
+    else if (retained == 1) EACH(*target += scale * sums[r][c])
+    else if (retained == 0) EACH(*target = scale * sums[r][c])
+    else EACH(*target = retained * *target + scale * sums[r][c])
+#undef EACH
+}
+
+TILE void blend_row(const Blend *job, int64_t i, int64_t j, int64_t end, int m) {
+    for (; end - j >= 3 * LANES && end - j != 4 * LANES; j += 3 * LANES) blend_tile(job, i, j, m, 3);
+    for (; end - j >= 2 * LANES; j += 2 * LANES) blend_tile(job, i, j, m, 2);
+    if (j < end) blend_tile(job, i, j, m, 1);
+}
+
+TUNED static void blend(Blend job) {
+    /* A panel of b's columns stays in the first-level cache while every row of out passes over it. */
+    const int64_t panel_floats = 5000, tile_width = 3 * LANES;
+    const int64_t panel = tile_width * (1 + panel_floats / (tile_width * job.depth));
+    for (int64_t j = 0; j < job.out.stride; j += panel) {
+        int64_t i = 0, end = j + panel < job.out.stride ? j + panel : job.out.stride;
+        for (; job.rows - i >= 4 && job.rows - i != 6; i += 4) blend_row(&job, i, j, end, 4);
+        for (; job.rows - i >= 3; i += 3) blend_row(&job, i, j, end, 3);
+        for (; i < job.rows; i++) blend_row(&job, i, j, end, 1);
+    }
+}
