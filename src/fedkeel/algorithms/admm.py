@@ -55,7 +55,13 @@ class ADMM(Algorithm):
     def traits(self) -> Traits:
         exact = self.solver == "lbfgs"
         unused = tuple(f"local.{key}" for key in _SGD_KEYS) if exact else ()
-        return Traits(increments=True, needs_loss=exact, regularised=bool(self.l1 or self.l2), ignores=unused)
+        return Traits(
+            increments=True,
+            prompt_increments=True,
+            needs_loss=exact,
+            regularised=bool(self.l1 or self.l2),
+            ignores=unused,
+        )
 
     def init(self, x: Tensor) -> State:
         # Each client counts in `total`, the sum of p_i (x_i + u_i), with the rho of its last visit, and `mass`
@@ -117,6 +123,10 @@ class ADMM(Algorithm):
         return 1.0 if self.solver == "lbfgs" else 0.5 / float((cohort.lr * cohort.steps).mean())
 
     def _balanced(self, rho: float, primal: float, dual: float, cohort: Cohort) -> float:
-        if primal > IMBALANCE * dual and (self.solver == "lbfgs" or 2 * rho * float(cohort.lr.max()) <= 0.5):
+        # With SGD, a larger rho would make the steps unstable, and a smaller one would barely act within them.
+        most, least = 0.5 / float(cohort.lr.max()), self._first_rho(cohort) / 8
+        if primal > IMBALANCE * dual and (self.solver == "lbfgs" or 2 * rho <= most):
             return 2 * rho
-        return rho / 2 if dual > IMBALANCE * primal else rho
+        if dual > IMBALANCE * primal and (self.solver == "lbfgs" or rho / 2 >= least):
+            return rho / 2
+        return rho

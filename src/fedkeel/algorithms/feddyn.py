@@ -17,28 +17,32 @@ class FedDyn(Algorithm):
     From the global model z, a client steps along `F_i(y) + alpha (y - z + u_i)` and sets `u_i += y - z`.
     The server sets `z = mean(y) + sum p_i u_i`, where the sum is over all clients.
 
+    Args:
+        alpha: If it is not given, `0.25 / (eta K)`, from the first round's mean rate and steps.
+
     Reference: Acar et al. 2021, "Federated Learning Based on Dynamic Regularization", following the
     authors' code.
     """
 
     name = "feddyn"
-    alpha: Positive = 0.1
+    alpha: Positive | None = None
 
     def traits(self) -> Traits:
-        return Traits(increments=True)
+        return Traits(increments=True, prompt_increments=True)
 
     def init(self, x: Tensor) -> State:
-        return State(x=x, u=torch.zeros_like(x))
+        return State(x=x, u=torch.zeros_like(x), alpha=x.new_tensor(self.alpha or 0))
 
     def init_client(self, message: State, context: Context) -> State:
         return State(u=torch.zeros_like(message.x))
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
-        du = local.descend(message.x, shift=self.alpha * mine.u, pull=self.alpha).dense()
+        du = local.descend(message.x, shift=message.alpha * mine.u, pull=float(message.alpha)).dense()
         return Reply(State(u=mine.u.add_(du)), increments={"du": du})
 
     def round(self, server: State, cohort: Cohort) -> State:
+        alpha = server.alpha if server.alpha else 0.25 / (cohort.lr * cohort.steps).mean()
         # One upload serves twice: summed with population weights for u, and averaged for mean(y).
-        got = cohort.aggregate(State(x=server.x))
+        got = cohort.aggregate(State(x=server.x, alpha=alpha))
         u = server.u + got.du
-        return State(x=server.x + got.du / got.share + u, u=u)
+        return State(x=server.x + got.du / got.share + u, u=u, alpha=alpha)

@@ -21,6 +21,7 @@ class Traits:
 
     Attributes:
         increments: It uploads increments, so the server tracks a sum over all clients.
+        prompt_increments: Those move the model at once, and must not be held back by error feedback.
         plain_sgd: Its formulas hold only for local SGD without momentum.
         exact_uploads: Why its uploads cannot be clipped or compressed, if error feedback is not enough.
         full_participation: Every client must take part in every round.
@@ -32,6 +33,7 @@ class Traits:
     """
 
     increments: bool = False
+    prompt_increments: bool = False
     plain_sgd: bool = False
     exact_uploads: str = ""
     full_participation: bool = False
@@ -127,7 +129,7 @@ class Cohort(ABC):
     Attributes:
         lr: Their learning rates, `[n]`.
         steps: Their numbers of local steps, `[n]`.
-        last_round: The round in which each was last asked, or 0, `[n]`.
+        last_round: The round in which each was last asked, or 0, as integers on the CPU, `[n]`.
     """
 
     context: Context

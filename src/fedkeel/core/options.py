@@ -94,6 +94,12 @@ def keys_of(kind: type[Options]) -> list[str]:
     return [field.name for field in dataclasses.fields(kind)]
 
 
+def defaults_of(options: Options) -> dict[str, Any]:
+    fields = dataclasses.fields(options)
+    made = {field.name: field.default_factory() for field in fields if callable(field.default_factory)}
+    return {field.name: field.default for field in fields if field.default is not dataclasses.MISSING} | made
+
+
 def nearest(word: object, choices: Collection[str]) -> str:
     """A sentence that suggests the closest choice, or nothing if none is close."""
     close = difflib.get_close_matches(str(word).lower()[:100], choices, n=1, cutoff=0.5)

@@ -54,9 +54,8 @@ class Exchange(Cohort):
         self._shares, weights = roster.shares[clients], roster.weights(clients)
         # Weights that sum to at most 1 cannot make a sum of finite updates overflow.
         self._weights = weights / (weights.sum() or 1)
-        self.lr, self.steps, self.last_round = self._tensor(
-            np.stack([self._work.lr, self._work.steps, roster.last_round[clients]])
-        )
+        self.lr, self.steps = self._tensor(np.stack([self._work.lr, self._work.steps]))
+        self.last_round = torch.from_numpy(roster.last_round[clients])
         self.ledger = Ledger(self._work)
         self.metrics: dict[str, Any] = {}
         self.has_converged = self.has_aggregated = False
@@ -82,11 +81,10 @@ class Exchange(Cohort):
             raise RuntimeError("a round may call cohort.aggregate only once")
         self.has_aggregated = True
         ledger, n = self.ledger, len(self._work)
-        sent = (
-            n * size_in_bytes(message)
-            if download is None
-            else int(download.cpu().long().sum()) * self.context.dtype.itemsize
-        )
+        # Single numbers, such as a rate, travel with the framing, and that is not counted in either direction.
+        sent = n * sum(tensor.nbytes for tensor in message.values() if tensor.dim())
+        if download is not None:
+            sent = int(download.sum()) * self.context.dtype.itemsize
         ledger.bytes_down = sent + n * size_in_bytes(self.buffers)
 
         sums: dict[str, Tensor] = {}

@@ -17,11 +17,14 @@ def check_combination(name: str, traits: Traits, settings: RoundSettings, popula
         refuse(key, "its rule takes a client's move to be the rate times a sum of gradients, as only plain SGD's is")
     if traits.increments:
         if uplink.normalize:
-            reason = "its increments must shrink to zero for the server's sum to settle. updates.clip allows that"
+            reason = "its increments must shrink to zero for the server's sum to settle"
             refuse("updates.normalize", reason)
         if clients.weighting in ("reliability", "quality"):
             reason = "the server keeps a weighted sum over all clients, which is wrong once weights change"
             refuse(f'clients.weighting = "{clients.weighting}"', f"{reason}. clients.sampling can use it instead")
+    if traits.prompt_increments and (uplink.clip or uplink.compress == "topk"):
+        reason = "its duals would run ahead of what the server has been sent, and it would not converge"
+        refuse("updates.clip" if uplink.clip else 'updates.compress = "topk"', f"{reason}. local.clip and float16 work")
     if traits.exact_uploads and uplink.lossy:
         key = "clip" if uplink.clip else "normalize" if uplink.normalize else "compress"
         refuse(f"updates.{key}", f"{traits.exact_uploads}. local.clip bounds the gradients instead")

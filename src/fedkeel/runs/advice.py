@@ -10,6 +10,7 @@ from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.experiment import Experiment
 
 _MOST_CLIENTS_NAMED = 10
+_WORRYING_RISE = 10
 
 
 def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
@@ -37,4 +38,10 @@ def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list
         notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
     if history and not roster.accepted.any() and not len(spoilt):
         notices.append("Every reply was lost, so the model is the initial one.")
+    losses = [line["train_loss"] for line in history[-3:] if line.get("train_loss") is not None]
+    if losses and min(losses) > _WORRYING_RISE * max(1.0, simulation.problem.initial_loss):
+        notices.append(
+            f"The training loss ended at {losses[-1]:.3g}, and the initial model's was about "
+            f"{simulation.problem.initial_loss:.3g}. Try smaller learning rates, or inputs scaled to about 1."
+        )
     return notices

@@ -67,8 +67,10 @@ def identity(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, 
     return found
 
 
-def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path) -> None:
-    old, new = earlier["settings"], now["settings"]
+def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path, defaults: Mapping[str, Any]) -> None:
+    """A key that the earlier run lacks may have come with a later fedkeel, and is no change at its default."""
+    old = earlier["settings"]
+    new = {key: value for key, value in now["settings"].items() if key in old or value != defaults.get(key)}
     changes = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"
         for key in old | new

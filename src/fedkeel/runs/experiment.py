@@ -7,7 +7,7 @@ from pydantic import Field
 
 from fedkeel.aggregation.uplink import Uplink
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.options import Count, NonNegative, Options, as_table, keys_of
+from fedkeel.core.options import Count, NonNegative, Options, as_table, defaults_of, dotted, keys_of
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import Source
@@ -99,6 +99,17 @@ class Experiment:
         if self.updates.compress != "topk":
             reasons["updates.keep"] = 'it applies only to compress = "topk"'
         return reasons
+
+    def defaults(self) -> dict[str, Any]:
+        """The default of each dotted key that has one, in the tables that are always there."""
+        tables: list[tuple[str, Options | None]]
+        tables = [("", self.general), ("data", self.data), ("partition", self.partition), ("model", self.model)]
+        tables += [("clients", self.clients), ("local", self.local), ("server", self.schedule)]
+        tables += [("updates", self.updates), ("aggregator", self.aggregator), ("engine", self.engine)]
+        tables += [("algorithm", self.algorithm), ("server", self.algorithm)]
+        return {
+            dotted(name, key): value for name, table in tables if table for key, value in defaults_of(table).items()
+        }
 
     def table(self) -> dict[str, Any]:
         """The tables that, parsed, give this experiment again."""

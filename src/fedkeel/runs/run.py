@@ -1,6 +1,7 @@
 """One run: a generator of rounds that evaluates, records and checkpoints as it goes."""
 
 import hashlib
+import math
 import platform
 import time
 from collections.abc import Callable, Iterator
@@ -104,7 +105,9 @@ class Run:
         if began := folder.summary.exists() or folder.checkpoint.exists():
             self._restore(folder)
         elif earlier is not None:
-            checkpoint.check_same(checkpoint.identity(earlier, hashes), self._identity, folder.path)
+            checkpoint.check_same(
+                checkpoint.identity(earlier, hashes), self._identity, folder.path, self.experiment.defaults()
+            )
         write_whole(folder.experiment, experiment_text.encode())
         self._code = folder.keep_code(sources)
         folder.cut_history(self._simulation.round)
@@ -116,7 +119,10 @@ class Run:
 
     def _restore(self, folder: RunFolder) -> None:
         state, notes = checkpoint.load(folder.checkpoint)
-        checkpoint.check_same(notes["identity"], self._identity, folder.path)
+        checkpoint.check_same(notes["identity"], self._identity, folder.path, self.experiment.defaults())
+        # Objects that were passed to `fit` have no text to compare, but they can be told by what they compute.
+        if not math.isclose(notes["initial_loss"], self.problem.initial_loss, rel_tol=1e-4, abs_tol=1e-6):
+            raise RunFolderError(f"{folder.path} cannot be resumed: the model's forward pass or the loss has changed.")
         self._simulation.restore(unnest(state, "simulation"))
         if (done := self._simulation.round) > self.experiment.general.rounds:
             raise OptionError(
@@ -173,7 +179,7 @@ class Run:
             simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {}
         )
         notes = {"identity": self._identity, "status": self.status, "divergence": self._divergence}
-        checkpoint.save(folder.checkpoint, state, notes)
+        checkpoint.save(folder.checkpoint, state, notes | {"initial_loss": self.problem.initial_loss})
         self._simulation.store.snapshot_saved()
 
     def _save_progress(self, folder: RunFolder) -> None:

@@ -1,0 +1,201 @@
+"""The contract that every algorithm must meet, for checking your own.
+
+    fedkeel.testing.check_algorithm(Mine(), exact=True)
+
+Each check trains on six small quadratics in float64, and raises `AssertionError` with what went wrong.
+"""
+
+import tempfile
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import closing
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+
+import safetensors.torch
+import torch
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.engine import Delivery, Engine, In, Order, Out
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Model, StepRule
+from fedkeel.core.state import State
+from fedkeel.data.sources.affine import Operators
+from fedkeel.problems.affine import AffineProblem, mean_operator
+from fedkeel.rounds.settings import Clients, Group, LocalTraining, RoundSettings
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.rounds.store import ClientStore
+from fedkeel.runs import checkpoint
+
+__all__ = ["check_algorithm"]
+
+# As many clients as dimensions, so that a tensor broadcast along the wrong axis still runs, and is caught.
+_SIZE = 6
+_ROUNDS = 8
+
+
+def _require(condition: bool, complaint: str) -> None:
+    if not condition:
+        raise AssertionError(complaint)
+
+
+def _quadratics(alike: bool) -> Operators:
+    rng, count = streams.generator(0, "contract"), 1 if alike else _SIZE
+    rotations = torch.linalg.qr(torch.from_numpy(rng.standard_normal((count, _SIZE, _SIZE))))[0]
+    matrices = rotations * torch.from_numpy(rng.uniform(0.5, 2, (count, 1, _SIZE))) @ rotations.mT
+    offsets = torch.from_numpy(0.1 * rng.standard_normal((count, _SIZE)))
+    weights = torch.from_numpy(rng.uniform(1, 3, _SIZE))
+    return Operators(matrices.expand(_SIZE, -1, -1), offsets.expand(_SIZE, -1), offsets.new_zeros(_SIZE), weights)
+
+
+class _Direct(Engine):
+    def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+        return map(function, items)
+
+
+Visit = Callable[[Order], Delivery]
+
+
+def _through_bytes(tensors: State) -> State:
+    copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
+    return State(**safetensors.torch.load(safetensors.torch.save(copies)))
+
+
+class _Wire(_Direct):
+    """Nothing crosses but bytes, and a client that changes the message is noticed."""
+
+    def exchange(self, orders: list[Order], visit: Visit, receive: Callable[[Delivery], Out]) -> Iterator[Out]:
+        def carried(uploads: dict[str, Moves]) -> dict[str, Moves]:
+            rows = _through_bytes(State(**{name: moves.dense() for name, moves in uploads.items()}))
+            return {name: Moves.of(rows[name]) for name in uploads}
+
+        for order in orders:
+            message = _through_bytes(order.message)
+            sent = visit(replace(order, message=message))
+            for name, tensor in message.items():
+                _require(torch.equal(tensor, order.message[name]), f"The client step changes message.{name} in place.")
+            uploads = replace(sent, updates=carried(sent.updates), increments=carried(sent.increments))
+            yield receive(replace(uploads, scalars=_through_bytes(sent.scalars)))
+
+
+@dataclass
+class _Unruly(_Direct):
+    """Every reply comes in reverse order, twice, and once more in the next round."""
+
+    stale: list[Delivery] = field(default_factory=list)
+
+    def exchange(self, orders: list[Order], visit: Visit, receive: Callable[[Delivery], Out]) -> Iterator[Out]:
+        late, self.stale = self.stale, [visit(order) for order in reversed(orders)]
+        return map(receive, [*late, *self.stale, *self.stale])
+
+
+@dataclass(frozen=True)
+class _Trial:
+    """A run with unequal clients, and with half of them sampled and some replies lost if that is allowed."""
+
+    algorithm: Algorithm
+    block_size: int = _SIZE
+    engine: Engine = field(default_factory=_Direct)
+    alike: bool = False
+    reversed: bool = False
+    everyone: bool = False
+
+    def start(self, state_file: Path | None = None) -> Simulation:
+        traits, operators = self.algorithm.traits(), _quadratics(self.alike)
+        if self.reversed:
+            flipped = {name: getattr(operators, name).flip(0) for name in ("matrices", "offsets", "weights")}
+            operators = replace(operators, **flipped)
+        operators = mean_operator(operators) if traits.pooled else operators
+        problem = AffineProblem(operators, StepRule(), operators.start, self.block_size)
+        problem.ids = problem.ids[::-1] if self.reversed else problem.ids
+        clients = Clients(groups=[] if traits.pooled else [Group(ids=["1", "4"], steps=3, lr=0.08)])
+        if not (self.everyone or traits.full_participation or traits.pooled):
+            clients = replace(clients, per_round=_SIZE // 2, failure_rate=0.1)
+        settings = RoundSettings(clients=clients, local=LocalTraining(lr=0.1, steps=5))
+        store = ClientStore(problem.ids) if state_file is None else ClientStore(problem.ids, 0, state_file)
+        return Simulation(problem, self.algorithm, settings, self.engine, store)
+
+    def result(self) -> Tensor:
+        return _advance(self.start(), _ROUNDS)
+
+
+def _advance(simulation: Simulation, rounds: int) -> Tensor:
+    """The model, or every client's in the order of their ids, after this many more rounds."""
+    for _ in range(rounds):
+        before = simulation.server
+        copy = {name: tensor.clone() for name, tensor in before.items()}
+        divergence = simulation.step().divergence
+        _require(divergence is None, f"It diverged in round {simulation.round}: {divergence}.")
+        for name, tensor in before.items():
+            _require(torch.equal(tensor, copy[name]), f"A round changes the server's old {name} in place.")
+    if isinstance(model := simulation.model, Model):
+        return model.x
+    ids = simulation.problem.ids
+    return torch.stack([model(ids.index(name)).x for name in sorted(ids)])
+
+
+def _require_reaches(trial: _Trial, distance: float, complaint: str) -> None:
+    simulation = trial.start()
+    for _ in range(60):
+        _advance(simulation, 25)
+        if (found := simulation.problem.score(simulation.model, map)["distance"]) < distance:
+            return
+    raise AssertionError(f"{complaint}: its relative error is {found:.2g} after {simulation.round} rounds.")
+
+
+def _require_same(ours: Tensor, theirs: Tensor, cause: str, tolerance: float = 1e-9) -> None:
+    gap = float((ours - theirs).abs().max())
+    _require(gap <= tolerance, f"The result changes by {gap:.2g} {cause}.")
+
+
+def _check_solves(algorithm: Algorithm) -> None:
+    _require_reaches(_Trial(algorithm, alike=True), 0.01, "It does not solve a problem that all clients share")
+
+
+def _check_exact(algorithm: Algorithm) -> None:
+    _require_reaches(_Trial(algorithm), 1e-8, "It does not reach the exact solution when clients differ")
+
+
+def _check_blocks(algorithm: Algorithm) -> None:
+    for trial in (_Trial(algorithm), _Trial(algorithm, everyone=True)):
+        alone = replace(trial, block_size=1).result()
+        _require_same(trial.result(), alone, "when clients train together, and not one at a time")
+        _require_same(replace(trial, reversed=True).result(), alone, "when the clients are listed in another order")
+
+
+def _check_wire(algorithm: Algorithm) -> None:
+    carried, direct = _Trial(algorithm, 1, _Wire()).result(), _Trial(algorithm, 1).result()
+    _require_same(carried, direct, "when messages and replies go through bytes")
+    _require_same(_Trial(algorithm, 1, _Unruly()).result(), direct, "when replies are late or repeated", 0)
+
+
+def _check_resume(algorithm: Algorithm) -> None:
+    with tempfile.TemporaryDirectory() as folder:
+        state_file, saved = Path(folder) / "clients", Path(folder) / "checkpoint"
+        first = _Trial(algorithm).start(state_file)
+        with closing(first.store):
+            _advance(first, 3)
+            checkpoint.save(saved, first.snapshot(), {})
+            first.store.snapshot_saved()
+            # It runs on past its checkpoint, as a run that is killed does.
+            unbroken = _advance(first, _ROUNDS - 3)
+        second = _Trial(replace(algorithm)).start(state_file)
+        with closing(second.store):
+            second.restore(checkpoint.load(saved)[0])
+            _require_same(_advance(second, _ROUNDS - 3), unbroken, "when the run is resumed from a checkpoint", 0)
+
+
+def check_algorithm(algorithm: Algorithm, *, exact: bool = False) -> None:
+    """Raise `AssertionError` unless the algorithm meets the contract.
+
+    It must solve a problem that all clients share, and change none of its inputs in place. Its result must
+    not depend on how clients are grouped or ordered, on messages going through bytes, on late or repeated
+    replies, or on being resumed.
+
+    Args:
+        exact: It must also come within 1e-8 of the solution when clients differ, half of them take part,
+            and a tenth of the replies are lost.
+    """
+    for check in (_check_wire, _check_blocks, _check_resume, _check_solves, *[_check_exact] * exact):
+        check(algorithm)
