@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.fedsub import FedSub
     from fedkeel.algorithms.scaffold import Scaffold
     from fedkeel.algorithms.ssf import SSF
-    from fedkeel.api import fit, load, run
+    from fedkeel.api import describe, fit, init, load, run
     from fedkeel.core.algorithm import Algorithm, Reply, Traits
     from fedkeel.core.state import State
     from fedkeel.runs.result import Result
@@ -42,7 +42,9 @@ __all__ = [
     "Scaffold",
     "State",
     "Traits",
+    "describe",
     "fit",
+    "init",
     "load",
     "run",
 ]
@@ -58,7 +60,7 @@ _HOMES = {
     "algorithms.fedsub": ("FedSub",),
     "algorithms.scaffold": ("Scaffold",),
     "algorithms.ssf": ("SSF",),
-    "api": ("fit", "load", "run"),
+    "api": ("describe", "fit", "init", "load", "run"),
     "core.algorithm": ("Algorithm", "Reply", "Traits"),
     "core.state": ("State",),
     "runs.result": ("Result",),

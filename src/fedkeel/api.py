@@ -1,4 +1,4 @@
-"""The three functions that start and open runs."""
+"""The functions that prepare, start and open runs."""
 
 import sys
 import warnings
@@ -17,6 +17,7 @@ from fedkeel.runs.parse import TABLES, Given, known_keys
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result, load_result
 from fedkeel.runs.run import open_run
+from fedkeel.runs.setup import describe_data
 from fedkeel.runs.tables import Tables, assign, read_tables
 
 Place = str | PathLike[str]
@@ -109,6 +110,25 @@ def load(folder: Place, model: nn.Module | None = None) -> Result:
             was the user's own.
     """
     return load_result(Path(folder).expanduser(), model)
+
+
+def init(data: Place, out: Place | None = None, **keys: Any) -> Path:
+    """Write a commented experiment for a file, folder or pattern, as `fedkeel init` does, and give its path.
+
+    Args:
+        keys: Any key of `[data]`, such as `target`, `client` or `columns`.
+    """
+    from fedkeel.drafts.draft import write_draft
+
+    draft = write_draft(Path(data), None if out is None else Path(out), read_tables({"data": keys}).values, None)
+    for notice in draft.remarks.warnings:
+        warnings.warn(notice, RunWarning, stacklevel=2)
+    return draft.path
+
+
+def describe(experiment: Place | Mapping[str, Any]) -> dict[str, Any]:
+    """Who holds what, and what looks wrong: the object that `fedkeel data --json` prints."""
+    return describe_data(read_tables(experiment))
 
 
 def _complete(tables: Tables, out: Place | None, resume: bool, progress: bool | None, given: Given | None) -> Result:

@@ -1,5 +1,6 @@
 """The command line. A command imports its work only when it runs, so that `--help` loads no torch."""
 
+import io
 import sys
 from pathlib import Path
 from typing import Annotated
@@ -52,6 +53,52 @@ def run(
     raise typer.Exit({"diverged": DIVERGED, "interrupted": INTERRUPTED}.get(status, 0))
 
 
+@app.command()
+def init(
+    data: Annotated[Path, typer.Argument(metavar="DATA", help="A file, a folder, or a pattern in quotes.")],
+    target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict, or its number.")] = None,
+    client: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")] = None,
+    columns: Annotated[str | None, typer.Option(metavar="A,B,C", help="Names for a table without a header.")] = None,
+    settings: SettingsOption = None,
+    out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default the data's name, with .toml.")] = None,
+) -> None:
+    """Look at your files, and write an experiment for them."""
+    from fedkeel.cli.init import initialise
+
+    initialise(data, out, target, client, columns, settings or [])
+
+
+@app.command()
+def data(
+    experiment: ExperimentArgument,
+    settings: SettingsOption = None,
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")] = False,
+) -> None:
+    """Show who holds what, and what looks wrong."""
+    from fedkeel.cli.data import show_data
+
+    show_data(experiment, settings or [], as_json)
+
+
+@app.command()
+def predict(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    input: Annotated[Path, typer.Argument(metavar="INPUT", help="A file, a folder, or a pattern in quotes.")],
+    out: Annotated[
+        Path | None,
+        typer.Option(
+            metavar="FILE",
+            help="A .csv, .tsv, .parquet or .xlsx file; by default stdout. For masks a folder; by default predictions.",
+        ),
+    ] = None,
+    client: Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each client has its own.")] = None,
+) -> None:
+    """Write a prediction for each row, or a mask for each image."""
+    from fedkeel.cli.predict import write_predictions
+
+    write_predictions(run, input, out, client)
+
+
 @app.command("list")
 def list_choices() -> None:
     """Show the examples, data sets, models and algorithms."""
@@ -61,6 +108,9 @@ def list_choices() -> None:
 
 
 def main() -> None:
+    # Names from the user's files may have letters that this terminal's encoding does not.
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedkeel")
     except fedkeel.Error as failure:

@@ -13,6 +13,9 @@ from torch import Tensor
 from fedkeel.core.arrays import Ints, Keys
 from fedkeel.errors import DataError
 
+NO_TARGET = -100
+"""The label of a padded position in a sequence, which PyTorch's own cross-entropy skips too."""
+
 
 @dataclass(frozen=True)
 class Form:

@@ -2,7 +2,7 @@
 
 import hashlib
 import json
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -11,6 +11,9 @@ import numpy as np
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, offsets_of, positions_within
 from fedkeel.data.examples import Examples, Form, fingerprint
+from fedkeel.data.preprocessing import Preprocessing
+
+FEWEST_HELD_OUT_WHOLE = 5
 
 
 @dataclass(frozen=True)
@@ -21,6 +24,9 @@ class Pool:
         owner: Each row's client as a position in `ids`, if the data has clients of its own.
         test: A test set that came with the data.
         test_owner: Like `owner`. Without it, all clients share the test set.
+        column: For rows with named columns: one column's distinct values in order, and which each row has.
+        inputs: If `examples` has none until its preprocessing is fitted, inputs that a partition can go by.
+        origin: The image that each row was cut from. A client with enough of them holds them out whole.
     """
 
     examples: Examples
@@ -28,6 +34,9 @@ class Pool:
     ids: Sequence[str] = ()
     test: Examples | None = None
     test_owner: Ints | None = None
+    column: Callable[[str], tuple[list[str], Ints]] | None = None
+    inputs: Callable[[], Examples] | None = None
+    origin: Ints | None = None
 
 
 @dataclass(frozen=True)
@@ -62,6 +71,7 @@ class Federation:
     train: Split
     validation: Split | None
     test: Split | None
+    preprocessing: Preprocessing | None = None
 
     @property
     def splits(self) -> dict[str, Split]:
@@ -76,12 +86,50 @@ class Federation:
     def to(self, form: Form) -> "Federation":
         converted = {id(examples): examples.to(form) for examples in self.tables}
         splits = {name: replace(s, examples=converted[id(s.examples)]) for name, s in self.splits.items()}
-        return Federation(self.ids, splits["train"], splits.get("validation"), splits.get("test"))
+        return Federation(self.ids, splits["train"], splits.get("validation"), splits.get("test"), self.preprocessing)
+
+    def holding(self, examples: Examples, test: Examples | None, preprocessing: Preprocessing) -> "Federation":
+        """The same splits of rows that have now been preprocessed. `test` is the test set that came with them."""
+        return Federation(
+            self.ids,
+            replace(self.train, examples=examples),
+            self.validation and replace(self.validation, examples=examples),
+            self.test and replace(self.test, examples=examples if test is None else test),
+            preprocessing,
+        )
+
+    def own_rows(self, client: int) -> Ints:
+        """A client's training rows and those that were held out of them, in order."""
+        splits = [split for split in self.splits.values() if split.examples is self.train.examples]
+        return np.sort(np.concatenate([split.of(client) for split in splits]))
 
     def fingerprint(self) -> str:
         parts = [json.dumps(list(self.ids)).encode(), *(examples.fingerprint() for examples in self.tables)]
         parts += [fingerprint(split.rows, split.offsets) for split in self.splits.values()]
+        if self.preprocessing is not None:
+            parts.append(self.preprocessing.model_dump_json().encode())
         return hashlib.sha256(b"".join(parts)).hexdigest()
+
+
+def _roles(owner: Ints, ids: Sequence[str], test_fraction: float, validation_fraction: float, seed: int) -> Ints:
+    """0 for training, 1 for validation and 2 for testing."""
+    order, counts = np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(ids))
+    owner, within = owner[order], positions_within(counts)
+    keys = streams.derive(seed, "hold out", np.array([streams.text_key(name) for name in ids], np.uint64))
+    rank, roles = np.empty_like(within), np.empty_like(within)
+    rank[np.lexsort((streams.derive(keys[owner], within), owner))] = within
+    tested = np.minimum(np.floor(counts * test_fraction + 0.5), counts - 1)
+    held = np.minimum(tested + np.floor(counts * validation_fraction + 0.5), counts - 1)
+    roles[order] = (rank < held[owner]).astype(np.int64) + (rank < tested[owner])
+    return roles
+
+
+def _units(owner: Ints, origin: Ints) -> tuple[Ints, Ints]:
+    """The first row of each set that is held out as a whole, and the set of each row."""
+    _, first, pair = np.unique(owner * len(owner) + origin, return_index=True, return_inverse=True)
+    whole = np.bincount(owner[first])[owner] >= FEWEST_HELD_OUT_WHOLE
+    leaders, unit = np.unique(np.where(whole, first[pair], np.arange(len(owner))), return_inverse=True)
+    return leaders, unit
 
 
 def hold_out(pool: Pool, test_fraction: float, validation_fraction: float, seed: int) -> Federation:
@@ -90,18 +138,11 @@ def hold_out(pool: Pool, test_fraction: float, validation_fraction: float, seed:
     Test rows are drawn first, so asking for validation rows does not change them.
     """
     assert pool.owner is not None
-    clients = len(pool.ids)
-    everything = Split.by_owner(pool.examples, np.arange(len(pool.owner)), pool.owner, clients)
-    counts, within = everything.counts, positions_within(everything.counts)
-    owner = np.repeat(np.arange(clients), counts)
-    keys = streams.derive(seed, "hold out", np.array([streams.text_key(name) for name in pool.ids], np.uint64))
-    rank = np.empty_like(within)
-    rank[np.lexsort((streams.derive(keys[owner], within), owner))] = within
-    tested = np.minimum(np.floor(counts * test_fraction + 0.5), counts - 1)
-    held = np.minimum(tested + np.floor(counts * validation_fraction + 0.5), counts - 1)
-    role = (rank < held[owner]).astype(np.int64) + (rank < tested[owner])
+    clients, owner, rows = len(pool.ids), pool.owner, np.arange(len(pool.owner))
+    leaders, unit = (rows, rows) if pool.origin is None else _units(owner, pool.origin)
+    role = _roles(owner[leaders], pool.ids, test_fraction, validation_fraction, seed)[unit]
     train, validation, test = (
-        Split.by_owner(pool.examples, everything.rows[role == r], owner[role == r], clients) for r in range(3)
+        Split.by_owner(pool.examples, rows[role == r], owner[role == r], clients) for r in range(3)
     )
     if pool.test is not None:
         rows = np.arange(len(pool.test))

@@ -6,11 +6,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Ints, positions_within
-from fedkeel.core.options import Count, OptionError, Options, Positive
+from fedkeel.core.arrays import Floats, Ints, positions_within
+from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive
 from fedkeel.data.federation import Pool
 
 TARGET_BINS = 10
+_NUMBERS_AT_ONCE = 1 << 22
+_POWER_ITERATIONS = 30
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -114,4 +116,87 @@ def top_up(owner: Ints, labels: Ints, clients: int, least: int, rng: np.random.G
     return owner
 
 
-PARTITIONS: dict[str, type[Partition]] = {kind.name: kind for kind in (Iid, Shards, Dirichlet)}
+@dataclass(frozen=True, kw_only=True)
+class Quantity(Partition):
+    """Random rows in shares of Dirichlet(alpha) sizes: a small alpha makes a few clients large."""
+
+    name = "quantity"
+    alpha: Positive = 0.5
+    min_rows: Count = 2
+
+    @property
+    def fewest_rows(self) -> int:
+        return self.min_rows
+
+    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
+        spare = len(pool.examples) - self.clients * self.min_rows
+        counts = self.min_rows + rng.multinomial(spare, rng.dirichlet(np.full(self.clients, self.alpha)))
+        return rng.permutation(np.repeat(np.arange(self.clients), counts))
+
+
+@dataclass(frozen=True, kw_only=True)
+class Features(Partition):
+    """Equal slices along the direction in which the inputs vary most. `mixing` blurs their borders."""
+
+    name = "features"
+    mixing: NonNegative = 0.0
+
+    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
+        examples = pool.examples if pool.inputs is None else pool.inputs()
+        rows = len(examples)
+
+        def inputs(chosen: Ints) -> Floats:
+            return examples.take(chosen)[0].reshape(len(chosen), -1).double().nan_to_num(0, 0, 0).numpy()
+
+        chunk = max(2, _NUMBERS_AT_ONCE // inputs(np.arange(1)).size)
+        sample = inputs(np.sort(rng.permutation(rows)[:chunk]))
+        sample -= sample.mean(0)
+        direction = rng.standard_normal(sample.shape[1:])
+        for _ in range(_POWER_ITERATIONS):
+            direction = sample.T @ (sample @ direction)
+            direction /= np.linalg.norm(direction) or 1
+        along = np.concatenate([inputs(np.arange(i, min(i + chunk, rows))) @ direction for i in range(0, rows, chunk)])
+        owner = np.empty(rows, np.int64)
+        order = np.argsort(along + self.mixing * along.std() * rng.standard_normal(rows), kind="stable")
+        owner[order] = _equal_cuts(rows, self.clients)
+        return owner
+
+
+@dataclass(frozen=True, kw_only=True)
+class ByColumn(Partition):
+    """A client for each value of a table's `column`, or `clients` ranges of its values. It stays an input."""
+
+    name = "column"
+    column: str
+    clients: Count | None = None  # type: ignore[assignment]
+
+    def _values(self, pool: Pool) -> tuple[list[str], Ints]:
+        if pool.column is None:
+            raise OptionError("partition.name", '= "column" needs a table, and this data has no named columns.')
+        return pool.column(self.column)
+
+    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
+        return self._dealt(pool)[1]
+
+    def apply(self, pool: Pool, seed: int) -> Pool:
+        ids, owner = self._dealt(pool)
+        return replace(pool, owner=owner, ids=ids, test_owner=None)
+
+    def _dealt(self, pool: Pool) -> tuple[list[str], Ints]:
+        values, value_of = self._values(pool)
+        if self.clients is None:
+            return values, value_of
+        if self.clients > len(values):
+            raise OptionError("partition.clients", f"is {self.clients}, but {self.column} has {len(values)} values.")
+        counts, steps = np.bincount(value_of), np.arange(self.clients)
+        starts = np.searchsorted(np.cumsum(counts) - counts / 2, steps * len(value_of) / self.clients)
+        # Rows with one value stay together, and every range has a value however unequal their counts.
+        starts = np.minimum(np.maximum.accumulate(starts - steps), len(values) - self.clients) + steps
+        ends = np.append(starts[1:], len(values)) - 1
+        ids = [values[a] if a == b else f"{values[a]} to {values[b]}" for a, b in zip(starts, ends, strict=True)]
+        return ids, np.searchsorted(starts, value_of, side="right") - 1
+
+
+PARTITIONS: dict[str, type[Partition]] = {
+    kind.name: kind for kind in (Iid, Shards, Dirichlet, Quantity, Features, ByColumn)
+}

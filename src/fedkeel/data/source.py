@@ -1,7 +1,7 @@
 """The `[data]` table: where rows come from, and how many are held out."""
 
-from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 from typing import Any, ClassVar
 
 from fedkeel.core.options import OptionError, Options, Share
@@ -9,9 +9,14 @@ from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import check_alike
 from fedkeel.data.federation import Federation, Pool, hold_out
 from fedkeel.data.partitions import Iid, Partition
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.summary import Summary
 
 DEFAULT_TEST_FRACTION = 0.2
 DEFAULT_VALIDATION_FRACTION = 0.1
+
+Profile = dict[str, Summary]
+"""One client's inputs in the user's own units, by column."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -30,15 +35,21 @@ class Reading:
 
 @dataclass(frozen=True)
 class Loaded:
-    """A federation, and the defaults that could be settled only once the data had been seen."""
+    """A federation, and the defaults that could be settled only once the data had been seen.
+
+    Attributes:
+        profile: Describes each client, where the tensors that the model gets would not.
+    """
 
     federation: Federation
     partition: Partition | None
     test_fraction: float | None
+    remarks: Remarks = field(default_factory=Remarks)
+    profile: Callable[[], list[Profile]] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
-class RowSource(Source, ABC):
+class RowSource(Source):
     """A source of inputs and targets for a model."""
 
     default_model: ClassVar[dict[str, Any]] = {"name": "mlp"}
@@ -48,11 +59,22 @@ class RowSource(Source, ABC):
     test_fraction: Share | None = None
     validation_fraction: Share = 0.0
 
-    @abstractmethod
-    def read(self, reading: Reading) -> Pool: ...
+    def model_defaults(self) -> dict[str, Any]:
+        return self.default_model
+
+    def read(self, reading: Reading) -> Pool:
+        """The rows, ready for a model. A source that fits preprocessing after the hold-out overrides `load` instead."""
+        raise NotImplementedError
 
     def load(self, reading: Reading) -> Loaded:
-        pool, test_fraction = self.read(reading), self.test_fraction
+        return self.deal(self.read(reading), reading)
+
+    def dealer(self, reading: Reading) -> Callable[[Pool], Loaded]:
+        return lambda pool: self.deal(pool, reading)
+
+    def deal(self, pool: Pool, reading: Reading) -> Loaded:
+        """Give the rows to clients, and hold some out."""
+        test_fraction = self.test_fraction
         if pool.test is not None:
             check_alike([pool.examples, pool.test], ["the training set", "the test set"])
             if test_fraction:

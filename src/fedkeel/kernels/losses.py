@@ -75,8 +75,13 @@ class CrossEntropy(RowLoss):
     def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
         if targets.is_floating_point():
             return super().rows(outputs, targets)
-        picked = classes_second(outputs, targets).log_softmax(1).gather(1, targets.unsqueeze(1))
-        return -picked.reshape(len(outputs), -1).mean(1)
+        log_probabilities = classes_second(outputs, targets).log_softmax(1)
+        if targets.dim() == 1:
+            return -log_probabilities.gather(1, targets.unsqueeze(1)).squeeze(1)
+        # A negative label marks a position that has no target, such as padding.
+        labelled = (targets >= 0).flatten(1)
+        picked = log_probabilities.gather(1, targets.clamp(min=0).unsqueeze(1)).flatten(1)
+        return -torch.where(labelled, picked, 0).sum(1) / labelled.sum(1).clamp(min=1)
 
     def _elements(self, outputs: Tensor, targets: Tensor) -> Tensor:
         return -(outputs.log_softmax(1) * targets).sum(1)
@@ -87,6 +92,36 @@ class CrossEntropy(RowLoss):
         labels, log_probabilities, negated = targets.unsqueeze(2), outputs.log_softmax(2), -shares
         losses = log_probabilities.gather(2, labels).mul_(negated).sum((1, 2))
         return losses, log_probabilities.exp_().mul_(shares).scatter_add_(2, labels, negated)
+
+
+class Dice(CrossEntropy):
+    """One less the soft Dice score of each row's mask, averaged over the classes after the background.
+
+    One pixel is added above and below the line, so a class that is rightly absent scores 1.
+    """
+
+    name = "dice"
+
+    def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        if targets.is_floating_point() or targets.dim() < 2:
+            raise ModelError(f"The {self.name} loss needs a mask of integer classes for each row.")
+        labels = targets.flatten(1).unsqueeze(1)
+        predicted = classes_second(outputs, targets).softmax(1).flatten(2)[:, 1:] * (labels >= 0)
+        true = labels == torch.arange(1, predicted.shape[1] + 1, device=labels.device)[:, None]
+        overlap, sizes = (predicted * true).sum(2), predicted.sum(2) + true.sum(2)
+        return 1 - ((2 * overlap + 1) / (sizes + 1)).mean(1)
+
+    def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
+        return RowLoss.weighted(self, outputs, targets, shares)
+
+
+class CrossEntropyDice(Dice):
+    """Their sum. Cross-entropy gives early training a steady gradient, and Dice weighs small classes up."""
+
+    name = "cross_entropy_dice"
+
+    def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().rows(outputs, targets) + CrossEntropy.rows(self, outputs, targets)
 
 
 class SquaredError(RowLoss):
@@ -115,9 +150,8 @@ class BinaryCrossEntropy(RowLoss):
         return functional.softplus(outputs, threshold=40) - outputs * targets
 
 
-LOSSES: dict[str, type[RowLoss]] = {
-    kind.name: kind for kind in (CrossEntropy, SquaredError, AbsoluteError, BinaryCrossEntropy)
-}
+_NAMED: list[type[RowLoss]] = [CrossEntropy, SquaredError, AbsoluteError, BinaryCrossEntropy, Dice, CrossEntropyDice]
+LOSSES = {kind.name: kind for kind in _NAMED}
 
 _TORCH_TWINS: list[tuple[type[RowLoss], type[nn.Module], Callable[..., Tensor]]] = [
     (CrossEntropy, nn.CrossEntropyLoss, functional.cross_entropy),
@@ -140,5 +174,6 @@ def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool) -> 
 
     for ours, module, twin in _TORCH_TWINS:
         if function is twin or (type(function) is module and settings(function) == settings(module())):
-            return Loss(function) if ignores_labels and ours is CrossEntropy else ours()
+            own = ours()
+            return Loss(function) if ignores_labels and isinstance(own, CrossEntropy) else own
     return Loss(function)

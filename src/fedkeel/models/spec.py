@@ -3,7 +3,7 @@
 import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
-from typing import Any, Literal
+from typing import Any, ClassVar, Literal
 
 import torch
 from torch import nn
@@ -18,10 +18,15 @@ MOST_PARAMETERS = 2 * 10**9
 
 @dataclass(frozen=True)
 class Shapes:
-    """What a model must take and give for one row."""
+    """What a model must take and give for one row.
+
+    Attributes:
+        symbols: If the inputs can be taken as tokens, how many different ones there are.
+    """
 
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
+    symbols: int = 0
 
     @property
     def input_size(self) -> int:
@@ -48,6 +53,8 @@ class ModelSpec(Options, ABC):
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltIn(ModelSpec):
+    takes_text: ClassVar[bool] = False
+
     @abstractmethod
     def layers(self, shapes: Shapes) -> list[nn.Module]: ...
 

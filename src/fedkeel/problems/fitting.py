@@ -5,7 +5,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.arrays import Ints
-from fedkeel.data.examples import Form
+from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
@@ -29,17 +29,37 @@ def shapes_for(federation: Federation, loss: Loss) -> Shapes:
     x, y = federation.train.examples.take(federation.train.rows[:1])
     outputs = tuple(y.shape[1:])
     if has_labels(federation) and (isinstance(loss, CrossEntropy) or not isinstance(loss, RowLoss)):
-        outputs = (max(2, label_range(federation)[1] + 1), *outputs)
-    return Shapes(tuple(x.shape[1:]), outputs or (1,))
+        named = len(federation.preprocessing.labels) if federation.preprocessing else 0
+        outputs = (max(2, named or label_range(federation)[1] + 1), *outputs)
+    return Shapes(tuple(x.shape[1:]), outputs or (1,), _symbols(federation) if x.dim() == 2 else 0)
+
+
+def _symbols(federation: Federation) -> int:
+    if federation.preprocessing is not None:
+        return federation.preprocessing.symbols
+    inputs = [table.x for table in federation.tables if isinstance(table, TensorExamples)]
+    if not inputs or any(x.is_floating_point() or x.min() < 0 for x in inputs):
+        return 0
+    return max(int(x.max()) for x in inputs) + 1
 
 
 def check_labels(federation: Federation, loss: Loss) -> None:
     if isinstance(loss, CrossEntropy) and has_labels(federation):
         lowest, highest = label_range(federation)
+        if lowest == NO_TARGET and federation.train.examples.y.dim() > 1:
+            lowest = min(int(table.y.masked_fill(table.y == NO_TARGET, 0).min()) for table in federation.tables)
         if lowest < 0 or highest >= MOST_CLASSES:
             raise DataError(
                 f"Integer targets are class labels, which run from 0 to at most {MOST_CLASSES - 1:,}, but "
                 f"{_place(federation, lowest if lowest < 0 else highest)}. For regression, store them as floats."
+            )
+    fitted = federation.preprocessing
+    if fitted is not None and isinstance(loss, RowLoss):
+        for_classes = isinstance(loss, CrossEntropy | BinaryCrossEntropy)
+        if for_classes != bool(fitted.labels):
+            raise ModelError(
+                f"The {loss.name} loss is for {'classes' if for_classes else 'quantities'}, but the target holds "
+                f"{'classes' if fitted.labels else 'a quantity'}. Change model.loss, or data.task for a table."
             )
     if isinstance(loss, BinaryCrossEntropy):
         for table in federation.tables:

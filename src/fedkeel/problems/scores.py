@@ -2,10 +2,12 @@
 
 import math
 from collections.abc import Callable
+from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkeel.core import streams
@@ -15,6 +17,10 @@ from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
 from fedkeel.kernels.replica import Network
+from fedkeel.problems.measures import auroc, mean_overlap, overlap_counts
+
+MOST_SCORES_RANKED = 20_000_000
+"""AUROC keeps a score for each row and class, and is left out beyond this many."""
 
 _INPUT_NUMBERS_IN_A_CHUNK = 1 << 18
 _MOST_ROWS_IN_A_CHUNK = 1024
@@ -23,73 +29,100 @@ Sums = dict[str, Floats]
 """For each measure, its sum over each client's rows. Sums can be added across chunks, and across sites."""
 
 
+@dataclass(frozen=True)
+class _Chunk:
+    """What some rows showed.
+
+    Attributes:
+        rows: Each measure, row by row.
+        overlap: With one label a row, the counts for F1.
+        ranked: With one label a row, the labels and each class's log-odds.
+    """
+
+    owners: Ints
+    rows: dict[str, Floats]
+    overlap: Floats | None = None
+    ranked: tuple[Ints, NDArray[np.floating]] | None = None
+
+
 def rows_in_a_chunk(split: Split) -> int:
     width = split.examples.take(split.rows[:1])[0].numel()
     return max(1, min(_MOST_ROWS_IN_A_CHUNK, _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1)))
 
 
-def _row_measures(loss: Loss, outputs: Any, y: Tensor) -> dict[str, Tensor]:
-    rows = len(y)
-    measures = {"loss": loss.rows(outputs, y) if isinstance(loss, RowLoss) else loss(outputs, y).expand(rows)}
+def _as_classes(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Logits as `[rows, classes, ...]` and labels as `[rows, ...]`, if the model is a classifier."""
     if not isinstance(outputs, Tensor):
-        return measures
+        return None
     if isinstance(loss, BinaryCrossEntropy):
-        right = ((outputs.reshape(y.shape) > 0) == (y > 0.5)) & ~outputs.reshape(y.shape).isnan()
-    elif isinstance(loss, CrossEntropy) or (not y.is_floating_point() and outputs.dim() == y.dim() + 1):
+        y = y.squeeze(1) if y.dim() > 1 else y
+        logit = outputs.reshape(y.shape)
+        return torch.stack([torch.zeros_like(logit), logit], 1), (y > 0.5).long()
+    if isinstance(loss, CrossEntropy) or (not y.is_floating_point() and outputs.dim() == y.dim() + 1):
         labels = y.argmax(1) if y.is_floating_point() else y
-        best, predicted = classes_second(outputs, labels).max(1)
-        right = (predicted == labels) & ~best.isnan()
-    elif outputs.numel() == y.numel():
-        return measures | {"squared_error": (outputs.reshape(y.shape) - y).square().reshape(rows, -1).mean(1)}
-    else:
-        return measures
-    # A negative label marks a position that has no target, such as padding.
-    labelled = (y >= 0).reshape(rows, -1)[:, : right[0].numel()]
-    return measures | {"right": right.reshape(rows, -1).sum(1), "labelled": labelled.sum(1)}
+        return classes_second(outputs, labels), labels
+    return None
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """They rank rows as probabilities do, without the ties of those that round to 1."""
+    shifted = logits.double() - logits.amax(1, keepdim=True)
+    powers, best = shifted.exp(), logits.argmax(1, keepdim=True)
+    others = powers.scatter(1, best, 0).sum(1, keepdim=True)
+    return (shifted - (others + 1 - powers).scatter_(1, best, others).log_()).to(logits.dtype)
 
 
 class Scorer:
     def __init__(self, network: Network, federation: Federation) -> None:
         self._network, self._federation = network, federation
         self._chunk = rows_in_a_chunk(federation.train)
+        self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
     def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
         scores: dict[str, Any] = {}
         for name, split in self._federation.splits.items():
             if name != "train":
-                by_client = not (split.shared and isinstance(model, Model))
-                found = self._summary(self._sums(split, model, map_), by_client)
-                scores |= {f"{name}_{key}": value for key, value in found.items()}
+                scores |= {f"{name}_{key}": value for key, value in self._scores(split, model, map_).items()}
         return scores
 
-    def _sums(self, split: Split, model: Model | Callable[[int], Model], map_: Map) -> Sums:
-        clients = len(self._federation.ids)
+    def _scores(self, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        clients, one_model = len(self._federation.ids), isinstance(model, Model)
+        scored = len(split.rows) * (clients if split.shared and not one_model else 1)
 
-        def shared_model(begin: int) -> tuple[Ints, dict[str, Floats]]:
+        def shared_model(begin: int) -> list[_Chunk]:
             assert isinstance(model, Model)
             positions = np.arange(begin, min(begin + self._chunk, len(split.rows)))
             owners = np.searchsorted(split.offsets, positions, side="right") - 1
-            return owners, self._measure(split, split.rows[positions], model)
+            return [self._measure(split, split.rows[positions], owners, model, scored)]
 
-        def own_model(client: int) -> tuple[Ints, dict[str, Floats]]:
+        def own_model(client: int) -> list[_Chunk]:
             assert not isinstance(model, Model)
             rows, own = split.of(client), model(client)
-            chunks = [self._measure(split, rows[i : i + self._chunk], own) for i in range(0, len(rows), self._chunk)]
-            return np.array([client]), {key: np.array([sum(c[key].sum() for c in chunks)]) for key in chunks[0]}
+            parts = (rows[i : i + self._chunk] for i in range(0, len(rows), self._chunk))
+            return [self._measure(split, part, np.full(len(part), client), own, scored) for part in parts]
 
-        if isinstance(model, Model):
+        if one_model:
             results = map_(shared_model, range(0, len(split.rows), self._chunk))
         else:
             results = map_(own_model, [client for client in range(clients) if len(split.of(client))])
         sums: Sums = {}
-        for owners, measures in results:
-            for key, values in measures.items():
+        overlap, ranked = None, []
+        for chunk in (chunk for chunks in results for chunk in chunks):
+            for key, values in chunk.rows.items():
                 if key not in sums:
-                    sums[key] = np.zeros(clients)
-                np.add.at(sums[key], owners, values)
-        return sums
+                    sums[key] = np.zeros((clients, *values.shape[1:]))
+                np.add.at(sums[key], chunk.owners, values)
+            overlap = chunk.overlap if overlap is None or chunk.overlap is None else overlap + chunk.overlap
+            ranked += [] if chunk.ranked is None else [chunk.ranked]
+        summary = self._summary(sums, by_client=not (split.shared and one_model))
+        if summary and overlap is not None:
+            summary["f1"] = mean_overlap(overlap)
+        if ranked and (area := auroc(*(np.concatenate(side) for side in zip(*ranked, strict=True)))) is not None:
+            summary["auroc"] = area
+        return summary
 
-    def _measure(self, split: Split, rows: Ints, model: Model) -> dict[str, Floats]:
+    def _measure(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> _Chunk:
+        """`scored` is how many rows are scored in all."""
         network, (x, y) = self._network, split.examples.take(rows)
         # A row that holds NaN says nothing about the model, and would turn every mean into NaN.
         usable = x.reshape(len(x), -1).sum(1).isfinite() & y.reshape(len(y), -1).sum(1).isfinite()
@@ -98,11 +131,34 @@ class Scorer:
         # Copies, because a module may change its own weights or buffers as it runs.
         buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
         network.replica.bind(network.layout.split(model.x.clone()), buffers)
-        seeded = network.seeded(streams.derive(int(rows[0])), 0, x.device)
+        seeded, loss = network.seeded(streams.derive(int(rows[0])), 0, x.device), network.loss
         with blame(ModelError, "Scoring the model failed"), torch.no_grad(), seeded:
-            measures = _row_measures(network.loss, network.replica.in_mode(training=False)(x), y)
-        measures["rows"] = usable
-        return {key: np.where(usable.cpu().numpy(), v.cpu().double().numpy(), 0) for key, v in measures.items()}
+            outputs = network.replica.in_mode(training=False)(x)
+            losses = loss.rows(outputs, y) if isinstance(loss, RowLoss) else loss(outputs, y).expand(len(y))
+            classified = _as_classes(loss, outputs, y)
+        kept, measures = usable.cpu().numpy(), {"loss": losses, "rows": usable}
+        if classified is None and isinstance(outputs, Tensor) and outputs.numel() == y.numel():
+            measures["squared_error"] = (outputs.reshape(y.shape) - y).square().reshape(len(y), -1).mean(1)
+        by_row = {key: np.where(kept, value.cpu().double().numpy(), 0) for key, value in measures.items()}
+        if classified is None:
+            return _Chunk(owners, by_row)
+
+        logits, classes = classified[0], classified[0].shape[1]
+        best, guesses = logits.max(1)
+        predicted, labels = guesses.masked_fill_(best.isnan(), -1).cpu().numpy(), classified[1].cpu().numpy()
+        # A negative label marks a position that has no target, such as padding.
+        true = np.where(kept[:, None], labels.reshape(len(y), -1), -1)
+        by_row["right"] = ((predicted.reshape(true.shape) == true) & (true >= 0)).sum(1).astype(np.float64)
+        by_row["labelled"] = (true >= 0).sum(1).astype(np.float64)
+        if labels.ndim > 2:
+            by_row["overlap"] = overlap_counts(true, predicted, max(classes, int(true.max()) + 1))[:, :, 1:classes]
+        if labels.ndim > 1:
+            return _Chunk(owners, by_row)
+        counted = true[:, 0] >= 0
+        overlap = overlap_counts(true.T, predicted[None], max(classes, int(true.max()) + 1))[0, :, :classes]
+        if scored * classes > MOST_SCORES_RANKED:
+            return _Chunk(owners, by_row, overlap)
+        return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]))
 
     def _summary(self, sums: Sums, by_client: bool) -> dict[str, Any]:
         held = np.flatnonzero(sums["rows"] * sums.get("labelled", 1))
@@ -112,13 +168,21 @@ class Scorer:
         summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / rows.sum())}
         if "right" in sums:
             name, each = "accuracy", sums["right"][held] / sums["labelled"][held]
-            summary[name], worst = float(sums["right"].sum() / sums["labelled"].sum()), each.argmin()
+            summary[name] = float(sums["right"].sum() / sums["labelled"].sum())
+            if "overlap" in sums:
+                name, each = "dice", np.array([mean_overlap(counts) for counts in sums["overlap"][held]])
+                summary[name] = mean_overlap(sums["overlap"].sum(0))
+            worst = each.argmin()
         elif "squared_error" in sums:
-            name, each = "rmse", np.sqrt(sums["squared_error"][held] / rows)
-            summary[name], worst = math.sqrt(sums["squared_error"].sum() / rows.sum()), each.argmax()
+            name, each = "rmse", np.sqrt(sums["squared_error"][held] / rows) * self._target_scale
+            summary[name], worst = (
+                math.sqrt(sums["squared_error"].sum() / rows.sum()) * self._target_scale,
+                each.argmax(),
+            )
         else:
             return summary
         if by_client:
-            summary |= {f"{name}_mean": float(each.mean()), f"{name}_worst": float(each[worst])}
-            summary["worst_client"] = self._federation.ids[held[worst]]
+            with np.errstate(invalid="ignore", over="ignore"):
+                summary |= {f"{name}_mean": float(each.mean()), f"{name}_std": float(each.std())}
+            summary |= {f"{name}_worst": float(each[worst]), "worst_client": self._federation.ids[held[worst]]}
         return summary

@@ -17,7 +17,15 @@ from fedkeel.errors import RunFolderError
 from fedkeel.runs.folder import write_whole
 from fedkeel.runs.tables import flatten
 
-_FREE_TO_CHANGE = {"rounds", "checkpoint_every", "device", "engine.workers", "engine.state_memory_mb", "data.path"}
+_FREE_TO_CHANGE = {
+    "rounds",
+    "checkpoint_every",
+    "device",
+    "engine.workers",
+    "engine.state_memory_mb",
+    "data.path",
+    "data.test_path",
+}
 """These leave the result alone, or are covered by a hash of what they lead to."""
 
 _ASSUMED_DISK_SPEED = 300e6

@@ -43,7 +43,7 @@ class General(Options):
 class EarlyStopping(Options):
     patience: Count = 10
     min_delta: NonNegative = 0.0
-    metric: Literal["loss", "accuracy"] = "loss"
+    metric: Literal["loss", "accuracy", "f1", "auroc", "dice"] = "loss"
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -15,7 +15,9 @@ import tomli_w
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.errors import ExperimentError, RunFolderError
+from fedkeel.runs.predict import parse_preprocessing
 
 FORMAT = 1
 _PARTIAL = ".partial"
@@ -55,6 +57,7 @@ class RunFolder:
         self.experiment, self.summary = path / "experiment.toml", path / "summary.json"
         self.metrics, self.records = path / "metrics.jsonl", path / "records"
         self.model, self.models = path / "model.safetensors", path / "models"
+        self.preprocessing = path / "preprocessing.json"
         self.checkpoint = path / "checkpoint" / "state.safetensors"
         self.client_state = path / "checkpoint" / "clients.bin"
         self._lock = FileLock(path / ".lock")
@@ -107,6 +110,10 @@ class RunFolder:
         if summary["format"] != FORMAT:
             raise RunFolderError(f"{self.path} has format {summary['format']}, and needs a newer fedkeel to read it.")
         return summary
+
+    def read_preprocessing(self) -> Preprocessing:
+        with self._reading(self.preprocessing):
+            return parse_preprocessing(self.preprocessing.read_bytes())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
         write_whole(self.summary, json.dumps(strict(summary), indent=2, ensure_ascii=False).encode() + b"\n")

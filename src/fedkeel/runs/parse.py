@@ -157,7 +157,7 @@ def _data(values: Mapping[str, Any], folder: Path, given: Given | None) -> Sourc
 
 def _model(table: Mapping[str, Any], data: RowSource, folder: Path, given: Given | None) -> ModelSpec:
     if given is None:
-        defaults = data.default_model
+        defaults = data.model_defaults()
         # A source's defaults for its own model say nothing about another model, except for the loss.
         if table.get("name", defaults["name"]) != defaults["name"]:
             defaults = {key: value for key, value in defaults.items() if key == "loss"}

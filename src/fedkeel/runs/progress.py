@@ -14,9 +14,18 @@ from rich.progress import BarColumn, Progress, TextColumn, TimeRemainingColumn
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
 
-_HEADLINE_SCORES = ("test_accuracy", "validation_accuracy", "distance", "test_rmse", "test_loss", "residual")
+_HEADLINE_SCORES = (
+    "test_dice",
+    "test_accuracy",
+    "validation_accuracy",
+    "distance",
+    "test_rmse",
+    "test_loss",
+    "residual",
+)
 _SECONDS_BETWEEN_PLAIN_LINES = 5
 _MOST_DROPS_ANNOUNCED = 5
+_MOST_NOTES = 10
 
 
 @contextmanager
@@ -54,6 +63,8 @@ def complete(run: Run, show: bool, catch_signals: bool) -> Result:
         f"{run.experiment.algorithm_name} on {len(problem.ids):,} clients, {problem.layout.size:,} parameters, "
         f"{problem.device}. Kernel {problem.kernel}."
     )
+    for note in run.remarks.notes[:_MOST_NOTES]:
+        console.print(f"Note: {note}")
     if run.history:
         console.print(f"Resuming after round {len(run.history)}.")
     columns = TextColumn("round {task.completed}/{task.total}"), BarColumn(24), TextColumn("{task.description}")

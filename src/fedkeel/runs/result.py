@@ -1,21 +1,28 @@
 """What a run gives back, whether it has just ended or is read from its folder."""
 
+import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
 from torch import Tensor, nn
 
+from fedkeel.core.options import nearest
 from fedkeel.core.usercode import UserCode
-from fedkeel.errors import Error, RunFolderError
+from fedkeel.data.files import some
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.errors import Error, RunFolderError, RunWarning
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.supervised import with_weights
+from fedkeel.runs import export
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import parse_model
+from fedkeel.runs.predict import Masks, Predictor
 from fedkeel.runs.records import read_records
 
 Weights = dict[str, Tensor]
@@ -52,6 +59,7 @@ class Contents:
     weights: Callable[[str | None], Weights]
     assemble: Callable[[Weights], Any]
     records: Callable[[], pa.Table]
+    predictor: Callable[[], Predictor | None]
 
 
 @dataclass(frozen=True)
@@ -104,9 +112,64 @@ class Result:
         """A row for each client in each round, as a PyArrow table."""
         return self._contents.records()
 
+    def predict(self, input: Any, client: str | int | None = None, out: str | PathLike[str] | None = None) -> Any:
+        """A PyArrow table with a row for each input row. For segmentation, a dict from each image's name to its mask.
+
+        Args:
+            input: A file, folder or pattern like those that were trained on. In memory: a data frame or
+                dict of columns for a table, a list of texts, a list of image paths, or an array of rows.
+            client: Whose model to use, if each client has its own.
+            out: A file, or for masks a folder, to write to as `fedkeel predict` does. The dict then holds paths.
+        """
+        remarks = Remarks()
+        found = predictions(self, input, client, remarks)
+        place = None if out is None else Path(out).expanduser()
+        answer: Any = found
+        if not isinstance(found, pa.Table):
+            answer = dict(found) if place is None else export.write_masks(found, place, remarks)
+        elif place is not None:
+            export.write_table(found, place, remarks)
+        for notice in remarks.warnings:
+            warnings.warn(notice, RunWarning, stacklevel=2)
+        return answer
+
+
+def predictions(result: Result, given: Any, client: str | int | None, remarks: Remarks) -> pa.Table | Masks:
+    if (predictor := result._contents.predictor()) is None:
+        raise Error("This run's clients are operators. Its result is the point x, and there is nothing to predict.")
+    if not (owners := result.models):
+        if client is not None:
+            raise Error("--client would be ignored: this run has one model, which all its clients share.")
+        return predictor.predict(result.model, given, remarks)
+    if client is None or str(client) not in list(owners):
+        problem = "Name one with --client." if client is None else f"None is {client}.{nearest(client, list(owners))}"
+        raise Error(f"This run has a model for each of its clients: {some(owners, 20)}. {problem}")
+    return predictor.predict(owners[str(client)], given, remarks)
+
+
+def _shapes(summary: Mapping[str, Any]) -> Shapes:
+    saved = summary["shapes"]
+    return Shapes(tuple(saved["inputs"]), tuple(saved["outputs"]), saved.get("symbols", 0))
+
+
+def _saved_predictor(folder: RunFolder) -> Predictor | None:
+    if not (summary := folder.read_summary()).get("shapes"):
+        return None
+    loss = folder.read_experiment()["model"].get("loss")
+    # The first run folders did not record these.
+    facts = summary.get("prediction") or {"classifies": loss in ("cross_entropy", "bce"), "binary": loss == "bce"}
+    fitted = folder.read_preprocessing() if facts.get("preprocessed") else None
+    return Predictor(_shapes(summary), facts["classifies"], facts["binary"], facts.get("pixels", False), fitted)
+
 
 def folder_contents(folder: RunFolder, assemble: Callable[[Weights], Any]) -> Contents:
-    return Contents(folder.clients_with_models(), folder.read_model, assemble, lambda: read_records(folder.records))
+    return Contents(
+        folder.clients_with_models(),
+        folder.read_model,
+        assemble,
+        lambda: read_records(folder.records),
+        lambda: _saved_predictor(folder),
+    )
 
 
 def load_result(path: Path, module: nn.Module | None) -> Result:
@@ -128,7 +191,6 @@ def load_result(path: Path, module: nn.Module | None) -> Result:
         file, _, thing = table["name"].rpartition(":")
         if file in summary["code"]:
             table["name"] = f"{summary['code'][file]}:{thing}"
-        shapes = Shapes(tuple(summary["shapes"]["inputs"]), tuple(summary["shapes"]["outputs"]))
-        return with_weights(parse_model(table, folder.path).seeded(shapes, UserCode(), 0), weights)
+        return with_weights(parse_model(table, folder.path).seeded(_shapes(summary), UserCode(), 0), weights)
 
     return Result(summary, folder.read_history(), path, folder_contents(folder, assemble))

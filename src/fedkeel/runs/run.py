@@ -1,6 +1,7 @@
 """One run: a generator of rounds that evaluates, records and checkpoints as it goes."""
 
 import hashlib
+import json
 import math
 import platform
 import time
@@ -74,7 +75,8 @@ def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None
 
 class Run:
     def __init__(self, setup: Setup, simulation: Simulation, folder: RunFolder | None) -> None:
-        self.experiment, self.problem, self._shapes = setup.experiment, setup.problem, setup.shapes
+        self.experiment, self.problem, self._predictor = setup.experiment, setup.problem, setup.predictor
+        self.remarks = setup.remarks
         self._simulation, self._folder = simulation, folder
         self.status, self._divergence = "running", ""
         self.history: list[dict[str, Any]] = []
@@ -110,6 +112,8 @@ class Run:
             )
         write_whole(folder.experiment, experiment_text.encode())
         self._code = folder.keep_code(sources)
+        if self._predictor is not None and self._predictor.preprocessing is not None:
+            write_whole(folder.preprocessing, self._predictor.preprocessing.model_dump_json(indent=1).encode())
         folder.cut_history(self._simulation.round)
         self._records.cut(self._simulation.round)
         if began:
@@ -202,6 +206,7 @@ class Run:
             model, model_round = patience.best, patience.best_round
             final = self.problem.score(model, simulation.engine.map)
         notices = [self._divergence] if self._divergence else advice.on_finish(simulation, self.history)
+        notices = [*notices, *self.remarks.warnings]
         summary = strict(self._summary(status) | {"final": final, "model_round": model_round, "warnings": notices})
         contents = self._keep(model)
         if self._folder is not None:
@@ -209,7 +214,7 @@ class Run:
         return Result(summary, self.history, self._folder.path if self._folder else None, contents)
 
     def _keep(self, model: Model | Callable[[int], Model]) -> Contents:
-        problem, folder = self.problem, self._folder
+        problem, folder, predictor = self.problem, self._folder, self._predictor
         owners: list[str | None] = [None] if isinstance(model, Model) else list(problem.ids)
         weights = (
             (owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners)
@@ -217,7 +222,7 @@ class Run:
         if folder is None:
             records = self._records.table()
             named = [owner for owner in owners if owner is not None]
-            return Contents(named, dict(weights).__getitem__, problem.assembler(), lambda: records)
+            return Contents(named, dict(weights).__getitem__, problem.assembler(), lambda: records, lambda: predictor)
         for owner, tensors in weights:
             folder.write_model(tensors, owner)
         return folder_contents(folder, problem.assembler())
@@ -237,7 +242,9 @@ class Run:
             "kernel": self.problem.kernel,
             "device": str(self.problem.device),
             **{key: sum(line[key] for line in self.history) for key in ("seconds", "bytes_up", "bytes_down")},
-            "shapes": self._shapes and {side: list(shape) for side, shape in asdict(self._shapes).items()},
+            "shapes": self._predictor and json.loads(json.dumps(asdict(self._predictor.shapes))),
+            "prediction": self._predictor and self._predictor.facts(),
+            "data_notes": self.remarks.notes,
             "data_sha256": self._identity.get("hashes", {}).get("data"),
             "code": self._code,
             "versions": versions | {"python": platform.python_version()},

@@ -1,6 +1,7 @@
 """Reading an experiment's data and building its problem."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,27 +9,35 @@ import torch
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
+from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
-from fedkeel.data.source import Reading, RowSource
+from fedkeel.data.partitions import ByColumn
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.sources.affine import Affine, Operators
-from fedkeel.kernels.losses import LOSSES, Loss, as_loss
+from fedkeel.data.survey import survey
+from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
 from fedkeel.models.dense import Linear
-from fedkeel.models.spec import GivenModel, ModelSpec, Shapes
+from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
 from fedkeel.problems.affine import AffineProblem, mean_operator
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.rounds.rules import check_combination
 from fedkeel.runs.experiment import Experiment, General
+from fedkeel.runs.parse import parse
+from fedkeel.runs.predict import Predictor
+from fedkeel.runs.tables import Tables
 
 
 @dataclass(frozen=True)
 class Setup:
-    """`experiment` now has the defaults that depend on the data. `shapes` let a model be rebuilt without it."""
+    """`experiment` now has the defaults that depend on the data. `predictor` lets a model be used without it."""
 
     experiment: Experiment
     problem: Problem
-    shapes: Shapes | None
+    predictor: Predictor | None
+    remarks: Remarks = field(default_factory=Remarks)
 
 
 def choose_device(general: General) -> torch.device:
@@ -76,8 +85,10 @@ def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) ->
 def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     source, spec, seed = experiment.data, experiment.model, experiment.general.seed
     assert isinstance(source, RowSource) and spec is not None
-    loaded = source.load(Reading(seed, experiment.code, experiment.partition))
-    federation = loaded.federation
+    loaded = load_rows(experiment)
+    federation, fitted = loaded.federation, loaded.federation.preprocessing
+    if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
+        raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
     spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
     loss = _loss(experiment, spec, federation)
     fitting.check_labels(federation, loss)
@@ -95,7 +106,28 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     if experiment.early_stopping is not None and federation.validation is None:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     source = replace(source, test_fraction=loaded.test_fraction)
-    return Setup(replace(experiment, data=source, partition=loaded.partition, model=spec), problem, shapes)
+    experiment = replace(experiment, data=source, partition=loaded.partition, model=spec)
+    return Setup(experiment, problem, _predictor(federation, loss, shapes), loaded.remarks)
+
+
+def load_rows(experiment: Experiment) -> Loaded:
+    if not isinstance(experiment.data, RowSource):
+        raise OptionError("data.name", f'is "{experiment.data.name}", whose clients are operators and hold no rows.')
+    return experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))
+
+
+def describe_data(tables: Tables) -> dict[str, Any]:
+    loaded = load_rows(parse(tables))
+    return survey(loaded, dealt_out=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))
+
+
+def _predictor(federation: Federation, loss: Loss, shapes: Shapes) -> Predictor:
+    binary, examples = isinstance(loss, BinaryCrossEntropy), federation.train.examples
+    classifies = (
+        binary or isinstance(loss, CrossEntropy) if isinstance(loss, RowLoss) else fitting.has_labels(federation)
+    )
+    pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
+    return Predictor(shapes, classifies, binary, pixels, federation.preprocessing)
 
 
 def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation) -> Loss:

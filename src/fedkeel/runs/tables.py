@@ -104,7 +104,7 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
         except ValueError:
             value = text or None
     # What is typed in a shell is relative to that shell's folder.
-    if value is not None and key.endswith(".path"):
+    if value is not None and key.endswith((".path", ".test_path")):
         value = str(Path(value if isinstance(value, str) else text).expanduser().absolute())
     elif isinstance(value, str) and usercode.is_reference(value):
         value = usercode.resolve(value, Path.cwd())

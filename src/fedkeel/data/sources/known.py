@@ -5,22 +5,28 @@ import math
 import struct
 import tarfile
 import zlib
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
-from typing import ClassVar
+from typing import ClassVar, Literal
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core.options import File
+from fedkeel.core.options import File, OptionError
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
+from fedkeel.data.npz import read_npz
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError
 
 LARGEST_FILE = 2 << 30
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
+_QMNIST = Published(
+    "https://raw.githubusercontent.com/facebookresearch/qmnist/master/",
+    {"qmnist-train-labels-idx2-int.gz": "0058f8dd561b90ffdd0f734c6a30e5e4"},
+)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,21 +51,23 @@ class _Downloadable(RowSource):
         return self.path or fetch(self.name, self.published)
 
 
-def _read_idx(path: Path, dimensions: int) -> Tensor:
+def _read_idx(path: Path, dimensions: int, width: int = 1) -> Tensor:
+    """Of bytes, or of integers that are 4 bytes wide."""
     try:
         with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
             header = stream.read(4 + 4 * dimensions)
-            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8, dimensions]):
-                raise DataError(f"{path} is not an IDX file of bytes in {dimensions} dimensions.")
+            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8 if width == 1 else 12, dimensions]):
+                raise DataError(f"{path} is not an IDX file of {8 * width}-bit numbers in {dimensions} dimensions.")
             shape = struct.unpack(f">{dimensions}I", header[4:])
-            if not 0 < math.prod(shape) <= LARGEST_FILE:
+            if not 0 < (size := math.prod(shape) * width) <= LARGEST_FILE:
                 raise DataError(f"{path} claims shape {list(shape)}; the limit is {LARGEST_FILE >> 30} GiB.")
-            content = bytearray(stream.read(math.prod(shape) + 1))
+            content = bytearray(stream.read(size + 1))
     except _UNREADABLE as failure:
         raise DataError(f"Cannot read {path}: {failure}.") from None
-    if len(content) != math.prod(shape):
-        raise DataError(f"{path} does not hold the {math.prod(shape)} bytes that its header promises.")
-    return torch.frombuffer(content, dtype=torch.uint8).view(shape)
+    if len(content) != size:
+        raise DataError(f"{path} does not hold the {size} bytes that its header promises.")
+    numbers = np.frombuffer(content, np.uint8) if width == 1 else np.frombuffer(content, ">i4").astype(np.int64)
+    return torch.from_numpy(numbers).view(shape)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -81,9 +89,10 @@ class _Idx(_Downloadable):
 
 @dataclass(frozen=True, kw_only=True)
 class Mnist(_Idx):
-    """70,000 handwritten digits of 28 by 28 pixels."""
+    """70,000 handwritten digits of 28 by 28 pixels. With client = "writer", a client for each writer."""
 
     name = "mnist"
+    client: Literal["writer"] | None = None
     published = Published(
         "https://ossci-datasets.s3.amazonaws.com/mnist/",
         {
@@ -93,6 +102,25 @@ class Mnist(_Idx):
             "t10k-labels-idx1-ubyte.gz": "ec29112dd5afa0611ce80d1b7f02629c",
         },
     )
+
+    def read(self, reading: Reading) -> Pool:
+        if self.client and reading.partition is not None:
+            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
+        pool = super().read(reading)
+        if self.client is None:
+            return pool
+        path = find(self.path or fetch(self.name, _QMNIST), *_QMNIST.checksums, "writers.npz")
+        if path.suffix == ".npz":
+            writers, fits = read_npz(path, ["train_writer"], [])["train_writer"], True
+        else:
+            # QMNIST has the same rows in the same order. Its columns start: label, series, writer.
+            table = _read_idx(path, 2, width=4)
+            writers, fits = table[:, 2:3].flatten().numpy(), torch.equal(table[:, 0], pool.examples.y)
+        if not fits or writers.shape != (len(pool.examples),):
+            raise DataError(f"{path} does not describe these {len(pool.examples):,} training images.")
+        ids, owner = np.unique(writers, return_inverse=True)
+        # Other people wrote the test set, so all clients share it.
+        return replace(pool, ids=[str(writer) for writer in ids.tolist()], owner=owner)
 
 
 @dataclass(frozen=True, kw_only=True)

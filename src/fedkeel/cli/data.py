@@ -1,0 +1,97 @@
+"""`fedkeel data`."""
+
+import json
+from collections import Counter
+from typing import Any
+
+from rich.console import Console
+from rich.table import Table
+from rich.text import Text
+
+from fedkeel.cli.output import harmless
+from fedkeel.data.files import counted, some
+from fedkeel.runs.setup import describe_data
+from fedkeel.runs.tables import read_tables, with_settings
+
+_MOST_CLIENTS, _MOST_MESSAGES, _BAR_WIDTH = 40, 25, 30
+# Each label has a character as well as a colour, for logs and for those who do not see the colours.
+_MARKS = "#=o+x*%@&~"
+_COLOURS = ("blue", "dark_orange", "green", "red", "magenta", "cyan", "yellow", "purple", "hot_pink", "dark_cyan")
+_OTHER = (".", "grey50")
+
+
+def show_data(experiment: str, settings: list[str], as_json: bool) -> None:
+    found = describe_data(with_settings(read_tables(experiment), settings))
+    if as_json:
+        print(json.dumps(found, indent=2))
+        return
+    console = Console(markup=False, highlight=False, emoji=False)
+    if not console.is_terminal:
+        console.width = 120
+    clients, totals = found["clients"], Counter[str]()
+    for client in clients:
+        totals.update(client["labels"])
+    drawn = {label for label, _ in totals.most_common(len(_MARKS))}
+    looks = dict(
+        zip([label for label in found["labels"] if label in drawn], zip(_MARKS, _COLOURS, strict=True), strict=False)
+    )
+    shared = f", and {found['shared_test_rows']:,} test rows that all share" if found["shared_test_rows"] else ""
+    rows = sum(client["train_rows"] + client["validation_rows"] + client["test_rows"] for client in clients)
+    console.print(f"{counted(rows, 'row')} at {counted(len(clients), 'client')}{shared}.\n")
+    console.print(_table(clients[:_MOST_CLIENTS], looks))
+    if len(clients) > _MOST_CLIENTS:
+        console.print(f"and {len(clients) - _MOST_CLIENTS:,} more clients, which --json lists.")
+    if looks:
+        console.print(_legend(totals, looks))
+    _print_list(console, "Missing values", [_missing(client) for client in clients if client["missing"]])
+    _print_list(console, "Notes", found["notes"])
+    _print_list(console, "Warnings", [warning["message"] for warning in found["warnings"]])
+    if not found["warnings"]:
+        console.print("\nNothing looks wrong.")
+
+
+def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> Table:
+    table = Table(box=None, pad_edge=False)
+    splits = [name for name in ("train", "validation", "test") if any(client[f"{name}_rows"] for client in clients)]
+    table.add_column("client", overflow="fold", max_width=30)
+    for name in (*splits, "missing", *["labels"] * bool(looks)):
+        table.add_column(name, justify="right")
+    table.add_column("label mix" if looks else "target: mean, deviation", no_wrap=True)
+    for client in clients:
+        counts = [*(client[f"{name}_rows"] for name in splits), sum(client["missing"].values())]
+        counts += [len(client["labels"])] * bool(looks)
+        last = _bar(client["labels"], looks) if looks else "{mean:.4g}, {deviation:.3g}".format(**client["target"])
+        table.add_row(Text(harmless(client["id"])), *(f"{count:,}" for count in counts), last)
+    return table
+
+
+def _bar(counts: dict[str, int], looks: dict[str, tuple[str, str]]) -> Text:
+    bar, total, so_far = Text(), max(1, sum(counts.values())), 0
+    for label, (mark, colour) in looks.items():
+        so_far += counts.get(label, 0)
+        bar.append(mark * (round(_BAR_WIDTH * so_far / total) - len(bar)), colour)
+    return bar.append(_OTHER[0] * (_BAR_WIDTH - len(bar)), _OTHER[1])
+
+
+def _legend(totals: Counter[str], looks: dict[str, tuple[str, str]]) -> Text:
+    entries = [(look, harmless(label) if label != " " else "space", totals[label]) for label, look in looks.items()]
+    if rest := len(totals) - len(looks):
+        entries.append((_OTHER, counted(rest, "other"), totals.total() - sum(totals[label] for label in looks)))
+    parts = (
+        Text.assemble((mark * 2, colour), f" {name} {n / totals.total():.0%}") for (mark, colour), name, n in entries
+    )
+    return Text("\nLabels:  ") + Text("   ").join(parts)
+
+
+def _missing(client: dict[str, Any]) -> str:
+    ranked = Counter(client["missing"]).most_common()
+    return f"{client['id']}: {some((f'{column} {count:,}' for column, count in ranked), 8)}"
+
+
+def _print_list(console: Console, title: str, lines: list[str]) -> None:
+    if lines:
+        console.print(f"\n{title}", style="bold")
+    for line in lines[:_MOST_MESSAGES]:
+        console.print(f"  {harmless(line)}", soft_wrap=True)
+    if len(lines) > _MOST_MESSAGES:
+        console.print(f"  and {len(lines) - _MOST_MESSAGES:,} more, which --json lists.")

@@ -1,0 +1,131 @@
+"""Text as rows of characters, whose alphabet the clients agree on."""
+
+from collections.abc import Sequence
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+
+from fedkeel.core.arrays import Ints, positions_within
+from fedkeel.data.examples import NO_TARGET, TensorExamples
+from fedkeel.data.federation import Federation
+from fedkeel.data.files import counted, find_files, printable, quoted, read_json, read_text, some
+from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
+from fedkeel.errors import DataError
+
+UNKNOWN = "(unknown)"
+"""The label of token 0, which stands for padding and for any character outside the alphabet."""
+
+PADDING = -1
+_CODE_POINTS = 0x110000
+
+Points = NDArray[np.int32]
+"""Rows of code points."""
+
+
+def code_points(text: str) -> Points:
+    return np.frombuffer(text.encode("utf-32-le", "replace"), "<i4")
+
+
+def padded(texts: Sequence[str], length: int, at_start: bool) -> Points:
+    """The last `length` characters of each."""
+    ends = [text[-length:] for text in texts]
+    sizes = np.array([len(text) for text in ends], np.int64)
+    rows, owner = np.full((len(ends), length), PADDING, np.int32), np.repeat(np.arange(len(ends)), sizes)
+    rows[owner, positions_within(sizes) + at_start * (length - sizes)[owner]] = code_points("".join(ends))
+    return rows
+
+
+def agree_alphabet(federation: Federation, *points: Points) -> str:
+    """Each client names the characters of its training rows."""
+    used = np.zeros(_CODE_POINTS + 1, np.bool_)
+    for client in range(len(federation.ids)):
+        for rows in points:
+            used[rows[federation.train.of(client)]] = True
+    return "".join(map(chr, np.flatnonzero(used[:-1]).tolist()))
+
+
+class TextEncoding(Preprocessing):
+    """Token i + 1 is character i of the alphabet.
+
+    Attributes:
+        continues: The model gives the next character at every position, and not one label for the row.
+    """
+
+    kind: Literal["text"] = "text"
+    alphabet: str
+    length: int
+    continues: bool
+
+    @property
+    def symbols(self) -> int:
+        return len(self.alphabet) + 1
+
+    def tokens(self, points: Points, padding: int = 0) -> Ints:
+        token_of = np.zeros(_CODE_POINTS + 1, np.int64)
+        token_of[code_points(self.alphabet)], token_of[PADDING] = np.arange(1, self.symbols), padding
+        return token_of[points]
+
+    def examples(self, x: Points, y: Points | Ints) -> TensorExamples:
+        """`y` holds code points if the text continues, and otherwise labels."""
+        targets = self.tokens(y.astype(np.int32), NO_TARGET) if self.continues else y
+        return TensorExamples(torch.from_numpy(self.tokens(x)), torch.from_numpy(targets))
+
+    def inputs(self, given: Any, remarks: Remarks) -> Inputs:
+        identity, texts = _texts(given)
+        points = padded(texts, self.length, at_start=not self.continues)
+        tokens = self.tokens(points)
+        if (unseen := (tokens == 0) & (points != PADDING)).any():
+            characters = some(quoted(chr(point)) for point in np.unique(points[unseen]).tolist())
+            remarks.warnings.append(
+                f"Characters that training did not see, in {counted(int(unseen.any(1).sum()), 'row')}, "
+                f"are read as unknown: {characters}."
+            )
+        last = np.maximum((points != PADDING).sum(1) - 1, 0)
+        return Inputs(identity, TensorExamples(torch.from_numpy(tokens), torch.from_numpy(last)))
+
+
+def _texts(given: Any) -> tuple[dict[str, Any], list[str]]:
+    from fedkeel.data import leaf
+
+    if (path := as_path(given)) is None:
+        if not isinstance(given, list | tuple) or not given or not all(isinstance(text, str) for text in given):
+            raise DataError("The input should be a path, or a list of texts.")
+        return {"row": list(range(1, len(given) + 1))}, list(given)
+    files, named = find_files(path, (".json", ".txt")), []
+    for file in files:
+        if file.suffix.lower() != ".json":
+            lines = read_text(file)[0].replace("\r\n", "\n").replace("\r", "\n").split("\n")
+            named += [(file, "", number, line) for number, line in enumerate(lines, 1) if line]
+        else:
+            content = read_json(file)
+            held = leaf.texts_by_user(content, file) if leaf.is_leaf(content) else speeches(content, file)
+            named += [(file, who, row, text) for who, texts in held.items() for row, text in enumerate(texts, 1)]
+    if not named:
+        raise DataError(f"{path} holds no text.")
+    places, clients, rows, texts = zip(*named, strict=True)
+    identity: dict[str, Any] = {"file": [printable(str(file)) for file in places]} if len(files) > 1 else {}
+    return identity | ({"client": list(clients)} if any(clients) else {}) | {"row": list(rows)}, list(texts)
+
+
+def speeches(content: Any, where: object) -> dict[str, list[str]]:
+    if not isinstance(content, dict) or not content:
+        raise DataError(f'{where} should map each speaker to a text or a list of texts, as in {{"Ann": ["Hello."]}}.')
+    found = {}
+    for speaker, said in content.items():
+        texts = [said] if isinstance(said, str) else said
+        if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
+            raise DataError(f"{where}: {quoted(speaker)} should have a text or a list of texts.")
+        found[speaker.encode(errors="replace").decode()] = texts
+    return found
+
+
+def with_alphabet(
+    dealt: Federation, encoding: TextEncoding, own: tuple[Points, Any], test: tuple[Points, Any] | None
+) -> Federation:
+    """Rows that were dealt out as code points, now as tokens."""
+    alphabet = agree_alphabet(dealt, *(own if encoding.continues else own[:1]))
+    labels = [UNKNOWN, *alphabet] if encoding.continues else encoding.labels
+    encoding = encoding.model_copy(update={"alphabet": alphabet, "labels": labels})
+    return dealt.holding(encoding.examples(*own), None if test is None else encoding.examples(*test), encoding)

@@ -1,0 +1,1 @@
+"""Image folders: finding the files, decoding them once, and serving them as rows."""

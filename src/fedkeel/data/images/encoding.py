@@ -1,0 +1,112 @@
+"""How images reach a model, and how its answers become masks like the user's own."""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.data.examples import Examples, Form
+from fedkeel.data.files import printable
+from fedkeel.data.images.folders import Picture, pictures_to_predict
+from fedkeel.data.images.stored import standardised
+from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
+from fedkeel.errors import DataError
+
+_PIXELS_AT_ONCE = 1 << 18
+
+
+class ImageEncoding(Preprocessing):
+    """Pixels are scaled to 0..1, and each channel is then standardised by `mean` and `scale`.
+
+    Attributes:
+        tiled: Images are cut into rows of this height and width, and not resized to them.
+        mask_values: For segmentation, the value that stands for each class in a mask.
+    """
+
+    kind: Literal["images"] = "images"
+    channels: int
+    height: int
+    width: int
+    tiled: bool = False
+    mean: list[float] = Field(default=[0.0])
+    scale: list[float] = Field(default=[1.0])
+    mask_values: list[int] = Field(default=[])
+
+    def files(self, given: Any) -> list[tuple[Path, Path]]:
+        paths = [as_path(item) for item in (given if isinstance(given, list | tuple) else [given])]
+        if not paths or None in paths:
+            raise DataError("The input should be the path of an image or a folder of images, or a list of such paths.")
+        return [found for path in paths if path is not None for found in pictures_to_predict(path)]
+
+    def inputs(self, given: Any, remarks: Remarks) -> Inputs:
+        files = [file for file, _ in self.files(given)]
+        return Inputs({"file": [printable(str(file)) for file in files]}, _Unread(self, files, torch.zeros(len(files))))
+
+    def row(self, file: Path) -> Tensor:
+        from fedkeel.data.images.pixels import read_image
+
+        pixels = read_image(Picture(str(file)), self.channels, (self.height, self.width))
+        return standardised(pixels, self.mean, self.scale, torch.float32)
+
+    def segment(self, file: Path, probabilities: Callable[[Tensor], Tensor]) -> np.ndarray[Any, Any]:
+        """A mask of the image's own size: grey values, or `[height, width, 3]` if the training masks had colours."""
+        from fedkeel.data.images.pixels import COLOURED, read_header
+
+        if self.tiled:
+            classes = self._by_tiles(file, probabilities)
+        else:
+            header = read_header(Picture(str(file)))
+            found = probabilities(self.row(file)[None])
+            classes = functional.interpolate(found, (header.height, header.width), mode="bilinear")[0].argmax(0)
+        values = np.array(self.mask_values)
+        if values.max() >= COLOURED:
+            values = (
+                np.where(values[:, None] >= COLOURED, values[:, None] >> np.array([16, 8, 0]), values[:, None]) & 255
+            )
+        return np.asarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[classes.numpy()])
+
+    def _by_tiles(self, file: Path, probabilities: Callable[[Tensor], Tensor]) -> Tensor:
+        """Tiles overlap by half, and each counts most at its centre, so that no seams show."""
+        from fedkeel.data.images.pixels import mirrored_to, read_image
+
+        side, whole = self.height, read_image(Picture(str(file)), self.channels, None)
+        pixels = mirrored_to(whole, side, side)
+        ramp = torch.minimum(torch.arange(side), torch.arange(side).flip(0)) + 1.0
+        votes = torch.zeros(len(self.mask_values), *pixels.shape[1:])
+        for corners in _corners(pixels.shape[1:], side):
+            windows = np.stack([pixels[:, top : top + side, left : left + side] for top, left in corners])
+            found = probabilities(standardised(windows, self.mean, self.scale, torch.float32)) * ramp.outer(ramp)
+            for (top, left), window in zip(corners, found, strict=True):
+                votes[:, top : top + side, left : left + side] += window
+        return votes[:, : whole.shape[1], : whole.shape[2]].max(0).indices
+
+
+def _corners(shape: tuple[int, ...], side: int) -> Iterator[list[tuple[int, int]]]:
+    tops, lefts = ([*range(0, length - side, side // 2), length - side] for length in shape)
+    corners, batch = [(top, left) for top in tops for left in lefts], max(1, _PIXELS_AT_ONCE // side**2)
+    return (corners[begin : begin + batch] for begin in range(0, len(corners), batch))
+
+
+@dataclass(frozen=True)
+class _Unread(Examples):
+    """Files that are decoded as they are taken, for a single pass."""
+
+    encoding: ImageEncoding
+    files: list[Path]
+    y: Tensor
+
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+        return torch.stack([self.encoding.row(self.files[row]) for row in rows]), self.y[rows]
+
+    def to(self, form: Form) -> Examples:
+        raise NotImplementedError
+
+    def fingerprint(self) -> bytes:
+        raise NotImplementedError

@@ -1,0 +1,39 @@
+"""Which classes the clients' labels make, and what each is called."""
+
+from collections import Counter
+from collections.abc import Mapping
+
+from fedkeel.core.options import OptionError
+from fedkeel.data.files import quoted
+from fedkeel.data.words import TRUTH, fold, in_order, is_boolean
+
+MOST_LABELS = 100_000
+
+Value = str | int | float | bool
+
+
+def usual_spellings(written: Counter[str], key_of: Mapping[str, str]) -> dict[str, str]:
+    """For each key, the way it is most often written."""
+    ranked = sorted(written, key=lambda text: (-written[text], len(text), text), reverse=True)
+    return {key_of[text]: text for text in ranked}
+
+
+def agree_labels(
+    written: Counter[str], keys: Mapping[str, str], groups: Mapping[str, list[Value]] | None
+) -> tuple[list[str], dict[str, int]]:
+    """The classes' names, and the class of each spelling. One that `groups` does not list has none."""
+    if groups is None:
+        if is_boolean(set(keys.values())):
+            keys = {text: str(int(TRUTH[key])) for text, key in keys.items()}
+        names = usual_spellings(written, keys)
+        position = {key: i for i, key in enumerate(in_order(names))}
+        return [names[key] for key in position], {text: position[key] for text, key in keys.items()}
+    exact: dict[str, int] = {}
+    folded: dict[str, set[int]] = {}
+    for label, (name, values) in enumerate(groups.items()):
+        for value in map(str, values):
+            if exact.setdefault(value, label) != label:
+                raise OptionError("data.labels", f"lists {quoted(value)} under {name} and under another class.")
+            folded.setdefault(fold(value), set()).add(label)
+    loosely = {text: min(found) for text, key in keys.items() if len(found := folded.get(key, set())) == 1}
+    return list(groups), loosely | exact

@@ -1,0 +1,133 @@
+"""Sites whose scale, coding or labels differ from the rest, judged from their summaries alone."""
+
+import math
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from fedkeel.data.files import quoted, some
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.words import in_order, spell
+
+FEWEST_ROWS = 10
+"""Fewer say too little about a site."""
+
+_UNLIKELY = math.log(1e-6)
+_APART = 1.5
+_SPREAD_RATIO = 8
+_FEW_CLIENTS = 30
+_MOST_CODES = 50
+
+
+@dataclass(frozen=True)
+class Oddity:
+    """`kind` is constant, missing, scale, coding or labels. `column` is None for labels."""
+
+    kind: str
+    client: str
+    column: str | None
+    message: str
+
+
+def _never_by_chance(share: float, draws: int) -> bool:
+    """Whether something that has this share of the other sites' rows is too unlikely to fill so many."""
+    return share <= 0 or draws * math.log(share) < _UNLIKELY
+
+
+def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterator[Oddity]:
+    total = combine(sites)
+    usable = [i for i, site in enumerate(sites) if site.measured >= FEWEST_ROWS and site.deviation]
+    moments = np.array([(sites[i].mean, sites[i].deviation) for i in usable]).reshape(-1, 2)
+    middle = np.median(moments, axis=0) if len(moments) else None
+    for i, (client, site) in enumerate(zip(ids, sites, strict=True)):
+        if site.rows < FEWEST_ROWS or total.rows - site.rows < FEWEST_ROWS:
+            continue
+        if len(usable) <= _FEW_CLIENTS:
+            # Among few, a site would pull the median towards itself.
+            others = moments[np.array(usable) != i]
+            middle = np.median(others, axis=0) if len(others) else None
+        found = _missing(site, total) or _constant(site, total) or _coding(site, total)
+        if found is None and middle is not None:
+            found = _scale(site, total, *middle)
+        if found is not None:
+            yield Oddity(found[0], client, name, f"{client}: {quoted(name)} {found[1]}")
+
+
+def _missing(site: Summary, total: Summary) -> tuple[str, str] | None:
+    here, elsewhere = site.missing / site.rows, (total.missing - site.missing) / (total.rows - site.rows)
+    if here > 0.9 and here - elsewhere > 0.3:
+        return "missing", f"is missing in {here:.0%} of its rows, against {elsewhere:.0%} at the other sites."
+    return None
+
+
+def _constant(site: Summary, total: Summary) -> tuple[str, str] | None:
+    others = total.present - site.present
+    if site.present < FEWEST_ROWS or others < FEWEST_ROWS:
+        return None
+    if len(site.levels) == 1:
+        (value,) = site.levels
+        alike = total.levels[value] - site.present
+    elif site.measured and not site.deviation and not site.levels and not site.dates:
+        value, alike = (
+            spell(site.mean),
+            total.zeros - site.zeros if site.mean == 0 else 0 if total.deviation else others,
+        )
+    else:
+        return None
+    if not _never_by_chance(alike / others, site.present):
+        return None
+    advice = " If that stands for not measured, list it in data.missing_in." if site.measured else ""
+    return "constant", f"is always {value if site.measured else quoted(value)}, unlike at the other sites.{advice}"
+
+
+def _coding(site: Summary, total: Summary) -> tuple[str, str] | None:
+    others = total.present - site.present
+    if not site.levels or len(total.levels) > _MOST_CODES or others < FEWEST_ROWS:
+        return None
+    own = [level for level, count in site.levels.items() if total.levels[level] == count]
+    share = sum(site.levels[level] for level in own) / site.present
+    if site.present < FEWEST_ROWS or share < 0.1 or share * site.present < 3 or not _never_by_chance(1 - share, others):
+        return None
+    theirs = some(in_order(level for level, count in total.levels.items() if count > site.levels[level]), 8)
+    return "coding", f"is {some(in_order(own))} in {share:.0%} of its rows. The other sites have only {theirs}."
+
+
+def _scale(site: Summary, total: Summary, mean: float, deviation: float) -> tuple[str, str] | None:
+    if site.measured < FEWEST_ROWS or site.dates or len(total.levels) == 2:
+        return None
+    shifted = abs(site.mean - mean) > _APART * (site.deviation + deviation)
+    # A column that is mostly zero gets its spread from a few rows, which small sites may lack.
+    steady = site.measured - site.zeros >= 3 * FEWEST_ROWS and 2 * total.zeros < total.measured
+    stretched = steady and not 1 / _SPREAD_RATIO < site.deviation / deviation < _SPREAD_RATIO
+    if not (shifted or stretched):
+        return None
+    return "scale", (
+        f"has mean {site.mean:.4g} and deviation {site.deviation:.3g}, where the other sites typically have "
+        f"{mean:.4g} and {deviation:.3g}. Check its unit."
+    )
+
+
+def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[int]) -> Iterator[Oddity]:
+    """`sites` count labels, which for masks are pixels, and `rows` the independent draws behind them."""
+    total = Counter[str]()
+    for site in sites:
+        total.update(site)
+    everything, all_rows, common = total.total(), sum(rows), total.most_common(_MOST_CODES)
+    for client, site, count in zip(ids, sites, rows, strict=True):
+        if not (others := everything - site.total()):
+            continue
+        own = [label for label, found in site.items() if found == total[label]]
+        share = sum(site[label] for label in own) / site.total()
+        # Among few labels even a rare one that only one site has is more likely a slip than a class.
+        if (
+            own
+            and all_rows - count >= FEWEST_ROWS
+            and (len(total) <= 10 or _never_by_chance(1 - share, all_rows - count))
+        ):
+            yield Oddity("labels", client, None, f"{client}: no other site has the label {some(map(quoted, own))}.")
+        lacked = [label for label, found in common if label not in site and _never_by_chance(1 - found / others, count)]
+        if lacked and count >= FEWEST_ROWS:
+            message = f"{client}: no row has the label {some(map(quoted, lacked))}, which is common at the other sites."
+            yield Oddity("labels", client, None, message)

@@ -1,0 +1,68 @@
+"""The fitted step between the user's files and a model's tensors, which a run folder keeps as JSON."""
+
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from pydantic import BaseModel, ConfigDict
+
+from fedkeel.data.examples import Examples
+
+
+@dataclass
+class Remarks:
+    """What the user should know about data that could be read.
+
+    Attributes:
+        notes: How the files were understood.
+        warnings: Rows or values that did not reach the model as they stand in the files.
+    """
+
+    notes: list[str] = field(default_factory=list)
+    warnings: list[str] = field(default_factory=list)
+
+
+@dataclass(frozen=True)
+class Inputs:
+    """Rows to predict for.
+
+    Attributes:
+        identity: Columns that tell the user which row is which.
+        examples: Their targets are not used, except that for a model with an output at each position
+            they give the position to report.
+    """
+
+    identity: dict[str, Any]
+    examples: Examples
+
+
+class Stored(BaseModel):
+    model_config = ConfigDict(frozen=True, extra="forbid", allow_inf_nan=False)
+
+
+class Preprocessing(Stored):
+    """A subclass for each kind of input holds what its clients agreed on.
+
+    Attributes:
+        labels: The user's name for each class.
+        target_mean: A regression's targets reach the model less this, and divided by `target_scale`.
+    """
+
+    kind: str
+    labels: list[str] = []
+    target_mean: float = 0.0
+    target_scale: float = 1.0
+
+    @property
+    def symbols(self) -> int:
+        """How many different tokens the inputs are made of, or 0 if they are quantities."""
+        return 0
+
+    def inputs(self, given: Any, remarks: Remarks) -> Inputs:
+        """Read a path, or objects in memory, as the training data was read."""
+        raise NotImplementedError
+
+
+def as_path(given: Any) -> Path | None:
+    return Path(given).expanduser() if isinstance(given, str | PathLike) else None

@@ -1,0 +1,114 @@
+"""Rows from a Hugging Face data set: a table, images or texts."""
+
+from dataclasses import dataclass, fields
+from typing import Any
+
+from fedkeel.core.options import File, OptionError, keys_of, nearest
+from fedkeel.data import hub
+from fedkeel.data.files import quoted, some
+from fedkeel.data.images.keys import ImageKeys
+from fedkeel.data.leaf import Users
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.sources.leaf import load_labelled_texts
+from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.words import fold_name
+from fedkeel.errors import DataError
+
+_TABLE_KEYS = ("task", "drop", "categorical", "missing", "missing_in")
+
+
+@dataclass(frozen=True, kw_only=True)
+class HuggingFace(RowSource, ImageKeys, ColumnKeys):
+    """A Hugging Face data set of tables, images or texts, from a folder or by name. It needs the datasets extra."""
+
+    name = "huggingface"
+    path: File | None = None
+    dataset: str | None = None
+    subset: str | None = None
+    split: str = "train"
+    test_split: str | None = None
+    input: str | None = None
+
+    def check(self) -> None:
+        ColumnKeys.check(self)
+        ImageKeys.check(self)
+        if (self.path is None) == (self.dataset is None):
+            raise OptionError("path", "or else dataset should say where the data is: in a folder, or on the Hub.")
+        if self.subset is not None and self.path is not None and hub.is_saved(self.path):
+            raise OptionError("subset", "would be ignored: a folder from save_to_disk has only one.")
+
+    def load(self, reading: Reading) -> Loaded:
+        if self.client and reading.partition is not None:
+            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
+        splits = self._splits()
+        first = next(iter(splits.values()))
+        images = [name for name in hub.image_columns(first) if fold_name(name) != fold_name(self.target)]
+        if self.input is None and len(images) > 1:
+            raise OptionError("data.input", f"is required, to choose among the images {some(images)}.")
+        if self.input is None and not images:
+            return self._table(splits, reading)
+        named = {"input": self.input or images[0], "target": self.target, "client": self.client}
+        for where, split in splits.items():
+            source, target, client = (self._column(split, where, key, name) for key, name in named.items())
+        assert source is not None and target is not None
+        if source not in images:
+            return self._texts(splits, source, target, client, reading)
+        from fedkeel.data.images.loading import load_pictures
+
+        self._refuse(_TABLE_KEYS, "images")
+        own, *test = (hub.pictures(split, where, source, target, client) for where, split in splits.items())
+        return load_pictures(self, self.labels, own, test[0] if test else [], self.dealer(reading), Remarks())
+
+    def _splits(self) -> dict[str, Any]:
+        """The training split and any test split, by the names that messages give them."""
+        found = hub.open_splits(self.path, self.dataset, self.subset)
+        usual = "test" if "test" in found and self.split != "test" and self.test_fraction is None else None
+        chosen = {}
+        for key, name in (("split", self.split), ("test_split", self.test_split or usual)):
+            if name is not None and name not in found:
+                raise OptionError(f"data.{key}", f"cannot be {quoted(name)}. The splits are: {', '.join(found)}.")
+            if name is not None:
+                chosen[where := f"{self.path or self.dataset} (split {name})"] = found[name]
+                if not len(found[name]):
+                    raise DataError(f"{where} has no rows.")
+        return chosen
+
+    def _column(self, split: Any, where: str, key: str, name: str | None) -> str | None:
+        names: dict[str, str] = {fold_name(column): column for column in split.column_names}
+        if name is not None and fold_name(name) not in names:
+            known = f"{nearest(name, names)} Its columns are: {some(names.values(), 30)}."
+            raise DataError(f"{where} has no column {quoted(name)}, which data.{key} names.{known}")
+        return None if name is None else names[fold_name(name)]
+
+    def _refuse(self, keys: Any, what: str) -> None:
+        for field in fields(self):
+            default = field.default_factory() if callable(field.default_factory) else field.default
+            if field.name in keys and getattr(self, field.name) != default:
+                raise OptionError(f"data.{field.name}", f"would be ignored: this data set is read as {what}.")
+
+    def _table(self, splits: dict[str, Any], reading: Reading) -> Loaded:
+        from fedkeel.data.tables.loading import load_tables
+        from fedkeel.data.tables.sheet import from_arrow
+
+        self._refuse(keys_of(ImageKeys), "a table")
+        remarks = Remarks()
+        sheets = (
+            from_arrow(where, hub.as_table(split, split.column_names), remarks) for where, split in splits.items()
+        )
+        return load_tables(self, self.format(), sheets, None, list(splits)[1:], self.dealer(reading), remarks)
+
+    def _texts(self, splits: dict[str, Any], source: str, target: str, client: str | None, reading: Reading) -> Loaded:
+        self._refuse((*_TABLE_KEYS, "labels", *keys_of(ImageKeys)), "texts")
+        held = []
+        for where, split in splits.items():
+            if getattr(split.features[source], "dtype", "") not in ("string", "large_string"):
+                raise OptionError("data.input", f"names {quoted(source)}, which holds neither images nor texts.")
+            y: list[Any] = hub.words(split, target, where)
+            y = (
+                [float(value) for value in y]
+                if str(getattr(split.features[target], "dtype", "")).startswith("float")
+                else y
+            )
+            held.append(Users(hub.words(split, client, where) if client else [], hub.words(split, source, where), y))
+        return load_labelled_texts(held[0], held[1] if held[1:] else None, client is not None, self, reading)

@@ -1,0 +1,31 @@
+"""Rows from the user's image folders."""
+
+from dataclasses import dataclass
+from typing import Any
+
+from fedkeel.core.options import File
+from fedkeel.data.images.folders import find_pictures, has_masks
+from fedkeel.data.images.keys import ImageKeys
+from fedkeel.data.labels import Value
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading, RowSource
+
+
+@dataclass(frozen=True, kw_only=True)
+class Images(RowSource, ImageKeys):
+    """Your own images, as site/class/file, or as site/images with site/masks for segmentation."""
+
+    name = "images"
+    path: File
+    test_path: File | None = None
+    labels: dict[str, list[Value]] | None = None
+
+    def model_defaults(self) -> dict[str, Any]:
+        return {"name": "unet", "loss": "cross_entropy_dice"} if has_masks(self.path) else {"name": "cnn"}
+
+    def load(self, reading: Reading) -> Loaded:
+        from fedkeel.data.images.loading import load_pictures
+
+        remarks = Remarks()
+        own, test = (find_pictures(path, remarks) if path else [] for path in (self.path, self.test_path))
+        return load_pictures(self, self.labels, own, test, self.dealer(reading), remarks)

@@ -1,0 +1,89 @@
+"""Rows from the user's spreadsheets, and the one published set that comes as such."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedkeel.core.options import File, OptionError, keys_of
+from fedkeel.data.download import Published, fetch, find
+from fedkeel.data.files import find_files, site_names
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys
+from fedkeel.data.words import fold_name
+
+_KINDS_OF_FILE = {"separator": {"text"}, "encoding": {"text"}, "sheet": {"workbook"}, "columns": {"text", "workbook"}}
+
+
+@dataclass(frozen=True, kw_only=True)
+class Table(RowSource, FileKeys, ColumnKeys):
+    """Your own CSV, TSV, Parquet or xlsx files: one for each client, or with a client column."""
+
+    name = "table"
+    default_model = {"name": "mlp", "hidden": [64]}  # noqa: RUF012
+
+    path: File
+    test_path: File | None = None
+
+    def check(self) -> None:
+        ColumnKeys.check(self)
+        FileKeys.check(self)
+
+    def load(self, reading: Reading) -> Loaded:
+        tests = find_files(self.test_path, SUFFIXES) if self.test_path else []
+        files = [file for file in find_files(self.path, SUFFIXES) if file not in tests]
+        if not files:
+            raise OptionError("data.test_path", "names every file of data.path, which leaves none to train on.")
+        if self.client and reading.partition is not None:
+            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
+        return self.load_files(files, site_names(files), tests, reading)
+
+    def load_files(self, files: list[Path], sites: list[str], tests: list[Path], reading: Reading) -> Loaded:
+        from fedkeel.data.tables.loading import load_tables
+        from fedkeel.data.tables.readers import kind_of, read_sheet
+
+        kinds = {kind_of(file) for file in (*files, *tests)}
+        for key, users in _KINDS_OF_FILE.items():
+            if getattr(self, key) is not None and not kinds & users:
+                raise OptionError(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
+        format = self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
+        remarks = Remarks()
+        sheets = (read_sheet(file, format, [fold_name(self.target)], remarks) for file in (*files, *tests))
+        return load_tables(self, format, sheets, sites, site_names(tests), self.dealer(reading), remarks)
+
+
+_HOSPITALS = {
+    "cleveland": "2d91a8ff69cfd9616aa47b59d6f843db",
+    "hungarian": "22e96bee155b5973568101c93b3705f6",
+    "switzerland": "9a87f7577310b3917730d06ba9349e20",
+    "va": "4249d03ca7711e84f4444768c9426170",
+}
+_HEART = Published(
+    "https://archive.ics.uci.edu/ml/machine-learning-databases/heart-disease/",
+    {f"processed.{hospital}.data": checksum for hospital, checksum in _HOSPITALS.items()},
+)
+_HEART_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
+
+
+@dataclass(frozen=True, kw_only=True)
+class Heart(RowSource):
+    """UCI Heart Disease: 920 patients of four hospitals, with disease or none."""
+
+    name = "heart"
+    default_model = {"name": "linear"}  # noqa: RUF012
+
+    path: File | None = None
+
+    def load(self, reading: Reading) -> Loaded:
+        folder = self.path or fetch(self.name, _HEART)
+        table = Table(
+            path=folder,
+            columns=_HEART_COLUMNS.split(),
+            target="num",
+            labels={"none": [0], "disease": [1, 2, 3, 4]},
+            categorical=["cp", "restecg", "slope", "thal"],
+            # Nobody's cholesterol or blood pressure is 0: two hospitals write that for "not measured".
+            missing_in={"chol": [0], "trestbps": [0]},
+            test_fraction=self.test_fraction,
+            validation_fraction=self.validation_fraction,
+        )
+        return table.load_files([find(folder, name) for name in _HEART.checksums], list(_HOSPITALS), [], reading)

@@ -1,0 +1,104 @@
+"""Who holds what, and what looks wrong."""
+
+from collections import Counter
+from dataclasses import asdict
+from typing import Any
+
+import numpy as np
+
+from fedkeel.core.arrays import Ints
+from fedkeel.data import oddities
+from fedkeel.data.federation import Federation
+from fedkeel.data.labels import MOST_LABELS
+from fedkeel.data.source import Loaded, Profile
+from fedkeel.data.summary import Summary, combine
+
+_NUMBERS_AT_ONCE = 1 << 22
+_MOST_INPUTS_ONE_BY_ONE = 100
+_MOST_COLUMN_SUMMARIES = 100_000
+
+
+def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
+    """The object that `fedkeel data --json` prints.
+
+    Args:
+        dealt_out: A partition made the clients, so that their differences are meant.
+    """
+    federation, fitted = loaded.federation, loaded.federation.preprocessing
+    held = [federation.own_rows(client) for client in range(len(federation.ids))]
+    profiles = loaded.profile() if loaded.profile else _input_profiles(federation, held)
+    labels, targets = _targets(federation, held)
+    found: list[oddities.Oddity] = []
+    if not dealt_out:
+        for column in profiles[0]:
+            found += oddities.in_column(column, federation.ids, [profile[column] for profile in profiles])
+        if labels and not (fitted and fitted.symbols and federation.train.examples.y.dim() > 1):
+            counts = [Counter(target.levels) for target in targets]
+            found += oddities.in_labels(federation.ids, counts, [len(rows) for rows in held])
+        elif not labels:
+            found += oddities.in_column(getattr(fitted, "target", "target"), federation.ids, targets)
+    own = {name: split for name, split in federation.splits.items() if not split.shared}
+    clients = [
+        {
+            "id": client,
+            "rows": len(held[i]),
+            **{f"{name}_rows": len(own[name].of(i)) if name in own else 0 for name in ("train", "validation", "test")},
+            "labels": dict(targets[i].levels),
+            "target": None if labels else {"mean": targets[i].mean, "deviation": targets[i].deviation},
+            "missing": {column: summary.missing for column, summary in profiles[i].items() if summary.missing},
+        }
+        for i, client in enumerate(federation.ids)
+    ]
+    x, _ = federation.train.examples.take(federation.train.rows[:1])
+    read = [asdict(oddities.Oddity("reading", "", None, text)) | {"client": None} for text in loaded.remarks.warnings]
+    return {
+        "labels": labels,
+        "input_shape": list(x.shape[1:]),
+        "columns": {feature.name: feature.kind for feature in getattr(fitted, "features", ())},
+        "shared_test_rows": len(federation.test.rows) if federation.test and federation.test.shared else 0,
+        "clients": clients,
+        "notes": loaded.remarks.notes,
+        "warnings": read + [asdict(oddity) for oddity in found],
+    }
+
+
+def _chunks(rows: Ints, width: int) -> list[Ints]:
+    step = max(1, _NUMBERS_AT_ONCE // max(1, width))
+    return [rows[begin : begin + step] for begin in range(0, len(rows), step)]
+
+
+def _targets(federation: Federation, held: list[Ints]) -> tuple[list[str], list[Summary]]:
+    """The labels, if there are any, and each client's count of them or its moments."""
+    y, fitted = federation.train.examples.y.numpy(), federation.preprocessing
+    parts = [_chunks(rows, y[0].size) for rows in held]
+    if y.dtype.kind == "f" or y.max() >= MOST_LABELS:
+        mean, scale = (fitted.target_mean, fitted.target_scale) if fitted else (0, 1)
+        values = ((y[rows].ravel().astype(np.float64) * scale + mean for rows in chunks) for chunks in parts)
+        return [], [combine(Summary.of(np.where(np.isinf(v), np.nan, v)) for v in own) for own in values]
+    labels = fitted.labels if fitted else [str(label) for label in range(int(y.max()) + 1)]
+    summaries = []
+    for chunks in parts:
+        counts = Counter[int]()
+        for rows in chunks:
+            counts.update(dict(zip(*(part.tolist() for part in np.unique_counts(y[rows])), strict=True)))
+        summaries.append(Summary(levels=Counter({labels[i]: n for i, n in sorted(counts.items()) if i >= 0})))
+    return labels, summaries
+
+
+def _input_profiles(federation: Federation, held: list[Ints]) -> list[Profile]:
+    """A few inputs are described one by one, and many all together. Tokens have no scale."""
+    examples = federation.train.examples
+    width = examples.take(held[0][:1])[0].numel()
+    if federation.preprocessing and federation.preprocessing.symbols:
+        return [{} for _ in held]
+    apart = width <= _MOST_INPUTS_ONE_BY_ONE and width * len(held) <= _MOST_COLUMN_SUMMARIES
+    apart &= examples.take(held[0][:1])[0].dim() <= 2
+    profiles = []
+    for rows in held:
+        profile = {name: Summary() for name in ([f"x[{i}]" for i in range(width)] if apart else ["x"])}
+        for chunk in _chunks(rows, width):
+            x = examples.take(chunk)[0].double().numpy().reshape(len(chunk), -1)
+            for summary, values in zip(profile.values(), x.T if apart else [x.ravel()], strict=True):
+                summary.add(Summary.of(np.where(np.isinf(values), np.nan, values)))
+        profiles.append(profile)
+    return profiles

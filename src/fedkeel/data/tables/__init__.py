@@ -1,0 +1,1 @@
+"""Spreadsheets: from files to cells, to typed columns, to summaries, to a model's rows."""

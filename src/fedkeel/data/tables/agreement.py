@@ -1,0 +1,91 @@
+"""From the clients' summaries to one encoding. Nothing here sees a row, so it can run far from the data.
+
+Clients answer twice: with each column's counts and moments, and then, for the columns that
+turn out to hold categories, with how often each occurs.
+"""
+
+from typing import Literal
+
+from pydantic import Field
+
+from fedkeel.data.files import quoted
+from fedkeel.data.preprocessing import Remarks, Stored
+from fedkeel.data.summary import Summary
+from fedkeel.data.tables.numbers import has_unit
+from fedkeel.data.words import TRUTH, is_boolean
+from fedkeel.errors import DataError
+
+MOST_CATEGORIES = 10_000
+MOST_WHOLE_CLASSES = 20
+"""A target of whole numbers is taken for classes if it has no more values than this."""
+
+Kind = Literal["number", "date", "boolean", "category"]
+
+
+class Feature(Stored):
+    """How one column becomes inputs.
+
+    Attributes:
+        flagged: Training rows had gaps, so one more input says where the value is missing.
+        levels: A category has an input for each of these. All are 0 for any other value.
+    """
+
+    name: str
+    kind: Kind
+    mean: float = 0.0
+    scale: float = 1.0
+    flagged: bool = False
+    levels: list[str] = Field(default=[])
+
+    @property
+    def width(self) -> int:
+        return (len(self.levels) if self.kind == "category" else 1) + self.flagged
+
+
+def kind_of(total: Summary) -> Kind:
+    """What most of the cells are. Whether words are Boolean shows only in their levels."""
+    if 2 * total.measured < total.present:
+        return "category"
+    return "date" if total.dates > total.numbers else "number"
+
+
+def looks_like_ids(total: Summary) -> bool:
+    return total.present >= 20 and len(total.levels) > 0.9 * total.present
+
+
+def has_units(total: Summary) -> bool:
+    """Whether the words are quantities such as 72 kg, which would be of no use as categories."""
+    with_unit = sum(count for level, count in total.levels.items() if has_unit(level))
+    return len(total.levels) > MOST_WHOLE_CLASSES and 2 * (with_unit + total.numbers) > total.present
+
+
+def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remarks) -> Feature:
+    """`declared` says that the user listed the column as categorical."""
+    flagged, column = total.missing > 0, f"Column {quoted(name)}"
+    if not total.present:
+        remarks.warnings.append(f"{column} has no value in any training row, so the model cannot use it.")
+        return Feature(name=name, kind="category")
+    if not declared and total.levels and is_boolean(total.levels):
+        share = sum(TRUTH[level] * count for level, count in total.levels.items()) / total.present
+        scale = (share * (1 - share)) ** 0.5
+        return Feature(name=name, kind="boolean", mean=share, scale=scale or 1.0, flagged=flagged)
+    if kind != "category":
+        return Feature(name=name, kind=kind, mean=total.mean, scale=total.deviation or 1.0, flagged=flagged)
+    if len(total.levels) > MOST_CATEGORIES:
+        raise DataError(
+            f"{column} has {len(total.levels):,} different values, such as {quoted(next(iter(total.levels)))}; "
+            f"the limit for a category is {MOST_CATEGORIES:,}. List it in data.drop."
+        )
+    if not declared and total.measured:
+        remarks.warnings.append(
+            f"{column} mixes {total.measured:,} numbers or dates with {total.words:,} words, and is read as "
+            "categories. List it in data.categorical if that is right, or list the words in data.missing."
+        )
+    elif not declared and looks_like_ids(total):
+        remarks.warnings.append(
+            f"{column} has another word in nearly every row, and is read as {len(total.levels):,} categories. "
+            "If it is an id or free text, list it in data.drop."
+        )
+    # By frequency, so that the model does not depend on how the categories are spelt.
+    levels = sorted(total.levels, key=lambda level: (-total.levels[level], level))
+    return Feature(name=name, kind="category", levels=levels, flagged=flagged)

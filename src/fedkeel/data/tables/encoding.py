@@ -1,0 +1,169 @@
+"""Turning columns into a model's inputs, in the same way for training, scoring and prediction."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, Literal
+
+import numpy as np
+import pyarrow as pa
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Bools, Floats, Ints, Keys
+from fedkeel.data.examples import Examples, Form, TensorExamples, fingerprint
+from fedkeel.data.files import counted, find_files, printable, quoted, some
+from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
+from fedkeel.data.tables.agreement import Feature, Kind
+from fedkeel.data.tables.columns import Part, parse
+from fedkeel.data.tables.format import SUFFIXES, Format
+from fedkeel.data.tables.readers import read_sheet
+from fedkeel.data.tables.sheet import Sheet, from_arrow
+from fedkeel.data.words import TRUTH, fold_name
+from fedkeel.errors import DataError, blame
+
+LARGEST_NUMBER = 1e38
+_MOST_NUMBERS_SPREAD_OUT = 1 << 25
+_ROWS_IN_A_BLOCK = 1 << 14
+
+
+@dataclass(frozen=True)
+class _Compact(Examples):
+    """Rows whose categories are spread into zeros and ones only as they are taken, which saves their memory.
+
+    Attributes:
+        slots: For each row and categorical column, the input that is 1, or `width` if none is.
+    """
+
+    numbers: Tensor
+    slots: Tensor
+    width: int
+    y: Tensor
+
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+        index = torch.as_tensor(rows, device=self.numbers.device)
+        x = self.numbers.new_zeros(len(rows), self.width + 1)
+        x[:, : self.numbers.shape[1]] = self.numbers.index_select(0, index)
+        x.scatter_(1, self.slots.index_select(0, index).long(), 1)
+        return x[:, :-1].contiguous(), self.y.index_select(0, index)
+
+    def to(self, form: Form) -> Examples:
+        numbers, y = self.numbers.to(form.x).to(form.device), self.y.to(form.y).to(form.device)
+        return replace(self, numbers=numbers, slots=self.slots.to(form.device), y=y)
+
+    def fingerprint(self) -> bytes:
+        return fingerprint(self.numbers, self.slots, self.y)
+
+
+def check_cells(part: Part, key: str, kind: Kind, advice: str) -> None:
+    """Refuse the first cell of a column of numbers or dates that is something else."""
+    column = part.columns[key]
+    if column.codes is None or column.is_date is None:
+        wrong: Bools = np.abs(column.values) > LARGEST_NUMBER if kind == "number" else ~np.isnan(column.values)
+    else:
+        fits = (np.abs(column.values) <= LARGEST_NUMBER) & (column.is_date == (kind == "date"))
+        wrong = ~np.append(fits[:-1], True)[column.codes]
+    if wrong.any():
+        row, others = int(wrong.argmax()), int(wrong.sum()) - 1
+        more = f" So do {others:,} more of its rows." if others else ""
+        raise part.fault(key, row, f"holds {kind}s, but has {quoted(column.text(row))} here.{more} {advice}")
+
+
+def encode(features: Sequence[Feature], parts: Sequence[Part], y: Tensor, remarks: Remarks | None) -> Examples:
+    """Quantities come first, then the flags of their gaps, then the categories.
+
+    Args:
+        remarks: Takes a warning for each column with values that training did not see.
+    """
+    quantities = [feature for feature in features if feature.kind != "category"]
+    categories = [feature for feature in features if feature.kind == "category"]
+    flagged = [i for i, feature in enumerate(quantities) if feature.flagged]
+    dense, width = len(quantities) + len(flagged), sum(feature.width for feature in features)
+    numbers, slots = np.empty((len(y), dense), np.float32), np.empty((len(y), len(categories)), np.int32)
+    mean, scale = (np.array([getattr(feature, key) for feature in quantities])[:, None] for key in ("mean", "scale"))
+    start = 0
+    for part in parts:
+        columns = [part.columns[fold_name(feature.name)] for feature in quantities]
+        for i, feature in enumerate(quantities):
+            if feature.kind == "boolean":
+                truth = _look_up(part, feature, TRUTH, np.nan, np.nan, remarks)
+                columns[i] = replace(columns[i].spelt, values=truth)
+        for begin in range(0, len(part.rows) if quantities else 0, _ROWS_IN_A_BLOCK):
+            block = (
+                np.stack([column.numbers(slice(begin, begin + _ROWS_IN_A_BLOCK)) for column in columns]) - mean
+            ) / scale
+            gaps, rows = np.isnan(block), slice(start + begin, start + begin + block.shape[1])
+            block[gaps] = 0
+            numbers[rows, : len(quantities)] = block.clip(-LARGEST_NUMBER, LARGEST_NUMBER).T
+            numbers[rows, len(quantities) :] = gaps[flagged].T
+        first = dense
+        for i, feature in enumerate(categories):
+            positions = {level: first + position for position, level in enumerate(feature.levels)}
+            absent = first + len(positions) if feature.flagged else width
+            found = _look_up(part, feature, positions, width, absent, remarks if feature.levels else None)
+            slots[start : start + len(part.rows), i] = found[part.columns[fold_name(feature.name)].row_codes]
+            first += feature.width
+        start += len(part.rows)
+    if not categories:
+        return TensorExamples(torch.from_numpy(numbers), y)
+    compact = _Compact(torch.from_numpy(numbers), torch.from_numpy(slots), width, y)
+    return TensorExamples(*compact.take(np.arange(len(y)))) if len(y) * width <= _MOST_NUMBERS_SPREAD_OUT else compact
+
+
+def _look_up(
+    part: Part, feature: Feature, known: dict[str, Any], unknown: float, absent: float, remarks: Remarks | None
+) -> Floats:
+    """A value for each of the column's codes."""
+    column = part.columns[fold_name(feature.name)]
+    is_new = np.array([key not in known for key in column.keys] + [False])
+    if remarks is not None and len(rows := np.flatnonzero(is_new[column.row_codes])):
+        words = some(quoted(column.texts[code]) for code in np.unique(column.row_codes[rows]))
+        remarks.warnings.append(
+            f"{part.where}: column {quoted(feature.name)} has a category that training did not see in "
+            f"{counted(len(rows), 'row')}, first in row {part.rows[rows[0]]}: {words}. "
+            "The model is told of no category there."
+        )
+    return np.array([known.get(key, unknown) for key in column.keys] + [absent], np.float64)
+
+
+class TableEncoding(Preprocessing):
+    """`carried` are the columns that the model does not use, which predictions repeat to identify their rows."""
+
+    kind: Literal["table"] = "table"
+    target: str
+    features: list[Feature]
+    carried: list[str]
+    format: Format
+
+    def inputs(self, given: Any, remarks: Remarks) -> Inputs:
+        parts, identities = [], []
+        sheets = self._sheets(given, remarks)
+        for sheet in sheets:
+            parts.append(self._part(sheet))
+            identity = {"file": pa.repeat(printable(sheet.where), len(sheet.rows))} if len(sheets) > 1 else {}
+            identity["row"] = pa.array(sheet.rows)
+            for name in self.carried:
+                if (cells := sheet.cells.get(fold_name(name))) is not None and not pa.types.is_nested(cells.type):
+                    with blame(DataError, f"{sheet.where}: column {quoted(name)} cannot be copied"):
+                        identity[f"{name} (input)" if name in identity else name] = cells.cast(pa.string())
+            identities.append(pa.table(identity))
+        joined = pa.concat_tables(identities, promote_options="default")
+        examples = encode(self.features, parts, torch.zeros(joined.num_rows), remarks)
+        return Inputs(dict(zip(joined.column_names, joined.columns, strict=True)), examples)
+
+    def _sheets(self, given: Any, remarks: Remarks) -> list[Sheet]:
+        if (path := as_path(given)) is not None:
+            expected = [fold_name(name) for name in (self.target, *(feature.name for feature in self.features))]
+            return [read_sheet(file, self.format, expected, remarks) for file in find_files(path, SUFFIXES)]
+        with blame(DataError, "The input should be a path, a data frame, a dict of columns or a list of dicts"):
+            table = pa.Table.from_pylist(given) if isinstance(given, list) else pa.table(given)
+        return [from_arrow("The input", table, remarks)]
+
+    def _part(self, sheet: Sheet) -> Part:
+        kinds = {fold_name(feature.name): feature.kind for feature in self.features}
+        for feature in self.features:
+            sheet.require(feature.name, "which the model was trained on")
+        part = parse(sheet, kinds, self.format, [key for key, kind in kinds.items() if kind == "category"])
+        for key, kind in kinds.items():
+            if kind in ("number", "date"):
+                check_cells(part, key, kind, "Correct it, or leave the cell empty.")
+        return part

@@ -1,0 +1,206 @@
+"""From sheets to a federation: read, deal out, hold out, and only then agree on the encoding."""
+
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.options import OptionError, nearest
+from fedkeel.data.examples import Examples, TensorExamples
+from fedkeel.data.federation import Federation, Pool
+from fedkeel.data.files import quoted, some
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Profile
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables import agreement
+from fedkeel.data.tables.agreement import Feature
+from fedkeel.data.tables.columns import Part, parse
+from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
+from fedkeel.data.tables.format import ColumnKeys, Format
+from fedkeel.data.tables.rows import Rows, read_targets, summarise, with_targets
+from fedkeel.data.tables.sheet import Sheet
+from fedkeel.data.words import fold_name, is_boolean
+from fedkeel.errors import DataError
+
+MOST_INPUTS = 200_000
+_MOST_CODES = 12
+"""A column of numbers with no more values than this may be a coding, which sites can differ in."""
+
+
+def load_tables(
+    keys: ColumnKeys,
+    format: Format,
+    sheets: Iterable[Sheet],
+    sites: Sequence[str] | None,
+    test_sites: Sequence[str],
+    deal: Callable[[Pool], Loaded],
+    remarks: Remarks,
+) -> Loaded:
+    """`sheets` are those of the training files, and then those of the test files.
+
+    Args:
+        sites: The client of each training file, unless a column or a partition says.
+        test_sites: The name of each test file.
+        deal: Partitions a pool and holds rows out.
+    """
+    parts, names = _read(keys, format, sheets, remarks)
+    everything, cut = Rows(parts), len(parts) - len(test_sites)
+    own, count = Rows(parts[:cut]), int(everything.offsets[cut])
+    labels, targets = read_targets(everything, keys, remarks)
+    y = torch.from_numpy(targets)
+    declared = {fold_name(name) for name in keys.categorical}
+
+    def fit(clients: Iterable[Ints], remarks: Remarks) -> list[Feature]:
+        return _fit([own.pieces(rows) for rows in clients], parts, names, declared, remarks)
+
+    def pooled_inputs() -> Examples:
+        return encode(fit([np.arange(count)], Remarks()), own.parts, y[:count], None)
+
+    pool = Pool(_without_inputs(y[:count]), test=_without_inputs(y[count:]) if test_sites else None)
+    pool = replace(pool, column=partial(_groups, own), inputs=pooled_inputs)
+    loaded = deal(_with_owners(pool, keys, everything, sites, test_sites))
+    dealt = loaded.federation
+    training = [dealt.train.of(client) for client in range(len(dealt.ids))]
+    features = fit(training, remarks)
+    mean, scale = 0.0, 1.0
+    if not labels:
+        total = combine(Summary.of(np.asarray(targets[rows], np.float64)) for rows in training)
+        mean, scale = total.mean, total.deviation or 1.0
+        y = (y - mean) / scale
+    elif unseen := sorted(set(range(len(labels))) - set(np.unique(targets[dealt.train.rows]).tolist())):
+        remarks.warnings.append(f"No training row has the label {some(quoted(labels[i]) for i in unseen)}.")
+    orders = {column.day_first for part in parts for column in part.columns.values()} - {None}
+    if format.day_first is None and len(orders) == 1:
+        # A single row to predict for may not show the order that all the training files had.
+        format = format.model_copy(update={"day_first": orders.pop()})
+    encoding = TableEncoding(
+        target=keys.target,
+        features=features,
+        carried=[*keys.drop, *([keys.client] if keys.client else [])],
+        format=format,
+        labels=labels,
+        target_mean=mean,
+        target_scale=scale,
+    )
+    examples = encode(features, own.parts, y[:count], None)
+    test = encode(features, parts[cut:], y[count:], None) if test_sites else None
+    federation = dealt.holding(examples, test, encoding)
+    return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, own, federation))
+
+
+def _without_inputs(y: torch.Tensor) -> Examples:
+    return TensorExamples(torch.empty(len(y), 0), y)
+
+
+def _read(
+    keys: ColumnKeys, format: Format, sheets: Iterable[Sheet], remarks: Remarks
+) -> tuple[list[Part], dict[str, str]]:
+    """Each file's columns, and the names of those that are inputs."""
+    target, dropped = fold_name(keys.target), {fold_name(name) for name in keys.drop}
+    client = [fold_name(keys.client)] if keys.client else []
+    words = {*client, *(fold_name(name) for name in keys.categorical)}
+    if keys.task == "classification" or keys.labels is not None:
+        words.add(target)
+    parts: list[Part] = []
+    names: dict[str, str] = {}
+    for sheet in sheets:
+        sheet.require(keys.target, "which data.target names")
+        if keys.client:
+            sheet.require(keys.client, "which data.client names")
+        inputs = {key: name for key, name in sheet.names.items() if key not in (target, *client) and key not in dropped}
+        if not parts:
+            names = inputs
+        for name in names.values():
+            sheet.require(name, f"which {parts[0].where} has (data.drop can leave it out)" if parts else "")
+        if extra := [name for key, name in inputs.items() if key not in names]:
+            raise DataError(
+                f"{parts[0].where} has no column {quoted(extra[0])}, which {sheet.where} has. "
+                "Add it there, or list it in data.drop."
+            )
+        parts.append(with_targets(parse(sheet, [*inputs, target, *client], format, words), target, remarks))
+    known = {key for part in parts for key in part.names}
+    for key, listed in (("drop", keys.drop), ("categorical", keys.categorical), ("missing_in", keys.missing_in or ())):
+        if unknown := [name for name in listed if fold_name(name) not in known]:
+            close = nearest(unknown[0], known)
+            raise OptionError(f"data.{key}", f"names the column {quoted(unknown[0])}, which no file has.{close}")
+    if not names:
+        raise DataError(f"{parts[0].where} has no column to learn from besides the target. Check data.separator.")
+    # By name, so that the model does not depend on the order of the columns.
+    return parts, dict(sorted(names.items()))
+
+
+def _with_owners(
+    pool: Pool, keys: ColumnKeys, rows: Rows, sites: Sequence[str] | None, test_sites: Sequence[str]
+) -> Pool:
+    count, sizes = len(pool.examples), np.diff(rows.offsets)
+    if keys.client:
+        ids, owner = rows.groups(key := fold_name(keys.client))
+        if (owner < 0).any():
+            raise rows.fault(key, int(owner.argmin()), "names no client. If it is a name, take it out of data.missing.")
+        if len(strangers := np.flatnonzero(~np.isin(owner[count:], owner[:count]))):
+            raise rows.fault(key, count + int(strangers[0]), "names the client {}, which has no training rows.")
+        return replace(pool, ids=ids, owner=owner[:count], test_owner=owner[count:] if test_sites else None)
+    if sites is None:
+        return pool
+    pool = replace(pool, ids=sites, owner=np.repeat(np.arange(len(sites)), sizes[: len(sites)]))
+    positions = {name: i for i, name in enumerate(sites)}
+    if test_sites and all(name in positions for name in test_sites):
+        return replace(pool, test_owner=np.repeat([positions[name] for name in test_sites], sizes[len(sites) :]))
+    return pool
+
+
+def _groups(rows: Rows, name: str) -> tuple[list[str], Ints]:
+    if (key := fold_name(name)) not in (columns := rows.parts[0].columns):
+        raise OptionError("partition.column", f"is {quoted(name)}, which is no column in use.{nearest(key, columns)}")
+    ids, owner = rows.groups(key)
+    return ([*ids, "(missing)"], np.where(owner < 0, len(ids), owner)) if (owner < 0).any() else (ids, owner)
+
+
+def _fit(
+    clients: list[list[tuple[Part, Ints]]],
+    parts: list[Part],
+    names: dict[str, str],
+    declared: set[str],
+    remarks: Remarks,
+) -> list[Feature]:
+    features = []
+    for key, name in names.items():
+        total = combine(summarise(pieces, key) for pieces in clients)
+        kind = "category" if key in declared else agreement.kind_of(total)
+        # Words among numbers may be a site's "yes" for another's 1.
+        if kind == "category" or (total.words and all(is_boolean(part.columns[key].keys) for part in parts)):
+            for pieces in clients:
+                for part, rows in pieces:
+                    total.levels.update(part.columns[key].levels(rows))
+        if kind == "category" and key not in declared and agreement.has_units(total):
+            for part in parts:
+                check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
+        features.append(agreement.agree(name, kind, total, key in declared, remarks))
+        if features[-1].kind in ("number", "date"):
+            advice = "Correct it, list the word in data.missing, or list the column in data.categorical."
+            for part in parts:
+                check_cells(part, key, kind, advice)
+    if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
+        raise DataError(f"These columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
+    return features
+
+
+def _profile(rows: Rows, federation: Federation) -> list[Profile]:
+    encoding = federation.preprocessing
+    assert isinstance(encoding, TableEncoding)
+    held = [rows.pieces(federation.own_rows(client)) for client in range(len(federation.ids))]
+    profiles: list[Profile] = [{} for _ in held]
+    for feature in encoding.features:
+        key = fold_name(feature.name)
+        coded = feature.kind == "category" or (
+            feature.kind == "number" and len(np.unique(rows.numbers(key))) <= _MOST_CODES
+        )
+        for profile, pieces in zip(profiles, held, strict=True):
+            summary = summarise(pieces, key, coded)
+            if feature.kind in ("category", "boolean"):
+                summary = Summary(summary.rows, summary.missing, levels=summary.levels)
+            profile[feature.name] = summary
+    return profiles

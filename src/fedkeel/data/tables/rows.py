@@ -1,0 +1,143 @@
+"""The rows of all files end to end, with the target and the client of each."""
+
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+
+import numpy as np
+
+from fedkeel.core.arrays import Floats, Ints, offsets_of
+from fedkeel.data.files import counted, quoted, some
+from fedkeel.data.labels import MOST_LABELS, agree_labels, usual_spellings
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables import agreement
+from fedkeel.data.tables.columns import Column, Part
+from fedkeel.data.tables.encoding import check_cells
+from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.words import fold_name, in_order
+from fedkeel.errors import DataError
+
+
+@dataclass(frozen=True)
+class Rows:
+    parts: Sequence[Part]
+
+    @cached_property
+    def offsets(self) -> Ints:
+        return offsets_of(np.array([len(part.rows) for part in self.parts]))
+
+    def __len__(self) -> int:
+        return int(self.offsets[-1])
+
+    def pieces(self, rows: Ints) -> list[tuple[Part, Ints]]:
+        """Some rows in rising order, by the file that they are in."""
+        first, last = np.searchsorted(self.offsets, rows[[0, -1]], side="right") - 1
+        cuts = np.searchsorted(rows, self.offsets[first : last + 2])
+        return [
+            (self.parts[i], rows[begin:end] - self.offsets[i])
+            for i, begin, end in zip(range(first, last + 1), cuts, cuts[1:], strict=False)
+            if end > begin
+        ]
+
+    def columns(self, key: str) -> Iterator[Column]:
+        return (part.columns[key] for part in self.parts)
+
+    def numbers(self, key: str) -> Floats:
+        return np.concatenate([column.numbers() for column in self.columns(key)])
+
+    def spellings(self, key: str) -> tuple[Counter[str], dict[str, str]]:
+        """How often each is used, and the category that each stands for."""
+        written, keys = Counter[str](), dict[str, str]()
+        for column in self.columns(key):
+            used = column.levels(np.arange(len(column.row_codes)), as_written=True)
+            written.update(used)
+            keys |= {text: key for text, key in zip(column.texts, column.keys, strict=True) if text in used}
+        return written, keys
+
+    def coded(self, key: str, code_of: dict[str, int]) -> Ints:
+        """Each row's code by its spelling, or -1."""
+        tables = ((np.array([code_of.get(text, -1) for text in c.texts] + [-1]), c) for c in self.columns(key))
+        return np.concatenate([table[column.row_codes] for table, column in tables])
+
+    def groups(self, key: str) -> tuple[list[str], Ints]:
+        """The column's distinct values in order, and which each row has, or -1 for none."""
+        written, keys = self.spellings(key)
+        names = usual_spellings(written, keys)
+        position = {key: i for i, key in enumerate(in_order(names))}
+        return [names[key] for key in position], self.coded(key, {text: position[key] for text, key in keys.items()})
+
+    def fault(self, key: str, row: int, complaint: str) -> DataError:
+        ((part, rows),) = self.pieces(np.array([row]))
+        return part.fault(key, int(rows[0]), complaint.replace("{}", quoted(self._text(part, key, int(rows[0]))), 1))
+
+    @staticmethod
+    def _text(part: Part, key: str, row: int) -> str:
+        column = part.columns[key]
+        return "" if column.gaps()[row] else column.text(row)
+
+
+def summarise(pieces: Sequence[tuple[Part, Ints]], key: str, levels: bool = False) -> Summary:
+    """One client's answer about one column."""
+    summary = combine(part.columns[key].summary(rows) for part, rows in pieces)
+    for part, rows in pieces if levels else ():
+        summary.levels.update(part.columns[key].levels(rows))
+    return summary
+
+
+def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
+    """Without the rows that have no target, from which nothing can be learnt."""
+    gaps = part.columns[key].gaps()
+    if not gaps.any():
+        return part
+    if gaps.all():
+        raise DataError(f"{part.where} has no row with a value for the target, {quoted(part.names[key])}.")
+    remarks.warnings.append(
+        f"{part.where}: left out {counted(int(gaps.sum()), 'row')} without a value for the target, "
+        f"{quoted(part.names[key])}: {some(part.rows[gaps].tolist())}."
+    )
+    kept = {
+        key: Column(column.values[~gaps]) if column.codes is None else replace(column, codes=column.codes[~gaps])
+        for key, column in part.columns.items()
+    }
+    return replace(part, rows=part.rows[~gaps], columns=kept)
+
+
+def read_targets(rows: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[str], Ints | Floats]:
+    """The labels, which a regression does not have, and each row's target.
+
+    Labels are gathered from held-out rows too, because each of those has to be scored.
+    """
+    key = fold_name(keys.target)
+    total = combine(part.columns[key].summary(np.arange(len(part.rows))) for part in rows.parts)
+    numeric = keys.task is None and keys.labels is None and 2 * total.numbers > total.present
+    if keys.task == "regression" or numeric:
+        advice = 'Correct it, or list it in data.missing. If these are classes, set data.task = "classification".'
+        for part in rows.parts:
+            check_cells(part, key, "number", advice)
+        values = rows.numbers(key)
+        if not numeric or len(np.unique(values)) > (2 if total.fractions else agreement.MOST_WHOLE_CLASSES):
+            if numeric:
+                remarks.notes.append(f"The target {quoted(keys.target)} is read as a quantity, for regression.")
+            return [], values
+    written, folded = rows.spellings(key)
+    labels, class_of = agree_labels(written, folded, keys.labels)
+    if not 2 <= len(labels) <= MOST_LABELS:
+        raise DataError(
+            f"The target {quoted(keys.target)} has {counted(len(labels), 'different value')}: "
+            f"{some(map(quoted, labels))}. Classification needs from 2 to {MOST_LABELS:,}."
+        )
+    y = rows.coded(key, class_of)
+    if (y < 0).any():
+        raise rows.fault(key, int(y.argmin()), "has {}, which data.labels does not list.")
+    if keys.labels is None:
+        others = [text for text in written if text != labels[class_of[text]] and not _same_number(text, folded)]
+        if others:
+            pairs = some(f"{quoted(text)} as {quoted(labels[class_of[text]])}" for text in sorted(others))
+            remarks.notes.append(f"The target's labels are read in one spelling: {pairs}.")
+    return labels, y
+
+
+def _same_number(text: str, keys: dict[str, str]) -> bool:
+    return keys[text].lstrip("-").replace(".", "").isdecimal()

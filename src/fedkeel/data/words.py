@@ -1,0 +1,46 @@
+"""When two spellings are one column name, category or label."""
+
+import re
+import unicodedata
+from collections.abc import Collection, Iterable
+
+from fedkeel.data.files import natural
+
+TRUTH = {"0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0, "1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0, "t": 1.0}
+
+_NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)")
+_EXPONENT_FORM = re.compile(r"[+-]?[0-9]\.[0-9]+e[+-]?[0-9]{1,3}")
+_INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
+
+
+def fold_name(text: str) -> str:
+    """Without letter case, padding, or the differences between Unicode's ways to write one letter."""
+    return " ".join(unicodedata.normalize("NFKC", text).translate(_INVISIBLE).casefold().split())
+
+
+def fold(text: str) -> str:
+    """Also without a closing full stop, and with 1.0 as 1. A code such as 007 or 1e5 stays as it is."""
+    text = fold_name(text)
+    if (_NUMBER.fullmatch(text) and "." in text) or _EXPONENT_FORM.fullmatch(text):
+        return spell(float(text))
+    return text.removesuffix(".") or text
+
+
+def spell(number: float) -> str:
+    return str(int(number)) if number.is_integer() and abs(number) < 1e16 else repr(number)
+
+
+def is_number(key: str) -> bool:
+    return _NUMBER.fullmatch(key) is not None
+
+
+def is_boolean(keys: Collection[str]) -> bool:
+    """T and F count only as a pair, because F alone is more often a sex, and N with T a tumour's stage."""
+    letters = {key for key in keys if key in ("t", "f", "y", "n")}
+    plain = letters <= {"y", "n"} or letters == {"t", "f"}
+    return plain and all(key in TRUTH for key in keys)
+
+
+def in_order(keys: Iterable[str]) -> list[str]:
+    """Numbers by their value, and then words."""
+    return sorted(keys, key=lambda key: (0, float(key), natural(key)) if is_number(key) else (1, 0.0, natural(key)))

@@ -1,0 +1,1 @@
+"""`fedkeel init`: looking at the user's files, and writing an experiment for them."""

@@ -1,0 +1,117 @@
+"""From a path to an experiment file. The data is read through it first, so that it runs as it is."""
+
+import math
+import re
+import tomllib
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedkeel.data.federation import Federation
+from fedkeel.data.images.encoding import ImageEncoding
+from fedkeel.data.leaf import LeafEncoding
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.drafts import columns, layout, text, training
+from fedkeel.errors import Error, ExperimentError
+from fedkeel.runs.parse import parse
+from fedkeel.runs.setup import load_rows
+from fedkeel.runs.tables import Tables, flatten
+
+_CLIENTS_OF_ONE_POOL = 10
+_FEWEST_ROWS_A_CLIENT = 20
+_FEMNIST_SIDE = 28
+
+
+@dataclass(frozen=True)
+class Draft:
+    path: Path
+    found: list[str]
+    remarks: Remarks
+
+
+def write_draft(data: Path, out: Path | None, wishes: Mapping[str, Any], ask: columns.Ask | None) -> Draft:
+    """`wishes` are tables of the user's own settings, which win over any guess."""
+    data = data.expanduser().absolute()
+    out = _default_name(data) if out is None else out.expanduser()
+    if out.exists():
+        raise Error(f"{out} exists. Remove it, or choose another name with --out.")
+    for table in ("data", "model", "local", "algorithm", "clients"):
+        if not isinstance(wishes.get(table, {}), Mapping):
+            raise ExperimentError(f"{table} should be a table.")
+    source = layout.recognise(data) | wishes.get("data", {})
+    source |= {key: Path(str(source[key])).resolve() for key in ("path", "test_path") if key in source}
+    guess = {"table": columns.for_table, "huggingface": columns.for_hub}.get(str(source["name"]))
+    source |= guess(source, ask, "partition" in wishes) if guess else {}
+    values: dict[str, Any] = {"rounds": 1, "data": source} | {
+        key: wishes[key] for key in ("partition",) if key in wishes
+    }
+    loaded = load_rows(parse(Tables(values, Path.cwd(), out.stem)))
+    one_file = source["name"] == "table" and len(loaded.federation.ids) == 1 and "client" not in source
+    if "partition" not in values and (one_file or loaded.partition is not None):
+        clients = max(1, min(_CLIENTS_OF_ONE_POOL, len(loaded.federation.train.rows) // _FEWEST_ROWS_A_CLIENT))
+        values["partition"] = {"name": "iid", "clients": clients}
+    settled = _settled(loaded)
+    values["data"] = source | {key: value for key, value in settled.items() if key not in source}
+    if "tile" in source or "size" in source:
+        values["data"] = {key: v for key, v in values["data"].items() if key in source or key not in ("tile", "size")}
+    if "partition" in values or "shape" in settled:
+        loaded = load_rows(parse(Tables(values, Path.cwd(), out.stem)))
+    chosen = training.starting_point(loaded.federation)
+    values = _merged(values | chosen, wishes)
+    ours = set(flatten(values)) - set(flatten(wishes))
+    content = text.render(values, loaded.federation, out.resolve().parent, ours)
+    try:
+        encoded = content.encode()
+    except UnicodeEncodeError:
+        raise Error(f"The name of {data} is not valid Unicode, so an experiment file cannot hold it.") from None
+    parse(Tables(tomllib.loads(content), out.resolve().parent, out.stem))
+    try:
+        out.parent.mkdir(parents=True, exist_ok=True)
+        with out.open("xb") as file:
+            file.write(encoded)
+    except OSError as failure:
+        raise Error(f"Cannot write {out}: {failure.strerror}.") from None
+    return Draft(out, _found(values["data"], loaded.federation), loaded.remarks)
+
+
+def _default_name(data: Path) -> Path:
+    existing = next(place for place in (data, *data.parents) if place.exists()).resolve()
+    name = existing.stem if existing.is_file() else existing.name
+    return Path(f"{re.sub(r'[^-_.0-9A-Za-z]+', '-', name).strip('-.') or 'experiment'}.toml")
+
+
+def _settled(loaded: Loaded) -> dict[str, Any]:
+    """What was worked out from the data, written down so that more data will not change it."""
+    fitted, settled = loaded.federation.preprocessing, dict[str, Any]()
+    if isinstance(fitted, TableEncoding):
+        settled["task"] = "classification" if fitted.labels else "regression"
+    elif isinstance(fitted, ImageEncoding):
+        settled = {"tile": fitted.height} if fitted.tiled else {"size": [fitted.height, fitted.width]}
+        settled |= {"channels": fitted.channels, "augment": ["flip"] if fitted.tiled else []}
+    elif isinstance(fitted, LeafEncoding) and math.prod(fitted.shape) == _FEMNIST_SIDE**2:
+        settled["shape"] = [1, _FEMNIST_SIDE, _FEMNIST_SIDE]
+    return settled | ({"test_fraction": loaded.test_fraction} if loaded.test_fraction else {})
+
+
+def _merged(values: dict[str, Any], wishes: Mapping[str, Any]) -> dict[str, Any]:
+    merged = dict(values)
+    for key, wish in wishes.items():
+        ours = values.get(key)
+        if not isinstance(ours, Mapping) or not isinstance(wish, Mapping):
+            merged[key] = wish
+        elif key != "data":
+            # Our keys for one model say nothing about another, and steps and epochs exclude each other.
+            ours = {} if wish.get("name", ours.get("name")) != ours.get("name") else ours
+            rivals = {"steps", "epochs"} if {"steps", "epochs"} & wish.keys() else set()
+            merged[key] = {name: value for name, value in ours.items() if name not in rivals} | dict(wish)
+    return merged
+
+
+def _found(data: Mapping[str, Any], federation: Federation) -> list[str]:
+    roles = {"target": "Target", "client": "Client column", "drop": "Not learnt from"}
+    named = {title: data[key] for key, title in roles.items() if data.get(key)}
+    lines = [f"{title}: {', '.join(value) if isinstance(value, list) else value}." for title, value in named.items()]
+    return [*text.describe(federation), *lines]

@@ -1,0 +1,43 @@
+"""Scores of a classifier, from counts that add up across chunks and clients where they can."""
+
+import numpy as np
+from numpy.typing import NDArray
+
+from fedkeel.core.arrays import Floats, Ints
+
+
+def overlap_counts(true: Ints, predicted: Ints, classes: int) -> Floats:
+    """For each row and class: twice the hits, and the true and predicted counts together, `[rows, 2, classes]`.
+
+    A negative true label marks a position that does not count, and a negative prediction one that is no class.
+    """
+    rows = len(true)
+    true, predicted = true.reshape(rows, -1), predicted.reshape(rows, -1)
+    first, counts = np.arange(rows)[:, None] * classes, true >= 0
+
+    def tally(labels: Ints, where: NDArray[np.bool_]) -> Ints:
+        return np.bincount((first + labels)[where], minlength=rows * classes).reshape(rows, classes)
+
+    sizes = tally(true, counts) + tally(predicted, counts & (predicted >= 0))
+    return np.stack([2 * tally(true, counts & (true == predicted)), sizes], 1).astype(np.float64)
+
+
+def mean_overlap(counts: Floats) -> float:
+    """The mean of F1, which is Dice, over the classes that occur or are predicted. With none, nothing was missed."""
+    hits, sizes = counts
+    return float((hits[sizes > 0] / sizes[sizes > 0]).mean()) if sizes.any() else 1.0
+
+
+def auroc(labels: Ints, scores: NDArray[np.floating]) -> float | None:
+    """The mean over classes of the chance that a row of the class outscores one of another. Ties count half.
+
+    Args:
+        scores: `[rows, classes]`.
+    """
+    areas = []
+    for label, column in enumerate(np.ascontiguousarray(scores.T)):
+        own, others = np.sort(column[labels == label]), np.sort(column[labels != label])
+        if len(own) and len(others):
+            below = np.searchsorted(others, own, "left").sum() + np.searchsorted(others, own, "right").sum()
+            areas.append(below / (2 * len(own) * len(others)))
+    return float(np.mean(areas)) if areas and not np.isnan(scores).any() else None

@@ -1,0 +1,170 @@
+"""Predictions from a trained module, in the user's own terms."""
+
+from collections.abc import Iterator
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+from typing import Annotated, Any
+
+import numpy as np
+import pyarrow as pa
+import torch
+from pydantic import Field, TypeAdapter
+from torch import Tensor, nn
+
+from fedkeel.data.characters import TextEncoding
+from fedkeel.data.files import printable
+from fedkeel.data.images.encoding import ImageEncoding
+from fedkeel.data.leaf import LeafEncoding
+from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks
+from fedkeel.data.raw import raw_inputs
+from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.models.spec import Shapes
+
+MOST_PROBABILITY_COLUMNS = 100
+
+_NUMBERS_IN_A_CHUNK = 1 << 18
+
+Mask = np.ndarray[Any, Any]
+Masks = Iterator[tuple[str, Mask]]
+"""Each mask under its image's path from the input folder. They are made as they are asked for."""
+
+
+def parse_preprocessing(content: bytes) -> Preprocessing:
+    from fedkeel.data.tables.encoding import TableEncoding
+
+    kinds = Annotated[TableEncoding | ImageEncoding | TextEncoding | LeafEncoding, Field(discriminator="kind")]
+    found: Preprocessing = TypeAdapter(kinds).validate_json(content)
+    return found
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """All that predicting needs besides the module.
+
+    Attributes:
+        classifies: The outputs are logits: one for each class, or if `binary` one for each yes or no.
+        pixels: The training images were bytes that were scaled to 0..1.
+    """
+
+    shapes: Shapes
+    classifies: bool
+    binary: bool
+    pixels: bool = False
+    preprocessing: Preprocessing | None = None
+
+    def facts(self) -> dict[str, bool]:
+        """For `summary.json`."""
+        flags = {key: getattr(self, key) for key in ("classifies", "binary", "pixels")}
+        return flags | {"preprocessed": self.preprocessing is not None}
+
+    def predict(self, module: nn.Module, given: Any, remarks: Remarks) -> pa.Table | Masks:
+        fitted = self.preprocessing
+        if isinstance(fitted, ImageEncoding) and fitted.mask_values:
+            files = fitted.files(given)
+            _check_distinct(files)
+            return (
+                (name.as_posix(), fitted.segment(file, partial(self._answers, module, what=str(file))))
+                for file, name in files
+            )
+        inputs = (
+            fitted.inputs(given, remarks) if fitted else raw_inputs(given, self.shapes.inputs, self.pixels, remarks)
+        )
+        if self.classifies and not self.binary and self._has_one_output(module, inputs):
+            # Only the user's own loss knows what a single score means, so it is given as it is.
+            return replace(self, classifies=False)._predict_rows(module, inputs)
+        return self._predict_rows(module, inputs)
+
+    def _has_one_output(self, module: nn.Module, inputs: Inputs) -> bool:
+        x = inputs.examples.take(np.arange(1))[0].reshape(1, *self.shapes.inputs)
+        return replace(self, classifies=False)._answers(module, x, "the first row").numel() == 1
+
+    def _predict_rows(self, module: nn.Module, inputs: Inputs) -> pa.Table | Masks:
+        fitted = self.preprocessing
+        if self.classifies and len(self.shapes.outputs) - (not self.binary) > 1:
+            return self._raw_masks(module, inputs)
+        chunks = [self._columns(answers) for answers in self._all_answers(module, inputs)]
+        columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
+        if self.classifies and fitted and fitted.labels:
+            columns["prediction"] = pa.array(fitted.labels).take(columns["prediction"])
+        identity = {f"{name} (input)" if name in columns else name: cells for name, cells in inputs.identity.items()}
+        return pa.table(identity | columns)
+
+    def _all_answers(self, module: nn.Module, inputs: Inputs) -> Iterator[Tensor]:
+        rows = len(inputs.examples)
+        chunk = max(1, min(4096, _NUMBERS_IN_A_CHUNK // max(self.shapes.input_size, self.shapes.output_size)))
+        for begin in range(0, rows, chunk):
+            x, position = inputs.examples.take(np.arange(begin, min(begin + chunk, rows)))
+            answers = self._answers(module, x.reshape(len(x), *self.shapes.inputs), "these rows")
+            if isinstance(self.preprocessing, TextEncoding) and self.preprocessing.continues:
+                answers = answers[torch.arange(len(x)), :, position]
+            yield answers
+
+    def _answers(self, module: nn.Module, x: Tensor, what: str) -> Tensor:
+        """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
+        dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
+        takes_tokens = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
+        with blame(ModelError, f"The model failed on {what}"), torch.no_grad():
+            if x.is_floating_point():
+                outputs = module(x.to(dtype))
+            else:
+                outputs = _on_integers(module, x.long(), None if takes_tokens else dtype)
+        if not isinstance(outputs, Tensor):
+            raise ModelError(f"The model returns a {type(outputs).__name__}, not a tensor. Call result.model yourself.")
+        if not outputs.isfinite().all():
+            raise DataError(f"The model's outputs for {what} are not finite. Look for a huge value among the inputs.")
+        outputs, fitted = outputs.double(), self.preprocessing
+        if not self.classifies:
+            return outputs * fitted.target_scale + fitted.target_mean if fitted else outputs
+        if self.binary:
+            logit = outputs.squeeze(1) if outputs.dim() > 1 else outputs
+            return torch.stack([(-logit).sigmoid(), logit.sigmoid()], 1)
+        # A sequence model may put its classes last.
+        classes_last = outputs.dim() > 2 and outputs.shape[2:] != self.shapes.outputs[1:]
+        return (outputs.movedim(-1, 1) if classes_last else outputs).softmax(1)
+
+    def _columns(self, answers: Tensor) -> dict[str, Any]:
+        if not self.classifies:
+            return _numbered("prediction", answers.reshape(len(answers), -1))
+        best, classes = answers.max(1)
+        if answers.dim() > 2:
+            return _numbered("prediction", classes) | _numbered("probability", answers[:, 1] if self.binary else best)
+        fitted = self.preprocessing
+        labels = fitted.labels if fitted and fitted.labels else range(answers.shape[1])
+        if len(labels) != answers.shape[1]:
+            # A model of the user's own may have outputs to spare, which are no label's.
+            answers = answers[:, : len(labels)] / answers[:, : len(labels)].sum(1, keepdim=True)
+            best, classes = answers.max(1)
+        if len(labels) > MOST_PROBABILITY_COLUMNS or (isinstance(fitted, TextEncoding) and fitted.continues):
+            return {"prediction": classes.numpy(), "probability": best.numpy()}
+        by_label = {f"probability_{label}": column for label, column in zip(labels, answers.T.numpy(), strict=True)}
+        return {"prediction": classes.numpy()} | by_label
+
+    def _raw_masks(self, module: nn.Module, inputs: Inputs) -> Masks:
+        (names,) = inputs.identity.values()
+        _check_distinct([(Path(str(name)), Path(Path(str(name)).name)) for name in names])
+        masks = (mask for answers in self._all_answers(module, inputs) for mask in answers.argmax(1).numpy())
+        dtype = np.uint8 if self.binary or self.shapes.outputs[0] <= 256 else np.uint16
+        return ((Path(str(name)).name, mask.astype(dtype)) for name, mask in zip(names, masks, strict=True))
+
+
+def _on_integers(module: nn.Module, x: Tensor, otherwise: torch.dtype | None) -> Any:
+    """As in training: integers are tokens to a model that takes them as they are, and plain numbers to any other."""
+    try:
+        return module(x)
+    except Exception:
+        if otherwise is None:
+            raise
+        return module(x.to(otherwise))
+
+
+def _numbered(name: str, values: Tensor) -> dict[str, Any]:
+    columns = values.T.numpy()
+    return {name: columns[0]} if len(columns) == 1 else {f"{name}_{i}": column for i, column in enumerate(columns)}
+
+
+def _check_distinct(files: list[tuple[Path, Path]]) -> None:
+    seen: dict[Path, Path] = {}
+    for file, name in files:
+        if (other := seen.setdefault(name.with_suffix(""), file)) != file:
+            raise DataError(f"The masks of {printable(str(other))} and {printable(str(file))} would have one name.")
