@@ -90,6 +90,14 @@ ZOO = {
         "compiled",
     ),
     "own class": (two(lambda m, x: m.b(m.a(x.view(-1, 6)).relu())), (2, 3), "compiled"),
+    "small cnn": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(2, 5, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(5, 7, (2, 3), bias=False)),
+            *(nn.ReLU(), nn.Flatten(), nn.Linear(7 * 3 * 9, 3)),
+        ),
+        (2, 9, 22),
+        "compiled",
+    ),
     "activations": (chain(nn.GELU, lambda: nn.LeakyReLU(0.1, inplace=True), nn.Tanh, nn.Sigmoid), (6,), "stack"),
     "dropout": (chain(nn.ReLU, lambda: nn.Dropout(0.3), lambda: nn.Dropout(0.2)), (6,), "stack"),
     "frozen": (lambda: nn.Sequential(nn.Linear(6, 8), frozen(nn.Linear(8, 8)), nn.Linear(8, 3)), (6,), "stack"),

@@ -70,6 +70,7 @@ OPTIMISERS = {
     ("kernel", "model"),
     [
         pytest.param("compiled", "wide mlp", marks=needs_compiled),
+        pytest.param("compiled", "small cnn", marks=needs_compiled),
         ("stack", "wide mlp"),
         ("stack", "convolutions"),
         ("batched", "batch norm"),
@@ -117,9 +118,29 @@ def test_any_widths_and_sizes(kernel, widths, sizes, batch, algorithm):
     )
 
 
+def pairs(least, most):
+    return st.tuples(st.integers(least, most), st.integers(least, most))
+
+
+CONVOLUTIONS = st.tuples(st.integers(1, 9), pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2))
+
+
+@pytest.mark.parametrize("kernel", [COMPILED, "stack"])
+@given(pairs(19, 30), st.integers(1, 3), CONVOLUTIONS, CONVOLUTIONS, pairs(1, 3), pairs(1, 2), st.booleans())
+def test_any_geometry(kernel, image, channels, first, second, window, window_stride, subspace):
+    def build():
+        pooled = nn.Conv2d(channels, *first), nn.MaxPool2d(window, window_stride), nn.ReLU()
+        padded = nn.Conv2d(first[0], *second[:3], (2, 2), second[4])
+        return nn.Sequential(*pooled, padded, nn.Flatten(), nn.LazyLinear(3))
+
+    algorithm = "ssf" if subspace else "fedavg"
+    assert_agrees(kernel, seeded(build), blobs([5, 2], (channels, *image)), algorithm, rounds=1, local_lr=0.01)
+
+
 @pytest.mark.parametrize("kernel", [COMPILED, "stack", "batched"])
-def test_a_nan_client_does_not_touch_its_neighbours_in_a_block(kernel):
-    model, clients = specimen("wide mlp")
+@pytest.mark.parametrize("name", ["wide mlp", "small cnn"])
+def test_a_nan_client_does_not_touch_its_neighbours_in_a_block(name, kernel):
+    model, clients = specimen(name)
     clients[1] = (clients[1][0] * np.nan, clients[1][1])
     with pytest.warns(fedkeel.RunWarning, match="from client 1 [^,]*, first in round 1\\)\\.$"):
         assert_agrees(kernel, model, clients)

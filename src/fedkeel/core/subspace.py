@@ -81,7 +81,7 @@ def _rank(width: int, ratio: float) -> int:
     return max(1, round(ratio * width))
 
 
-def _matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
+def matrix_shape(shape: tuple[int, ...]) -> tuple[int, int]:
     return (shape[0], math.prod(shape[1:])) if len(shape) > 1 else (1, math.prod(shape))
 
 
@@ -95,7 +95,7 @@ class Subspace:
     """
 
     def __init__(self, layout: Layout, ratio: float, projector: Projector, key: int, like: Tensor) -> None:
-        self.wide = Layout(layout.names, tuple(_matrix_shape(shape) for shape in layout.shapes))
+        self.wide = Layout(layout.names, tuple(matrix_shape(shape) for shape in layout.shapes))
         self.bases: list[Basis] = []
         for position, (_, width) in enumerate(self.wide.shapes):
             whole = _rank(width, ratio) == width

@@ -1,1 +1,1 @@
-"""An optional C kernel for stacks of Linear layers, which runs free of the interpreter's lock."""
+"""An optional C kernel for stacks of Linear layers and convolutions, which runs free of the interpreter's lock."""

@@ -1,18 +1,22 @@
-"""The Python side of `steps.c`: what it can run, and the structs that describe a block to it."""
+"""The Python side of `steps.c`: what it can run, and how a block is handed to it."""
 
 import ctypes
 import importlib.util
-from ctypes import c_double, c_int64, c_void_p
+import math
+import weakref
 from functools import cache, lru_cache
 
 import numpy as np
 import torch
+from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, StepRule
-from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace
+from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.data.examples import Examples, TensorExamples
+from fedkeel.kernels.compiled.stages import stages_of
+from fedkeel.kernels.compiled.structs import Job, Layer, Parameter
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unfit, clients_that_fit
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
 from fedkeel.kernels.stack.kernel import StackKernel
@@ -22,35 +26,6 @@ LARGEST_BATCH = 128
 """Past either of these a client's step leaves the cache, and PyTorch's own matrix products do better."""
 
 _LOSSES = CrossEntropy, SquaredError, BinaryCrossEntropy
-
-
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
-    return [(name, kind) for name in names.split()]
-
-
-class _Parameter(ctypes.Structure):
-    _fields_ = (*_fields(c_int64, "rows columns wide_at narrow_at rank"), ("basis", c_void_p), ("rate", c_double))
-
-
-class _Layer(ctypes.Structure):
-    _fields_ = (("weight", _Parameter), ("bias", _Parameter), ("relu", c_int64))
-
-
-class _Job(ctypes.Structure):
-    _fields_ = (
-        ("layers", ctypes.POINTER(_Layer)),
-        *_fields(c_int64, "depth loss"),
-        *_fields(c_void_p, "x y"),
-        ("x_is_bytes", c_int64),
-        *_fields(c_void_p, "order begins sizes"),
-        *_fields(c_int64, "clients steps widest_batch"),
-        ("lr", c_void_p),
-        *_fields(c_double, "pull weight_decay"),
-        *_fields(c_void_p, "start anchor shift"),
-        *_fields(c_int64, "start_stride anchor_stride shift_stride"),
-        *_fields(c_void_p, "moves loss_sums"),
-        ("moves_stride", c_int64),
-    )
 
 
 @cache
@@ -74,14 +49,7 @@ class CompiledKernel(Kernel):
     def __init__(self, stack: StackKernel, rule: StepRule, examples: Examples, largest_batch: int) -> None:
         network, like = stack.network, next(stack.network.template.parameters())
         self._stack, self._layout = stack, network.layout
-        self._layers: list[tuple[str | None, str | None, bool]] = []
-        for link in stack.links:
-            if link.kind == "linear":
-                self._layers.append((link.weight, link.bias, False))
-            elif link.kind == "relu" and self._layers:
-                self._layers[-1] = (*self._layers[-1][:2], True)
-            elif link.kind != "reshape":
-                raise Unfit("it has layers other than Linear and ReLU")
+        self._stages = stages_of(stack.links, stack.input_shape, network.template)
         if (loaded := library()) is None:
             raise Unfit("this installation has no compiled code for this processor")
         if not like.is_cpu or like.dtype != torch.float32:
@@ -90,16 +58,17 @@ class CompiledKernel(Kernel):
             raise Unfit("the local optimiser is not plain SGD")
         if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:
             raise Unfit("the model or the batch is too large to stay in the cache")
-        if {name for layer in self._layers for name in layer[:2] if name} != set(network.layout.names):
+        if {name for stage in self._stages for name in (stage.weight, stage.bias) if name} != set(network.layout.names):
             raise Unfit("some parameters are frozen or unused")
         if type(examples) is not TensorExamples:
             raise Unfit("the rows are not one tensor in memory")
         self._library, self._x, self._y = loaded, examples.x.contiguous(), examples.y.contiguous()
+        self._spare: list[NDArray[np.float32]] = []
         self._loss = self._checked_loss(type(network.loss), stack.links[-1].shape)
 
     def _checked_loss(self, kind: type, output_shape: tuple[int, ...]) -> int:
         """C checks no bounds, so the targets must be exactly what it will read."""
-        y, width = self._y, int(np.prod(output_shape))
+        y, width = self._y, math.prod(output_shape)
         if kind is CrossEntropy:
             fits = (
                 y.dtype == torch.int64 and y.dim() == len(output_shape) == 1 and bool(0 <= y.min() <= y.max() < width)
@@ -121,8 +90,7 @@ class CompiledKernel(Kernel):
         if objective.tolerance is not None or too_wide or (subspace is not None and rule.weight_decay):
             return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
-        # NumPy asks for huge pages. A fault for each small one took a quarter of the round.
-        moves, loss_sums = torch.from_numpy(np.empty((k, width), np.float32)), torch.empty(k, dtype=torch.float32)
+        moves, loss_sums = self._recycled(k, width), torch.empty(k, dtype=torch.float32)
         # These names keep alive all that the job points to.
         bases = None if subspace is None else _basis_matrices(subspace)
         anchor = objective.start if objective.anchor is None else objective.anchor
@@ -132,12 +100,15 @@ class CompiledKernel(Kernel):
         arrays = {"order": batches.order, "begins": batches.begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         layers = [
-            _Layer(*(self._parameter(name, block, bases) for name in (weight, bias)), relu)
-            for weight, bias, relu in self._layers
+            Layer(
+                *(self._parameter(name, block, bases) for name in (stage.weight, stage.bias)),
+                *(math.prod(stage.inputs), math.prod(stage.outputs), stage.relu, stage.geometry),
+            )
+            for stage in self._stages
         ]
         tensors = vectors | {"x": self._x, "y": self._y, "moves": moves, "loss_sums": loss_sums}
-        job = _Job(
-            layers=(_Layer * len(layers))(*layers),
+        job = Job(
+            layers=(Layer * len(layers))(*layers),
             depth=len(layers),
             loss=self._loss,
             x_is_bytes=self._x.dtype == torch.uint8,
@@ -155,13 +126,25 @@ class CompiledKernel(Kernel):
             raise MemoryError
         return block.outcome(Moves.of(moves), loss_sums)
 
-    def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> _Parameter:
+    def _recycled(self, k: int, width: int) -> Tensor:
+        """Memory for a block's moves. Fresh pages from the system would cost a quarter of a round."""
+        try:
+            memory = self._spare.pop()
+        except IndexError:
+            memory = np.empty(0, np.float32)
+        memory = memory if len(memory) >= k * width else np.empty(k * width, np.float32)
+        rows = memory[: k * width].reshape(k, width)
+        # The tensor and all its views keep `rows` alive.
+        weakref.finalize(rows, self._spare.append, memory)
+        return torch.from_numpy(rows)
+
+    def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> Parameter:
         if name is None:
-            return _Parameter()
+            return Parameter()
         index, subspace = self._stack.positions[name], block.descent.objective.subspace
-        rows, columns = (1, *self._layout.shapes[index])[-2:]
+        rows, columns = matrix_shape(self._layout.shapes[index])
         wide_at = sum(self._layout.sizes[:index])
-        parameter = _Parameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))
+        parameter = Parameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))
         if subspace is not None and bases is not None:
             parameter.narrow_at = sum(subspace.narrow.sizes[:index])
             parameter.rank, parameter.basis = len(bases[index]), bases[index].data_ptr()

@@ -3,6 +3,8 @@
  * Every matrix has rows that start on a vector boundary and are padded with zeros to a whole number of
  * vectors, so neither product needs code for a ragged edge. */
 
+#pragma once
+
 #include <stdint.h>
 
 #define LANES 8
@@ -35,6 +37,9 @@ typedef struct {
     const float *at;
     int64_t row_step, column_step;
 } Factors;
+
+static inline Factors by_rows(Matrix m) { return (Factors){m.at, m.stride, 1}; }
+static inline Factors by_columns(Matrix m) { return (Factors){m.at, 1, m.stride}; }
 
 TILE Vector *vector_at(Matrix m, int64_t row, int64_t column) {
     return (Vector *)(m.at + row * m.stride + column);

@@ -22,7 +22,7 @@ class StackKernel(Kernel):
     name = "stack"
 
     def __init__(self, network: Network, rule: StepRule, links: list[Link], input_shape: tuple[int, ...]) -> None:
-        self.network, self.links, self._rule = network, links, rule
+        self.network, self.links, self.input_shape, self._rule = network, links, input_shape, rule
         self.positions = {name: i for i, name in enumerate(network.layout.names)}
         self._like = next(network.template.parameters())
         computed = [link.shape for link in links if link.kind != "reshape"]

@@ -1,0 +1,49 @@
+/* What Python hands over. structs.py mirrors these, field for field. */
+
+#pragma once
+
+#include <stdint.h>
+
+/* A weight, or a bias as a matrix of one row. */
+typedef struct {
+    int64_t rows, columns; /* no rows: the layer has no such parameter */
+    int64_t wide_at;       /* where it starts in a model's vector */
+    int64_t narrow_at;     /* and in a shift or a move, which within a subspace are shorter */
+    int64_t rank;
+    const float *basis; /* rank by columns, or NULL outside a subspace */
+    double rate;
+} Parameter;
+
+/* Each pair is (height, width). Without pooling, the window and its stride are 1. */
+typedef struct {
+    int64_t channels; /* 0 for a Linear layer */
+    int64_t image[2], filter[2], stride[2], padding[2], dilation[2], convolved[2];
+    int64_t window[2], window_stride[2], pooled[2];
+} Geometry;
+
+/* A Linear layer, or a convolution and its max pooling; then perhaps a ReLU. */
+typedef struct {
+    Parameter weight, bias;
+    int64_t inputs, outputs; /* numbers for each row of a batch */
+    int64_t relu;
+    Geometry geometry;
+} Layer;
+
+enum { CROSS_ENTROPY, SQUARED_ERROR, BINARY_CROSS_ENTROPY };
+
+typedef struct {
+    const Layer *layers;
+    int64_t depth, loss;
+    const void *x, *y;
+    int64_t x_is_bytes;
+    /* Client i's batch at step s is the `sizes[s, i]` rows named from `order[begins[s, i]]` on. */
+    const int64_t *order, *begins, *sizes;
+    int64_t clients, steps, widest_batch;
+    const double *lr;
+    double pull, weight_decay;
+    /* A stride of 0 means that all clients share the vector. shift may be NULL. */
+    const float *start, *anchor, *shift;
+    int64_t start_stride, anchor_stride, shift_stride;
+    float *moves, *loss_sums;
+    int64_t moves_stride;
+} Job;
