@@ -114,16 +114,16 @@ def read_text(path: Path, encoding: str | None = None, limit: int = LARGEST_TEXT
         check_size(path, limit)
         content = path.read_bytes()
     try:
-        if encoding is not None:
-            return content.decode(encoding).removeprefix("\ufeff"), encoding
+        if encoding is not None or not content:
+            return content.decode(encoding or "utf-8").removeprefix("\ufeff"), encoding or "utf-8"
     except UnicodeError as failure:
         raise DataError(f"{path} is not {encoding}, as data.encoding says: {failure}.") from None
     # Statistical guessers take a few Western accents in a table of numbers for Czech or Chinese.
     decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
     text = decoded.unicode_markup or ""
-    if content and (not decoded.original_encoding or text.count("\0", 0, 4000) * 10 > min(len(text), 4000)):
+    if not decoded.original_encoding or text.count("\0", 0, 4000) * 10 > min(len(text), 4000):
         raise DataError(f"{path} does not look like text. If it is, save it as UTF-8 or name its data.encoding.")
-    return text, decoded.original_encoding or "utf-8"
+    return text, decoded.original_encoding
 
 
 def read_json(path: Path) -> Any:

@@ -17,6 +17,8 @@ FEWEST_ROWS = 10
 _UNLIKELY = math.log(1e-6)
 _APART = 1.5
 _SPREAD_RATIO = 8
+_USUAL_GAPS = 8
+_FEWEST_FOR_A_RANGE = 8
 _FEW_CLIENTS = 30
 _MOST_CODES = 50
 
@@ -41,6 +43,9 @@ def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterat
     usable = [i for i, site in enumerate(sites) if site.measured >= FEWEST_ROWS and site.deviation]
     moments = np.array([(sites[i].mean, sites[i].deviation) for i in usable]).reshape(-1, 2)
     middle = np.median(moments, axis=0) if len(moments) else None
+    # Where many sites all differ from one another, only one far outside their range stands out.
+    many = middle is not None and len(usable) >= _FEWEST_FOR_A_RANGE
+    usual_gap = float(np.median(np.abs(moments[:, 0] - np.median(moments[:, 0])))) if many else 0.0
     for i, (client, site) in enumerate(zip(ids, sites, strict=True)):
         if site.rows < FEWEST_ROWS or total.rows - site.rows < FEWEST_ROWS:
             continue
@@ -50,7 +55,7 @@ def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterat
             middle = np.median(others, axis=0) if len(others) else None
         found = _missing(site, total) or _constant(site, total) or _coding(site, total)
         if found is None and middle is not None:
-            found = _scale(site, total, *middle)
+            found = _scale(site, total, middle[0], middle[1], usual_gap)
         if found is not None:
             yield Oddity(found[0], client, name, f"{client}: {quoted(name)} {found[1]}")
 
@@ -94,10 +99,10 @@ def _coding(site: Summary, total: Summary) -> tuple[str, str] | None:
     return "coding", f"is {some(in_order(own))} in {share:.0%} of its rows. The other sites have only {theirs}."
 
 
-def _scale(site: Summary, total: Summary, mean: float, deviation: float) -> tuple[str, str] | None:
+def _scale(site: Summary, total: Summary, mean: float, deviation: float, usual_gap: float) -> tuple[str, str] | None:
     if site.measured < FEWEST_ROWS or site.dates or len(total.levels) == 2:
         return None
-    shifted = abs(site.mean - mean) > _APART * (site.deviation + deviation)
+    shifted = abs(site.mean - mean) > max(_APART * (site.deviation + deviation), _USUAL_GAPS * usual_gap)
     # A column that is mostly zero gets its spread from a few rows, which small sites may lack.
     steady = site.measured - site.zeros >= 3 * FEWEST_ROWS and 2 * total.zeros < total.measured
     stretched = steady and not 1 / _SPREAD_RATIO < site.deviation / deviation < _SPREAD_RATIO
@@ -111,10 +116,12 @@ def _scale(site: Summary, total: Summary, mean: float, deviation: float) -> tupl
 
 def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[int]) -> Iterator[Oddity]:
     """`sites` count labels, which for masks are pixels, and `rows` the independent draws behind them."""
-    total = Counter[str]()
+    total, holders = Counter[str](), Counter[str]()
     for site in sites:
         total.update(site)
-    everything, all_rows, common = total.total(), sum(rows), total.most_common(_MOST_CODES)
+        holders.update(site.keys())
+    everything, all_rows = total.total(), sum(rows)
+    common = [(label, found) for label, found in total.most_common(_MOST_CODES) if 2 * holders[label] >= len(sites)]
     for client, site, count in zip(ids, sites, rows, strict=True):
         if not (others := everything - site.total()):
             continue

@@ -6,16 +6,17 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch.utils.data import Dataset
 
 from fedkeel.data.examples import TensorExamples, as_tensor
 from fedkeel.data.files import reading
 from fedkeel.data.npz import read_npz
 from fedkeel.data.preprocessing import Inputs, Remarks, as_path
-from fedkeel.errors import DataError
+from fedkeel.errors import DataError, blame
 
 
 def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remarks) -> Inputs:
-    """From an array, an .npy, an .npz with x, or image files.
+    """From an array, a Dataset, an .npy, an .npz with x, or image files.
 
     Args:
         pixels: The model was trained on images scaled to 0..1, so bytes are scaled too.
@@ -25,6 +26,12 @@ def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remark
         return _images(path, shape, remarks)
     if path is not None:
         given, where = _array(path), str(path)
+    if isinstance(given, Dataset):
+        with blame(DataError, "Reading the Dataset failed"):
+            items = (given[row] for row in range(len(given)))  # type: ignore[arg-type]
+            given = torch.stack(
+                [torch.as_tensor(item[0] if isinstance(item, tuple | list) else item) for item in items]
+            )
     x = as_tensor(given, where)
     if [side for side in x.shape[1:] if side != 1] != [side for side in shape if side != 1] and (
         x.dim() != 2 or x.shape[1] != math.prod(shape)

@@ -83,7 +83,9 @@ class RowSource(Source):
             test_fraction = DEFAULT_TEST_FRACTION
         if (test_fraction or 0) + self.validation_fraction >= 1:
             raise OptionError("data.validation_fraction", "and data.test_fraction leave no rows to train on.")
-        partition = reading.partition or (Iid() if pool.owner is None else None)
+        partition = reading.partition or (
+            Iid(clients=min(Iid.clients, len(pool.examples))) if pool.owner is None else None
+        )
         if partition is not None:
             pool = partition.apply(pool, reading.seed)
         federation = hold_out(pool, test_fraction or 0, self.validation_fraction, reading.seed)

@@ -30,6 +30,7 @@ class Summary:
     levels: Counter[str] = field(default_factory=Counter)
 
     @classmethod
+    @np.errstate(over="ignore", invalid="ignore")
     def of(cls, values: Floats) -> "Summary":
         """Of numbers, in which NaN stands for a missing one."""
         gaps = np.isnan(values)

@@ -20,6 +20,8 @@ def recognise(path: Path) -> dict[str, Any]:
     folders = subfolders(path)
     if train := folders.get("train") or folders.get("training"):
         found = recognise(train)
+        if found["name"] == "images" or (found["name"] == "leaf" and train.name.lower() == "train"):
+            return {"name": found["name"], "path": path}
         tests = (folders.get(name) for name in ("test", "testing", "validation", "val", "valid"))
         if (test := next(filter(None, tests), None)) and "test_path" not in found:
             found["test_path"] = recognise(test)["path"]

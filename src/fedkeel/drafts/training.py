@@ -16,7 +16,7 @@ def starting_point(federation: Federation) -> dict[str, Any]:
     local: dict[str, Any]
     adam = {"optimizer": "adam"}
     if fitted is not None and fitted.symbols:
-        rounds, model, local = 60, {"name": "lstm"}, {"lr": 0.01, "batch_size": 8} | adam
+        rounds, model, local = 30, {"name": "lstm"}, {"lr": 0.01, "batch_size": 8} | adam
     elif y.dim() == 3 and x.dim() == 4 and not y.is_floating_point():
         rounds, model = 20, {"name": "unet", "loss": "cross_entropy_dice"}
         local = {"lr": 0.005, "batch_size": 4, "steps": 10} | adam

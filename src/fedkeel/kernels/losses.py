@@ -172,8 +172,9 @@ def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool) -> 
         public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
         return public | {"training": True}, list(module.buffers())
 
-    for ours, module, twin in _TORCH_TWINS:
-        if function is twin or (type(function) is module and settings(function) == settings(module())):
-            own = ours()
-            return Loss(function) if ignores_labels and isinstance(own, CrossEntropy) else own
-    return Loss(function)
+    def is_default(module: type[nn.Module]) -> bool:
+        default = module()
+        return type(function) is module and settings(function) == settings(default)
+
+    ours = next((kind() for kind, module, twin in _TORCH_TWINS if function is twin or is_default(module)), None)
+    return Loss(function) if ours is None or (ignores_labels and isinstance(ours, CrossEntropy)) else ours

@@ -73,7 +73,7 @@ class ImageEncoding(Preprocessing):
         return np.asarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[classes.numpy()])
 
     def _by_tiles(self, file: Path, probabilities: Callable[[Tensor], Tensor]) -> Tensor:
-        """Tiles overlap by half, and each counts most at its centre, so that no seams show."""
+        """Tiles overlap by a quarter, and each counts most at its centre, so that no seams show."""
         from fedkeel.data.images.pixels import mirrored_to, read_image
 
         side, whole = self.height, read_image(Picture(str(file)), self.channels, None)
@@ -89,7 +89,7 @@ class ImageEncoding(Preprocessing):
 
 
 def _corners(shape: tuple[int, ...], side: int) -> Iterator[list[tuple[int, int]]]:
-    tops, lefts = ([*range(0, length - side, side // 2), length - side] for length in shape)
+    tops, lefts = ([*range(0, length - side, side - side // 4), length - side] for length in shape)
     corners, batch = [(top, left) for top in tops for left in lefts], max(1, _PIXELS_AT_ONCE // side**2)
     return (corners[begin : begin + batch] for begin in range(0, len(corners), batch))
 

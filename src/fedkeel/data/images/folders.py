@@ -1,7 +1,8 @@
 """Which image files a folder holds, and whose and of what they are."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
+from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
@@ -11,10 +12,16 @@ from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
-SPLIT_NAMES = {"train", "training", "test", "testing", "val", "valid", "validation"}
 
-_MASK_ENDINGS = ("_mask", "-mask", "_seg", "-seg")
+_SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
+_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+_ROLES = dict.fromkeys(("images", "image", "imgs"), "images")
+_ROLES |= dict.fromkeys(("masks", "mask", "labels", "annotations"), "masks")
+_MASK_ENDINGS = ("", "_mask", "-mask", "_seg", "-seg")
 _LAYOUTS = "site/class/file, class/file, or site/images with site/masks"
+
+Places = dict[Path, tuple[str, ...]]
+"""For each image, the folders between the root and it, without any that is called train or test."""
 
 
 @dataclass(frozen=True)
@@ -32,79 +39,107 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
-def has_masks(root: Path) -> bool:
-    return root.is_dir() and any("masks" in subfolders(folder) for folder in (root, *subfolders(root).values()))
+def _pairs_images_with_masks(folder: Path) -> bool:
+    return len({_ROLES[name] for name in subfolders(folder) if name in _ROLES}) == 2
 
 
-def find_pictures(root: Path, remarks: Remarks) -> list[Picture]:
+def has_masks(root: Path, depth: int = 2) -> bool:
+    if not root.is_dir():
+        return False
+    inner = subfolders(root).items() if depth else ()
+    # Only a folder of sites or of splits is looked into twice, because a class may hold a great many files.
+    deeper = (
+        has_masks(f, depth - 1) for name, f in inner if depth == 2 or name in _SPLITS or root.name.lower() in _SPLITS
+    )
+    return _pairs_images_with_masks(root) or any(deeper)
+
+
+def find_pictures(root: Path, remarks: Remarks) -> tuple[list[Picture], list[Picture]]:
+    """The images to train on, and those in folders called test."""
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Images go in one, as {_LAYOUTS}.")
     files = walk(root)
-    images, strays = [file for file in files if is_image(file)], [file for file in files if not is_image(file)]
-    if not images:
+    places = {file: tuple(map(printable, file.relative_to(root).parts[:-1])) for file in files if is_image(file)}
+    if not places:
         raise DataError(f"{root} holds no image. Images end in {', '.join(SUFFIXES)}.")
-    below = [file.relative_to(root).parts for file in images]
-    if splits := sorted({part for parts in below for part in parts[:-1][:2] if part.lower() in SPLIT_NAMES}):
-        raise DataError(
-            f"{root} has folders called {some(splits)}, which would be taken for sites or classes. "
-            "Name a folder of training images in data.path, and one of test images in data.test_path."
-        )
-    pictures, loose = _paired(root, images) if has_masks(root) else _classified(root, images)
-    if strays:
-        names = some(printable(str(file.relative_to(root))) for file in strays)
-        remarks.notes.append(f"{root}: passed over {counted(len(strays), 'file')} that cannot be images: {names}.")
-    if loose:
-        names = some(printable(str(file.relative_to(root))) for file in loose)
-        remarks.warnings.append(f"{root}: left out {counted(len(loose), 'image')} outside the layout: {names}.")
-    if not pictures:
+    arrange = _paired if has_masks(root) else _classified
+    own, test = (arrange(part) for part in _by_split(root, places, remarks))
+    used = {part.where for picture in (*own, *test) for part in (picture, picture.mask or picture)}
+
+    def listed(paths: list[Path]) -> str:
+        return some(printable(str(file.relative_to(root))) for file in paths)
+
+    if strays := [file for file in files if file not in places]:
+        remarks.notes.append(f"{root}: passed over {counted(len(strays), 'file')} of other kinds: {listed(strays)}.")
+    if loose := [file for file in places if str(file) not in used]:
+        remarks.warnings.append(f"{root}: left out {counted(len(loose), 'image')} outside the layout: {listed(loose)}.")
+    if not own:
         raise DataError(f"The images in {root} should be laid out as {_LAYOUTS}.")
-    sites = {picture.site for picture in pictures}
-    for folder in entries(root) if None not in sites else ():
-        # A folder of other files is no site, but one with nothing in it, or with only folders, was meant to be.
+    sites = {picture.site for picture in own}
+    top = next((folder for name, folder in subfolders(root).items() if _SPLITS.get(name) == "train"), root)
+    for folder in entries(top) if None not in sites else ():
+        # A folder of other files is no site, but one with nothing in it, or with folders, was meant to be.
         if folder.is_dir() and printable(folder.name) not in sites and (subfolders(folder) or not entries(folder)):
-            raise DataError(f"The site {folder} has no images. Add some, or remove the folder.")
-    return pictures
+            raise DataError(f"The site {folder} has no images to train on. Add some, or remove the folder.")
+    return own, test
 
 
-def _classified(root: Path, images: list[Path]) -> tuple[list[Picture], list[Path]]:
+def _by_split(root: Path, places: Places, remarks: Remarks) -> tuple[Places, Places]:
+    """Folders called train and test may stand above the sites or within each."""
+    for depth in (0, 1):
+        split = {file: _SPLITS.get("".join(place[depth : depth + 1]).lower()) for file, place in places.items()}
+        if "train" in (present := set(split.values())):
+            tested = "test" if "test" in present else "validation"
+            if "validation" in present:
+                use = "trained on. data.validation_fraction holds rows out" if tested == "test" else "the test set"
+                remarks.notes.append(f"{root}: the images in validation folders are {use}.")
+            within = {file: place[:depth] + place[depth + bool(split[file]) :] for file, place in places.items()}
+            own = {file: place for file, place in within.items() if split[file] != tested}
+            return own, {file: place for file, place in within.items() if file not in own}
+    return places, {}
+
+
+def _classified(places: Places) -> list[Picture]:
     """Where most images lie says whether there are sites."""
-    places = [[printable(part) for part in file.relative_to(root).parts[:-1]] for file in images]
-    depth = 2 if 2 * sum(len(place) >= 2 for place in places) > sum(map(bool, places)) else 1
-    pictures = [
+    depth = 2 if 2 * sum(len(place) >= 2 for place in places.values()) > sum(map(bool, places.values())) else 1
+    return [
         Picture(str(file), place[0] if depth == 2 else None, place[depth - 1])
-        for file, place in zip(images, places, strict=True)
+        for file, place in places.items()
         if len(place) >= depth
     ]
-    return pictures, [file for file, place in zip(images, places, strict=True) if len(place) < depth]
 
 
-def _paired(root: Path, images: list[Path]) -> tuple[list[Picture], list[Path]]:
-    depth = 0 if "masks" in subfolders(root) else 1
+def _paired(places: Places) -> list[Picture]:
+    depth = 0 if any(place and _ROLES.get(place[0].lower()) == "masks" for place in places.values()) else 1
     found: dict[str, dict[tuple[str, ...], Path]] = {"images": {}, "masks": {}}
-    loose = []
-    for file in images:
-        parts = file.relative_to(root).with_suffix("").parts
-        if len(parts) < depth + 2 or (role := parts[depth].lower()) not in found:
-            loose.append(file)
-        elif (other := found[role].setdefault((*parts[:depth], *map(fold_name, parts[depth + 1 :])), file)) != file:
-            raise DataError(f"{other} and {file} have one name, so it is not clear which belongs with which.")
+    for file, place in places.items():
+        if len(place) > depth and (role := _ROLES.get(place[depth].lower())):
+            key = (*place[:depth], *map(fold_name, (*place[depth + 1 :], file.stem)))
+            if (other := found[role].setdefault(key, file)) != file:
+                raise DataError(f"{other} and {file} have one name, so it is not clear which belongs with which.")
     pictures = []
     for key, file in found["images"].items():
-        names = [(*key[:-1], key[-1] + ending) for ending in ("", *_MASK_ENDINGS)]
+        names = [(*key[:-1], key[-1] + ending) for ending in _MASK_ENDINGS]
         if (name := next((name for name in names if name in found["masks"]), None)) is None:
             raise DataError(f"{file} has no mask of the same name in the masks folder beside its images folder.")
-        picture = Picture(str(file), printable(key[0]) if depth else None)
-        pictures.append(replace(picture, mask=Picture(str(found["masks"].pop(name)))))
+        pictures.append(Picture(str(file), key[0] if depth else None, mask=Picture(str(found["masks"].pop(name)))))
     if found["masks"]:
         raise DataError(f"The mask {next(iter(found['masks'].values()))} has no image of the same name.")
-    return pictures, loose
+    return pictures
 
 
 def pictures_to_predict(path: Path) -> list[tuple[Path, Path]]:
     """Each image with its path from the folder that holds them all. Masks beside images are not inputs."""
+
+    @cache
+    def holds_masks(folder: Path) -> bool:
+        if folder == path:
+            return False
+        is_one = _ROLES.get(folder.name.lower()) == "masks" and _pairs_images_with_masks(folder.parent)
+        return is_one or holds_masks(folder.parent)
+
     if path.is_dir():
-        files = [file for file in walk(path) if is_image(file)]
-        files = [file for file in files if "masks" not in (part.lower() for part in file.relative_to(path).parts)]
+        files = [file for file in walk(path) if is_image(file) and not holds_masks(file.parent)]
     else:
         files = [file for file in find_files(path, SUFFIXES) if is_image(file) or file == path]
     if not files:

@@ -5,6 +5,7 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -39,10 +40,10 @@ def _is_deep(image: Image.Image) -> bool:
 @contextmanager
 def _opened(picture: Picture) -> Iterator[Image.Image]:
     try:
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore", Image.DecompressionBombWarning)
-            image = Image.open(picture.content() if picture.content else picture.where, formats=_FORMATS)
-        with image:
+        # Not by name: Pillow would map a TIFF into memory, and then scrambles one that is to be turned.
+        with picture.content() if picture.content else Path(picture.where).open("rb") as file:
+            with warnings.catch_warnings(action="ignore", category=Image.DecompressionBombWarning):
+                image = Image.open(file, formats=_FORMATS)
             if image.width * image.height > MOST_PIXELS:
                 raise Image.DecompressionBombError
             if image.format == "TIFF" and getattr(image, "is_animated", False):

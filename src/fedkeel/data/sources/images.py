@@ -3,7 +3,7 @@
 from dataclasses import dataclass
 from typing import Any
 
-from fedkeel.core.options import File
+from fedkeel.core.options import File, OptionError
 from fedkeel.data.images.folders import find_pictures, has_masks
 from fedkeel.data.images.keys import ImageKeys
 from fedkeel.data.labels import Value
@@ -27,5 +27,9 @@ class Images(RowSource, ImageKeys):
         from fedkeel.data.images.loading import load_pictures
 
         remarks = Remarks()
-        own, test = (find_pictures(path, remarks) if path else [] for path in (self.path, self.test_path))
+        own, test = find_pictures(self.path, remarks)
+        if self.test_path is not None:
+            if self.test_path.is_relative_to(self.path):
+                raise OptionError("data.test_path", "is inside data.path, so its images would be trained on too.")
+            test += [picture for part in find_pictures(self.test_path, remarks) for picture in part]
         return load_pictures(self, self.labels, own, test, self.dealer(reading), remarks)

@@ -11,7 +11,7 @@ from fedkeel.core.options import Count, File, OptionError
 from fedkeel.data.characters import TextEncoding, padded, with_alphabet
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import find_files
+from fedkeel.data.files import find_files, natural
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.data.leaf import LeafEncoding, Users, read_users, split_files
 from fedkeel.data.source import Loaded, Reading, RowSource
@@ -51,7 +51,7 @@ def _targets(y: list[Any]) -> tuple[list[str], np.ndarray[Any, Any]]:
 
 
 def _with_users(pool: Pool, own: Users, test: Users | None) -> Pool:
-    position = {name: i for i, name in enumerate(dict.fromkeys(own.names))}
+    position = {name: i for i, name in enumerate(sorted(set(own.names), key=natural))}
     pool = replace(pool, ids=list(position), owner=np.array([position[name] for name in own.names]))
     # LEAF can also split by user, and then all clients share the test set.
     if test and all(name in position for name in test.names):

@@ -116,7 +116,9 @@ def parse(sheet: Sheet, keys: Collection[str], format: Format, words: Collection
     """
     part = Part(sheet.where, sheet.names, sheet.rows, {})
     samples = {key: _sample(sheet.cells[key]) for key in keys}
-    shown = {key: numbers.marks_shown(numbers.both_ways(sample)) for key, sample in samples.items()}
+    joined = pa.chunked_array([sample.cast(pa.string()) for sample in samples.values()], pa.string())
+    in_question = sheet.separator == ";" or pc.any(pc.match_substring(joined, ",")).as_py()
+    shown = {key: numbers.marks_shown(numbers.both_ways(s)) if in_question else set() for key, s in samples.items()}
     in_file: set[str] = set().union(*(shown[key] for key in keys if key not in words))
     # Semicolons are the separator of countries in which 1.234 is a thousand and more.
     usual = format.decimal or _only(in_file or (set() if sheet.separator == ";" else {"."}))

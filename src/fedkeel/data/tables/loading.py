@@ -22,7 +22,7 @@ from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
 from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.tables.rows import Rows, read_targets, summarise, with_targets
 from fedkeel.data.tables.sheet import Sheet
-from fedkeel.data.words import fold_name, is_boolean
+from fedkeel.data.words import TRUTH, fold_name, is_boolean
 from fedkeel.errors import DataError
 
 MOST_INPUTS = 200_000
@@ -175,14 +175,14 @@ def _fit(
             for pieces in clients:
                 for part, rows in pieces:
                     total.levels.update(part.columns[key].levels(rows))
-        if kind == "category" and key not in declared and agreement.has_units(total):
-            for part in parts:
-                check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
-        features.append(agreement.agree(name, kind, total, key in declared, remarks))
-        if features[-1].kind in ("number", "date"):
+        if kind != "category" and total.present and not (total.levels and is_boolean(total.levels)):
             advice = "Correct it, list the word in data.missing, or list the column in data.categorical."
             for part in parts:
                 check_cells(part, key, kind, advice)
+        elif key not in declared and agreement.has_units(total):
+            for part in parts:
+                check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
+        features.append(agreement.agree(name, kind, total, key in declared, remarks))
     if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
         raise DataError(f"These columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
     return features
@@ -195,12 +195,15 @@ def _profile(rows: Rows, federation: Federation) -> list[Profile]:
     profiles: list[Profile] = [{} for _ in held]
     for feature in encoding.features:
         key = fold_name(feature.name)
-        coded = feature.kind == "category" or (
-            feature.kind == "number" and len(np.unique(rows.numbers(key))) <= _MOST_CODES
+        coded = feature.kind != "date" and (
+            feature.kind != "number" or len(np.unique(rows.numbers(key))) <= _MOST_CODES
         )
         for profile, pieces in zip(profiles, held, strict=True):
             summary = summarise(pieces, key, coded)
             if feature.kind in ("category", "boolean"):
-                summary = Summary(summary.rows, summary.missing, levels=summary.levels)
+                written, summary = summary.levels, Summary(summary.rows, summary.missing)
+                for level, count in written.items():
+                    is_truth = feature.kind == "boolean" and level in TRUTH
+                    summary.levels[("no", "yes")[int(TRUTH[level])] if is_truth else level] += count
             profile[feature.name] = summary
     return profiles

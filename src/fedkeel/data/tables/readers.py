@@ -21,7 +21,7 @@ from fedkeel.errors import DataError, blame
 MOST_CELLS = 10**9
 LARGEST_UNPACKED_WORKBOOK = 2 << 30
 
-_SNIFFED_CHARACTERS = 20_000
+_SNIFFED_CHARACTERS, _SNIFFED_LINES = 100_000, 30
 _OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".npz", ".npy", ".gz", ".zip", ".png", ".jpg")
 _LIKE_THOUSANDS = re.compile(r"-?\d{1,3}\.\d{3}")
 
@@ -49,7 +49,8 @@ def _read_delimited(path: Path, format: Format, expected: Collection[str], remar
     text, encoding = read_text(path, format.encoding)
     if format.encoding is None and not encoding.startswith("utf"):
         remarks.notes.append(f"{path} is read as {encoding}. If its letters look wrong, set data.encoding.")
-    sample, text = text[:_SNIFFED_CHARACTERS].replace("\0", ""), ""
+    start, text = text[:_SNIFFED_CHARACTERS].replace("\0", ""), ""
+    sample = "\n".join([line for line in start.splitlines() if line.strip()][:_SNIFFED_LINES])
     separator = format.separator
     if separator is None:
         dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])

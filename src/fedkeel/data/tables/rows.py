@@ -122,6 +122,9 @@ def read_targets(rows: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[s
                 remarks.notes.append(f"The target {quoted(keys.target)} is read as a quantity, for regression.")
             return [], values
     written, folded = rows.spellings(key)
+    if keys.task is None and keys.labels is None and agreement.has_units(Summary(len(rows), levels=written)):
+        for part in rows.parts:
+            check_cells(part, key, "number", 'Take the units out, or set data.task = "classification".')
     labels, class_of = agree_labels(written, folded, keys.labels)
     if not 2 <= len(labels) <= MOST_LABELS:
         raise DataError(

@@ -21,8 +21,8 @@ MOST_COLUMNS = 50_000
 HEAD_ROWS = 100
 """The header is among this many rows that are not empty."""
 
-_CELLS_IN_A_CHUNK = 1 << 16
-_CHUNKS_IN_A_BLOCK = 32
+_CELLS_IN_A_CHUNK = 1 << 13
+_CHUNKS_IN_A_BLOCK = 64
 _FIGURES = re.compile(r"[-+]?[.,]?\d[\d.,:/ -]*([eE][-+]?\d+)?")
 
 Row = tuple[int, list[str]]
@@ -191,7 +191,9 @@ def _gather(where: str, rows: Iterator[Row], width: int, separator: str) -> tupl
 
     def close_block() -> None:
         cells = pa.concat_arrays([*chunks, pa.array(pending, pa.string())])
-        blocks.append([cells.take(np.arange(column, len(cells), width)) for column in range(width)])
+        height = len(cells) // width
+        by_column = cells.take(np.arange(len(cells)).reshape(height, width).T.ravel())
+        blocks.append([by_column.slice(column * height, height) for column in range(width)])
         chunks.clear()
         pending.clear()
 
