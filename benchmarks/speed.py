@@ -20,7 +20,7 @@ PEERS = {
     "loop": [],
 }
 UNEQUAL = ["partition.name=dirichlet", "partition.alpha=0.1"]
-STATEFUL = ["scaffold", "admm", "ssf"]
+STATEFUL = {"mlp": ["scaffold", "admm", "ssf"], "cnn": ["scaffold", "ssf"]}
 # The tools draw different initial weights and batches. LeNet leaves its first plateau at a round that
 # depends on them, so its accuracies lie further apart.
 ACCURACY_TOLERANCE = {"logreg": 0.02, "mlp": 0.04, "cnn": 0.2, "silo": 0.02}
@@ -57,8 +57,7 @@ def compare(workload, peers, data, repeats):
     cases = {"fedkeel": ("fedkeel", []), "fedkeel, Dirichlet(0.1)": ("fedkeel", UNEQUAL)}
     if workload != "cnn":
         cases["fedkeel, no C kernel"] = ("fedkeel", ["engine.kernel=stack"])
-    if workload == "mlp":
-        cases |= {f"fedkeel, {name}": ("fedkeel", [f"algorithm.name={name}"]) for name in STATEFUL}
+    cases |= {f"fedkeel, {name}": ("fedkeel", [f"algorithm.name={name}"]) for name in STATEFUL.get(workload, [])}
     cases |= {peer: (peer, []) for peer in peers}
     # The tools take turns, so that a slow minute on the machine falls on them all.
     turns = [

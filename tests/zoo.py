@@ -90,6 +90,7 @@ ZOO = {
         "compiled",
     ),
     "own class": (two(lambda m, x: m.b(m.a(x.view(-1, 6)).relu())), (2, 3), "compiled"),
+    "squeezes": (two(lambda m, x: m.b(m.a(x).relu()).squeeze()), (6,), "compiled"),
     "small cnn": (
         lambda: nn.Sequential(
             *(nn.Conv2d(2, 5, 3, padding=1), nn.ReLU(), nn.MaxPool2d(2), nn.Conv2d(5, 7, (2, 3), bias=False)),

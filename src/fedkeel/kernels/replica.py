@@ -13,7 +13,7 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
 from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.losses import Loss, RowLoss
 
 
 def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
@@ -30,6 +30,12 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
         for hook in (original._backward_hooks or {}).values():
             parameter.register_hook(hook)
     return copied
+
+
+def _keep_batch_dimension(module: nn.Module, inputs: tuple[Tensor], outputs: Any) -> Any:
+    """Many modules end in `.squeeze()`, which for a batch of one row removes the batch too."""
+    squeezed = isinstance(outputs, Tensor) and len(inputs[0]) == 1 and outputs.shape[:1] != (1,)
+    return outputs.unsqueeze(0) if squeezed else None
 
 
 class Replica:
@@ -85,6 +91,8 @@ class Network:
     def replica(self) -> Replica:
         if not hasattr(self._threads, "replica"):
             self._threads.replica = Replica(self.template, self.layout)
+            if isinstance(self.loss, RowLoss):
+                self._threads.replica.module.register_forward_hook(_keep_batch_dimension)
         replica: Replica = self._threads.replica
         return replica
 
