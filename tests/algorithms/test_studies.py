@@ -23,7 +23,7 @@ def test_a_study_prints_a_full_table(study, rows, monkeypatch, capsys):
 
 def test_ssf_reaches_least_squares_where_fedavg_and_fedsub_stall():
     rows = MatrixRegression().read(Reading(0, None, None)).examples
-    solution = np.linalg.lstsq(rows.x, rows.y)[0].T
+    solution = np.linalg.lstsq(rows.x.numpy(), rows.y.numpy())[0].T
     errors = {}
     for name in ("ssf", "fedavg", "fedsub"):
         result = run_variant("ssf-regression", f"algorithm.name={name}", "rounds=300")

@@ -81,7 +81,8 @@ def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, for
         count = math.ceil(remaining / capacity.clients)
         # An even number of blocks, unless that would split a cohort too small to be worth it.
         count += (len(blocks) + count) % 2 and 5 * remaining > capacity.clients and (not blocks or count > 1)
-        end = int(np.searchsorted(effort, effort[begin] + (effort[-1] - effort[begin]) / count))
+        # Among many blocks the workers even things out, so only the last few are cut to equal effort.
+        end = int(np.searchsorted(effort, effort[begin] + (effort[-1] - effort[begin]) / min(count, 4)))
         if capacity.padded:
             end = min(end, int(np.searchsorted(-steps, -_SHORTEST_PADDED * steps[begin], side="right")))
         blocks.append(order[begin : min(end, begin + capacity.clients)])

@@ -39,6 +39,7 @@ typedef struct {
     /* Client i's batch at step s is the `sizes[s, i]` rows named from `order[begins[s, i]]` on. */
     const int64_t *order, *begins, *sizes;
     int64_t clients, steps, widest_batch;
+    int64_t most_factored_rows; /* a client that sees no more has its first layer factored */
     const double *lr;
     double pull, weight_decay;
     /* A stride of 0 means that all clients share the vector. shift may be NULL. */

@@ -19,11 +19,15 @@ from fedkeel.kernels.compiled.stages import stages_of
 from fedkeel.kernels.compiled.structs import Job, Layer, Parameter
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unfit, clients_that_fit
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
+from fedkeel.kernels.stack.factored import most_factored_rows
 from fedkeel.kernels.stack.kernel import StackKernel
 
 MOST_PARAMETERS = 1 << 20
 LARGEST_BATCH = 128
 """Past either of these a client's step leaves the cache, and PyTorch's own matrix products do better."""
+
+_PRODUCTS_IN_A_BLOCK = 400_000_000
+"""Counted in the forward pass. It is some tens of milliseconds of work."""
 
 _LOSSES = CrossEntropy, SquaredError, BinaryCrossEntropy
 
@@ -63,6 +67,8 @@ class CompiledKernel(Kernel):
         if type(examples) is not TensorExamples:
             raise Unfit("the rows are not one tensor in memory")
         self._library, self._x, self._y = loaded, examples.x.contiguous(), examples.y.contiguous()
+        sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
+        self._products = sum(sizes[str(s.weight)] * (math.prod(s.geometry.convolved) or 1) for s in self._stages)
         self._spare: list[NDArray[np.float32]] = []
         self._loss = self._checked_loss(type(network.loss), stack.links[-1].shape)
 
@@ -80,8 +86,9 @@ class CompiledKernel(Kernel):
         return _LOSSES.index(kind)
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        # Clients take turns, so a block need only be small enough for its results to stay in the cache.
-        return Capacity(clients_that_fit(4 * self._layout.size * (2 if formed else 1), self._x), step_cost=0)
+        # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
+        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 1), self._x)
+        return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> Outcome:
         objective, k = block.descent.objective, len(block.work)
@@ -115,6 +122,7 @@ class CompiledKernel(Kernel):
             clients=k,
             steps=len(batches.sizes),
             widest_batch=int(batches.sizes.max()),
+            most_factored_rows=self._most_factored_rows(block),
             pull=objective.pull,
             weight_decay=rule.weight_decay,
             moves_stride=width,
@@ -125,6 +133,13 @@ class CompiledKernel(Kernel):
         if self._library.train(ctypes.byref(job)):
             raise MemoryError
         return block.outcome(Moves.of(moves), loss_sums)
+
+    def _most_factored_rows(self, block: Block) -> int:
+        objective, first = block.descent.objective, self._stages[0]
+        only_loss = not (block.descent.has_slope or objective.pull or objective.subspace)
+        if first.geometry.channels or objective.start.dim() > 1 or not only_loss:
+            return 0
+        return most_factored_rows((*first.outputs, *first.inputs))
 
     def _recycled(self, k: int, width: int) -> Tensor:
         """Memory for a block's moves. Fresh pages from the system would cost a quarter of a round."""

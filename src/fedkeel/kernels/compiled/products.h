@@ -126,7 +126,7 @@ TILE void blend_row(const Blend *job, int64_t i, int64_t j, int64_t end, int m) 
 TUNED static void blend(Blend job) {
     /* A panel of b's columns stays in the first-level cache while every row of out passes over it. */
     const int64_t panel_floats = 5000, tile_width = 3 * LANES;
-    const int64_t panel = tile_width * (1 + panel_floats / (tile_width * job.depth));
+    const int64_t panel = tile_width * (1 + panel_floats / (tile_width * (job.depth + 1)));
     for (int64_t j = 0; j < job.out.stride; j += panel) {
         int64_t i = 0, end = j + panel < job.out.stride ? j + panel : job.out.stride;
         for (; job.rows - i >= 4 && job.rows - i != 6; i += 4) blend_row(&job, i, j, end, 4);

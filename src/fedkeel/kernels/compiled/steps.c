@@ -8,12 +8,15 @@
 #include <string.h>
 
 #include "convolution.h"
+#include "factored.h"
 #include "parameters.h"
 
 typedef struct {
     Held weight, bias;
     Matrix inputs, outputs, deltas;
     Workspace space;
+    Factored factored;
+    int is_factored; /* for this client; the weight then keeps the start, for the next one too */
 } Stage;
 
 static void lay_out(Arena *arena, const Job *job, Stage *stages) {
@@ -27,22 +30,26 @@ static void lay_out(Arena *arena, const Job *job, Stage *stages) {
         stages[l].outputs = inputs = allocate(arena, job->widest_batch, layer->outputs);
         stages[l].deltas = allocate(arena, job->widest_batch, layer->outputs);
         if (is_convolution) stages[l].space = workspace(arena, layer, job->widest_batch);
+        stages[l].is_factored = 0;
     }
+    stages->factored = factored_space(arena, job);
 }
 
 TUNED static void linear_forward(const Stage *stage, int64_t batch) {
     const Held *weight = &stage->weight;
     const int has_bias = stage->bias.is.rows > 0;
     if (has_bias) multiply(&stage->bias, ONES, stage->outputs, batch);
-    dots(stage->outputs, stage->inputs, weight->value, batch, weight->is.rows, has_bias);
+    if (stage->is_factored) factored_forward(&stage->factored, weight->lr, stage->outputs, batch, has_bias);
+    else dots(stage->outputs, stage->inputs, weight->value, batch, weight->is.rows, has_bias);
     project(weight, stage->inputs, batch);
     if (weight->is.basis) dots(stage->outputs, weight->narrow_inputs, weight->point, batch, weight->is.rows, 1);
 }
 
-TUNED static void linear_backward(const Stage *stage, Matrix below, int64_t batch) {
+TUNED static void linear_backward(Stage *stage, Matrix below, int64_t batch) {
     const Matrix deltas = stage->deltas;
     if (below.at) multiply(&stage->weight, by_rows(deltas), below, batch);
-    learn(&stage->weight, by_columns(deltas), stage->inputs, batch);
+    if (stage->is_factored) factored_learn(&stage->factored, deltas, batch);
+    else learn(&stage->weight, by_columns(deltas), stage->inputs, batch);
     if (!stage->bias.is.rows) return;
     project(&stage->bias, deltas, batch);
     learn(&stage->bias, ONES, deltas, batch);
@@ -56,7 +63,7 @@ TUNED static void forward(const Layer *layer, const Stage *s, int64_t batch) {
 }
 
 /* It fills `below`, the deltas of the layer underneath if there is one, and then steps. */
-TUNED static void backward(const Layer *layer, const Stage *s, Matrix below, int64_t batch) {
+TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t batch) {
     float *deltas = s->deltas.at;
     const float *outputs = s->outputs.at;
     if (layer->relu) for (int64_t i = 0; i < batch * s->deltas.stride; i++) deltas[i] = outputs[i] <= 0 ? 0 : deltas[i];
@@ -99,16 +106,33 @@ TUNED static float row_loss(const Job *job, int64_t row, const float *outputs, f
     return total / width;
 }
 
+TUNED static void begin_first_weight(const Job *job, Stage *stage, int64_t client) {
+    Factored *f = &stage->factored;
+    const int64_t end = job->steps * job->clients;
+    int64_t rows = 0;
+    for (int64_t at = client; at < end; at += job->clients) rows += job->sizes[at];
+    const int holds_start = stage->is_factored;
+    stage->is_factored = rows <= job->most_factored_rows;
+    if (holds_start && stage->is_factored) stage->weight.lr = job->lr[client] * stage->weight.is.rate;
+    else begin(&stage->weight, job, client);
+    if (!stage->is_factored) return;
+    for (int64_t at = client, row = 0; at < end; row += job->sizes[at], at += job->clients)
+        gather(job, from_row(f->rows, row), job->order + job->begins[at], job->sizes[at]);
+    dots(f->unmoved_outputs, f->rows, stage->weight.value, rows, stage->weight.is.rows, 0);
+    f->seen = 0;
+}
+
 TUNED static float train_client(const Job *job, Stage *stages, int64_t client) {
     const Stage *last = stages + job->depth - 1;
     float loss_sum = 0;
     for (Stage *stage = stages; stage <= last; stage++) {
-        begin(&stage->weight, job, client);
+        if (stage == stages) begin_first_weight(job, stage, client);
+        else begin(&stage->weight, job, client);
         begin(&stage->bias, job, client);
     }
     for (int64_t at = client; at < job->steps * job->clients && job->sizes[at]; at += job->clients) {
         const int64_t batch = job->sizes[at], *rows = job->order + job->begins[at];
-        gather(job, stages->inputs, rows, batch);
+        if (!stages->is_factored) gather(job, stages->inputs, rows, batch);
         for (int64_t l = 0; l < job->depth; l++) forward(job->layers + l, stages + l, batch);
         float loss = 0;
         for (int64_t i = 0, row = 0; i < batch; i++, row += last->outputs.stride)
@@ -118,7 +142,8 @@ TUNED static float train_client(const Job *job, Stage *stages, int64_t client) {
             backward(job->layers + l, stages + l, l ? stages[l - 1].deltas : (Matrix){0}, batch);
     }
     for (Stage *stage = stages; stage <= last; stage++) {
-        finish(&stage->weight, job, client);
+        if (stage->is_factored) factored_finish(&stage->factored, &stage->weight, job, client);
+        else finish(&stage->weight, job, client);
         finish(&stage->bias, job, client);
     }
     return loss_sum;

@@ -30,7 +30,7 @@ class Job(ctypes.Structure):
         *_fields(c_void_p, "x y"),
         ("x_is_bytes", c_int64),
         *_fields(c_void_p, "order begins sizes"),
-        *_fields(c_int64, "clients steps widest_batch"),
+        *_fields(c_int64, "clients steps widest_batch most_factored_rows"),
         ("lr", c_void_p),
         *_fields(c_double, "pull weight_decay"),
         *_fields(c_void_p, "start anchor shift"),

@@ -19,8 +19,9 @@ from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.stack.weights import SelfStepping, front
 
 
-def factoring_pays(shape: tuple[int, ...], rows_seen: int) -> bool:
-    return rows_seen * sum(shape) < math.prod(shape)
+def most_factored_rows(shape: tuple[int, ...]) -> int:
+    """Up to here, the two factors of a client's move are smaller than the matrix."""
+    return math.prod(shape) // sum(shape)
 
 
 @dataclass(frozen=True)

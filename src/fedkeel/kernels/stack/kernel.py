@@ -38,7 +38,7 @@ class StackKernel(Kernel):
         numbers, padded = self.network.layout.size * (2 if formed or not self._rule.plain else 1), False
         for name, shape in self._matrices.items() if self._rule.plain else ():
             anywhere = not formed and not self._rule.weight_decay
-            if factored.factoring_pays(shape, rows_seen) and (anywhere or name == self.first_matrix):
+            if rows_seen <= factored.most_factored_rows(shape) and (anywhere or name == self.first_matrix):
                 numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if formed else 2)) // 2
                 padded = padded or name == self.first_matrix
         return Capacity(
@@ -131,7 +131,7 @@ class _Stack:
         projectable = shared_start and not descent.rule.weight_decay
         if not descent.fusable or (objective.subspace is not None and not projectable):
             return weights.Formed(self._values(name))
-        pays = factored.factoring_pays(descent.starts[index].shape[1:], self._rows_seen)
+        pays = self._rows_seen <= factored.most_factored_rows(descent.starts[index].shape[1:])
         weight: weights.SelfStepping
         if pays and name == self._kernel.first_matrix:
             x, y = self._batches.take_all()
