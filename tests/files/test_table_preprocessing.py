@@ -63,8 +63,8 @@ def test_a_client_column_gives_what_a_file_for_each_does(sites, tmp_path):
     by_column, by_file = load(table(path, client="site")), load(table(pattern))
     assert by_column.federation.ids == by_file.federation.ids
     np.testing.assert_array_equal(tensors(by_column)[0], tensors(by_file)[0])
-    with pytest.raises(fedkeel.Error, match=r"data\.client would be ignored"):
-        load(table(path, client="site"), partition={"name": "iid"})
+    reshuffled = load(table(path, client="site"), partition={"name": "iid"})
+    assert len(reshuffled.federation.ids) == 10 and "deals the rows out afresh" in reshuffled.remarks.notes[0]
     write(path, path.read_text("utf-8").replace("NORTH ", ""))
     with pytest.raises(fedkeel.Error, match=r"row 41.*names no client"):
         load(table(path, client="site"))

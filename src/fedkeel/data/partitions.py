@@ -83,16 +83,20 @@ class Shards(Partition):
 
 
 @dataclass(frozen=True, kw_only=True)
-class Dirichlet(Partition):
-    """Each label shared out in Dirichlet(alpha) proportions: a small alpha skews labels and sizes."""
-
-    name = "dirichlet"
+class _Skewed(Partition):
     alpha: Positive = 0.5
     min_rows: Count = 2
 
     @property
     def fewest_rows(self) -> int:
         return self.min_rows
+
+
+@dataclass(frozen=True, kw_only=True)
+class Dirichlet(_Skewed):
+    """Each label shared out in Dirichlet(alpha) proportions: a small alpha skews labels and sizes."""
+
+    name = "dirichlet"
 
     def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
         labels = self._labels(pool)
@@ -117,16 +121,10 @@ def top_up(owner: Ints, labels: Ints, clients: int, least: int, rng: np.random.G
 
 
 @dataclass(frozen=True, kw_only=True)
-class Quantity(Partition):
+class Quantity(_Skewed):
     """Random rows in shares of Dirichlet(alpha) sizes: a small alpha makes a few clients large."""
 
     name = "quantity"
-    alpha: Positive = 0.5
-    min_rows: Count = 2
-
-    @property
-    def fewest_rows(self) -> int:
-        return self.min_rows
 
     def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
         spare = len(pool.examples) - self.clients * self.min_rows

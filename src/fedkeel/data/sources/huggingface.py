@@ -39,8 +39,6 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
             raise OptionError("subset", "would be ignored: a folder from save_to_disk has only one.")
 
     def load(self, reading: Reading) -> Loaded:
-        if self.client and reading.partition is not None:
-            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
         splits = self._splits()
         first = next(iter(splits.values()))
         images = [name for name in hub.image_columns(first) if fold_name(name) != fold_name(self.target)]

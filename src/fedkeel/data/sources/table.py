@@ -33,8 +33,6 @@ class Table(RowSource, FileKeys, ColumnKeys):
         files = [file for file in find_files(self.path, SUFFIXES) if file not in tests]
         if not files:
             raise OptionError("data.test_path", "names every file of data.path, which leaves none to train on.")
-        if self.client and reading.partition is not None:
-            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
         return self.load_files(files, site_names(files), tests, reading)
 
     def load_files(self, files: list[Path], sites: list[str], tests: list[Path], reading: Reading) -> Loaded:

@@ -62,6 +62,8 @@ def load_tables(
     pool = Pool(_without_inputs(y[:count]), test=_without_inputs(y[count:]) if test_sites else None)
     pool = replace(pool, column=partial(_groups, own), inputs=pooled_inputs)
     loaded = deal(_with_owners(pool, keys, everything, sites, test_sites))
+    if keys.client and loaded.partition is not None:
+        remarks.notes.append(f"[partition] deals the rows out afresh, and {quoted(keys.client)} is only left out.")
     dealt = loaded.federation
     training = [dealt.train.of(client) for client in range(len(dealt.ids))]
     features = fit(training, remarks)
