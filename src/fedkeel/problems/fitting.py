@@ -79,8 +79,8 @@ def _place(federation: Federation, label: float) -> str:
 def sample_rows(split: Split) -> Ints:
     """A few rows from across the clients, finite ones if there are any."""
     rows = split.rows[np.linspace(0, len(split.rows) - 1, 4 * _SAMPLE_ROWS).astype(np.int64)]
-    x, y = split.examples.take(rows)
-    finite = (x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)).cpu().numpy()
+    # One at a time, because a row may be a large image.
+    finite = np.array([all(part.isfinite().all() for part in split.examples.take(row)) for row in rows[:, None]])
     usable = rows[finite] if finite.any() else rows
     return usable[np.linspace(0, len(usable) - 1, _SAMPLE_ROWS).astype(np.int64)]
 

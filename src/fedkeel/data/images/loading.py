@@ -170,8 +170,8 @@ def _decode(pictures: Sequence[Picture], rows: int, encoding: ImageEncoding, dee
     for picture in pictures:
         image = decoding.read_image(picture, encoding.channels, None if encoding.tiled else size)
         for piece in decoding.tiles(image, size[0]) if encoding.tiled else [image]:
-            pixels[row] = piece.astype(pixels.dtype) * (white // np.iinfo(piece.dtype).max)
-            values = piece.reshape(len(piece), -1) / np.iinfo(piece.dtype).max
+            planes = np.ascontiguousarray(piece, pixels.dtype) * (white // np.iinfo(piece.dtype).max)
+            pixels[row], values = planes, planes.reshape(len(planes), -1) / white
             moments[row], row = (values.mean(1), values.var(1)), row + 1
     return pixels, moments
 
