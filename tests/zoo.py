@@ -4,6 +4,7 @@ import numpy as np
 import torch
 from torch import nn
 from torch.nn import functional as F
+from torch.utils.checkpoint import checkpoint
 
 from support import blobs, seeded
 
@@ -77,6 +78,13 @@ def halved_gradient():
 
 def masked_attention(m, x):
     return m.out(((x @ m.key(x).mT + m.mask).softmax(-1) @ x).mean(1))
+
+
+def checkpointed(reentrant):
+    def forward(m, x):
+        return m.b(checkpoint(m.inner, m.a(x), use_reentrant=reentrant) if m.training else m.inner(m.a(x)))
+
+    return two(forward, inner=lambda: nn.Sequential(nn.Linear(6, 6), nn.Dropout(0.5), nn.Linear(6, 6)))
 
 
 TOKENS = "tokens"
@@ -156,6 +164,10 @@ ZOO = {
     "replaces a buffer": (two(running_total, total=lambda: nn.Buffer(torch.zeros(6))), (6,), "loop"),
     "own gradient": (two(lambda m, x: m.b(StraightThrough.apply(m.a(x)))), (6,), "loop"),
     "gradient hook": (halved_gradient, (6,), "loop"),
+    "checkpointed": (checkpointed(False), (6,), "loop"),
+    "reentrant": (checkpointed(True), (6,), "loop"),
+    "padded embedding": (lambda: nn.Sequential(nn.Embedding(7, 2, 6), nn.Flatten(), nn.Linear(10, 3)), TOKENS, "loop"),
+    "lazy norm": (chain(nn.LazyBatchNorm1d), (6,), "batched"),
     "lazy": (lambda: nn.Sequential(nn.LazyLinear(5), nn.ReLU(), nn.LazyLinear(3)), (6,), "compiled"),
     "weight norm": (lambda: nn.utils.parametrizations.weight_norm(nn.Linear(6, 3)), (6,), "loop"),
 }

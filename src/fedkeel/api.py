@@ -7,6 +7,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+import torch
 from torch import Tensor, nn
 
 from fedkeel.core.algorithm import Algorithm
@@ -64,15 +65,21 @@ def fit(
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise ModelError(f"loss should be a function or a name, not a {type(loss).__name__}.")
     values: dict[str, Any] = {"rounds": rounds}
+    if any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+        values["dtype"] = "float64"
     if isinstance(algorithm, str):
         values["algorithm"] = {"name": algorithm}
     elif "algorithm_name" in settings:
         raise ExperimentError("algorithm_name would be ignored: the algorithm is fit's third argument.")
     for keyword, value in settings.items():
         if value is not None:
-            assign(values, _experiment_key(keyword), value)
+            assign(values, _experiment_key(keyword), _in_words(value))
     given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
     return _complete(read_tables(values), out, resume, progress, given)
+
+
+def _in_words(value: Any) -> Any:
+    return str(value).removeprefix("torch.") if isinstance(value, torch.device | torch.dtype) else value
 
 
 def _experiment_key(keyword: str) -> str:

@@ -22,6 +22,7 @@ from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Model, StepRule
 from fedkeel.core.state import State
 from fedkeel.data.sources.affine import Operators
+from fedkeel.errors import Error
 from fedkeel.problems.affine import AffineProblem, mean_operator
 from fedkeel.rounds.settings import Clients, Group, LocalTraining, RoundSettings
 from fedkeel.rounds.simulation import Simulation
@@ -125,7 +126,10 @@ def _advance(simulation: Simulation, rounds: int) -> Tensor:
     for _ in range(rounds):
         before = simulation.server
         copy = {name: tensor.clone() for name, tensor in before.items()}
-        divergence = simulation.step().divergence
+        try:
+            divergence = simulation.step().divergence
+        except Error as failure:
+            raise AssertionError(str(failure)) from failure
         _require(divergence is None, f"It diverged in round {simulation.round}: {divergence}.")
         for name, tensor in before.items():
             _require(torch.equal(tensor, copy[name]), f"A round changes the server's old {name} in place.")

@@ -122,6 +122,19 @@ def test_the_logistic_example_reaches_scikit_learns_solution():
     assert result.final["distance"] < 1e-8
 
 
+@pytest.mark.parametrize("chunks", [4, 0], ids=["in one step", "chunk by chunk"])
+def test_exact_solves_reach_the_ridge_solution_on_rows(monkeypatch, chunks):
+    monkeypatch.setattr("fedkeel.problems.supervised._CHUNKS_IN_ONE_STEP", chunks)
+    clients = [(x, x[:, 0] + y) for x, y in blobs([9, 30], (3,))]
+    x, y = (np.concatenate(part).astype(float) for part in zip(*clients, strict=True))
+    algorithm = fedkeel.ADMM(solver="lbfgs", tolerance=1e-7)
+    result = fedkeel.fit(
+        seeded(nn.Linear, 3, 1, False).double(), clients, algorithm, rounds=200, local_weight_decay=0.5
+    )
+    expected = np.linalg.solve(2 * x.T @ x / 39 + 0.5 * np.eye(3), 2 * x.T @ y / 39)
+    np.testing.assert_allclose(result.weights["weight"][0], expected, atol=1e-5)
+
+
 def test_a_shrinking_tolerance_saves_local_steps():
     result = affine(QUADRATICS, {"name": "admm", "rho": 1.0, "local_tolerance": 1.0}, rounds=60, steps=50)
     steps = result.records["steps"].to_numpy()

@@ -117,6 +117,7 @@ def test_a_clients_control_waits_for_its_next_visit(tmp_path, memory_mb):
         ("admm", {"server": {"lr": 0.5}}, "would be ignored"),
         ("admm", {"server": {"warmup": 5}}, "no server rate"),
         ("local", {"updates": {"clip": 1.0}}, "would be ignored"),
+        ("local", {"clients": {"groups": [{"ids": [0], "failure_rate": 0.5}]}}, "failure_rate .* would be ignored"),
         ("centralized", {"clients": {"per_round": 1}}, "would be ignored"),
         ({"name": "admm", "solver": "lbfgs"}, {}, "local.lr would be ignored"),
         ({"name": "ssf", "ratio": 0}, {}, "algorithm.ratio should be greater than 0"),
@@ -128,6 +129,19 @@ def test_a_clients_control_waits_for_its_next_visit(tmp_path, memory_mb):
 def test_refused_with_the_reason(name, tables, reason):
     with pytest.raises(fedkeel.Error, match=reason):
         affine(QUADRATICS, name, rounds=1, **tables)
+
+
+@pytest.mark.parametrize("name", CORRECTING)
+def test_sampling_by_size_leaves_the_objective_alone(tmp_path, name):
+    path = scalars(tmp_path, [1] * 4, [0, -1, -1, -1], weights=[6, 1, 1, 1])
+    result = affine(path, name, rounds=400, clients={"per_round": 2, "sampling": "size"})
+    assert result.model.item() == pytest.approx(1 / 3)
+    assert result.final["distance"] < 1e-6
+
+
+@pytest.mark.parametrize("name", ["scaffold", "admm"])
+def test_a_rate_that_halves_for_ever_does_not_underflow(name):
+    assert fedkeel.fit(mlp(), blobs([5, 5]), name, rounds=170, local_lr_decay=0.5).status == "finished"
 
 
 def test_the_classes_check_their_own_arguments():

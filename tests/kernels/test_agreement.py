@@ -175,7 +175,7 @@ def test_the_loop_is_torch_optim_on_each_client(name, make, settings):
     torch.testing.assert_close(dict(result.model.state_dict()), expected, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", ["wide mlp", "convolutions", "batch norm", "lstm", "draws noise"])
+@pytest.mark.parametrize("name", ["wide mlp", "convolutions", "batch norm", "lstm", "draws noise", "checkpointed"])
 def test_bits_do_not_depend_on_the_workers_or_on_global_seeds(name, monkeypatch):
     monkeypatch.setitem(MOST_CLIENTS, "cpu", 4)
     model, clients = specimen(name, sizes=range(3, 20))

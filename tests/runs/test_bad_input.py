@@ -4,6 +4,7 @@ import contextlib
 
 import numpy as np
 import pytest
+import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
@@ -63,6 +64,7 @@ def test_experiments(tmp_path, change, message):
 
 
 ((X, Y),) = blobs([12])
+NET, TOKENS = mlp(), np.arange(48).reshape(12, 4) % 4
 
 
 @pytest.mark.parametrize(
@@ -74,6 +76,9 @@ def test_experiments(tmp_path, change, message):
         ({"model": mlp().requires_grad_(False)}, "no parameter to train"),
         ({"model": Forward(lambda m, x: (m.net(x), x), net=mlp())}, "returns a tuple"),
         ({"model": Forward(lambda m, x: m.absent, net=mlp())}, "test_bad_input.py, line"),
+        ({"model": nn.Embedding(4, 4), "clients": [(TOKENS, TOKENS)]}, "would be mixed up"),
+        ({"model": nn.Linear(6, 3, dtype=torch.cfloat)}, "complex parameters"),
+        ({"model": NET, "loss": lambda out, y: out.mean() + NET[0].weight.norm()}, "parameters that are not being"),
         ({"model": mlp}, "should be a torch.nn.Module"),
         ({"clients": [(X, Y.astype(float))]}, "outputs of shape [3] for each row, but the targets"),
         ({"clients": {"a": (X, Y), "b": (X, Y[:5])}}, "client b: x has 12 rows but y has 5"),
@@ -116,6 +121,15 @@ def test_files(tmp_path, content, message):
 def test_a_file_saved_on_windows_is_read(tmp_path):
     (tmp_path / "e.toml").write_bytes(b'\xef\xbb\xbfrounds = 3\r\n[data]\r\nname = "digits"\r\n')
     assert read_tables(tmp_path / "e.toml").values == {"rounds": 3, "data": {"name": "digits"}}
+
+
+def test_an_id_too_long_for_a_file_name_is_refused_before_training(tmp_path):
+    with pytest.raises(fedkeel.Error, match="too long"):
+        fedkeel.fit(mlp(), {"医院" * 50: (X, Y)}, "local", rounds=1, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+    assert list(fedkeel.fit(mlp(), {"医院" * 20: (X, Y)}, "local", rounds=1, out=tmp_path / "run").models) == [
+        "医院" * 20
+    ]
 
 
 def test_an_npz_is_never_unpickled(tmp_path):

@@ -9,6 +9,7 @@ import safetensors.torch
 import torch
 from sklearn.metrics import accuracy_score, log_loss
 from torch import nn
+from zoo import Forward
 
 import fedkeel
 from fedkeel.runs.run import open_run
@@ -68,6 +69,17 @@ def test_regression_reaches_least_squares_without_broadcasting_its_targets():
     assert result.final["test_rmse"] == pytest.approx(np.sqrt(squares[0] / 60), rel=1e-4)
 
 
+def test_types_survive():
+    turns = nn.Buffer(torch.polar(torch.ones(6), torch.arange(6.0)))
+    model = Forward(
+        lambda m, x: m.net((torch.where(x, 1.0, -1.0) * m.turns).imag.double()), net=mlp(), turns=turns
+    ).double()
+    clients, loss = [(x > 0, y) for x, y in blobs([11, 20])], nn.CrossEntropyLoss(torch.tensor([1.0, 2, 3]))
+    result = fedkeel.fit(model, clients, rounds=1, loss=loss, device=torch.device("cpu"))
+    assert torch.equal(result.model.turns, model.turns)
+    assert (result.model.net[0].weight.dtype, loss.weight.dtype) == (torch.float64, torch.float32)
+
+
 def test_a_weighted_loss_is_not_mistaken_for_the_plain_one():
     clients = blobs([30])
     plain, smoothed, weighted = (
@@ -110,11 +122,10 @@ def test_a_loss_that_ends_far_above_its_start_is_pointed_out():
     assert result.status == "finished"
 
 
-def test_one_bad_client_alone_in_its_rounds_is_not_divergence():
-    clients = blobs([10, 10])
-    clients[0][0][:] = np.nan
+def test_bad_clients_alone_in_their_rounds_are_not_divergence():
+    clients = [(x * np.nan if i < 10 else x, y) for i, (x, y) in enumerate(blobs([10] * 20))]
     with pytest.warns(fedkeel.RunWarning, match="client 0"):
-        assert fedkeel.fit(mlp(), clients, rounds=40, clients_per_round=1).status == "finished"
+        assert fedkeel.fit(mlp(), clients, rounds=200, clients_per_round=1).status == "finished"
 
 
 def test_early_stopping_keeps_the_best_model_and_survives_resume(tmp_path):

@@ -168,6 +168,24 @@ def test_changed_data_or_code_is_refused_but_moved_files_are_not(tmp_path):
         fedkeel.run(moved / "e.toml", tmp_path / "run", resume=True)
 
 
+def test_fit_refuses_to_resume_with_other_statistics_or_another_algorithm_of_the_same_name(tmp_path):
+    def first():
+        class Mine(fedkeel.FedAvg):
+            pass
+
+        return Mine()
+
+    class Mine(fedkeel.FedAvg):
+        def round(self, server, cohort):
+            return server
+
+    same = {"model": mlp(nn.BatchNorm1d(16)), "clients": blobs([20]), "algorithm": first()}
+    fedkeel.fit(**same, rounds=1, out=tmp_path)
+    for change in ({"model": mlp(nn.BatchNorm1d(16, momentum=0.9))}, {"algorithm": Mine()}):
+        with pytest.raises(fedkeel.Error, match="has changed"):
+            fedkeel.fit(**same | change, rounds=2, out=tmp_path, resume=True)
+
+
 def test_fit_refuses_to_resume_with_another_forward_pass_loss_or_frozen_layer(tmp_path):
     same = {"model": mlp(nn.Identity()), "clients": blobs([20]), "loss": nn.CrossEntropyLoss(label_smoothing=0.1)}
     fedkeel.fit(**same, rounds=1, out=tmp_path)

@@ -19,6 +19,10 @@ class Mean(Options):
 AGGREGATORS: dict[str, type[Options]] = {Mean.name: Mean}
 
 
+def is_averaged(tensor: Tensor) -> bool:
+    return tensor.is_floating_point() or tensor.is_complex()
+
+
 def buffer_change(old: Tensor, new: Tensor) -> Tensor:
     """`new - old`, and exactly zero where nothing changed, even if that is an infinite mask."""
     return torch.where(new == old, 0, new - old)
@@ -27,7 +31,9 @@ def buffer_change(old: Tensor, new: Tensor) -> Tensor:
 def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:
     """One block's part: the weighted sum of the changes for floats, and the largest value for the rest."""
     return {
-        name: torch.tensordot(weights, buffer_change(old[name], rows), 1) if rows.is_floating_point() else rows.amax(0)
+        name: torch.tensordot(weights.to(rows.dtype), buffer_change(old[name], rows), 1)
+        if is_averaged(rows)
+        else rows.amax(0)
         for name, rows in new.items()
     }
 
@@ -37,11 +43,11 @@ def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:
         if name not in total:
             total[name] = value
         else:
-            total[name] = total[name].add_(value) if value.is_floating_point() else total[name].maximum(value)
+            total[name] = total[name].add_(value) if is_averaged(value) else total[name].maximum(value)
 
 
 def finish_buffers(old: State, total: dict[str, Tensor], weight: float) -> State:
     """Buffers are averaged, never stepped: a server optimiser could make a variance negative."""
     return old.replace(
-        **{name: old[name] + value / weight if value.is_floating_point() else value for name, value in total.items()}
+        **{name: old[name] + value / weight if is_averaged(value) else value for name, value in total.items()}
     )

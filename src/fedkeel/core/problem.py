@@ -98,6 +98,7 @@ class Problem(ABC):
         kernel: Which way of training was chosen and why, in words.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
         initial_loss: The initial model's loss on a few rows, as a yardstick for divergence.
+        signature: A few numbers from a trial step, which change if the model or the loss computes something else.
     """
 
     ids: Sequence[str]
@@ -108,6 +109,7 @@ class Problem(ABC):
     kernel: str
     has_loss: bool = True
     initial_loss: float = 1.0
+    signature: Sequence[float] = ()
 
     @property
     def dtype(self) -> torch.dtype:

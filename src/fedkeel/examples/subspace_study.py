@@ -15,7 +15,7 @@ def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=500)
     rounds, width = parser.parse_args().rounds, MatrixRegression().features
-    variants = [(method, width, []) for method in ("FedAvg", "SCAFFOLD")]
+    variants: list[tuple[str, int, list[str]]] = [(method, width, []) for method in ("FedAvg", "SCAFFOLD")]
     variants += [(method, r, [f"algorithm.ratio={r / width}"]) for method in ("SSF", "FedSub") for r in RANKS]
 
     print_header("Method", "r", "Bytes up a visit", *(level.title() for level in HETEROGENEITY))

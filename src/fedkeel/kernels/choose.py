@@ -73,6 +73,10 @@ def _excuses(obstacles: dict[str, list[str]]) -> list[str]:
 def _check_observable(network: Network) -> None:
     if network.draws_globally:
         raise Unfit("it draws random numbers other than plain dropout masks")
+    if network.recomputes:
+        raise Unfit("it recomputes layers in its backward pass")
+    if network.has_special_embedding:
+        raise Unfit("an embedding has padding_idx, max_norm or scale_grad_by_freq")
     modules, parameters = network.template.modules(), network.template.parameters()
     hooked = any(module._backward_hooks or module._backward_pre_hooks for module in modules)
     if hooked or any(parameter._backward_hooks for parameter in parameters):

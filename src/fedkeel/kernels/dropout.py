@@ -49,7 +49,7 @@ class KeyedStep(TorchFunctionMode):
         super().__init__()
         self._keys, self._step, self._position = keys, step, position
         self.dropout_calls = 0
-        self.saw_batch_norm = False
+        self.saw_batch_norm = self.saw_special_embedding = False
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -69,4 +69,7 @@ class KeyedStep(TorchFunctionMode):
                 if mean is None:
                     mean, variance = x.new_zeros(x.shape[1]), x.new_ones(x.shape[1])
                 args, kwargs = (x, mean, variance), kwargs | {"training": False}
+        if function is functional.embedding:
+            special = kwargs["padding_idx"] is not None or kwargs["max_norm"] or kwargs["scale_grad_by_freq"]
+            self.saw_special_embedding |= bool(special)
         return function(*args, **kwargs)

@@ -1,6 +1,7 @@
 """Each thread's own copy of the user's module, which computes with whatever tensors it is bound to."""
 
 import copy
+import math
 import threading
 from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager, nullcontext
@@ -8,12 +9,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
+from fedkeel.errors import ModelError
 from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.kernels.losses import Loss, RowLoss
+from fedkeel.kernels.losses import Loss
 
 
 def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
@@ -22,6 +25,7 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     for part in module.modules():
         # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
         memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
+    memo |= {id(b): UninitializedBuffer(dtype=b.dtype) for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     if share:
         memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
     copied = copy.deepcopy(module, memo)
@@ -32,10 +36,26 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     return copied
 
 
+def cast(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """In place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    return (module.double() if dtype == torch.float64 else module.float()).to(device)
+
+
 def _keep_batch_dimension(module: nn.Module, inputs: tuple[Tensor], outputs: Any) -> Any:
     """Many modules end in `.squeeze()`, which for a batch of one row removes the batch too."""
     squeezed = isinstance(outputs, Tensor) and len(inputs[0]) == 1 and outputs.shape[:1] != (1,)
     return outputs.unsqueeze(0) if squeezed else None
+
+
+def _parameters_behind(loss: Tensor) -> set[int]:
+    """The ids of all parameters that the loss was computed from."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
 
 
 class Replica:
@@ -78,33 +98,57 @@ class Network:
     Attributes:
         has_batch_norm: A last batch of one row is then merged with the batch before it.
         draws_globally: It uses a process-wide random stream for something other than plain dropout.
+        signature: The trial's loss, and the norms of its gradient and of its change to the buffers. They tell
+            this model and loss from others that have the same weights.
+        recomputes: Its backward pass runs layers again, as activation checkpointing does.
+        has_special_embedding: It has one with options that `vmap` would apply to only the first client.
     """
 
     def __init__(self, template: nn.Module, loss: Loss) -> None:
         self.template, self.loss = template, loss
         self.layout = Layout.of((name, p) for name, p in template.named_parameters() if p.requires_grad)
-        self.has_batch_norm = self.draws_globally = False
-        self._has_dropout = False
+        self.has_batch_norm = self.draws_globally = self.recomputes = self.has_special_embedding = False
+        self._has_dropout = self._gives_rows = False
+        self.signature: list[float] = []
         self._threads = threading.local()
 
     @property
     def replica(self) -> Replica:
         if not hasattr(self._threads, "replica"):
             self._threads.replica = Replica(self.template, self.layout)
-            if isinstance(self.loss, RowLoss):
+            if self._gives_rows:
                 self._threads.replica.module.register_forward_hook(_keep_batch_dimension)
         replica: Replica = self._threads.replica
         return replica
 
-    def observe(self, x: Tensor, y: Tensor) -> float:
-        """Take one forward pass, to learn what later steps must guard against. Returns its loss."""
+    def observe(self, x: Tensor, y: Tensor) -> None:
+        """Take one trial step, to learn what later steps must guard against."""
         module = copy_module(self.template, share=False).train()
-        with streams.global_streams(0, x.device), KeyedStep(streams.derive(0), 0) as mode:
+        with streams.global_streams(0, x.device), torch.enable_grad():
             before = streams.global_streams_mark(x.device)
-            loss = self.loss(module(x), y)
+            with KeyedStep(streams.derive(0), 0) as mode:
+                loss = self.loss(outputs := module(x), y)
             self.draws_globally = streams.global_streams_mark(x.device) != before
-        self.has_batch_norm, self._has_dropout = mode.saw_batch_norm, mode.dropout_calls > 0
-        return float(loss.detach())
+            if _parameters_behind(loss) - {id(parameter) for parameter in module.parameters()}:
+                raise ModelError(
+                    "The loss uses parameters that are not being trained: its own, or those of the module that was "
+                    "passed in, of which each client trains a copy. Have the module return a penalty on its weights "
+                    "among its outputs, or use local.weight_decay."
+                )
+            for part in module.modules():
+                part.register_forward_pre_hook(lambda *_: setattr(self, "recomputes", True))
+            if loss.requires_grad:
+                loss.backward()
+        self.has_batch_norm, self.has_special_embedding = mode.saw_batch_norm, mode.saw_special_embedding
+        self._gives_rows = isinstance(outputs, Tensor) and outputs.shape[:1] == x.shape[:1]
+        # A recomputed dropout finds its mask again only in the global stream.
+        self._has_dropout = mode.dropout_calls > 0 and not self.recomputes
+        self.draws_globally |= mode.dropout_calls > 0 and self.recomputes
+        gradients = [p.grad.to_dense() for p in module.parameters() if p.grad is not None]
+        pairs = zip(module.buffers(), self.template.buffers(), strict=True)
+        changes = [(new - old).nan_to_num() for new, old in pairs if new.is_floating_point()]
+        norms = [math.hypot(*(float(t.detach().norm()) for t in each)) for each in (gradients, changes)]
+        self.signature = [float(loss.detach()), *norms]
 
     def keyed(self, keys: Keys, step: int, rows: int, position: Tensor | None = None) -> AbstractContextManager[Any]:
         """Intercepting every call costs time, so it is done only for a step that needs it."""
@@ -125,7 +169,11 @@ class Network:
         with torch.enable_grad(), self.seeded(keys, step, x.device), self.keyed(keys, step, len(x)):
             loss = self.loss(replica.in_mode(training=True)(x), y)
         replica.collect(buffers)
-        if not loss.requires_grad:
-            return loss, [None] * len(values)
-        found = torch.autograd.grad(loss, replica.parameters, allow_unused=True)
-        return loss.detach(), [g.to_dense() if g is not None and g.is_sparse else g for g in found]
+        if loss.requires_grad:
+            # Recomputation sets and restores the global stream, which other threads must not see.
+            with self.seeded(keys, step, x.device) if self.recomputes else nullcontext():
+                loss.backward()
+        found = [None if p.grad is None else p.grad.to_dense() for p in replica.parameters]
+        for parameter in replica.parameters:
+            parameter.grad = None
+        return loss.detach(), found

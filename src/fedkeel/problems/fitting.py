@@ -9,7 +9,7 @@ from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
-from fedkeel.kernels.replica import copy_module
+from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.spec import Shapes
 
 MOST_CLASSES = 100_000
@@ -87,13 +87,17 @@ def sample_rows(split: Split) -> Ints:
 
 def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Tensor) -> tuple[nn.Module, Federation]:
     """A private copy of the module and the data, both in the run's dtype and on its device."""
+    if isinstance(module, torch.jit.ScriptModule):
+        raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
+    if any(parameter.dtype.is_complex for parameter in module.parameters()):
+        raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
     with blame(ModelError, "The model cannot be copied"):
-        template = copy_module(module, share=False).to(like.dtype).to(like.device)
+        template = cast(copy_module(module, share=False), like.dtype, like.device)
     x, y = federation.train.examples.take(sample_rows(federation.train))
     wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
     y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
     # Integer inputs are tokens to a model that takes them as they are, and plain numbers to any other.
-    x_types = [like.dtype] if x.is_floating_point() else [torch.int64, like.dtype]
+    x_types = [like.dtype] if x.is_floating_point() else [x.dtype if x.dtype == torch.bool else torch.int64, like.dtype]
     for x_type in x_types:
         try:
             with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"), torch.no_grad():
@@ -104,12 +108,28 @@ def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Te
             if x_type == x_types[-1] or any(isinstance(m, nn.Embedding) for m in template.modules()):
                 raise
     _check_outputs(outputs, y.to(y_type).to(like.device), loss, federation)
+    if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:
+        _check_classes_come_second(template, x.to(x_type).to(like.device), y.shape[1])
     if not any(parameter.requires_grad for parameter in template.parameters()):
         raise ModelError("The model has no parameter to train.")
     for name, parameter in template.named_parameters():
         if not parameter.isfinite().all():
             raise ModelError(f"The model's parameter {name} is not finite before training.")
     return template, federation.to(Form(like.device, x_type, y_type))
+
+
+def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> None:
+    """With as many classes as positions, the outputs' shape cannot say which is which. A shorter input can."""
+    try:
+        with torch.no_grad():
+            shorter = template(x[:, :-1]).shape[1:]
+    except Exception:
+        return
+    if shorter == (length - 1, length):
+        raise ModelError(
+            f"The model gives [positions, classes] for each row, and both are {length}, so they would be mixed up. "
+            "Return outputs.transpose(1, 2), or use rows of another length."
+        )
 
 
 def _check_outputs(outputs: object, y: Tensor, loss: Loss, federation: Federation) -> None:

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -22,12 +23,13 @@ from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.kernel import Block, cut_into_blocks
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.optimizer import Descent
-from fedkeel.kernels.replica import Network, copy_module
+from fedkeel.kernels.replica import Network, cast, copy_module
 from fedkeel.problems.fitting import fit_together, sample_rows
 from fedkeel.problems.scores import Scorer, rows_in_a_chunk
 from fedkeel.problems.solutions import distance
 
 POOLED_ID = "all"
+_CHUNKS_IN_ONE_STEP = 4
 
 
 class SupervisedProblem(Problem):
@@ -57,14 +59,16 @@ class SupervisedProblem(Problem):
         x = self.layout.join(template.get_parameter(name).detach() for name in self.layout.names)
         self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
         self.solution: Tensor | None = None
+        self._chunk = rows_in_a_chunk(self.train)
         self._scorer = Scorer(self._network, federation)
 
         self._sample = sample_rows(self.train)
         inputs, targets = self.train.examples.take(self._sample)
         with blame(ModelError, "A trial step of training failed"):
-            first_loss = self._network.observe(inputs.clone(), targets)
+            self._network.observe(inputs.clone(), targets)
             self._kernel, self.kernel = choose(self._network, kernel, self.train, inputs, self._trial_block, rule)
-        self.initial_loss = abs(first_loss) if math.isfinite(first_loss) else 1.0
+        self.signature = [value if math.isfinite(value) else 1.0 for value in self._network.signature]
+        self.initial_loss = abs(self.signature[0])
 
     def _trial_block(self) -> Block:
         """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
@@ -98,12 +102,21 @@ class SupervisedProblem(Problem):
         return blame(ModelError, f"Training failed at client {names}{' or another' if len(work) > 8 else ''}")
 
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        longest = int(self.rows[work.clients].max())
         with self._naming(work):
-            found = [
-                self._gradient(self.train.of(client), points[i], buffers, work.keys[i : i + 1], i)
-                for i, client in enumerate(work.clients)
-            ]
-        losses, gradients = torch.stack([loss for loss, _ in found]), torch.stack([g for _, g in found])
+            if longest * len(work) <= _CHUNKS_IN_ONE_STEP * self._chunk:
+                # One step at rate 1 on all of a client's rows is minus its gradient, and gets the tuned kernel.
+                step = replace(work, lr=np.ones(len(work)), steps=np.ones_like(work.steps))
+                descent = Descent(self.layout, StepRule(longest), Objective(points), step.lr)
+                outcome = self._kernel.train(Block(step, Batches(self.train, step, longest, False), descent, buffers))
+                assert outcome.loss is not None
+                losses, gradients = outcome.loss, -outcome.moves.dense()
+            else:
+                found = [
+                    self._gradient(self.train.of(client), points[i], buffers, work.keys[i : i + 1], i)
+                    for i, client in enumerate(work.clients)
+                ]
+                losses, gradients = torch.stack([loss for loss, _ in found]), torch.stack([g for _, g in found])
         if decay := self._rule.weight_decay:
             return losses + decay / 2 * points.square().sum(1), gradients.add_(points, alpha=decay)
         return losses, gradients
@@ -114,7 +127,7 @@ class SupervisedProblem(Problem):
         """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
         loss, gradient = point.new_zeros(()), torch.zeros_like(point)
         own = {name: buffer[position] for name, buffer in buffers.items()}
-        for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / rows_in_a_chunk(self.train)))):
+        for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
             x, y = self.train.examples.take(chunk)
             part_loss, parts = self._network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
             loss.add_(part_loss, alpha=len(chunk) / len(rows))
@@ -158,7 +171,7 @@ class SupervisedProblem(Problem):
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     """A copy of `module` on the CPU, in evaluation mode, that holds the tensors of a model file."""
     dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
-    copied = copy_module(module, share=False).cpu().to(dtype)
+    copied = cast(copy_module(module, share=False), dtype, torch.device("cpu"))
     own = copied.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
     # A file has one name for each tied weight, and a module asks for all of them.

@@ -10,6 +10,9 @@ from fedkeel.core.problem import Problem, Work
 from fedkeel.core.state import State
 from fedkeel.rounds.settings import Basis, Group, RoundSettings
 
+LEAST_DECAY = 1e-9
+"""Some rules divide by the rate, so it must not underflow."""
+
 AGREEMENT_MEMORY = 0.7
 LEAST_QUALITY = 0.05
 """No client is shut out, so one that improves can show it. When all disagree, all count alike."""
@@ -92,7 +95,7 @@ class Roster:
                 failure_rate[chosen] = group.failure_rate
         keys = streams.derive(self._settings.seed, "visit", round, self._problem.keys[clients])
         lost = streams.uniform(streams.derive(keys, "lost")) < failure_rate
-        return Work(clients, lr * local.lr_decay ** (round - 1), steps, keys), lost
+        return Work(clients, lr * max(local.lr_decay ** (round - 1), LEAST_DECAY), steps, keys), lost
 
     def record(self, clients: Ints, round: int, accepted: Bools, spoilt: Bools, agreement: Floats) -> None:
         self.asked[clients] += 1

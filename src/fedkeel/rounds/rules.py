@@ -1,7 +1,7 @@
 """Combinations of an algorithm and settings that would give a wrong answer, and why."""
 
 from fedkeel.core.algorithm import Traits
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import OptionError, as_table
 from fedkeel.rounds.settings import RoundSettings
 
 
@@ -28,6 +28,12 @@ def check_combination(name: str, traits: Traits, settings: RoundSettings, popula
     if traits.exact_uploads and uplink.lossy:
         key = "clip" if uplink.clip else "normalize" if uplink.normalize else "compress"
         refuse(f"updates.{key}", f"{traits.exact_uploads}. local.clip bounds the gradients instead")
+    for number, group in enumerate(clients.groups, 1):
+        unused = [key for key in as_table(group) if {f"local.{key}", f"clients.{key}"} & {*traits.ignores}]
+        if unused or (traits.own_models and group.agreement_below is not None):
+            refuse(f"clients.groups[{number}].{(unused or ['agreement_below'])[0]}", "it would be ignored")
+    if traits.own_models and clients.sampling in ("reliability", "quality"):
+        refuse(f'clients.sampling = "{clients.sampling}"', "its clients send nothing to judge them by")
     everyone = clients.per_round is None or clients.per_round == population
     if traits.full_participation:
         reason = "its duals sum to zero only while every client takes part in every round"

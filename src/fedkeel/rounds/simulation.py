@@ -22,8 +22,7 @@ from fedkeel.rounds.store import ClientStore
 
 RUNAWAY_LOSS = 1e6
 RUNAWAY_NORM = 1e12
-FAILURES_THAT_MEAN_DIVERGENCE = 5
-"""If this many different clients fail with no good reply between them, the fault is not theirs."""
+FEW_FAILURES, MANY_FAILURES = 5, 20
 
 
 @dataclass(frozen=True)
@@ -84,7 +83,7 @@ class Simulation:
             self._failing.clear()
         else:
             self._failing.update(ledger.work.clients[ledger.spoilt].tolist())
-        if len(self._failing) >= min(FAILURES_THAT_MEAN_DIVERGENCE, len(self.problem.ids)):
+        if self._failing and self._model_is_at_fault():
             return "no client's update was finite"
         # The lower median, so that one site with unscaled data cannot end the run.
         losses = np.sort(ledger.loss[ledger.accepted & np.isfinite(ledger.loss)])
@@ -93,6 +92,15 @@ class Simulation:
         if enough and len(losses) and (typical := losses[(len(losses) - 1) // 2]) > limit:
             return f"the training loss grew to {typical:.2g}"
         return None
+
+    def _model_is_at_fault(self) -> bool:
+        """Whether too many clients have failed, with no good reply between them, for their data to be the cause.
+
+        It takes fewer if those clients used to be fine, or if nobody has been yet.
+        """
+        proven = self.roster.accepted > 0
+        telling = int(proven[list(self._failing)].sum()) if proven.any() else len(self._failing)
+        return telling >= FEW_FAILURES or len(self._failing) >= min(MANY_FAILURES, len(proven))
 
     def _metrics(self, exchange: Exchange) -> dict[str, Any]:
         ledger, pooled = exchange.ledger, self.algorithm.traits().pooled

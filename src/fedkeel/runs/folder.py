@@ -4,7 +4,7 @@ import json
 import math
 import os
 import tomllib
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -21,6 +21,7 @@ from fedkeel.runs.predict import parse_preprocessing
 
 FORMAT = 1
 _PARTIAL = ".partial"
+_LONGEST_NAME = 255 - len(f".{_PARTIAL}")
 
 
 def strict(value: Any) -> Any:
@@ -140,8 +141,17 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def model_path(self, client: str | None) -> Path:
+        if client is None:
+            return self.model
         # Escaped, so that no client's name can point outside the folder.
-        return self.model if client is None else self.models / f"{quote(client, safe=' ')}.safetensors"
+        name = "".join(letter if letter.isalpha() else quote(letter, safe=" ") for letter in client)
+        return self.models / f"{name}.safetensors"
+
+    def check_names(self, clients: Iterable[str]) -> None:
+        """Before training, so that no model is left without a file at the end."""
+        for client in clients:
+            if len(os.fsencode(self.model_path(client).name)) > _LONGEST_NAME:
+                raise RunFolderError(f"The id of client {client} is too long for the name of its model's file.")
 
     def clients_with_models(self) -> list[str]:
         return sorted(unquote(path.name.removesuffix(".safetensors")) for path in self.models.glob("*.safetensors"))

@@ -60,12 +60,14 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
         model = _model(values.get("model", {}), data, folder, given)
     algorithm, algorithm_name = _algorithm(values, folder, code, given.algorithm if given else None)
     schedule = {key: value for key, value in values.get("server", {}).items() if key in keys_of(Schedule)}
+    # Control variates and duals fix the objective whoever is sampled, so their weights must not make up for sampling.
+    weighting = {"weighting": "size"} if algorithm.traits().increments else {}
     experiment = Experiment(
         general=_general(values, earlier or {}),
         data=data,
         partition=_named(values["partition"], "partition", PARTITIONS, "iid") if "partition" in values else None,
         model=model,
-        clients=build(Clients, values.get("clients", {}), "clients"),
+        clients=build(Clients, weighting | values.get("clients", {}), "clients"),
         local=build(LocalTraining, values.get("local", {}), "local"),
         algorithm=algorithm,
         algorithm_name=algorithm_name,

@@ -149,17 +149,15 @@ def predictions(result: Result, given: Any, client: str | int | None, remarks: R
 
 def _shapes(summary: Mapping[str, Any]) -> Shapes:
     saved = summary["shapes"]
-    return Shapes(tuple(saved["inputs"]), tuple(saved["outputs"]), saved.get("symbols", 0))
+    return Shapes(tuple(saved["inputs"]), tuple(saved["outputs"]), saved["symbols"])
 
 
 def _saved_predictor(folder: RunFolder) -> Predictor | None:
-    if not (summary := folder.read_summary()).get("shapes"):
+    summary = folder.read_summary()
+    if (facts := summary["prediction"]) is None:
         return None
-    loss = folder.read_experiment()["model"].get("loss")
-    # The first run folders did not record these.
-    facts = summary.get("prediction") or {"classifies": loss in ("cross_entropy", "bce"), "binary": loss == "bce"}
-    fitted = folder.read_preprocessing() if facts.get("preprocessed") else None
-    return Predictor(_shapes(summary), facts["classifies"], facts["binary"], facts.get("pixels", False), fitted)
+    fitted = folder.read_preprocessing() if facts["preprocessed"] else None
+    return Predictor(_shapes(summary), facts["classifies"], facts["binary"], facts["pixels"], fitted)
 
 
 def folder_contents(folder: RunFolder, assemble: Callable[[Weights], Any]) -> Contents:

@@ -1,12 +1,12 @@
 """One run: a generator of rounds that evaluates, records and checkpoints as it goes."""
 
 import hashlib
+import inspect
 import json
-import math
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -23,6 +23,7 @@ from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
 from fedkeel.runs import advice, checkpoint
+from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.records import Records
@@ -58,6 +59,8 @@ def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None
             run = Run(setup, simulation, folder)
             if folder is not None:
                 text = experiment_text(setup.experiment.table())
+                if not simulation.has_one_model:
+                    folder.check_names(setup.problem.ids)
                 if earlier is None:
                     stack.enter_context(folder.locked())
                     folder.check_free(resume=False)
@@ -100,6 +103,11 @@ class Run:
         hashes = self.problem.fingerprint() | {"device": self.problem.device.type}
         sources = self.experiment.code.sources
         hashes |= {f"file {path.name}": hashlib.sha256(source).hexdigest() for path, source in sources.items()}
+        if self.experiment.algorithm_name.startswith(f"{GIVEN}:"):
+            # A class that was typed at a prompt has no source to compare.
+            with suppress(OSError, TypeError):
+                source = inspect.getsource(type(self.experiment.algorithm))
+                hashes["algorithm's code"] = hashlib.sha256(source.encode()).hexdigest()
         self._identity = checkpoint.identity(self.experiment.table(), hashes)
         # The summary is written after the first checkpoint. Without either, the run died before it began.
         if folder.summary.exists():
@@ -125,7 +133,7 @@ class Run:
         state, notes = checkpoint.load(folder.checkpoint)
         checkpoint.check_same(notes["identity"], self._identity, folder.path, self.experiment.defaults())
         # Objects that were passed to `fit` have no text to compare, but they can be told by what they compute.
-        if not math.isclose(notes["initial_loss"], self.problem.initial_loss, rel_tol=1e-4, abs_tol=1e-6):
+        if not np.allclose(notes["signature"], self.problem.signature, rtol=1e-3, atol=1e-6):
             raise RunFolderError(f"{folder.path} cannot be resumed: the model's forward pass or the loss has changed.")
         self._simulation.restore(unnest(state, "simulation"))
         if (done := self._simulation.round) > self.experiment.general.rounds:
@@ -183,7 +191,7 @@ class Run:
             simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {}
         )
         notes = {"identity": self._identity, "status": self.status, "divergence": self._divergence}
-        checkpoint.save(folder.checkpoint, state, notes | {"initial_loss": self.problem.initial_loss})
+        checkpoint.save(folder.checkpoint, state, notes | {"signature": self.problem.signature})
         self._simulation.store.snapshot_saved()
 
     def _save_progress(self, folder: RunFolder) -> None:

@@ -16,7 +16,9 @@ from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.sources.affine import Affine, Operators
 from fedkeel.data.survey import survey
+from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
+from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.dense import Linear
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
@@ -68,10 +70,16 @@ def set_up(experiment: Experiment, device: torch.device) -> Setup:
     return setup
 
 
+def _counts_clients_alike(experiment: Experiment) -> bool:
+    """Whether the objective is the plain mean over clients. Sampling by size tilts it, unless drift is corrected."""
+    tilted = experiment.clients.sampling == "size" and not experiment.algorithm.traits().increments
+    return experiment.clients.weighting == "uniform" and not tilted
+
+
 def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) -> Problem:
     if (kernel := experiment.engine.kernel) in ("compiled", "stack"):
         raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')
-    if experiment.clients.weighting == "uniform" and experiment.clients.sampling != "size":
+    if _counts_clients_alike(experiment):
         operators = replace(operators, weights=torch.ones_like(operators.weights))
     traits = experiment.algorithm.traits()
     if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
@@ -90,7 +98,7 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
         raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
     spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
-    loss = _loss(experiment, spec, federation)
+    loss = _loss(experiment, spec, federation, like)
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
     module = spec.seeded(shapes, experiment.code, seed)
@@ -100,8 +108,7 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     if spec.buffers == "local" and not problem.initial.buffers:
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:
-        by_client = experiment.clients.weighting == "uniform" and experiment.clients.sampling != "size"
-        mass = np.ones_like(problem.mass) if by_client else problem.mass
+        mass = np.ones_like(problem.mass) if _counts_clients_alike(experiment) else problem.mass
         problem.solution = linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
     if experiment.early_stopping is not None and federation.validation is None:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
@@ -130,10 +137,14 @@ def _predictor(federation: Federation, loss: Loss, shapes: Shapes) -> Predictor:
     return Predictor(shapes, classifies, binary, pixels, federation.preprocessing)
 
 
-def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation) -> Loss:
+def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:
     assert spec.loss is not None
     if spec.loss in LOSSES:
         return LOSSES[spec.loss]()
     function = spec.function if isinstance(spec, GivenModel) and spec.function else experiment.code.load(spec.loss)
     skips_labels = fitting.has_labels(federation) and fitting.label_range(federation)[0] < 0
-    return as_loss(function() if isinstance(function, type) else function, skips_labels)
+    with blame(ModelError, "The loss cannot be set up"):
+        function = function() if isinstance(function, type) else function
+        if isinstance(function, torch.nn.Module):
+            function = cast(copy_module(function, share=False), like.dtype, like.device)
+    return as_loss(function, skips_labels)
