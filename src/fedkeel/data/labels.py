@@ -9,6 +9,8 @@ from fedkeel.data.words import TRUTH, fold, in_order, is_boolean
 
 MOST_LABELS = 100_000
 
+_TRUTH_PAIRS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
+
 Value = str | int | float | bool
 
 
@@ -23,7 +25,11 @@ def agree_labels(
 ) -> tuple[list[str], dict[str, int]]:
     """The classes' names, and the class of each spelling. One that `groups` does not list has none."""
     if groups is None:
-        if is_boolean(set(keys.values())):
+        if is_boolean(used := set(keys.values())):
+            # Both names come from one pair of words, lest the classes be FALSE and yes.
+            pairs = [[text for text in written if keys[text] in pair] for pair in _TRUTH_PAIRS if used >= set(pair)]
+            if pairs:
+                written = max((Counter({text: written[text] for text in texts}) for texts in pairs), key=Counter.total)
             keys = {text: str(int(TRUTH[key])) for text, key in keys.items()}
         names = usual_spellings(written, keys)
         position = {key: i for i, key in enumerate(in_order(names))}

@@ -1,17 +1,20 @@
 """Rows from the user's spreadsheets, and the one published set that comes as such."""
 
+import re
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedkeel.core.options import File, OptionError, keys_of
 from fedkeel.data.download import Published, fetch, find
-from fedkeel.data.files import find_files, site_names
+from fedkeel.data.files import find_files, site_names, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys
 from fedkeel.data.words import fold_name
 
 _KINDS_OF_FILE = {"separator": {"text"}, "encoding": {"text"}, "sheet": {"workbook"}, "columns": {"text", "workbook"}}
+_TEST = re.compile(r"(?<![^\W\d_])test(?![^\W\d_])", re.IGNORECASE)
+_SPLIT = re.compile(r"[-_. ]*(?<![^\W\d_])(train|test)(ing)?(?![^\W\d_])[-_. ]*", re.IGNORECASE)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -45,8 +48,23 @@ class Table(RowSource, FileKeys, ColumnKeys):
                 raise OptionError(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
         format = self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
         remarks = Remarks()
+        if held_out := [file for file in files if _TEST.search(file.name)]:
+            remarks.warnings.append(
+                f'Files with "test" in their names are trained on: {some(held_out)}. '
+                "If they are for testing, name them in data.test_path."
+            )
         sheets = (read_sheet(file, format, [fold_name(self.target)], remarks) for file in (*files, *tests))
-        return load_tables(self, format, sheets, sites, site_names(tests), self.dealer(reading), remarks)
+        return load_tables(
+            self, format, sheets, sites, _paired(site_names(tests), sites), self.dealer(reading), remarks
+        )
+
+
+def _paired(tests: list[str], sites: list[str]) -> list[str]:
+    """Each test file's name, or its site's where they differ as a_test and a_train do."""
+    bare = {_SPLIT.sub("", site): site for site in sites}
+    if not 1 < len(bare) == len(sites):
+        return tests
+    return [name if name in sites else bare.get(_SPLIT.sub("", name), name) for name in tests]
 
 
 _HOSPITALS = {

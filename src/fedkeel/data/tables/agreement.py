@@ -55,8 +55,12 @@ def looks_like_ids(total: Summary) -> bool:
 
 def has_units(total: Summary) -> bool:
     """Whether the words are quantities such as 72 kg, which would be of no use as categories."""
+    return len(total.levels) > MOST_WHOLE_CLASSES and _mostly_quantities(total)
+
+
+def _mostly_quantities(total: Summary) -> bool:
     with_unit = sum(count for level, count in total.levels.items() if has_unit(level))
-    return len(total.levels) > MOST_WHOLE_CLASSES and 2 * (with_unit + total.numbers) > total.present
+    return 2 * (with_unit + total.numbers) > total.present
 
 
 def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remarks) -> Feature:
@@ -80,6 +84,11 @@ def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remark
         remarks.warnings.append(
             f"{column} mixes {total.measured:,} numbers or dates with {total.words:,} words, and is read as "
             "categories. List it in data.categorical if that is right, or list the words in data.missing."
+        )
+    elif not declared and len(total.levels) > 2 and _mostly_quantities(total):
+        remarks.warnings.append(
+            f"{column} has numbers with a unit, such as {quoted(next(filter(has_unit, total.levels)))}, and is read "
+            "as categories. Take the units out, or list it in data.categorical if that is right."
         )
     elif not declared and looks_like_ids(total):
         remarks.warnings.append(

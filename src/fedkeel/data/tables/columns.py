@@ -11,6 +11,7 @@ import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.data.files import quoted
+from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary
 from fedkeel.data.tables import dates, numbers
 from fedkeel.data.tables.format import Format
@@ -97,31 +98,44 @@ class Column:
 
 @dataclass(frozen=True)
 class Part:
-    """The columns of one file that are in use, by folded name."""
+    """The columns of one file that are in use, by folded name.
+
+    Attributes:
+        marks: The decimal marks that its columns of numbers showed.
+    """
 
     where: str
     names: dict[str, str]
     rows: Ints
     columns: dict[str, Column]
+    separator: str
+    marks: set[str]
 
     def fault(self, key: str, row: int, complaint: str) -> DataError:
         return DataError(f"{self.where}, row {self.rows[row]}: column {quoted(self.names[key])} {complaint}")
 
 
-def parse(sheet: Sheet, keys: Collection[str], format: Format, words: Collection[str] = ()) -> Part:
+def parse(
+    sheet: Sheet, keys: Collection[str], format: Format, words: Collection[str] = (), remarks: Remarks | None = None
+) -> Part:
     """Take these columns out of the sheet, which frees its memory as they go.
 
     Args:
         words: Columns whose spellings matter, and whose numbers and dates need not make sense.
     """
-    part = Part(sheet.where, sheet.names, sheet.rows, {})
-    samples = {key: _sample(sheet.cells[key]) for key in keys}
+    samples = {key: _sample(sheet.cells[key], format.missing) for key in keys}
     joined = pa.chunked_array([sample.cast(pa.string()) for sample in samples.values()], pa.string())
     in_question = sheet.separator == ";" or pc.any(pc.match_substring(joined, ",")).as_py()
-    shown = {key: numbers.marks_shown(numbers.both_ways(s)) if in_question else set() for key, s in samples.items()}
+    shown = {key: _marks_of_numbers(sample) if in_question else set() for key, sample in samples.items()}
     in_file: set[str] = set().union(*(shown[key] for key in keys if key not in words))
+    if not in_file and sheet.separator in format.decimal_by_separator:
+        in_file = {format.decimal_by_separator[sheet.separator]}
+    part = Part(sheet.where, sheet.names, sheet.rows, {}, sheet.separator, in_file)
+    # Between commas, "1,2" is as likely a list. A workbook's stored numbers say nothing of how its text was typed.
+    lends = sheet.separator != "" and sheet.separator not in in_file
+    proven = format.decimal or (_only(in_file) if lends else None)
     # Semicolons are the separator of countries in which 1.234 is a thousand and more.
-    usual = format.decimal or _only(in_file or (set() if sheet.separator == ";" else {"."}))
+    usual = proven or (None if sheet.separator == ";" or "," in in_file else ".")
     for key in keys:
         cells, gaps = sheet.cells.pop(key), [*format.missing, *format.missing_in.get(key, ())]
         mark = _only(shown[key]) or usual
@@ -133,8 +147,8 @@ def parse(sheet: Sheet, keys: Collection[str], format: Format, words: Collection
             if quick is not None:
                 column = Column(quick)
             else:
-                proven = format.decimal or _only(in_file)
-                column = _by_spelling(cells, proven, mark == ".", format.day_first, part, key, key in words)
+                noted = None if format.decimal else remarks
+                column = _by_spelling(cells, proven, mark == ".", format.day_first, part, key, key in words, noted)
         part.columns[key] = _without(column, [float(word) for word in map(fold, gaps) if is_number(word)])
     return part
 
@@ -143,10 +157,22 @@ def _only(choices: set[str]) -> str | None:
     return next(iter(choices)) if len(choices) == 1 else None
 
 
-def _sample(cells: pa.ChunkedArray) -> pa.Array:
+def _sample(cells: pa.ChunkedArray, gaps: list[str]) -> pa.Array:
     if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
         return pa.array([], pa.string())
-    return pc.utf8_trim(cells[:_SAMPLED_CELLS].unique().drop_null(), _PADDING)
+    sample = pc.utf8_trim(cells[:_SAMPLED_CELLS].combine_chunks().drop_null(), _PADDING)
+    return sample.filter(pc.invert(_absent(sample, gaps)))
+
+
+def _marks_of_numbers(sample: pa.Array) -> set[str]:
+    """A stray 2,5 among words says nothing of how numbers are written."""
+    readings = numbers.both_ways(sample)
+    count = np.count_nonzero(~np.isnan(readings["."]) | ~np.isnan(readings[","]))
+    return numbers.marks_shown(readings) if 2 * count > len(sample) else set()
+
+
+def _absent(cells: numbers.Cells, gaps: list[str]) -> numbers.Cells:
+    return pc.is_in(pc.ascii_lower(cells), pc.ascii_lower(pa.array(["", *(word.strip() for word in gaps)])))
 
 
 def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: Part, key: str) -> pa.ChunkedArray:
@@ -160,7 +186,7 @@ def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: Part, key: str) -> p
             f"{part.where}: column {quoted(part.names[key])} holds {cells.type}, not a number, word or date "
             "in each cell. List it in data.drop."
         ) from None
-    absent = pc.is_in(pc.ascii_lower(cells), pc.ascii_lower(pa.array(["", *(word.strip() for word in gaps)])))
+    absent = _absent(cells, gaps)
     return pc.if_else(absent, None, cells) if pc.any(absent).as_py() else cells
 
 
@@ -172,6 +198,7 @@ def _by_spelling(
     part: Part,
     key: str,
     lenient: bool,
+    remarks: Remarks | None,
 ) -> Column:
     encoded = pc.dictionary_encode(cells).combine_chunks()
     spellings = encoded.dictionary
@@ -185,14 +212,31 @@ def _by_spelling(
     readings = numbers.both_ways(spellings)
     point, comma = readings["."], readings[","]
     doubtful = ~np.isnan(point) & ~np.isnan(comma) & (point != comma)
-    mark = _only(numbers.marks_shown(readings)) or file_mark
+    has_comma = pc.match_substring(spellings, ",").to_numpy(zero_copy_only=False)
+    own = _only(numbers.marks_shown(readings))
+    if own == "." and not part.separator and not (has_comma & ~np.isnan(point) & ~doubtful).any():
+        # Those points may be of stored numbers, beside which 1,250 was typed with a decimal comma.
+        own, points_are_decimal = None, True
+    mark = own or file_mark
     if mark is None and points_are_decimal:
-        doubtful &= pc.match_substring(spellings, ",").to_numpy(zero_copy_only=False)
+        doubtful &= has_comma
     if mark is None and doubtful.any() and not lenient:
         first = int(doubtful.argmax())
-        raise in_doubt(first, f'which may be {point[first]:g} or {comma[first]:g}. Set data.decimal to "." or ",".')
+        small, large = sorted((point[first], comma[first]), key=abs)
+        raise in_doubt(
+            first,
+            f'which may be {point[first]:g} or {comma[first]:g}. Set data.decimal to "." or "," before training, '
+            f"or write it as {large:.0f} or {small:.4f}.",
+        )
     preferred, other = (comma, point) if mark == "," else (point, comma)
     values = np.append(np.where(np.isnan(preferred), other, preferred), np.nan)
+    thousands = doubtful & (np.abs(preferred) > np.abs(other))
+    if remarks is not None and own is None and not lenient and thousands.any():
+        first = int(thousands.argmax())
+        remarks.notes.append(
+            f"{part.where}: in column {quoted(part.names[key])}, {quoted(str(spellings[first]))} is read as "
+            f'{preferred[first]:g}, because other numbers have "{mark}" as their decimal mark.'
+        )
 
     found = {} if lenient else dates.date_like(spellings)
     orders, unproven = dates.orders_shown(found)

@@ -16,7 +16,7 @@ from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.tables.agreement import Feature, Kind
 from fedkeel.data.tables.columns import Part, parse
 from fedkeel.data.tables.format import SUFFIXES, Format
-from fedkeel.data.tables.readers import read_sheet
+from fedkeel.data.tables.readers import as_text, read_sheet
 from fedkeel.data.tables.sheet import Sheet, from_arrow
 from fedkeel.data.words import TRUTH, fold_name
 from fedkeel.errors import DataError, blame
@@ -125,6 +125,16 @@ def _look_up(
     return np.array([known.get(key, unknown) for key in column.keys] + [absent], np.float64)
 
 
+def _of_one_type(values: Any) -> Any:
+    """Values of mixed types, such as 1 and "?", are read as the cells of a workbook are."""
+    if not isinstance(values, list | tuple):
+        return values
+    try:
+        return pa.array(values)
+    except (pa.ArrowException, TypeError):
+        return pa.array([as_text(value) for value in values])
+
+
 class TableEncoding(Preprocessing):
     """`carried` are the columns that the model does not use, which predictions repeat to identify their rows."""
 
@@ -138,7 +148,7 @@ class TableEncoding(Preprocessing):
         parts, identities = [], []
         sheets = self._sheets(given, remarks)
         for sheet in sheets:
-            parts.append(self._part(sheet))
+            parts.append(self._part(sheet, remarks))
             identity = {"file": pa.repeat(printable(sheet.where), len(sheet.rows))} if len(sheets) > 1 else {}
             identity["row"] = pa.array(sheet.rows)
             for name in self.carried:
@@ -155,14 +165,19 @@ class TableEncoding(Preprocessing):
             expected = [fold_name(name) for name in (self.target, *(feature.name for feature in self.features))]
             return [read_sheet(file, self.format, expected, remarks) for file in find_files(path, SUFFIXES)]
         with blame(DataError, "The input should be a path, a data frame, a dict of columns or a list of dicts"):
-            table = pa.Table.from_pylist(given) if isinstance(given, list) else pa.table(given)
+            if isinstance(given, list):
+                names = dict.fromkeys(name for row in given for name in row)
+                given = {name: [row.get(name) for row in given] for name in names}
+            if isinstance(given, dict):
+                given = {name: _of_one_type(values) for name, values in given.items()}
+            table = pa.table(given)
         return [from_arrow("The input", table, remarks)]
 
-    def _part(self, sheet: Sheet) -> Part:
+    def _part(self, sheet: Sheet, remarks: Remarks) -> Part:
         kinds = {fold_name(feature.name): feature.kind for feature in self.features}
         for feature in self.features:
             sheet.require(feature.name, "which the model was trained on")
-        part = parse(sheet, kinds, self.format, [key for key, kind in kinds.items() if kind == "category"])
+        part = parse(sheet, kinds, self.format, [key for key, kind in kinds.items() if kind == "category"], remarks)
         for key, kind in kinds.items():
             if kind in ("number", "date"):
                 check_cells(part, key, kind, "Correct it, or leave the cell empty.")

@@ -15,7 +15,11 @@ SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq", ".xlsx", ".xlsm"
 
 
 class Format(Stored):
-    """How to read a file. What is None is worked out for each file."""
+    """How to read a file. What is None is worked out for each file.
+
+    Attributes:
+        decimal_by_separator: The mark that training files showed, for a like file that shows none.
+    """
 
     columns: list[str] | None = None
     separator: str | None = None
@@ -25,6 +29,7 @@ class Format(Stored):
     sheet: str | None = None
     missing: list[str] = Field(default=list(MISSING))
     missing_in: dict[str, list[str]] = Field(default={})
+    decimal_by_separator: dict[str, str] = Field(default={})
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +42,8 @@ class ColumnKeys(Options):
     labels: dict[str, list[Value]] | None = None
     drop: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
-    missing: list[Value] = field(default_factory=lambda: list(MISSING))
+    missing: list[Value] = field(default_factory=list)
+    not_missing: list[str] = field(default_factory=list)
     missing_in: dict[str, list[Value]] | None = None
 
     def check(self) -> None:
@@ -45,6 +51,8 @@ class ColumnKeys(Options):
             raise OptionError("labels", 'would be ignored: task is "regression".')
         if self.labels is not None and len(self.labels) < 2:
             raise OptionError("labels", "should name at least two classes, as in { no = [0], yes = [1, 2] }.")
+        if needless := [word for word in self.not_missing if fold_name(word) not in map(fold_name, MISSING)]:
+            raise OptionError("not_missing", f"lists {needless[0]}, which is none of {', '.join(MISSING)}.")
         roles: dict[str, str] = {}
         named = {"target": [self.target], "client": [self.client] if self.client else []}
         for key, names in (named | {"drop": self.drop, "categorical": self.categorical}).items():
@@ -54,7 +62,8 @@ class ColumnKeys(Options):
 
     def format(self) -> Format:
         by_column = {fold_name(name): [str(v) for v in values] for name, values in (self.missing_in or {}).items()}
-        return Format(missing=[str(value) for value in self.missing], missing_in=by_column)
+        usual = [word for word in MISSING if fold_name(word) not in map(fold_name, self.not_missing)]
+        return Format(missing=[*usual, *map(str, self.missing)], missing_in=by_column)
 
 
 @dataclass(frozen=True, kw_only=True)

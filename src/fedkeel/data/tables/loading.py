@@ -15,14 +15,14 @@ from fedkeel.data.files import quoted, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Profile
 from fedkeel.data.summary import Summary, combine
-from fedkeel.data.tables import agreement
+from fedkeel.data.tables import agreement, doubts
 from fedkeel.data.tables.agreement import Feature
 from fedkeel.data.tables.columns import Part, parse
 from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
 from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.tables.rows import Rows, read_targets, summarise, with_targets
 from fedkeel.data.tables.sheet import Sheet
-from fedkeel.data.words import TRUTH, fold_name, is_boolean
+from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean, is_number
 from fedkeel.errors import DataError
 
 MOST_INPUTS = 200_000
@@ -49,7 +49,7 @@ def load_tables(
     parts, names = _read(keys, format, sheets, remarks)
     everything, cut = Rows(parts), len(parts) - len(test_sites)
     own, count = Rows(parts[:cut]), int(everything.offsets[cut])
-    labels, targets = read_targets(everything, keys, remarks)
+    labels, targets = read_targets(everything, own, keys, remarks)
     y = torch.from_numpy(targets)
     declared = {fold_name(name) for name in keys.categorical}
 
@@ -67,6 +67,11 @@ def load_tables(
     dealt = loaded.federation
     training = [dealt.train.of(client) for client in range(len(dealt.ids))]
     features = fit(training, remarks)
+    _warn_of_words(parts, features, declared, remarks)
+    if len(labels) > 2 and keys.labels is None:
+        outcome = "which makes another class. Correct it, or list the classes in data.labels."
+        if not all(map(is_number, labels)) and any(fold(label) in TRUTH for label in labels):
+            doubts.warn_of_strays(parts, fold_name(keys.target), False, outcome, remarks)
     mean, scale = 0.0, 1.0
     if not labels:
         total = combine(Summary.of(np.asarray(targets[rows], np.float64)) for rows in training)
@@ -74,15 +79,11 @@ def load_tables(
         y = (y - mean) / scale
     elif unseen := sorted(set(range(len(labels))) - set(np.unique(targets[dealt.train.rows]).tolist())):
         remarks.warnings.append(f"No training row has the label {some(quoted(labels[i]) for i in unseen)}.")
-    orders = {column.day_first for part in parts for column in part.columns.values()} - {None}
-    if format.day_first is None and len(orders) == 1:
-        # A single row to predict for may not show the order that all the training files had.
-        format = format.model_copy(update={"day_first": orders.pop()})
     encoding = TableEncoding(
         target=keys.target,
         features=features,
         carried=[*keys.drop, *([keys.client] if keys.client else [])],
-        format=format,
+        format=_as_shown(format, parts),
         labels=labels,
         target_mean=mean,
         target_scale=scale,
@@ -91,6 +92,30 @@ def load_tables(
     test = encode(features, parts[cut:], y[count:], None) if test_sites else None
     federation = dealt.holding(examples, test, encoding)
     return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, own, federation))
+
+
+def _as_shown(format: Format, parts: list[Part]) -> Format:
+    """A single row to predict for may not show the date order or decimal mark that all the training files had."""
+    orders = {column.day_first for part in parts for column in part.columns.values()} - {None}
+    if format.day_first is None and len(orders) == 1:
+        format = format.model_copy(update={"day_first": orders.pop()})
+    marks: dict[str, set[str]] = {}
+    for part in parts:
+        marks.setdefault(part.separator, set()).update(part.marks)
+    agreed = {separator: min(shown) for separator, shown in marks.items() if len(shown) == 1}
+    return format.model_copy(update={"decimal_by_separator": agreed})
+
+
+def _warn_of_words(parts: list[Part], features: list[Feature], declared: set[str], remarks: Remarks) -> None:
+    advice = "Correct it, list the word in data.missing, or list the column in data.categorical."
+    for feature in features:
+        key = fold_name(feature.name)
+        if feature.kind == "boolean":
+            doubts.warn_of_strays(parts, key, True, f"which is read as a gap. {advice}", remarks)
+        elif key not in declared and not TRUTH.keys().isdisjoint(feature.levels):
+            doubts.warn_of_strays(parts, key, False, f"so it is read as categories. {advice}", remarks)
+        if feature.levels:
+            doubts.warn_of_merged_codes(parts, key, remarks)
 
 
 def _without_inputs(y: torch.Tensor) -> Examples:
@@ -122,7 +147,8 @@ def _read(
                 f"{parts[0].where} has no column {quoted(extra[0])}, which {sheet.where} has. "
                 "Add it there, or list it in data.drop."
             )
-        parts.append(with_targets(parse(sheet, [*inputs, target, *client], format, words), target, remarks))
+        part = parse(doubts.without_total(sheet, remarks), [*inputs, target, *client], format, words, remarks)
+        parts.append(with_targets(part, target, remarks))
     known = {key for part in parts for key in part.names}
     for key, listed in (("drop", keys.drop), ("categorical", keys.categorical), ("missing_in", keys.missing_in or ())):
         if unknown := [name for name in listed if fold_name(name) not in known]:
@@ -141,7 +167,7 @@ def _with_owners(
     if keys.client:
         ids, owner = rows.groups(key := fold_name(keys.client))
         if (owner < 0).any():
-            raise rows.fault(key, int(owner.argmin()), "names no client. If it is a name, take it out of data.missing.")
+            raise rows.fault(key, int(owner.argmin()), "names no client. If it is a name, list it in data.not_missing.")
         if len(strangers := np.flatnonzero(~np.isin(owner[count:], owner[:count]))):
             raise rows.fault(key, count + int(strangers[0]), "names the client {}, which has no training rows.")
         return replace(pool, ids=ids, owner=owner[:count], test_owner=owner[count:] if test_sites else None)

@@ -13,6 +13,7 @@ from typing import Any
 
 from fedkeel.data.files import LARGEST_TEXT, check_size, quoted, read_text, reading, some
 from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.tables.doubts import warn_of_swallowed_rows
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.sheet import HEAD_ROWS, Row, Sheet, filled, from_arrow, from_rows
 from fedkeel.data.words import fold_name
@@ -60,7 +61,11 @@ def _read_delimited(path: Path, format: Format, expected: Collection[str], remar
     with path.open(encoding=encoding, errors="replace", newline="") as file:
         lines = itertools.chain([file.readline().removeprefix("\ufeff")], file)
         rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        return from_rows(str(path), filled(_naming_faults(path, rows)), format, expected, remarks, separator)
+        sheet = from_rows(str(path), filled(_naming_faults(path, rows)), format, expected, remarks, separator)
+    # Only a file with more lines than rows can have a line break in a cell.
+    if rows.line_num > sheet.rows[-1]:
+        warn_of_swallowed_rows(sheet, remarks)
+    return sheet
 
 
 def _naming_faults(path: Path, rows: Iterator[list[str]]) -> Iterator[list[str]]:
@@ -94,12 +99,14 @@ def _read_workbook(path: Path, format: Format, expected: Collection[str], remark
             if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED_WORKBOOK:
                 raise DataError(f"{path} unpacks to more than the limit of {LARGEST_UNPACKED_WORKBOOK >> 30} GiB.")
         with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheet = _choose_sheet(path, book.worksheets, format.sheet, expected)
+            sheet = _choose_sheet(path, book.worksheets, format.sheet, expected, remarks)
             where = f"{path} (sheet {sheet.title})" if len(book.worksheets) > 1 else str(path)
             return from_rows(where, _rows_of(sheet), format, expected, remarks)
 
 
-def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, expected: Collection[str]) -> Any:
+def _choose_sheet(
+    path: Path, sheets: list[Any], wanted: str | None, expected: Collection[str], remarks: Remarks
+) -> Any:
     titles = some((sheet.title for sheet in sheets), 20)
     if wanted is not None:
         if found := [sheet for sheet in sheets if fold_name(sheet.title) == fold_name(wanted)]:
@@ -112,16 +119,21 @@ def _choose_sheet(path: Path, sheets: list[Any], wanted: str | None, expected: C
     matching = [s for s, head in tables if any(fold_name(cell) in expected for cells in head for cell in cells)]
     if len(candidates := matching or [sheet for sheet, _ in tables] or sheets[:1]) > 1:
         raise DataError(f"{path} has tables on several sheets: {titles}. Name one in data.sheet.")
+    if unread := [quoted(sheet.title) for sheet, _ in tables if sheet is not candidates[0]]:
+        remarks.warnings.append(
+            f"{path}: only the sheet {quoted(candidates[0].title)} is read. There is also a table, without the "
+            f"target, on {some(unread)}. Name the sheet in data.sheet if that is right."
+        )
     return candidates[0]
 
 
 def _rows_of(sheet: Any) -> Iterator[Row]:
     # The size that a sheet declares is often wrong.
     sheet.reset_dimensions()
-    return filled([_as_text(value) for value in values] for values in sheet.iter_rows(values_only=True))
+    return filled([as_text(value) for value in values] for values in sheet.iter_rows(values_only=True))
 
 
-def _as_text(value: Any) -> str:
+def as_text(value: Any) -> str:
     if isinstance(value, datetime.datetime) and value.time() == datetime.time():
         return value.date().isoformat()
     text = "" if value is None else str(value)

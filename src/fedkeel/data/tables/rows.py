@@ -14,6 +14,7 @@ from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary, combine
 from fedkeel.data.tables import agreement
 from fedkeel.data.tables.columns import Column, Part
+from fedkeel.data.tables.doubts import alike_codes
 from fedkeel.data.tables.encoding import check_cells
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import fold_name, in_order
@@ -49,12 +50,14 @@ class Rows:
 
     def spellings(self, key: str) -> tuple[Counter[str], dict[str, str]]:
         """How often each is used, and the category that each stands for."""
-        written, keys = Counter[str](), dict[str, str]()
+        written, keys, apart = Counter[str](), dict[str, str](), set[str]()
         for column in self.columns(key):
             used = column.levels(np.arange(len(column.row_codes)), as_written=True)
             written.update(used)
             keys |= {text: key for text, key in zip(column.texts, column.keys, strict=True) if text in used}
-        return written, keys
+            # One file writes a number in one way, so its 1.1 and 1.10 are two names.
+            apart.update(text for group in alike_codes(used) for text in group)
+        return written, keys | {text: text for text in apart if not float(text).is_integer()}
 
     def coded(self, key: str, code_of: dict[str, int]) -> Ints:
         """Each row's code by its spelling, or -1."""
@@ -104,20 +107,22 @@ def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
     return replace(part, rows=part.rows[~gaps], columns=kept)
 
 
-def read_targets(rows: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[str], Ints | Floats]:
+def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[str], Ints | Floats]:
     """The labels, which a regression does not have, and each row's target.
 
-    Labels are gathered from held-out rows too, because each of those has to be scored.
+    Labels are gathered from held-out rows too, because each of those has to be scored. Test files have no say
+    in the task.
     """
     key = fold_name(keys.target)
-    total = combine(part.columns[key].summary(np.arange(len(part.rows))) for part in rows.parts)
+    total = combine(part.columns[key].summary(np.arange(len(part.rows))) for part in training.parts)
     numeric = keys.task is None and keys.labels is None and 2 * total.numbers > total.present
     if keys.task == "regression" or numeric:
         advice = 'Correct it, or list it in data.missing. If these are classes, set data.task = "classification".'
         for part in rows.parts:
             check_cells(part, key, "number", advice)
         values = rows.numbers(key)
-        if not numeric or len(np.unique(values)) > (2 if total.fractions else agreement.MOST_WHOLE_CLASSES):
+        most_classes = 2 if total.fractions else agreement.MOST_WHOLE_CLASSES
+        if not numeric or len(np.unique(values[: len(training)])) > most_classes:
             if numeric:
                 remarks.notes.append(f"The target {quoted(keys.target)} is read as a quantity, for regression.")
             return [], values

@@ -8,6 +8,7 @@ from dataclasses import dataclass
 
 import numpy as np
 import pyarrow as pa
+import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.options import nearest
@@ -106,7 +107,7 @@ def from_rows(
     else:
         usual = statistics.mode(lengths) if separator else max(lengths)
         used = max(_extent(cells) for _, cells in body if len(cells) == usual or not separator)
-        names = _given_names(where, format.columns, expected, used, usual)
+        names = _given_names(where, format.columns, expected, used, usual, remarks)
     width = len(names)
     if separator and width not in lengths:
         # A separator at the end of the header alone, or of every row but the header.
@@ -114,7 +115,25 @@ def from_rows(
         if usual >= _extent(names) and all(_extent(cells) <= _extent(names) for _, cells in body):
             names, width = (names + [""] * usual)[:usual], usual
     numbers_found, columns = _gather(where, itertools.chain(body, rows), width, separator)
+    if header is not None:
+        _check_one_header(where, names, columns, numbers_found)
     return Sheet(where, *named(where, names, columns, remarks), numbers_found, separator, header is not None)
+
+
+def _check_one_header(where: str, names: list[str], columns: list[pa.ChunkedArray], rows: Ints) -> None:
+    """Files joined end to end repeat it, and among words it would pass for a row."""
+    pairs = [(name.strip(), cells) for name, cells in zip(names, columns, strict=True) if name.strip()]
+    alike = np.ones(len(rows), np.bool_)
+    for name, cells in pairs:
+        alike &= pc.equal(pc.utf8_lower(pc.utf8_trim(cells, " \t\ufeff")), name.lower()).to_numpy()
+        if not alike.any():
+            return
+    # Names such as years or positions could be a row's values too.
+    if len(pairs) > 1 and not all(_FIGURES.fullmatch(name) for name, _ in pairs):
+        raise DataError(
+            f"{where}, row {rows[alike.argmax()]}: column {quoted(pairs[0][0])} and the others hold their own "
+            "names. Delete this repeat of the header."
+        )
 
 
 def _check_width(where: str, columns: int) -> None:
@@ -126,12 +145,24 @@ def _extent(cells: list[str]) -> int:
     return next((len(cells) - i for i, cell in enumerate(reversed(cells)) if cell.strip()), 0)
 
 
-def _given_names(where: str, columns: list[str] | None, expected: Collection[str], used: int, width: int) -> list[str]:
+def _given_names(
+    where: str, columns: list[str] | None, expected: Collection[str], used: int, width: int, remarks: Remarks
+) -> list[str]:
     if columns is None:
         return [f"column{i}" for i in range(1, used + 1)] + [""] * (width - used)
-    if width == len(columns) - 1 and len(expected) > 1:
-        # Rows to predict for need not have the target.
-        columns = [name for name in columns if fold_name(name) != next(iter(expected))]
+    if width < len(columns) and len(expected) > 1:
+        # Rows to predict for need not have the target, nor the columns that the model does not use.
+        target, unused = {next(iter(expected))}, {fold_name(name) for name in columns}.difference(expected)
+        layouts = {tuple(n for n in columns if fold_name(n) not in gone) for gone in (target, unused, target | unused)}
+        fitting = sorted(layout for layout in layouts if len(layout) == width)
+        if len(fitting) > 1:
+            raise DataError(
+                f"{where} has no header, and its {counted(width, 'column')} may be "
+                f"{' or '.join(f'({some(layout, 30)})' for layout in fitting)}. Add a row with their names."
+            )
+        if fitting:
+            columns = list(fitting[0])
+            remarks.notes.append(f"{where} has no header, and its columns are read as: {some(columns, 30)}.")
     if used > len(columns) or width < len(columns):
         raise DataError(f"{where} has {counted(used, 'column')}, but data.columns names {len(columns)}.")
     return columns + [""] * (width - len(columns))
@@ -153,7 +184,8 @@ def _find_header(head: list[list[str]], format: Format, expected: Collection[str
     wide = [i for i, size in enumerate(sizes) if 2 * size > typical]
     best = max(wide, key=merit)
     if format.columns is not None:
-        if 2 * merit(best)[0] > len(format.columns):
+        inputs = set(list(expected)[1:])
+        if 2 * merit(best)[0] > len(format.columns) or (inputs and inputs.issubset(rows[best])):
             return best, best + 1
     elif merit(best)[0] or _heads(rows[best], rows[best + 1 :], gaps):
         return best, best + 1

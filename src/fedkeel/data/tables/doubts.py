@@ -1,0 +1,88 @@
+"""Rows and values that can be read, but probably not as their author meant them."""
+
+import re
+from collections import defaultdict
+from collections.abc import Iterable, Sequence
+from dataclasses import replace
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.compute as pc
+
+from fedkeel.data.files import counted, quoted, some
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.sheet import Sheet
+from fedkeel.data.words import TRUTH, fold, is_boolean
+
+_TOTAL = re.compile(r"(grand )?(totals?|sum):?")
+_WITH_DECIMALS = re.compile(r"[0-9]+\.[0-9]+")
+_MOST_STRAYS = 0.1
+"""A third answer that is more common than this is no slip."""
+
+
+def without_total(sheet: Sheet, remarks: Remarks) -> Sheet:
+    """A spreadsheet's closing row of sums is no case to learn from."""
+    if len(sheet.rows) < 2:
+        return sheet
+    for cells in sheet.cells.values():
+        if cells.type not in (pa.string(), pa.large_string()):
+            break
+        text = cells[-1].as_py() or ""
+        if _TOTAL.fullmatch(fold(text)) and not pc.any(pc.equal(cells[:-1], text)).as_py():
+            remarks.warnings.append(
+                f"{sheet.where}: left out row {sheet.rows[-1]}, which starts with {quoted(text)} and seems to hold "
+                "sums. If it does not, move it up."
+            )
+            return replace(sheet, rows=sheet.rows[:-1], cells={key: own[:-1] for key, own in sheet.cells.items()})
+        if text.strip():
+            break
+    return sheet
+
+
+def warn_of_swallowed_rows(sheet: Sheet, remarks: Remarks) -> None:
+    """Two stray quotes, such as ditto marks, make one cell of all the lines between them."""
+    for key, cells in sheet.cells.items() if len(sheet.cells) > 1 else ():
+        broken = pc.or_(pc.match_substring(cells, "\n"), pc.match_substring(cells, "\r")).to_numpy()
+        texts = cells.filter(broken)
+        breaks = pc.count_substring_regex(texts, r"[\r\n]+").to_numpy()
+        like_rows = pc.count_substring(texts, sheet.separator).to_numpy() >= breaks * (len(sheet.cells) - 1)
+        if like_rows.any():
+            remarks.warnings.append(
+                f"{sheet.where}, row {sheet.rows[broken][like_rows][0]}: column {quoted(sheet.names[key])} has a "
+                f"quoted cell of {breaks[like_rows][0] + 1:,} lines that look like rows, and they are read as one. "
+                "If they are rows, take out the quote that starts the cell and the one that ends it."
+            )
+
+
+def alike_codes(texts: Iterable[str]) -> list[list[str]]:
+    """Groups such as 250.1 and 250.10, which are one number but may be different codes."""
+    groups = defaultdict(set)
+    for text in filter(_WITH_DECIMALS.fullmatch, texts):
+        groups[fold(text)].add(text)
+    return [sorted(group) for group in groups.values() if len(group) > 1]
+
+
+def warn_of_merged_codes(parts: Sequence[Part], key: str, remarks: Remarks) -> None:
+    if groups := alike_codes(text for part in parts for text in part.columns[key].texts):
+        remarks.warnings.append(
+            f"Column {quoted(parts[0].names[key])} has codes that are one number, and so are read as one category: "
+            f"{some(' and '.join(group) for group in groups)}. If they differ, put a letter before each."
+        )
+
+
+def warn_of_strays(parts: Sequence[Part], key: str, read_as_boolean: bool, outcome: str, remarks: Remarks) -> None:
+    """Name the first cell that keeps a column of yes and no from being Boolean throughout."""
+    columns = [part.columns[key] for part in parts]
+    strays = [np.array([word not in TRUTH for word in c.keys] + [False])[c.row_codes] for c in columns]
+    if not (count := sum(int(own.sum()) for own in strays)):
+        return
+    truths = {word for column in columns for word in column.keys if word in TRUTH}
+    rare = count <= max(1, _MOST_STRAYS * sum(int((~column.gaps()).sum()) for column in columns))
+    if read_as_boolean or (rare and is_boolean(truths) and len({TRUTH[word] for word in truths}) == 2):
+        part, row = next((part, int(own.argmax())) for part, own in zip(parts, strays, strict=True) if own.any())
+        complaint = (
+            f"holds yes and no, but has {quoted(part.columns[key].text(row))} here ({counted(count, 'such row')} in "
+            f"all), {outcome}"
+        )
+        remarks.warnings.append(str(part.fault(key, row, complaint)))
