@@ -14,6 +14,7 @@ import fedkeel
 from fedkeel.core import streams
 from fedkeel.data.images import pixels, stored
 from fedkeel.data.images.folders import Picture
+from fedkeel.data.preprocessing import Remarks
 
 UNET = {"model": {"width": 4, "depth": 1}, "local": {"optimizer": "adam", "lr": 0.03, "batch_size": 4, "steps": 6}}
 
@@ -199,4 +200,4 @@ def test_folders_called_train_and_test_are_splits_above_or_within_the_sites(layo
         ["0", "1"] if segmented else list(kinds)
     )
     assert (federation.train.counts.tolist(), federation.test.counts.tolist()) == ([3 * each] * 2, [each] * 2)
-    assert len(federation.preprocessing.files(tmp_path)) == 8 * each
+    assert len(federation.preprocessing.files(tmp_path, Remarks())) == 8 * each

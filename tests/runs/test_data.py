@@ -21,6 +21,7 @@ from fedkeel.data.download import Published
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool, hold_out
 from fedkeel.data.partitions import Dirichlet, Iid, Shards
+from fedkeel.data.python import pool_of
 from fedkeel.data.source import Reading
 from fedkeel.data.sources.known import Cifar10, Cifar100, Mnist
 from support import assert_same_bits, blobs, mlp
@@ -107,6 +108,48 @@ def test_a_dataset_that_augments_does_so_anew_each_round_and_repeatably():
     results = [fedkeel.fit(mlp(), each, rounds=20, engine_workers=n) for each, n in ((first, 1), (second, 2))]
     assert_same_bits(*(result.weights for result in results))
     assert len({value for row, value in first[0].served if row == 3}) >= 20
+
+
+def test_a_subclass_of_tensor_dataset_is_read_through_its_own_getitem():
+    class Doubled(TensorDataset):
+        def __getitem__(self, row):
+            return 2 * self.tensors[0][row], self.tensors[1][row]
+
+    pool = pool_of([Doubled(torch.ones(3, 1), torch.arange(3))], None)
+    assert pool.examples.take(np.arange(3))[0].tolist() == [[2], [2], [2]]
+
+
+def test_a_dataset_that_augments_with_its_own_generator_is_not_frozen():
+    class Noisy(TensorDataset):
+        generator = np.random.default_rng(0)
+
+        def __getitem__(self, row):
+            return self.tensors[0][row] + self.generator.normal(), self.tensors[1][row]
+
+    examples = pool_of([Noisy(torch.ones(3, 1), torch.arange(3))], None).examples
+    assert len({examples.take(np.arange(1))[0].item() for _ in range(5)}) == 5
+
+
+@pytest.mark.parametrize("y", [[0, 1], [0, 1, 0], [[0.5], [1.5], [2.5]]])
+def test_a_pair_of_lists_is_one_test_set(y):
+    pair = ([[1.0, 2.0]] * len(y), y)
+    pool = pool_of([pair, pair], pair)
+    assert pool.ids == ["0", "1"] and pool.test.y.tolist() == y and pool.test_owner is None
+
+
+def test_floats_beside_booleans_are_numbers():
+    # This is what NumPy makes of such a data frame.
+    mixed = np.array([[0.5, True], [1.5, False]], object)
+    assert tensor_examples(mixed, [0, 1], "frame").x.tolist() == [[0.5, 1], [1.5, 0]]
+
+
+@pytest.mark.parametrize("hold", [lambda x, y: (x, y), lambda x, y: Subset(TensorDataset(x, y), range(4))])
+def test_an_own_loss_gets_a_column_of_integers_as_a_column(hold):
+    x, y, model = torch.arange(4.0)[:, None], torch.arange(4)[:, None], torch.nn.Linear(1, 1)
+    model.load_state_dict({"weight": torch.ones(1, 1), "bias": torch.zeros(1)})
+    # The model is exact, so only comparing a row with other rows could give it a loss.
+    result = fedkeel.fit(model, [hold(x, y)], test=hold(x, y), rounds=1, loss=lambda o, y: ((o - y) ** 2).mean())
+    assert result.final["test_loss"] == 0
 
 
 def idx(array):

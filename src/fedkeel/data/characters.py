@@ -10,7 +10,7 @@ from numpy.typing import NDArray
 from fedkeel.core.arrays import Ints, positions_within
 from fedkeel.data.examples import NO_TARGET, TensorExamples
 from fedkeel.data.federation import Federation
-from fedkeel.data.files import counted, find_files, printable, quoted, read_json, read_text, some
+from fedkeel.data.files import counted, printable, quoted, read_json, read_text, some
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.errors import DataError
 
@@ -93,7 +93,7 @@ def _texts(given: Any) -> tuple[dict[str, Any], list[str]]:
         if not isinstance(given, list | tuple) or not given or not all(isinstance(text, str) for text in given):
             raise DataError("The input should be a path, or a list of texts.")
         return {"row": list(range(1, len(given) + 1))}, list(given)
-    files, named = find_files(path, (".json", ".txt")), []
+    files, named = leaf.files_to_predict(path, (".json", ".txt")), []
     for file in files:
         if file.suffix.lower() != ".json":
             lines = read_text(file)[0].replace("\r\n", "\n").replace("\r", "\n").split("\n")

@@ -32,10 +32,12 @@ class Examples(ABC):
     Attributes:
         y: Every row's target.
         random: Whether training rows are augmented, so that `take` needs keys.
+        column: Whether the labels were given as `[n, 1]`, though `y` has them as `[n]`.
     """
 
     y: Tensor
     random: bool = False
+    column: bool = False
 
     def __len__(self) -> int:
         return len(self.y)
@@ -63,6 +65,7 @@ class TensorExamples(Examples):
     x: Tensor
     y: Tensor
     pixels: torch.dtype | None = None
+    column: bool = False
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
         index = torch.as_tensor(rows, device=self.x.device)
@@ -93,6 +96,8 @@ def as_tensor(values: Any, what: str) -> Tensor:
     if not isinstance(values, Tensor):
         try:
             array = np.asarray(values)
+            # A data frame with both floats and Booleans gives objects.
+            array = np.array(array.tolist()) if array.dtype == object else array
         except ValueError:
             raise DataError(f"{what} has rows of different lengths.") from None
         if array.dtype.kind not in "biuf":
@@ -112,10 +117,11 @@ def tensor_examples(x: Any, y: Any, where: str, names: tuple[str, str] = ("x", "
         raise DataError(f"{where}: {names[0]} has {len(x)} rows but {names[1]} has {len(y)}.")
     if not len(x):
         raise DataError(f"{where} has no rows.")
-    if not y.is_floating_point():
-        # A column of labels is a list of labels.
-        y = y.long().squeeze(1) if y.shape[1:] == (1,) else y.long()
-    return TensorExamples(x, y)
+    if y.is_floating_point():
+        return TensorExamples(x, y)
+    # A column of labels is a list of labels.
+    column = y.shape[1:] == (1,)
+    return TensorExamples(x, y.long().squeeze(1) if column else y.long(), column=column)
 
 
 def check_alike(parts: Sequence[Examples], names: Sequence[str]) -> None:

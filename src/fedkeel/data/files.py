@@ -16,6 +16,11 @@ MOST_FILES = 5_000_000
 DEEPEST_FOLDERS = 16
 
 _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir", "$recycle.bin"}
+_LIKE_A_TABLE = re.compile(
+    r"(?!readme|licen[cs]e|notes|citation).*"
+    r"\.(csv|tsv|tab|txt|dat|data|test|xls[xmb]?|ods|numbers|parquet|pq|feather|sav|dta|sas7bdat)(\.(gz|bz2|xz|zip))?",
+    re.IGNORECASE,
+)
 
 
 @contextmanager
@@ -66,6 +71,11 @@ def walk(folder: Path) -> list[Path]:
     return found
 
 
+def root_of(path: Path) -> Path:
+    """The folder itself, or the one that holds a file or all the matches of a pattern."""
+    return next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
+
+
 def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
     """One file, the matches of a pattern, or the files in a folder that have one of these endings."""
     with reading(path):
@@ -76,12 +86,27 @@ def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
                 return found
             raise DataError(f"{path} holds no file that ends in {', '.join(suffixes)}.")
         # The folders that exist are taken as they are spelt, brackets and all.
-        root = next(parent for parent in path.absolute().parents if parent.is_dir())
+        root = root_of(path)
         names = glob.glob(str(path.absolute().relative_to(root)), root_dir=root, recursive=True)  # noqa: PTH207
         found = [file for name in sorted(names, key=natural) if (file := root / name).is_file() and not is_stray(file)]
     if not found:
         raise DataError(f"There is no file or folder {path}.")
     return found
+
+
+def unread_tables(folder: Path, unread: Iterable[Path]) -> list[str]:
+    """A warning if any of these files looks like a table, since it may be a whole site."""
+    names = [printable(str(f.relative_to(folder))) for f in unread if _LIKE_A_TABLE.fullmatch(f.name) and f.is_file()]
+    advice = "To use one, save it as CSV, TSV, Parquet or xlsx beside the files that are read."
+    return [f"{folder}: left out what may be {counted(len(names), 'table')}: {some(names, 20)}. {advice}"] * bool(names)
+
+
+def unread_in(paths: Iterable[Path | None], suffixes: Collection[str]) -> list[str]:
+    """Warnings of the tables that `find_files` passes over in those of `paths` that are folders."""
+    given = [path for path in paths if path is not None]
+    read = {file for path in given for file in find_files(path, suffixes)}
+    folders = [path for path in given if path.is_dir()]
+    return [text for path in folders for text in unread_tables(path, (f for f in entries(path) if f not in read))]
 
 
 def site_names(paths: list[Path]) -> list[str]:

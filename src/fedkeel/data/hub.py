@@ -25,7 +25,7 @@ def _library(offline: bool) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
-        raise DataError('Hugging Face data sets need an extra: pip install "fedkeel[datasets]".') from None
+        raise DataError('Hugging Face data sets need an extra: pip install "PATH/TO/fedkeel[datasets]".') from None
     # Even for a local folder, the library would report each load to a download counter.
     config = datasets.config
     before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.HF_HUB_OFFLINE

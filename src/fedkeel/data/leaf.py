@@ -1,6 +1,8 @@
 """LEAF's JSON: `user_data` maps each user to lists `x` and `y`."""
 
 import math
+from collections import Counter
+from collections.abc import Collection
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any, Literal
@@ -9,7 +11,7 @@ import numpy as np
 import torch
 
 from fedkeel.data.examples import TensorExamples
-from fedkeel.data.files import find_files, quoted, read_json, subfolders
+from fedkeel.data.files import find_files, printable, quoted, read_json, subfolders
 from fedkeel.data.images.folders import SUFFIXES
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
@@ -25,6 +27,7 @@ class Users:
     names: list[str] = field(default_factory=list)
     x: list[Any] = field(default_factory=list)
     y: list[Any] = field(default_factory=list)
+    files: list[str] = field(default_factory=list)
 
     @property
     def has_text(self) -> bool:
@@ -41,6 +44,12 @@ def split_files(path: Path) -> tuple[list[Path], list[Path]]:
     if "train" not in folders:
         return find_files(path, [".json"]), []
     return find_files(folders["train"], [".json"]), find_files(folders["test"], [".json"]) if "test" in folders else []
+
+
+def files_to_predict(path: Path, suffixes: Collection[str]) -> list[Path]:
+    if path.is_dir() and "train" in subfolders(path):
+        return [file for part in split_files(path) for file in part]
+    return find_files(path, suffixes)
 
 
 def _inputs(held: Any, where: str) -> list[str] | np.ndarray[Any, Any]:
@@ -97,6 +106,7 @@ def read_users(files: list[Path], with_targets: bool, may_be_empty: bool, like: 
             users.y += _targets(held, len(x), where) if with_targets else []
             users.x += x if isinstance(x, list) else [x]
             users.names += [user.encode(errors="replace").decode()] * len(x)
+            users.files += [printable(str(path))] * len(x)
     if not users.names:
         raise DataError(f"{files[0]} has no rows.")
     return users
@@ -125,10 +135,14 @@ class LeafEncoding(Preprocessing):
         path = as_path(given)
         if path is None or path.suffix.lower() in (".npy", ".npz", *SUFFIXES):
             return raw_inputs(given, tuple(self.shape), False, remarks)
-        users = read_users(find_files(path, [".json"]), with_targets=False, may_be_empty=True)
+        users = read_users(files := files_to_predict(path, [".json"]), with_targets=False, may_be_empty=True)
         if users.has_text or users.x[0][0].size != math.prod(self.shape):
             raise DataError(f"{path} has rows of {_form(users.x[0][0])}, and the model takes shape {self.shape}.")
-        x, seen = torch.from_numpy(np.concatenate(users.x)).view(-1, *self.shape), dict[str, int]()
-        rows = [seen.setdefault(name, i) for i, name in enumerate(users.names)]
-        identity = {"client": users.names, "row": np.arange(len(rows)) - rows + 1}
+        x, counts = torch.from_numpy(np.concatenate(users.x)).view(-1, *self.shape), Counter[tuple[str, str]]()
+        rows = []
+        for place in zip(users.files, users.names, strict=True):
+            counts[place] += 1
+            rows.append(counts[place])
+        identity: dict[str, Any] = {"file": users.files} if len(files) > 1 else {}
+        identity |= {"client": users.names, "row": rows}
         return Inputs(identity, TensorExamples(x, torch.zeros(len(x))))

@@ -128,11 +128,7 @@ def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[
         own = [label for label, found in site.items() if found == total[label]]
         share = sum(site[label] for label in own) / site.total()
         # Among few labels even a rare one that only one site has is more likely a slip than a class.
-        if (
-            own
-            and all_rows - count >= FEWEST_ROWS
-            and (len(total) <= 10 or _never_by_chance(1 - share, all_rows - count))
-        ):
+        if own and others >= FEWEST_ROWS and (len(total) <= 10 or _never_by_chance(1 - share, all_rows - count)):
             yield Oddity("labels", client, None, f"{client}: no other site has the label {some(map(quoted, own))}.")
         lacked = [label for label, found in common if label not in site and _never_by_chance(1 - found / others, count)]
         if lacked and count >= FEWEST_ROWS:

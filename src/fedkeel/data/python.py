@@ -19,6 +19,9 @@ from fedkeel.errors import DataError, blame
 LARGEST_COPIED_DATASETS = 2 << 30
 """Datasets that give the same rows every time are read into memory once, up to this many bytes in all."""
 
+_READS_THAT_AGREE = 8
+"""Two reads would miss an augmentation that is applied half of the time in half of all runs."""
+
 
 def _item(dataset: Any, row: int, where: str) -> tuple[Tensor, Tensor]:
     with blame(DataError, f"Reading row {row} of {where} failed"):
@@ -39,6 +42,7 @@ class _Fetched(Examples):
     y: Tensor
     digest: bytes
     random: bool
+    column: bool = False
     form: Form | None = None
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
@@ -64,7 +68,7 @@ class _Fetched(Examples):
 
 def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamples, bytes]:
     """All targets, the inputs if they are to be kept, and otherwise a hash of those."""
-    if isinstance(dataset, TensorDataset) and len(dataset.tensors) == 2 and keep_inputs:
+    if type(dataset) is TensorDataset and len(dataset.tensors) == 2 and keep_inputs:
         return tensor_examples(dataset.tensors[0], dataset.tensors[1], where), b""
     inputs, targets, digest, shapes = [], [], b"", None
     for row in range(len(dataset)):
@@ -88,13 +92,15 @@ def _as_dataset(holding: Any, where: str) -> Any:
     if not isinstance(holding, tuple | list) or len(holding) != 2:
         raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(holding).__name__}.")
     examples = tensor_examples(holding[0], holding[1], where)
-    return TensorDataset(examples.x, examples.y)
+    return TensorDataset(examples.x, examples.y[:, None] if examples.column else examples.y)
 
 
 def _is_random(dataset: Any, where: str) -> bool:
     before = streams.global_streams_mark()
-    _item(dataset, 0, where)
-    return streams.global_streams_mark() != before
+    first = fingerprint(*_item(dataset, 0, where))
+    # A generator of the Dataset's own shows only in the rows that it gives.
+    again = (fingerprint(*_item(dataset, 0, where)) for _ in range(_READS_THAT_AGREE - 1))
+    return streams.global_streams_mark() != before or any(other != first for other in again)
 
 
 def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
@@ -109,19 +115,28 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
         parts, digests = zip(*(_read_once(d, n, keep) for d, n in zip(datasets, names, strict=True)), strict=True)
     check_alike(parts, names)
     y, owner = torch.cat([part.y for part in parts]), np.repeat(np.arange(len(counts)), counts)
+    column = all(part.column for part in parts)
     if keep:
-        return TensorExamples(torch.cat([part.x for part in parts]), y), owner
+        return TensorExamples(torch.cat([part.x for part in parts]), y, column=column), owner
     shapes = [list(_item(dataset, 0, name)[0].shape) for dataset, name in zip(datasets, names, strict=True)]
     for name, shape in zip(names, shapes, strict=True):
         if shape != shapes[0]:
             raise DataError(f"The inputs of {name} have shape {shape}, but those of {names[0]} have {shapes[0]}.")
-    return _Fetched(datasets, names, offsets_of(counts), y, b"".join(digests) + fingerprint(y), random), owner
+    return _Fetched(datasets, names, offsets_of(counts), y, b"".join(digests) + fingerprint(y), random, column), owner
 
 
 def is_one_holding(value: Any) -> bool:
     """Whether this is a Dataset or one `(x, y)` pair, rather than a collection of them."""
     pair = isinstance(value, tuple | list) and len(value) == 2
-    return isinstance(value, Dataset) or (pair and hasattr(value[0], "shape"))
+    return isinstance(value, Dataset) or (pair and (hasattr(value[0], "shape") or _holds_targets(value[1])))
+
+
+def _holds_targets(value: Any) -> bool:
+    """Whether this is a `y` of numbers or of lists of numbers. Two lists could as well be a client's pair."""
+    if not isinstance(value, list | tuple) or not value:
+        return isinstance(value, np.ndarray | Tensor)
+    first = value[0][0] if len(value) != 2 and isinstance(value[0], list) and value[0] else value[0]
+    return isinstance(first, int | float) or getattr(first, "shape", None) == ()
 
 
 def _by_id(clients: Any, what: str) -> dict[str, Any]:

@@ -62,6 +62,13 @@ def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
     }
 
 
+def label_warnings(federation: Federation) -> list[str]:
+    """Only the part of the survey that compares the sites' labels, which costs little."""
+    held = [federation.own_rows(client) for client in range(len(federation.ids))]
+    counts = [Counter(target.levels) for target in _targets(federation, held)[1]]
+    return [oddity.message for oddity in oddities.in_labels(federation.ids, counts, [len(rows) for rows in held])]
+
+
 def _chunks(rows: Ints, width: int) -> list[Ints]:
     step = max(1, _NUMBERS_AT_ONCE // max(1, width))
     return [rows[begin : begin + step] for begin in range(0, len(rows), step)]

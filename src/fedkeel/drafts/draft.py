@@ -13,6 +13,7 @@ from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.leaf import LeafEncoding
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded
+from fedkeel.data.survey import label_warnings
 from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.drafts import columns, layout, text, training
 from fedkeel.errors import Error, ExperimentError
@@ -59,6 +60,11 @@ def write_draft(data: Path, out: Path | None, wishes: Mapping[str, Any], ask: co
         values["data"] = {key: v for key, v in values["data"].items() if key in source or key not in ("tile", "size")}
     if "partition" in values or "shape" in settled:
         loaded = load_rows(parse(Tables(values, Path.cwd(), out.stem)))
+    loaded.remarks.warnings.extend(layout.left_out(data, source))
+    # Only in files that sites prepare by themselves are different labels likely to be a slip.
+    fitted = loaded.federation.preprocessing
+    if isinstance(fitted, TableEncoding | ImageEncoding) and fitted.labels and loaded.partition is None:
+        loaded.remarks.warnings.extend(label_warnings(loaded.federation))
     chosen = training.starting_point(loaded.federation)
     values = _merged(values | chosen, wishes)
     ours = set(flatten(values)) - set(flatten(wishes))

@@ -1,12 +1,16 @@
 """What kind of data a path holds, and which part of it is for testing."""
 
+import glob
+import os
 import re
+from collections import Counter
+from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
 from fedkeel.data import hub, leaf
-from fedkeel.data.files import entries, find_files, read_json, read_text, some, subfolders, walk
-from fedkeel.data.images.folders import is_image
+from fedkeel.data.files import entries, find_files, read_json, read_text, root_of, some, subfolders, unread_tables, walk
+from fedkeel.data.images.folders import SPLITS, is_image
 from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.errors import DataError
 
@@ -34,12 +38,16 @@ def recognise(path: Path) -> dict[str, Any]:
     if sum(is_image(file) and file.parent != path for file in below) > len(tables):
         return {"name": "images", "path": path}
     if tables:
-        return _tables(path, tables, [file for file in files if file.suffix.lower() == ".test"])
+        found = {"name": "table"} | _split(path, [*tables, *(f for f in files if f.suffix.lower() == ".test")])
+        test = folders.get("test") or folders.get("testing")
+        if test and "test_path" not in found and any(file.suffix.lower() in SUFFIXES for file in entries(test)):
+            found["test_path"] = test
+        return found
     for suffix in (".json", ".npz", ".txt"):
         if found_here := [file for file in files if file.suffix.lower() == suffix]:
             return _files(found_here[0] if len(found_here) == 1 else path / f"*{found_here[0].suffix}", found_here)
     if nested := [file for file in below if file.suffix.lower() in SUFFIXES and file.parent.parent == path]:
-        return {"name": "table", "path": path / "*" / f"*{nested[0].suffix}"}
+        return {"name": "table"} | _split(path, nested)
     raise DataError(
         f"{path} holds nothing that fedkeel reads: tables ({', '.join(SUFFIXES)}), folders of images, "
         "LEAF JSON, text by speaker, an .npz, or a saved Hugging Face data set."
@@ -53,23 +61,71 @@ def _files(path: Path, files: list[Path]) -> dict[str, Any]:
     if suffix == ".npz" and len(files) > 1:
         raise DataError(f"{path} matches several .npz files: {some(file.name for file in files)}. Name one.")
     if suffix == ".json":
-        return {"name": "leaf" if leaf.is_leaf(read_json(first)) else "text", "path": path}
+        is_leaf = leaf.is_leaf(read_json(first))
+        return {"name": "leaf"} | _split(path, files) if is_leaf else {"name": "text", "path": path}
     if suffix == ".txt" and len(files) > 1 and "\t" not in read_text(first)[0].partition("\n")[0].strip():
         return {"name": "text", "path": path}
-    return {"name": "arrays" if suffix == ".npz" else "table", "path": path}
+    return {"name": "arrays", "path": path} if suffix == ".npz" else {"name": "table"} | _split(path, files)
 
 
-def _tables(folder: Path, tables: list[Path], ending_in_test: list[Path]) -> dict[str, Any]:
-    named = [file for file in tables if "test" in re.split(r"[^a-z]+", file.stem.lower())]
-    tests, own = [*ending_in_test, *named], [file for file in tables if file not in named]
-    if not tests or not own:
-        return {"name": "table", "path": tables[0] if len(tables) == 1 else _pattern(folder, tables)}
-    test_path = tests[0] if len(tests) == 1 else folder / "*[Tt][Ee][Ss][Tt]*"
-    if len(tests) > 1 and set(find_files(test_path, ())) != set(tests):
-        raise DataError(f"{folder} mixes test files with others. Put them in folders called train and test.")
-    return {"name": "table", "path": own[0] if len(own) == 1 else folder, "test_path": test_path}
+def left_out(data: Path, source: dict[str, Any]) -> list[str]:
+    """A warning of the tables below the folder `data` that `source` neither reads nor will warn of."""
+    if source["name"] != "table" or not data.is_dir():
+        return []
+    paths = [source[key] for key in ("path", "test_path") if key in source]
+    known = {file.resolve() for path in paths for file in (entries(path) if path.is_dir() else find_files(path, ()))}
+    return unread_tables(data, (file for file in walk(data) if file.resolve() not in known))
 
 
-def _pattern(folder: Path, files: list[Path]) -> Path:
-    suffixes = {file.suffix for file in files}
-    return folder / f"*{suffixes.pop()}" if len(suffixes) == 1 else folder
+def _role(file: Path, root: Path) -> str | None:
+    """The last word counts, so that blood_test_train.csv is trained on."""
+    words = re.split(r"[^a-z]+", str(file.absolute().relative_to(root)).lower())
+    return next((SPLITS[word] for word in reversed(words) if word in SPLITS), None)
+
+
+def _split(given: Path, files: list[Path]) -> dict[str, Any]:
+    """`path` and `test_path` for the files that were found at `given`."""
+    root = root_of(given)
+    roles = {file: _role(file, root) for file in files}
+    # Without a file called train, Val is more likely a place.
+    held = ("test", "validation") if "train" in roles.values() else ("test",)
+    own = [file for file in files if roles[file] not in held] or files
+    tested = "test" if "test" in roles.values() else "validation"
+    tests = [file for file in files if roles[file] == tested and file not in own]
+
+    def naming(wanted: list[Path], besides: list[Path]) -> Path | None:
+        paths = (path for path in _spellings(given, wanted) if _matches(path) - set(besides) == set(wanted))
+        return next(paths, None)
+
+    suffix = Counter(file.suffix for file in own).most_common(1)[0][0]
+    path = naming(own, tests) or (naming([f for f in own if f.suffix == suffix], tests) if given.is_dir() else None)
+    test_path = naming(tests, []) if tests else None
+    if path is None or (tests and test_path is None):
+        raise DataError(f"{given} mixes test files with others. Put them in folders called train and test.")
+    return {"path": path} | ({"test_path": test_path} if tests else {})
+
+
+def _spellings(given: Path, files: list[Path]) -> Iterator[Path]:
+    """Paths that may name these files. The broad ones come first, so that a site added later is read too."""
+    root = root_of(given)
+    parts = [file.relative_to(root).parts for file in files]
+    folders = root.joinpath(*["*"] * (len(parts[0]) - 1))
+    yield from files if len(files) == 1 else []
+    yield from [] if given.is_dir() else [given]
+    yield from (folders / f"*{files[0].suffix}", root, folders / "*")
+    yield root.joinpath(*map(_alike, zip(*parts, strict=False)))
+    yield from (folders / "*[Tt][Ee][Ss][Tt]*", folders / "*[Tt][Rr][Aa][Ii][Nn]*")
+
+
+def _alike(names: tuple[str, ...]) -> str:
+    """A pattern of the start and the end that these names share."""
+    start = os.path.commonprefix(names)  # noqa: RUF071
+    end = os.path.commonprefix([name[len(start) :][::-1] for name in names])[::-1]  # noqa: RUF071
+    return glob.escape(start) if len(set(names)) == 1 else f"{glob.escape(start)}*{glob.escape(end)}"
+
+
+def _matches(path: Path) -> set[Path]:
+    try:
+        return set(find_files(path, SUFFIXES))
+    except DataError:
+        return set()

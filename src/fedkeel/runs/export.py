@@ -11,6 +11,7 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from fedkeel.data.images.folders import MADE_BY, is_predicted_mask
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import Error
 from fedkeel.runs.folder import write_whole
@@ -19,7 +20,6 @@ from fedkeel.runs.predict import Masks
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 LARGEST_SHEET = (1_048_575, 16_384)
 
-_MADE_BY = "fedkeel"
 _FORMULA = re.compile(r"\s*[=+\-@\t\r]")
 _HARMLESS = re.compile(r"[+-]?([0-9]+\.?[0-9]*|\.[0-9]+)?")
 _NOT_IN_XML = re.compile(r"[\x00-\x08\x0b\x0c\x0e-\x1f\ufffe\uffff]")
@@ -133,19 +133,14 @@ def write_masks(masks: Masks, out: Path, remarks: Remarks) -> dict[str, Path]:
     elif out.suffix.lower() in SUFFIXES:
         raise Error(f"This run makes a mask for each image, which {out} cannot hold. Name a folder.")
     signature, written, replaced = PngImagePlugin.PngInfo(), {}, 0
-    signature.add_text("Software", _MADE_BY)
+    signature.add_text("Software", MADE_BY)
     for name, mask in masks:
         path = written[name] = out if single else (out / name).with_suffix(".png")
         if mask.ndim > 2 and mask.shape[2:] != (3,):
             raise Error("These masks have more dimensions than a picture can. Get them from result.predict in Python.")
         with _writing(path):
             if path.exists():
-                try:
-                    with Image.open(path, formats=["PNG"]) as earlier:
-                        is_ours = earlier.info.get("Software") == _MADE_BY
-                except (OSError, Image.DecompressionBombError):
-                    is_ours = False
-                if not is_ours:
+                if not is_predicted_mask(path):
                     raise Error(f"{path} exists, and is not an earlier prediction. Choose another folder.")
                 replaced += 1
             Image.fromarray(mask).save(content := io.BytesIO(), "PNG", pnginfo=signature)

@@ -13,11 +13,12 @@ from pydantic import Field, TypeAdapter
 from torch import Tensor, nn
 
 from fedkeel.data.characters import TextEncoding
-from fedkeel.data.files import printable
+from fedkeel.data.files import printable, unread_in
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.leaf import LeafEncoding
-from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks
+from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
+from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.models.spec import Shapes
 
@@ -61,7 +62,7 @@ class Predictor:
     def predict(self, module: nn.Module, given: Any, remarks: Remarks) -> pa.Table | Masks:
         fitted = self.preprocessing
         if isinstance(fitted, ImageEncoding) and fitted.mask_values:
-            files = fitted.files(given)
+            files = fitted.files(given, remarks)
             _check_distinct(files)
             return (
                 (name.as_posix(), fitted.segment(file, partial(self._answers, module, what=str(file))))
@@ -70,6 +71,8 @@ class Predictor:
         inputs = (
             fitted.inputs(given, remarks) if fitted else raw_inputs(given, self.shapes.inputs, self.pixels, remarks)
         )
+        if getattr(fitted, "kind", None) == "table":
+            remarks.warnings.extend(unread_in([as_path(given)], SUFFIXES))
         if self.classifies and not self.binary and self._has_one_output(module, inputs):
             # Only the user's own loss knows what a single score means, so it is given as it is.
             return replace(self, classifies=False)._predict_rows(module, inputs)

@@ -11,11 +11,14 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
+from fedkeel.data.files import unread_in
 from fedkeel.data.partitions import ByColumn
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.sources.affine import Affine, Operators
+from fedkeel.data.sources.table import Table
 from fedkeel.data.survey import survey
+from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
 from fedkeel.kernels.replica import cast, copy_module
@@ -120,7 +123,10 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
 def load_rows(experiment: Experiment) -> Loaded:
     if not isinstance(experiment.data, RowSource):
         raise OptionError("data.name", f'is "{experiment.data.name}", whose clients are operators and hold no rows.')
-    return experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))
+    loaded = experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))
+    if isinstance(experiment.data, Table):
+        loaded.remarks.warnings.extend(unread_in([experiment.data.path, experiment.data.test_path], SUFFIXES))
+    return loaded
 
 
 def describe_data(tables: Tables) -> dict[str, Any]:
@@ -147,4 +153,9 @@ def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation, like:
         function = function() if isinstance(function, type) else function
         if isinstance(function, torch.nn.Module):
             function = cast(copy_module(function, share=False), like.dtype, like.device)
-    return as_loss(function, skips_labels)
+    loss = as_loss(function, skips_labels)
+    refuses_a_column = isinstance(loss, RowLoss) or isinstance(function, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)
+    if federation.train.examples.column and not refuses_a_column:
+        # Against [n] labels, outputs of [n, 1] would broadcast.
+        return Loss(lambda outputs, targets: loss(outputs, targets.unsqueeze(1)))
+    return loss

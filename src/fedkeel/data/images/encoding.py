@@ -39,14 +39,14 @@ class ImageEncoding(Preprocessing):
     scale: list[float] = Field(default=[1.0])
     mask_values: list[int] = Field(default=[])
 
-    def files(self, given: Any) -> list[tuple[Path, Path]]:
+    def files(self, given: Any, remarks: Remarks) -> list[tuple[Path, Path]]:
         paths = [as_path(item) for item in (given if isinstance(given, list | tuple) else [given])]
         if not paths or None in paths:
             raise DataError("The input should be the path of an image or a folder of images, or a list of such paths.")
-        return [found for path in paths if path is not None for found in pictures_to_predict(path)]
+        return [found for path in paths if path is not None for found in pictures_to_predict(path, remarks)]
 
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
-        files = [file for file, _ in self.files(given)]
+        files = [file for file, _ in self.files(given, remarks)]
         return Inputs({"file": [printable(str(file)) for file in files]}, _Unread(self, files, torch.zeros(len(files))))
 
     def row(self, file: Path) -> Tensor:

@@ -6,17 +6,33 @@ from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from fedkeel.data.files import counted, entries, find_files, printable, some, subfolders, walk
+from fedkeel.data.files import counted, entries, find_files, printable, root_of, some, subfolders, walk
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
 SUFFIXES = (".png", ".jpg", ".jpeg", ".jfif", ".tif", ".tiff", ".bmp", ".gif", ".webp", ".pgm", ".ppm")
+MADE_BY = "fedkeel"
+"""The Software tag of a predicted mask."""
 
-_SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
-_SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
+SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", "testing"), "test")
+SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 _ROLES = dict.fromkeys(("images", "image", "imgs"), "images")
 _ROLES |= dict.fromkeys(("masks", "mask", "labels", "annotations"), "masks")
+_UNREAD_IMAGES = (
+    ".heic",
+    ".heif",
+    ".avif",
+    ".jp2",
+    ".jxl",
+    ".dcm",
+    ".dicom",
+    ".nii",
+    ".nii.gz",
+    ".svs",
+    ".dng",
+    ".psd",
+)
 _MASK_ENDINGS = ("", "_mask", "-mask", "_seg", "-seg")
 _LAYOUTS = "site/class/file, class/file, or site/images with site/masks"
 
@@ -39,6 +55,16 @@ def is_image(path: Path) -> bool:
     return path.suffix.lower() in SUFFIXES
 
 
+def is_predicted_mask(path: Path) -> bool:
+    from PIL import Image
+
+    try:
+        with Image.open(path, formats=["PNG"]) as image:
+            return bool(image.info.get("Software") == MADE_BY)
+    except (OSError, ValueError, Image.DecompressionBombError):
+        return False
+
+
 def _pairs_images_with_masks(folder: Path) -> bool:
     return len({_ROLES[name] for name in subfolders(folder) if name in _ROLES}) == 2
 
@@ -49,7 +75,7 @@ def has_masks(root: Path, depth: int = 2) -> bool:
     inner = subfolders(root).items() if depth else ()
     # Only a folder of sites or of splits is looked into twice, because a class may hold a great many files.
     deeper = (
-        has_masks(f, depth - 1) for name, f in inner if depth == 2 or name in _SPLITS or root.name.lower() in _SPLITS
+        has_masks(f, depth - 1) for name, f in inner if depth == 2 or name in SPLITS or root.name.lower() in SPLITS
     )
     return _pairs_images_with_masks(root) or any(deeper)
 
@@ -76,27 +102,32 @@ def find_pictures(root: Path, remarks: Remarks) -> tuple[list[Picture], list[Pic
     if not own:
         raise DataError(f"The images in {root} should be laid out as {_LAYOUTS}.")
     sites = {picture.site for picture in own}
-    top = next((folder for name, folder in subfolders(root).items() if _SPLITS.get(name) == "train"), root)
+    top = next((folder for name, folder in subfolders(root).items() if SPLITS.get(name) == "train"), root)
     for folder in entries(top) if None not in sites else ():
         # A folder of other files is no site, but one with nothing in it, or with folders, was meant to be.
-        if folder.is_dir() and printable(folder.name) not in sites and (subfolders(folder) or not entries(folder)):
+        is_new = folder.is_dir() and printable(folder.name) not in sites and folder.name.lower() not in SPLITS
+        if is_new and (subfolders(folder) or not entries(folder)):
             raise DataError(f"The site {folder} has no images to train on. Add some, or remove the folder.")
     return own, test
 
 
 def _by_split(root: Path, places: Places, remarks: Remarks) -> tuple[Places, Places]:
     """Folders called train and test may stand above the sites or within each."""
+    split, within = dict[Path, str](), dict(places)
     for depth in (0, 1):
-        split = {file: _SPLITS.get("".join(place[depth : depth + 1]).lower()) for file, place in places.items()}
-        if "train" in (present := set(split.values())):
-            tested = "test" if "test" in present else "validation"
-            if "validation" in present:
-                use = "trained on. data.validation_fraction holds rows out" if tested == "test" else "the test set"
-                remarks.notes.append(f"{root}: the images in validation folders are {use}.")
-            within = {file: place[:depth] + place[depth + bool(split[file]) :] for file, place in places.items()}
-            own = {file: place for file, place in within.items() if split[file] != tested}
-            return own, {file: place for file, place in within.items() if file not in own}
-    return places, {}
+        names = {file: place[depth].lower() for file, place in places.items() if place[depth:] and file not in split}
+        found = {file: SPLITS[name] for file, name in names.items() if name in SPLITS}
+        # A lone such folder that holds only images, beside others, is a class: bus, car and train.
+        if len(set(found.values())) > 1 or len(found) == len(names) or any(places[f][depth + 1 :] for f in found):
+            split |= found
+            within |= {file: places[file][:depth] + places[file][depth + 1 :] for file in found}
+    present = set(split.values())
+    tested = "test" if "test" in present else "validation"
+    own = {file: place for file, place in within.items() if split.get(file) != tested} or within
+    if "validation" in present and len(own) < len(within):
+        use = "trained on. data.validation_fraction holds rows out" if tested == "test" else "the test set"
+        remarks.notes.append(f"{root}: the images in validation folders are {use}.")
+    return own, {file: place for file, place in within.items() if file not in own}
 
 
 def _classified(places: Places) -> list[Picture]:
@@ -128,8 +159,8 @@ def _paired(places: Places) -> list[Picture]:
     return pictures
 
 
-def pictures_to_predict(path: Path) -> list[tuple[Path, Path]]:
-    """Each image with its path from the folder that holds them all. Masks beside images are not inputs."""
+def pictures_to_predict(path: Path, remarks: Remarks) -> list[tuple[Path, Path]]:
+    """Each image with its path from the folder that holds them all. Masks, given or predicted, are not inputs."""
 
     @cache
     def holds_masks(folder: Path) -> bool:
@@ -138,11 +169,14 @@ def pictures_to_predict(path: Path) -> list[tuple[Path, Path]]:
         is_one = _ROLES.get(folder.name.lower()) == "masks" and _pairs_images_with_masks(folder.parent)
         return is_one or holds_masks(folder.parent)
 
-    if path.is_dir():
-        files = [file for file in walk(path) if is_image(file) and not holds_masks(file.parent)]
-    else:
-        files = [file for file in find_files(path, SUFFIXES) if is_image(file) or file == path]
+    found = [file for file in walk(path) if not holds_masks(file.parent)] if path.is_dir() else find_files(path, ())
+    files = [file for file in found if file == path or (is_image(file) and not is_predicted_mask(file))]
     if not files:
         raise DataError(f"{path} holds no image. Images end in {', '.join(SUFFIXES)}.")
-    root = next(folder for folder in (path.absolute(), *path.absolute().parents) if folder.is_dir())
+    if unread := [printable(f.name) for f in found if f != path and f.name.lower().endswith(_UNREAD_IMAGES)]:
+        remarks.warnings.append(
+            f"{path}: left out {counted(len(unread), 'image')} of a kind that is not read: {some(unread)}. "
+            "Save them as PNG, JPEG or TIFF."
+        )
+    root = root_of(path)
     return [(file, file.absolute().relative_to(root)) for file in files]
