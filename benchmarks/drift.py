@@ -12,14 +12,14 @@ import fedkeel
 # Name: (changes to the experiment, rounds as a multiple of SCAFFOLD's). Those that upload less get more
 # rounds, up to the five times that SSF needs for the same upload.
 METHODS = {
-    "SCAFFOLD": ({"algorithm": {"name": "scaffold"}}, 1),
-    "SSF, ratio 0.2": ({"algorithm": {"name": "ssf", "ratio": 0.2}}, 5),
-    "SCAFFOLD, top-k 0.17": ({"algorithm": {"name": "scaffold"}, "updates": {"compress": "topk", "keep": 0.17}}, 5),
-    "SCAFFOLD, float16": ({"algorithm": {"name": "scaffold"}, "updates": {"compress": "float16"}}, 2),
     "FedAvg": ({"algorithm": {"name": "fedavg"}}, 2),
     "FedProx": ({"algorithm": {"name": "fedprox"}}, 2),
     "FedDyn": ({"algorithm": {"name": "feddyn"}}, 2),
     "ADMM": ({"algorithm": {"name": "admm"}}, 2),
+    "SCAFFOLD": ({"algorithm": {"name": "scaffold"}}, 1),
+    "SCAFFOLD, float16": ({"algorithm": {"name": "scaffold"}, "updates": {"compress": "float16"}}, 2),
+    "SCAFFOLD, top-k 0.17": ({"algorithm": {"name": "scaffold"}, "updates": {"compress": "topk", "keep": 0.17}}, 5),
+    "SSF, ratio 0.2": ({"algorithm": {"name": "ssf", "ratio": 0.2}}, 5),
     "FedSub, ratio 0.2": ({"algorithm": {"name": "fedsub", "ratio": 0.2}}, 5),
     "Local": ({"algorithm": {"name": "local"}, "evaluate_every": 40}, 1),
     "Centralized": ({"algorithm": {"name": "centralized"}, "local": {"steps": 400}}, 1),

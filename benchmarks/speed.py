@@ -13,7 +13,7 @@ import venv
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
-ROUNDS = {"logreg": 40, "mlp": 40, "cnn": 25, "silo": 8}
+ROUNDS = {"logreg": 40, "mlp": 40, "cnn": 50, "silo": 8}
 PEERS = {
     "fedjax": ["fedjax==0.0.17", "jax==0.10.2", "jaxlib==0.10.2", "dm-haiku==0.0.17", "optax==0.2.9"],
     "pfl": ["torch==2.13.0", "pfl==0.6.0"],
@@ -23,7 +23,7 @@ UNEQUAL = ["partition.name=dirichlet", "partition.alpha=0.1"]
 STATEFUL = {"mlp": ["scaffold", "admm", "ssf"], "cnn": ["scaffold", "ssf"]}
 # The tools draw different initial weights and batches. LeNet leaves its first plateau at a round that
 # depends on them, so its accuracies lie further apart.
-ACCURACY_TOLERANCE = {"logreg": 0.02, "mlp": 0.04, "cnn": 0.2, "silo": 0.02}
+ACCURACY_TOLERANCE = {"logreg": 0.02, "mlp": 0.04, "cnn": 0.1, "silo": 0.02}
 
 
 def interpreter(tool):
@@ -55,8 +55,7 @@ def measure(tool, workload, data, settings=()):
 def compare(workload, peers, data, repeats):
     """Print one workload's table, and return whether the accuracies agree."""
     cases = {"fedkeel": ("fedkeel", []), "fedkeel, Dirichlet(0.1)": ("fedkeel", UNEQUAL)}
-    if workload != "cnn":
-        cases["fedkeel, no C kernel"] = ("fedkeel", ["engine.kernel=stack"])
+    cases["fedkeel, no C kernel"] = ("fedkeel", ["engine.kernel=stack"])
     cases |= {f"fedkeel, {name}": ("fedkeel", [f"algorithm.name={name}"]) for name in STATEFUL.get(workload, [])}
     cases |= {peer: (peer, []) for peer in peers}
     # The tools take turns, so that a slow minute on the machine falls on them all.

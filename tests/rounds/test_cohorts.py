@@ -143,16 +143,17 @@ def test_memory_does_not_grow_with_the_rounds(tmp_path, monkeypatch):
         storages = {
             t.untyped_storage().data_ptr(): t.untyped_storage().nbytes()
             for t in gc.get_objects()
-            if type(t) is torch.Tensor
+            if type(t) is torch.Tensor and torch._C._has_storage(t)
         }
         return sum(storages.values()) + tracemalloc.get_traced_memory()[0]
 
     monkeypatch.setattr("fedkeel.runs.records._MOST_ROWS_HELD", 1000)
+    left_by_other_tests = held()
     given = Given(mlp(inputs=400, width=50), None, blobs([4] * 1000, (400,)), None, None)
     with open_run(read_tables({"rounds": 200, "clients": {"per_round": 20}}), tmp_path, False, given) as run:
         tracemalloc.start()
         try:
-            early, late = (held() for line in run.rounds() if line["round"] in (20, 200))
+            early, late = (held() - left_by_other_tests for line in run.rounds() if line["round"] in (20, 200))
         finally:
             tracemalloc.stop()
     assert late < 1.05 * early

@@ -25,7 +25,7 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     for part in module.modules():
         # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
         memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
-    memo |= {id(b): UninitializedBuffer(dtype=b.dtype) for b in module.buffers() if isinstance(b, UninitializedBuffer)}
+    memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     if share:
         memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
     copied = copy.deepcopy(module, memo)

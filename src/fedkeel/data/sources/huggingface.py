@@ -15,7 +15,7 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
-_TABLE_KEYS = ("task", "drop", "categorical", "missing", "missing_in")
+_TABLE_KEYS = ("task", "drop", "categorical", "missing", "not_missing", "missing_in")
 
 
 @dataclass(frozen=True, kw_only=True)
