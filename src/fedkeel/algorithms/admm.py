@@ -64,8 +64,9 @@ class ADMM(Algorithm):
         )
 
     def init(self, x: Tensor) -> State:
-        # Each client counts in `total`, the sum of p_i (x_i + u_i), with the rho of its last visit, and `mass`
-        # is the sum of those weights. A new rho then needs no second upload from which to rescale the duals.
+        # Over the clients seen so far, each with the rho_i of its last visit, `total` is the sum of
+        # p_i rho_i (x_i + u_i - start) and `mass` that of p_i rho_i. `unseen` is the others' share.
+        # A new rho then needs no second upload from which to rescale the duals.
         zero = x.new_zeros(())
         return State(x=x, start=x, total=torch.zeros_like(x), mass=zero, unseen=zero + 1, rho=zero)
 
@@ -100,7 +101,7 @@ class ADMM(Algorithm):
         return lbfgs.minimise(evaluate, torch.zeros_like(x), rounding.clamp(min=tolerance or 0), LBFGS_ITERATIONS)
 
     def round(self, server: State, cohort: Cohort) -> State:
-        rho = float(server.rho) or self.rho or self._first_rho(cohort)
+        rho = float(server.rho) or self.rho or self._default_rho(cohort)
         got = cohort.aggregate(State(x=server.x, rho=server.x.new_tensor(rho)))
         gained = got.share * (rho - got.old_rho)
         total = server.total + rho * got.gap + gained * (server.x - server.start)
@@ -119,12 +120,12 @@ class ADMM(Algorithm):
             rho = self._balanced(rho, primal, dual, cohort)
         return server.replace(x=z, total=total, mass=mass, unseen=unseen, rho=z.new_tensor(rho))
 
-    def _first_rho(self, cohort: Cohort) -> float:
+    def _default_rho(self, cohort: Cohort) -> float:
         return 1.0 if self.solver == "lbfgs" else 0.5 / float((cohort.lr * cohort.steps).mean())
 
     def _balanced(self, rho: float, primal: float, dual: float, cohort: Cohort) -> float:
         # With SGD, a larger rho would make the steps unstable, and a smaller one would barely act within them.
-        most, least = 0.5 / float(cohort.lr.max()), self._first_rho(cohort) / 8
+        most, least = 0.5 / float(cohort.lr.max()), self._default_rho(cohort) / 8
         if primal > IMBALANCE * dual and (self.solver == "lbfgs" or 2 * rho <= most):
             return 2 * rho
         if dual > IMBALANCE * primal and (self.solver == "lbfgs" or rho / 2 >= least):
