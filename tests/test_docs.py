@@ -23,6 +23,7 @@ RUNNABLE = [
 ]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
     if shared := os.environ.get("FEDKEEL_SHARED"):

@@ -19,7 +19,7 @@ def _signs(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.from_numpy(2 * bits - 1).to(device, dtype)
 
 
-def _fold(rows: Tensor) -> Tensor:
+def fold(rows: Tensor) -> Tensor:
     """A count sketch: random signs, then every BUCKETS-th number added together."""
     width = rows.shape[-1]
     signed, whole = rows * _signs(width, rows.dtype, rows.device), width - width % BUCKETS
@@ -29,7 +29,7 @@ def _fold(rows: Tensor) -> Tensor:
 
 class Sketch:
     def __init__(self, moves: Moves) -> None:
-        self._folded = _fold(moves.dense())
+        self.folded = fold(moves.dense())
 
     def dots(self, vector: Tensor) -> Tensor:
-        return self._folded @ _fold(vector)
+        return self.folded @ fold(vector)

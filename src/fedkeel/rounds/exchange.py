@@ -16,7 +16,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.engine import Delivery, Engine, Order
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State, size_in_bytes, unnest
-from fedkeel.rounds.ledger import Ledger
+from fedkeel.rounds.ledger import Ledger, Uploads
 from fedkeel.rounds.roster import Roster
 from fedkeel.rounds.site import Site
 
@@ -57,6 +57,7 @@ class Exchange(Cohort):
         self.lr, self.steps = self._tensor(np.stack([self._work.lr, self._work.steps]))
         self.last_round = torch.from_numpy(roster.last_round[clients])
         self.ledger = Ledger(self._work)
+        self.uploads: Uploads = []
         self.metrics: dict[str, Any] = {}
         self.has_converged = self.has_aggregated = False
         self._awaited: dict[int, Ints] = {}
@@ -90,7 +91,7 @@ class Exchange(Cohort):
         sums: dict[str, Tensor] = {}
         buffers: dict[str, Tensor] = {}
         kinds: dict[str, str] = {}
-        mains = []
+        mains = self.uploads
         for digest in self._digests(self._orders(message)):
             mean.accumulate(sums, digest.sums)
             mean.accumulate(buffers, digest.buffers)

@@ -2,9 +2,14 @@
 
 import numpy as np
 
+from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.engine import Delivery
+from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Work
+
+Uploads = list[tuple[Ints, Moves | Sketch]]
+"""Block by block: positions in the cohort, and those clients' first uploads as the server received them."""
 
 
 class Ledger:

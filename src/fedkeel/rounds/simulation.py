@@ -14,7 +14,7 @@ from fedkeel.core.problem import Model, Problem
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.errors import ModelError, blame
 from fedkeel.rounds.exchange import EmptyRound, Exchange
-from fedkeel.rounds.ledger import Ledger
+from fedkeel.rounds.ledger import Ledger, Uploads
 from fedkeel.rounds.roster import Roster
 from fedkeel.rounds.settings import RoundSettings
 from fedkeel.rounds.site import Site
@@ -31,6 +31,7 @@ class Report:
 
     metrics: dict[str, Any]
     ledger: Ledger
+    uploads: Uploads
     converged: bool
     divergence: str | None
 
@@ -69,7 +70,7 @@ class Simulation:
         ledger = exchange.ledger
         self.roster.record(ledger.work.clients, self.round, ledger.accepted, ledger.spoilt, ledger.agreement)
         divergence = divergence or self._divergence_among_clients(ledger)
-        return Report(self._metrics(exchange), ledger, exchange.has_converged, divergence)
+        return Report(self._metrics(exchange), ledger, exchange.uploads, exchange.has_converged, divergence)
 
     def _take(self, server: State, exchange: Exchange) -> str | None:
         if not math.isfinite(norm := float(server.x.norm())):

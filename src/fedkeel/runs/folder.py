@@ -58,6 +58,7 @@ class RunFolder:
         self.experiment, self.summary = path / "experiment.toml", path / "summary.json"
         self.metrics, self.records = path / "metrics.jsonl", path / "records"
         self.model, self.models = path / "model.safetensors", path / "models"
+        self.probes = self.records / "probes"
         self.preprocessing = path / "preprocessing.json"
         self.checkpoint = path / "checkpoint" / "state.safetensors"
         self.client_state = path / "checkpoint" / "clients.bin"

@@ -26,6 +26,7 @@ from fedkeel.runs import advice, checkpoint
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.parse import Given, parse
+from fedkeel.runs.probes import Probes
 from fedkeel.runs.records import Records
 from fedkeel.runs.result import Contents, Result, folder_contents
 from fedkeel.runs.setup import Setup, choose_device, set_up
@@ -80,10 +81,11 @@ class Run:
     def __init__(self, setup: Setup, simulation: Simulation, folder: RunFolder | None) -> None:
         self.experiment, self.problem, self._predictor = setup.experiment, setup.problem, setup.predictor
         self.remarks = setup.remarks
-        self._simulation, self._folder = simulation, folder
+        self.simulation, self._folder = simulation, folder
         self.status, self._divergence = "running", ""
         self.history: list[dict[str, Any]] = []
         self._records = Records(setup.problem, folder.records if folder else None)
+        self.probes = Probes(setup.problem, folder.probes if folder else None)
         self._timer = checkpoint.Timer(self.experiment.general.checkpoint_every)
         self._identity: dict[str, Any] = {}
         self._code: dict[str, str] = {}
@@ -122,8 +124,9 @@ class Run:
         self._code = folder.keep_code(sources)
         if self._predictor is not None and self._predictor.preprocessing is not None:
             write_whole(folder.preprocessing, self._predictor.preprocessing.model_dump_json(indent=1).encode())
-        folder.cut_history(self._simulation.round)
-        self._records.cut(self._simulation.round)
+        folder.cut_history(self.simulation.round)
+        self._records.cut(self.simulation.round)
+        self.probes.cut(self.simulation.round)
         if began:
             folder.write_summary(self._summary("running"))
         else:
@@ -135,8 +138,8 @@ class Run:
         # Objects that were passed to `fit` have no text to compare, but they can be told by what they compute.
         if not np.allclose(notes["signature"], self.problem.signature, rtol=1e-3, atol=1e-6):
             raise RunFolderError(f"{folder.path} cannot be resumed: the model's forward pass or the loss has changed.")
-        self._simulation.restore(unnest(state, "simulation"))
-        if (done := self._simulation.round) > self.experiment.general.rounds:
+        self.simulation.restore(unnest(state, "simulation"))
+        if (done := self.simulation.round) > self.experiment.general.rounds:
             raise OptionError(
                 "rounds", f"is {self.experiment.general.rounds}, but {folder.path} has already run {done}."
             )
@@ -147,11 +150,12 @@ class Run:
 
     def rounds(self) -> Iterator[dict[str, Any]]:
         """Each round's metrics as it ends. Stop early if you like, and call `finish` in any case."""
-        simulation, general = self._simulation, self.experiment.general
+        simulation, general = self.simulation, self.experiment.general
         while self.status == "running" and simulation.round < general.rounds:
             began = time.perf_counter()
             report = simulation.step()
             self._records.add(simulation.round, report.ledger)
+            self.probes.add(simulation.round, report.ledger, report.uploads)
             line = {"round": simulation.round, "seconds": time.perf_counter() - began} | report.metrics
             if report.divergence is not None:
                 self.status = "diverged"
@@ -176,10 +180,10 @@ class Run:
 
     def _scores(self) -> dict[str, Any]:
         """Those of the model as it is now."""
-        if self._scored[0] != self._simulation.round:
+        if self._scored[0] != self.simulation.round:
             self._scored = (
-                self._simulation.round,
-                self.problem.score(self._simulation.model, self._simulation.engine.map),
+                self.simulation.round,
+                self.problem.score(self.simulation.model, self.simulation.engine.map),
             )
         return self._scored[1]
 
@@ -188,22 +192,22 @@ class Run:
         folder.sync_metrics()
         self._records.flush()
         state = nest(
-            simulation=self._simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {}
+            simulation=self.simulation.snapshot(), patience=self._patience.snapshot() if self._patience else {}
         )
         notes = {"identity": self._identity, "status": self.status, "divergence": self._divergence}
         checkpoint.save(folder.checkpoint, state, notes | {"signature": self.problem.signature})
-        self._simulation.store.snapshot_saved()
+        self.simulation.store.snapshot_saved()
 
     def _save_progress(self, folder: RunFolder) -> None:
         began = time.monotonic()
         self._checkpoint(folder)
-        if isinstance(model := self._simulation.model, Model):
+        if isinstance(model := self.simulation.model, Model):
             folder.write_model(self.problem.weights(model))
         folder.write_summary(self._summary("running"))
         self._timer.saved(began)
 
     def finish(self) -> Result:
-        simulation, patience = self._simulation, self._patience
+        simulation, patience = self.simulation, self._patience
         status = self.status
         if status == "running":
             status = "finished" if simulation.round == self.experiment.general.rounds else "interrupted"
@@ -240,9 +244,9 @@ class Run:
         return {
             "format": FORMAT,
             "status": status,
-            "rounds": self._simulation.round,
+            "rounds": self.simulation.round,
             "final": {},
-            "model_round": self._simulation.round,
+            "model_round": self.simulation.round,
             "warnings": [],
             "algorithm": self.experiment.algorithm_name,
             "clients": len(self.problem.ids),
