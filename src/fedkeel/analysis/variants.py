@@ -1,0 +1,109 @@
+"""Variations of an experiment: other settings or another algorithm, without the keys that then no longer apply."""
+
+import copy
+import re
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, replace
+from typing import Any
+
+from fedkeel.core.options import OptionError, defaults_of
+from fedkeel.runs.experiment import SERVER_KEYS, Experiment
+from fedkeel.runs.parse import parse
+from fedkeel.runs.run import open_run
+from fedkeel.runs.tables import Tables, assign, flatten
+
+# Without one of these a run would answer another question, so they give way only where they have no effect.
+_THE_QUESTION = ("data", "partition", "attack", "privacy", "rounds", "horizon", "seed")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`dropped` has the reason for each key that was left out, unless that key only spelt out its default."""
+
+    tables: Tables
+    experiment: Experiment
+    dropped: dict[str, str]
+
+
+def with_values(tables: Tables, settings: Mapping[str, Any]) -> Tables:
+    """A copy with dotted keys set, unchecked. None removes a key or a whole table."""
+    values = copy.deepcopy(tables.values)
+    # Either of these replaces the experiment's choice of the other.
+    if any(settings.get(key) is not None for key in ("local.steps", "local.epochs")):
+        settings = {"local.steps": None, "local.epochs": None, **settings}
+    for key, value in settings.items():
+        if value is not None or _has(values, key):
+            assign(values, key, copy.deepcopy(value))
+    return replace(tables, values=values)
+
+
+def runnable(tables: Tables) -> Experiment:
+    """Like `parse`, but it reads the data, and so also refuses what depends on the clients or the model."""
+    with open_run(tables, None, False) as run:
+        return run.experiment
+
+
+def vary(tables: Tables, settings: Mapping[str, Any], check: Callable[[Tables], Experiment] = parse) -> Variant:
+    """Apply dotted settings, which may include `algorithm.name`, and drop the other keys that `check` then refuses.
+
+    The experiment must be valid as it stands, so a misspelt key is never dropped. Nor is one of `settings`.
+    """
+    tables = with_values(tables, {"compare": None})
+    before = parse(tables)
+    varied, dropped = with_values(tables, settings), {}
+    own = [key for key, value in settings.items() if value is not None]
+    while True:
+        try:
+            after = check(varied)
+        except OptionError as refusal:
+            key, reason = _giving_way(refusal, varied.values, dropped), refusal.complaint
+            if key is None or any(_overlap(key, kept) for kept in own):
+                raise
+            reasons = {key: reason.partition(". ")[0].removesuffix(".")}
+        else:
+            reasons = {
+                key: f"was chosen for {before.algorithm_name}, and has another scale in {after.algorithm_name}"
+                for key in _rescaled(before, after)
+                if _has(varied.values, key) and key not in own
+            }
+            if not reasons:
+                break
+        varied, dropped = with_values(varied, dict.fromkeys(reasons)), dropped | reasons
+    defaults, written = before.defaults(), flatten(tables.values)
+    idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
+    told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
+    return Variant(varied, after, told)
+
+
+def _giving_way(refusal: OptionError, values: Mapping[str, Any], dropped: Mapping[str, str]) -> str | None:
+    """The key or table whose removal may lift a refusal."""
+    # A refusal may go on to quote the value, or to number an item of a list.
+    key = re.split(r"[ \[]", refusal.key)[0]
+    table = key.partition(".")[0]
+    ignored = refusal.complaint.startswith("would be ignored")
+    if table in _THE_QUESTION and not ignored:
+        return None
+    # What is left of a table means nothing without its name, or without a key that it requires.
+    if table != "algorithm" and (key == f"{table}.name" or key in dropped or table in ("attack", "privacy")):
+        key = table
+    return key if _has(values, key) else None
+
+
+def _rescaled(before: Experiment, after: Experiment) -> list[str]:
+    """The keys that two algorithms share in name only, which shows in their having different defaults."""
+    old, new = defaults_of(before.algorithm), defaults_of(after.algorithm)
+    differing = [key for key in old if key in new and old[key] != new[key]]
+    homes = {key: ["algorithm", "algorithm.args", *["server"] * (key in SERVER_KEYS)] for key in differing}
+    return [f"{table}.{key}" for key, tables in homes.items() for table in tables]
+
+
+def _overlap(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+def _has(values: Any, key: str) -> bool:
+    for part in key.split("."):
+        if not isinstance(values, Mapping) or part not in values:
+            return False
+        values = values[part]
+    return True

@@ -1,0 +1,76 @@
+import copy
+
+import pytest
+
+import fedkeel
+from fedkeel.analysis.variants import runnable, vary, with_values
+from fedkeel.runs import catalogue
+from fedkeel.runs.parse import parse
+from fedkeel.runs.tables import read_tables
+
+BASE = {"rounds": 2, "data": {"name": "synthetic", "clients": 4}}
+BUSY = BASE | {
+    "algorithm": {"name": "fedadam"},
+    "server": {"lr": 0.02, "beta2": 0.9, "warmup": 1},
+    "local": {"momentum": 0.5, "epochs": 2, "lr": 0.01},
+    "updates": {"clip": 1.0},
+}
+
+
+def test_values_are_set_and_removed_in_a_copy():
+    tables = read_tables(BUSY)
+    before = copy.deepcopy(tables.values)
+    changed = with_values(tables, {"local.steps": 3, "updates": None, "early_stopping.patience": None}).values
+    assert changed["local"] == {"momentum": 0.5, "lr": 0.01, "steps": 3}
+    assert "updates" not in changed and "early_stopping" not in changed
+    assert tables.values == before
+
+
+@pytest.mark.parametrize(
+    ("name", "dropped"),
+    [
+        ("fedadam", set()),
+        ("fedyogi", set()),
+        ("fedavg", {"server.lr", "server.beta2"}),
+        ("scaffold", {"server.lr", "server.beta2", "local.momentum"}),
+        ("feddyn", {"server.lr", "server.beta2", "server.warmup", "updates.clip"}),
+    ],
+)
+def test_switching_drops_what_no_longer_applies(name, dropped):
+    variant = vary(read_tables(BUSY), {"algorithm.name": name})
+    assert set(variant.dropped) == dropped
+    assert (variant.experiment.algorithm_name, variant.experiment.local.lr) == (name, 0.01)
+
+
+def test_a_rate_chosen_for_one_kind_of_server_is_not_carried_to_another():
+    tables = read_tables(BASE | {"server": {"lr": 2.0}})
+    assert vary(tables, {"algorithm.name": "scaffold"}).experiment.algorithm.lr == 2.0
+    assert vary(tables, {"algorithm.name": "fedadam"}).experiment.algorithm.lr == fedkeel.FedAdam().lr
+    assert vary(tables, {"algorithm.name": "fedadam", "server.lr": 0.5}).experiment.algorithm.lr == 0.5
+
+
+def test_every_algorithm_switches_to_every_other_from_a_filled_in_experiment():
+    for old in catalogue.algorithms():
+        filled = read_tables(vary(read_tables(BASE), {"algorithm.name": old}).experiment.table())
+        for new in catalogue.algorithms():
+            variant = vary(filled, {"algorithm.name": new})
+            assert variant.experiment.algorithm == parse(read_tables(BASE | {"algorithm": {"name": new}})).algorithm
+
+
+def test_what_only_the_data_can_show_is_dropped_by_the_full_check():
+    tables = read_tables(BASE | {"clients": {"per_round": 2}})
+    assert set(vary(tables, {"algorithm.name": "fedsub"}, runnable).dropped) == {"clients.per_round"}
+
+
+@pytest.mark.parametrize(
+    ("values", "settings", "message"),
+    [
+        (BASE | {"local": {"lrr": 1}}, {"algorithm.name": "scaffold"}, "local.lrr"),
+        (BASE, {"algorithm.name": "scaffold", "local.momentum": 0.9}, "local.momentum cannot be used"),
+        (BASE, {"algorithm.name": "scafold"}, "Did you mean scaffold"),
+        (BASE, {"aggregator.name": "men"}, "Did you mean mean"),
+    ],
+)
+def test_mistakes_are_refused_rather_than_dropped(values, settings, message):
+    with pytest.raises(fedkeel.Error, match=message):
+        vary(read_tables(values), settings)
