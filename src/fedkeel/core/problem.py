@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any, Literal
 
@@ -12,6 +12,7 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State
@@ -44,23 +45,26 @@ class Work:
     Attributes:
         clients: Positions in the population.
         keys: Where each one's randomness in this round comes from.
+        devices: The settings of their device classes, by key. NaN where a client's class has none.
     """
 
     clients: Ints
     lr: Floats
     steps: Ints
     keys: Keys
+    devices: dict[str, Floats] = field(default_factory=dict)
 
     def __len__(self) -> int:
         return len(self.clients)
 
     def __getitem__(self, rows: Any) -> "Work":
-        return Work(self.clients[rows], self.lr[rows], self.steps[rows], self.keys[rows])
+        devices = {key: values[rows] for key, values in self.devices.items()}
+        return Work(self.clients[rows], self.lr[rows], self.steps[rows], self.keys[rows], devices)
 
 
 @dataclass(frozen=True)
 class Objective:
-    """The arguments of `Local.descend`."""
+    """The arguments of `Local.descend`. `unpulled` are the positions of parameters that `pull` leaves alone."""
 
     start: Tensor
     shift: Tensor | None = None
@@ -69,6 +73,7 @@ class Objective:
     tolerance: float | None = None
     subspace: Subspace | None = None
     rates: list[float] | None = None
+    unpulled: frozenset[int] = frozenset()
 
 
 @dataclass(frozen=True)
@@ -88,6 +93,22 @@ class Model:
     buffers: State
 
 
+class Oracle(ABC):
+    """The operators of one block of clients during one visit, on minibatches and without weight decay."""
+
+    @abstractmethod
+    def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
+        """Losses `[m]`, if there are any, and new operator values `[m, d]`, for the block's first m clients.
+
+        Args:
+            points: `[m, d]`, not to be changed. A block is sorted by falling step count, so m never grows.
+            batch: Counts from 0 within the visit. The same number gives the same rows and random draws.
+        """
+
+    def stepped(self, clients: int) -> None:  # noqa: B027
+        """The block's first `clients` have finished a local step."""
+
+
 class Problem(ABC):
     """A population of clients, each with its own objective over the same d numbers.
 
@@ -97,6 +118,9 @@ class Problem(ABC):
         mass: Their weights in the global objective, in any unit.
         kernel: Which way of training was chosen and why, in words.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
+        private: The names of the buffers that never leave a client, whatever becomes of the others.
+        measures_training_rows: The keys of `score` that are computed from the clients' training data.
+        has_descent: Whether `descend` is implemented. If not, local steps are taken through the oracle.
         initial_loss: The initial model's loss on a few rows, as a yardstick for divergence.
         signature: A few numbers from a trial step, which change if the model or the loss computes something else.
     """
@@ -108,6 +132,10 @@ class Problem(ABC):
     initial: Model
     kernel: str
     has_loss: bool = True
+    has_descent: bool = True
+    domain: Domain = EVERYWHERE
+    private: frozenset[str] = frozenset()
+    measures_training_rows: frozenset[str] = frozenset()
     initial_loss: float = 1.0
     signature: Sequence[float] = ()
 
@@ -135,9 +163,18 @@ class Problem(ABC):
             formed: Whether the clients' `[k, d]` rows will be needed in memory.
         """
 
-    @abstractmethod
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        """Train one block. `buffers` are `[k, ...]`, and are changed in place."""
+        """Train one block, without regard to the domain. `buffers` are `[k, ...]`, and are changed in place."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
+        """For one block. Its calls change `buffers` in place."""
+
+    def fresh(self, key: int) -> Tensor:
+        """Newly initialised weights, `[d]`."""
+        noise = streams.generator(key, "fresh").standard_normal(self.layout.size)
+        return torch.from_numpy(noise).to(self.initial.x)
 
     @abstractmethod
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:

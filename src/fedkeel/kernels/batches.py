@@ -1,12 +1,14 @@
 """Which rows each client of a block sees at each of its steps."""
 
+import copy
 from collections.abc import Iterator
+from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Bools, Ints, offsets_of, positions_within
+from fedkeel.core.arrays import Bools, Ints, Keys, offsets_of, positions_within
 from fedkeel.core.problem import Work
 from fedkeel.data.federation import Split
 
@@ -49,6 +51,12 @@ class Batches:
         self.sizes: Ints = np.where(batch == per_epoch - 1, rows - batch * batch_size, batch_size) * active
         self.begins = offsets_of(rows * epochs)[:-1] + (epoch * rows + batch * batch_size) * active
 
+    def only(self, step: int, keys: Keys) -> "Batches":
+        """One step of the first clients, as if it were their whole visit and `keys` were its keys."""
+        one, at = copy.copy(self), np.s_[step : step + 1, : len(keys)]
+        one._keys, one.sizes, one.begins = keys, self.sizes[at].copy(), self.begins[at].copy()
+        return one
+
     def stop(self, step: int, who: slice, stopped: Bools) -> None:
         """Take away these clients' steps after this one."""
         self.sizes[step + 1 :, who][:, stopped] = 0
@@ -80,3 +88,22 @@ class Batches:
             keys = streams.derive(self._keys[who, None], "augment", steps, slots).ravel()
         x, y = self._split.examples.take(rows.ravel(), keys)
         return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])
+
+
+class Minibatches:
+    """The same batches as `Batches`, one at a time, for a solver that does not say how many it will need."""
+
+    def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
+        self._split, self._work = split, work
+        self.batch_size, self._merge_single = batch_size, merge_single
+        self._drawn: Batches | None = None
+
+    def at(self, batch: int, clients: int) -> tuple[Work, Batches]:
+        """A visit of one step at rate 1 for the first `clients`, with keys of its own."""
+        if self._drawn is None or batch >= len(self._drawn.sizes):
+            work = self._work[:clients]
+            longer = replace(work, steps=np.full(clients, 2 * max(batch, int(work.steps[-1]))))
+            self._drawn = Batches(self._split, longer, self.batch_size, self._merge_single)
+        keys = streams.derive(self._work.keys[:clients], "batch", batch)
+        step = Work(self._work.clients[:clients], np.ones(clients), np.ones(clients, np.int64), keys)
+        return step, self._drawn.only(batch, keys)

@@ -33,7 +33,6 @@ class Descent:
         if objective.subspace is not None and objective.pull:
             raise ValueError("descend cannot combine a subspace with a pull")
         self.rule, self.objective, self.k = rule, objective, len(lr)
-        self.decay = rule.weight_decay + objective.pull
         self.lr = torch.tensor(lr, dtype=objective.start.dtype, device=objective.start.device)
         self.shared_lr = float(lr[0]) if objective.tolerance is None and np.all(lr == lr[0]) else None
         self.starts = layout.split(objective.start.expand(self.k, -1))
@@ -42,8 +41,14 @@ class Descent:
         self._shifts = None if shift is None else coordinates.split(shift.expand(self.k, -1))
         self._anchors = None if anchor is None else layout.split(anchor.expand(self.k, -1))
 
+    def pull(self, index: int) -> float:
+        return 0.0 if index in self.objective.unpulled else self.objective.pull
+
+    def decay(self, index: int) -> float:
+        return self.rule.weight_decay + self.pull(index)
+
     def offset(self, index: int) -> Tensor | None:
-        shift, pull = None if self._shifts is None else self._shifts[index], self.objective.pull
+        shift, pull = None if self._shifts is None else self._shifts[index], self.pull(index)
         if not pull:
             return shift
         pulled = (self._anchors or self.starts)[index] * -pull
@@ -55,7 +60,7 @@ class Descent:
 
     def slope(self, index: int) -> Tensor | None:
         start, slope = self.starts[index], None if self._shifts is None else self._shifts[index]
-        terms = [(start - self._anchors[index], self.objective.pull)] if self._anchors else []
+        terms = [(start - self._anchors[index], self.pull(index))] if self._anchors else []
         terms += [(start, self.rule.weight_decay)] if self.rule.weight_decay else []
         for term, factor in terms:
             slope = term * factor if slope is None else slope.add(term, alpha=factor)
@@ -79,6 +84,7 @@ class Parameter:
 
     def __init__(self, descent: Descent, index: int) -> None:
         self._descent, self._rate = descent, descent.rate(index)
+        self._pull, self._decay = descent.pull(index), descent.decay(index)
         self._start = descent.starts[index]
         self._offset = descent.offset(index)
         self.value = self._start.clone(memory_format=torch.contiguous_format)
@@ -92,10 +98,10 @@ class Parameter:
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
-        offset, decay = None if self._offset is None else _of(self._offset, who), self._descent.decay
+        offset, decay = None if self._offset is None else _of(self._offset, who), self._decay
         if gradient is None:
             # As in torch.optim, a parameter that took no part in the loss is not decayed.
-            pull = self._descent.objective.pull
+            pull = self._pull
             return offset + self.value[who] * pull if offset is not None and pull else offset
         if decay:
             gradient = gradient.add(_of(self.value, who), alpha=decay)

@@ -12,7 +12,7 @@ from torch import Tensor
 from fedkeel.core.arrays import Ints
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Map, Model, Objective, Outcome, Problem, StepRule, Work
+from fedkeel.core.problem import Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
 from fedkeel.core.state import State
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.sources.affine import Operators
@@ -20,6 +20,14 @@ from fedkeel.kernels import optimizer
 from fedkeel.problems.solutions import distance
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
+
+
+class _Exact(Oracle):
+    def __init__(self, matrices: Tensor, offsets: Tensor) -> None:
+        self._matrices, self._offsets = matrices, offsets
+
+    def __call__(self, points: Tensor, batch: int) -> tuple[None, Tensor]:
+        return None, _apply(self._matrices[: len(points)], self._offsets[: len(points)], points)
 
 
 class AffineProblem(Problem):
@@ -67,6 +75,9 @@ class AffineProblem(Problem):
             if (stopped := optimizer.step(descent, {0: point}, who, [gradient])) is not None:
                 steps[who] = np.where(stopped, np.minimum(steps[who], step + 1), steps[who])
         return Outcome(Moves([point.moved()]), None, steps)
+
+    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
+        return _Exact(*self._of(work))
 
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         matrices, offsets = self._of(work)

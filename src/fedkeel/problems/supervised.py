@@ -13,15 +13,16 @@ from torch import Tensor, nn
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys
-from fedkeel.core.problem import Map, Model, Objective, Outcome, Problem, StepRule, Work
+from fedkeel.core.problem import Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
 from fedkeel.core.state import State
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.batches import Batches, steps_per_epoch
+from fedkeel.kernels.batches import Batches, Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.kernel import Block, cut_into_blocks
 from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.replica import Network, cast, copy_module
 from fedkeel.problems.fitting import fit_together, sample_rows
@@ -96,6 +97,14 @@ class SupervisedProblem(Problem):
         block = Block(work, batches, Descent(self.layout, self._rule, objective, work.lr), buffers)
         with self._naming(work):
             return self._kernel.train(block)
+
+    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
+        def train(block: Block) -> Outcome:
+            with self._naming(block.work):
+                return self._kernel.train(block)
+
+        batches = Minibatches(self.train, work, self._rule.batch_size, self._network.has_batch_norm)
+        return KernelOracle(train, self.layout, batches, buffers)
 
     def _naming(self, work: Work) -> AbstractContextManager[None]:
         names = ", ".join(self.ids[client] for client in work.clients[:8])

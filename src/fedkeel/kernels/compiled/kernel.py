@@ -94,7 +94,8 @@ class CompiledKernel(Kernel):
         objective, k = block.descent.objective, len(block.work)
         subspace, rule = objective.subspace, block.descent.rule
         too_wide = subspace is not None and any(m > WIDEST_DENSE_BASIS for _, m in subspace.wide.shapes)
-        if objective.tolerance is not None or too_wide or (subspace is not None and rule.weight_decay):
+        uneven_pull = bool(objective.pull and objective.unpulled)
+        if objective.tolerance is not None or too_wide or uneven_pull or (subspace is not None and rule.weight_decay):
             return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
         moves, loss_sums = self._recycled(k, width), torch.empty(k, dtype=torch.float32)

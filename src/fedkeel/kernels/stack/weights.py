@@ -69,7 +69,7 @@ class SelfStepping(Weight):
         self._start = descent.starts[index]
         self._negated_lr = (descent.lr * -descent.rate(index)).view(-1, 1, 1)
         # What a step leaves of the distance that the weight has come.
-        self._retained = 1 + descent.decay * self._negated_lr if descent.decay else None
+        self._retained = 1 + decay * self._negated_lr if (decay := descent.decay(index)) else None
 
     @abstractmethod
     def moved(self) -> Piece: ...

@@ -1,0 +1,62 @@
+"""The `[attack]` table: what attackers know, and which clients they are."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import ClassVar
+
+import numpy as np
+from torch import Tensor
+
+from fedkeel.core.arrays import Bools, Keys
+from fedkeel.core.options import OptionError, Options, Whole, nearest
+
+
+@dataclass(frozen=True)
+class Scene:
+    """What some attackers know when they are about to send.
+
+    Attributes:
+        moves: `[a, w]`, what they would send if they were honest. Not to be changed.
+        base: `[w]` or `[a, w]`. Their weights are `base + moves`.
+        keys: Where each one's randomness in this round comes from.
+        fresh: Newly initialised weights `[w]` for a key.
+        honest: For an attack that colludes: the honest clients' finite moves in this round, `[h, w]`, in an
+            order that depends only on their ids. There may be none.
+        attackers: How many attackers reply in this round, in all.
+    """
+
+    moves: Tensor
+    base: Tensor
+    keys: Keys
+    fresh: Callable[[int], Tensor]
+    honest: Tensor | None
+    attackers: int
+
+
+@dataclass(frozen=True, kw_only=True)
+class Attack(Options, ABC):
+    """`clients` is a count, which takes the last ones, or a list of ids."""
+
+    colludes: ClassVar[bool] = False
+    flips_labels: ClassVar[bool] = False
+
+    clients: Whole | list[str | int] = 1
+
+    @abstractmethod
+    def corrupt(self, scene: Scene) -> Tensor:
+        """The moves that are sent instead, `[a, w]`."""
+
+    def among(self, ids: Sequence[str]) -> Bools:
+        """Which of these clients attack."""
+        if isinstance(self.clients, int):
+            attackers = np.arange(len(ids)) >= len(ids) - self.clients
+        else:
+            wanted = [str(name) for name in self.clients]
+            if strangers := sorted(set(wanted) - set(ids)):
+                complaint = f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}"
+                raise OptionError("attack.clients", complaint)
+            attackers = np.isin(ids, wanted)
+        if attackers.all():
+            raise OptionError("attack.clients", f"leaves no honest client: there are {len(ids)} in all.")
+        return attackers
