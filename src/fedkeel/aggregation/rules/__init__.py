@@ -1,0 +1,1 @@
+"""Robust rules. Each named subclass of `Rule` in this package is a choice for `[aggregator]`."""
