@@ -73,8 +73,11 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 
 class Scorer:
+    """`by_client` has, under a key such as `test_accuracy`, who was in the latest scoring and what each scored."""
+
     def __init__(self, network: Network, federation: Federation) -> None:
         self._network, self._federation = network, federation
+        self.by_client: dict[str, tuple[Ints, Floats]] = {}
         self._chunk = rows_in_a_chunk(federation.train)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
@@ -82,7 +85,9 @@ class Scorer:
         scores: dict[str, Any] = {}
         for name, split in self._federation.splits.items():
             if name != "train":
-                scores |= {f"{name}_{key}": value for key, value in self._scores(split, model, map_).items()}
+                found = self._scores(split, model, map_)
+                self.by_client |= {f"{name}_{key}": each for key, each in found.pop("by_client", {}).items()}
+                scores |= {f"{name}_{key}": value for key, value in found.items()}
         return scores
 
     def _scores(self, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
@@ -182,6 +187,7 @@ class Scorer:
         else:
             return summary
         if by_client:
+            summary["by_client"] = {name: (held, each)}
             with np.errstate(invalid="ignore", over="ignore"):
                 summary |= {f"{name}_mean": float(each.mean()), f"{name}_std": float(each.std())}
             summary |= {f"{name}_worst": float(each[worst]), "worst_client": self._federation.ids[held[worst]]}

@@ -50,7 +50,7 @@ class SupervisedProblem(Problem):
         kernel: Choice = "auto",
         pooled: bool = False,
     ) -> None:
-        self._given_data, self._rule = federation, rule
+        self.given_data, self._rule = federation, rule
         template, federation = fit_together(module, loss, federation, like)
         self._network = Network(template, loss)
         self.train = federation.train.merged() if pooled else federation.train
@@ -61,7 +61,7 @@ class SupervisedProblem(Problem):
         self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
         self.solution: Tensor | None = None
         self._chunk = rows_in_a_chunk(self.train)
-        self._scorer = Scorer(self._network, federation)
+        self.scorer = Scorer(self._network, federation)
 
         self._sample = sample_rows(self.train)
         inputs, targets = self.train.examples.take(self._sample)
@@ -146,7 +146,7 @@ class SupervisedProblem(Problem):
         return loss, gradient
 
     def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        scores = self._scorer.score(model, map_)
+        scores = self.scorer.score(model, map_)
         if self.solution is not None and isinstance(model, Model):
             scores["distance"] = distance(model.x, self.solution)
         return scores
@@ -171,7 +171,7 @@ class SupervisedProblem(Problem):
         initial = fingerprint(*self.weights(self.initial).values())
         trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
         return {
-            "data": self._given_data.fingerprint(),
+            "data": self.given_data.fingerprint(),
             "initial model": initial.hex(),
             "set of frozen parameters": trained,
         }

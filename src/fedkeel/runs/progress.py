@@ -3,7 +3,7 @@
 import signal
 import threading
 import time
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from contextlib import contextmanager
 from types import FrameType
 from typing import Any
@@ -56,7 +56,7 @@ def _figures(latest: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)
 
 
-def complete(run: Run, show: bool, catch_signals: bool) -> Result:
+def complete(run: Run, show: bool, catch_signals: bool, after_round: Callable[[], None] = lambda: None) -> Result:
     console = Console(stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True)
     total, problem = run.experiment.general.rounds, run.problem
     console.print(
@@ -84,6 +84,7 @@ def complete(run: Run, show: bool, catch_signals: bool) -> Result:
     with _stop_requests(console, catch_signals) as stop:
         with bar:
             for line in run.rounds():
+                after_round()
                 latest |= line
                 for client in line.get("rejected", ()):
                     if client not in dropped and len(dropped) < _MOST_DROPS_ANNOUNCED:
