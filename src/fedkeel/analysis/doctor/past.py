@@ -1,0 +1,134 @@
+"""What a run left in its folder, as arrays. Reading it runs no code of the user's and touches no data."""
+
+import math
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import pyarrow as pa
+import pyarrow.parquet as parquet
+import safetensors
+
+from fedkeel.core.arrays import Bools, Floats, Ints
+from fedkeel.errors import RunFolderError
+from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.probes import Probe, read_probes
+from fedkeel.runs.records import SCHEMA
+from fedkeel.runs.tables import flatten
+
+_VISITS_AT_EACH_END = 50_000
+
+
+@dataclass(frozen=True)
+class Curve:
+    """One metric, in the rounds that have it. A value that was not finite is NaN."""
+
+    rounds: Ints
+    values: Floats
+
+    def __len__(self) -> int:
+        return len(self.rounds)
+
+    def last(self, share: float) -> Floats:
+        return self.values[-max(1, round(share * len(self))) :]
+
+
+@dataclass(frozen=True)
+class Visits:
+    """The per-client records, in the order of the rounds. `client` is a position in `ids`."""
+
+    ids: list[str]
+    round: Ints
+    client: Ints
+    rows: Ints
+    steps: Ints
+    loss: Floats
+    norm: Floats
+    spoilt: Bools
+
+
+class Course:
+    """The metrics of a run or of a control, round by round."""
+
+    def __init__(self, history: list[dict[str, Any]]) -> None:
+        self.history = history
+
+    def curve(self, key: str) -> Curve:
+        lines = [line for line in self.history if key in line]
+        return Curve(np.array([line["round"] for line in lines], int), np.array([line[key] for line in lines], float))
+
+    def held_out(self, measure: str) -> tuple[str, Curve]:
+        """The validation curve if there is one, and otherwise the test curve, with its name in words."""
+        split = "validation" if len(self.curve(f"validation_{measure}")) else "test"
+        return f"{split} {measure}", self.curve(f"{split}_{measure}")
+
+
+class Past(Course):
+    """`settings` has the experiment's values by dotted key, without its `[attack]`, which no diagnosis may use."""
+
+    def __init__(self, path: Path) -> None:
+        if not path.is_dir():
+            raise RunFolderError(f"There is no run folder {path}.")
+        self.folder = RunFolder(path.absolute())
+        self.summary = self.folder.read_summary()
+        self.settings = flatten({key: value for key, value in self.folder.read_experiment().items() if key != "attack"})
+        super().__init__(self.folder.read_history())
+        if not all(isinstance(line, dict) and isinstance(line.get("round"), int) for line in self.history):
+            raise RunFolderError(f"{self.folder.metrics} is corrupt: a line has no round.")
+
+    @property
+    def diverged(self) -> bool:
+        return bool(self.summary["status"] == "diverged")
+
+    @property
+    def private(self) -> bool:
+        return bool(self.summary.get("privacy"))
+
+    @cached_property
+    def chance_loss(self) -> float | None:
+        """The cross-entropy of a classifier that knows nothing."""
+        if self.settings.get("model.loss") not in ("cross_entropy", "bce") or not self.summary.get("shapes"):
+            return None
+        return math.log(max(2, self.summary["shapes"]["outputs"][0]))
+
+    @cached_property
+    def averages_statistics(self) -> bool:
+        if self.settings.get("model.buffers") != "average" or not self.folder.model.is_file():
+            return False
+        try:
+            with safetensors.safe_open(self.folder.model, "numpy") as file:
+                return any(name.endswith("running_var") for name in file.keys())  # noqa: SIM118
+        except (OSError, safetensors.SafetensorError) as failure:
+            raise RunFolderError(f"{self.folder.model} is corrupt or unreadable: {failure}.") from None
+
+    @cached_property
+    def probes(self) -> list[Probe]:
+        return read_probes(self.folder.probes)
+
+    @cached_property
+    def visits(self) -> Visits:
+        """Of a long run, only its beginning and its end."""
+        files = sorted(self.folder.records.glob(f"{'[0-9]' * 10}.parquet"))
+        early = _read_until_full(files)
+        late = _read_until_full(files[len(early) :][::-1])[::-1]
+        table = pa.concat_tables([SCHEMA.empty_table(), *early, *late], promote_options="default")
+        clients = table["client"].combine_chunks().dictionary_encode()
+        columns = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
+        rows, steps, loss, norm = columns
+        spoilt = np.array([reason == "non-finite" for reason in table["reason"].to_pylist()], bool)
+        ids, positions = clients.dictionary.to_pylist(), clients.indices.to_numpy()
+        return Visits(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, spoilt)
+
+
+def _read_until_full(files: list[Path]) -> list[pa.Table]:
+    tables, rows = [], 0
+    for path in files:
+        try:
+            tables.append(parquet.ParquetFile(path).read())
+        except (OSError, pa.ArrowException) as failure:
+            raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
+        if (rows := rows + len(tables[-1])) >= _VISITS_AT_EACH_END:
+            break
+    return tables

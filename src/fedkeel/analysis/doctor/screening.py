@@ -1,0 +1,128 @@
+"""A first opinion from the run folder alone: no data, no code of the user's, and no training.
+
+Records show symptoms, and different causes share them. So this speaks only of marked ones, and confirms nothing.
+"""
+
+from pathlib import Path
+
+from fedkeel.analysis.doctor import remedies, symptoms, updates
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, saved
+from fedkeel.analysis.doctor.past import Past
+
+WITHHELD = (
+    "The per-client records and the training loss were withheld for privacy, and no control was run on the rows. "
+    "The held-out scores alone cannot tell the effect of the noise from a fault."
+)
+_GAP_IN_NORMS = 4.0
+
+
+def verdict(run: Path) -> Diagnosis:
+    """The doctor's saved answer if it is of the run as it stands, and otherwise what the records suggest."""
+    past = Past(run)
+    notes = [WITHHELD] if past.private else ["This rests on the run's records alone. fedkeel doctor adds control runs."]
+    return saved(past.folder.path, len(past.history)) or Diagnosis(screen(past), len(past.history), notes)
+
+
+def screen(past: Past) -> list[Finding]:
+    outliers = _outliers(past)
+    # What outliers do to the curves would otherwise be blamed on the rates.
+    if outliers and not updates.never_finite(past.visits):
+        return outliers
+    return outliers + (_of_an_operator(past) if len(past.curve("residual")) else _of_training(past))
+
+
+def is_defended(now: remedies.Current) -> bool:
+    """Whether something already stands between one client's update and the model."""
+    bounded = "updates.clip" in now or now.get("updates.normalize")
+    # An algorithm without an aggregator has a model for each client, and its own way of mixing them.
+    return bool(bounded) or now.get("aggregator.name") != "mean"
+
+
+def _outliers(past: Past) -> list[Finding]:
+    suspicions = updates.never_finite(past.visits)
+    ailing = symptoms.blow_up(past) or symptoms.swings(past) or symptoms.fall(past)
+    if ailing or not is_defended(past.settings):
+        suspicions += [found for found in updates.oversized(past.visits, _GAP_IN_NORMS) if found.flagrant]
+        suspicions += [] if len(past.curve("residual")) else updates.opposed(past.probes)
+    if not suspicions or symptoms.fails_at_once(past):
+        return []
+    clients = updates.everyone_in(suspicions)
+    evidence = sentences(*(found.reason for found in suspicions), updates.layer_of(past.probes, clients), ailing)
+    remedy = remedies.leaving_out(past.settings, clients, past.summary["clients"])
+    return [Finding("outlier_clients", clients, evidence, remedy)]
+
+
+def sentences(*parts: str) -> str:
+    return " ".join(part for part in parts if part)
+
+
+def _one(cause: str, remedy: Settings, *evidence: str) -> list[Finding]:
+    return [Finding(cause, [], sentences(*evidence), remedy)]
+
+
+def _of_an_operator(past: Past) -> list[Finding]:
+    now, (stays, grows) = past.settings, symptoms.residual_stays(past)
+    if not (stays or past.diverged):
+        return []
+    if (penalty := remedies.usual_penalty(now)) and (apart := symptoms.imbalance(past)[0]):
+        return _one("admm_penalty", penalty, stays, apart)
+    if not (grows or past.diverged):
+        return _one("unexplained", {}, stays, "A low rate, rotation and client drift would all look like this.")
+    if remedies.amplification(now) > 2:
+        return _one("server_lr_too_high", remedies.shorter_server_step(now), symptoms.blow_up(past), stays)
+    if (solvers := remedies.extrapolation(now)) and not past.diverged:
+        return _one("rotation", solvers[0], stays, "A local rate just too high would look the same.")
+    return _one("local_lr_too_high", remedies.scaled(now, "local.lr", 0.1), symptoms.blow_up(past), stays)
+
+
+def _of_training(past: Past) -> list[Finding]:
+    now, penalty = past.settings, remedies.usual_penalty(past.settings)
+    stiffness = now.get("local.lr", 0) * now.get("algorithm.rho", now.get("algorithm.alpha", 0))
+    blow_up, crawl = symptoms.blow_up(past), symptoms.crawl(past)
+    if penalty and blow_up and stiffness >= 1:
+        return _one("admm_penalty", penalty, blow_up, f"The local rate times the penalty is {stiffness:.3g}.")
+    if penalty and (apart := symptoms.imbalance(past)[0]):
+        return _one("admm_penalty", penalty, apart, crawl)
+    if overfit := symptoms.overfitting(past):
+        return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []
+    unsteady = blow_up or symptoms.swings(past) or symptoms.fall(past)
+    if past.private:
+        return _one("unexplained", {}, unsteady) if blow_up or symptoms.fall(past) else []
+    if unsteady:
+        return _of_unsteady_training(past, unsteady, bool(blow_up))
+    if crawl:
+        if free := remedies.loosened(now):
+            return _one("over_regularised", free, crawl)
+        if longer := remedies.longer_server_step(now):
+            return _one("server_lr_too_low", longer, crawl, symptoms.step_sizes(past))
+        return _one("local_lr_too_low", remedies.scaled(now, "local.lr", 10), crawl)
+    if gap := symptoms.local_fit_only(past):
+        return _of_heterogeneity(past, gap)
+    return []
+
+
+def _of_unsteady_training(past: Past, symptom: str, blew_up: bool) -> list[Finding]:
+    now, at_once = past.settings, symptoms.fails_at_once(past)
+    if at_once:
+        return _one("local_lr_too_high", remedies.scaled(now, "local.lr", 0.1), symptom, at_once)
+    if symptoms.unsteady_moment(past) and (steadier := remedies.steadier_moment(now)).keys() - {"algorithm.name"}:
+        return _one("second_moment", steadier, symptom, symptoms.step_sizes(past))
+    shorter, cohort = remedies.shorter_server_step(now), remedies.larger_cohort(now, past.summary["clients"])
+    if shorter and (blew_up or not cohort):
+        return _one("server_lr_too_high", shorter, symptom, symptoms.step_sizes(past))
+    if cohort and not past.diverged:
+        share = f"{now['clients.per_round']:,} of {past.summary['clients']:,} clients are asked in a round."
+        return _one("sampling_noise", cohort, symptom, share, updates.disagreement(past.probes))
+    if gap := symptoms.local_fit_only(past):
+        return _of_heterogeneity(past, sentences(symptom, gap))
+    lower = remedies.scaled(now, "local.lr", 0.1)
+    return _one("local_lr_too_high" if lower else "unexplained", lower, symptom)
+
+
+def _of_heterogeneity(past: Past, symptom: str) -> list[Finding]:
+    if past.averages_statistics:
+        return _one("batchnorm_shift", {"model.buffers": "local"}, symptom)
+    corrections = remedies.drift_corrections(past.settings)
+    if not corrections or not past.probes or not updates.mean_cosine(past.probes[0].products.sum(0)) < 0.2:
+        return []
+    return _one("client_drift", corrections[0], symptom, updates.disagreement(past.probes))

@@ -1,0 +1,171 @@
+"""What the curves show. Each function gives a sentence with its numbers, or nothing if the symptom is absent."""
+
+import numpy as np
+
+from fedkeel.analysis.doctor.past import Course, Curve, Past
+from fedkeel.core.arrays import Floats
+
+SWING = 0.04
+LOSS_RISE = 1.35
+IMBALANCE = 30
+
+
+def _smooth(values: Floats) -> Floats:
+    """Medians of three, so that one bad round is no trend."""
+    padded = np.pad(np.nan_to_num(values, nan=np.inf, posinf=np.inf), 1, "edge")
+    return np.asarray(np.median([padded[:-2], padded[1:-1], padded[2:]], 0))
+
+
+def _score(course: Course) -> tuple[str, Curve]:
+    name, curve = course.held_out("dice")
+    return (name, curve) if len(curve) else course.held_out("accuracy")
+
+
+def _losses(course: Course) -> Floats:
+    values = course.curve("train_loss").values
+    return values[np.isfinite(values)]
+
+
+def _end(values: Floats) -> float:
+    return float(np.median(values[-max(3, len(values) // 5) :]))
+
+
+def blow_up(past: Past) -> str:
+    """The run diverged, or its loss went far above where it began and did not come well below."""
+    if past.diverged:
+        return f"The run diverged in round {len(past.history)}."
+    if len(losses := _losses(past)) < 3 or losses.min() < 0:
+        return ""
+    start = past.chance_loss or losses[0]
+    name, held = past.held_out("loss")
+    for what, values in (("training loss", losses), (name, held.values[np.isfinite(held.values)])):
+        # A held-out loss that climbs while the training loss vanishes is overfitting.
+        if len(values) and values.max() > 2 * start and _end(values) > 0.7 * start and not overfitting(past):
+            return f"The {what} reached {values.max():.3g} and ended at {_end(values):.3g}, from about {start:.3g}."
+    return ""
+
+
+def fails_at_once(past: Past) -> str:
+    """Most clients go wrong in the first round, before the server has taken a step."""
+    visits = past.visits
+    first = (visits.round == 1) & (visits.steps > 0)
+    if not first.any():
+        return ""
+    if visits.spoilt[first].mean() > 0.5:
+        return "Most updates of the first round were not finite, before the server had taken a step."
+    typical = np.median(np.nan_to_num(visits.loss[first], nan=0))
+    if past.chance_loss and typical > 1.2 * past.chance_loss:
+        return f"Before the server's first step, the median client's loss was already {typical:.3g}."
+    return ""
+
+
+def crawl(past: Past) -> str:
+    """A training loss that has barely moved, and never jumps."""
+    if len(losses := _losses(past)) < 8 or losses.min() <= 0:
+        return ""
+    start, end = max(past.chance_loss or 0, losses[0]), _end(losses)
+    early, late = (-np.diff([np.median(part) for part in np.array_split(losses, 4)]))[[0, -1]]
+    # Noisy labels also keep a loss high, but that loss has levelled off.
+    if end > 0.7 * start and (end > 0.97 * start or late > 0.5 * early > 0) and losses.max() < 1.1 * start:
+        return f"In {len(past.history):,} rounds the training loss went only from {losses[0]:.3g} to {end:.3g}."
+    return ""
+
+
+def swings(course: Course) -> str:
+    """A held-out score that keeps falling back in the second half of the run."""
+    name, curve = _score(course)
+    if len(late := curve.last(0.5)) < 4 or np.isnan(late).any():
+        return ""
+    if np.mean(np.maximum.accumulate(late) - late) < SWING or (np.diff(late) > SWING / 2).sum() < 1:
+        return ""
+    return f"From round {curve.rounds[-len(late)]} on, the {name} swings between {late.min():.3f} and {late.max():.3f}."
+
+
+def fall(course: Course) -> str:
+    name, curve = _score(course)
+    if len(curve) < 4 or np.isnan(curve.values).any():
+        return ""
+    peak, end = int(_smooth(curve.values).argmax()), float(np.median(curve.values[-3:]))
+    if _smooth(curve.values)[peak] - end < 2 * SWING:
+        return ""
+    return f"The {name} fell from {curve.values[peak]:.3f} in round {curve.rounds[peak]} to {end:.3f}."
+
+
+def overfitting(course: Course) -> str:
+    """A held-out loss that climbs steadily while the training loss goes on falling."""
+    (name, held), train = course.held_out("loss"), course.curve("train_loss")
+    if len(held) < 5 or len(train) < 5 or not np.isfinite(held.values).all() or held.values.min() <= 0:
+        return ""
+    smooth = _smooth(held.values)
+    best = int(smooth.argmin())
+    after, end = held.values[best:], float(np.median(held.values[-3:]))
+    if len(after) < 4 or end < LOSS_RISE * smooth[best] or np.corrcoef(after, np.arange(len(after)))[0, 1] < 0.8:
+        return ""
+    losses = _smooth(train.values)
+    then, now = losses[np.searchsorted(train.rounds, held.rounds[best])], float(np.median(losses[-3:]))
+    # Growing confidence in a few wrong answers lifts a loss near zero by a large factor, at no cost.
+    if not now < 0.75 * then or end - smooth[best] < 0.05 * np.nanmax(train.values[:3]):
+        return ""
+    text = (
+        f"The {name} rose from {held.values[best]:.3g} in round {held.rounds[best]} to {end:.3g}, while the "
+        f"training loss fell from {then:.3g} to {now:.3g}."
+    )
+    if len((scored := _score(course))[1]):
+        text += f" The {scored[0]} went from {scored[1].values[best]:.3f} to {scored[1].values[-1]:.3f}."
+    return text
+
+
+def local_fit_only(past: Past) -> str:
+    """Clients fit their own rows in each round, and the global model stays poor."""
+    (name, held), losses = past.held_out("loss"), _losses(past)
+    if len(held) < 3 or len(losses) < 5 or past.chance_loss is None:
+        return ""
+    theirs, shared = _end(losses), _end(held.values)
+    if shared > 3 * theirs and shared > 0.4 * past.chance_loss:
+        return (
+            f"The clients' loss during local training is {theirs:.3g}, but the global model's {name} is {shared:.3g}."
+        )
+    return ""
+
+
+def step_sizes(course: Course) -> str:
+    """The history of an adaptive server's second moment, whether or not it is at fault."""
+    moment, least, most = (course.curve(k) for k in ("second_moment_median", "effective_lr_min", "effective_lr_max"))
+    if not len(moment) or not np.isfinite(moment.values).all():
+        return ""
+    peak = int(moment.values.argmax())
+    return (
+        f"The median second moment peaked at {moment.values[peak]:.2g} in round {moment.rounds[peak]} and ended at "
+        f"{moment.values[-1]:.2g}. The effective step sizes ended between {least.values[-1]:.2g} and "
+        f"{most.values[-1]:.2g}."
+    )
+
+
+def unsteady_moment(course: Course) -> bool:
+    """Whether some step sizes are a thousand times others, or the typical one jumps about."""
+    least, typical, most = (course.curve(f"effective_lr_{key}").values for key in ("min", "median", "max"))
+    if len(typical) < 4 or not np.isfinite(typical).all():
+        return False
+    jumps = np.abs(np.diff(np.log(typical[len(typical) // 4 :])))
+    return bool(most[-1] > 1000 * least[-1] or np.median(jumps) > 0.1)
+
+
+def imbalance(course: Course) -> tuple[str, bool]:
+    """ADMM's residuals stay far apart and the larger does not vanish. Also whether that is the primal one."""
+    primal, dual = (course.curve(f"{kind}_residual").last(0.25) for kind in ("primal", "dual"))
+    if len(primal) < 2 or not np.isfinite([primal, dual]).all():
+        return "", False
+    (small, large), (first, second) = sorted([np.median(primal), np.median(dual)]), (np.median(primal), np.median(dual))
+    if large < IMBALANCE * small or large < 1e-3:
+        return "", False
+    return f"Late in the run the primal residual is {first:.2g} and the dual one {second:.2g}.", bool(first > second)
+
+
+def residual_stays(course: Course) -> tuple[str, bool]:
+    """An operator's norm that has not fallen tenfold. Also whether it grew."""
+    if len(curve := course.curve("residual")) < 2:
+        return "", False
+    first, last = np.nan_to_num(curve.values[[0, -1]], nan=np.inf, posinf=np.inf)
+    if last < 0.1 * first or last < 1e-5:
+        return "", False
+    return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 1.01 * first)
