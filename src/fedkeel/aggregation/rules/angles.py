@@ -39,7 +39,7 @@ class _AngleRule(RobustRule):
         products = stack.products(-stack.base).nan_to_num_().numpy()
         lengths = np.sqrt(products.diagonal())
         trusted = lengths <= LONGEST * np.quantile(lengths, 0.5, method="lower")
-        if trusted.sum() > 1:
+        if trusted.sum() > 1 and lengths[trusted].any():
             divisors = np.where(lengths > 0, lengths, 1)[trusted]
             cosines = (products[np.ix_(trusted, trusted)] / np.outer(divisors, divisors)).clip(-1, 1)
             np.fill_diagonal(cosines, 1)

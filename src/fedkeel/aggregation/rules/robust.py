@@ -73,8 +73,10 @@ class RobustRule(Rule):
             return self.decide(stack, memory)
         count = len(stack)
         neighbours = max(1, count - self.tolerated(count))
-        nearest = np.zeros((count, count), bool)
-        np.put_along_axis(nearest, stack.squared_gaps().argsort(kind="stable")[:, :neighbours], True, 1)
+        gaps, nearest = stack.squared_gaps(), np.zeros((count, count), bool)
+        # A row comes first among its own neighbours, even if others equal it.
+        np.fill_diagonal(gaps, -1)
+        np.put_along_axis(nearest, gaps.argsort(kind="stable")[:, :neighbours], True, 1)
         mixing = torch.from_numpy(nearest / neighbours)
         verdict = self.decide(replace(stack, rows=stack.transformed(mixing.matmul, count)), memory)
         return replace(
