@@ -50,7 +50,8 @@ def vary(tables: Tables, settings: Mapping[str, Any], check: Callable[[Tables], 
     """
     tables = with_values(tables, {"compare": None})
     before = parse(tables)
-    varied, dropped = with_values(tables, settings), {}
+    varied = with_values(tables, settings)
+    dropped: dict[str, str] = {}
     own = [key for key, value in settings.items() if value is not None]
     while True:
         try:
@@ -59,7 +60,7 @@ def vary(tables: Tables, settings: Mapping[str, Any], check: Callable[[Tables], 
             key, reason = _giving_way(refusal, varied.values, dropped), refusal.complaint
             if key is None or any(_overlap(key, kept) for kept in own):
                 raise
-            reasons = {key: reason.partition(". ")[0].removesuffix(".")}
+            reasons = {key: re.split(r"[.;] ", reason)[0].removesuffix(".")}
         else:
             reasons = {
                 key: f"was chosen for {before.algorithm_name}, and has another scale in {after.algorithm_name}"
