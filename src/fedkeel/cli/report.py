@@ -1,0 +1,33 @@
+"""`fedkeel report`."""
+
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+
+def report(
+    runs: Annotated[
+        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them such as a comparison's.")
+    ],
+    out: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="By default report.html: in the folder if one is named, or else here."),
+    ] = None,
+    export: Annotated[
+        list[str] | None,
+        typer.Option(
+            metavar="svg,pdf,csv", help="Also write each figure, or its numbers, in a folder beside the page."
+        ),
+    ] = None,
+) -> None:
+    """Write one page about runs, finished or not."""
+    from fedkeel.cli.output import print_remarks
+    from fedkeel.data.preprocessing import Remarks
+    from fedkeel.reports.write import files_folder, write_report
+
+    page, damage = write_report(runs, out, export or ())
+    print_remarks(Remarks(warnings=damage))
+    print(page)
+    if export:
+        print(files_folder(page))

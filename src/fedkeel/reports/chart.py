@@ -1,0 +1,160 @@
+"""A chart, described once. The page, the exported figure and the exported numbers are all made from this."""
+
+import math
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fedkeel.core.arrays import Floats, Ints
+
+# The first six stay distinct under the common kinds of colour blindness.
+COLOURS = ("#1f6fb2", "#e08a00", "#00936b", "#c8401e", "#b5659a", "#56b4e9", "#6b4fbb", "#8a6d3b", "#9aa52a", "#334155")
+GREY = "#7b8794"
+RISING = ("#f4f8fc", "#9cc5e6", "#1f6fb2", "#0b2f52")
+SIGNED = ("#a3310f", "#eda58a", "#f7f7f7", "#8fbde2", "#134e82")
+MOST_NAMED = 40
+MOST_POINTS = 600
+
+_POINTS_IN_A_CHART = 6000
+_FEWEST_POINTS = 100
+_MOST_POINTS_MARKED = 25
+_LONGEST_TICK, _LONGEST_NAME = 18, 48
+
+
+def shortened(name: str, most: int = _LONGEST_NAME) -> str:
+    """With control characters written out. The middle goes, because long names tend to differ at either end."""
+    if len(name) > most:
+        name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
+    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+
+
+@dataclass(frozen=True)
+class Axis:
+    """With `names`, position 1 stands for the first name, and so on.
+
+    Attributes:
+        whole: Only whole numbers occur, such as rounds.
+        starred: Names to mark with a star.
+    """
+
+    label: str
+    log: bool = False
+    whole: bool = False
+    names: Sequence[str] = ()
+    starred: Collection[str] = ()
+
+    @property
+    def ticks(self) -> list[str]:
+        """Empty if the names are too many to write out."""
+        if len(self.names) > MOST_NAMED:
+            return []
+        return [shortened(name, _LONGEST_TICK) + "*" * (name in self.starred) for name in self.names]
+
+    @property
+    def is_crowded(self) -> bool:
+        """Whether the names have to be turned to fit side by side."""
+        return len(self.ticks) * (1 + max(map(len, self.ticks), default=0)) > 66
+
+
+@dataclass(frozen=True)
+class Line:
+    """`band` has the lower and upper edge of a shaded range. All numbers are finite."""
+
+    name: str
+    x: Floats
+    y: Floats
+    colour: str = COLOURS[0]
+    dashed: bool = False
+    band: tuple[Floats, Floats] | None = None
+
+    @property
+    def is_sparse(self) -> bool:
+        return len(self.x) <= (1 if self.dashed else _MOST_POINTS_MARKED)
+
+    def thinned(self, most: int) -> "Line":
+        """Stretches of points become their median, and the band spans them all, so that no spike is lost."""
+        if (count := len(self.x)) <= most:
+            return self
+        # The first and last points stay as they are.
+        stretch = np.concatenate([[0], 1 + np.arange(count - 2) * (most - 2) // (count - 2), [most - 1]])
+        starts = np.flatnonzero(np.diff(stretch, prepend=-1))
+        low, high = self.band or (self.y, self.y)
+        band = np.minimum.reduceat(low, starts), np.maximum.reduceat(high, starts)
+        x, y = (quantiles(stretch, values, [0.5])[1][0] for values in (self.x, self.y))
+        return replace(self, x=x, y=y, band=band)
+
+
+@dataclass(frozen=True)
+class Bars:
+    """One height for each name of the x axis. A chart's bars are stacked."""
+
+    name: str
+    heights: Floats
+    colour: str = COLOURS[0]
+
+
+@dataclass(frozen=True)
+class Grid:
+    """A heat map. `values[i, j]` is for name i of the y axis, from the top, and name j of x. NaN stays blank."""
+
+    label: str
+    values: Floats
+    limits: tuple[float, float]
+
+    @property
+    def colours(self) -> Sequence[str]:
+        return SIGNED if self.limits[0] < 0 else RISING
+
+
+@dataclass(frozen=True)
+class Chart:
+    """`name` is that of its exported files."""
+
+    name: str
+    title: str
+    caption: str
+    x: Axis
+    y: Axis
+    lines: Sequence[Line] = ()
+    bars: Sequence[Bars] = ()
+    grid: Grid | None = None
+
+    @property
+    def marks(self) -> list[Line | Bars]:
+        return [*self.lines, *self.bars]
+
+    @property
+    def has_legend(self) -> bool:
+        return [marks.name for marks in self.marks] not in ([], [self.y.label])
+
+    def thinned(self) -> "Chart":
+        """As it is drawn. The exported numbers are those of the chart itself."""
+        most = max(_FEWEST_POINTS, min(MOST_POINTS, _POINTS_IN_A_CHART // max(1, len(self.lines))))
+        if self.x.names or all(len(line.x) <= most for line in self.lines):
+            return self
+        caption = f"{self.caption} Long curves show the median of each stretch of rounds, with its range shaded."
+        return replace(self, caption=caption.strip(), lines=[line.thinned(most) for line in self.lines])
+
+
+def quantiles(groups: Ints, values: Floats, levels: Sequence[float]) -> tuple[Ints, Floats]:
+    """The distinct groups in order, and `[levels, groups]` of their values' quantiles, interpolated linearly."""
+    ordered = values[np.lexsort((values, groups))]
+    distinct, counts = np.unique_counts(groups)
+    at = np.cumsum(counts) - counts + np.outer(levels, counts - 1)
+    below, above = ordered[np.floor(at).astype(np.int64)], ordered[np.ceil(at).astype(np.int64)]
+    return distinct, below * (1 - at % 1) + above * (at % 1)
+
+
+def spans_decades(lines: Sequence[Line], ratio: float = 30) -> bool:
+    """Whether a logarithmic axis shows the lines better. It may leave out a few zeros, but nothing negative."""
+    values = np.concatenate([side for line in lines for side in (line.y, *(line.band or ()))])
+    positive = values[values > 0]
+    if not len(positive) or values.min() < 0:
+        return False
+    return bool(math.log(positive.max()) - math.log(positive.min()) > math.log(ratio))
+
+
+def evenly(count: int, most: int) -> Ints:
+    """All positions below `count`, or `most` of them from the first to the last."""
+    return np.linspace(0, count - 1, min(count, most)).round().astype(np.int64)

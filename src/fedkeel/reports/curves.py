@@ -1,0 +1,115 @@
+"""Charts of metrics against rounds, traffic or work, for one run or several."""
+
+from collections.abc import Iterator
+from dataclasses import replace
+
+import numpy as np
+
+from fedkeel.reports.chart import COLOURS, Axis, Chart, Line, spans_decades
+from fedkeel.reports.metrics import (
+    PROGRESS,
+    SETTINGS,
+    TRAFFIC,
+    Panel,
+    capitalised,
+    higher_is_better,
+    main_score,
+    panels_for,
+    words,
+)
+from fedkeel.reports.recorded import Groups, Recorded
+
+ROUND = Axis("round", whole=True)
+
+Placed = tuple[str, Chart]
+"""A chart, and the section that it stands in."""
+
+_BYTE_UNITS = "bytes", "kB", "MB", "GB", "TB", "PB"
+
+
+def styled(line: Line, position: int) -> Line:
+    return replace(line, colour=COLOURS[position % len(COLOURS)], dashed=position // len(COLOURS) % 2 == 1)
+
+
+def _line(name: str, runs: list[Recorded], key: str, cost: tuple[str, ...] = ()) -> Line | None:
+    """The runs' mean in the rounds that all have, against the round or against the sum of the metrics in `cost`."""
+    if not (runs := [run for run in runs if key in run.series]):
+        return None
+    rounds, counts = np.unique_counts(np.concatenate([run.series[key].rounds for run in runs]))
+    if not len(rounds := rounds[counts == len(runs)]):
+        return None
+    values = np.stack([run.series[key].values[np.searchsorted(run.series[key].rounds, rounds)] for run in runs])
+    x = np.mean([run.running_total(cost, rounds) for run in runs], 0) if cost else rounds
+    return Line(name, x, (values / len(runs)).sum(0), band=(values.min(0), values.max(0)) if len(runs) > 1 else None)
+
+
+def _overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line]:
+    found = (_line(name, runs, key, cost) for name, runs in groups.items())
+    return [styled(line, position) for position, line in enumerate(found) if line is not None]
+
+
+def _by_cost(groups: Groups, keys: list[str]) -> Iterator[Placed]:
+    if (key := main_score(keys)) is None:
+        return
+    costs: list[tuple[str, tuple[str, ...], str]]
+    costs = [("traffic", TRAFFIC, "Bytes up and down, summed over the clients.")]
+    costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
+    for name, cost, caption in costs:
+        lines = _overlaid(groups, key, cost)
+        if not (most := max((line.x[-1] for line in lines), default=0)) > 0:
+            continue
+        label = words(name)
+        if cost == TRAFFIC:
+            power = min(max(0, int(np.log10(most) - 0.3) // 3), len(_BYTE_UNITS) - 1)
+            label, lines = f"traffic ({_BYTE_UNITS[power]})", [replace(one, x=one.x / 1000**power) for one in lines]
+        ends = [line.x[-1] for line in lines]
+        x = Axis(label, log=min(ends) > 0 and max(ends) > 20 * min(ends))
+        y = Axis(words(key), log=not higher_is_better(key) and spans_decades(lines))
+        title = f"{capitalised(words(key))} by {words(name)}"
+        yield PROGRESS, Chart(f"by_{name}", title, caption, x, y, lines)
+
+
+def _by_round(panel: Panel, lines: list[Line]) -> Iterator[Placed]:
+    if not lines or (panel.name in SETTINGS and all(line.y.min() == line.y.max() for line in lines)):
+        return
+    y = Axis(panel.label, log=panel.may_be_log and spans_decades(lines))
+    yield panel.section, Chart(panel.name, panel.title, panel.caption, ROUND, y, lines)
+
+
+def curves_of_one(run: Recorded) -> list[Placed]:
+    charts: list[Placed] = []
+    for panel in panels_for(run.series):
+        lines: list[Line] = []
+        for key, name in panel.lines.items():
+            if (line := _line(name, [run], key)) is None:
+                continue
+            # FedAvg's step is its aggregate, and one line would hide the other.
+            if any(len(line.y) == len(other.y) and np.allclose(line.y, other.y, 1e-3, 0) for other in lines):
+                continue
+            edges = [run.series[edge] for edge in (panel.bands or {}).get(key, ()) if edge in run.series]
+            if len(edges) == 2:
+                low, high = (np.interp(line.x, edge.rounds, edge.values) for edge in edges)
+                line = replace(line, band=(low, high))
+            lines.append(replace(styled(line, len(lines)), dashed=key.endswith("_worst")))
+        if panel.name == "epsilon" and (budget := run.settings.get("privacy.epsilon")):
+            lines.append(Line("budget", lines[0].x[[0, -1]], np.full(2, float(budget)), COLOURS[3], dashed=True))
+        charts += _by_round(panel, lines)
+    alone = {words(main_score(run.series) or ""): [run]}
+    return [*charts[:2], *_by_cost(alone, list(run.series)), *charts[2:]]
+
+
+def curves_of_several(groups: Groups) -> list[Placed]:
+    """A chart for each metric, with a line for each group."""
+    keys = list(dict.fromkeys(key for runs in groups.values() for run in runs for key in run.series))
+    charts: list[Placed] = []
+    for panel in panels_for(keys):
+        shown = [key for key in panel.lines if key in keys and key not in ("update_norm", "first_moment_norm")]
+        for key in shown if panel.name != "ranking" else ():
+            alone = replace(panel, caption="")
+            if len(panel.lines) > 1:
+                label = words(key).replace(" worst", " of the worst client")
+                alone = replace(alone, name=key, title=capitalised(label), label=label)
+            elif panel.bands:
+                alone = replace(alone, title=f"Median {panel.title.lower()}")
+            charts += _by_round(alone, _overlaid(groups, key))
+    return [*charts[:1], *_by_cost(groups, keys), *charts[1:]]

@@ -1,0 +1,97 @@
+"""Charts of what each client holds and how well it is served."""
+
+from collections.abc import Iterator, Mapping, Sequence
+
+import numpy as np
+
+from fedkeel.reports.chart import COLOURS, MOST_NAMED, MOST_POINTS, Axis, Bars, Chart, Grid, Line, evenly, spans_decades
+from fedkeel.reports.curves import styled
+from fedkeel.reports.metrics import capitalised, higher_is_better, main_score, words
+from fedkeel.reports.recorded import Groups, Recorded
+from fedkeel.runs.census import Census
+
+MOST_CLIENTS_DRAWN = 1000
+
+
+def client_axis(run: Recorded, ids: Sequence[str], label: str = "client") -> Axis:
+    starred = len(ids) <= MOST_NAMED and not run.attackers.isdisjoint(ids)
+    return Axis(label + " (* attacker)" * starred, whole=True, names=ids, starred=run.attackers)
+
+
+def _sampled(count: int) -> str:
+    if count <= MOST_CLIENTS_DRAWN:
+        return ""
+    return f" Of {count:,} clients, {MOST_CLIENTS_DRAWN:,} are drawn, evenly spaced in this order."
+
+
+def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, descending: bool) -> Chart:
+    """Bars while the names fit, and then a curve."""
+    ranked = sorted(values, key=values.__getitem__, reverse=descending)
+    ids = [ranked[i] for i in evenly(len(ranked), MOST_CLIENTS_DRAWN)]
+    label, heights = words(key), np.array([values[client] for client in ids], np.float64)
+    name, title, caption = f"{key}_by_client", f"{capitalised(label)} by client", caption + _sampled(len(ranked))
+    if len(ids) <= MOST_NAMED:
+        return Chart(name, title, caption, client_axis(run, ids), Axis(label), bars=[Bars(label, heights)])
+    lines = [Line(label, np.arange(1.0, len(ids) + 1), heights)]
+    y = Axis(label, log=not higher_is_better(key) and spans_decades(lines, 100))
+    return Chart(name, title, caption, client_axis(run, ids, "client's rank"), y, lines)
+
+
+def _scores(census: Census | None, key: str) -> dict[str, float]:
+    if census is None or key not in census.scores:
+        return {}
+    return {
+        client: score
+        for client, score in zip(census.ids, census.scores[key].tolist(), strict=True)
+        if np.isfinite(score)
+    }
+
+
+def scores_by_client(run: Recorded, losses: Mapping[str, float]) -> Iterator[Chart]:
+    key = main_score(run.census.scores) if run.census else None
+    if key is not None and (scores := _scores(run.census, key)):
+        caption = "The saved model on each client's own held-out rows, worst first."
+        yield ranking(run, key, scores, caption, descending=not higher_is_better(key))
+    elif len(losses) > 1:
+        caption = "In the last round that each took part in, worst first. There are no held-out scores by client."
+        yield ranking(run, "train_loss", losses, caption, descending=True)
+
+
+def label_mix(run: Recorded) -> Iterator[Chart]:
+    if (census := run.census) is None:
+        return
+    labels, counts = list(census.labels), np.array(list(census.labels.values()), np.float64)
+    few = len(census.ids) <= MOST_NAMED and len(labels) <= len(COLOURS)
+    if labels and few:
+        bars = [Bars(label, heights, colour) for label, heights, colour in zip(labels, counts, COLOURS, strict=False)]
+        y = Axis("training rows" if counts.sum() == census.rows.sum() else "training labels", whole=True)
+        yield Chart("label_mix", "Label mix", "Each colour is a label.", client_axis(run, census.ids), y, bars=bars)
+        return
+    if labels:
+        shares = counts / np.maximum(1, counts.sum(0))
+        order = np.lexsort((-shares.max(0), shares.argmax(0)))[evenly(len(census.ids), MOST_CLIENTS_DRAWN)]
+        caption = f"Clients are grouped by their commonest label.{_sampled(len(census.ids))}"
+        x, y = client_axis(run, [census.ids[i] for i in order]), Axis("label", whole=True, names=labels)
+        grid = Grid("share of its labels", shares[:, order], (0, float(shares.max()) or 1))
+        yield Chart("label_mix", "Label mix", caption, x, y, grid=grid)
+    if census.rows.min() < census.rows.max():
+        rows = dict(zip(census.ids, census.rows.tolist(), strict=True))
+        yield ranking(run, "train_rows", rows, "Largest first.", descending=True)
+
+
+def scores_of_several(groups: Groups) -> Iterator[Chart]:
+    """How each group's score is spread over its clients."""
+    key = main_score({key for runs in groups.values() for run in runs if run.census for key in run.census.scores})
+    if key is None:
+        return
+    lines = []
+    for position, (name, runs) in enumerate(groups.items()):
+        scores = sorted(score for run in runs for score in _scores(run.census, key).values())
+        if len(scores) > 1:
+            shown = evenly(len(scores), min(MOST_POINTS, 5000 // len(groups)))
+            ranked = np.array(scores if higher_is_better(key) else scores[::-1])[shown]
+            lines.append(styled(Line(name, 100 * shown / (len(scores) - 1), ranked), position))
+    if lines:
+        caption = "Each client's own held-out rows. A flat curve serves all clients alike."
+        x, title = Axis("clients, from worst to best (%)"), f"{capitalised(words(key))} by client"
+        yield Chart(f"{key}_by_client", title, caption, x, Axis(words(key)), lines)

@@ -1,0 +1,135 @@
+"""What each metric is called, which of them share a chart, and which is a run's main score."""
+
+from collections.abc import Collection
+from dataclasses import dataclass
+
+PROGRESS, CLIENTS, OPTIMISER = "Progress", "Clients", "Optimiser"
+SPLITS = "test", "validation"
+TRAFFIC = "bytes_up", "bytes_down"
+
+_HIGHER_IS_BETTER = "dice", "accuracy", "f1", "auroc"
+_MAIN_SCORES = (
+    *(f"{split}_{measure}" for measure in ("dice", "accuracy") for split in SPLITS),
+    "distance",
+    *(f"{split}_{measure}" for measure in ("rmse", "loss") for split in SPLITS),
+    *("residual", "gap", "train_loss"),
+)
+_SPELLING = {"dice": "Dice", "rmse": "RMSE", "f1": "F1", "auroc": "AUROC", "train": "training"}
+
+
+def words(key: str) -> str:
+    return " ".join(_SPELLING.get(word, word) for word in key.split("_"))
+
+
+def capitalised(text: str) -> str:
+    return text[:1].upper() + text[1:]
+
+
+def main_score(keys: Collection[str]) -> str | None:
+    return next((key for key in _MAIN_SCORES if key in keys), None)
+
+
+def higher_is_better(key: str) -> bool:
+    return key.rpartition("_")[2] in _HIGHER_IS_BETTER
+
+
+@dataclass(frozen=True)
+class Panel:
+    """Metrics that share a chart.
+
+    Attributes:
+        lines: Each metric's name in the legend.
+        bands: For a metric, the two that bound its shaded range.
+        may_be_log: Whether the axis turns logarithmic when the values span decades.
+    """
+
+    name: str
+    section: str
+    title: str
+    label: str
+    lines: dict[str, str]
+    caption: str = ""
+    bands: dict[str, tuple[str, str]] | None = None
+    may_be_log: bool = True
+
+    @property
+    def keys(self) -> list[str]:
+        return [*self.lines, *(key for pair in (self.bands or {}).values() for key in pair)]
+
+
+def _score(measure: str) -> Panel:
+    lines = {f"{split}_{measure}": split for split in SPLITS} | {f"test_{measure}_worst": "test, worst client"}
+    name = words(measure)
+    return Panel(measure, PROGRESS, capitalised(name), name, lines, may_be_log=measure not in _HIGHER_IS_BETTER)
+
+
+def _single(key: str, section: str, title: str, label: str, caption: str, may_be_log: bool = True) -> Panel:
+    return Panel(key, section, title, label, {key: label}, caption, may_be_log=may_be_log)
+
+
+def _spread(key: str, title: str, label: str, caption: str) -> Panel:
+    lines, bands = {f"{key}_median": "median"}, {f"{key}_median": (f"{key}_min", f"{key}_max")}
+    return Panel(key, OPTIMISER, title, label, lines, f"{caption} The shading spans all parameters.", bands)
+
+
+PANELS = (
+    *map(_score, ("dice", "accuracy", "rmse")),
+    _single("distance", PROGRESS, "Distance to the solution", "relative distance", ""),
+    Panel(
+        "loss",
+        PROGRESS,
+        "Loss",
+        "loss",
+        {"test_loss": "test", "validation_loss": "validation", "train_loss": "training"},
+        "The training loss is taken during the clients' own steps, so it can be low while the shared model is poor.",
+    ),
+    _single("residual", PROGRESS, "Residual", "residual", "It is zero at a solution."),
+    _single("gap", PROGRESS, "Duality gap", "gap", "What the players could gain by changing their moves."),
+    _single("epsilon", PROGRESS, "Privacy spent", "epsilon", "The total up to each round.", may_be_log=False),
+    Panel(
+        "ranking",
+        PROGRESS,
+        "F1 and AUROC",
+        "score",
+        {f"{split}_{measure}": words(f"{split}_{measure}") for split in SPLITS for measure in ("f1", "auroc")},
+        "Means over the classes, so a rare class counts as much as a common one.",
+        may_be_log=False,
+    ),
+    Panel(
+        "steps",
+        OPTIMISER,
+        "Size of the server's steps",
+        "norm",
+        {"step_norm": "change in the model", "update_norm": "aggregate update", "first_moment_norm": "first moment"},
+        "Steps that stop shrinking point to noise, drift or too high a rate.",
+    ),
+    _spread("second_moment", "Second moment", "second moment v", "The server's running estimate of squared updates."),
+    _spread("effective_lr", "Effective step size", "lr / (√v + τ)", "What the server multiplies its momentum by."),
+    Panel(
+        "admm_residuals",
+        OPTIMISER,
+        "ADMM's residuals",
+        "residual",
+        {"primal_residual": "primal", "dual_residual": "dual"},
+        "A primal residual far above the dual asks for a larger rho, and one far below it for a smaller.",
+    ),
+    _single("rho", OPTIMISER, "ADMM's penalty", "rho", ""),
+    _single("control_norm", OPTIMISER, "Control variate", "norm of c", "The server's estimate of the mean gradient."),
+    _single("server_lr", OPTIMISER, "Server rate", "server rate", ""),
+    _single("stability", OPTIMISER, "Stability", "stability", ""),
+)
+
+SETTINGS = "rho", "server_lr"
+"""These get a chart only if they change."""
+
+_BOOKKEEPING = "round", "seconds", "clients", "accepted", "operator_calls", *TRAFFIC
+
+
+def panels_for(keys: Collection[str], most_others: int = 12) -> list[Panel]:
+    """Those with something to show, and then one for each metric that only its algorithm knows."""
+    known = {*_BOOKKEEPING, *(key for panel in PANELS for key in panel.keys)}
+    others = [key for key in keys if key not in known and not key.startswith(("test_", "validation_"))]
+    return [panel for panel in PANELS if any(key in keys for key in panel.lines)] + [
+        Panel(f"metric_{number}", OPTIMISER, capitalised(words(key)), words(key), {key: words(key)})
+        for number, key in enumerate(others[:most_others], 1)
+    ]

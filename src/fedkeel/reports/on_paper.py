@@ -1,0 +1,87 @@
+"""A chart as an SVG or PDF figure, drawn by matplotlib without touching its global state."""
+
+import io
+from typing import Any
+
+import matplotlib
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.colors import LinearSegmentedColormap
+from matplotlib.figure import Figure
+from matplotlib.ticker import MaxNLocator
+
+from fedkeel.reports.chart import Chart, shortened
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 9,
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "axes.axisbelow": True,
+    "grid.color": "#e8edf2",
+    "legend.frameon": False,
+    # A client's name may hold dollar signs, and is never a formula.
+    "text.usetex": False,
+    # Text stays text that can be edited, and journals refuse the default Type 3 fonts.
+    "svg.fonttype": "none",
+    "pdf.fonttype": 42,
+    "svg.hashsalt": "fedkeel",
+}
+_UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
+
+
+def _plain(text: str) -> str:
+    return text.replace("$", r"\$")
+
+
+def _marks(chart: Chart, axes: Axes) -> list[Any]:
+    """Returns what the legend shows."""
+    handles: list[Any] = []
+    for line in chart.lines:
+        if line.band is not None:
+            axes.fill_between(line.x, *line.band, color=line.colour, alpha=0.19, linewidth=0)
+        style = ("--" if line.dashed else "-") + "." * line.is_sparse
+        handles += axes.plot(line.x, line.y, style, color=line.colour, linewidth=0.9 if len(line.x) > 150 else 1.4)
+    positions, floor = np.arange(1, len(chart.x.names) + 1), np.zeros(len(chart.x.names))
+    for bars in chart.bars:
+        handles.append(axes.bar(positions, bars.heights, bottom=floor, color=bars.colour))
+        floor = floor + bars.heights
+    if (grid := chart.grid) is not None:
+        colours, (rows, columns) = LinearSegmentedColormap.from_list("", list(grid.colours)), grid.values.shape
+        extent = 0.5, columns + 0.5, rows + 0.5, 0.5
+        image = axes.imshow(grid.values, colours, aspect="auto", interpolation="none", extent=extent)
+        image.set_clim(*grid.limits)
+        axes.figure.colorbar(image, label=grid.label, aspect=30).outline.set_visible(False)
+    else:
+        axes.grid(axis="both" if chart.lines else "y")
+    return handles
+
+
+def draw(chart: Chart) -> Figure:
+    """It has no title, because a paper gives each figure its own caption."""
+    names = [_plain(shortened(marks.name)) for marks in chart.marks] if chart.has_legend else []
+    across = max(1, 66 // (7 + max(map(len, names), default=0)))
+    height = (4.3 if chart.grid else 3.0) + 0.2 * -(-len(names) // across)
+    figure = Figure((5.2, height), layout="constrained")
+    axes = figure.add_subplot()
+    handles = _marks(chart, axes)
+    if chart.x.log:
+        axes.set_xscale("log", nonpositive="mask")
+    if chart.y.log:
+        axes.set_yscale("log", nonpositive="mask")
+    for axis, drawn in ((chart.x, axes.xaxis), (chart.y, axes.yaxis)):
+        drawn.set_label_text(_plain(shortened(axis.label)))
+        if ticks := axis.ticks:
+            turned = 90 * (drawn is axes.xaxis and axis.is_crowded)
+            size = 6 if len(ticks) > 24 else 8
+            drawn.set_ticks(range(1, len(ticks) + 1), list(map(_plain, ticks)), rotation=turned, fontsize=size)
+        elif axis.whole:
+            drawn.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    if names:
+        figure.legend(handles, names, loc="outside upper center", ncols=across, columnspacing=1.2, handlelength=1.6)
+    return figure
+
+
+def picture(chart: Chart, kind: str) -> bytes:
+    with matplotlib.rc_context(_STYLE):
+        draw(chart.thinned()).savefig(content := io.BytesIO(), format=kind, metadata=_UNDATED[kind])
+    return content.getvalue()

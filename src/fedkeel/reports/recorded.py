@@ -1,0 +1,123 @@
+"""What a run folder says, read without running any code. A damaged file is noted, and the rest is still used."""
+
+import json
+import math
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fedkeel.core.arrays import Floats
+from fedkeel.errors import RunFolderError
+from fedkeel.runs.census import Census, read_census
+from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.tables import flatten
+
+T = TypeVar("T")
+
+
+def numbers_in(line: Mapping[str, Any]) -> dict[str, float]:
+    return {key: value for key, value in line.items() if type(value) in (int, float) and math.isfinite(value)}
+
+
+def is_run(path: Path) -> bool:
+    """An experiment alone is not one: users keep theirs under that name too."""
+    folder = RunFolder(path)
+    return folder.summary.exists() or folder.metrics.exists() or folder.checkpoint.exists()
+
+
+@dataclass(frozen=True)
+class Series:
+    """A metric's values, in the rounds that have one."""
+
+    rounds: Floats
+    values: Floats
+
+
+class Recorded:
+    """`damage` lists what could not be read so far."""
+
+    def __init__(self, path: Path) -> None:
+        self.path, self.folder = path, RunFolder(path)
+        self.name = path.name
+        self.damage: list[str] = []
+        self.summary = self.attempt(self.folder.read_summary) or {}
+        self.settings = flatten(self.attempt(self.folder.read_experiment) or {})
+        self.series = self._read_series()
+        self.rounds = int(self.series["round"].values[-1]) if self.series else 0
+        self.status = str(self.summary.get("status", "unknown"))
+
+    def attempt(self, read: Callable[[], T]) -> T | None:
+        try:
+            return read()
+        except RunFolderError as failure:
+            self.note(str(failure))
+            return None
+
+    def note(self, damage: str) -> None:
+        # A page gets passed around, and should not say where on the disk the run lay.
+        damage = damage.replace(str(self.path), self.name)
+        if damage not in self.damage:
+            self.damage.append(damage)
+
+    def _read_series(self) -> dict[str, Series]:
+        points: dict[str, list[tuple[float, float]]] = {}
+        for line in self._lines():
+            for key, value in line.items():
+                points.setdefault(key, []).append((line["round"], value))
+        return {key: Series(*np.array(pairs, np.float64).T) for key, pairs in points.items()}
+
+    def _lines(self) -> Iterator[dict[str, float]]:
+        try:
+            # The last line is empty, or still being written.
+            texts = self.folder.metrics.read_bytes().split(b"\n")[:-1]
+        except OSError as failure:
+            self.note(f"{self.folder.metrics} cannot be read: {failure.strerror}.")
+            return
+        bad, latest = [], 0.0
+        for number, text in enumerate(texts, 1):
+            try:
+                line = numbers_in(json.loads(text))
+            except (ValueError, AttributeError, OverflowError, RecursionError):
+                line = {}
+            if line.get("round", 0) > latest:
+                latest = line["round"]
+                yield line
+            else:
+                bad.append(number)
+        if bad:
+            self.note(f"{self.folder.metrics} is corrupt at line {bad[0]:,}. Lines left out: {len(bad):,}.")
+
+    @cached_property
+    def census(self) -> Census | None:
+        return self.attempt(lambda: read_census(self.path))
+
+    @cached_property
+    def final(self) -> dict[str, Any]:
+        """The saved model's scores or, until the run has ended, the latest."""
+        return self.summary.get("final") or {key: float(series.values[-1]) for key, series in self.series.items()}
+
+    @cached_property
+    def attackers(self) -> frozenset[str]:
+        return frozenset((self.summary.get("attack") or {}).get("clients", ()))
+
+    @property
+    def is_private(self) -> bool:
+        return any(key.startswith("privacy.") for key in self.settings)
+
+    def running_total(self, keys: tuple[str, ...], rounds: Floats) -> Floats:
+        """The sum of these metrics from the first round up to each of `rounds`."""
+        total = np.zeros(len(rounds))
+        for series in (self.series[key] for key in keys if key in self.series):
+            total += np.concatenate([[0], series.values.cumsum()])[np.searchsorted(series.rounds, rounds, "right")]
+        return total
+
+    def total(self, *keys: str) -> float:
+        return float(self.running_total(keys, np.array([self.rounds]))[0])
+
+
+Groups = dict[str, list[Recorded]]
+"""Runs under the name of their curve. The runs of one group differ only in their seed."""

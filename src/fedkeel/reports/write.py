@@ -1,0 +1,61 @@
+"""Writing a report: its page and, if asked for, its figures and numbers."""
+
+from collections.abc import Iterable, Sequence
+from os import PathLike
+from pathlib import Path
+
+from fedkeel.errors import Error, RunFolderError, blame
+from fedkeel.reports.content import of_one
+from fedkeel.reports.exports import KINDS, exported
+from fedkeel.reports.extras import chosen
+from fedkeel.reports.page import SIGNATURE, render
+from fedkeel.reports.several import find_runs, of_several
+from fedkeel.runs.folder import write_whole
+
+PAGE = "report.html"
+
+Place = str | PathLike[str]
+
+
+def files_folder(page: Path) -> Path:
+    return page.with_name(f"{page.stem}-files")
+
+
+def _check_free(page: Path) -> None:
+    if page.suffix.lower() not in (".html", ".htm"):
+        raise Error(f"{page} should end in .html. Figures and numbers are written beside it by --export.")
+    if page.exists():
+        with page.open("rb") as file:
+            if (start := file.read(1000)) and SIGNATURE not in start:
+                raise Error(f"{page} exists, and is not an earlier report. Choose another name with --out.")
+
+
+def write_report(
+    places: Sequence[Place], out: Place | None = None, export: str | Iterable[str] = ()
+) -> tuple[Path, list[str]]:
+    """Returns the page's path, and what was too damaged to be read for it."""
+    if not places:
+        raise Error("Name at least one run folder.")
+    if wrong := [place for place in (*places, out or PAGE) if not isinstance(place, str | PathLike)]:
+        raise Error(f"A report takes paths, one to an argument, and not a {type(wrong[0]).__name__}.")
+    kinds, folders = chosen(export, KINDS, "export"), [Path(place).expanduser() for place in places]
+    page = Path(out).expanduser() if out else folders[0] / PAGE if len(folders) == 1 else Path(PAGE)
+    try:
+        groups = find_runs(folders)
+        _check_free(page)
+        runs = [run for own in groups.values() for run in own]
+        # Valid JSON or TOML of the wrong shape can only come from editing, and is not checked key by key.
+        with blame(RunFolderError, f"Cannot make a report of {', '.join(map(str, folders))}", spare=OSError):
+            title = folders[0].resolve().name if len(folders) == 1 else ", ".join(groups)
+            content = of_one(runs[0]) if len(runs) == 1 else of_several(groups, title)
+            write_whole(page, render(content))
+        for kind in kinds:
+            for name, file in exported(groups, [chart for _, chart in content.charts], kind):
+                write_whole(files_folder(page) / name, file)
+    except OSError as failure:
+        raise Error(f"Cannot write {page}: {failure.strerror or failure}{_where(failure, page)}.") from None
+    return page, content.damage
+
+
+def _where(failure: OSError, page: Path) -> str:
+    return f" ({failure.filename})" if failure.filename and page.name not in str(failure.filename) else ""
