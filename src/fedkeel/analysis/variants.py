@@ -8,7 +8,7 @@ from typing import Any
 
 from fedkeel.core.options import OptionError, defaults_of
 from fedkeel.runs.experiment import SERVER_KEYS, Experiment
-from fedkeel.runs.parse import parse
+from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, assign, flatten
 
@@ -43,13 +43,19 @@ def runnable(tables: Tables) -> Experiment:
         return run.experiment
 
 
-def vary(tables: Tables, settings: Mapping[str, Any], check: Callable[[Tables], Experiment] = parse) -> Variant:
+def vary(
+    tables: Tables,
+    settings: Mapping[str, Any],
+    check: Callable[[Tables], Experiment] = parse,
+    given: Given | None = None,
+) -> Variant:
     """Apply dotted settings, which may include `algorithm.name`, and drop the other keys that `check` then refuses.
 
     The experiment must be valid as it stands, so a misspelt key is never dropped. Nor is one of `settings`.
+    For a run made by `fit`, `check` has to pass on `given` itself.
     """
     tables = with_values(tables, {"compare": None})
-    before = parse(tables)
+    before = parse(tables, given)
     varied = with_values(tables, settings)
     dropped: dict[str, str] = {}
     own = [key for key, value in settings.items() if value is not None]
