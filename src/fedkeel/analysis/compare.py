@@ -14,12 +14,11 @@ from fedkeel.analysis.measure import Measure
 from fedkeel.analysis.search import SMALLEST_BATCH, Search, as_words, carry_out
 from fedkeel.analysis.spaces import Ranges, Space, search_spaces
 from fedkeel.analysis.standings import Outcome
-from fedkeel.analysis.study import Place, Study, open_study
+from fedkeel.analysis.study import Place, Study, open_study, run_to_end
 from fedkeel.analysis.tune import caveats
 from fedkeel.analysis.workers import Workers
 from fedkeel.errors import ExperimentError
 from fedkeel.runs.folder import FORMAT, write_whole
-from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, read_tables
 
 _SUMMARY = "comparison.json"
@@ -128,10 +127,8 @@ def _tuned(
 
 
 def _run(tables: Tables, folder: Path | None, label: str, seed: int, settings: Settings) -> Outcome:
-    with concerning(f"{label}, seed {seed}"), open_run(tables, folder, folder is not None) as run:
-        for _ in run.rounds():
-            pass
-        result = run.finish()
+    with concerning(f"{label}, seed {seed}"):
+        result, _ = run_to_end(tables, folder)
     return Outcome(seed, result.summary, result.history, folder, settings)
 
 
@@ -169,6 +166,10 @@ def _conclude(
             run if run.status == "diverged" else replace(run, reached=measure.first_round(run.history, target))
             for run in runs[entrant.label]
         ]
+        # The table shows a divergence, and the data's own warnings were given at the start.
+        notices = [(run.seed, n) for run in seeds if run.status != "diverged" for n in run.summary["warnings"]]
+        for seed, notice in [pair for pair in notices if pair[1] not in entrant.remarks][:1]:
+            study.note(f"{entrant.label}, seed {seed}: {notice}")
         each = [
             {"seed": run.seed, "folder": run.folder and f"{entrant.label}/{run.folder.name}", "status": run.status}
             | {"settings": run.settings, "reached": run.reached, "final": run.final}

@@ -103,6 +103,8 @@ def _refusal(entrant: Entrant, key: str, values: BaseDistribution) -> Experiment
 
 def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
     """Each entrant's usual keys and those of `search` that it takes, less any that its own settings fix."""
+    if not isinstance(search, Mapping):
+        raise ExperimentError('search should map dotted keys to ranges, as in {"local.lr": (0.01, 1.0)}.')
     asked = {key: _asked(key, values) for key, values in search.items() if values is not None}
     spaces, used, refusals = [], set(), {}
     for entrant in entrants:

@@ -16,8 +16,12 @@ from fedkeel.analysis.entrants import Entrant
 from fedkeel.analysis.workers import Workers
 from fedkeel.core.options import OptionError, Options
 from fedkeel.errors import RunFolderError, RunWarning
+from fedkeel.runs.census import write_census
+from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.result import Result
 from fedkeel.runs.reuse import KeptRows
+from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, flatten
 
 Place = str | PathLike[str]
@@ -55,10 +59,10 @@ class Study:
 
     def say(self, line: str) -> None:
         if self.shows_progress:
-            print(line, file=sys.stderr, flush=True)
+            print(_printable(line), file=sys.stderr, flush=True)
 
     def note(self, line: str) -> None:
-        if line not in self.notes:
+        if (line := _printable(line)) not in self.notes:
             self.notes.append(line)
             self.say(f"Note: {line}")
 
@@ -91,6 +95,22 @@ class Study:
             long = runs_each * sum(entrant.seconds for entrant in entrants) > _SECONDS_WORTH_PROCESSES
             count = torch.get_num_threads() if on_these_cores and long else 1
         return Workers(min(count, at_once))
+
+
+def _printable(line: str) -> str:
+    """A client's name or a message from the user's code may have characters that a terminal would obey."""
+    return line if line.isprintable() else repr(line)[1:-1]
+
+
+def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]:
+    """From wherever an earlier attempt in the folder stopped. The study has one report, so the run writes none."""
+    with open_run(tables, folder, folder is not None) as run:
+        for _ in run.rounds():
+            pass
+        result = run.finish()
+        if folder is not None:
+            write_census(run, folder, scored=True)
+        return result, run.experiment
 
 
 @contextmanager

@@ -10,14 +10,13 @@ from fedkeel.analysis.entrants import enter
 from fedkeel.analysis.measure import Measure
 from fedkeel.analysis.search import Search, batch_of, carry_out
 from fedkeel.analysis.spaces import Ranges, at_an_edge, search_spaces
-from fedkeel.analysis.study import DEFAULT_TRIALS, Place, open_study
+from fedkeel.analysis.study import DEFAULT_TRIALS, Place, open_study, run_to_end
 from fedkeel.analysis.trials import Trial
 from fedkeel.analysis.variants import with_values
 from fedkeel.errors import RunWarning
 from fedkeel.runs.folder import experiment_text, write_whole
 from fedkeel.runs.parse import parse
 from fedkeel.runs.result import Result
-from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, read_tables
 
 
@@ -80,10 +79,8 @@ def tune(
 
         best = found.best(budget)
         folder = study.folder and study.folder / f"trial-{best.number}"
-        with open_run(entrant.tables(seed, best.settings), folder, folder is not None) as run:
-            for _ in run.rounds():
-                pass
-            result, chosen = run.finish(), run.experiment.table()
+        result, filled_in = run_to_end(entrant.tables(seed, best.settings), folder)
+        chosen = filled_in.table()
         if study.folder is not None:
             write_whole(study.folder / "best.toml", experiment_text(chosen).encode())
     for notice in result.summary["warnings"]:

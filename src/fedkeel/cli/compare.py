@@ -13,7 +13,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedkeel.cli.arguments import ExperimentArgument, SettingsOption
-from fedkeel.errors import ExperimentError, RunWarning
+from fedkeel.errors import Error, ExperimentError, RunWarning
 
 if TYPE_CHECKING:
     from fedkeel.runs.tables import Tables
@@ -73,8 +73,19 @@ def compare(
             workers=workers,
             progress=True,
         )
-    print(comparison._results())
-    print(f"Files: {folder}  (comparison.json, and a run folder for each variant and seed)")
+        print(comparison._results())
+        print(f"Files: {folder}  (comparison.json, and a run folder for each variant and seed)")
+        add_report(folder)
+
+
+def add_report(folder: Path) -> None:
+    """The results are whole without it, so a page that cannot be made is no failure."""
+    from fedkeel.reports.write import write_report
+
+    try:
+        print(f"Report: {write_report([folder])[0]}")
+    except Error as failure:
+        warnings.warn(f"There is no report. {failure}", RunWarning, stacklevel=1)
 
 
 @contextmanager

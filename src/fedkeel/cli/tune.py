@@ -1,6 +1,7 @@
 """`fedkeel tune`."""
 
 from collections import Counter
+from pathlib import Path
 from typing import TYPE_CHECKING, Annotated
 
 import typer
@@ -12,12 +13,14 @@ from fedkeel.cli.compare import (
     ResumeOption,
     SearchOption,
     WorkersOption,
+    add_report,
     attended,
     read_ranges,
 )
 
 if TYPE_CHECKING:
     from fedkeel.analysis.trials import Trial
+    from fedkeel.analysis.tune import Tuning
 
 
 def tune(
@@ -35,7 +38,6 @@ def tune(
 ) -> None:
     """Search for better settings, choosing on validation rows."""
     from fedkeel.analysis import tune as tuning
-    from fedkeel.analysis.search import as_words
 
     with attended(experiment, settings, out, resume, "tune") as (tables, folder):
         found = tuning.tune(
@@ -48,6 +50,14 @@ def tune(
             workers=workers,
             progress=True,
         )
+        _print_findings(found, folder)
+        add_report(folder / f"trial-{found.best.number}")
+    raise typer.Exit(DIVERGED if found.result.status == "diverged" else 0)
+
+
+def _print_findings(found: "Tuning", folder: Path) -> None:
+    from fedkeel.analysis.search import as_words
+
     counts, best = Counter(trial.status for trial in found.trials), found.best
     print(f"Trials: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")
     rows = {"best": f"trial {best.number}: {as_words(best.settings)}"}
@@ -58,7 +68,6 @@ def tune(
     rows["files"] = f"{folder}  (best.toml, its run in trial-{best.number}/, trials.jsonl)"
     for name, value in rows.items():
         print(f"  {name:<{max(map(len, rows))}}  {value}")
-    raise typer.Exit(DIVERGED if found.result.status == "diverged" else 0)
 
 
 def _score(trial: "Trial") -> str:
