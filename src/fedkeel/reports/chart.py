@@ -14,11 +14,11 @@ GREY = "#7b8794"
 RISING = ("#f4f8fc", "#9cc5e6", "#1f6fb2", "#0b2f52")
 SIGNED = ("#a3310f", "#eda58a", "#f7f7f7", "#8fbde2", "#134e82")
 MOST_NAMED = 40
-MOST_POINTS = 600
+MOST_POINTS = 400
 
 _POINTS_IN_A_CHART = 6000
 _FEWEST_POINTS = 100
-_MOST_POINTS_MARKED = 25
+_MOST_POINTS_MARKED, _MOST_POINTS_BOLD = 25, 150
 _LONGEST_TICK, _LONGEST_NAME = 18, 48
 
 
@@ -71,6 +71,10 @@ class Line:
     @property
     def is_sparse(self) -> bool:
         return len(self.x) <= (1 if self.dashed else _MOST_POINTS_MARKED)
+
+    @property
+    def is_dense(self) -> bool:
+        return len(self.x) > _MOST_POINTS_BOLD
 
     def thinned(self, most: int) -> "Line":
         """Stretches of points become their median, and the band spans them all, so that no spike is lost."""
@@ -146,9 +150,13 @@ def quantiles(groups: Ints, values: Floats, levels: Sequence[float]) -> tuple[In
     return distinct, below * (1 - at % 1) + above * (at % 1)
 
 
+def heights_of(lines: Sequence[Line]) -> Floats:
+    return np.concatenate([side for line in lines for side in (line.y, *(line.band or ()))])
+
+
 def spans_decades(lines: Sequence[Line], ratio: float = 30) -> bool:
     """Whether a logarithmic axis shows the lines better. It may leave out a few zeros, but nothing negative."""
-    values = np.concatenate([side for line in lines for side in (line.y, *(line.band or ()))])
+    values = heights_of(lines)
     positive = values[values > 0]
     if not len(positive) or values.min() < 0:
         return False

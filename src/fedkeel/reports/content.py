@@ -3,13 +3,14 @@
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, field
 
+from fedkeel.analysis.doctor.findings import Diagnosis
 from fedkeel.reports import holdings, updates
 from fedkeel.reports.chart import Chart
 from fedkeel.reports.curves import Placed, curves_of_one
 from fedkeel.reports.digest import Digest
-from fedkeel.reports.metrics import CLIENTS, OPTIMISER, PROGRESS, words
+from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, SECTIONS, words
 from fedkeel.reports.recorded import Recorded
-from fedkeel.reports.verdict import Verdict, counted, judge, shown
+from fedkeel.reports.verdict import Verdict, as_flags, counted, diagnose, judge, shown
 
 _WITHHELD = "This run is private, so nothing about single clients was recorded."
 
@@ -37,12 +38,12 @@ class Content:
     remarks: dict[str, str] = field(default_factory=dict)
 
     def sections(self) -> dict[str, list[Chart]]:
-        found = {name: [chart for at, chart in self.charts if at == name] for name in (PROGRESS, CLIENTS, OPTIMISER)}
+        found = {name: [chart for at, chart in self.charts if at == name] for name in SECTIONS}
         return {name: charts for name, charts in found.items() if charts or name in self.remarks}
 
 
-def among_clients(*groups: Iterable[Chart]) -> list[Placed]:
-    return [(CLIENTS, chart) for charts in groups for chart in charts]
+def placed(section: str, *groups: Iterable[Chart]) -> list[Placed]:
+    return [(section, chart) for charts in groups for chart in charts]
 
 
 def setting(value: object) -> str:
@@ -78,18 +79,26 @@ def _details(run: Recorded) -> list[Table]:
     ]
 
 
+def _controls(diagnosis: Diagnosis | None) -> list[Table]:
+    rows = [
+        [control["name"], " ".join(as_flags(control["settings"])), shown(control["rounds"]), shown(control["score"])]
+        for control in (diagnosis.controls if diagnosis else ())
+    ]
+    return [Table("The doctor's control runs", rows, ["control", "changes", "rounds", "score"])]
+
+
 def of_one(run: Recorded) -> Content:
-    verdict, digest = judge(run), Digest(run)
-    suspects = list(dict.fromkeys(client for point in verdict.points for client in point.clients))
-    charts = curves_of_one(run) + among_clients(
+    diagnosis, digest = diagnose(run), Digest(run)
+    suspects = list(dict.fromkeys(one for found in diagnosis.findings for one in found.clients)) if diagnosis else []
+    charts = curves_of_one(run) + placed(
+        CLIENTS,
         holdings.label_mix(run),
         holdings.scores_by_client(run, digest.loss),
         updates.norms(run, digest, suspects),
         updates.agreement(run, digest),
-        updates.cosine_maps(run),
-        updates.trust(run),
         updates.refusals(run, digest),
     )
+    charts += placed(PAIRS, updates.trust(run), updates.cosine_maps(run))
     remarks = {}
     if run.is_private:
         remarks[CLIENTS] = _WITHHELD
@@ -97,4 +106,7 @@ def of_one(run: Recorded) -> Content:
         remarks[CLIENTS] = "The clients' records go as far as the last checkpoint."
     if not run.rounds:
         remarks[PROGRESS] = "No round has been recorded."
-    return Content(run.name, _subtitle(run), verdict, charts, _details(run), run.damage, remarks=remarks)
+    # Last, when all damage has been met.
+    verdict = judge(run, diagnosis)
+    details = [*_controls(diagnosis), *_details(run)]
+    return Content(run.name, _subtitle(run), verdict, charts, details, run.damage, remarks=remarks)

@@ -33,7 +33,7 @@ def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, 
     if len(ids) <= MOST_NAMED:
         return Chart(name, title, caption, client_axis(run, ids), Axis(label), bars=[Bars(label, heights)])
     lines = [Line(label, np.arange(1.0, len(ids) + 1), heights)]
-    y = Axis(label, log=not higher_is_better(key) and spans_decades(lines, 100))
+    y = Axis(label, log=key.endswith(("_rows", "_loss", "_rmse")) and spans_decades(lines, 100))
     return Chart(name, title, caption, client_axis(run, ids, "client's rank"), y, lines)
 
 

@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-PROGRESS, CLIENTS, OPTIMISER = "Progress", "Clients", "Optimiser"
+SECTIONS = PROGRESS, CLIENTS, PAIRS, OPTIMISER = "Progress", "Clients", "Between clients", "Optimiser"
 SPLITS = "test", "validation"
 TRAFFIC = "bytes_up", "bytes_down"
 
@@ -116,7 +116,7 @@ PANELS = (
     _single("rho", OPTIMISER, "ADMM's penalty", "rho", ""),
     _single("control_norm", OPTIMISER, "Control variate", "norm of c", "The server's estimate of the mean gradient."),
     _single("server_lr", OPTIMISER, "Server rate", "server rate", ""),
-    _single("stability", OPTIMISER, "Stability", "stability", ""),
+    _single("stability", OPTIMISER, "Stability", "stability", "How much the norms of the clients' own operators vary."),
 )
 
 SETTINGS = "rho", "server_lr"

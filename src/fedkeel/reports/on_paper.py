@@ -36,11 +36,12 @@ def _plain(text: str) -> str:
 def _marks(chart: Chart, axes: Axes) -> list[Any]:
     """Returns what the legend shows."""
     handles: list[Any] = []
-    for line in chart.lines:
+    for number, line in enumerate(chart.lines):
         if line.band is not None:
             axes.fill_between(line.x, *line.band, color=line.colour, alpha=0.19, linewidth=0)
         style = ("--" if line.dashed else "-") + "." * line.is_sparse
-        handles += axes.plot(line.x, line.y, style, color=line.colour, linewidth=0.9 if len(line.x) > 150 else 1.4)
+        width = 0.9 if line.is_dense and not chart.x.names else 1.4
+        handles += axes.plot(line.x, line.y, style, color=line.colour, linewidth=width, zorder=2 + 1 / (3 + number))
     positions, floor = np.arange(1, len(chart.x.names) + 1), np.zeros(len(chart.x.names))
     for bars in chart.bars:
         handles.append(axes.bar(positions, bars.heights, bottom=floor, color=bars.colour))

@@ -6,57 +6,79 @@ from typing import Any
 import numpy as np
 
 from fedkeel.core.arrays import Floats
-from fedkeel.reports.chart import Axis, Chart, Grid, Line, shortened, spans_decades
+from fedkeel.reports.chart import Axis, Bars, Chart, Grid, heights_of, shortened
 
 _INK, _RULE = "#334155", "#e8edf2"
 _MOST_LINES_IN_ONE_TOOLTIP = 12
 
 
 def _text(text: str) -> str:
-    """Plotly obeys tags such as <a> and <br> in any text, but shows these entities as the characters."""
-    return html.escape(text, quote=False)
+    """Plotly obeys tags such as <a> in any text, and takes $x$ for a formula. Entities it shows as characters."""
+    return html.escape(text, quote=False).replace("$", "&#36;")
 
 
 def _numbers(values: Floats, digits: int = 6) -> list[float | None]:
     return [float(f"{value:.{digits}g}") if np.isfinite(value) else None for value in values.tolist()]
 
 
-def _axis(axis: Axis, span: float, gridded: bool, vast: bool = False) -> dict[str, Any]:
-    """`span` is how far a whole axis goes. A `vast` one is labelled in powers of ten."""
-    layout: dict[str, Any] = {
+def _ticks(axis: Axis, values: Floats) -> dict[str, Any]:
+    if ticks := axis.ticks:
+        named = {"tickvals": list(range(1, len(ticks) + 1)), "ticktext": list(map(_text, ticks))}
+        return named | {"tickfont": {"size": 9 if len(ticks) > 24 else 11}, "showgrid": False, "ticks": ""}
+    if axis.whole:
+        return {"tickformat": ",d"} | ({"dtick": 1} if values.max() < 8 else {})
+    if not (axis.log and (values > 0).any()):
+        return {"tickformat": "~g"}
+    low, high = np.log10([values[values > 0].min(), values.max()])
+    style: dict[str, Any] = {"tickformat": "~g"} if low > -4 and high < 6 else {"exponentformat": "power"}
+    # Left alone, a short logarithmic axis labels every digit, and they overlap.
+    return style | ({"dtick": "D2" if high - low < 2.2 else 1} if 0.7 < high - low < 7 else {})
+
+
+def _axis(axis: Axis, values: Floats, gridded: bool) -> dict[str, Any]:
+    """`values` are those that it has to reach."""
+    return {
         "title": {"text": _text(shortened(axis.label)), "standoff": 8},
         "type": "log" if axis.log else "linear",
         "automargin": True,
         "zeroline": False,
-        "showgrid": gridded and not axis.ticks,
+        "showgrid": gridded,
         "gridcolor": _RULE,
         "minorloglabels": "complete",
         "ticklabelstandoff": 3,
         "hoverformat": ",d" if axis.whole else ".4~g",
+    } | _ticks(axis, values)
+
+
+def _lines(chart: Chart) -> list[dict[str, Any]]:
+    """The first line is drawn last, on top, and every band lies below every line."""
+    bands, lines = [], []
+    for number, line in enumerate(chart.lines):
+        common = {"type": "scatter", "mode": "lines", "x": _numbers(line.x, 8), "legendgroup": str(number)}
+        if line.band is not None:
+            edge, (low, high) = common | {"line": {"width": 0}, "hoverinfo": "skip", "showlegend": False}, line.band
+            # A logarithmic axis has no place for an edge at zero.
+            bands.append(edge | {"y": _numbers(np.where(low > 0, low, line.y) if chart.y.log else low)})
+            bands.append(edge | {"y": _numbers(high), "fill": "tonexty", "fillcolor": f"{line.colour}30"})
+        width = 1.3 if line.is_dense and not chart.x.names else 2
+        own = {"name": _text(shortened(line.name)), "y": _numbers(line.y), "legendrank": number}
+        own["line"] = {"color": line.colour, "width": width, "dash": "dash" if line.dashed else "solid"}
+        own |= {"mode": "lines+markers", "marker": {"size": 5}} if line.is_sparse else {}
+        own |= {"hovertemplate": "%{text}: %{y}<extra></extra>"} if chart.x.names else {}
+        lines.append(common | own)
+    return bands + lines[::-1]
+
+
+def _bars(bars: Bars, is_named: bool) -> dict[str, Any]:
+    return {
+        "type": "bar",
+        "name": _text(shortened(bars.name)),
+        "x0": 1,
+        "y": _numbers(bars.heights),
+        "marker": {"color": bars.colour},
+        "textposition": "none",
+        "hovertemplate": f"%{{text}}: %{{y}}<extra>{'%{fullData.name}' * is_named}</extra>",
     }
-    if ticks := axis.ticks:
-        layout |= {"tickvals": list(range(1, len(ticks) + 1)), "ticktext": list(map(_text, ticks))}
-        layout |= {"tickfont": {"size": 9 if len(ticks) > 24 else 11}}
-    elif axis.whole:
-        layout |= {"tickformat": ",d"} | ({"dtick": 1} if span < 8 else {})
-    else:
-        layout |= {"exponentformat": "power"} if vast else {"tickformat": "~g"}
-    return layout
-
-
-def _line(line: Line, number: int, named: bool, log: bool) -> list[dict[str, Any]]:
-    common = {"type": "scatter", "x": _numbers(line.x, 8), "legendgroup": str(number)}
-    traces = []
-    if line.band is not None:
-        edge = common | {"mode": "lines", "line": {"width": 0}, "hoverinfo": "skip", "showlegend": False}
-        low, high = line.band
-        # A logarithmic axis has no place for an edge at zero.
-        traces.append(edge | {"y": _numbers(np.where(low > 0, low, line.y) if log else low)})
-        traces.append(edge | {"y": _numbers(high), "fill": "tonexty", "fillcolor": f"{line.colour}30"})
-    style = {"color": line.colour, "width": 1.2 if len(line.x) > 150 else 2, "dash": "dash" if line.dashed else "solid"}
-    own = {"name": _text(shortened(line.name)), "y": _numbers(line.y), "line": style, "marker": {"size": 5}}
-    own["mode"] = "lines+markers" if line.is_sparse else "lines"
-    return [*traces, common | own | ({"hovertemplate": "%{text}: %{y}<extra></extra>"} if named else {})]
 
 
 def _grid(grid: Grid) -> dict[str, Any]:
@@ -78,16 +100,14 @@ def _grid(grid: Grid) -> dict[str, Any]:
 
 def figure(chart: Chart) -> dict[str, Any]:
     """`names` has those of the x and the y axis, from which the page makes each point's tooltip."""
-    named = bool(chart.x.names)
-    data = [trace for i, line in enumerate(chart.lines) for trace in _line(line, i, named, chart.y.log)]
-    for bars in chart.bars:
-        hover = f"%{{text}}: %{{y}}<extra>{'%{fullData.name}' * chart.has_legend}</extra>"
-        style = {"marker": {"color": bars.colour}, "textposition": "none", "hovertemplate": hover}
-        data.append({"type": "bar", "name": _text(shortened(bars.name)), "x0": 1, "y": _numbers(bars.heights)} | style)
-    widest = max((float(line.x[-1]) for line in chart.lines), default=len(chart.x.names))
-    tallest = float(np.sum([bars.heights for bars in chart.bars], 0).max()) if chart.bars else len(chart.y.names)
-    vast = chart.y.log and spans_decades(chart.lines, 1e4)
-    x, y = _axis(chart.x, widest, bool(chart.lines)), _axis(chart.y, tallest, chart.grid is None, vast)
+    data = _lines(chart) + [_bars(bars, chart.has_legend) for bars in chart.bars]
+    across, up = np.array([len(chart.x.names)], np.float64), np.array([len(chart.y.names)], np.float64)
+    if chart.lines:
+        across, up = np.concatenate([line.x for line in chart.lines]), heights_of(chart.lines)
+    elif chart.bars:
+        up = np.sum([bars.heights for bars in chart.bars], 0)
+    x, y = _axis(chart.x, across, bool(chart.lines)), _axis(chart.y, up, chart.grid is None)
+    unified = 0 < len(chart.lines) <= _MOST_LINES_IN_ONE_TOOLTIP and not chart.x.names
     x |= {"tickangle": -90 if chart.x.is_crowded else 0, "showline": chart.grid is None, "linecolor": "#b8c2cc"}
     if chart.grid is not None:
         data.append(_grid(chart.grid))
@@ -100,7 +120,8 @@ def figure(chart: Chart) -> dict[str, Any]:
         "showlegend": chart.has_legend,
         "legend": {"orientation": "h", "x": 0, "y": 1.01, "yanchor": "bottom", "traceorder": "normal"},
         "barmode": "stack",
-        "hovermode": "x unified" if 0 < len(chart.lines) <= _MOST_LINES_IN_ONE_TOOLTIP and not named else "closest",
+        "bargap": 0.45 if len(chart.x.names) < 8 else 0.2,
+        "hovermode": "x unified" if unified else "closest",
         "hoverlabel": {"namelength": -1},
     }
     names = [[_text(shortened(name)) for name in axis.names] for axis in (chart.x, chart.y)]

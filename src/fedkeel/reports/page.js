@@ -15,8 +15,11 @@ async function drawAll() {
     const traces = figure.data.map((trace) => withNames(trace, figure.names));
     await Plotly.newPlot(plot, traces, figure.layout, { ...config, toImageButtonOptions: { filename: name, scale: 3 } });
     plot.parentElement.querySelector("input")?.addEventListener("change", (event) => {
-      Plotly.relayout(plot, { "yaxis.type": event.target.checked ? "log" : "linear", "yaxis.autorange": true });
+      const type = event.target.checked ? "log" : "linear";
+      Plotly.relayout(plot, { "yaxis.type": type, "yaxis.dtick": null, "yaxis.autorange": true });
     });
+    // The ticks were spaced for the whole chart, and a part of it could be left without any.
+    plot.on("plotly_relayout", (change) => "yaxis.range[0]" in change && Plotly.relayout(plot, { "yaxis.dtick": null }));
     // Lets the browser show this chart before the next is drawn.
     await new Promise((resume) => setTimeout(resume));
   }

@@ -7,7 +7,6 @@ import jinja2
 
 import fedkeel
 from fedkeel.data.files import some
-from fedkeel.reports.chart import MOST_NAMED
 from fedkeel.reports.content import Content
 from fedkeel.reports.on_screen import figure
 
@@ -33,9 +32,7 @@ def _template() -> jinja2.Template:
 def render(content: Content) -> bytes:
     sections = {name: [chart.thinned() for chart in charts] for name, charts in content.sections().items()}
     figures = {chart.name: figure(chart) for charts in sections.values() for chart in charts}
-    text = _template().render(
-        content=content, sections=sections, figures=figures, version=fedkeel.__version__, most_named=MOST_NAMED
-    )
+    text = _template().render(content=content, sections=sections, figures=figures, version=fedkeel.__version__)
     library = files("plotly").joinpath("package_data/plotly.min.js").read_bytes() if figures else b""
     # Megabytes of script are joined as bytes, and come last so that the verdict shows at once.
     before, after = (part.encode(errors="backslashreplace") for part in text.split(_LIBRARY))

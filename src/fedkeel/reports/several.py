@@ -11,12 +11,12 @@ from rich.filesize import decimal
 from fedkeel.data.files import some
 from fedkeel.data.words import in_order
 from fedkeel.errors import Error, RunFolderError
-from fedkeel.reports.content import Content, Table, among_clients, setting
+from fedkeel.reports.content import Content, Table, placed, setting
 from fedkeel.reports.curves import curves_of_several
 from fedkeel.reports.holdings import scores_of_several
-from fedkeel.reports.metrics import PROGRESS, TRAFFIC, higher_is_better, main_score, words
+from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, higher_is_better, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded, is_run
-from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, counted, judge, shown
+from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, counted, diagnose, shown
 
 MOST_CURVES, MOST_RUNS = 20, 400
 
@@ -77,9 +77,11 @@ def _standings(groups: Groups, key: str | None) -> Table:
         rounds, traffic = np.mean([(run.rounds, run.total(*TRAFFIC)) for run in runs], 0)
         statuses = [words(run.status) for run in runs]
         ending = _distinct(s if len(set(statuses)) == 1 else f"{statuses.count(s)} {s}" for s in statuses)
-        found = _distinct(point.title for run in runs for point in judge(run).points)
+        faults = _distinct(one.title for run in runs if (found := diagnose(run)) for one in found.findings)
         scores = [_mean_and_spread(_scores(runs, column)) for column in columns]
-        rows.append([name, *[str(len(runs))] * seeded, *scores, f"{rounds:,.0f}", decimal(int(traffic)), ending, found])
+        rows.append(
+            [name, *[str(len(runs))] * seeded, *scores, f"{rounds:,.0f}", decimal(int(traffic)), ending, faults]
+        )
     return Table(
         "Runs", rows, ["run", *["seeds"] * seeded, *columns.values(), "rounds", "traffic", "status", "findings"]
     )
@@ -137,7 +139,7 @@ def of_several(groups: Groups, title: str) -> Content:
     key = main_score(shared) or main_score({key for run in every for key in run.final})
     cautions = list(_cautions(groups))
     verdict = Verdict(DOUBTFUL if cautions else OPEN, *_headline(groups, key), warnings=cautions)
-    charts, standings = curves_of_several(groups) + among_clients(scores_of_several(groups)), _standings(groups, key)
+    charts, standings = curves_of_several(groups) + placed(CLIENTS, scores_of_several(groups)), _standings(groups, key)
     damage = [note for run in every for note in run.damage]
     remarks = {PROGRESS: _ACROSS_SEEDS} if len(every) > len(groups) else {}
     return Content(title, counted(len(every), "run"), verdict, charts, _settings(groups), damage, standings, remarks)

@@ -1,10 +1,16 @@
 """The top of a page: how a run ended, what is wrong with it, and its main figures."""
 
+import json
+import shlex
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
 from rich.filesize import decimal
 
+from fedkeel.analysis.doctor import screening
+from fedkeel.analysis.doctor.findings import Diagnosis
+from fedkeel.errors import RunFolderError
 from fedkeel.reports.metrics import TRAFFIC, main_score, words
 from fedkeel.reports.recorded import Recorded
 
@@ -23,12 +29,13 @@ _ENDINGS = {
 
 @dataclass(frozen=True)
 class Point:
-    """One thing that is wrong. `remedy` has settings, as `--set` takes them."""
+    """One thing that is wrong. `remedy` has flags for `fedkeel run`."""
 
     title: str
     evidence: str
     clients: list[str]
     remedy: list[str]
+    confirmed: bool
 
 
 @dataclass(frozen=True)
@@ -75,8 +82,48 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
     return [*tiles, (decimal(int(run.total(*TRAFFIC))), "traffic"), (_duration(run.total("seconds")), "training time")]
 
 
-def judge(run: Recorded) -> Verdict:
-    headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round"))
+def as_flags(settings: Mapping[str, Any]) -> list[str]:
+    """Quoted for a shell, because a value may hold clients' names and is there to be pasted."""
+    flags = []
+    for key, value in settings.items():
+        is_word = isinstance(value, str) and value.isidentifier()
+        text = "" if value is None else value if is_word else json.dumps(value, ensure_ascii=False)
+        flags.append(f"--set {shlex.quote(f'{key}={text}')}")
+    return flags
+
+
+def _ruling(run: Recorded, diagnosis: Diagnosis | None) -> tuple[str, str]:
+    """The tone, and how the headline ends."""
+    if run.status == "diverged":
+        return BAD, "."
+    if diagnosis is not None and diagnosis.findings:
+        return DOUBTFUL, f", but something {'is' if diagnosis.findings[0].confirmed else 'looks'} wrong."
+    if run.damage:
+        return DOUBTFUL, ", but its folder is damaged."
+    if run.summary.get("warnings"):
+        return DOUBTFUL, ", with warnings."
+    if diagnosis is None or run.is_private or not run.rounds:
+        return OPEN, "."
+    # Records alone can miss a fault, so only control runs earn a clean bill.
+    return (GOOD, ". The doctor found no fault.") if diagnosis.controls else (OPEN, ". Its records show no fault.")
+
+
+def diagnose(run: Recorded) -> Diagnosis | None:
+    """The charts are worth having without it, and most of all when the folder is too damaged to diagnose."""
+    try:
+        return screening.verdict(run.path)
+    except RunFolderError:
+        return None
+
+
+def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
+    tone, ending = _ruling(run, diagnosis)
+    headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round")) + ending
     warnings = [str(warning) for warning in run.summary.get("warnings", ())]
-    tone = BAD if run.status == "diverged" else DOUBTFUL if warnings else OPEN
-    return Verdict(tone, f"{headline}.", "", [], warnings, _tiles(run))
+    if diagnosis is None:
+        return Verdict(tone, headline, "What is left is too little for a diagnosis.", [], warnings, _tiles(run))
+    points = [
+        Point(found.title, found.evidence, found.clients, as_flags(found.remedy), found.confirmed)
+        for found in diagnosis.findings
+    ]
+    return Verdict(tone, headline, " ".join(diagnosis.notes), points, warnings, _tiles(run))
