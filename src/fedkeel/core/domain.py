@@ -20,7 +20,15 @@ class Domain:
 
     def prox(self, points: Tensor, l1: Tensor) -> Tensor:
         """The feasible y that minimises `|y - point|^2 / 2 + sum(l1 |y|)`. `l1` broadcasts against `points`."""
-        return self.project(points.sign() * (points.abs() - l1).clamp_(min=0))
+        return self.project(shrunk(points, l1))
+
+    def lowest(self, slope: Tensor, near: Tensor) -> Tensor:
+        """A feasible y that minimises `<slope, y>`. Towards a side without a bound, it goes 1 beyond `near`."""
+        return near - slope.sign()
+
+
+def shrunk(points: Tensor, by: Tensor) -> Tensor:
+    return points.sign() * (points.abs() - by).clamp_(min=0)
 
 
 EVERYWHERE = Domain()

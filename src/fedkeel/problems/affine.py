@@ -2,6 +2,7 @@
 
 import math
 from collections.abc import Callable
+from functools import cached_property
 from operator import itemgetter
 from typing import Any
 
@@ -17,7 +18,8 @@ from fedkeel.core.state import State
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.sources.affine import Operators
 from fedkeel.kernels import optimizer
-from fedkeel.problems.solutions import distance
+from fedkeel.problems import equilibrium
+from fedkeel.problems.solutions import affine_solution, distance
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
 
@@ -39,6 +41,7 @@ class AffineProblem(Problem):
     """
 
     has_loss = False
+    measures_training_rows = equilibrium.MEASURES
 
     def __init__(
         self, operators: Operators, rule: StepRule, like: Tensor, block_size: int | None = None, measured: bool = True
@@ -53,8 +56,11 @@ class AffineProblem(Problem):
         self.kernel = "loop: as asked" if block_size == 1 else "batched: the operators are affine"
         self._mean = mean_operator(operators)
         self._mean.matrices[0].diagonal().add_(rule.weight_decay)
-        solution, singular = torch.linalg.solve_ex(self._mean.matrices[0], -self._mean.offsets[0])
-        self._solution = None if singular else solution
+        self._is_game = not torch.allclose(self._mean.matrices, self._mean.matrices.mT, equal_nan=True)
+
+    @cached_property
+    def _solution(self) -> Tensor | None:
+        return affine_solution(self._mean.matrices[0], self._mean.offsets[0], self.domain)
 
     def steps_per_epoch(self, clients: Ints) -> Ints:
         return np.ones_like(clients)
@@ -92,13 +98,18 @@ class AffineProblem(Problem):
         if not self._measured:
             return {}
         if isinstance(model, Model):
-            return self._score(model)
+            x, own = model.x.cpu().double(), self._operators
+            norms = (own.matrices @ x + own.offsets + self._rule.weight_decay * x).norm(dim=1)
+            return self._score(model) | {"stability": equilibrium.stability(norms)}
         each = [self._score(model(client)) for client in range(len(self.ids))]
         return {key: float(np.average([scores[key] for scores in each], weights=self.mass)) for key in each[0]}
 
     def _score(self, model: Model) -> dict[str, float]:
         x = model.x.cpu().double()
-        scores = {"residual": float(_apply(self._mean.matrices, self._mean.offsets, x[None]).norm())}
+        value = _apply(self._mean.matrices, self._mean.offsets, x[None])[0]
+        scores = {"residual": equilibrium.residual(x, value, self.domain)}
+        if self._is_game:
+            scores["gap"] = equilibrium.gap(x, value, self.domain)
         return scores if self._solution is None else scores | {"distance": distance(x, self._solution)}
 
     def weights(self, model: Model) -> dict[str, Tensor]:

@@ -5,14 +5,37 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Floats
+from fedkeel.core.domain import Domain
 from fedkeel.data.federation import Split
 
 _NEWTON_STEPS = 50
+_MOST_EXTRAGRADIENT_STEPS = 20_000
+_MOST_PRODUCTS = 4 * 10**9
 
 
 def distance(x: Tensor, solution: Tensor) -> float:
     """Relative to the solution's norm, unless that is zero."""
     return float((x.cpu().double() - solution).norm()) / (float(solution.norm()) or 1.0)
+
+
+def affine_solution(matrix: Tensor, offset: Tensor, domain: Domain) -> Tensor | None:
+    """The equilibrium of `matrix @ x + offset`, if there is certainly just one and it is found to rounding error."""
+    root, singular = torch.linalg.solve_ex(matrix, -offset)
+    if not domain.constrained:
+        return None if singular else root
+    if singular or not root.isfinite().all():
+        return None
+    largest = float(torch.linalg.matrix_norm(matrix, 2))
+    # Without strong monotonicity, constraints can leave many equilibria.
+    if torch.linalg.eigvalsh(matrix + matrix.T)[0] <= 1e-9 * largest:
+        return None
+    x, step = domain.project(root), 0.7 / largest
+    for _ in range(min(_MOST_EXTRAGRADIENT_STEPS, _MOST_PRODUCTS // matrix.numel())):
+        ahead = domain.project(x - step * (matrix @ x + offset))
+        if torch.dist(ahead, x) <= 1e-15 * (x.norm() + step * offset.norm()):
+            return ahead
+        x = domain.project(x - step * (matrix @ ahead + offset))
+    return None
 
 
 def linear_solution(split: Split, mass: Floats, loss: str, bias: bool, weight_decay: float) -> Tensor | None:

@@ -23,13 +23,21 @@ class Operators:
 
 
 @dataclass(frozen=True, kw_only=True)
-class Affine(Source):
+class OperatorSource(Source):
+    """A source of clients that hold no rows."""
+
+    def read(self, seed: int = 0) -> Operators:
+        raise NotImplementedError
+
+
+@dataclass(frozen=True, kw_only=True)
+class Affine(OperatorSource):
     """An .npz with A [n, d, d] and b [n, d], and optionally x0 and weights."""
 
     name = "affine"
     path: File
 
-    def read(self) -> Operators:
+    def read(self, seed: int = 0) -> Operators:
         arrays = read_npz(self.path, ("A", "b"), ("x0", "weights"))
         tensors = {name: as_tensor(array, f"{self.path}: {name}").double() for name, array in arrays.items()}
         matrices = tensors["A"]

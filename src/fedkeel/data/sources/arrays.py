@@ -9,6 +9,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.options import File
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool
+from fedkeel.data.groups import Groups
 from fedkeel.data.npz import read_npz
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError
@@ -16,18 +17,22 @@ from fedkeel.errors import DataError
 
 @dataclass(frozen=True, kw_only=True)
 class Arrays(RowSource):
-    """An .npz with x and y, and optionally client, x_test, y_test and client_test."""
+    """An .npz with x and y, and optionally client, group, x_test, y_test, client_test and group_test."""
 
     name = "arrays"
     path: File
 
     def read(self, reading: Reading) -> Pool:
-        arrays = read_npz(self.path, ("x", "y"), ("client", "x_test", "y_test", "client_test"))
+        optional = "client", "group", "x_test", "y_test", "client_test", "group_test"
+        arrays = read_npz(self.path, ("x", "y"), optional)
         for name, partner in (
             ("x_test", "y_test"),
             ("y_test", "x_test"),
             ("client_test", "x_test"),
             ("client_test", "client"),
+            ("group_test", "x_test"),
+            ("group_test", "group"),
+            *[("x_test", "group_test")] * ("group" in arrays),
         ):
             if name in arrays and partner not in arrays:
                 raise DataError(f"{self.path} has {name} but no {partner}.")
@@ -44,6 +49,10 @@ class Arrays(RowSource):
             if strangers := [name for name in test_ids if name not in positions]:
                 raise DataError(f"{self.path}: client_test names {strangers[0]}, which has no training rows.")
             pool = replace(pool, test_owner=np.array([positions[name] for name in test_ids])[test_owner])
+        if "group" in arrays:
+            own = self._clients(arrays, "group", len(pool.examples))
+            tested = pool.test and self._clients(arrays, "group_test", len(pool.test))
+            pool = replace(pool, groups=Groups.joined(own, tested or None))
         return pool
 
     def _clients(self, arrays: dict[str, Any], name: str, rows: int) -> tuple[list[str], Ints]:

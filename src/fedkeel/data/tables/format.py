@@ -38,6 +38,7 @@ class ColumnKeys(Options):
 
     target: str
     client: str | None = None
+    group: str | None = None
     task: Literal["classification", "regression"] | None = None
     labels: dict[str, list[Value]] | None = None
     drop: list[str] = field(default_factory=list)
@@ -53,6 +54,8 @@ class ColumnKeys(Options):
             raise OptionError("labels", "should name at least two classes, as in { no = [0], yes = [1, 2] }.")
         if needless := [word for word in self.not_missing if fold_name(word) not in map(fold_name, MISSING)]:
             raise OptionError("not_missing", f"lists {needless[0]}, which is none of {', '.join(MISSING)}.")
+        if self.group is not None and fold_name(self.group) == fold_name(self.target):
+            raise OptionError("group", 'names the target. To train for the worst class, set game.over = "class".')
         roles: dict[str, str] = {}
         named = {"target": [self.target], "client": [self.client] if self.client else []}
         for key, names in (named | {"drop": self.drop, "categorical": self.categorical}).items():

@@ -12,6 +12,7 @@ from fedkeel.core.options import OptionError, nearest
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.data.federation import Federation, Pool
 from fedkeel.data.files import quoted, some
+from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Profile
 from fedkeel.data.summary import Summary, combine
@@ -91,6 +92,9 @@ def load_tables(
     examples = encode(features, own.parts, y[:count], None)
     test = encode(features, parts[cut:], y[count:], None) if test_sites else None
     federation = dealt.holding(examples, test, encoding)
+    if keys.group:
+        group_names, group_of = _groups(everything, keys.group)
+        loaded = replace(loaded, groups=Groups(group_names, group_of[:count], group_of[count:] if test_sites else None))
     return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, own, federation))
 
 
@@ -137,6 +141,8 @@ def _read(
         sheet.require(keys.target, "which data.target names")
         if keys.client:
             sheet.require(keys.client, "which data.client names")
+        if keys.group:
+            sheet.require(keys.group, "which data.group names")
         inputs = {key: name for key, name in sheet.names.items() if key not in (target, *client) and key not in dropped}
         if not parts:
             names = inputs
@@ -147,7 +153,8 @@ def _read(
                 f"{parts[0].where} has no column {quoted(extra[0])}, which {sheet.where} has. "
                 "Add it there, or list it in data.drop."
             )
-        part = parse(doubts.without_total(sheet, remarks), [*inputs, target, *client], format, words, remarks)
+        wanted = dict.fromkeys([*inputs, target, *client, *([fold_name(keys.group)] if keys.group else [])])
+        part = parse(doubts.without_total(sheet, remarks), wanted, format, words, remarks)
         parts.append(with_targets(part, target, remarks))
     known = {key for part in parts for key in part.names}
     for key, listed in (("drop", keys.drop), ("categorical", keys.categorical), ("missing_in", keys.missing_in or ())):

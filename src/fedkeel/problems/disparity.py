@@ -1,0 +1,126 @@
+"""How a model's losses and mistakes differ between groups of rows."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import Map, Model
+from fedkeel.data.federation import Federation, Split
+from fedkeel.data.groups import Groups
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.losses import Loss, RowLoss
+from fedkeel.kernels.replica import Network
+from fedkeel.problems.scores import as_classes, rows_in_a_chunk
+
+Rate = Literal["error", "false_negative", "false_positive", "positive"]
+RATES: tuple[Rate, ...] = ("error", "false_negative", "false_positive", "positive")
+
+
+def counted(rate: Rate, labels: Tensor) -> Tensor:
+    """The rows that a rate is taken over. Class 1 is the positive one."""
+    if rate in ("error", "positive"):
+        return torch.ones_like(labels, dtype=torch.bool)
+    return labels == int(rate == "false_negative")
+
+
+def events(rate: Rate, chances: Tensor, labels: Tensor) -> Tensor:
+    """Each row's chance of adding to a rate, from its chance `[rows, classes]` of being given each class."""
+    return chances[:, 1] if rate == "positive" else 1 - chances.gather(1, labels[:, None])[:, 0]
+
+
+def decided(logits: Tensor) -> Tensor:
+    """The chances of a classifier that always gives the likeliest class."""
+    return (logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)).to(logits.dtype)
+
+
+def classified(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Logits `[rows, classes]` and labels `[rows]`, if the model gives each row one class."""
+    found = as_classes(loss, outputs, y)
+    return found if found is not None and found[1].dim() == 1 else None
+
+
+class Disparity:
+    """For some splits: the worst group's loss and accuracy, and the widest gap between two groups in each rate.
+
+    Args:
+        groups: If None, each of a row's targets is in a group of its own.
+        word: What the metrics' names call a group.
+    """
+
+    def __init__(
+        self,
+        network: Network,
+        federation: Federation,
+        groups: Groups | None,
+        splits: Collection[str],
+        word: str = "group",
+    ) -> None:
+        self._network, self._groups, self._word = network, groups, word
+        self._splits = {name: split for name, split in federation.splits.items() if name in splits}
+        self._clients, self._chunk = len(federation.ids), 8 * rows_in_a_chunk(federation.train)
+
+    @property
+    def training_keys(self) -> frozenset[str]:
+        worst = [f"{key}_worst_{self._word}" for key in ("loss", "accuracy")]
+        return frozenset(f"train_{key}" for key in (*worst, *(f"{rate}_gap" for rate in RATES)))
+
+    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        return {
+            f"{name}_{key}": value
+            for name, split in self._splits.items()
+            for key, value in self._scores(name, split, model, map_).items()
+        }
+
+    def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, float]:
+        held = [split.rows] if isinstance(model, Model) else [split.of(client) for client in range(self._clients)]
+        chunks = [
+            (i, rows[j : j + self._chunk]) for i, rows in enumerate(held) for j in range(0, len(rows), self._chunk)
+        ]
+
+        def tally(chunk: tuple[int, Ints]) -> dict[str, Floats]:
+            client, rows = chunk
+            measured = self._measure(split, rows, model if isinstance(model, Model) else model(client))
+            sums, (of, size) = {}, self._group_of(name, split, rows)
+            for key, (values, counts) in measured.items():
+                kept = counts.cpu().numpy()
+                weights = values.cpu().double().numpy()[kept]
+                sums[key] = np.stack([np.bincount(of[kept], each, size) for each in (weights, None)], dtype=float)
+            return sums
+
+        totals: dict[str, Floats] = {}
+        for sums in map_(tally, chunks):
+            totals = {key: totals.get(key, 0) + part for key, part in sums.items()}
+        means = {key: total[rows > 0] / rows[rows > 0] for key, (total, rows) in totals.items() if rows.any()}
+        scores = {f"loss_worst_{self._word}": float(means["loss"].max())} if "loss" in means else {}
+        if "error" in means:
+            scores[f"accuracy_worst_{self._word}"] = 1 - float(means["error"].max())
+        rates = [rate for rate in RATES if len(means.get(rate, ())) > 1 and self._word == "group"]
+        return scores | {f"{rate}_gap": float(np.ptp(means[rate])) for rate in rates}
+
+    def _group_of(self, name: str, split: Split, rows: Ints) -> tuple[Ints, int]:
+        if (groups := self._groups) is None:
+            return np.tile(np.arange(outputs := split.examples.y[0].numel()), len(rows)), outputs
+        return (groups.of if name != "test" or groups.of_test is None else groups.of_test)[rows], len(groups.names)
+
+    def _measure(self, split: Split, rows: Ints, model: Model) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each row's value in each measure, and whether the row counts towards it."""
+        network, (x, y) = self._network, split.examples.take(rows)
+        usable = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
+        network.replica.bind(network.layout.split(model.x.clone()), {n: b.clone() for n, b in model.buffers.items()})
+        seeded = network.seeded(streams.derive(int(rows[0])), 0, x.device)
+        with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), seeded:
+            outputs = network.replica.in_mode(training=False)(x)
+            if self._groups is None:
+                outputs, y, usable = outputs.reshape(-1, 1), y.reshape(-1, 1), usable.repeat_interleave(y[0].numel())
+            measured = {"loss": (network.loss.rows(outputs, y), usable)} if isinstance(network.loss, RowLoss) else {}
+            if (found := classified(network.loss, outputs, y)) is not None:
+                chances, labels = decided(found[0]), found[1]
+                for rate in RATES if chances.shape[1] == 2 else RATES[:1]:
+                    counts = counted(rate, labels) & usable & (labels >= 0)
+                    measured[rate] = events(rate, chances, labels.clamp(min=0)), counts
+        return measured

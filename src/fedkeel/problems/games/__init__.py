@@ -1,0 +1,1 @@
+"""Games on the clients' rows: a model, an adversary, and the operator that moves them both."""

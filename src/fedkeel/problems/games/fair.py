@@ -1,0 +1,104 @@
+"""A classifier whose groups' rates differ by no more than a bound, by Lagrange multipliers.
+
+Rates lie within `bound` of one another if all lie within half of it from some centre c. Group g's
+`rate <= c + bound / 2` is the same as `mean over all rows of [row is in g] (event - c - bound / 2) <= 0`.
+That is a plain mean, so any batch of any client estimates it without bias, whichever groups it lacks.
+"""
+
+from dataclasses import dataclass
+from typing import Annotated
+
+import numpy as np
+import torch
+from pydantic import Field
+from torch import Tensor, nn
+
+from fedkeel.core.options import OptionError, Share
+from fedkeel.data.files import quoted, some
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.problems.constraints import Orthant
+from fedkeel.problems.disparity import Rate, classified, counted, decided, events
+from fedkeel.problems.fitting import sample_rows
+from fedkeel.problems.games.play import Play, Rows, moving_only
+from fedkeel.problems.games.problem import Staged
+from fedkeel.problems.games.spec import Game, Stage, group_of_rows
+
+_ADVERSARY_RATE = 0.1
+
+
+class _Auditor(nn.Module):
+    """`multipliers[m, 0, g]` is the price of group g's rate m being too high, and `[m, 1, g]` of its being too low."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.multipliers = nn.Parameter(like.new_zeros(len(like), 2, like.shape[1]))
+        self.centre = nn.Parameter(like.new_full((len(like),), 0.5))
+
+
+class _Lagrangian(Play):
+    pads = True
+    adversary: _Auditor
+
+    def __init__(self, model: nn.Module, loss: RowLoss, rates: list[Rate], bound: float, scales: Tensor) -> None:
+        super().__init__(model, _Auditor(scales))
+        self._loss, self._rates, self._bound, self._scales = loss, rates, bound, scales
+
+    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        outputs = self.model(x)
+        potential = loss = (self._loss.rows(outputs, rows.y) * rows.shares).sum()
+        found = classified(self._loss, outputs, rows.y)
+        assert found is not None
+        (logits, labels), group = found, rows.extra
+        smooth, hard = logits.softmax(1), decided(logits.detach())
+        for m, rate in enumerate(self._rates):
+            (high, low), centre = self.adversary.multipliers[m], self.adversary.centre[m]
+            weights = rows.shares * counted(rate, labels) * self._scales[m][group]
+            prices = (high - low).detach()
+            # Shifting the centre by the prices' imbalance changes no equilibrium, and damps the circling around it.
+            excess = events(rate, hard, labels) - centre - prices.sum()
+            # A count of decisions has no gradient, so the model is moved by its probabilities instead.
+            potential = potential + (weights * prices[group] * (events(rate, smooth, labels) - centre)).sum()
+            potential = potential + moving_only(high[group], weights * (self._bound / 2 - excess))
+            potential = potential + moving_only(low[group], weights * (self._bound / 2 + excess))
+        return potential, loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class Fair(Game):
+    """A classifier whose error, false-negative or positive rates differ between groups by at most `bound`."""
+
+    name = "fair"
+    equal: Rate | Annotated[list[Rate], Field(min_length=1, max_length=4)] = "false_negative"
+    bound: Share = 0.01
+
+    def staged(self, stage: Stage) -> Staged:
+        (supervised, loss), groups = stage.row_loss(self.name), stage.groups
+        if groups is None or len(groups.names) < 2:
+            raise OptionError("game.name", '= "fair" needs two groups or more. Name their column in data.group.')
+        rates = [self.equal] if isinstance(self.equal, str) else list(dict.fromkeys(self.equal))
+        model, train = supervised.network.template, supervised.federation.train
+        x, y = train.examples.take(sample_rows(train))
+        with torch.no_grad():
+            found = classified(loss, model(x), y)
+        if found is None or (y.is_floating_point() and y.numel() > len(y)):
+            raise OptionError("game.name", '= "fair" needs a classifier with one label a row. Try "worst".')
+        if rates != ["error"]:
+            if (classes := found[0].shape[1]) != 2:
+                raise OptionError("game.equal", f'has to be "error" with {classes} classes: other rates need two.')
+            if fitted := stage.federation.preprocessing:
+                stage.remarks.notes.append(f"The positive class is {quoted(fitted.labels[1])}.")
+        labels = (train.examples.y.cpu().reshape(-1)[train.rows] > 0.5).long()
+        # A constraint's scale sets its multiplier's pace and nothing else, so a guess will do where counts are secret.
+        scales = np.full((len(rates), len(groups.names)), float(len(groups.names)))
+        for scale, rate in () if stage.private else zip(scales, rates, strict=True):
+            shares = stage.shares(groups, counted(rate, labels).numpy())
+            np.divide(1, shares, out=scale, where=shares > 0)
+            if absent := [quoted(name) for name, share in zip(groups.names, shares, strict=True) if not share]:
+                stage.remarks.warnings.append(f"No training row bounds the {rate} rate of {some(absent)}.")
+        return Staged(
+            _Lagrangian(model, loss, rates, self.bound, torch.from_numpy(scales).to(stage.like)),
+            supervised.federation,
+            group_of_rows(groups),
+            [Orthant(on="adversary.multipliers")],
+            [("adversary", _ADVERSARY_RATE)],
+        )

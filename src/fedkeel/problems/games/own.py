@@ -1,0 +1,158 @@
+"""The user's own game: an operator `F(x, batch)`, or a loss that a model lowers and an adversary raises."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+from torch import Tensor, nn
+
+from fedkeel.core.options import OptionError
+from fedkeel.core.problem import Map, Model
+from fedkeel.data.examples import as_tensor
+from fedkeel.errors import ModelError, blame
+from fedkeel.problems.games.play import Play, Rows, moving_only
+from fedkeel.problems.games.problem import Point, Staged
+from fedkeel.problems.games.spec import Game, Stage
+from fedkeel.problems.solutions import distance
+
+Function = Callable[..., Any]
+Numbers = str | list[float] | None
+
+
+def _described(value: Any) -> str:
+    return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
+
+
+class _Operator(Play):
+    model: Point
+
+    def __init__(self, start: Point, function: Function) -> None:
+        super().__init__(start, None)
+        self._function = function
+
+    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        point = self.model.x
+        value = self._function(point.detach().clone(), inputs=x, targets=rows.y)
+        if not isinstance(value, Tensor) or value.shape != point.shape:
+            raise ModelError(
+                f"The operator should return a tensor of the shape of x, {list(point.shape)}, which is its mean over "
+                f"the batch, not {_described(value)}."
+            )
+        return moving_only(point, value.to(point.dtype)), point.new_zeros(())
+
+
+class _MinMax(Play):
+    zero_sum = True
+
+    def __init__(self, model: nn.Module, adversary: nn.Module, function: Function) -> None:
+        super().__init__(model, adversary)
+        self._function = function
+
+    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        players = (player.x if isinstance(player, Point) else player for player in (self.model, self.adversary))
+        loss = self._function(*players, inputs=x, targets=rows.y)
+        if not isinstance(loss, Tensor) or loss.dim():
+            raise ModelError(f"The game's loss should be one number as a tensor, a mean, not {_described(loss)}.")
+        if not loss.requires_grad:
+            raise ModelError("The game's loss depends on neither player. Compute it from the function's own arguments.")
+        return loss, loss
+
+
+@dataclass(frozen=True, kw_only=True)
+class OwnGame(Game):
+    """A function in the user's file. `start`, `adversary` and `solution` are numbers, or name what makes them.
+
+    Attributes:
+        start: The first x of an operator. With an adversary, a tensor that plays in place of `[model]`.
+        predicts: `[model]` maps inputs to targets, and is scored as usual.
+    """
+
+    reference: str
+    args: dict[str, Any] = field(default_factory=dict)
+    start: Numbers = None
+    adversary: Numbers = None
+    solution: Numbers = None
+    predicts: bool = False
+
+    def check(self) -> None:
+        if self.start is None and self.adversary is None:
+            raise OptionError("start", "is required for an operator F(x, batch), and adversary for a min-max loss.")
+        if self.predicts and not self.has_model:
+            raise OptionError("predicts", "needs a model, and this game's first player is a tensor.")
+        if self.solution is not None and self.has_model:
+            raise OptionError("solution", "is for a first player that is a tensor, and this game's is a model.")
+
+    @property
+    def has_model(self) -> bool:
+        return self.start is None
+
+    @property
+    def supervises(self) -> bool:
+        return self.predicts
+
+    def _made(self, key: str, stage: Stage) -> Any:
+        if not isinstance(written := getattr(self, key), str):
+            return written
+        with blame(ModelError, f"{written} failed"):
+            return stage.code.load(written)()
+
+    def _tensor(self, key: str, made: Any) -> Tensor:
+        tensor = made.detach() if isinstance(made, Tensor) and not made.dim() else as_tensor(made, f"game.{key}")
+        if not tensor.numel() or not tensor.isfinite().all():
+            raise OptionError(f"game.{key}", "should hold at least one number, and only finite ones.")
+        return tensor.cpu().double()
+
+    def _player(self, key: str, stage: Stage) -> nn.Module:
+        made = self._made(key, stage)
+        is_module = key == "adversary" and isinstance(made, nn.Module)
+        player = stage.placed(made if is_module else Point(self._tensor(key, made)), key)
+        if not any(parameter.requires_grad for parameter in player.parameters()):
+            raise ModelError(f"The {key} has no parameter to train.")
+        return player
+
+    def _function(self, stage: Stage) -> Function:
+        function = stage.code.load(self.reference)
+        return lambda *players, inputs, targets: function(*players, (inputs, targets), **self.args)
+
+    def staged(self, stage: Stage) -> Staged:
+        if stage.supervised is not None:
+            model, federation = stage.supervised.network.template, stage.supervised.federation
+        else:
+            model = self._player("start", stage) if stage.model is None else stage.placed(stage.model, "model")
+            federation = stage.placed_rows()
+        play: Play
+        if self.adversary is None:
+            assert isinstance(model, Point)
+            play = _Operator(model, self._function(stage))
+        else:
+            play = _MinMax(model, self._player("adversary", stage), self._function(stage))
+        if self.solution is None:
+            return Staged(play, federation, has_loss=play.zero_sum)
+        assert isinstance(model, Point)
+        solution = self._tensor("solution", self._made("solution", stage))
+        if solution.shape != model.x.shape:
+            raise OptionError("game.solution", f"has {_described(solution)}, but the start has {_described(model.x)}.")
+
+        def measure(model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+            return {"distance": distance(model.x, solution.flatten())} if isinstance(model, Model) else {}
+
+        return Staged(play, federation, measures=[measure], has_loss=play.zero_sum)
+
+
+@dataclass(frozen=True, kw_only=True)
+class GivenGame(OwnGame):
+    """The objects that were passed to `fedkeel.solve`, by the key that each stands for.
+
+    Attributes:
+        bare: The clients hold inputs without targets, and a batch is just those.
+    """
+
+    objects: dict[str, Any] = field(repr=False)
+    bare: bool
+
+    def _made(self, key: str, stage: Stage) -> Any:
+        return self.objects[key]
+
+    def _function(self, stage: Stage) -> Function:
+        function, bare = self.objects["function"], self.bare
+        return lambda *players, inputs, targets: function(*players, inputs if bare else (inputs, targets))

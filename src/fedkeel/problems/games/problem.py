@@ -1,0 +1,193 @@
+"""A game whose clients hold rows."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from functools import partial
+from operator import itemgetter
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.layout import Layout
+from fedkeel.core.problem import Map, Measure, Model, Oracle, Problem, StepRule, Work
+from fedkeel.core.state import State, unnest
+from fedkeel.data.examples import fingerprint
+from fedkeel.data.federation import Federation
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.batches import Minibatches, steps_per_epoch
+from fedkeel.kernels.choose import Choice
+from fedkeel.kernels.kernel import clients_that_fit
+from fedkeel.problems.constraints import ADVERSARY, Constraint
+from fedkeel.problems.fitting import sample_rows
+from fedkeel.problems.games.play import Evaluator, Extras, Play, Rows
+from fedkeel.problems.scores import rows_in_a_chunk
+from fedkeel.problems.supervised import SupervisedProblem, weights_of, with_weights
+
+Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
+
+
+class Point(nn.Module):
+    """A player that is just a tensor."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.x = nn.Parameter(x.detach().clone())
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A game that is ready to be played. Its modules and rows are in the run's dtype and on its device.
+
+    Attributes:
+        constraints: Those that are part of the game.
+        rates: Factors on the operator that suit the game, by pattern.
+        measures: Scores of the model, which is the first player.
+    """
+
+    play: Play
+    federation: Federation
+    extras: Extras | None = None
+    constraints: list[Constraint] = field(default_factory=list)
+    rates: list[tuple[str, float]] = field(default_factory=list)
+    measures: list[Measure] = field(default_factory=list)
+    has_loss: bool = True
+
+
+class _GameOracle(Oracle):
+    def __init__(self, evaluate: Evaluate, batches: Minibatches, has_loss: bool) -> None:
+        self._evaluate, self._batches, self._has_loss = evaluate, batches, has_loss
+
+    def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
+        work, batches = self._batches.at(batch, len(points))
+        sizes, slots = batches.sizes[0], np.arange(batches.sizes.max())
+        rows = batches.order[batches.begins[0, :, None] + slots * (slots < sizes[:, None])]
+        losses, values = self._evaluate(points, rows, sizes, work.keys)
+        return losses if self._has_loss else None, values
+
+
+class GameProblem(Problem):
+    """The model's numbers come first, under their own names, and then those of the adversary.
+
+    Args:
+        supervised: The model alone on the same rows, if it predicts their targets. It gives the usual scores.
+    """
+
+    has_descent = False
+
+    def __init__(
+        self, staged: Staged, supervised: SupervisedProblem | None, rule: StepRule, kernel: Choice, pooled: bool
+    ) -> None:
+        play, federation = staged.play, staged.federation
+        self.staged, self.supervised, self._rule, self.has_loss = staged, supervised, rule, staged.has_loss
+        self.train = federation.train.merged() if pooled else federation.train
+        self.ids = ["all"] if pooled else federation.ids
+        self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
+        self._evaluator = Evaluator(play, self.train.examples, staged.extras)
+        network, self._chunk = self._evaluator.network, rows_in_a_chunk(self.train)
+        names = network.layout.names
+        self._own = Layout.of((name, p) for name, p in play.model.named_parameters() if p.requires_grad)
+        if not self._own.size or any(name.partition(".")[0] == ADVERSARY for name in self._own.names):
+            raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
+        self.layout = Layout(tuple(name.removeprefix("model.") for name in names), network.layout.shapes)
+        x = self.layout.join(play.get_parameter(name).detach() for name in names)
+        self.initial = Model(x, State(**{name: buffer.detach().clone() for name, buffer in play.named_buffers()}))
+
+        sample, sizes, keys = (
+            sample_rows(self.train).reshape(3, -1),
+            np.array([4, 3, 4]),
+            streams.derive(0, np.arange(3)),
+        )
+        # Away from the start, where a player that is all zeros would hide the other's part of the operator.
+        points = x + 0.01 * torch.from_numpy(streams.generator(0, "trial").standard_normal((3, len(x)))).to(x)
+
+        def trial() -> list[Tensor]:
+            buffers = {name: torch.stack([buffer] * 3) for name, buffer in self.initial.buffers.items()}
+            return [*self._evaluator(points, buffers, sample, sizes, keys), *buffers.values()]
+
+        with blame(ModelError, "A trial step of the game failed"), torch.no_grad():
+            inputs, rest = self._evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
+            rows: Any = Rows(*(part[0] for part in rest))
+            network.observe(inputs[0], rows)
+            self.kernel = self._evaluator.choose(kernel, trial)
+            tried = [*network.signature, float(trial()[1].norm())]
+        self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
+        self.initial_loss, self._row_size = abs(self.signature[0]), inputs[0, 0].numel()
+
+    def steps_per_epoch(self, clients: Ints) -> Ints:
+        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._evaluator.network.has_batch_norm)
+
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        x, batch = self.initial.x, min(self._rule.batch_size, int(self.rows.max()))
+        size = clients_that_fit(4 * (len(x) + batch * self._row_size) * x.element_size(), x)
+        order = np.lexsort((work.keys, -self.rows[work.clients], -work.steps))
+        return np.array_split(order, math.ceil(len(work) / (size if self._evaluator.batched else 1)))
+
+    def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
+        names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' * (len(clients) > 8)}"
+
+        def evaluate(points: Tensor, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Tensor]:
+            with blame(ModelError, f"The game failed at client {names}"):
+                return self._evaluator(points, buffers, rows, sizes, keys)
+
+        return evaluate
+
+    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
+        batches = Minibatches(self.train, work, self._rule.batch_size, self._evaluator.network.has_batch_norm)
+        return _GameOracle(self._evaluate(work.clients, buffers), batches, self.has_loss)
+
+    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        losses, values = points.new_zeros(len(work)), points * self._rule.weight_decay
+        counts, first = self.rows[work.clients], self.train.offsets[work.clients]
+        # Pieces depend on the client alone, so that its operator does not depend on who shares its block.
+        pieces = -(-counts // min(self._chunk, max(256, self._rule.batch_size)))
+        for piece in range(pieces.max()):
+            who = np.flatnonzero(pieces > piece)
+            begins, ends = (counts[who] * cut // pieces[who] for cut in (piece, piece + 1))
+            sizes, at = ends - begins, torch.from_numpy(who).to(self.device)
+            rows = self.train.rows[(first[who] + begins)[:, None] + np.arange(sizes.max()) % sizes[:, None]]
+            own = {name: buffer[at] for name, buffer in buffers.items()}
+            evaluate, keys = self._evaluate(work.clients[who], own), streams.derive(work.keys[who], "piece", piece)
+            loss, value = evaluate(points[at], rows, sizes, keys)
+            shares = points.new_tensor(sizes / counts[who])
+            losses[at] += shares * loss
+            values[at] += shares[:, None] * value
+        return losses, values
+
+    def _first(self, both: Model) -> Model:
+        buffers = {name.replace(".", "/", 1): buffer for name, buffer in both.buffers.items()}
+        return Model(both.x[: self._own.size], unnest(buffers, "model"))
+
+    def score_only(self, clients: Bools) -> None:
+        if self.supervised is not None:
+            self.supervised.score_only(clients)
+
+    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        first = self._first(model) if isinstance(model, Model) else lambda client: self._first(model(client))
+        scores = {} if self.supervised is None else self.supervised.score(first, map_)
+        for measure in self.staged.measures:
+            scores |= measure(first, map_)
+        for measure in self.measures:
+            scores |= measure(model, map_)
+        return scores
+
+    def weights(self, model: Model) -> dict[str, Tensor]:
+        return weights_of(self.staged.play.model, self._own, self._first(model))
+
+    def adversary(self, model: Model) -> dict[str, Tensor]:
+        both, prefix = weights_of(self.staged.play, self._evaluator.network.layout, model), f"{ADVERSARY}."
+        return {name.removeprefix(prefix): tensor for name, tensor in both.items() if name.startswith(prefix)}
+
+    def assembler(self) -> Callable[[dict[str, Tensor]], Any]:
+        model = self.staged.play.model
+        return itemgetter("x") if isinstance(model, Point) else partial(with_weights, model)
+
+    def fingerprint(self) -> dict[str, str]:
+        initial = fingerprint(*self.weights(self.initial).values(), *self.adversary(self.initial).values())
+        trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
+        data = self.staged.federation.fingerprint()
+        return {"data": data, "initial model": initial.hex(), "set of frozen parameters": trained}

@@ -1,0 +1,97 @@
+"""The `[game]` table, and what a game is made from."""
+
+from abc import ABC, abstractmethod
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core.arrays import Bools, Floats, Ints, Keys
+from fedkeel.core.options import OptionError, Options
+from fedkeel.core.usercode import UserCode
+from fedkeel.data.examples import Form
+from fedkeel.data.federation import Federation
+from fedkeel.data.groups import Groups
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.kernels.replica import cast, copy_module
+from fedkeel.models.spec import Shapes
+from fedkeel.problems.games.play import Extras
+from fedkeel.problems.games.problem import Staged
+from fedkeel.problems.supervised import SupervisedProblem
+
+
+@dataclass(frozen=True)
+class Stage:
+    """The rest of the experiment, as a game sees it.
+
+    Attributes:
+        model: What `[model]` built, if the game has one.
+        supervised: That model on the rows, if it predicts their targets.
+        mass: The weight of each of the federation's clients in the objective.
+        private: No summary of the clients' rows may shape the game.
+    """
+
+    federation: Federation
+    groups: Groups | None
+    model: nn.Module | None
+    supervised: SupervisedProblem | None
+    mass: Floats
+    private: bool
+    like: Tensor
+    code: UserCode
+    remarks: Remarks
+
+    def placed(self, module: nn.Module, what: str) -> nn.Module:
+        """A copy in the run's dtype and on its device."""
+        with blame(ModelError, f"The {what} cannot be copied"):
+            copied = cast(copy_module(module, share=False), self.like.dtype, self.like.device)
+            if not all(parameter.isfinite().all() for parameter in copied.parameters()):
+                raise ModelError(f"The {what} is not finite before training.")
+        return copied
+
+    def placed_rows(self) -> Federation:
+        x, y = self.federation.train.examples.take(self.federation.train.rows[:1])
+        kinds = (self.like.dtype if part.is_floating_point() else torch.int64 for part in (x, y))
+        return self.federation.to(Form(self.like.device, *kinds))
+
+    def row_loss(self, game: str) -> tuple[SupervisedProblem, RowLoss]:
+        assert self.supervised is not None
+        if not isinstance(loss := self.supervised.network.loss, RowLoss):
+            raise OptionError("model.loss", f"has to be a built-in one: the {game} game needs each row's own loss.")
+        return self.supervised, loss
+
+    def shares(self, groups: Groups, counts: Bools | bool = True) -> Floats:
+        """Each group's part of the objective's weight, over those training rows that count."""
+        train = self.federation.train
+        weights = np.repeat(self.mass / self.mass.sum() / train.counts, train.counts)
+        return np.bincount(groups.of[train.rows], weights * counts, len(groups.names)).astype(np.float64)
+
+
+def group_of_rows(groups: Groups) -> Extras:
+    def extras(rows: Ints, keys: Keys) -> Tensor:
+        return torch.from_numpy(groups.of[rows])
+
+    return extras
+
+
+@dataclass(frozen=True, kw_only=True)
+class Game(Options, ABC):
+    @property
+    def has_model(self) -> bool:
+        """Whether `[model]` is its first player."""
+        return True
+
+    @property
+    def supervises(self) -> bool:
+        """Whether that model predicts the rows' targets."""
+        return True
+
+    def shapes(self, usual: Shapes) -> Shapes:
+        """What a model that does not predict the targets takes and gives."""
+        return usual
+
+    @abstractmethod
+    def staged(self, stage: Stage) -> Staged: ...

@@ -1,0 +1,106 @@
+"""Training for the worst client, group, class or output: the model against a weighting of their losses."""
+
+import math
+from dataclasses import dataclass
+from typing import Literal
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core.options import OptionError
+from fedkeel.data.groups import Groups
+from fedkeel.kernels.losses import CrossEntropy, RowLoss
+from fedkeel.problems.constraints import Simplex
+from fedkeel.problems.disparity import Disparity
+from fedkeel.problems.games.play import Play, Rows, moving_only
+from fedkeel.problems.games.problem import Staged
+from fedkeel.problems.games.spec import Game, Stage, group_of_rows
+
+
+class _Weigher(nn.Module):
+    """`level` follows the weighted loss. Each weight rises by its own loss's excess over that."""
+
+    def __init__(self, like: Tensor) -> None:
+        super().__init__()
+        self.weights = nn.Parameter(torch.full_like(like, 1 / len(like)))
+        self.level = nn.Parameter(like.new_zeros(1))
+
+
+class _Weighted(Play):
+    """Subtracting the level leaves a client with nothing to say of a part that it lacks, and makes the
+    equilibrium the same for any `scales`, which need only be near one over each part's share of the rows.
+    """
+
+    pads = True
+    adversary: _Weigher
+
+    def __init__(self, model: nn.Module, loss: RowLoss, scales: Tensor, by_output: bool) -> None:
+        super().__init__(model, _Weigher(scales))
+        self._loss, self._scales, self._by_output = loss, scales, by_output
+
+    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+        outputs, level = self.model(x), self.adversary.level
+        if self._by_output:
+            losses = self._loss.rows(outputs.reshape(-1, 1), rows.y.reshape(-1, 1)).view(len(x), -1)
+            shares, part = rows.shares[:, None] / losses.shape[1], torch.arange(losses.shape[1], device=x.device)
+        else:
+            losses, shares, part = self._loss.rows(outputs, rows.y), rows.shares, rows.extra
+        weights, scaled = self.adversary.weights[part], shares * self._scales[part]
+        chosen, excess = weights.detach() * scaled, losses - level
+        return (chosen * losses).sum() + moving_only(weights, -scaled * excess) + moving_only(
+            level, -(chosen * excess).sum()
+        ), (shares * losses).sum()
+
+
+@dataclass(frozen=True, kw_only=True)
+class Worst(Game):
+    """The model with the least loss on its worst client, group, class or output."""
+
+    name = "worst"
+    over: Literal["client", "group", "class", "output"] = "client"
+
+    def staged(self, stage: Stage) -> Staged:
+        supervised, loss = stage.row_loss(self.name)
+        federation, extras, measures = supervised.federation, None, []
+        if self.over == "output":
+            outputs = math.prod(federation.train.examples.y.shape[1:])
+            if isinstance(loss, CrossEntropy) or outputs < 2:
+                raise OptionError("game.over", '= "output" needs several targets a row, and the loss mse, mae or bce.')
+            scales = np.full(outputs, float(outputs))
+            measures.append(Disparity(supervised.network, federation, None, federation.splits, self.over))
+        else:
+            groups = self._groups(stage)
+            if len(groups.names) < 2:
+                raise OptionError("game.over", f'= "{self.over}" needs two of them or more, and this data has one.')
+            scales, extras = np.full(len(groups.names), float(len(groups.names))), group_of_rows(groups)
+            if not stage.private:
+                shares = stage.shares(groups)
+                np.divide(1, shares, out=scales, where=shares > 0)
+            if self.over != "group":
+                shared = self.over == "client" and federation.test is not None and federation.test.shared
+                splits = [name for name in federation.splits if not (shared and name == "test")]
+                measures.append(Disparity(supervised.network, federation, groups, splits, self.over))
+        play = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
+        # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
+        rates = [("adversary.weights", 1 / len(scales) ** 2)]
+        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures))
+
+    def _groups(self, stage: Stage) -> Groups:
+        federation = stage.federation
+        own, test = federation.train.examples, federation.test
+        apart = test.examples if test is not None and test.examples is not own else None
+        if self.over == "group":
+            if stage.groups is None:
+                raise OptionError("game.over", '= "group" needs groups. Name their column in data.group.')
+            return stage.groups
+        if self.over == "class":
+            if own.y.is_floating_point() or own.y.dim() > 1 or own.y.min() < 0:
+                raise OptionError("game.over", '= "class" needs one label a row, counting from 0.')
+            classes = 1 + max(int(table.y.max()) for table in federation.tables)
+            names = list(map(str, range(classes)))
+            return Groups(names, own.y.numpy(), None if apart is None else apart.y.numpy())
+        owners = {id(table): np.zeros(len(table), np.int64) for table in federation.tables}
+        for split in federation.splits.values():
+            owners[id(split.examples)][split.rows] = np.repeat(np.arange(len(split.counts)), split.counts)
+        return Groups(list(federation.ids), owners[id(own)], None if apart is None else owners[id(apart)])
