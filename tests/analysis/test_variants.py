@@ -60,6 +60,8 @@ def test_every_algorithm_switches_to_every_other_from_a_filled_in_experiment():
 def test_what_only_the_data_can_show_is_dropped_by_the_full_check():
     tables = read_tables(BASE | {"clients": {"per_round": 2}})
     assert set(vary(tables, {"algorithm.name": "fedsub"}, runnable).dropped) == {"clients.per_round"}
+    with pytest.raises(fedkeel.Error, match="only 4 clients"):
+        vary(read_tables(BASE | {"clients": {"per_round": 5}}), {"algorithm.name": "scaffold"}, runnable)
 
 
 @pytest.mark.parametrize(

@@ -17,7 +17,7 @@ from fedkeel.analysis.standings import Outcome
 from fedkeel.analysis.study import Place, Study, open_study, run_to_end
 from fedkeel.analysis.tune import caveats
 from fedkeel.analysis.workers import Workers
-from fedkeel.errors import ExperimentError
+from fedkeel.errors import ExperimentError, RunFolderError
 from fedkeel.runs.folder import FORMAT, write_whole
 from fedkeel.runs.tables import Tables, read_tables
 
@@ -91,14 +91,27 @@ def compare(
         study.begin(tables, entrants)
         if unused := [label for label in tables.values.get("compare", {}) if label not in variants]:
             study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
-        if study.folder is not None and not (study.folder / _SUMMARY).exists():
-            _write(study.folder, {"format": FORMAT, "status": "running", "variants": {}})
+        if study.folder is not None:
+            _move_in(study.folder, request.trials if tune else None)
 
         runs_each = request.seeds * (request.trials + 1 if tune else 1)
         pool = study.workers(entrants, runs_each, len(entrants) * request.seeds * (SMALLEST_BATCH if tune else 1))
         tuned = _tuned(study, entrants, spaces, all_seeds, measure, pool) if tune else {}
         runs = _run_all(study, entrants, tuned, all_seeds, measure, pool)
         return _conclude(study, entrants, runs, measure, tune)
+
+
+def _move_in(folder: Path, trials: int | None) -> None:
+    """Runs and searches check their own settings. Another budget would show only after it had been spent."""
+    if not (path := folder / _SUMMARY).exists():
+        _write(folder, {"format": FORMAT, "status": "running", "trials": trials, "variants": {}})
+    try:
+        earlier = json.loads(path.read_bytes())["trials"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise RunFolderError(f"{path} is corrupt, so this comparison cannot be resumed.") from None
+    if earlier != trials:
+        begun = f"with --tune --trials {earlier}" if earlier else "without --tune"
+        raise RunFolderError(f"{folder} was begun {begun}. Continue it that way, or choose another folder.")
 
 
 def _tuned(

@@ -25,7 +25,7 @@ class Measure:
     def sign(self) -> int:
         """The factor that makes lower better."""
         words = self.key.split("_")
-        return -1 if words[-1] != "std" and any(word in _HIGHER_IS_BETTER for word in words) else 1
+        return -1 if words[-1] not in ("std", "gap") and any(word in _HIGHER_IS_BETTER for word in words) else 1
 
     @property
     def for_choosing(self) -> "Measure":

@@ -9,7 +9,7 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from pydantic import TypeAdapter
 
 from fedkeel.analysis.entrants import Entrant
-from fedkeel.analysis.variants import with_values
+from fedkeel.analysis.variants import THE_QUESTION, with_values
 from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
 from fedkeel.runs.experiment import SERVER_KEYS, Experiment
@@ -77,7 +77,7 @@ def _usual_ranges(experiment: Experiment, written: Mapping[str, Any]) -> dict[st
 
 
 def _asked(key: str, values: Any) -> BaseDistribution:
-    if key.partition(".")[0] in ("data", "partition", "attack", "privacy", "seed", "rounds", "engine"):
+    if key.partition(".")[0] in (*THE_QUESTION, "engine", "evaluate_every"):
         raise ExperimentError(f"{key} cannot be searched: trials with different values would not be comparable.")
     if isinstance(values, list) and values and all(isinstance(value, str | int | float) for value in values):
         return CategoricalDistribution(values)

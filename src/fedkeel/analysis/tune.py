@@ -97,6 +97,8 @@ def caveats(search: Search, budget: int, reported: Measure) -> list[str]:
         f"The best {key} for {label} is at an end of its range, {search.ranges[key]}. --search can widen it."
         for key in at_an_edge(search.space, best.settings)
     ]
+    if "game" in search.entrant.variant.tables.values and reported.key in ("test_accuracy", "test_rmse"):
+        found.append(f"Tuning went by {search.measure}, which is not what [game] asks for. --metric can name that.")
     if reported.key.startswith("validation_"):
         found.append(f"There are no test rows, and the {reported} is flattered by having been chosen on.")
     return found

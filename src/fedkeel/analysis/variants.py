@@ -13,7 +13,7 @@ from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, assign, flatten
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
-_THE_QUESTION = ("data", "partition", "attack", "privacy", "rounds", "horizon", "seed")
+THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "privacy", "rounds", "horizon", "seed")
 
 
 @dataclass(frozen=True)
@@ -66,6 +66,9 @@ def vary(
             key, reason = _giving_way(refusal, varied.values, dropped), refusal.complaint
             if key is None or any(_overlap(key, kept) for kept in own):
                 raise
+            if not dropped:
+                # A key that the experiment itself is refused with is a mistake, not a difference between variants.
+                check(tables)
             reasons = {key: re.split(r"[.;] ", reason)[0].removesuffix(".")}
         else:
             reasons = {
@@ -88,7 +91,7 @@ def _giving_way(refusal: OptionError, values: Mapping[str, Any], dropped: Mappin
     key = re.split(r"[ \[]", refusal.key)[0]
     table = key.partition(".")[0]
     ignored = refusal.complaint.startswith("would be ignored")
-    if table in _THE_QUESTION and not ignored:
+    if (table in THE_QUESTION or key == "model.name") and not ignored:
         return None
     # What is left of a table means nothing without its name, or without a key that it requires.
     if table != "algorithm" and (key == f"{table}.name" or key in dropped or table in ("attack", "privacy")):
