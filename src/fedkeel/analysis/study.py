@@ -27,8 +27,8 @@ from fedkeel.runs.tables import Tables, flatten
 Place = str | PathLike[str]
 
 DEFAULT_TRIALS = 20
-_SECONDS_WORTH_PROCESSES = 12
-"""A new process takes seconds to import torch, so a study that is shorter than this stays in its own."""
+_SECONDS_WORTH_PROCESSES = 15
+"""A new process takes seconds over its imports, so a study that would save less than this starts none."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,12 +89,10 @@ class Study:
 
     def workers(self, entrants: Sequence[Entrant], runs_each: int, at_once: int) -> Workers:
         """The guess at the study's length decides only where its runs take place, which changes no result."""
-        count = self.request.workers
-        if count is None:
-            on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in entrants)
-            long = runs_each * sum(entrant.seconds for entrant in entrants) > _SECONDS_WORTH_PROCESSES
-            count = torch.get_num_threads() if on_these_cores and long else 1
-        return Workers(min(count, at_once))
+        count = min(self.request.workers or torch.get_num_threads(), at_once)
+        on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in entrants)
+        saving = runs_each * sum(entrant.seconds for entrant in entrants) * (1 - 1 / count)
+        return Workers(count if self.request.workers or (on_these_cores and saving > _SECONDS_WORTH_PROCESSES) else 1)
 
 
 def _printable(line: str) -> str:
