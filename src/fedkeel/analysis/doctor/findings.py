@@ -103,3 +103,10 @@ def tidy(value: float) -> float:
 def named(clients: Sequence[str], most: int = 8) -> str:
     more = f" and {len(clients) - most:,} more" if len(clients) > most else ""
     return f"client{'s' * (len(clients) != 1)} {', '.join(clients[:most])}{more}"
+
+
+def written(settings: Settings) -> str:
+    """As they would stand in an experiment file. Keys that only go with a change of name are left unsaid."""
+    given = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
+    gone = [] if any(key.endswith(".name") for key in settings) else [k for k, v in settings.items() if v is None]
+    return ", ".join([*given, *(f"no {key}" for key in gone)])

@@ -3,14 +3,17 @@
 from collections.abc import Mapping, Sequence
 from typing import Any
 
+import numpy as np
+
 from fedkeel.analysis.doctor.findings import Settings, tidy
+from fedkeel.analysis.doctor.past import Visits
 from fedkeel.core.options import keys_of
 from fedkeel.runs import catalogue
 
 Current = Mapping[str, Any]
 """An experiment's values by dotted key."""
 
-_ENOUGH_CLIENTS = 10
+_ENOUGH_CLIENTS = 40
 
 
 def _default(now: Current, key: str) -> Any:
@@ -29,6 +32,19 @@ def is_adaptive(now: Current) -> bool:
 def amplification(now: Current) -> float:
     """The server's steady step over the mean update. Up to 1 it stays among the clients' models."""
     return float(now.get("server.lr", 1.0) / (1 - now.get("server.momentum", 0.0)))
+
+
+def is_bold(now: Current) -> bool:
+    """Whether the server's step is well beyond its algorithm's default."""
+    if is_adaptive(now):
+        return bool(now["server.lr"] > 2 * (_default(now, "lr") or 0))
+    return amplification(now) > 1.5 / (1 - (_default(now, "momentum") or 0))
+
+
+def is_timid(now: Current) -> bool:
+    if is_adaptive(now):
+        return bool(now["server.lr"] < (_default(now, "lr") or 0) / 3)
+    return amplification(now) < 1 / 3
 
 
 def shorter_server_step(now: Current) -> Settings:
@@ -84,7 +100,7 @@ def larger_cohort(now: Current, clients: int) -> Settings:
     cohort = now.get("clients.per_round", clients)
     if cohort >= clients:
         return {}
-    wanted = max(4 * cohort, _ENOUGH_CLIENTS)
+    wanted = max(3 * cohort, min(15 * cohort, _ENOUGH_CLIENTS))
     return {"clients.per_round": wanted if wanted < clients else None}
 
 
@@ -115,8 +131,58 @@ def extrapolation(now: Current) -> list[Settings]:
 
 
 def stopping_early(now: Current) -> Settings:
-    return {} if "early_stopping.patience" in now else {"early_stopping.patience": 10}
+    if "early_stopping.patience" in now:
+        return {}
+    rows = {} if now.get("data.validation_fraction") else {"data.validation_fraction": 0.15}
+    return {"early_stopping.patience": 10, "evaluate_every": max(1, now["rounds"] // 200)} | rows
+
+
+def decay(now: Current) -> Settings:
+    return {"local.weight_decay": tidy(max(10 * now.get("local.weight_decay", 0), 0.01))}
 
 
 def scaled(now: Current, key: str, factor: float) -> Settings:
     return {key: tidy(now[key] * factor)} if key in now else {}
+
+
+def answers(cause: str, now: Current, population: int) -> list[Settings]:
+    """What may cure a cause, the likeliest first."""
+    calmer = [{"server.schedule": "cosine"}, {"server.warmup": max(1, now["rounds"] // 10)}]
+    lower, corrections = scaled(now, "local.lr", 0.3), drift_corrections(now)
+    faulty = max(1, now.get("clients.per_round", population) // 4)
+    robust = [{"aggregator": {"name": "median"}}, {"aggregator": {"name": "trimmed_mean", "faulty": faulty}}]
+    choices: dict[str, list[Settings]] = {
+        "local_lr_too_high": [lower, {"local.clip": 1.0}],
+        "server_lr_too_high": [shorter_server_step(now), steadier_moment(now), *calmer],
+        "second_moment": [steadier_moment(now), shorter_server_step(now), *calmer],
+        "client_drift": [*corrections, less_local_work(now), *(both | lower for both in corrections[:2])],
+        "sampling_noise": [larger_cohort(now, population), calmer[0], *corrections, scaled(now, "server.lr", 0.3)],
+        "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}],
+        "batchnorm_shift": [{"model.buffers": "local"}, {"model.norm": "group"} if "model.norm" in now else {}],
+        "overfitting": [stopping_early(now), decay(now), less_local_work(now), lower],
+        "admm_penalty": [usual_penalty(now), {"algorithm.name": "feddyn"}],
+        "rotation": extrapolation(now),
+        "unexplained": [lower, scaled(now, "local.lr", 3), *corrections, *robust],
+    }
+    return [settings for settings in choices.get(cause, []) if settings]
+
+
+def retuned(now: Current) -> list[Settings]:
+    """A remedy often moves the best rates."""
+    plain = not is_adaptive(now) and "server.momentum" not in now
+    server = [{} if plain else scaled(now, "server.lr", factor) for factor in (1 / 3, 3)]
+    return [scaled(now, "local.lr", 3), scaled(now, "local.lr", 1 / 3), *server, {"server.schedule": "cosine"}]
+
+
+def evening_out(visits: Visits, now: Current, suspects: Sequence[str]) -> list[Settings]:
+    """A bound at the typical first update, and a single epoch for small clients, which many epochs overfit."""
+    trusted = ~np.isin(visits.ids, suspects)[visits.client] & np.isfinite(visits.norm) & (visits.norm > 0)
+    if not trusted.any():
+        return []
+    first = trusted & (visits.round == visits.round[trusted][0])
+    found: list[Settings] = [{"updates.clip": tidy(np.median(visits.norm[first]))}]
+    if now.get("local.epochs", 1) > 1 and visits.rows.min() < (few := int(np.mean(visits.rows) / 2)):
+        found.append({"clients.groups": [*now.get("clients.groups", []), {"fewer_rows_than": few, "epochs": 1}]})
+    if visits.steps[first].max() > 5 * visits.steps[first].min() and not is_adaptive(now):
+        found.append({"algorithm.name": "fednova"})
+    return found

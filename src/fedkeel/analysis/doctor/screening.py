@@ -43,7 +43,8 @@ def _outliers(past: Past) -> list[Finding]:
     ailing = symptoms.blow_up(past) or symptoms.swings(past) or symptoms.fall(past)
     if ailing or not is_defended(past.settings):
         suspicions += [found for found in updates.oversized(past.visits, _GAP_IN_NORMS) if found.flagrant]
-        suspicions += [] if len(past.curve("residual")) else updates.opposed(past.probes)
+        # With two classes, or a quantity, honest clients with skewed targets also pull opposite ways.
+        suspicions += updates.opposed(past.probes) if (past.chance_loss or 0) > 1 else []
     if not suspicions or symptoms.fails_at_once(past):
         return []
     clients = updates.everyone_in(suspicions)
@@ -83,7 +84,7 @@ def _of_training(past: Past) -> list[Finding]:
         return _one("admm_penalty", penalty, blow_up, f"The local rate times the penalty is {stiffness:.3g}.")
     if penalty and (apart := symptoms.imbalance(past)[0]):
         return _one("admm_penalty", penalty, apart, crawl)
-    if overfit := symptoms.overfitting(past):
+    if (overfit := symptoms.overfitting(past)) and not (past.averages_statistics and symptoms.never_fits(past)):
         return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []
     unsteady = blow_up or symptoms.swings(past) or symptoms.fall(past)
     if past.private:
@@ -93,8 +94,10 @@ def _of_training(past: Past) -> list[Finding]:
     if crawl:
         if free := remedies.loosened(now):
             return _one("over_regularised", free, crawl)
-        if longer := remedies.longer_server_step(now):
-            return _one("server_lr_too_low", longer, crawl, symptoms.step_sizes(past))
+        if now.get("server.tau", 0) > 0.03:
+            return _one("second_moment", remedies.steadier_moment(now), crawl, symptoms.step_sizes(past))
+        if remedies.is_timid(now):
+            return _one("server_lr_too_low", remedies.longer_server_step(now), crawl, symptoms.step_sizes(past))
         return _one("local_lr_too_low", remedies.scaled(now, "local.lr", 10), crawl)
     if gap := symptoms.local_fit_only(past):
         return _of_heterogeneity(past, gap)

@@ -5,9 +5,10 @@ import numpy as np
 from fedkeel.analysis.doctor.past import Course, Curve, Past
 from fedkeel.core.arrays import Floats
 
-SWING = 0.04
+SWING, FALL = 0.025, 0.08
 LOSS_RISE = 1.35
 IMBALANCE = 30
+_ABOVE_CHANCE = 1.1
 
 
 def _smooth(values: Floats) -> Floats:
@@ -42,7 +43,17 @@ def blow_up(past: Past) -> str:
         # A held-out loss that climbs while the training loss vanishes is overfitting.
         if len(values) and values.max() > 2 * start and _end(values) > 0.7 * start and not overfitting(past):
             return f"The {what} reached {values.max():.3g} and ended at {_end(values):.3g}, from about {start:.3g}."
-    return ""
+    return _dead(past)
+
+
+def _dead(past: Past) -> str:
+    """A classifier that ranks no better than chance, after a loss that too small a step could not have given."""
+    (name, area), held = past.held_out("auroc"), past.held_out("loss")[1]
+    if past.chance_loss is None or len(area) < 3 or not _end(area.values) < 0.65:
+        return ""
+    if not (highest := max(_losses(past).max(), held.values.max())) > _ABOVE_CHANCE * past.chance_loss:
+        return ""
+    return f"The loss reached {highest:.3g}, and the {name} ended at {area.values[-1]:.2f}, where 0.5 is chance."
 
 
 def fails_at_once(past: Past) -> str:
@@ -63,20 +74,27 @@ def crawl(past: Past) -> str:
     """A training loss that has barely moved, and never jumps."""
     if len(losses := _losses(past)) < 8 or losses.min() <= 0:
         return ""
-    start, end = max(past.chance_loss or 0, losses[0]), _end(losses)
+    start, end = past.chance_loss or losses[0], _end(losses)
     early, late = (-np.diff([np.median(part) for part in np.array_split(losses, 4)]))[[0, -1]]
     # Noisy labels also keep a loss high, but that loss has levelled off.
-    if end > 0.7 * start and (end > 0.97 * start or late > 0.5 * early > 0) and losses.max() < 1.1 * start:
+    if end > 0.7 * start and (end > 0.97 * start or late > 0.5 * early > 0) and losses.max() < _ABOVE_CHANCE * start:
         return f"In {len(past.history):,} rounds the training loss went only from {losses[0]:.3g} to {end:.3g}."
     return ""
 
 
+def _scatter(values: Floats) -> float:
+    """The standard deviation about a straight line."""
+    at = np.arange(len(values))
+    return float(np.std(values - np.polyval(np.polyfit(at, values, 1), at)))
+
+
 def swings(course: Course) -> str:
     """A held-out score that keeps falling back in the second half of the run."""
-    name, curve = _score(course)
-    if len(late := curve.last(0.5)) < 4 or np.isnan(late).any():
+    (name, curve), losses = _score(course), course.held_out("loss")[1].last(0.5)
+    if len(late := curve.last(0.5)) < 5 or not np.isfinite([late, losses]).all():
         return ""
-    if np.mean(np.maximum.accumulate(late) - late) < SWING or (np.diff(late) > SWING / 2).sum() < 1:
+    # On a few rows an accuracy jumps by chance. The loss does not.
+    if _scatter(late) < SWING or (np.diff(late) < -SWING).sum() < 2 or _scatter(losses) < 0.05 * losses.mean():
         return ""
     return f"From round {curve.rounds[-len(late)]} on, the {name} swings between {late.min():.3f} and {late.max():.3f}."
 
@@ -86,33 +104,43 @@ def fall(course: Course) -> str:
     if len(curve) < 4 or np.isnan(curve.values).any():
         return ""
     peak, end = int(_smooth(curve.values).argmax()), float(np.median(curve.values[-3:]))
-    if _smooth(curve.values)[peak] - end < 2 * SWING:
+    if _smooth(curve.values)[peak] - end < FALL:
         return ""
     return f"The {name} fell from {curve.values[peak]:.3f} in round {curve.rounds[peak]} to {end:.3f}."
 
 
+def _worsens(costs: Floats) -> tuple[int, float, float]:
+    """Where a curve is least once its noise is averaged out, its value there, and its value at the end.
+
+    The two values are the same unless it climbs steadily in between.
+    """
+    width = max(1, len(costs) // 10) | 1
+    smooth = np.convolve(np.pad(_smooth(costs), width // 2, "edge"), np.full(width, 1 / width), "valid")
+    after = smooth[(best := int(smooth.argmin())) :]
+    is_steady = len(after) >= 4 and after.std() > 0 and np.corrcoef(after, np.arange(len(after)))[0, 1] > 0.8
+    return best, smooth[best], float(np.median(after[-3:])) if is_steady else smooth[best]
+
+
 def overfitting(course: Course) -> str:
-    """A held-out loss that climbs steadily while the training loss goes on falling."""
-    (name, held), train = course.held_out("loss"), course.curve("train_loss")
+    """A held-out loss or score that gets steadily worse while the training loss goes on falling."""
+    (name, held), (score_name, score), train = course.held_out("loss"), _score(course), course.curve("train_loss")
     if len(held) < 5 or len(train) < 5 or not np.isfinite(held.values).all() or held.values.min() <= 0:
         return ""
-    smooth = _smooth(held.values)
-    best = int(smooth.argmin())
-    after, end = held.values[best:], float(np.median(held.values[-3:]))
-    if len(after) < 4 or end < LOSS_RISE * smooth[best] or np.corrcoef(after, np.arange(len(after)))[0, 1] < 0.8:
-        return ""
+    best, least, end = _worsens(held.values)
+    # Growing confidence in a few wrong answers lifts a loss near zero by a large factor, at no cost.
+    if end < LOSS_RISE * least or end - least < 0.05 * np.nanmax(train.values[:3]):
+        if len(score) != len(held):
+            return ""
+        best, least, end = _worsens(-score.values)
+        if end - least < 2 * SWING:
+            return ""
     losses = _smooth(train.values)
     then, now = losses[np.searchsorted(train.rounds, held.rounds[best])], float(np.median(losses[-3:]))
-    # Growing confidence in a few wrong answers lifts a loss near zero by a large factor, at no cost.
-    if not now < 0.75 * then or end - smooth[best] < 0.05 * np.nanmax(train.values[:3]):
+    if not now < 0.75 * then:
         return ""
-    text = (
-        f"The {name} rose from {held.values[best]:.3g} in round {held.rounds[best]} to {end:.3g}, while the "
-        f"training loss fell from {then:.3g} to {now:.3g}."
-    )
-    if len((scored := _score(course))[1]):
-        text += f" The {scored[0]} went from {scored[1].values[best]:.3f} to {scored[1].values[-1]:.3f}."
-    return text
+    curves = [(name, held), *([(score_name, score)] if len(score) == len(held) else [])]
+    went = " and ".join(f"the {what} from {c.values[best]:.3g} to {c.values[-1]:.3g}" for what, c in curves)
+    return f"After round {held.rounds[best]} the training loss fell from {then:.3g} to {now:.3g}, but that took {went}."
 
 
 def local_fit_only(past: Past) -> str:
@@ -126,6 +154,11 @@ def local_fit_only(past: Past) -> str:
             f"The clients' loss during local training is {theirs:.3g}, but the global model's {name} is {shared:.3g}."
         )
     return ""
+
+
+def never_fits(past: Past) -> bool:
+    held = past.held_out("loss")[1].values
+    return past.chance_loss is not None and len(held) > 0 and bool(held.min() > 0.5 * past.chance_loss)
 
 
 def step_sizes(course: Course) -> str:
@@ -168,4 +201,14 @@ def residual_stays(course: Course) -> tuple[str, bool]:
     first, last = np.nan_to_num(curve.values[[0, -1]], nan=np.inf, posinf=np.inf)
     if last < 0.1 * first or last < 1e-5:
         return "", False
-    return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 1.01 * first)
+    return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 2 * first)
+
+
+def larger_residual(course: Course) -> float:
+    return float(np.max([np.median(course.curve(f"{kind}_residual").last(0.1)) for kind in ("primal", "dual")]))
+
+
+def chief(past: Past) -> str:
+    """The most telling symptom, if there is any."""
+    unsteady = blow_up(past) or swings(past) or fall(past)
+    return unsteady or residual_stays(past)[0] or crawl(past) or local_fit_only(past)

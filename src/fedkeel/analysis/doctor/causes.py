@@ -1,0 +1,169 @@
+"""Telling causes apart. Each has a control that removes it alone, and the narrowest one that cures the run wins.
+
+A lower rate, for one, calms almost any fault. So it is blamed early only if clients also fail when they train alone.
+"""
+
+from dataclasses import dataclass, replace
+
+from fedkeel.analysis.doctor import probing, remedies, symptoms, updates
+from fedkeel.analysis.doctor.findings import Finding, Settings, tidy, written
+from fedkeel.analysis.doctor.inquiry import Inquiry
+from fedkeel.analysis.doctor.lab import Lab, Trial, excluded
+from fedkeel.analysis.doctor.remedies import Current
+from fedkeel.analysis.doctor.screening import sentences
+
+SLOW = ("local_lr_too_low", "server_lr_too_low", "over_regularised")
+_ROTATES = 0.3
+
+
+@dataclass(frozen=True)
+class Lead:
+    """A possible cause with its control.
+
+    Attributes:
+        support: Evidence besides the control's score.
+        share: How much of the best control's gain this one needs, to be preferred to those after it.
+        how: What the control changed, if that is not a matter of settings.
+    """
+
+    cause: str
+    trial: Trial | None
+    support: str = ""
+    share: float = 0.75
+    how: str = ""
+
+
+def expected_controls(lab: Lab, now: Current) -> list[Current]:
+    """The settings of the controls that are likely to be run, so that the budget can be shared among them."""
+    kinds = remedies.usual_penalty, remedies.steadier_moment, remedies.loosened, remedies.shorter_server_step
+    count = 5 + sum(bool(kind(now)) for kind in (*kinds, remedies.longer_server_step)) + lab.past.averages_statistics
+    cohort = remedies.larger_cohort(now, len(lab.problem.ids))
+    larger = [{**now, "clients.per_round": cohort["clients.per_round"] or len(lab.problem.ids)}] if cohort else []
+    return [now] * count + larger
+
+
+def own_statistics(inquiry: Inquiry) -> Trial | None:
+    settings = {"model.buffers": "local"} if inquiry.lab.past.averages_statistics else {}
+    return inquiry.control("each client's own statistics", settings)
+
+
+def lower_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
+    if (rate := inquiry.now.get("local.lr")) is None or (alone and alone.best_rate > 20 * rate and not _ails(inquiry)):
+        return None
+    start = {"local.lr": tidy(min(rate / 4, alone.best_rate / 3 if alone else rate))}
+    return inquiry.ladder("a lower local rate", start, "local.lr", 1 / 5, 3 if not alone else 1 + _ails(inquiry))
+
+
+def _higher_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
+    rate = inquiry.now.get("local.lr")
+    if rate is None or inquiry.base.diverged or (alone and alone.best_rate < 2 * rate):
+        return None
+    start = {"local.lr": tidy(max(3 * rate, alone.best_rate / 3) if alone else 5 * rate)}
+    return inquiry.ladder("a higher local rate", start, "local.lr", 5, 1 if alone else 5)
+
+
+def _ails(inquiry: Inquiry) -> bool:
+    return inquiry.base.diverged or bool(symptoms.blow_up(inquiry.lab.past))
+
+
+def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
+    """From the narrowest cause to the broadest."""
+    now, past, control = inquiry.now, inquiry.lab.past, inquiry.control
+    steps, apart = symptoms.step_sizes(past), symptoms.imbalance(past)[0]
+    narrow = [
+        Lead("batchnorm_shift", own_statistics(inquiry), share=0.5),
+        Lead("admm_penalty", control("a penalty that fits the steps", remedies.usual_penalty(now)), apart, 0.6),
+        Lead("second_moment", control("a steadier second moment", remedies.steadier_moment(now)), steps),
+    ]
+    local = Lead("local_lr_too_high", lower_rate(inquiry, alone), str(alone or ""))
+    shorter = inquiry.ladder("a shorter server step", remedies.shorter_server_step(now), "server.lr", 1 / 4, 1)
+    server = Lead("server_lr_too_high", shorter, steps)
+    overshoots = alone is not None and alone.overshoots
+    first = [local] * overshoots + [server] * remedies.is_bold(now)
+    slow = [
+        Lead("over_regularised", control("looser bounds and penalties", remedies.loosened(now))),
+        Lead("server_lr_too_low", control("a longer server step", remedies.longer_server_step(now)), steps),
+        Lead("local_lr_too_low", _higher_rate(inquiry, alone), str(alone or "")),
+    ]
+    if alone is not None and alone.best_rate > 100 * alone.rate:
+        slow[1:] = slow[2], slow[1]
+    if inquiry.lab.federation is None or not inquiry.lab.problem.has_loss:
+        return narrow + first + _of_an_operator(inquiry, [*slow, local, server])
+    return narrow + first + _of_heterogeneity(inquiry) + slow + [server, local]
+
+
+def _sampling(inquiry: Inquiry) -> Lead:
+    now, clients = inquiry.now, len(inquiry.lab.problem.ids) - len(excluded(inquiry.base.plan))
+    settings = remedies.larger_cohort(now, clients)
+    # No setting makes lost replies arrive, but a control can show what they cost.
+    settings |= {"clients.failure_rate": 0.0} if now.get("clients.failure_rate", 0) > 0.3 else {}
+    replies = inquiry.lab.past.curve("accepted").values.mean()
+    support = f"On average {replies:.3g} of {clients:,} clients reply in a round."
+    return Lead("sampling_noise", inquiry.control("more clients in a round", settings), support, 0.35)
+
+
+def _of_heterogeneity(inquiry: Inquiry) -> list[Lead]:
+    sampling, lab = _sampling(inquiry), inquiry.lab
+    # A client's own model gains from rows like its own, so for such runs reshuffling shows nothing.
+    is_telling = len(lab.problem.ids) > 1 and (lab.has_one_model or lab.shares_test_rows)
+    iid = inquiry.reshuffled() if is_telling else None
+    support = updates.disagreement(lab.past.probes)
+    if iid and iid.probes and inquiry.base.probes and (within := updates.spread(iid.probes[0])) > 0:
+        support += f" They vary {updates.spread(inquiry.base.probes[0]) / within:.2g} times as much between clients as "
+        support += "the variation within a client's rows explains."
+    drift = Lead("client_drift", iid, support, 0.7, "With the same rows dealt out at random")
+    return [replace(sampling, support=sentences(sampling.support, support)), drift]
+
+
+def _of_an_operator(inquiry: Inquiry, rates: list[Lead]) -> list[Lead]:
+    now, lab = inquiry.now, inquiry.lab
+    corrected = inquiry.control("drift corrected", next(iter(remedies.drift_corrections(now)), {}))
+    found = [Lead("client_drift", corrected, updates.disagreement(lab.past.probes), 0.6), _sampling(inquiry)]
+    solvers, skew = remedies.extrapolation(now), probing.rotation(lab.problem, lab.seed)
+    if not solvers or skew < _ROTATES:
+        return found + rates
+    support = f"The mean operator's Jacobian is {skew:.0%} skew-symmetric, where a gradient's would be 0%."
+    start = solvers[0] | remedies.scaled(now, "local.lr", 1)
+    same, name = inquiry.control("a solver that looks ahead", start), "a solver that looks ahead, at another rate"
+    others = (inquiry.ladder(name, start | remedies.scaled(now, "local.lr", f), "local.lr", f, 3) for f in (3, 1 / 3))
+    best = max(filter(None, others), key=inquiry.gain, default=None)
+    return [*found, Lead("rotation", same, support, 0.4), *rates, Lead("rotation", best, support)]
+
+
+def decide(inquiry: Inquiry, found: list[Lead]) -> Lead | None:
+    """One control must show clearly that there is a fault. Its cause is then sought among all that gain.
+
+    Almost any run would be faster at some higher rate, so slowness has to cost twice as much to be a fault.
+    """
+    tried = [(lead, lead.trial) for lead in found if lead.trial and not lead.trial.diverged]
+    clear = [lead for lead, trial in tried if inquiry.helps(trial, 2 if lead.cause in SLOW else None)]
+    if not (clear or _ails(inquiry)):
+        return None
+    gains = [
+        (lead, inquiry.gain(trial))
+        for lead, trial in tried
+        if any(lead is other for other in clear) or (lead.cause not in SLOW and inquiry.leans(trial))
+    ]
+    top = max((gain for _, gain in gains), default=0)
+    return next((lead for lead, gain in gains if gain >= min(lead.share * top, top)), None)
+
+
+def finding(inquiry: Inquiry, lead: Lead, symptom: str) -> Finding:
+    assert lead.trial is not None
+    remedy = inquiry.remedy(lead.trial)
+    evidence = sentences(symptom, lead.support, inquiry.outcome(lead.trial, lead.how or f"With {written(remedy)}"))
+    if lead.how or "clients.failure_rate" in remedy:
+        remedy, tried = _best_of(inquiry, remedies.answers(lead.cause, inquiry.now, len(inquiry.lab.problem.ids)))
+        evidence = sentences(evidence, tried)
+    return Finding(lead.cause, [], evidence, remedy, confirmed=True)
+
+
+def _best_of(inquiry: Inquiry, choices: list[Settings]) -> tuple[Settings, str]:
+    """A remedy for a cause whose control is none, since rows cannot really be moved."""
+    plans = [plan for settings in choices if (plan := inquiry.lab.vary(inquiry.base.plan, settings))]
+    tried = [inquiry.lab.trial("a remedy", plan, inquiry.base.rounds) for plan in plans[:3]]
+    best = max(filter(None, tried), key=inquiry.gain, default=None)
+    if best is not None and inquiry.gain(best) > 0:
+        return inquiry.remedy(best), inquiry.outcome(best, f"With {written(inquiry.remedy(best))}")
+    untried = [plan for plan, trial in zip(plans, [*tried, None], strict=False) if trial is None]
+    return (untried[0].changes_from(inquiry.base.plan), "The remedy has not been tried.") if untried else ({}, "")

@@ -1,0 +1,164 @@
+"""The whole examination of a run: its records, then control runs where they are possible."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, written
+from fedkeel.analysis.doctor.inquiry import Inquiry
+from fedkeel.analysis.doctor.lab import Lab, NoControls, Trial
+from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.repeating import Objects, reopen
+from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
+from fedkeel.errors import Error
+from fedkeel.runs.experiment import GIVEN
+
+BUDGET = 4500.0
+"""In the units of `work`. A run that cost more than this may have its own cost spent on it again."""
+
+_SHORTEST_CONTROL = 5
+_NEARLY_WHOLE = 0.8
+
+
+def examine(
+    run: Path, fix: bool = False, objects: Objects | None = None, tell: Callable[[str], None] = lambda line: None
+) -> Diagnosis:
+    """`tell` is given a line of progress before each control."""
+    past = Past(run)
+    if objects is not None and past.settings.get("data.name") != GIVEN:
+        raise Error("model and clients would be ignored: this run's experiment names its own.")
+    suspected, rounds = screen(past), len(past.history)
+    unfixed = ["Nothing was fixed, since remedies are chosen by control runs."] if fix else []
+    if past.private:
+        return Diagnosis(suspected, rounds, [WITHHELD, *unfixed])
+    try:
+        lab = Lab(past, *reopen(past, objects), tell)
+    except Error as obstacle:
+        reason = str(obstacle) if isinstance(obstacle, NoControls) else f"The run cannot be repeated: {obstacle}"
+        note = f"Controls were not possible, so this rests on the records alone and is weak evidence. {reason}"
+        return Diagnosis(suspected, rounds, [note, *unfixed])
+    notes: list[str] = []
+    findings = _with_controls(lab, suspected, notes)
+    if untried := list(dict.fromkeys(name for name in lab.untried if name != "a remedy")):
+        notes.append(f"The budget did not allow these controls: {'; '.join(untried)}.")
+    diagnosis = Diagnosis(findings, rounds, notes)
+    if fix:
+        diagnosis = fixing.fix(lab, diagnosis, tell)
+    return replace(diagnosis, controls=lab.log())
+
+
+def _with_controls(lab: Lab, suspected: list[Finding], notes: list[str]) -> list[Finding]:
+    past, whole = lab.past, lab.original.now["rounds"]
+    symptom = symptoms.chief(past)
+    length = _plan_budget(lab)
+    audited = suspects.audit(lab)
+    has_curve = len(past.held_out("loss")[1]) or not lab.problem.has_loss
+    in_doubt = suspected or symptom or outliers.certain(lab, audited) or suspects.conflicting(lab, lab.saved)
+    if has_curve and not in_doubt and not lab.yardstick.leaves_room(lab.saved):
+        notes.append("The model fits its training rows and its curves are steady, so no further control was run.")
+        return []
+    if (base := lab.trial("the run as it was", lab.original, length, curve=True)) is None:
+        notes.append("The run could not be repeated with validation rows set aside, so no control was run.")
+        return suspected
+    is_marked = past.diverged or symptoms.blow_up(past) or symptoms.swings(past) or symptoms.fall(past)
+    inquiry: Inquiry | None = Inquiry(lab, base, lab.yardstick, 0.7 if is_marked else 1.0)
+    assert inquiry is not None
+    alone, findings = probing.alone(lab, lab.original), []
+    if verdict := outliers.try_without(inquiry, audited, alone):
+        # What short controls would find behind the outliers could be mere want of rounds.
+        findings, inquiry, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
+        alone = inquiry and probing.alone(lab, inquiry.base.plan)
+    elif audited:
+        notes.append(f"{audited[0].reason} Leaving them out gains little, so the run copes with them.")
+    if inquiry is not None and inquiry.yardstick.leaves_room(inquiry.base.marks):
+        findings += _cause(inquiry, alone, symptom, notes)
+    if not findings and inquiry is not None:
+        findings = _slow_consensus(inquiry)
+    # Other faults lift a held-out loss too, but they lift the model's loss on its training rows with it.
+    held = past.held_out("loss")[1].values
+    if not findings or (len(held) and np.mean(lab.saved.loss) < 0.8 * held[-1]):
+        findings += _overfitting(lab, base)
+    if length < whole:
+        notes.append(f"The budget kept the controls to {length:,} of the run's {whole:,} rounds.")
+    return findings or _left_over(lab, base, suspected, notes)
+
+
+def _plan_budget(lab: Lab) -> int:
+    """Set the budget, and give the rounds that each control can have."""
+    now = lab.original.now
+    whole, each = now["rounds"], sum(lab.prices.round(other) for other in causes.expected_controls(lab, now))
+    budget = max(BUDGET, whole * lab.prices.round(now))
+    length = max(_SHORTEST_CONTROL, math.floor(_NEARLY_WHOLE * budget / each))
+    length = whole if length >= _NEARLY_WHOLE * whole else length
+    lab.budget = max(budget, length * each / _NEARLY_WHOLE)
+    return int(length)
+
+
+def _cause(inquiry: Inquiry, alone: probing.Alone | None, symptom: str, notes: list[str]) -> list[Finding]:
+    leads = causes.leads(inquiry, alone)
+    if (lead := causes.decide(inquiry, leads)) is None:
+        faster = [
+            lead.trial for lead in leads if lead.trial and lead.cause in causes.SLOW and inquiry.helps(lead.trial)
+        ]
+        if faster:
+            notes.append(
+                inquiry.outcome(faster[0], f"It could train faster. With {written(inquiry.remedy(faster[0]))}")
+            )
+        return []
+    assert lead.trial is not None
+    if inquiry.base.rounds < inquiry.now["rounds"] and not _outdoes_the_run(inquiry, lead):
+        notes.append(f"A control with {lead.trial.name} starts faster, but was not shown to end better than the run.")
+        return []
+    return [causes.finding(inquiry, lead, symptom)]
+
+
+def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
+    """A short control that is ahead may only be getting sooner to where the run ended."""
+    lab, trial = inquiry.lab, lead.trial
+    assert trial is not None
+    strictness = 2 if lead.cause in causes.SLOW else inquiry.strictness
+    if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.swings(lab.past):
+        return True
+    if (rounds := min(lab.affordable(trial.plan), inquiry.now["rounds"])) <= trial.rounds:
+        return False
+    longer = lab.trial(trial.name, trial.plan, rounds, iid=bool(lead.how))
+    return longer is not None and inquiry.yardstick.trains_better(longer.marks, lab.saved, strictness)
+
+
+def _slow_consensus(inquiry: Inquiry) -> list[Finding]:
+    """ADMM can score well long before its clients agree, or its consensus settles."""
+    if not (apart := symptoms.imbalance(inquiry.lab.past)[0]) or inquiry.lab.past.summary["status"] == "converged":
+        return []
+    if (trial := inquiry.control("a penalty that fits the steps", remedies.usual_penalty(inquiry.now))) is None:
+        return []
+    before, after = symptoms.larger_residual(inquiry.base.course), symptoms.larger_residual(trial.course)
+    if not after < before / 10 or inquiry.yardstick.beats(inquiry.base.marks, trial.marks, 0.5):
+        return []
+    outcome = f"With a balanced penalty, the larger residual of a control ends at {after:.2g} against {before:.2g}."
+    return [Finding("admm_penalty", [], sentences(apart, outcome), inquiry.remedy(trial), confirmed=True)]
+
+
+def _overfitting(lab: Lab, base: Trial) -> list[Finding]:
+    own, again = symptoms.overfitting(lab.past), symptoms.overfitting(base.course)
+    remedy = remedies.stopping_early(lab.original.now) if lab.has_one_model else remedies.decay(lab.original.now)
+    if not remedy or not (own or (again and not len(lab.past.held_out("loss")[1]))):
+        return []
+    evidence = sentences(own, again and f"In a control with validation rows set aside, {again[0].lower()}{again[1:]}")
+    return [Finding("overfitting", [], evidence, remedy, confirmed=bool(again))]
+
+
+def _left_over(lab: Lab, base: Trial, suspected: list[Finding], notes: list[str]) -> list[Finding]:
+    """The controls found nothing. That clears the run only if they could have seen what its records show."""
+    past = lab.past
+    did_not_recur = lab.yardstick.trains_better(base.marks, lab.saved, 2) or (past.diverged and not base.diverged)
+    came_late = base.rounds < lab.original.now["rounds"] and (symptoms.swings(past) or symptoms.fall(past))
+    if suspected and (did_not_recur or came_late):
+        notes.append("The fault did not show in the controls, so its cause rests on the records and is weak evidence.")
+        return suspected
+    if failure := symptoms.blow_up(past) or lab.yardstick.failure(lab.saved):
+        return [Finding("unexplained", [], f"{failure} No control did clearly better.", {})]
+    return []

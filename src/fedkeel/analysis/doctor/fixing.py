@@ -1,0 +1,150 @@
+"""Trying remedies, singly and then together, and running the experiment that does best on validation rows."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from pathlib import Path
+
+from fedkeel.analysis.doctor import remedies, work
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, written
+from fedkeel.analysis.doctor.lab import Lab, Plan, Trial
+from fedkeel.analysis.doctor.marks import Yardstick
+from fedkeel.runs.folder import experiment_text, write_whole
+from fedkeel.runs.progress import complete
+from fedkeel.runs.run import open_run
+
+BUDGET = 18_000.0
+"""In the units of `work`, or `_RUNS` times the run's own cost if that is more."""
+
+_RUNS = 6
+_TRIALS_PLANNED = 20
+_FINALISTS = 2
+_WORTH_A_CHANGE = 0.005
+_WORTH_PERSONAL_MODELS = 0.03
+
+
+class _Search:
+    """Greedy: a further change is kept only if it pays, so the fix stays as near the experiment as it can."""
+
+    def __init__(self, lab: Lab, yardstick: Yardstick, rounds: int) -> None:
+        self._lab, self._yardstick, self._rounds = lab, yardstick, rounds
+        self.tried: list[Trial] = []
+
+    def standing(self, trial: Trial) -> float:
+        changes = trial.plan.changes_from(self._lab.original)
+        cost = _WORTH_A_CHANGE * len({key.partition(".")[0] for key, value in changes.items() if value is not None})
+        cost += _WORTH_PERSONAL_MODELS * ("model.personal" in changes)
+        return -math.inf if trial.diverged else self._yardstick.standing(trial.marks) - cost
+
+    @property
+    def ranked(self) -> list[Trial]:
+        return sorted({id(trial): trial for trial in self.tried}.values(), key=self.standing, reverse=True)
+
+    def attempt(self, plan: Plan, choices: Iterable[Settings]) -> None:
+        for settings in filter(None, choices):
+            if (varied := self._lab.vary(plan, settings)) is not None:
+                name = written(varied.changes_from(self._lab.original))
+                self.tried += filter(None, [self._lab.trial(name, varied, self._rounds)])
+
+    def improve(self, choices: Callable[[Plan], list[Settings]]) -> None:
+        """Add each choice in turn to whatever is then the best."""
+        for position in itertools.count():
+            if not self.tried or position >= len(found := choices(plan := self.ranked[0].plan)):
+                return
+            self.attempt(plan, [found[position]])
+
+
+def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
+    if diagnosis.healthy:
+        return replace(diagnosis, notes=[*diagnosis.notes, "There is nothing to fix."])
+    yardstick = lab.yardstick.without([client for finding in diagnosis.findings for client in finding.clients])
+    whole, price = lab.original.now["rounds"], lab.prices.round(lab.original.now)
+    lab.budget = max(BUDGET, _RUNS * whole * price)
+    finals = (_FINALISTS + 2) * whole * price
+    rounds = min(whole, max(5, int(lab.budget / _TRIALS_PLANNED / price)))
+    if rounds < whole:
+        lab.budget -= finals
+        rounds = min(whole, max(5, int(lab.budget / _TRIALS_PLANNED / price)))
+    search = _Search(lab, yardstick, rounds)
+    _search(lab, search, diagnosis.findings)
+
+    finalists = search.ranked[:_FINALISTS]
+    # What overfitting costs shows only at full length.
+    plans = [trial.plan for trial in finalists]
+    if any(finding.cause == "overfitting" for finding in diagnosis.findings):
+        plans[1:] = filter(
+            None, [lab.vary(plans[0] if plans else lab.original, remedies.stopping_early(lab.original.now))]
+        )
+    lab.budget = (
+        sum(work.SETTING_UP + (whole + 1) * lab.prices.round(p.now) for p in [lab.original, *plans]) + lab.scoring * 3
+    )
+    before = lab.trial("the run as it was", lab.original, whole)
+    full = [lab.trial(written(plan.changes_from(lab.original)), plan, whole) for plan in plans]
+    best = max(filter(None, full), key=search.standing, default=None)
+    if before is None or best is None or not _is_better(lab, yardstick, best, before):
+        return replace(diagnosis, notes=[*diagnosis.notes, "No remedy did better on the validation rows."])
+    return _carry_out(lab, diagnosis, yardstick, best, before, tell)
+
+
+def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
+    def answers(finding: Finding, plan: Plan) -> list[Settings]:
+        return [
+            finding.remedy,
+            *remedies.answers(finding.cause, plan.now, len(lab.problem.ids)),
+            *_by_data(lab, finding),
+        ]
+
+    search.attempt(lab.original, answers(findings[0], lab.original))
+    for finding in findings[1:]:
+        search.attempt(search.ranked[0].plan if search.tried else lab.original, answers(finding, lab.original)[:3])
+    search.improve(lambda plan: remedies.retuned(plan.now))
+    search.improve(lambda plan: answers(findings[0], plan))
+    search.improve(lambda plan: remedies.retuned(plan.now))
+
+
+def _by_data(lab: Lab, finding: Finding) -> list[Settings]:
+    """Remedies whose values come from the records or the model."""
+    found: list[Settings] = []
+    if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
+        found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
+    if finding.cause in ("outlier_clients", "client_drift", "batchnorm_shift") and not lab.shares_test_rows:
+        layers = list(dict.fromkeys(name.rpartition(".")[0] for name in lab.problem.layout.names))
+        found += [{"model.personal": [f"{layers[-1]}.*"]}] if len(layers) > 1 and layers[-1] else []
+    return found
+
+
+def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial) -> bool:
+    """If the fault did not recur without the validation rows, the run's own model is the one to beat."""
+    worst = min(yardstick.standing(before.marks), yardstick.standing(lab.saved))
+    return not best.diverged and (lab.past.diverged or yardstick.standing(best.marks) > worst)
+
+
+def _carry_out(
+    lab: Lab, diagnosis: Diagnosis, yardstick: Yardstick, best: Trial, before: Trial, tell: Callable[[str], None]
+) -> Diagnosis:
+    """Run the choice on all the training rows. Its test scores are shown, and decide nothing."""
+    file, out = _free_place(lab.past.folder.path)
+    tell(f"Running {file.name}")
+    with open_run(best.plan.tables, out, False, lab.given) as run:
+        result = complete(run, show=False, catch_signals=False)
+        text = experiment_text(run.experiment.table())
+    if result.status == "diverged":
+        note = f"The best remedy diverged when it was run on all the training rows, in {out}."
+        return replace(diagnosis, notes=[*diagnosis.notes, note])
+    write_whole(file, text.encode())
+    name = yardstick.score(best.marks)[0].lower().replace(" ", "_")
+    scores = [
+        {name: yardstick.score(trial.marks)[1]}
+        | {key: value for key, value in final.items() if "validation" not in key}
+        for final, trial in ((lab.past.summary["final"], before), (result.final, best))
+    ]
+    found = {"settings": best.plan.changes_from(lab.original), "run": str(out), "before": scores[0], "after": scores[1]}
+    return replace(diagnosis, fixed=file, fix=found)
+
+
+def _free_place(folder: Path) -> tuple[Path, Path]:
+    """An earlier fix is never overwritten, since the user may have edited it."""
+    names = itertools.chain(["fixed"], (f"fixed-{number}" for number in itertools.count(2)))
+    places = ((folder / f"{name}.toml", folder / name) for name in names)
+    return next(place for place in places if not any(path.exists() for path in place))

@@ -1,0 +1,101 @@
+"""Small experiments that need no run: clients alone at many rates, and the shape of an operator."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.analysis.doctor.lab import Lab, Plan, excluded
+from fedkeel.core import streams
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import Objective, Problem, Work
+
+_CLIENTS, _STEPS = 2, 40
+_FACTOR, _RATES_AT_ONCE, _MOST_WINDOWS = 3.0, 7, 3
+
+
+@dataclass(frozen=True)
+class Alone:
+    """How a few clients fare with no server and with reshuffled rows, so that only the local rate can be at fault.
+
+    Attributes:
+        loss: Their mean loss over the steps at the run's rate, and `best_loss` at `best_rate`.
+    """
+
+    rate: float
+    loss: float
+    best_rate: float
+    best_loss: float
+
+    @property
+    def overshoots(self) -> bool:
+        return self.rate > 2 * self.best_rate and not self.loss < self.best_loss + 0.1 * abs(self.best_loss)
+
+    def __str__(self) -> str:
+        ours = f"{self.loss:.3g}" if np.isfinite(self.loss) else "not finite"
+        return (
+            f"For clients that train alone for {_STEPS} steps, the mean loss is {ours} at a rate of {self.rate:.2g}, "
+            f"and {self.best_loss:.3g} at {self.best_rate:.2g}."
+        )
+
+
+def spread_buffers(problem: Problem, clients: int) -> dict[str, Tensor]:
+    return {name: torch.stack([buffer] * clients) for name, buffer in problem.initial.buffers.items()}
+
+
+def alone(lab: Lab, plan: Plan) -> Alone | None:
+    if "local.lr" not in plan.now or not (lab.problem.has_loss and lab.problem.has_descent):
+        return None
+    rate, losses = plan.now["local.lr"], dict[int, float]()
+    with lab.opened(plan, lab.reshuffled(plan)) as run:
+        problem = run.problem
+        clients = np.argsort(np.isin(problem.ids, excluded(plan)) - problem.rows / problem.rows.sum())[:_CLIENTS]
+        powers = np.arange(_RATES_AT_ONCE) - _RATES_AT_ONCE // 2
+        for _ in range(_MOST_WINDOWS):
+            found = _mean_losses(problem, clients, rate * _FACTOR**powers, lab.seed)
+            losses |= dict(zip(powers.tolist(), found, strict=True))
+            best = min(sorted(losses), key=losses.__getitem__)
+            if min(losses) < best < max(losses):
+                break
+            powers = best + np.arange(1, _RATES_AT_ONCE + 1) * (1 if best == max(losses) else -1)
+    lab.budget -= len(losses) * len(clients) * _STEPS * lab.prices.step
+    return Alone(rate, losses[0], rate * _FACTOR**best, losses[best]) if np.isfinite(losses[best]) else None
+
+
+@torch.no_grad()
+def _mean_losses(problem: Problem, clients: Ints, rates: Floats, seed: int) -> Floats:
+    """Every rate gets the same batches, so that tiny differences between small rates still count."""
+    each = np.tile(clients, len(rates))
+    keys = streams.derive(seed, "alone", problem.keys[each])
+    work, losses = Work(each, np.repeat(rates, len(clients)), np.full(len(each), _STEPS), keys), np.empty(len(each))
+    for block in problem.blocks(work, False):
+        outcome = problem.descend(work[block], Objective(problem.initial.x), spread_buffers(problem, len(block)))
+        assert outcome.loss is not None
+        losses[block] = outcome.loss.cpu().numpy()
+    return np.asarray(np.where(np.isfinite(losses), losses, np.inf).reshape(len(rates), -1).mean(1))
+
+
+@torch.no_grad()
+def rotation(problem: Problem, seed: int) -> float:
+    """The skew-symmetric share of the mean operator's Jacobian: 0 for a gradient, and 1 for a bilinear game.
+
+    It is measured at the start, in the plane of the operator's value and of the way that value turns.
+    """
+    n, x = len(problem.ids), problem.initial.x
+    work = Work(np.arange(n), np.ones(n), np.ones(n, np.int64), streams.derive(seed, "rotation", problem.keys))
+    shares = torch.from_numpy(problem.mass / problem.mass.sum()).to(x)
+
+    def operator(point: Tensor) -> Tensor:
+        total = torch.zeros_like(x)
+        for block in problem.blocks(work, True):
+            oracle = problem.oracle(work[block], spread_buffers(problem, len(block)))
+            total += shares[block] @ oracle(point.expand(len(block), -1), 0)[1]
+        return total
+
+    here, reach = operator(x), 0.01 * max(1.0, float(x.norm()))
+    first = here / here.norm()
+    turned = (operator(x + reach * first) - here) / reach
+    second = torch.nn.functional.normalize(turned - turned.dot(first) * first, dim=0)
+    jacobian = torch.stack([first, second]) @ torch.stack([turned, (operator(x + reach * second) - here) / reach], 1)
+    return float(((jacobian - jacobian.T).norm() / 2 / jacobian.norm()).nan_to_num())

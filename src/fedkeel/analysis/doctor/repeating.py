@@ -1,0 +1,50 @@
+"""Whether a run can be repeated here, and from what."""
+
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+from fedkeel.analysis.doctor.lab import NoControls
+from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.variants import with_values
+from fedkeel.runs.experiment import GIVEN
+from fedkeel.runs.parse import Given
+from fedkeel.runs.tables import Tables, read_tables
+
+
+@dataclass(frozen=True)
+class Objects:
+    """What `fit` was given, which its folder cannot hold."""
+
+    model: Any
+    clients: Any
+    test: Any
+    loss: Any
+
+
+def reopen(past: Past, objects: Objects | None) -> tuple[Tables, Given | None]:
+    if (status := past.summary["status"]) in ("running", "interrupted"):
+        raise NoControls(f"The run is {status}. Let it finish, or resume it.")
+    if not past.visits.steps.any():
+        raise NoControls("No client's training was recorded.")
+    for original, copy in past.summary.get("code", {}).items():
+        if _content(Path(original)) != _content(past.folder.path / copy):
+            raise NoControls(f"{original} has changed or moved since the run.")
+    tables = read_tables(past.folder.experiment)
+    if past.settings.get("data.name") != GIVEN:
+        return tables, None
+    if objects is None:
+        raise NoControls("fedkeel.fit made the run. Pass its model, clients and test to fedkeel.doctor.")
+    if past.settings["algorithm.name"].startswith(f"{GIVEN}:"):
+        raise NoControls("Its algorithm is a class that was passed to fedkeel.fit.")
+    if (loss := past.settings["model.loss"]) == GIVEN and (loss := objects.loss) is None:
+        raise NoControls("Pass fedkeel.doctor the loss that fedkeel.fit was given.")
+    bare = with_values(tables, dict.fromkeys(("data.name", "model.name", "model.loss")))
+    return bare, Given(objects.model, loss, objects.clients, objects.test, None)
+
+
+def _content(path: Path) -> bytes | None:
+    try:
+        return path.read_bytes()
+    except OSError:
+        return None

@@ -1,0 +1,79 @@
+"""`fedkeel doctor`."""
+
+import json
+import shlex
+import shutil
+import sys
+import textwrap
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+import typer
+
+if TYPE_CHECKING:
+    from fedkeel.analysis.doctor.findings import Diagnosis
+
+_SCORES_SHOWN = ("accuracy", "accuracy_worst", "dice", "rmse", "loss", "residual")
+_WIDEST = 110
+
+
+def doctor(
+    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
+    as_json: Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")] = False,
+    fix: Annotated[bool, typer.Option("--fix", help="Try remedies, and run the one that does best.")] = False,
+) -> None:
+    """Say why a run fails, and what to change."""
+    from contextlib import redirect_stdout
+
+    from fedkeel.cli.output import harmless
+    from fedkeel.reports.consult import consult
+
+    # The user's own files may print, and stdout is for the answer.
+    with redirect_stdout(sys.stderr):
+        diagnosis = consult(run.expanduser(), fix, None, lambda line: print(harmless(line), file=sys.stderr))
+    if as_json:
+        print(json.dumps(diagnosis.as_dict(), indent=2))
+    else:
+        print("\n".join(map(harmless, _lines(diagnosis, run, fix))))
+
+
+def _wrapped(text: str, indent: str = "") -> list[str]:
+    width = min(shutil.get_terminal_size().columns, _WIDEST)
+    return textwrap.wrap(
+        text,
+        max(width, 40),
+        initial_indent=indent,
+        subsequent_indent=indent,
+        break_on_hyphens=False,
+        break_long_words=False,
+    )
+
+
+def _lines(diagnosis: "Diagnosis", run: Path, fix: bool) -> list[str]:
+    from fedkeel.reports.verdict import as_flags
+
+    lines = ["No fault found." if diagnosis.controls else "The records show no fault."] * diagnosis.healthy
+    for number, finding in enumerate(diagnosis.findings, 1):
+        lines += [f"{number}. {finding.title} ({finding.cause}{'' if finding.confirmed else ', suspected'})"]
+        lines += _wrapped(finding.evidence, "   ")
+        lines += [f"   Remedy: {' '.join(as_flags(finding.remedy))}"] * bool(finding.remedy) + [""]
+    for note in diagnosis.notes:
+        lines += _wrapped(f"Note: {note}")
+    if diagnosis.fix is not None:
+        lines += [f"Fixed with: {' '.join(as_flags(diagnosis.fix['settings']))}", *_before_and_after(diagnosis.fix)]
+        lines += [f"The experiment is {diagnosis.fixed}, and its run is in {diagnosis.fix['run']}."]
+    elif diagnosis.findings and diagnosis.controls and not fix:
+        lines += [f"To try the remedies: fedkeel doctor {shlex.quote(str(run))} --fix"]
+    return lines
+
+
+def _before_and_after(fix: dict[str, Any]) -> list[str]:
+    shown = [key for key in fix["after"] if key.removeprefix("test_").removeprefix("validation_") in _SCORES_SHOWN]
+    rows = [("", "before", "after")]
+    for key in shown:
+        before, after = (
+            "-" if (value := fix[side].get(key)) is None else f"{value:.4g}" for side in ("before", "after")
+        )
+        rows.append((key.replace("_", " "), before, after))
+    width = max(len(row[0]) for row in rows)
+    return [f"  {name:<{width}}  {before:>9}  {after:>9}" for name, before, after in rows]
