@@ -25,6 +25,7 @@ Placed = tuple[str, Chart]
 """A chart, and the section that it stands in."""
 
 _BYTE_UNITS = "bytes", "kB", "MB", "GB", "TB", "PB"
+_ONLY_FOR_ONE_RUN = "update_norm", "first_moment_norm", "_f1", "_auroc"
 
 
 def styled(line: Line, position: int) -> Line:
@@ -48,9 +49,7 @@ def _overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line
     return [styled(line, position) for position, line in enumerate(found) if line is not None]
 
 
-def _by_cost(groups: Groups, keys: list[str]) -> Iterator[Placed]:
-    if (key := main_score(keys)) is None:
-        return
+def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
     costs: list[tuple[str, tuple[str, ...], str]]
     costs = [("traffic", TRAFFIC, "Bytes up and down, summed over the clients.")]
     costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
@@ -94,22 +93,24 @@ def curves_of_one(run: Recorded) -> list[Placed]:
         if panel.name == "epsilon" and (budget := run.settings.get("privacy.epsilon")):
             lines.append(Line("budget", lines[0].x[[0, -1]], np.full(2, float(budget)), COLOURS[3], dashed=True))
         charts += _by_round(panel, lines)
-    alone = {words(main_score(run.series) or ""): [run]}
-    return [*charts[:2], *_by_cost(alone, list(run.series)), *charts[2:]]
+    score = main_score(run.series) or ""
+    return [*charts[:2], *_by_cost({words(score): [run]}, score), *charts[2:]]
 
 
-def curves_of_several(groups: Groups) -> list[Placed]:
-    """A chart for each metric, with a line for each group."""
+def _one_metric(key: str, section: str) -> Panel:
+    label = words(key).replace(" worst", " of the worst client")
+    return Panel(key, section, capitalised(label), label, {key: label}, may_be_log=not higher_is_better(key))
+
+
+def curves_of_several(groups: Groups, score: str) -> list[Placed]:
+    """A chart for each metric, with a line for each group. `score` comes first."""
     keys = list(dict.fromkeys(key for runs in groups.values() for run in runs for key in run.series))
-    charts: list[Placed] = []
+    panels = {score: replace(_one_metric(score, PROGRESS), name="score")}
     for panel in panels_for(keys):
-        shown = [key for key in panel.lines if key in keys and key not in ("update_norm", "first_moment_norm")]
-        for key in shown if panel.name != "ranking" else ():
-            alone = replace(panel, caption="")
-            if len(panel.lines) > 1:
-                label = words(key).replace(" worst", " of the worst client")
-                alone = replace(alone, name=key, title=capitalised(label), label=label)
-            elif panel.bands:
-                alone = replace(alone, title=f"Median {panel.title.lower()}")
-            charts += _by_round(alone, _overlaid(groups, key))
-    return [*charts[:1], *_by_cost(groups, keys), *charts[1:]]
+        for key in (key for key in panel.lines if key != score and not key.endswith(_ONLY_FOR_ONE_RUN)):
+            title = f"Median {panel.title.lower()}" if panel.bands else panel.title
+            panels[key] = (
+                _one_metric(key, panel.section) if len(panel.lines) > 1 else replace(panel, title=title, caption="")
+            )
+    charts = [chart for key, panel in panels.items() for chart in _by_round(panel, _overlaid(groups, key))]
+    return [*charts[:1], *_by_cost(groups, score), *charts[1:]]

@@ -3,11 +3,12 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
+from fedkeel.analysis.measure import Measure
+
 SECTIONS = PROGRESS, CLIENTS, PAIRS, OPTIMISER = "Progress", "Clients", "Between clients", "Optimiser"
 SPLITS = "test", "validation"
 TRAFFIC = "bytes_up", "bytes_down"
 
-_HIGHER_IS_BETTER = "dice", "accuracy", "f1", "auroc"
 _MAIN_SCORES = (
     *(f"{split}_{measure}" for measure in ("dice", "accuracy") for split in SPLITS),
     "distance",
@@ -30,7 +31,7 @@ def main_score(keys: Collection[str]) -> str | None:
 
 
 def higher_is_better(key: str) -> bool:
-    return key.rpartition("_")[2] in _HIGHER_IS_BETTER
+    return Measure(key).sign < 0
 
 
 @dataclass(frozen=True)
@@ -60,7 +61,7 @@ class Panel:
 def _score(measure: str) -> Panel:
     lines = {f"{split}_{measure}": split for split in SPLITS} | {f"test_{measure}_worst": "test, worst client"}
     name = words(measure)
-    return Panel(measure, PROGRESS, capitalised(name), name, lines, may_be_log=measure not in _HIGHER_IS_BETTER)
+    return Panel(measure, PROGRESS, capitalised(name), name, lines, may_be_log=not higher_is_better(measure))
 
 
 def _single(key: str, section: str, title: str, label: str, caption: str, may_be_log: bool = True) -> Panel:

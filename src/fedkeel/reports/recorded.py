@@ -23,12 +23,6 @@ def numbers_in(line: Mapping[str, Any]) -> dict[str, float]:
     return {key: value for key, value in line.items() if type(value) in (int, float) and math.isfinite(value)}
 
 
-def is_run(path: Path) -> bool:
-    """An experiment alone is not one: users keep theirs under that name too."""
-    folder = RunFolder(path)
-    return folder.summary.exists() or folder.metrics.exists() or folder.checkpoint.exists()
-
-
 @dataclass(frozen=True)
 class Series:
     """A metric's values, in the rounds that have one."""

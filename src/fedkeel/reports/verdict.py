@@ -48,6 +48,7 @@ class Verdict:
     points: list[Point] = field(default_factory=list)
     warnings: list[str] = field(default_factory=list)
     tiles: list[tuple[str, str]] = field(default_factory=list)
+    notes: list[str] = field(default_factory=list)
 
 
 def shown(value: Any) -> str:

@@ -4,12 +4,14 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
+from fedkeel.data.files import some
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.reports.content import of_one
 from fedkeel.reports.exports import KINDS, exported
 from fedkeel.reports.extras import chosen
+from fedkeel.reports.finding import find_runs, read_comparison
 from fedkeel.reports.page import SIGNATURE, render
-from fedkeel.reports.several import find_runs, of_several
+from fedkeel.reports.several import of_several
 from fedkeel.runs.folder import write_whole
 
 PAGE = "report.html"
@@ -41,21 +43,17 @@ def write_report(
     kinds, folders = chosen(export, KINDS, "export"), [Path(place).expanduser() for place in places]
     page = Path(out).expanduser() if out else folders[0] / PAGE if len(folders) == 1 else Path(PAGE)
     try:
-        groups = find_runs(folders)
-        _check_free(page)
-        runs = [run for own in groups.values() for run in own]
         # Valid JSON or TOML of the wrong shape can only come from editing, and is not checked key by key.
-        with blame(RunFolderError, f"Cannot make a report of {', '.join(map(str, folders))}", spare=OSError):
-            title = folders[0].resolve().name if len(folders) == 1 else ", ".join(groups)
-            content = of_one(runs[0]) if len(runs) == 1 else of_several(groups, title)
+        with blame(RunFolderError, f"Cannot make a report of {some(folders)}", spare=OSError):
+            groups = find_runs(folders, comparison := read_comparison(folders))
+            _check_free(page)
+            runs = [run for own in groups.values() for run in own]
+            title = folders[0].resolve().name if len(folders) == 1 else some(groups)
+            content = of_one(runs[0]) if len(runs) == 1 else of_several(groups, title, comparison)
             write_whole(page, render(content))
         for kind in kinds:
             for name, file in exported(groups, [chart for _, chart in content.charts], kind):
                 write_whole(files_folder(page) / name, file)
     except OSError as failure:
-        raise Error(f"Cannot write {page}: {failure.strerror or failure}{_where(failure, page)}.") from None
+        raise Error(f"Cannot write {failure.filename or page}: {failure.strerror or failure}.") from None
     return page, content.damage
-
-
-def _where(failure: OSError, page: Path) -> str:
-    return f" ({failure.filename})" if failure.filename and page.name not in str(failure.filename) else ""
