@@ -36,7 +36,7 @@ class _Logs:
         self._run, self._notices, self._due = run, notices, 0.0
         self._trackers: dict[str, Tracker] = {}
         for name in names:
-            with blame(Error, f"Cannot log to {name}"):
+            with blame(Error, f"No round was run. Put this right, then resume. Cannot log to {name}"):
                 self._trackers[name] = TRACKERS[name](folder, flatten(run.experiment.table()))
 
     def _each(self, act: Callable[[Tracker], None]) -> None:

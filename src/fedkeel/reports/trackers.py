@@ -55,6 +55,8 @@ class MLflow:
     def __init__(self, folder: Path, settings: Mapping[str, Any]) -> None:
         # MLflow reads this as it is imported, and again at each call.
         os.environ["MLFLOW_DISABLE_TELEMETRY"] = "true"
+        # Its own default would hold the run up for minutes while a server is down.
+        os.environ.setdefault("MLFLOW_HTTP_REQUEST_MAX_RETRIES", "2")
         from mlflow.entities import Param, RunTag
 
         self._client, run = _mlflow_run(folder)

@@ -10,7 +10,6 @@ from rich.filesize import decimal
 
 from fedkeel.analysis.doctor import screening
 from fedkeel.analysis.doctor.findings import Diagnosis
-from fedkeel.errors import RunFolderError
 from fedkeel.reports.metrics import TRAFFIC, main_score, words
 from fedkeel.reports.recorded import Recorded
 
@@ -110,10 +109,10 @@ def _ruling(run: Recorded, diagnosis: Diagnosis | None) -> tuple[str, str]:
 
 
 def diagnose(run: Recorded) -> Diagnosis | None:
-    """The charts are worth having without it, and most of all when the folder is too damaged to diagnose."""
+    """The charts are worth having without it, whatever in a damaged or edited folder stands in its way."""
     try:
         return screening.verdict(run.path)
-    except RunFolderError:
+    except Exception:
         return None
 
 
@@ -122,7 +121,7 @@ def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
     headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round")) + ending
     warnings = [str(warning) for warning in run.summary.get("warnings", ())]
     if diagnosis is None:
-        return Verdict(tone, headline, "What is left is too little for a diagnosis.", [], warnings, _tiles(run))
+        return Verdict(tone, headline, "No diagnosis could be made from this folder.", [], warnings, _tiles(run))
     points = [
         Point(found.title, found.evidence, found.clients, as_flags(found.remedy), found.confirmed)
         for found in diagnosis.findings
