@@ -26,8 +26,8 @@ def report(
     from fedkeel.data.preprocessing import Remarks
     from fedkeel.reports.write import files_folder, write_report
 
-    page, damage = write_report(runs, out, export or ())
-    print_remarks(Remarks(warnings=damage))
+    page, notices = write_report(runs, out, export or ())
+    print_remarks(Remarks(warnings=notices))
     print(page)
     if export:
         print(files_folder(page))

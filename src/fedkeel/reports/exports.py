@@ -70,12 +70,12 @@ def _metrics(run: Recorded) -> dict[str, Any]:
     return columns
 
 
-def exported(groups: Groups, charts: Sequence[Chart], kind: str) -> Iterator[tuple[str, bytes]]:
+def exported(groups: Groups, charts: Sequence[Chart], kind: str, notices: list[str]) -> Iterator[tuple[str, bytes]]:
     """Each file's name and content."""
     if kind != "csv":
         from fedkeel.reports.on_paper import picture
 
-        yield from ((f"{chart.name}.{kind}", picture(chart, kind)) for chart in charts)
+        yield from ((f"{chart.name}.{kind}", picture(chart, kind, notices)) for chart in charts)
         return
     yield from ((f"{chart.name}.csv", _csv(numbers_of(chart))) for chart in charts)
     runs = [(name if len(own) == 1 else f"{name}/{run.name}", run) for name, own in groups.items() for run in own]

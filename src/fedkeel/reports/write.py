@@ -35,7 +35,7 @@ def _check_free(page: Path) -> None:
 def write_report(
     places: Sequence[Place], out: Place | None = None, export: str | Iterable[str] = ()
 ) -> tuple[Path, list[str]]:
-    """Returns the page's path, and what was too damaged to be read for it."""
+    """Returns the page's path, and warnings such as what was too damaged to be read."""
     if not places:
         raise Error("Name at least one run folder.")
     if wrong := [place for place in (*places, out or PAGE) if not isinstance(place, str | PathLike)]:
@@ -51,9 +51,10 @@ def write_report(
             title = folders[0].resolve().name if len(folders) == 1 else some(groups)
             content = of_one(runs[0]) if len(runs) == 1 else of_several(groups, title, comparison)
             write_whole(page, render(content))
+        notices = list(content.damage)
         for kind in kinds:
-            for name, file in exported(groups, [chart for _, chart in content.charts], kind):
+            for name, file in exported(groups, [chart for _, chart in content.charts], kind, notices):
                 write_whole(files_folder(page) / name, file)
     except OSError as failure:
         raise Error(f"Cannot write {failure.filename or page}: {failure.strerror or failure}.") from None
-    return page, content.damage
+    return page, notices
