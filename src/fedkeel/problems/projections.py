@@ -34,8 +34,9 @@ class CutBall:
         if self._in_a_cone:
             return boxed / (norms / self.radius).clamp_(min=1)
         t: Tensor = (norms <= self.radius).to(points.dtype)
-        for halving in range(1, 1 if t.all() else _HALVINGS):
-            trial = (t + 0.5**halving).clamp_(max=1)
+        for halving in range(1, _HALVINGS):
+            if torch.equal(trial := (t + 0.5**halving).clamp_(max=1), t):
+                break
             t = torch.where((trial * points).clamp_(lower, upper).norm(dim=-1, keepdim=True) <= self.radius, trial, t)
         return points.mul(t).clamp_(lower, upper)
 

@@ -87,8 +87,8 @@ def _game(
     stage = Stage(
         loaded.federation, loaded.groups, model, supervised, mass, private, like, experiment.code, loaded.remarks
     )
-    staged = game.staged(stage)
-    problem = GameProblem(staged, supervised, experiment.local.rule, experiment.engine.kernel, traits.pooled)
+    staged, rule, kernel = game.staged(stage), experiment.local.rule, experiment.engine.kernel
+    problem = GameProblem(staged, supervised, loaded.groups, rule, kernel, traits.pooled)
     constrain(experiment, problem, staged.constraints, staged.rates)
     _measure(experiment, problem, alike, with_gap=isinstance(staged.play.model, Point))
     for measure in (*staged.measures, *(supervised.measures if supervised else ())):

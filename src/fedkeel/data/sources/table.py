@@ -1,12 +1,13 @@
-"""Rows from the user's spreadsheets, and the one published set that comes as such."""
+"""Rows from the user's spreadsheets, and the published sets that come as such."""
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedkeel.core.options import File, OptionError, keys_of
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.files import find_files, site_names, some
+from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys
@@ -103,3 +104,41 @@ class Heart(RowSource):
             validation_fraction=self.validation_fraction,
         )
         return table.load_files([find(folder, name) for name in _HEART.checksums], list(_HOSPITALS), [], reading)
+
+
+_ADULT = Published(
+    "https://archive.ics.uci.edu/ml/machine-learning-databases/adult/",
+    {"adult.data": "5d7c39d7b8804f071cdd1f2a7c460872", "adult.test": "35238206dfdf7f1fe215bbb874adecdc"},
+)
+_ADULT_COLUMNS = (
+    "age workclass fnlwgt education education-num marital-status occupation relationship race sex capital-gain "
+    "capital-loss hours-per-week native-country income"
+)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Adult(RowSource):
+    """UCI Adult: 48,842 people of a census, with an income over $50,000 or not. Scores are also by `group`."""
+
+    name = "adult"
+    default_model = {"name": "linear"}  # noqa: RUF012
+
+    path: File | None = None
+    group: str = "sex"
+
+    def load(self, reading: Reading) -> Loaded:
+        folder = self.path or fetch(self.name, _ADULT)
+        own, test = (find(folder, name) for name in _ADULT.checksums)
+        table = Table(
+            path=folder,
+            columns=_ADULT_COLUMNS.split(),
+            target="income",
+            group=self.group,
+            # A sampling weight, which says nothing about the person.
+            drop=["fnlwgt"],
+            test_fraction=self.test_fraction,
+            validation_fraction=self.validation_fraction,
+        )
+        if reading.partition is None:
+            reading = replace(reading, partition=Iid())
+        return table.load_files([own], ["adult"], [test], reading)

@@ -19,48 +19,43 @@ from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.fitting import sample_rows
-from fedkeel.problems.games.play import Play, Rows, moving_only
+from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.problem import Staged
 from fedkeel.problems.games.spec import Game, Stage, group_of_rows
 
 _ADVERSARY_RATE = 0.1
 
 
-class _Auditor(nn.Module):
+class _Lagrangian(OnOutputs):
     """`multipliers[m, 0, g]` is the price of group g's rate m being too high, and `[m, 1, g]` of its being too low."""
 
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self.multipliers = nn.Parameter(like.new_zeros(len(like), 2, like.shape[1]))
-        self.centre = nn.Parameter(like.new_full((len(like),), 0.5))
-
-
-class _Lagrangian(Play):
-    pads = True
-    adversary: _Auditor
-
     def __init__(self, model: nn.Module, loss: RowLoss, rates: list[Rate], bound: float, scales: Tensor) -> None:
-        super().__init__(model, _Auditor(scales))
-        self._loss, self._rates, self._bound, self._scales = loss, rates, bound, scales
+        multipliers, centres = scales.new_zeros(len(rates), 2, scales.shape[1]), scales.new_full((len(rates),), 0.5)
+        super().__init__(model, loss, multipliers=multipliers, centres=centres)
+        self._rates, self._bound, self._scales = rates, bound, scales
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        outputs = self.model(x)
-        potential = loss = (self._loss.rows(outputs, rows.y) * rows.shares).sum()
-        found = classified(self._loss, outputs, rows.y)
+    def terms(self, outputs: Tensor, rows: Rows, *adversary: Tensor) -> tuple[Tensor, Tensor]:
+        (multipliers, centres), group = adversary, rows.extra
+        outputs, y = outputs.flatten(0, 1), rows.y.flatten(0, 1)
+        losses = (self.loss.rows(outputs, y).view_as(group) * rows.shares).sum(1)
+        found = classified(self.loss, outputs, y)
         assert found is not None
-        (logits, labels), group = found, rows.extra
-        smooth, hard = logits.softmax(1), decided(logits.detach())
+        potential, (logits, labels) = losses.sum(), found
+        # A count of decisions has no gradient, so the model is moved by its probabilities instead.
+        smooth, hard = logits.T.softmax(0).T, decided(logits.detach())
         for m, rate in enumerate(self._rates):
-            (high, low), centre = self.adversary.multipliers[m], self.adversary.centre[m]
-            weights = rows.shares * counted(rate, labels) * self._scales[m][group]
-            prices = (high - low).detach()
+            (high, low), centre = multipliers[:, m].unbind(1), centres[:, m, None]
+            weights = rows.shares * counted(rate, labels).view_as(group) * self._scales[m][group]
+            prices = high.detach() - low.detach()
             # Shifting the centre by the prices' imbalance changes no equilibrium, and damps the circling around it.
-            excess = events(rate, hard, labels) - centre - prices.sum()
-            # A count of decisions has no gradient, so the model is moved by its probabilities instead.
-            potential = potential + (weights * prices[group] * (events(rate, smooth, labels) - centre)).sum()
-            potential = potential + moving_only(high[group], weights * (self._bound / 2 - excess))
-            potential = potential + moving_only(low[group], weights * (self._bound / 2 + excess))
-        return potential, loss
+            excess = events(rate, hard, labels).view_as(group) - (centre.detach() + prices.sum(1, keepdim=True))
+            potential = (
+                potential
+                + moving_only(events(rate, smooth, labels).view_as(group) - centre, weights * prices.gather(1, group))
+                + moving_only(high.gather(1, group), weights * (self._bound / 2 - excess))
+                + moving_only(low.gather(1, group), weights * (self._bound / 2 + excess))
+            )
+        return potential, losses
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -18,13 +18,15 @@ from fedkeel.core.problem import Map, Measure, Model, Oracle, Problem, StepRule,
 from fedkeel.core.state import State, unnest
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.federation import Federation
+from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice
 from fedkeel.kernels.kernel import clients_that_fit
 from fedkeel.problems.constraints import ADVERSARY, Constraint
 from fedkeel.problems.fitting import sample_rows
-from fedkeel.problems.games.play import Evaluator, Extras, Play, Rows
+from fedkeel.problems.games.evaluator import Evaluator
+from fedkeel.problems.games.play import Extras, Play, Rows
 from fedkeel.problems.scores import rows_in_a_chunk
 from fedkeel.problems.supervised import SupervisedProblem, weights_of, with_weights
 
@@ -80,10 +82,17 @@ class GameProblem(Problem):
     has_descent = False
 
     def __init__(
-        self, staged: Staged, supervised: SupervisedProblem | None, rule: StepRule, kernel: Choice, pooled: bool
+        self,
+        staged: Staged,
+        supervised: SupervisedProblem | None,
+        groups: Groups | None,
+        rule: StepRule,
+        kernel: Choice,
+        pooled: bool,
     ) -> None:
         play, federation = staged.play, staged.federation
         self.staged, self.supervised, self._rule, self.has_loss = staged, supervised, rule, staged.has_loss
+        self._groups = groups
         self.train = federation.train.merged() if pooled else federation.train
         self.ids = ["all"] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
@@ -113,7 +122,7 @@ class GameProblem(Problem):
             inputs, rest = self._evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
             rows: Any = Rows(*(part[0] for part in rest))
             network.observe(inputs[0], rows)
-            self.kernel = self._evaluator.choose(kernel, trial)
+            self.kernel = self._evaluator.choose(kernel, trial, inputs[0], min(rule.batch_size, int(self.rows.max())))
             tried = [*network.signature, float(trial()[1].norm())]
         self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
         self.initial_loss, self._row_size = abs(self.signature[0]), inputs[0, 0].numel()
@@ -125,7 +134,7 @@ class GameProblem(Problem):
         x, batch = self.initial.x, min(self._rule.batch_size, int(self.rows.max()))
         size = clients_that_fit(4 * (len(x) + batch * self._row_size) * x.element_size(), x)
         order = np.lexsort((work.keys, -self.rows[work.clients], -work.steps))
-        return np.array_split(order, math.ceil(len(work) / (size if self._evaluator.batched else 1)))
+        return np.array_split(order, math.ceil(len(work) / (size if self._evaluator.together else 1)))
 
     def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
         names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' * (len(clients) > 8)}"
@@ -189,5 +198,6 @@ class GameProblem(Problem):
     def fingerprint(self) -> dict[str, str]:
         initial = fingerprint(*self.weights(self.initial).values(), *self.adversary(self.initial).values())
         trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
-        data = self.staged.federation.fingerprint()
-        return {"data": data, "initial model": initial.hex(), "set of frozen parameters": trained}
+        hashes = {"data": self.staged.federation.fingerprint(), "initial model": initial.hex()}
+        groups = {} if self._groups is None else {"set of groups": self._groups.fingerprint()}
+        return hashes | groups | {"set of frozen parameters": trained}

@@ -13,44 +13,33 @@ from fedkeel.data.groups import Groups
 from fedkeel.kernels.losses import CrossEntropy, RowLoss
 from fedkeel.problems.constraints import Simplex
 from fedkeel.problems.disparity import Disparity
-from fedkeel.problems.games.play import Play, Rows, moving_only
+from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.problem import Staged
 from fedkeel.problems.games.spec import Game, Stage, group_of_rows
 
 
-class _Weigher(nn.Module):
-    """`level` follows the weighted loss. Each weight rises by its own loss's excess over that."""
+class _Weighted(OnOutputs):
+    """`level` follows the weighted loss, and each of the `weights` rises by its own loss's excess over that.
 
-    def __init__(self, like: Tensor) -> None:
-        super().__init__()
-        self.weights = nn.Parameter(torch.full_like(like, 1 / len(like)))
-        self.level = nn.Parameter(like.new_zeros(1))
-
-
-class _Weighted(Play):
-    """Subtracting the level leaves a client with nothing to say of a part that it lacks, and makes the
-    equilibrium the same for any `scales`, which need only be near one over each part's share of the rows.
+    So a client has nothing to say of a part that it lacks. And the equilibrium is the same for any `scales`, which
+    need only be near one over each part's share of the rows.
     """
 
-    pads = True
-    adversary: _Weigher
-
     def __init__(self, model: nn.Module, loss: RowLoss, scales: Tensor, by_output: bool) -> None:
-        super().__init__(model, _Weigher(scales))
-        self._loss, self._scales, self._by_output = loss, scales, by_output
+        super().__init__(model, loss, weights=torch.full_like(scales, 1 / len(scales)), level=scales.new_zeros(1))
+        self._scales, self._by_output = scales, by_output
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        outputs, level = self.model(x), self.adversary.level
+    def terms(self, outputs: Tensor, rows: Rows, *adversary: Tensor) -> tuple[Tensor, Tensor]:
+        (weights, level), shares, part = adversary, rows.shares, rows.extra
+        outputs, y, n = outputs.flatten(0, 1), rows.y.flatten(0, 1), len(self._scales)
         if self._by_output:
-            losses = self._loss.rows(outputs.reshape(-1, 1), rows.y.reshape(-1, 1)).view(len(x), -1)
-            shares, part = rows.shares[:, None] / losses.shape[1], torch.arange(losses.shape[1], device=x.device)
-        else:
-            losses, shares, part = self._loss.rows(outputs, rows.y), rows.shares, rows.extra
-        weights, scaled = self.adversary.weights[part], shares * self._scales[part]
-        chosen, excess = weights.detach() * scaled, losses - level
-        return (chosen * losses).sum() + moving_only(weights, -scaled * excess) + moving_only(
-            level, -(chosen * excess).sum()
-        ), (shares * losses).sum()
+            outputs, y, shares = outputs.reshape(-1, 1), y.reshape(-1, 1), shares.repeat_interleave(n, 1) / n
+            part = torch.arange(shares.shape[1], device=y.device).remainder(n).expand_as(shares)
+        losses = self.loss.rows(outputs, y).view_as(shares)
+        weights, scaled = weights.gather(1, part), shares * self._scales[part]
+        chosen, shortfall = weights.detach() * scaled, level.detach() - losses.detach()
+        potential = moving_only(losses, chosen) + moving_only(weights, scaled * shortfall)
+        return potential + moving_only(level, chosen * shortfall), (shares * losses.detach()).sum(1)
 
 
 @dataclass(frozen=True, kw_only=True)
