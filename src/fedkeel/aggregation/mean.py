@@ -16,9 +16,6 @@ class Mean(Options):
     name = "mean"
 
 
-AGGREGATORS: dict[str, type[Options]] = {Mean.name: Mean}
-
-
 def is_averaged(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
@@ -51,3 +48,12 @@ def finish_buffers(old: State, total: dict[str, Tensor], weight: float) -> State
     return old.replace(
         **{name: old[name] + value / weight if is_averaged(value) else value for name, value in total.items()}
     )
+
+
+def middle(votes: Tensor) -> Tensor:
+    """The median along the first dimension. For integers and Booleans, the lower of two middle values."""
+    if votes.is_complex():
+        return torch.view_as_complex(middle(torch.view_as_real(votes)))
+    ordered = votes.sort(0).values
+    lower, upper = ordered[(len(votes) - 1) // 2], ordered[len(votes) // 2]
+    return lower + buffer_change(lower, upper) / 2 if is_averaged(votes) else lower

@@ -11,6 +11,7 @@ from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError, Options, Positive, Ratio
 
 _INDEX_BYTES = 4
+_ROUNDING = 1.01
 
 
 @dataclass(frozen=True)
@@ -57,6 +58,14 @@ class Uplink(Options):
         meant = moves.dense() if residual is None else moves.dense() + residual
         sent, size = self._encode(self._bound(Moves.of(meant)), item_bytes)
         return Sent(sent, size, meant - sent.dense())
+
+    def enforce(self, moves: Moves, is_update: bool) -> Moves:
+        """At the server: bound again the rows that are over it by more than rounding."""
+        bound = self.clip or float(self.normalize)
+        # An honest top-k update also carries what earlier ones left out, and may be longer.
+        if not bound or (is_update and self.compress == "topk"):
+            return moves
+        return moves.scaled(torch.where((norms := moves.norms()) > bound * _ROUNDING, bound / norms, 1))
 
     def _bound(self, moves: Moves) -> Moves:
         if self.clip is not None:

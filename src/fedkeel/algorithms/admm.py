@@ -61,6 +61,7 @@ class ADMM(Algorithm):
             needs_loss=exact,
             regularised=bool(self.l1 or self.l2),
             ignores=unused,
+            unconstrained="its exact solve and its regulariser know of none" if exact or self.l1 else "",
         )
 
     def init(self, x: Tensor) -> State:

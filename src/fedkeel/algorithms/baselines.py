@@ -15,7 +15,7 @@ class Alone(Algorithm):
     name = "local"
 
     def traits(self) -> Traits:
-        unused = "updates", "aggregator", "clients.weighting", "clients.failure_rate", "model.buffers"
+        unused = "updates", "aggregator", "clients.weighting", "clients.failure_rate", "model.buffers", "model.personal"
         return Traits(own_models=True, ignores=unused)
 
     def init_client(self, message: State, context: Context) -> State:
@@ -36,7 +36,7 @@ class Centralized(Algorithm):
     name = "centralized"
 
     def traits(self) -> Traits:
-        return Traits(pooled=True, ignores=("updates", "aggregator", "clients", "model.buffers"))
+        return Traits(pooled=True, ignores=("updates", "aggregator", "clients", "model.buffers", "model.personal"))
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
         return Reply(updates={"dx": local.descend(message.x)})

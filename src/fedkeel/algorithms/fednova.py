@@ -21,7 +21,7 @@ class FedNova(Algorithm):
     lr: Positive = 1.0
 
     def traits(self) -> Traits:
-        return Traits(plain_sgd=True)
+        return Traits(plain_sgd=True, discloses="it weights clients by their step counts, which follow their rows")
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
         # 1 / K goes in the weight, so that the upload is the move itself and clips like any other.

@@ -7,7 +7,7 @@ import torch
 from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
 from fedkeel.core.options import Ratio
 from fedkeel.core.state import State
-from fedkeel.core.subspace import Projector
+from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,7 +26,7 @@ class FedSub(Algorithm):
 
     def traits(self) -> Traits:
         reason = "its duals would no longer sum to zero"
-        return Traits(increments=True, plain_sgd=True, exact_uploads=reason, full_participation=True)
+        return Traits(increments=True, plain_sgd=True, exact_uploads=reason, full_participation=True, unconstrained=LEAVES_THE_SUBSPACE)
 
     def init_client(self, message: State, context: Context) -> State:
         return State(dual=torch.zeros_like(message.mean), round=message.x.new_zeros((), dtype=torch.int64))

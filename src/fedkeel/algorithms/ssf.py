@@ -8,7 +8,7 @@ from torch import Tensor
 from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
 from fedkeel.core.options import Count, Positive, Ratio
 from fedkeel.core.state import State
-from fedkeel.core.subspace import Projector, Subspace
+from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector, Subspace
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -35,7 +35,7 @@ class SSF(Algorithm):
 
     def traits(self) -> Traits:
         reason = "what an increment lost could not be sent later, when the subspace is another"
-        return Traits(increments=True, plain_sgd=True, exact_uploads=reason)
+        return Traits(increments=True, plain_sgd=True, exact_uploads=reason, unconstrained=LEAVES_THE_SUBSPACE)
 
     def _subspace(self, context: Context) -> Subspace:
         return context.subspace(self.ratio, (context.round - 1) // self.refresh, self.projector)

@@ -1,16 +1,18 @@
 """What an algorithm is, and the two views of a round that it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass, field
 
 import torch
 from torch import Tensor
 
 from fedkeel.core import streams
+from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import Options
+from fedkeel.core.peers import Examination, Peers, Trust
 from fedkeel.core.state import State
 from fedkeel.core.subspace import Projector, Subspace, shared_subspace
 
@@ -30,6 +32,14 @@ class Traits:
         ignores: Experiment keys, or whole tables, that would have no effect on it.
         own_models: Each client's model is the `x` of its own state, and there is no global one.
         pooled: All rows are moved to one client.
+        peer_to_peer: Its round is `cohort.gossip()`, and it has a `mix`. It needs `own_models` too.
+        examines: What its `mix` reads off a model on the client's validation rows.
+        aggregator: The rule that is part of the algorithm, which is then the default.
+        unconstrained: Why it cannot honour a constraint, if projecting its steps is not enough.
+        shrinks: It calls `domain.prox`.
+        discloses: What it uploads or relies on that differential privacy cannot cover.
+        by_group: Its keys that a group of clients may set for itself, which it reads with `local.setting`.
+        caution_if_short: A warning for runs in which no client takes more than two local steps.
     """
 
     increments: bool = False
@@ -42,6 +52,14 @@ class Traits:
     ignores: tuple[str, ...] = ()
     own_models: bool = False
     pooled: bool = False
+    peer_to_peer: bool = False
+    examines: Examination | None = None
+    aggregator: str = "mean"
+    unconstrained: str = ""
+    shrinks: bool = False
+    discloses: str = ""
+    by_group: tuple[str, ...] = ()
+    caution_if_short: str = ""
 
 
 @dataclass(frozen=True)
@@ -70,6 +88,9 @@ class Context:
 
     Attributes:
         round: Counts from 1.
+        horizon: The rounds that schedules span.
+        domain: `domain.project(points)` gives the nearest points that meet the constraints.
+        private: The run has differential privacy, so a reply may hold nothing but updates.
     """
 
     round: int
@@ -77,11 +98,30 @@ class Context:
     layout: Layout
     dtype: torch.dtype
     device: torch.device
+    horizon: int = 1
+    domain: Domain = EVERYWHERE
+    private: bool = False
 
     def subspace(self, ratio: float, draw: int, projector: Projector = "orthogonal") -> Subspace:
         """Random subspace number `draw`, the same for everyone."""
         key = streams.key(self.seed, "subspace", draw)
         return shared_subspace(self.layout, ratio, projector, key, self.dtype, self.device)
+
+
+class Operators(ABC):
+    """The minibatch operators of k clients, for methods that are not descent."""
+
+    @abstractmethod
+    def __call__(self, points: Tensor, *, same_batch: bool = False) -> Tensor:
+        """`F_i` at each client's point, `[k, d]`, on a fresh batch unless it is to be the last call's."""
+
+    @abstractmethod
+    def steps(self) -> Iterator[Tensor]:
+        """For each local step, which clients take it, as Booleans `[k, 1]`. The others' operators are then zero."""
+
+    @abstractmethod
+    def normal(self) -> Tensor:
+        """Fresh standard normal numbers, `[k, d]`."""
 
 
 class Local(ABC):
@@ -90,11 +130,20 @@ class Local(ABC):
     Attributes:
         lr: Their learning rates in this round, `[k, 1]`.
         steps: The local steps that `descend` takes, `[k, 1]`.
+        degraded: Which of them compute in reduced precision, as Booleans `[k, 1]`.
     """
 
     context: Context
     lr: Tensor
     steps: Tensor
+    degraded: Tensor
+
+    @abstractmethod
+    def operators(self) -> Operators: ...
+
+    @abstractmethod
+    def setting(self, key: str, default: float) -> Tensor:
+        """What each client's group says for `key`, or `default`, `[k, 1]`."""
 
     @abstractmethod
     def descend(
@@ -149,6 +198,10 @@ class Cohort(ABC):
         """
 
     @abstractmethod
+    def gossip(self, message: State) -> None:
+        """Run the client step, send each client's model to its neighbours, and then run each one's `mix`."""
+
+    @abstractmethod
     def scheduled(self, lr: float) -> float:
         """The server's rate in this round, after warm-up and decay."""
 
@@ -183,6 +236,10 @@ class Algorithm(Options, ABC):
     def client(self, local: Local, mine: State, message: State) -> Reply:
         """One visit to k clients. `mine` is a copy of their state, `[k, ...]`, free to change in place."""
 
+    def mix(self, peers: Peers) -> Trust:
+        """For a peer-to-peer algorithm: how far one client moves towards each model that it received."""
+        raise NotImplementedError
+
     @abstractmethod
     def round(self, server: State, cohort: Cohort) -> State:
-        """The server's next state. It calls `cohort.aggregate` once, and changes nothing in place."""
+        """The server's next state. It calls `aggregate` or `gossip` once, and changes nothing in place."""

@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Iterator
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import TypeVar
 
 from torch import Tensor
@@ -33,6 +33,8 @@ class Delivery:
 
     Attributes:
         buffers: Each client's buffers after training, `[k, ...]`, unless they stay with it.
+        calls: How often each one's operator was evaluated.
+        starts: For clients that send one another models, the ones that their moves begin from, `[k, d]`.
         sent_norms: The norm of each client's first upload before it was clipped or compressed.
         bytes_each: What one client's upload takes on the wire.
         pending: The clients' new state. It counts once the server has accepted the reply.
@@ -47,9 +49,32 @@ class Delivery:
     buffers: State
     loss: Tensor | None
     steps: Ints
+    calls: Ints
+    starts: Tensor | None
     sent_norms: Tensor | None
     bytes_each: int
     pending: State
+
+    @property
+    def uploads(self) -> dict[str, Moves]:
+        return self.updates | self.increments
+
+    def select(self, rows: Tensor) -> "Delivery":
+        """Only these clients' uploads and state."""
+
+        def of(tensors: State) -> State:
+            return State(**{name: values[rows] for name, values in tensors.items()})
+
+        return replace(
+            self,
+            updates={name: moves.select(rows) for name, moves in self.updates.items()},
+            increments={name: moves.select(rows) for name, moves in self.increments.items()},
+            scalars=of(self.scalars),
+            weight=None if self.weight is None else self.weight[rows],
+            buffers=of(self.buffers),
+            starts=None if self.starts is None else self.starts[rows],
+            pending=of(self.pending),
+        )
 
 
 class Engine(ABC):

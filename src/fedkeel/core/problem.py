@@ -11,10 +11,12 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
+from fedkeel.core.options import OptionError
+from fedkeel.core.peers import Exam, Examination
 from fedkeel.core.state import State
 from fedkeel.core.subspace import Subspace
 
@@ -91,6 +93,10 @@ class Model:
 
     x: Tensor
     buffers: State
+
+
+Examiner = Callable[[int, Model, bool], Exam]
+"""What a model shows on one client's validation rows. The last argument asks for its features too."""
 
 
 class Oracle(ABC):
@@ -170,6 +176,13 @@ class Problem(ABC):
     @abstractmethod
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
         """For one block. Its calls change `buffers` in place."""
+
+    def examiner(self, examination: Examination, clients: Ints) -> Examiner:
+        """It checks now that these clients can examine a model."""
+        raise OptionError("algorithm", "judges models on each client's validation rows, and this problem has none.")
+
+    def score_only(self, clients: Bools) -> None:  # noqa: B027
+        """From now on, leave the other clients out of `score`."""
 
     def fresh(self, key: int) -> Tensor:
         """Newly initialised weights, `[d]`."""

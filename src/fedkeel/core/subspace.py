@@ -4,6 +4,7 @@ A parameter is read as a matrix whose rows have the layer's input width m, and e
 the same r = ratio * m directions. So P is block diagonal and is never formed.
 """
 
+import copy
 import math
 from functools import lru_cache
 from typing import Literal, Protocol
@@ -18,6 +19,7 @@ from fedkeel.core.layout import Layout
 Projector = Literal["orthogonal", "coordinates"]
 
 WIDEST_DENSE_BASIS = 1024
+LEAVES_THE_SUBSPACE = "projecting a step on the constraints would take it out of the subspace"
 
 
 class Basis(Protocol):
@@ -95,15 +97,27 @@ class Subspace:
     """
 
     def __init__(self, layout: Layout, ratio: float, projector: Projector, key: int, like: Tensor) -> None:
-        self.wide = Layout(layout.names, tuple(matrix_shape(shape) for shape in layout.shapes))
-        self.bases: list[Basis] = []
-        for position, (_, width) in enumerate(self.wide.shapes):
+        wide = Layout(layout.names, tuple(matrix_shape(shape) for shape in layout.shapes))
+        bases: list[Basis] = []
+        for position, (_, width) in enumerate(wide.shapes):
             whole = _rank(width, ratio) == width
             dense = _Directions if width <= WIDEST_DENSE_BASIS else _Tiled
             kind = _Coordinates if whole or projector == "coordinates" else dense
-            self.bases.append(kind(width, ratio, streams.generator(key, position), like))
-        shapes = tuple((rows, basis.rank) for (rows, _), basis in zip(self.wide.shapes, self.bases, strict=True))
-        self.narrow = Layout(layout.names, shapes)
+            bases.append(kind(width, ratio, streams.generator(key, position), like))
+        self._hold(wide, bases)
+
+    def within(self, larger: Layout, like: Tensor) -> "Subspace":
+        """The same subspace among more parameters, with all directions of those that are new."""
+        wider, own = copy.copy(self), dict(zip(self.wide.names, self.bases, strict=True))
+        wide = Layout(larger.names, tuple(matrix_shape(shape) for shape in larger.shapes))
+        widths = zip(wide.names, wide.shapes, strict=True)
+        wider._hold(wide, [own.get(name) or _Coordinates(m, 1, streams.generator(0), like) for name, (_, m) in widths])
+        return wider
+
+    def _hold(self, wide: Layout, bases: list[Basis]) -> None:
+        self.wide, self.bases = wide, bases
+        shapes = tuple((rows, basis.rank) for (rows, _), basis in zip(wide.shapes, bases, strict=True))
+        self.narrow = Layout(wide.names, shapes)
 
     @property
     def size(self) -> int:

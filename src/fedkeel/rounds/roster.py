@@ -22,6 +22,7 @@ class Roster:
     """Every array has an entry for each client of the population.
 
     Attributes:
+        present: The clients that are not excluded, in an order that depends only on their ids.
         shares: Each client's part of the global objective. They sum to 1.
         agreement: A running mean of the cosine between a client's update and the others' mean.
         spoilt: How many of its replies were not finite, and `first_spoilt` the round of the first.
@@ -33,20 +34,28 @@ class Roster:
         self._problem, self._settings = problem, settings
         n = len(problem.ids)
         mass = np.ones(n) if settings.clients.weighting == "uniform" else problem.mass
-        self.shares: Floats = mass / mass.sum()
+        self.included = ~self._named(settings.clients.exclude, "clients.exclude")
+        if not self.included.any():
+            raise OptionError("clients.exclude", "leaves no client.")
+        self.shares: Floats = mass * self.included / mass[self.included].sum()
         self.asked, self.accepted, self.last_round, self.spoilt, self.first_spoilt = np.zeros((5, n), np.int64)
         self.agreement = np.full(n, np.nan)
-        self._by_key = np.argsort(problem.keys)
+        by_key = np.argsort(problem.keys)
+        self.present: Ints = by_key[self.included[by_key]]
         self._groups = [(group, self._members(group, i)) for i, group in enumerate(settings.clients.groups, 1)]
+
+    def _named(self, names: list[str | int], key: str) -> Bools:
+        ids, wanted = self._problem.ids, [str(name) for name in names]
+        if not wanted:
+            return np.zeros(len(ids), np.bool_)
+        if strangers := sorted(set(wanted) - set(ids)):
+            raise OptionError(key, f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}")
+        return np.isin(ids, wanted)
 
     def _members(self, group: Group, number: int) -> Bools:
         members = self._problem.rows < (group.fewer_rows_than or np.inf)
         if group.ids is not None:
-            ids, wanted = self._problem.ids, [str(name) for name in group.ids]
-            if strangers := sorted(set(wanted) - set(ids)):
-                complaint = f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}"
-                raise OptionError(f"clients.groups[{number}].ids", complaint)
-            members &= np.isin(ids, wanted)
+            members &= self._named(group.ids, f"clients.groups[{number}].ids")
         if not members.any():
             raise OptionError(f"clients.groups[{number}]", "would be ignored: no client meets its conditions.")
         return members
@@ -62,16 +71,16 @@ class Roster:
 
     def sample(self, round: int) -> Ints:
         """Distinct clients, in the population's order."""
-        settings, n = self._settings.clients, len(self.shares)
-        if settings.per_round is None or settings.per_round == n:
-            return np.arange(n)
+        settings, present = self._settings.clients, self.present
+        if settings.per_round is None or settings.per_round == len(present):
+            return np.flatnonzero(self.included)
         if settings.sampling == "uniform":
             rng = streams.generator(self._settings.seed, "cohort", round)
-            return np.sort(self._by_key[rng.choice(n, settings.per_round, replace=False)])
-        odds = self._problem.mass if settings.sampling == "size" else self._merit(settings.sampling, np.arange(n))
+            return np.sort(present[rng.choice(len(present), settings.per_round, replace=False)])
+        odds = self._problem.mass[present] if settings.sampling == "size" else self._merit(settings.sampling, present)
         # The first to finish an exponential race are a weighted sample without replacement.
-        luck = streams.uniform(streams.derive(self._settings.seed, "cohort", round, self._problem.keys))
-        return np.sort(np.argpartition(odds / np.log(luck), settings.per_round)[: settings.per_round])
+        luck = streams.uniform(streams.derive(self._settings.seed, "cohort", round, self._problem.keys[present]))
+        return np.sort(present[np.argpartition(odds / np.log(luck), settings.per_round)[: settings.per_round]])
 
     def weights(self, clients: Ints) -> Floats:
         """Their weights in the mean of the updates, up to a common factor."""
@@ -83,6 +92,7 @@ class Roster:
         lr = np.full(len(clients), local.lr)
         steps = per_epoch * local.epochs if local.epochs else np.full(len(clients), local.steps)
         failure_rate = np.full(len(clients), self._settings.clients.failure_rate)
+        devices: dict[str, Floats] = {}
         for group, members in self._groups:
             chosen = members[clients]
             if group.agreement_below is not None:
@@ -93,9 +103,11 @@ class Roster:
                 steps[chosen] = per_epoch[chosen] * length if group.epochs else length
             if group.failure_rate is not None:
                 failure_rate[chosen] = group.failure_rate
+            for key, value in group.device.items():
+                devices.setdefault(key, np.full(len(clients), np.nan))[chosen] = value
         keys = streams.derive(self._settings.seed, "visit", round, self._problem.keys[clients])
         lost = streams.uniform(streams.derive(keys, "lost")) < failure_rate
-        return Work(clients, lr * max(local.lr_decay ** (round - 1), LEAST_DECAY), steps, keys), lost
+        return Work(clients, lr * max(local.lr_decay ** (round - 1), LEAST_DECAY), steps, keys, devices), lost
 
     def record(self, clients: Ints, round: int, accepted: Bools, spoilt: Bools, agreement: Floats) -> None:
         self.asked[clients] += 1

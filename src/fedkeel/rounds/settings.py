@@ -6,13 +6,19 @@ from typing import Annotated, Literal
 
 from pydantic import Field
 
+from fedkeel.aggregation.attack import Attack
+from fedkeel.aggregation.privacy import Privacy
+from fedkeel.aggregation.rule import Rule
 from fedkeel.aggregation.uplink import Uplink
-from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive, Ratio, Share, Whole
+from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive, Ratio, Share, Steps, Whole
 from fedkeel.core.problem import StepRule
+from fedkeel.rounds.graph import Complete, Graph
 
 Basis = Literal["uniform", "size", "reliability", "quality"]
 Probability = Annotated[float, Field(ge=0, le=1)]
-Steps = Annotated[int, Field(ge=1, le=10**6)]
+
+DEVICE_KEYS = ("gradient_noise", "precision", "lam", "noise_prior")
+"""The keys of a group that its clients are told. The last two stand in for the algorithm's keys of those names."""
 
 
 def _check_one_length(epochs: int | None, steps: int | None) -> None:
@@ -31,13 +37,24 @@ class Group(Options):
     epochs: Steps | None = None
     steps: Steps | None = None
     failure_rate: Probability | None = None
+    gradient_noise: NonNegative | None = None
+    precision: Literal["float16", "full"] | None = None
+    lam: NonNegative | None = None
+    noise_prior: NonNegative | None = None
+
+    @property
+    def device(self) -> dict[str, float]:
+        """Its device class, in numbers. Precision is in bits."""
+        given = {key: value for key in DEVICE_KEYS if (value := getattr(self, key)) is not None}
+        return given | ({"precision": 16 if self.precision == "float16" else 64} if self.precision else {})
 
     def check(self) -> None:
         _check_one_length(self.epochs, self.steps)
         if (self.ids, self.fewer_rows_than, self.agreement_below) == (None, None, None):
             raise OptionError("ids", "is required, unless fewer_rows_than or agreement_below picks the clients.")
-        if self.lr is self.epochs is self.steps is self.failure_rate is None:
-            raise OptionError("lr", "is required, unless the group sets epochs, steps or failure_rate.")
+        if self.lr is self.epochs is self.steps is self.failure_rate is None and not self.device:
+            others = f"epochs, steps, failure_rate, {', '.join(DEVICE_KEYS)}"
+            raise OptionError("lr", f"is required, unless the group sets one of {others}.")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +63,7 @@ class Clients(Options):
     failure_rate: Probability = 0.0
     sampling: Basis = "uniform"
     weighting: Basis | None = None
+    exclude: list[str | int] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
 
     def check(self) -> None:
@@ -101,3 +119,7 @@ class RoundSettings:
     schedule: Schedule = field(default_factory=Schedule)
     uplink: Uplink = field(default_factory=Uplink)
     local_buffers: bool = False
+    rule: Rule | None = None
+    attack: Attack | None = None
+    privacy: Privacy | None = None
+    graph: Graph = field(default_factory=Complete)

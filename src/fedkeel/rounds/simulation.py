@@ -10,10 +10,15 @@ import torch
 
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.engine import Engine
+from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model, Problem
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.errors import ModelError, blame
-from fedkeel.rounds.exchange import EmptyRound, Exchange
+from fedkeel.rounds.adversary import Adversary
+from fedkeel.rounds.budget import Budget
+from fedkeel.rounds.exchange import Exchange, Parties
+from fedkeel.rounds.gossip import Mesh
+from fedkeel.rounds.pooling import EmptyRound
 from fedkeel.rounds.ledger import Ledger, Uploads
 from fedkeel.rounds.roster import Roster
 from fedkeel.rounds.settings import RoundSettings
@@ -22,6 +27,7 @@ from fedkeel.rounds.store import ClientStore
 
 RUNAWAY_LOSS = 1e6
 RUNAWAY_NORM = 1e12
+_BY_CLIENT = ("_mean", "_std", "_worst", "worst_client")
 FEW_FAILURES, MANY_FAILURES = 5, 20
 
 
@@ -41,12 +47,22 @@ class Simulation:
         self, problem: Problem, algorithm: Algorithm, settings: RoundSettings, engine: Engine, store: ClientStore
     ) -> None:
         self.problem, self.algorithm, self.engine, self.store = problem, algorithm, engine, store
-        self._site = Site(problem, algorithm, settings, store)
-        self.roster = Roster(problem, settings)
+        traits, self.roster = algorithm.traits(), Roster(problem, settings)
+        self.budget = settings.privacy and Budget(settings.privacy, settings, self.roster)
+        self._site = Site(problem, algorithm, settings, store, self.budget)
+        self.adversary = Adversary(settings.attack, problem) if settings.attack and not traits.pooled else None
+        scored = self.roster.included & ~(self.adversary.members if self.adversary else np.False_)
+        if not scored.any():
+            raise OptionError("clients.exclude", "leaves only attackers.")
+        if not scored.all():
+            problem.score_only(scored)
+        mesh = Mesh(self._site, self.roster.present) if traits.peer_to_peer else None
+        self._parties = Parties(self._site, self.roster, engine, self.adversary, mesh)
+        self._memory = State()
         self.round = 0
         with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
-            self.server = self._checked(algorithm.init(problem.initial.x.clone()))
-        self.buffers = State() if settings.local_buffers else problem.initial.buffers
+            self.server = self._checked(algorithm.init(problem.domain.project(problem.initial.x.clone())))
+        self.buffers = State(**{n: b for n, b in problem.initial.buffers.items() if n not in self._site.own_buffers})
         self._failing: set[int] = set()
         self._largest_norm = RUNAWAY_NORM * max(1.0, float(problem.initial.x.norm()))
 
@@ -57,7 +73,7 @@ class Simulation:
 
     @torch.no_grad()
     def step(self) -> Report:
-        exchange = Exchange(self._site, self.roster, self.engine, self.round + 1, self.buffers)
+        exchange = Exchange(self._parties, self.round + 1, self.buffers, self._memory)
         divergence = None
         with blame(ModelError, f"The server step of {type(self.algorithm).__name__} failed", spare=OSError):
             try:
@@ -69,18 +85,49 @@ class Simulation:
         self.round += 1
         ledger = exchange.ledger
         self.roster.record(ledger.work.clients, self.round, ledger.accepted, ledger.spoilt, ledger.agreement)
+        self._tally(ledger)
+        if self.budget is not None:
+            # What became of each client is not covered, and neither would be a decision that rests on it.
+            metrics = {"bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down} | exchange.metrics
+            metrics["epsilon"] = self.budget.spent(self.round)
+            return Report(metrics, Ledger(ledger.work[:0]), [], exchange.has_converged, divergence)
         divergence = divergence or self._divergence_among_clients(ledger)
         return Report(self._metrics(exchange), ledger, exchange.uploads, exchange.has_converged, divergence)
+
+    def _tally(self, ledger: Ledger) -> None:
+        if self.adversary is None or self.budget is not None:
+            return
+        if (links := ledger.links) is not None:
+            counted = links.decided & ~self.adversary.members[links.client]
+            self.adversary.tally(links.peer[counted], ~links.accepted[counted])
+        elif ledger.judged or ledger.spoilt.any():
+            arrived = ledger.accepted | ledger.spoilt
+            self.adversary.tally(ledger.work.clients[arrived], (ledger.spoilt | ledger.distrusted)[arrived])
+
+    def scores(self, model: Model | Callable[[int], Model]) -> dict[str, Any]:
+        scores = self.problem.score(model, self.engine.map)
+        if self.budget is None:
+            return scores | (self.adversary.scores() if self.adversary else {})
+        withheld = self.problem.measures_training_rows
+        kept = {key: value for key, value in scores.items() if key not in withheld and not key.endswith(_BY_CLIENT)}
+        return kept | {"epsilon": self.budget.spent(self.round)}
+
+    @property
+    def can_go_on(self) -> bool:
+        """Whether the privacy budget, if there is one, allows another round."""
+        return self.budget is None or self.budget.allows(self.round + 1)
 
     def _take(self, server: State, exchange: Exchange) -> str | None:
         if not math.isfinite(norm := float(server.x.norm())):
             return "the server's step overflowed"
-        exchange.metrics["step_norm"] = float(torch.dist(server.x, self.server.x))
-        self.server, self.buffers = server, exchange.buffers
+        server = server.replace(x=self.problem.domain.project(server.x))
+        if self._parties.mesh is None:
+            exchange.metrics["step_norm"] = float(torch.dist(server.x, self.server.x))
+        self.server, self.buffers, self._memory = server, exchange.buffers, exchange.memory
         return f"the model's norm grew to {norm:.2g}" if norm > self._largest_norm else None
 
     def _divergence_among_clients(self, ledger: Ledger) -> str | None:
-        if ledger.accepted.any():
+        if (ledger.accepted | ledger.too_few).any():
             self._failing.clear()
         else:
             self._failing.update(ledger.work.clients[ledger.spoilt].tolist())
@@ -110,7 +157,12 @@ class Simulation:
             "bytes_down": 0 if pooled else ledger.bytes_down,
             "clients": len(ledger.work),
             "accepted": int(ledger.accepted.sum()),
+            "operator_calls": int(ledger.calls.sum()),
         }
+        if ledger.judged:
+            metrics["distrusted"] = int(ledger.distrusted.sum())
+        if ledger.too_few.any():
+            metrics["too_few"] = int(ledger.too_few.sum())
         if self.problem.has_loss:
             rows = self.problem.rows[ledger.work.clients[ledger.accepted]]
             metrics["train_loss"] = float(ledger.loss[ledger.accepted] @ rows / rows.sum()) if len(rows) else None
@@ -120,8 +172,7 @@ class Simulation:
 
     @property
     def has_one_model(self) -> bool:
-        own_buffers = self._site.settings.local_buffers and bool(self.problem.initial.buffers)
-        return not (self.algorithm.traits().own_models or own_buffers)
+        return not (self.algorithm.traits().own_models or self._site.own_buffers)
 
     @property
     def model(self) -> Model | Callable[[int], Model]:
@@ -139,7 +190,13 @@ class Simulation:
 
     def snapshot(self) -> State:
         state = nest(
-            server=self.server, buffer=self.buffers, roster=self.roster.snapshot(), store=self.store.snapshot()
+            server=self.server,
+            buffer=self.buffers,
+            memory=self._memory,
+            roster=self.roster.snapshot(),
+            store=self.store.snapshot(),
+            budget=self.budget.snapshot() if self.budget else {},
+            adversary=self.adversary.snapshot() if self.adversary else {},
         )
         return state.replace(
             round=torch.tensor(self.round), failing=torch.tensor(sorted(self._failing), dtype=torch.int64)
@@ -152,5 +209,9 @@ class Simulation:
 
         self.server, self.buffers = placed("server", self.server), placed("buffer", self.buffers)
         self.round, self._failing = int(saved["round"]), set(saved["failing"].tolist())
+        self._memory = placed("memory", State())
+        for name, part in (("budget", self.budget), ("adversary", self.adversary)):
+            if part is not None:
+                part.restore(unnest(saved, name))
         self.roster.restore(unnest(saved, "roster"))
         self.store.restore(unnest(saved, "store"))

@@ -1,71 +1,24 @@
 """The clients' side of a round: load their state, run the algorithm's step, and prepare the upload."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm, Context, Local, Reply
+from fedkeel.aggregation.privacy import clip_together
+from fedkeel.core.algorithm import Algorithm, Context, Reply
 from fedkeel.core.engine import Delivery, Order
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Objective, Problem, Work
+from fedkeel.core.problem import Problem, Work
 from fedkeel.core.state import State, nest, size_in_bytes, unnest
-from fedkeel.core.subspace import Subspace
 from fedkeel.errors import ModelError, blame
+from fedkeel.rounds.budget import Budget
 from fedkeel.rounds.settings import RoundSettings
 from fedkeel.rounds.store import ClientStore
-
-
-class _Visit(Local):
-    """It also keeps the loss and the steps for the records.
-
-    Those are the first descent's. A visit without one counts its evaluations, and gives the last one's loss.
-    """
-
-    def __init__(self, problem: Problem, work: Work, context: Context, buffers: dict[str, Tensor]) -> None:
-        self._problem, self._work, self._buffers = problem, work, buffers
-        self.context = context
-        self.lr, self.steps = torch.tensor(
-            np.stack([work.lr, work.steps])[:, :, None], dtype=context.dtype, device=context.device
-        )
-        self.loss: Tensor | None = None
-        self.taken = np.zeros(len(work), np.int64)
-        self._descents = 0
-
-    def descend(
-        self,
-        start: Tensor,
-        *,
-        shift: Tensor | None = None,
-        pull: float = 0.0,
-        anchor: Tensor | None = None,
-        tolerance: float | None = None,
-        subspace: Subspace | None = None,
-        rates: list[float] | None = None,
-    ) -> Moves:
-        d = self.context.layout.size
-        widths = {"start": d, "anchor": d, "shift": d if subspace is None else subspace.size}
-        for name, tensor in (("start", start), ("anchor", anchor), ("shift", shift)):
-            allowed = [widths[name]], [len(self._work), widths[name]]
-            if tensor is not None and list(tensor.shape) not in allowed:
-                raise ValueError(f"{name} should have shape {allowed[0]} or {allowed[1]}, not {list(tensor.shape)}")
-        work = replace(self._work, keys=streams.derive(self._work.keys, self._descents))
-        objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates)
-        outcome = self._problem.descend(work, objective, self._buffers)
-        if not self._descents:
-            self.loss, self.taken = outcome.loss, outcome.steps
-        self._descents += 1
-        return outcome.moves
-
-    def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
-        losses, gradients = self._problem.gradients(self._work, points.expand(len(self._work), -1), self._buffers)
-        if not self._descents:
-            self.loss = losses.clone() if self._problem.has_loss else None
-            self.taken += 1
-        return losses, gradients
+from fedkeel.rounds.visit import Visit
 
 
 @dataclass(frozen=True)
@@ -74,15 +27,32 @@ class Site:
     algorithm: Algorithm
     settings: RoundSettings
     store: ClientStore
+    budget: Budget | None = None
+    _forms: list[tuple[dict[str, int], int]] = field(default_factory=list)
 
     def context(self, round: int) -> Context:
-        problem = self.problem
-        return Context(round, self.settings.seed, problem.layout, problem.dtype, problem.device)
+        problem, settings = self.problem, self.settings
+        where = problem.layout, problem.dtype, problem.device
+        return Context(round, settings.seed, *where, settings.horizon, problem.domain, self.budget is not None)
+
+    @cached_property
+    def own_buffers(self) -> State:
+        """The initial values of those that each client keeps for itself."""
+        everything = self.settings.local_buffers or self.algorithm.traits().own_models
+        initial, private = self.problem.initial.buffers, self.problem.private
+        return State(**{name: buffer for name, buffer in initial.items() if everything or name in private})
 
     def fresh(self, message: State, context: Context) -> State:
         """All that a client holds before its first visit."""
-        buffers = self.problem.initial.buffers if self.settings.local_buffers else {}
-        return nest(algorithm=self.algorithm.init_client(message, context), buffer=buffers)
+        return nest(algorithm=self.algorithm.init_client(message, context), buffer=self.own_buffers)
+
+    def upload_form(self, work: Work, message: State, round: int) -> tuple[dict[str, int], int]:
+        """The width of each update and the bytes of a reply, from one trial step whose values are thrown away."""
+        if not self._forms:
+            shared = {n: b for n, b in self.problem.initial.buffers.items() if n not in self.own_buffers}
+            trial = self.visit(Order(round, 0, replace(work, steps=np.ones_like(work.steps)), message, State(**shared)))
+            self._forms.append(({name: moves.width for name, moves in trial.updates.items()}, trial.bytes_each))
+        return self._forms[0]
 
     def visit(self, order: Order) -> Delivery:
         k, context = len(order.work), self.context(order.round)
@@ -92,12 +62,15 @@ class Site:
         held = self.store.load(order.work.clients, fresh, context.device)
         shared = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in order.buffers.items()}
         own_buffers = unnest(held, "buffer")
-        visit = _Visit(self.problem, order.work, context, shared | dict(own_buffers))
+        visit = Visit(self.problem, order.work, context, shared | dict(own_buffers), self.settings.local.rule)
+        starts = held["algorithm/x"].clone() if self.algorithm.traits().peer_to_peer else None
         with blame(ModelError, what):
             reply = self.algorithm.client(visit, unnest(held, "algorithm"), order.message)
             self._check(reply, k, unnest(fresh, "algorithm"))
 
         uploads = {name: Moves.of(rows) for name, rows in {**reply.updates, **reply.increments}.items()}
+        if self.budget is not None:
+            uploads, shared = self._privatised(self.budget, uploads, order), {}
         uplink, residuals = self.settings.uplink, unnest(held, "residual")
         sent = {
             name: (uplink.send_update if name in reply.updates else uplink.send_increment)(
@@ -106,6 +79,7 @@ class Site:
             for name, moves in uploads.items()
         }
         left = {name: upload.residual for name, upload in sent.items() if upload.residual is not None}
+        loss, steps, calls = visit.account()
         return Delivery(
             round=order.round,
             block=order.block,
@@ -114,12 +88,26 @@ class Site:
             scalars=State(**{name: values.reshape(k) for name, values in reply.scalars.items()}),
             weight=None if reply.weight is None else reply.weight.reshape(k),
             buffers=State(**shared),
-            loss=visit.loss,
-            steps=visit.taken,
+            loss=loss,
+            steps=steps,
+            calls=calls,
+            starts=starts,
             sent_norms=next(iter(uploads.values())).norms() if uploads else None,
-            bytes_each=sum(upload.bytes_each for upload in sent.values()) + size_in_bytes(order.buffers),
+            bytes_each=sum(upload.bytes_each for upload in sent.values()) + size_in_bytes(shared) // k,
             pending=nest(algorithm=reply.state, buffer=own_buffers, residual=left),
         )
+
+    def _privatised(self, budget: Budget, uploads: dict[str, Moves], order: Order) -> dict[str, Moves]:
+        clipped = clip_together(uploads, budget.privacy.clip)
+        if budget.central:
+            return clipped
+        keys, noised = self.problem.keys[order.work.clients].tolist(), {}
+        for name, moves in clipped.items():
+            # Dropping out on a spoilt update would tell the server something that no noise covers.
+            rows = torch.where(moves.norms().isfinite()[:, None], moves.dense(), 0)
+            noise = torch.stack([budget.draw(rows[0], name, order.round, key) for key in keys])
+            noised[name] = Moves.of(rows.add_(noise))
+        return noised
 
     def _check(self, reply: Reply, k: int, fresh: Mapping[str, Tensor]) -> None:
         """The slips that are easy to make in a new algorithm, and that would otherwise broadcast."""
@@ -127,6 +115,10 @@ class Site:
             raise TypeError(f"it should return a Reply, not a {type(reply).__name__}")
         if reply.increments and not self.algorithm.traits().increments:
             raise ValueError("it uploads increments, so its traits() should return Traits(increments=True)")
+        if self.budget is not None and (reply.scalars or reply.weight is not None):
+            raise ValueError("privacy covers only updates, so with context.private it may send no scalars or weight")
+        if self.algorithm.traits().peer_to_peer and [*reply.updates, *reply.increments] != ["dx"]:
+            raise ValueError("a peer uploads the move of its own x as the update dx, and nothing else")
         names = [*reply.updates, *reply.increments, *reply.scalars, "share"]
         if len(set(names)) < len(names):
             raise ValueError(f"its uploads need names that differ from one another and from share: {names[:-1]}")

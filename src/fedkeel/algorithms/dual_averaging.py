@@ -1,0 +1,86 @@
+"""Federated dual extrapolation, for games and losses with a regulariser."""
+
+from dataclasses import dataclass, field
+from fnmatch import fnmatchcase
+
+import torch
+from torch import Tensor
+
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.iterates import Iterate, advanced, started
+from fedkeel.core.options import NonNegative, OptionError, Positive
+from fedkeel.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class DualAveraging(Algorithm):
+    """For a regulariser h: average the dual point s and never the model, so that sparsity survives.
+
+    With t the sum of all rates so far, a step is `z = prox_{t h}(s)`, `w = prox_{(t + eta) h}(s - eta F(z))` and
+    `s -= eta F(w)`. The model is `prox_{t h}(mean s)`.
+
+    Args:
+        l1: h has `l1 |x|_1`.
+        l2: h has `l2/2 |x|^2`.
+        penalised: Patterns for the names of the parameters that h applies to.
+        iterate: The result is the last model, or the average of the points w, which is not sparse.
+
+    Reference: Bai and Bullins 2024, "Local Composite Saddle Point Optimization", after Yuan, Zaheer and Reddi
+    2021, "Federated Composite Optimization".
+    """
+
+    name = "dual_averaging"
+    l1: NonNegative = 0.0
+    l2: NonNegative = 0.0
+    penalised: list[str] = field(default_factory=lambda: ["*"])
+    iterate: Iterate = "last"
+    lr: Positive = 1.0
+
+    def check(self) -> None:
+        if self.penalised != ["*"] and not (self.l1 or self.l2):
+            raise OptionError("penalised", "would be ignored: neither l1 nor l2 is set.")
+
+    def traits(self) -> Traits:
+        return Traits(plain_sgd=True, regularised=bool(self.l1 or self.l2), shrinks=bool(self.l1))
+
+    def init(self, x: Tensor) -> State:
+        return started(x, self.iterate).replace(s=x, t=x.new_zeros(()))
+
+    def _reach(self, context: Context) -> Tensor:
+        """How strongly h acts on each number. A player's own rate scales its part of h as it does its operator."""
+        layout, rates = context.layout, context.domain.rates
+        for pattern in self.penalised:
+            if not any(fnmatchcase(name, pattern) for name in layout.names):
+                raise OptionError("algorithm.penalised", f"has {pattern}, which is none of {', '.join(layout.names)}.")
+        chosen = [any(fnmatchcase(name, pattern) for pattern in self.penalised) for name in layout.names]
+        reach = torch.tensor(chosen).repeat_interleave(torch.tensor(layout.sizes)).to(context.device, context.dtype)
+        return reach if rates is None else reach * rates
+
+    def _prox(self, context: Context, s: Tensor, t: Tensor) -> Tensor:
+        damping = 1 + t * self.l2
+        if not self.l1:
+            return context.domain.project(s / damping)
+        return context.domain.prox(s / damping, t * self.l1 / damping)
+
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        F, context, reach = local.operators(), local.context, self._reach(local.context)
+        s = message.x.repeat(len(local.lr), 1)
+        ahead = torch.zeros_like(s)
+        for step, active in enumerate(F.steps()):
+            t = message.t + step * local.lr
+            z = self._prox(context, s, t * reach)
+            w = self._prox(context, s.addcmul(F(z), local.lr, value=-1), (t + local.lr) * reach)
+            s.addcmul_(F(w), local.lr, value=-1)
+            if self.iterate == "average":
+                ahead += (w - message.z) * active
+        updates = {"ds": s.sub_(message.x)} | ({"ahead": ahead / local.steps} if self.iterate == "average" else {})
+        return Reply(updates=updates, scalars={} if context.private else {"span": local.lr * local.steps})
+
+    def round(self, server: State, cohort: Cohort) -> State:
+        reach, averaging = self._reach(cohort.context), self.iterate == "average"
+        got = cohort.aggregate(State(x=server.s, t=server.t, **({"z": server.z} if averaging else {})))
+        lr = cohort.scheduled(self.lr)
+        s, t = server.s.add(got.ds, alpha=lr), server.t + lr * got.get("span", (cohort.lr * cohort.steps).mean())
+        last = self._prox(cohort.context, s, t * reach)
+        cohort.note(nonzeros=last.count_nonzero())
+        return advanced(server, last, server.z + got.ahead if averaging else None).replace(s=s, t=t)

@@ -1,0 +1,177 @@
+"""A block of clients during one round, as their algorithm sees them."""
+
+import itertools
+from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.core import streams
+from fedkeel.core.algorithm import Context, Local, Operators
+from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Objective, Problem, StepRule, Work
+from fedkeel.core.subspace import Subspace
+from fedkeel.kernels import operators, optimizer
+
+
+def _normal(keys: Keys, like: Tensor) -> Tensor:
+    rows = [streams.generator(key).standard_normal(like.shape[1]) for key in keys.tolist()]
+    return torch.from_numpy(np.stack(rows)).to(like)
+
+
+class _DeviceOperators(Operators):
+    """The problem's operators as these clients' devices compute them, with weight decay and the players' rates.
+
+    Attributes:
+        clients: How many of the block's first clients are taking the current step.
+    """
+
+    def __init__(self, visit: "Visit", work: Work) -> None:
+        self._visit, self._work, self.clients = visit, work, len(work)
+        self._oracle = visit.problem.oracle(work, visit.buffers)
+        self._noise = visit.setting("gradient_noise", 0) if "gradient_noise" in work.devices else None
+        self._batch, self._draws = -1, itertools.count()
+        self.taken = work.steps.copy()
+        self.calls = np.zeros(len(work), np.int64)
+        self.loss_sums: Tensor | None = None
+
+    def unclipped(self, points: Tensor, same_batch: bool = False) -> Tensor:
+        """For the clients that are stepping, `[m, d]`."""
+        visit, m = self._visit, len(points)
+        self._batch = max(0, self._batch + (not same_batch))
+        losses, values = self._oracle(self._rounded(points), self._batch)
+        self.calls[:m] += 1
+        if losses is not None:
+            padded = functional.pad(losses, (0, len(self._work) - m))
+            self.loss_sums = padded if self.loss_sums is None else self.loss_sums + padded
+        if visit.rule.weight_decay:
+            values.add_(points, alpha=visit.rule.weight_decay)
+        if self._noise is not None:
+            keys = streams.derive(self._work.keys[:m], "gradient noise", self._batch)
+            values.addcmul_(_normal(keys, values), self._noise[:m])
+        values, rates = self._rounded(values), visit.context.domain.rates
+        return values if rates is None else values.mul_(rates)
+
+    def _rounded(self, rows: Tensor) -> Tensor:
+        if "precision" not in self._work.devices:
+            return rows
+        return torch.where(self._visit.degraded[: len(rows)], rows.half().to(rows.dtype), rows)
+
+    def __call__(self, points: Tensor, *, same_batch: bool = False) -> Tensor:
+        shape = [len(self._work), self._visit.context.layout.size]
+        if list(points.shape) not in (shape, shape[1:]):
+            raise ValueError(f"points should have shape {shape[1:]} or {shape}, not {list(points.shape)}")
+        values = self.unclipped(points.expand(shape)[: self.clients], same_batch)
+        if (clip := self._visit.rule.clip) is not None:
+            values.mul_((clip / values.norm(dim=1, keepdim=True)).clamp_(max=1))
+        return values if self.clients == shape[0] else functional.pad(values, (0, 0, 0, shape[0] - self.clients))
+
+    def schedule(self) -> Iterator[int]:
+        for step in itertools.count():
+            if not len(stepping := np.flatnonzero(self.taken > step)):
+                return
+            self.clients = int(stepping[-1]) + 1
+            yield self.clients
+            self._oracle.stepped(self.clients)
+
+    def steps(self) -> Iterator[Tensor]:
+        return (self._visit.steps > step for step, _ in enumerate(self.schedule()))
+
+    def normal(self) -> Tensor:
+        like = self._visit.problem.initial.x[None]
+        return _normal(streams.derive(self._work.keys, "normal", next(self._draws)), like)
+
+
+class Visit(Local):
+    """It also keeps the loss, the steps and the operator calls for the records.
+
+    The first two are those of the first descent or run of operators. A visit without one counts its evaluations,
+    and gives the last one's loss.
+
+    """
+
+    def __init__(
+        self,
+        problem: Problem,
+        work: Work,
+        context: Context,
+        buffers: dict[str, Tensor],
+        rule: StepRule,
+    ) -> None:
+        self.problem, self._work, self.context, self.buffers, self.rule = problem, work, context, buffers, rule
+        self.lr, self.steps = self._column(work.lr), self._column(work.steps.astype(np.float64))
+        self._loss: Tensor | None = None
+        self._taken, self._calls = np.zeros((2, len(work)), np.int64)
+        self._runs: list[_DeviceOperators | None] = []
+
+    def _column(self, values: Floats) -> Tensor:
+        return torch.tensor(values[:, None], dtype=self.context.dtype, device=self.context.device)
+
+    def setting(self, key: str, default: float) -> Tensor:
+        return self._column(np.nan_to_num(self._work.devices.get(key, np.full(len(self._work), np.nan)), nan=default))
+
+    @cached_property
+    def degraded(self) -> Tensor:  # type: ignore[override]
+        return self.setting("precision", 32) < 32
+
+    def _next_work(self) -> Work:
+        return replace(self._work, keys=streams.derive(self._work.keys, len(self._runs)))
+
+    def operators(self) -> _DeviceOperators:
+        self._runs.append(run := _DeviceOperators(self, self._next_work()))
+        return run
+
+    @property
+    def _kernel_can_descend(self) -> bool:
+        domain, imperfect = self.context.domain, {"gradient_noise", "precision"} & self._work.devices.keys()
+        return self.problem.has_descent and not (domain.constrained or domain.rates is not None or imperfect)
+
+    def descend(
+        self,
+        start: Tensor,
+        *,
+        shift: Tensor | None = None,
+        pull: float = 0.0,
+        anchor: Tensor | None = None,
+        tolerance: float | None = None,
+        subspace: Subspace | None = None,
+        rates: list[float] | None = None,
+    ) -> Moves:
+        layout = self.context.layout
+        widths = {"start": layout.size, "anchor": layout.size, "shift": (subspace or layout).size}
+        for name, tensor in (("start", start), ("anchor", anchor), ("shift", shift)):
+            allowed = [widths[name]], [len(self._work), widths[name]]
+            if tensor is not None and list(tensor.shape) not in allowed:
+                raise ValueError(f"{name} should have shape {allowed[0]} or {allowed[1]}, not {list(tensor.shape)}")
+        objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates)
+        if not self._kernel_can_descend:
+            F = self.operators()
+            descent = optimizer.Descent(layout, replace(self.rule, weight_decay=0), objective, self._work.lr)
+            return operators.descend(F.unclipped, F.schedule(), descent, layout, self.context.domain, F.taken)
+        outcome = self.problem.descend(self._next_work(), objective, self.buffers)
+        if not self._runs:
+            self._loss, self._taken = outcome.loss, outcome.steps
+        self._runs.append(None)
+        self._calls += outcome.steps
+        return outcome.moves
+
+    def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        losses, gradients = self.problem.gradients(self._work, points.expand(len(self._work), -1), self.buffers)
+        self._calls += 1
+        if not self._runs:
+            self._loss = losses.clone() if self.problem.has_loss else None
+            self._taken += 1
+        return losses, gradients
+
+    def account(self) -> tuple[Tensor | None, Ints, Ints]:
+        """Each client's mean loss, steps and operator calls."""
+        calls = self._calls + sum(run.calls for run in self._runs if run is not None)
+        if not self._runs or (first := self._runs[0]) is None:
+            return self._loss, self._taken, calls
+        sums = first.loss_sums
+        return None if sums is None else sums / sums.new_tensor(first.calls), first.taken, calls
