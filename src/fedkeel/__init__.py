@@ -8,14 +8,21 @@ from fedkeel.errors import Error, RunWarning
 if TYPE_CHECKING:
     from fedkeel.algorithms.adaptive import FedAdagrad, FedAdam, FedYogi
     from fedkeel.algorithms.admm import ADMM
+    from fedkeel.algorithms.ditto import Ditto
+    from fedkeel.algorithms.dual_averaging import DualAveraging
+    from fedkeel.algorithms.extra_step import OGDA, Extragradient, Lippax
     from fedkeel.algorithms.fedavg import FedAvg, FedAvgM
     from fedkeel.algorithms.feddyn import FedDyn
     from fedkeel.algorithms.fednova import FedNova
     from fedkeel.algorithms.fedprox import FedProx
     from fedkeel.algorithms.fedsub import FedSub
+    from fedkeel.algorithms.lightyear import Lightyear
+    from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive
     from fedkeel.algorithms.scaffold import Scaffold
     from fedkeel.algorithms.ssf import SSF
-    from fedkeel.api import describe, fit, init, load, run
+    from fedkeel.analysis.compare import compare
+    from fedkeel.analysis.tune import tune
+    from fedkeel.api import describe, fit, init, load, report, run, solve
     from fedkeel.core.algorithm import Algorithm, Reply, Traits
     from fedkeel.core.state import State
     from fedkeel.runs.result import Result
@@ -24,9 +31,13 @@ __version__ = "0.1.0"
 
 __all__ = [
     "ADMM",
+    "OGDA",
     "SSF",
     "Algorithm",
+    "Ditto",
+    "DualAveraging",
     "Error",
+    "Extragradient",
     "FedAdagrad",
     "FedAdam",
     "FedAvg",
@@ -36,17 +47,24 @@ __all__ = [
     "FedProx",
     "FedSub",
     "FedYogi",
+    "Lightyear",
+    "Lippax",
+    "LippaxAdaptive",
     "Reply",
     "Result",
     "RunWarning",
     "Scaffold",
     "State",
     "Traits",
+    "compare",
     "describe",
     "fit",
     "init",
     "load",
+    "report",
     "run",
+    "solve",
+    "tune",
 ]
 
 # Importing torch takes seconds, so each name's module is loaded when the name is first used.
@@ -60,7 +78,14 @@ _HOMES = {
     "algorithms.fedsub": ("FedSub",),
     "algorithms.scaffold": ("Scaffold",),
     "algorithms.ssf": ("SSF",),
-    "api": ("describe", "fit", "init", "load", "run"),
+    "algorithms.ditto": ("Ditto",),
+    "algorithms.dual_averaging": ("DualAveraging",),
+    "algorithms.extra_step": ("OGDA", "Extragradient", "Lippax"),
+    "algorithms.lightyear": ("Lightyear",),
+    "algorithms.lippax_adaptive": ("LippaxAdaptive",),
+    "analysis.compare": ("compare",),
+    "analysis.tune": ("tune",),
+    "api": ("describe", "fit", "init", "load", "report", "run", "solve"),
     "core.algorithm": ("Algorithm", "Reply", "Traits"),
     "core.state": ("State",),
     "runs.result": ("Result",),

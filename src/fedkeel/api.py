@@ -3,6 +3,7 @@
 import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,12 +14,12 @@ from torch import Tensor, nn
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import keys_of, nearest
 from fedkeel.errors import ExperimentError, ModelError, RunWarning
+from fedkeel.reports.conduct import conduct
 from fedkeel.runs.experiment import General
 from fedkeel.runs.parse import TABLES, Given, known_keys
-from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result, load_result
-from fedkeel.runs.run import open_run
 from fedkeel.runs.setup import describe_data
+from fedkeel.runs.solving import given_game
 from fedkeel.runs.tables import Tables, assign, read_tables
 
 Place = str | PathLike[str]
@@ -35,6 +36,7 @@ def fit(
     out: Place | None = None,
     resume: bool = False,
     progress: bool | None = None,
+    log_to: str | Sequence[str] = (),
     **settings: Any,
 ) -> Result:
     """Train a copy of `model`, starting from its weights.
@@ -48,6 +50,7 @@ def fit(
         out: A run folder to write. Without it nothing is written.
         resume: Continue the run in `out`, if there is one.
         progress: Show a progress bar on stderr. By default, if that is a terminal.
+        log_to: `tensorboard`, `mlflow` or both, to send them the metrics. It needs `out`.
         settings: Any key of an experiment file, with an underscore for the dot: `local_lr`, `seed`.
 
     Example:
@@ -60,12 +63,60 @@ def fit(
     """
     if not isinstance(model, nn.Module):
         raise ModelError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
-    if not isinstance(algorithm, Algorithm | str):
-        raise ExperimentError(f"algorithm should be a name, or an instance such as fedkeel.FedAvg(), not {algorithm}.")
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise ModelError(f"loss should be a function or a name, not a {type(loss).__name__}.")
+    given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
+    return _complete(_tables(model, algorithm, rounds, settings), out, resume, progress, log_to, given)
+
+
+def solve(
+    function: Callable[..., Tensor],
+    start: Any,
+    clients: Sequence[Any] | Mapping[Any, Any],
+    algorithm: Algorithm | str = "extragradient",
+    *,
+    rounds: int,
+    adversary: Any = None,
+    solution: Any = None,
+    test: Any = None,
+    out: Place | None = None,
+    resume: bool = False,
+    progress: bool | None = None,
+    log_to: str | Sequence[str] = (),
+    **settings: Any,
+) -> Result:
+    """Find an equilibrium of the clients' mean operator, or of a min-max loss. The other arguments are `fit`'s.
+
+    Args:
+        function: An operator `F(x, batch)` that gives a tensor shaped like x. With an adversary, a loss
+            `f(model, adversary, batch)` that the first lowers and the second raises. Either is a mean over the batch.
+        start: The first x or, with an adversary, a tensor or a module. `result.model` is where it ends.
+        clients: As for `fit`, when a batch is a pair `(x, y)`. Or one array for each, when it is a tensor of rows.
+        adversary: A tensor or a module. `result.adversary` has its final tensors by name.
+        solution: Where `start` should end, if that is known, so that the run reports its `distance`.
+        test: Rows on which to score a module that predicts their targets.
+        settings: Also `constraints` and `rates`, as in an experiment file.
+
+    Example:
+        >>> import torch, fedkeel
+        >>> clients = [torch.tensor([[1.0, 2.0]]), torch.tensor([[3.0, -4.0]])]
+        >>> def operator(x, batch):
+        ...     return x - batch.mean(0)
+        >>> result = fedkeel.solve(operator, torch.zeros(2), clients, rounds=40, local_lr=0.5)
+        >>> result.model.round(decimals=2).tolist()
+        [2.0, -1.0]
+    """
+    given = given_game(function, start, clients, adversary, solution, test)
+    given = replace(given, algorithm=algorithm if isinstance(algorithm, Algorithm) else None)
+    return _complete(_tables(start, algorithm, rounds, settings), out, resume, progress, log_to, given)
+
+
+def _tables(start: Any, algorithm: Algorithm | str, rounds: int, settings: Mapping[str, Any]) -> Tables:
+    if not isinstance(algorithm, Algorithm | str):
+        raise ExperimentError(f"algorithm should be a name, or an instance such as fedkeel.FedAvg(), not {algorithm}.")
     values: dict[str, Any] = {"rounds": rounds}
-    if any(parameter.dtype == torch.float64 for parameter in model.parameters()):
+    parts = start.parameters() if isinstance(start, nn.Module) else [start]
+    if any(str(getattr(part, "dtype", "")).endswith("float64") for part in parts):
         values["dtype"] = "float64"
     if isinstance(algorithm, str):
         values["algorithm"] = {"name": algorithm}
@@ -74,8 +125,7 @@ def fit(
     for keyword, value in settings.items():
         if value is not None:
             assign(values, _experiment_key(keyword), _in_words(value))
-    given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
-    return _complete(read_tables(values), out, resume, progress, given)
+    return read_tables(values)
 
 
 def _in_words(value: Any) -> Any:
@@ -83,7 +133,7 @@ def _in_words(value: Any) -> Any:
 
 
 def _experiment_key(keyword: str) -> str:
-    if keyword in keys_of(General):
+    if keyword in (*keys_of(General), "constraints", "rates"):
         return keyword
     for table in TABLES:
         if keyword.startswith(f"{table}_"):
@@ -100,12 +150,13 @@ def run(
     resume: bool = False,
     *,
     progress: bool | None = None,
+    log_to: str | Sequence[str] = (),
 ) -> Result:
     """Run an experiment: a TOML file, the name of a bundled example, or a dict shaped like the file.
 
     The other arguments are those of `fit`.
     """
-    return _complete(read_tables(experiment), out, resume, progress, None)
+    return _complete(read_tables(experiment), out, resume, progress, log_to, None)
 
 
 def load(folder: Place, model: nn.Module | None = None) -> Result:
@@ -138,10 +189,31 @@ def describe(experiment: Place | Mapping[str, Any]) -> dict[str, Any]:
     return describe_data(read_tables(experiment))
 
 
-def _complete(tables: Tables, out: Place | None, resume: bool, progress: bool | None, given: Given | None) -> Result:
-    with open_run(tables, None if out is None else Path(out), resume, given) as opened:
-        show = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-        result = complete(opened, show, catch_signals=out is not None)
+def report(*runs: Place, out: Place | None = None, export: str | Sequence[str] = ()) -> Path:
+    """Write one page about run folders, or folders of them, as `fedkeel report` does, and give its path.
+
+    Args:
+        out: By default `report.html`: in the folder if one is named, or else in the working directory.
+        export: Any of `svg`, `pdf` and `csv`, to write the figures or their numbers in a folder beside the page.
+    """
+    from fedkeel.reports.write import write_report
+
+    page, damage = write_report(runs, out, export)
+    for notice in damage:
+        warnings.warn(notice, RunWarning, stacklevel=2)
+    return page
+
+
+def _complete(
+    tables: Tables,
+    out: Place | None,
+    resume: bool,
+    progress: bool | None,
+    log_to: str | Sequence[str],
+    given: Given | None,
+) -> Result:
+    show = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
+    result = conduct(tables, None if out is None else Path(out), resume, given, show, log_to)
     for notice in result.summary["warnings"]:
         warnings.warn(notice, RunWarning, stacklevel=3)
     if result.status == "interrupted":

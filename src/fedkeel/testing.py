@@ -15,6 +15,7 @@ import safetensors.torch
 import torch
 from torch import Tensor
 
+from fedkeel.aggregation.rule import Rule
 from fedkeel.core import streams
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.engine import Delivery, Engine, In, Order, Out
@@ -27,7 +28,7 @@ from fedkeel.problems.affine import AffineProblem, mean_operator
 from fedkeel.rounds.settings import Clients, Group, LocalTraining, RoundSettings
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
-from fedkeel.runs import checkpoint
+from fedkeel.runs import catalogue, checkpoint
 
 __all__ = ["check_algorithm"]
 
@@ -113,7 +114,9 @@ class _Trial:
         clients = Clients(groups=[] if traits.pooled else [Group(ids=["1", "4"], steps=3, lr=0.08)])
         if not (self.everyone or traits.full_participation or traits.pooled):
             clients = replace(clients, per_round=_SIZE // 2, failure_rate=0.1)
-        settings = RoundSettings(clients=clients, local=LocalTraining(lr=0.1, steps=5))
+        aggregator = catalogue.aggregators()[traits.aggregator]()
+        rule = aggregator if isinstance(aggregator, Rule) else None
+        settings = RoundSettings(clients=clients, local=LocalTraining(lr=0.1, steps=5), rule=rule)
         store = ClientStore(problem.ids) if state_file is None else ClientStore(problem.ids, 0, state_file)
         return Simulation(problem, self.algorithm, settings, self.engine, store)
 

@@ -8,11 +8,13 @@ from fedkeel.runs import catalogue
 from fedkeel.testing import check_algorithm
 
 EXACT = {"scaffold", "ssf", "admm", "feddyn", "centralized"}
+# The contract's clients have no rows to examine a model on.
+WITHOUT_ROWS = {"lightyear": {"score": "none", "guard": False}}
 
 
 @pytest.mark.parametrize("name", catalogue.algorithms())
 def test_every_algorithm_meets_the_contract(name):
-    check_algorithm(catalogue.algorithms()[name](), exact=name in EXACT)
+    check_algorithm(catalogue.algorithms()[name](**WITHOUT_ROWS.get(name, {})), exact=name in EXACT)
 
 
 @pytest.mark.parametrize(
@@ -22,6 +24,10 @@ def test_every_algorithm_meets_the_contract(name):
         fedkeel.ADMM(rho=1.0, local_tolerance=1e-5),
         fedkeel.ADMM(rho=0.01, balance=True),
         fedkeel.SSF(ratio=0.5, refresh=3, projector="coordinates"),
+        fedkeel.Extragradient(correct_drift=True),
+        fedkeel.OGDA(correct_drift=True, remember=True),
+        fedkeel.Lippax(correct_drift=True, inner_steps=2),
+        fedkeel.LippaxAdaptive(correct_drift=True, lr=0.5),
     ],
     ids=repr,
 )

@@ -9,7 +9,7 @@ import pytest
 import torch
 
 import fedkeel
-from fedkeel.rounds import exchange
+from fedkeel.rounds import pooling
 from fedkeel.runs.parse import Given
 from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import read_tables
@@ -127,7 +127,7 @@ def test_an_unscaled_site_shows_in_the_records():
 
 @pytest.mark.parametrize(("budget", "tolerance"), [(1 << 30, 1e-9), (0, 0.05)], ids=["exact", "sketched"])
 def test_norms_and_cosines_are_those_of_the_clients_own_updates(monkeypatch, budget, tolerance):
-    monkeypatch.setattr(exchange, "KEPT_UPDATES_BYTES", budget)
+    monkeypatch.setattr(pooling, "KEPT_UPDATES_BYTES", budget)
     model, clients = mlp(inputs=100, width=300), dict(enumerate(blobs([8, 12, 20], (100,))))
     records = fedkeel.fit(model, clients, rounds=1, dtype="float64").records
     alone = [fedkeel.fit(model, {i: clients[i]}, rounds=1, dtype="float64") for i in clients]

@@ -38,12 +38,15 @@ def busy(folder, name="scaffold", **changes):
         experiment["updates"] = (
             {} if traits.exact_uploads else {"compress": "float16" if traits.prompt_increments else "topk"}
         )
+    if traits.peer_to_peer:
+        experiment["clients"] = {"per_round": 3, "failure_rate": 0.2}
+        experiment["data"] |= {"validation_fraction": 0.3}
     return experiment | changes
 
 
 @pytest.mark.parametrize("name", catalogue.algorithms())
 def test_an_extended_run_equals_an_unbroken_one(tmp_path, name):
-    experiment = busy(tmp_path, name)
+    experiment = busy(tmp_path, name, horizon=6)
     fedkeel.run(experiment | {"rounds": 3}, tmp_path / "run")
     resumed = fedkeel.run(experiment | {"engine": {"workers": 1, "state_memory_mb": 0}}, tmp_path / "run", resume=True)
     assert_same_run(resumed, fedkeel.run(experiment))

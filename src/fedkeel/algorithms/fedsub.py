@@ -26,7 +26,13 @@ class FedSub(Algorithm):
 
     def traits(self) -> Traits:
         reason = "its duals would no longer sum to zero"
-        return Traits(increments=True, plain_sgd=True, exact_uploads=reason, full_participation=True, unconstrained=LEAVES_THE_SUBSPACE)
+        return Traits(
+            increments=True,
+            plain_sgd=True,
+            exact_uploads=reason,
+            full_participation=True,
+            unconstrained=LEAVES_THE_SUBSPACE,
+        )
 
     def init_client(self, message: State, context: Context) -> State:
         return State(dual=torch.zeros_like(message.mean), round=message.x.new_zeros((), dtype=torch.int64))

@@ -8,18 +8,11 @@ from typing import Annotated
 import typer
 
 import fedkeel
-
-BAD_INPUT, DIVERGED, INTERRUPTED = 2, 3, 130
+from fedkeel.cli import compare, tune
+from fedkeel.cli.arguments import BAD_INPUT, DIVERGED, INTERRUPTED, ExperimentArgument, SettingsOption
+from fedkeel.cli.report import report as report_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-
-ExperimentArgument = Annotated[
-    str, typer.Argument(metavar="EXPERIMENT", help="A TOML file, or a bundled example's name.")
-]
-SettingsOption = Annotated[
-    list[str] | None,
-    typer.Option("--set", metavar="KEY=VALUE", help="Change a key, as in local.lr=0.1. KEY= removes it."),
-]
 
 
 def _show_version(wanted: bool) -> None:
@@ -45,11 +38,14 @@ def run(
         Path | None, typer.Option(metavar="DIR", help="The run folder. By default a new one in runs/.")
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in that folder, or extend it.")] = False,
+    log_to: Annotated[
+        list[str] | None, typer.Option(metavar="TRACKER", help="Send the metrics to tensorboard or mlflow.")
+    ] = None,
 ) -> None:
     """Train, and write a run folder."""
     from fedkeel.cli.run import run_experiment
 
-    status = run_experiment(experiment, settings or [], out, resume)
+    status = run_experiment(experiment, settings or [], out, resume, log_to or [])
     raise typer.Exit({"diverged": DIVERGED, "interrupted": INTERRUPTED}.get(status, 0))
 
 
@@ -97,6 +93,11 @@ def predict(
     from fedkeel.cli.predict import write_predictions
 
     write_predictions(run, input, out, client)
+
+
+app.command()(compare.compare)
+app.command()(tune.tune)
+app.command()(report_command)
 
 
 @app.command("list")

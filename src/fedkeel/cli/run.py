@@ -7,34 +7,33 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fedkeel.errors import RunFolderError
+from fedkeel.reports.conduct import conduct
 from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
-from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, read_tables, with_settings
 
 _ENDINGS = {
     "finished": "Finished {rounds} rounds",
     "converged": "Converged after {rounds} rounds",
     "early_stopped": "Stopped early after {rounds} rounds",
+    "budget_spent": "The privacy budget was spent after {rounds} rounds",
     "diverged": "Diverged after {rounds} rounds",
     "interrupted": "Interrupted after {rounds} rounds",
 }
 
 
-def run_experiment(experiment: str, settings: list[str], out: Path | None, resume: bool) -> str:
+def run_experiment(experiment: str, settings: list[str], out: Path | None, resume: bool, log_to: list[str]) -> str:
     """Returns the run's status."""
     tables = with_settings(read_tables(experiment), settings)
-    out = out or _default_folder(tables, resume)
-    with open_run(tables, out, resume) as run:
-        result = complete(run, show=True, catch_signals=True)
+    out = out or default_folder(tables, resume)
+    result = conduct(tables, out, resume, given=None, show=True, log_to=log_to)
     for notice in result.summary["warnings"]:
         print(f"Warning: {notice}", file=sys.stderr)
     _print_summary(result, out)
     return result.status
 
 
-def _default_folder(tables: Tables, resume: bool) -> Path:
+def default_folder(tables: Tables, resume: bool) -> Path:
     """`runs/TITLE`, then `runs/TITLE-2` and so on: the first that is free, or the last that is not."""
     if resume and tables.title == "experiment" and RunFolder(tables.folder).checkpoint.parent.is_dir():
         return tables.folder
@@ -60,8 +59,13 @@ def _print_summary(result: Result, out: Path) -> None:
     }
     if summary["model_round"] != summary["rounds"]:
         rows["model"] = f"from round {summary['model_round']}, the best on the validation rows"
+    if privacy := summary.get("privacy"):
+        rows["epsilon"] = f"{privacy['epsilon']:.4g} at delta {privacy['delta']:g}, with noise {privacy['noise']:.4g}"
+        rows["not covered"] = "; ".join(privacy["not_covered"])
     rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     rows["files"] = f"{out}  ({'models/' if result.models else 'model.safetensors'}, metrics.jsonl, summary.json)"
+    if (page := out / "report.html").is_file():
+        rows["report"] = page
     width = max(len(name) for name in rows)
     for name, value in rows.items():
         print(f"  {name:<{width}}  {'not finite' if value is None else value}")

@@ -98,6 +98,9 @@ class Model:
 Examiner = Callable[[int, Model, bool], Exam]
 """What a model shows on one client's validation rows. The last argument asks for its features too."""
 
+Measure = Callable[[Model | Callable[[int], Model], Map], dict[str, Any]]
+"""Further scores, from the arguments of `Problem.score`."""
+
 
 class Oracle(ABC):
     """The operators of one block of clients during one visit, on minibatches and without weight decay."""
@@ -124,6 +127,7 @@ class Problem(ABC):
         mass: Their weights in the global objective, in any unit.
         kernel: Which way of training was chosen and why, in words.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
+        learns_buffers: Whether training may change any buffer.
         private: The names of the buffers that never leave a client, whatever becomes of the others.
         measures_training_rows: The keys of `score` that are computed from the clients' training data.
         has_descent: Whether `descend` is implemented. If not, local steps are taken through the oracle.
@@ -140,8 +144,10 @@ class Problem(ABC):
     has_loss: bool = True
     has_descent: bool = True
     domain: Domain = EVERYWHERE
+    learns_buffers: bool = True
     private: frozenset[str] = frozenset()
     measures_training_rows: frozenset[str] = frozenset()
+    measures: Sequence[Measure] = ()
     initial_loss: float = 1.0
     signature: Sequence[float] = ()
 
@@ -200,6 +206,10 @@ class Problem(ABC):
     @abstractmethod
     def weights(self, model: Model) -> dict[str, Tensor]:
         """The tensors of a model file, by name."""
+
+    def adversary(self, model: Model) -> dict[str, Tensor]:
+        """The tensors of a game's other player, which `weights` leaves out."""
+        return {}
 
     @abstractmethod
     def assembler(self) -> Callable[[dict[str, Tensor]], Any]:

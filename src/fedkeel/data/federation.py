@@ -9,8 +9,9 @@ from functools import cached_property
 import numpy as np
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Ints, offsets_of, positions_within
+from fedkeel.core.arrays import Bools, Ints, offsets_of, positions_within
 from fedkeel.data.examples import Examples, Form, fingerprint
+from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Preprocessing
 
 FEWEST_HELD_OUT_WHOLE = 5
@@ -37,6 +38,7 @@ class Pool:
     column: Callable[[str], tuple[list[str], Ints]] | None = None
     inputs: Callable[[], Examples] | None = None
     origin: Ints | None = None
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True)
@@ -59,6 +61,12 @@ class Split:
 
     def of(self, client: int) -> Ints:
         return self.rows if self.shared else self.rows[self.offsets[client] : self.offsets[client + 1]]
+
+    def only(self, clients: Bools) -> "Split":
+        """The other clients hold no rows in it."""
+        if self.shared or clients.all():
+            return self
+        return replace(self, rows=self.rows[np.repeat(clients, self.counts)], offsets=offsets_of(self.counts * clients))
 
     def merged(self) -> "Split":
         """The same rows as those of a single client."""

@@ -8,6 +8,7 @@ from fedkeel.core.options import OptionError, Options, Share
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import check_alike
 from fedkeel.data.federation import Federation, Pool, hold_out
+from fedkeel.data.groups import Groups
 from fedkeel.data.partitions import Iid, Partition
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary
@@ -46,6 +47,7 @@ class Loaded:
     test_fraction: float | None
     remarks: Remarks = field(default_factory=Remarks)
     profile: Callable[[], list[Profile]] | None = None
+    groups: Groups | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -89,4 +91,4 @@ class RowSource(Source):
         if partition is not None:
             pool = partition.apply(pool, reading.seed)
         federation = hold_out(pool, test_fraction or 0, self.validation_fraction, reading.seed)
-        return Loaded(federation, partition, test_fraction)
+        return Loaded(federation, partition, test_fraction, groups=pool.groups)

@@ -41,7 +41,7 @@ def choose(
     batch = min(rule.batch_size, int(train.counts.max()))
 
     def build(name: str) -> Kernel:
-        _check_observable(network)
+        check_observable(network)
         if name == "batched":
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
@@ -70,7 +70,7 @@ def _excuses(obstacles: dict[str, list[str]]) -> list[str]:
     return [f"not {' or '.join(names)}, because {obstacle}" for obstacle, names in obstacles.items()]
 
 
-def _check_observable(network: Network) -> None:
+def check_observable(network: Network) -> None:
     if network.draws_globally:
         raise Unfit("it draws random numbers other than plain dropout masks")
     if network.recomputes:

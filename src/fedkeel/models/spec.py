@@ -41,6 +41,7 @@ class Shapes:
 class ModelSpec(Options, ABC):
     loss: str | None = None
     buffers: Literal["average", "local"] = "average"
+    personal: list[str] = field(default_factory=list)
 
     @abstractmethod
     def build(self, shapes: Shapes, code: UserCode) -> nn.Module: ...

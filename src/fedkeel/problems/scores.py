@@ -50,7 +50,7 @@ def rows_in_a_chunk(split: Split) -> int:
     return max(1, min(_MOST_ROWS_IN_A_CHUNK, _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1)))
 
 
-def _as_classes(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
+def as_classes(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
     """Logits as `[rows, classes, ...]` and labels as `[rows, ...]`, if the model is a classifier."""
     if not isinstance(outputs, Tensor):
         return None
@@ -73,10 +73,15 @@ def _log_odds(logits: Tensor) -> Tensor:
 
 
 class Scorer:
-    """`by_client` has, under a key such as `test_accuracy`, who was in the latest scoring and what each scored."""
+    """`by_client` has, under a key such as `test_accuracy`, who was in the latest scoring and what each scored.
+
+    Attributes:
+        scored: The clients whose rows and models count.
+    """
 
     def __init__(self, network: Network, federation: Federation) -> None:
         self._network, self._federation = network, federation
+        self.scored = np.ones(len(federation.ids), np.bool_)
         self.by_client: dict[str, tuple[Ints, Floats]] = {}
         self._chunk = rows_in_a_chunk(federation.train)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
@@ -85,7 +90,7 @@ class Scorer:
         scores: dict[str, Any] = {}
         for name, split in self._federation.splits.items():
             if name != "train":
-                found = self._scores(split, model, map_)
+                found = self._scores(split.only(self.scored), model, map_)
                 self.by_client |= {f"{name}_{key}": each for key, each in found.pop("by_client", {}).items()}
                 scores |= {f"{name}_{key}": value for key, value in found.items()}
         return scores
@@ -109,7 +114,9 @@ class Scorer:
         if one_model:
             results = map_(shared_model, range(0, len(split.rows), self._chunk))
         else:
-            results = map_(own_model, [client for client in range(clients) if len(split.of(client))])
+            results = map_(
+                own_model, [client for client in np.flatnonzero(self.scored).tolist() if len(split.of(client))]
+            )
         sums: Sums = {}
         overlap, ranked = None, []
         for chunk in (chunk for chunks in results for chunk in chunks):
@@ -126,6 +133,12 @@ class Scorer:
             summary["auroc"] = area
         return summary
 
+    def by_row(self, split: Split, rows: Ints, model: Model) -> dict[str, Floats]:
+        """Each measure for each of some rows of `split.examples`, whoever holds them."""
+        parts = np.array_split(rows, math.ceil(len(rows) / self._chunk))
+        found = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
+        return {key: np.concatenate([part[key] for part in found]) for key in found[0]}
+
     def _measure(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> _Chunk:
         """`scored` is how many rows are scored in all."""
         network, (x, y) = self._network, split.examples.take(rows)
@@ -140,7 +153,7 @@ class Scorer:
         with blame(ModelError, "Scoring the model failed"), torch.no_grad(), seeded:
             outputs = network.replica.in_mode(training=False)(x)
             losses = loss.rows(outputs, y) if isinstance(loss, RowLoss) else loss(outputs, y).expand(len(y))
-            classified = _as_classes(loss, outputs, y)
+            classified = as_classes(loss, outputs, y)
         kept, measures = usable.cpu().numpy(), {"loss": losses, "rows": usable}
         if classified is None and isinstance(outputs, Tensor) and outputs.numel() == y.numel():
             measures["squared_error"] = (outputs.reshape(y.shape) - y).square().reshape(len(y), -1).mean(1)
@@ -166,8 +179,7 @@ class Scorer:
         return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]))
 
     def _summary(self, sums: Sums, by_client: bool) -> dict[str, Any]:
-        held = np.flatnonzero(sums["rows"] * sums.get("labelled", 1))
-        if not len(held):
+        if not sums or not len(held := np.flatnonzero(sums["rows"] * sums.get("labelled", 1))):
             return {}
         rows = sums["rows"][held]
         summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / rows.sum())}

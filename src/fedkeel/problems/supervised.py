@@ -12,8 +12,10 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Ints, Keys
-from fedkeel.core.problem import Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
+from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.layout import Layout
+from fedkeel.core.peers import Examination
+from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
 from fedkeel.core.state import State
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.federation import Federation, Split
@@ -25,6 +27,7 @@ from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.replica import Network, cast, copy_module
+from fedkeel.problems.examiner import RowExaminer
 from fedkeel.problems.fitting import fit_together, sample_rows
 from fedkeel.problems.scores import Scorer, rows_in_a_chunk
 from fedkeel.problems.solutions import distance
@@ -40,6 +43,8 @@ class SupervisedProblem(Problem):
         solution: The exact minimiser, for the few problems that know theirs.
     """
 
+    measures_training_rows = frozenset({"distance"})
+
     def __init__(
         self,
         module: nn.Module,
@@ -52,24 +57,25 @@ class SupervisedProblem(Problem):
     ) -> None:
         self.given_data, self._rule = federation, rule
         template, federation = fit_together(module, loss, federation, like)
-        self._network = Network(template, loss)
+        self.network = Network(template, loss)
+        self.federation = federation
         self.train = federation.train.merged() if pooled else federation.train
         self.ids = [POOLED_ID] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
-        self.layout = self._network.layout
+        self.layout = self.network.layout
         x = self.layout.join(template.get_parameter(name).detach() for name in self.layout.names)
         self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
         self.solution: Tensor | None = None
         self._chunk = rows_in_a_chunk(self.train)
-        self.scorer = Scorer(self._network, federation)
+        self.scorer = Scorer(self.network, federation)
 
         self._sample = sample_rows(self.train)
         inputs, targets = self.train.examples.take(self._sample)
         with blame(ModelError, "A trial step of training failed"):
-            self._network.observe(inputs.clone(), targets)
-            self._kernel, self.kernel = choose(self._network, kernel, self.train, inputs, self._trial_block, rule)
-        self.signature = [value if math.isfinite(value) else 1.0 for value in self._network.signature]
-        self.initial_loss = abs(self.signature[0])
+            self.network.observe(inputs.clone(), targets)
+            self._kernel, self.kernel = choose(self.network, kernel, self.train, inputs, self._trial_block, rule)
+        self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.signature]
+        self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
 
     def _trial_block(self) -> Block:
         """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
@@ -81,19 +87,19 @@ class SupervisedProblem(Problem):
         norm = float(self._gradient(self._sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
         descent = Descent(self.layout, StepRule(batch_size), Objective(self.initial.x), work.lr)
-        return Block(work, Batches(split, work, batch_size, self._network.has_batch_norm), descent, self._spread(3))
+        return Block(work, Batches(split, work, batch_size, self.network.has_batch_norm), descent, self._spread(3))
 
     def _spread(self, k: int) -> dict[str, Tensor]:
         return {name: torch.stack([buffer] * k) for name, buffer in self.initial.buffers.items()}
 
     def steps_per_epoch(self, clients: Ints) -> Ints:
-        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._network.has_batch_norm)
+        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self.network.has_batch_norm)
 
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return cut_into_blocks(self._kernel, work, self.rows[work.clients], self._rule.batch_size, formed)
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        batches = Batches(self.train, work, self._rule.batch_size, self._network.has_batch_norm)
+        batches = Batches(self.train, work, self._rule.batch_size, self.network.has_batch_norm)
         block = Block(work, batches, Descent(self.layout, self._rule, objective, work.lr), buffers)
         with self._naming(work):
             return self._kernel.train(block)
@@ -103,7 +109,7 @@ class SupervisedProblem(Problem):
             with self._naming(block.work):
                 return self._kernel.train(block)
 
-        batches = Minibatches(self.train, work, self._rule.batch_size, self._network.has_batch_norm)
+        batches = Minibatches(self.train, work, self._rule.batch_size, self.network.has_batch_norm)
         return KernelOracle(train, self.layout, batches, buffers)
 
     def _naming(self, work: Work) -> AbstractContextManager[None]:
@@ -138,34 +144,43 @@ class SupervisedProblem(Problem):
         own = {name: buffer[position] for name, buffer in buffers.items()}
         for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
             x, y = self.train.examples.take(chunk)
-            part_loss, parts = self._network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
+            part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
             loss.add_(part_loss, alpha=len(chunk) / len(rows))
             for total, part in zip(self.layout.split(gradient), parts, strict=True):
                 if part is not None:
                     total.add_(part, alpha=len(chunk) / len(rows))
         return loss, gradient
 
+    def fresh(self, key: int) -> Tensor:
+        """Layers are reset as they were built. A parameter that none resets gets noise of its initial size."""
+        module = copy_module(self.network.template, share=False)
+        with streams.global_streams(key, self.device):
+            for parameter in module.parameters():
+                parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
+            for layer in module.modules():
+                if callable(reset := getattr(layer, "reset_parameters", None)):
+                    reset()
+        return self.layout.join(module.get_parameter(name).detach() for name in self.layout.names)
+
+    def examiner(self, examination: Examination, clients: Ints) -> Examiner:
+        return RowExaminer(self.network, self.federation, examination, clients)
+
+    def score_only(self, clients: Bools) -> None:
+        self.scorer.scored = clients
+
     def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
         scores = self.scorer.score(model, map_)
         if self.solution is not None and isinstance(model, Model):
             scores["distance"] = distance(model.x, self.solution)
+        for measure in self.measures:
+            scores |= measure(model, map_)
         return scores
 
     def weights(self, model: Model) -> dict[str, Tensor]:
-        template = self._network.template
-        current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
-        trained = zip(self.layout.names, self.layout.split(model.x), strict=True)
-        current |= {id(template.get_parameter(name)): value for name, value in trained}
-        weights, seen = {}, set()
-        for name, tensor in template.state_dict(keep_vars=True).items():
-            if isinstance(tensor, Tensor) and id(tensor) not in seen:
-                seen.add(id(tensor))
-                value = current.get(id(tensor), tensor).detach()
-                weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-        return weights
+        return weights_of(self.network.template, self.layout, model)
 
     def assembler(self) -> Callable[[dict[str, Tensor]], nn.Module]:
-        return partial(with_weights, self._network.template)
+        return partial(with_weights, self.network.template)
 
     def fingerprint(self) -> dict[str, str]:
         initial = fingerprint(*self.weights(self.initial).values())
@@ -175,6 +190,19 @@ class SupervisedProblem(Problem):
             "initial model": initial.hex(),
             "set of frozen parameters": trained,
         }
+
+
+def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
+    current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
+    trained = zip(layout.names, layout.split(model.x), strict=True)
+    current |= {id(template.get_parameter(name)): value for name, value in trained}
+    weights, seen = {}, set()
+    for name, tensor in template.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            value = current.get(id(tensor), tensor).detach()
+            weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
+    return weights
 
 
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:

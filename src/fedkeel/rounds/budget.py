@@ -49,7 +49,9 @@ class Budget:
             for round in range(1, horizon + 1):
                 asked[self._roster.sample(round)] += 1
             releases = int(asked.max())
-        return self._sensitivity * accountant.least_noise(self.privacy.epsilon, releases, self._rate, self.privacy.delta)
+        return self._sensitivity * accountant.least_noise(
+            self.privacy.epsilon, releases, self._rate, self.privacy.delta
+        )
 
     def _epsilon(self, releases: int) -> float:
         return accountant.epsilon_after(releases, self._rate, self.noise / self._sensitivity, self.privacy.delta)

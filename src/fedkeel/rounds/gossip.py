@@ -12,7 +12,7 @@ from fedkeel.aggregation import mean
 from fedkeel.core.algorithm import Context
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.peers import Exam, Peers, Trust
-from fedkeel.core.problem import Examiner, Map, Model
+from fedkeel.core.problem import Map, Model
 from fedkeel.core.state import State, nest, size_in_bytes, unnest
 from fedkeel.errors import ModelError, blame
 from fedkeel.rounds.inbox import Arrival
@@ -77,7 +77,7 @@ class Mesh:
         self._degrees = np.zeros(len(problem.ids))
         self._degrees[present] = [len(others) for others in linked]
         examines = site.algorithm.traits().examines
-        self.examiner: Examiner | None = examines and problem.examiner(examines, present)
+        self.examiner = None if examines is None else problem.examiner(examines, present)
         sendable = {} if settings.local_buffers else problem.initial.buffers
         self._buffers = {n: b for n, b in sendable.items() if mean.is_averaged(b) and n not in problem.private}
         self._bytes_each = problem.initial.x.nbytes + size_in_bytes(self._buffers)

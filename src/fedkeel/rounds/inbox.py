@@ -108,7 +108,9 @@ class Inbox:
         clients, pending = self._ledger.work.clients[positions], delivery.pending
         if len(kept) < len(positions):
             delivery = delivery.select(torch.from_numpy(kept).to(self._site.problem.device))
-        return Arrival(positions[kept], self._bounded(delivery), lambda: self._site.store.commit(clients, pending, kept))
+        return Arrival(
+            positions[kept], self._bounded(delivery), lambda: self._site.store.commit(clients, pending, kept)
+        )
 
     def _bounded(self, delivery: Delivery) -> Delivery:
         """The server does not take a client's word for having clipped."""

@@ -97,7 +97,14 @@ class Pool:
         return total
 
     def by_rule(
-        self, arrivals: list[Arrival], rule: Rule, memory: State, base: Tensor, problem: Problem, trusting: bool, map_: Map
+        self,
+        arrivals: list[Arrival],
+        rule: Rule,
+        memory: State,
+        base: Tensor,
+        problem: Problem,
+        trusting: bool,
+        map_: Map,
     ) -> tuple[Pooled, State]:
         """All of a client's updates are one row. Its scalars and buffers are outvoted by a median.
 

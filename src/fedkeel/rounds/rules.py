@@ -73,7 +73,9 @@ def _check_aggregator(name: str, traits: Traits, settings: RoundSettings, cohort
         raise OptionError(key, f"cannot be used with {name}: {traits.discloses}, and a client could lie about those.")
     if settings.clients.weighting != "uniform" and not is_its_own:
         reason = "a robust rule counts every client alike, so that claiming many rows buys nothing"
-        raise OptionError(f'clients.weighting = "{settings.clients.weighting}"', f"cannot be used with {key}: {reason}.")
+        raise OptionError(
+            f'clients.weighting = "{settings.clients.weighting}"', f"cannot be used with {key}: {reason}."
+        )
     if cohort and cohort < rule.fewest_replies():
         remedy = "Lower aggregator.faulty, or take more clients." if hasattr(rule, "faulty") else "Take more clients."
         raise OptionError(key, f"needs {rule.fewest_replies()} replies a round, and there are {cohort}. {remedy}")

@@ -18,8 +18,8 @@ from fedkeel.rounds.adversary import Adversary
 from fedkeel.rounds.budget import Budget
 from fedkeel.rounds.exchange import Exchange, Parties
 from fedkeel.rounds.gossip import Mesh
-from fedkeel.rounds.pooling import EmptyRound
 from fedkeel.rounds.ledger import Ledger, Uploads
+from fedkeel.rounds.pooling import EmptyRound
 from fedkeel.rounds.roster import Roster
 from fedkeel.rounds.settings import RoundSettings
 from fedkeel.rounds.site import Site
@@ -48,7 +48,7 @@ class Simulation:
     ) -> None:
         self.problem, self.algorithm, self.engine, self.store = problem, algorithm, engine, store
         traits, self.roster = algorithm.traits(), Roster(problem, settings)
-        self.budget = settings.privacy and Budget(settings.privacy, settings, self.roster)
+        self.budget = Budget(settings.privacy, settings, self.roster) if settings.privacy else None
         self._site = Site(problem, algorithm, settings, store, self.budget)
         self.adversary = Adversary(settings.attack, problem) if settings.attack and not traits.pooled else None
         scored = self.roster.included & ~(self.adversary.members if self.adversary else np.False_)

@@ -166,7 +166,8 @@ class Visit(Local):
         if not self._runs:
             self._loss = losses.clone() if self.problem.has_loss else None
             self._taken += 1
-        return losses, gradients
+        rates = self.context.domain.rates
+        return losses, gradients if rates is None else gradients * rates
 
     def account(self) -> tuple[Tensor | None, Ints, Ints]:
         """Each client's mean loss, steps and operator calls."""

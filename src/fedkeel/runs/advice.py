@@ -25,9 +25,25 @@ def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
     return f"The run diverged in round {round}: {reason}. It keeps its last finite model. Try {'; or '.join(remedies)}."
 
 
+def on_settings(experiment: Experiment, simulation: Simulation) -> list[str]:
+    roster, notices = simulation.roster, []
+    if (caution := experiment.algorithm.traits().caution_if_short) and roster.plan(roster.present, 1)[
+        0
+    ].steps.max() < 3:
+        notices.append(caution)
+    if (privacy := experiment.privacy) is not None and privacy.delta >= 1 / len(roster.present):
+        notices.append(
+            f"privacy.delta is {privacy.delta:g}, which with {len(roster.present):,} clients allows for disclosing one "
+            "of them outright. It should be well under one over their number."
+        )
+    return notices
+
+
 def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list[str]:
     notices = []
     roster, ids = simulation.roster, simulation.problem.ids
+    if simulation.budget is not None:
+        return []
     if len(spoilt := np.flatnonzero(roster.spoilt)):
         named = [
             f"client {ids[client]} ({roster.spoilt[client]} of {roster.asked[client]}, "
@@ -36,7 +52,12 @@ def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list
         ]
         more = f" and {len(spoilt) - len(named)} more" if len(spoilt) > len(named) else ""
         notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
-    if history and not roster.accepted.any() and not len(spoilt):
+    if short := [line["round"] for line in history if "too_few" in line]:
+        notices.append(
+            f"{len(short)} of {len(history)} rounds were skipped, first round {short[0]}: after drop-outs they had "
+            "fewer replies than the aggregator needs. Take more clients a round, or lower aggregator.faulty."
+        )
+    elif history and not roster.accepted.any() and not len(spoilt):
         notices.append("Every reply was lost, so the model is the initial one.")
     losses = [line["train_loss"] for line in history[-3:] if line.get("train_loss") is not None]
     if losses and min(losses) > _WORRYING_RISE * max(1.0, simulation.problem.initial_loss):

@@ -2,8 +2,11 @@
 
 from functools import cache
 
+from fedkeel.aggregation.attack import Attack
+from fedkeel.aggregation.mean import Mean
+from fedkeel.aggregation.rule import Rule
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.options import discover
+from fedkeel.core.options import Options, discover
 from fedkeel.data.source import Source
 from fedkeel.models.spec import ModelSpec
 
@@ -21,3 +24,13 @@ def sources() -> dict[str, type[Source]]:
 @cache
 def models() -> dict[str, type[ModelSpec]]:
     return discover("fedkeel.models", ModelSpec)  # type: ignore[type-abstract]
+
+
+@cache
+def aggregators() -> dict[str, type[Options]]:
+    return {Mean.name: Mean, **discover("fedkeel.aggregation.rules", Rule)}  # type: ignore[type-abstract]
+
+
+@cache
+def attacks() -> dict[str, type[Attack]]:
+    return discover("fedkeel.aggregation.attacks", Attack)  # type: ignore[type-abstract]

@@ -5,18 +5,23 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedkeel.aggregation.attack import Attack
+from fedkeel.aggregation.privacy import Privacy
+from fedkeel.aggregation.rule import Rule
 from fedkeel.aggregation.uplink import Uplink
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import Count, NonNegative, Options, as_table, defaults_of, dotted, keys_of
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import Source
-from fedkeel.data.sources.affine import Affine
+from fedkeel.data.sources.affine import OperatorSource
 from fedkeel.data.sources.own import GivenRows
 from fedkeel.kernels.choose import Choice
 from fedkeel.models.spec import GivenModel, ModelSpec
+from fedkeel.rounds.graph import Graph
 from fedkeel.rounds.settings import Clients, LocalTraining, RoundSettings, Schedule
 from fedkeel.rounds.store import DEFAULT_MEMORY_MB
+from fedkeel.runs.game_tables import Contest
 from fedkeel.runs.tables import assign
 
 SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
@@ -62,6 +67,7 @@ class Experiment:
     data: Source
     partition: Partition | None
     model: ModelSpec | None
+    contest: Contest
     clients: Clients
     local: LocalTraining
     algorithm: Algorithm
@@ -69,13 +75,15 @@ class Experiment:
     schedule: Schedule
     updates: Uplink
     aggregator: Options
+    graph: Graph
+    attack: Attack | None
+    privacy: Privacy | None
     early_stopping: EarlyStopping | None
     engine: EngineSettings
     code: UserCode
 
     @property
     def round_settings(self) -> RoundSettings:
-        own_buffers = self.model is not None and self.model.buffers == "local"
         return RoundSettings(
             seed=self.general.seed,
             horizon=self.general.horizon or self.general.rounds,
@@ -83,7 +91,11 @@ class Experiment:
             local=self.local,
             schedule=self.schedule,
             uplink=self.updates,
-            local_buffers=own_buffers or self.algorithm.traits().own_models,
+            local_buffers=self.model is not None and self.model.buffers == "local",
+            rule=self.aggregator if isinstance(self.aggregator, Rule) else None,
+            attack=self.attack,
+            privacy=self.privacy,
+            graph=self.graph,
         )
 
     def ignored(self) -> dict[str, str]:
@@ -91,9 +103,12 @@ class Experiment:
         reasons = dict.fromkeys(self.algorithm.traits().ignores, f"{self.algorithm_name} has no use for it")
         if "lr" not in keys_of(type(self.algorithm)):
             reasons |= dict.fromkeys(("server.warmup", "server.schedule"), f"{self.algorithm_name} has no server rate")
-        if isinstance(self.data, Affine):
+        if not self.algorithm.traits().peer_to_peer:
+            reasons["graph"] = f"{self.algorithm_name} is not peer to peer"
+        if isinstance(self.data, OperatorSource):
             keys = "partition", "model", "local.batch_size", "early_stopping"
             reasons |= dict.fromkeys(keys, "affine clients are operators, without rows or a model")
+        reasons |= self.contest.ignored(self.data)
         if self.local.optimizer == "adam":
             reasons["local.momentum"] = "Adam has its own"
         if self.updates.compress != "topk":
@@ -106,7 +121,8 @@ class Experiment:
         tables = [("", self.general), ("data", self.data), ("partition", self.partition), ("model", self.model)]
         tables += [("clients", self.clients), ("local", self.local), ("server", self.schedule)]
         tables += [("updates", self.updates), ("aggregator", self.aggregator), ("engine", self.engine)]
-        tables += [("algorithm", self.algorithm), ("server", self.algorithm)]
+        tables += [("graph", self.graph), ("attack", self.attack), ("privacy", self.privacy)]
+        tables += [("game", self.contest.game), ("algorithm", self.algorithm), ("server", self.algorithm)]
         return {
             dotted(name, key): value for name, table in tables if table for key, value in defaults_of(table).items()
         }
@@ -120,12 +136,16 @@ class Experiment:
             "data": _named_table(self.data),
             "partition": self.partition and _named_table(self.partition),
             "model": self.model and _named_table(self.model),
+            **self.contest.tables(),
             "clients": as_table(self.clients),
             "local": as_table(self.local),
             "algorithm": {"name": self.algorithm_name} | (own if is_bundled else {"args": own}),
             "server": server | as_table(self.schedule),
             "updates": as_table(self.updates),
             "aggregator": _named_table(self.aggregator),
+            "graph": _named_table(self.graph),
+            "attack": self.attack and _named_table(self.attack),
+            "privacy": self.privacy and as_table(self.privacy),
             "early_stopping": self.early_stopping and as_table(self.early_stopping),
             "engine": _named_table(self.engine),
         }
@@ -137,7 +157,7 @@ class Experiment:
 
 def _named_table(options: Options) -> dict[str, Any]:
     if isinstance(options, GivenRows | GivenModel):
-        kept = [key for key in ("test_fraction", "validation_fraction", "loss", "buffers") if hasattr(options, key)]
-        return {"name": GIVEN} | {key: value for key in kept if (value := getattr(options, key)) is not None}
+        kept = "test_fraction", "validation_fraction", "loss", "buffers", "personal"
+        return {"name": GIVEN} | {key: value for key in kept if (value := getattr(options, key, None)) is not None}
     table = as_table(options)
     return {"name": table.pop("reference", options.name)} | table

@@ -164,6 +164,14 @@ class RunFolder:
         with self._reading(self.model_path(client)):
             return safetensors.torch.load(self.model_path(client).read_bytes())
 
+    @property
+    def adversary(self) -> Path:
+        return self.path / "adversary.safetensors"
+
+    def read_adversary(self) -> dict[str, Tensor]:
+        with self._reading(self.adversary):
+            return safetensors.torch.load(self.adversary.read_bytes()) if self.adversary.exists() else {}
+
     def keep_code(self, sources: Mapping[Path, bytes]) -> dict[str, str]:
         """Copy the user's files, in their own arrangement. Returns where each went."""
         root = os.path.commonpath([path.parent for path in sources]) if sources else ""

@@ -7,10 +7,10 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
-from fedkeel.aggregation.mean import AGGREGATORS
+from fedkeel.aggregation.privacy import Privacy
 from fedkeel.aggregation.uplink import Uplink
 from fedkeel.core import usercode
-from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.algorithm import Algorithm, Traits
 from fedkeel.core.options import OptionError, Options, OptionsT, build, keys_of, nearest, refuse_unknown
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource, Source
@@ -18,15 +18,19 @@ from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.errors import ExperimentError, blame
 from fedkeel.kernels.losses import LOSSES
 from fedkeel.models.spec import GivenModel, ModelSpec, OwnModel
+from fedkeel.problems.games.own import GivenGame
+from fedkeel.rounds.graph import GRAPHS
 from fedkeel.rounds.rules import check_combination
 from fedkeel.rounds.settings import Clients, LocalTraining, Schedule
 from fedkeel.runs import catalogue
 from fedkeel.runs.experiment import GIVEN, SERVER_KEYS, EarlyStopping, EngineSettings, Experiment, General
+from fedkeel.runs.game_tables import parse_contest
 from fedkeel.runs.tables import Tables, flatten
 
 TABLES = (
     *("data", "partition", "model", "clients", "local", "algorithm"),
     *("server", "updates", "aggregator", "early_stopping", "engine"),
+    *("game", "constraints", "rates", "graph", "attack", "privacy"),
 )
 _PLAIN_TABLES: dict[str, type[Options]] = {
     "data": RowSource,
@@ -34,6 +38,7 @@ _PLAIN_TABLES: dict[str, type[Options]] = {
     "local": LocalTraining,
     "server": Schedule,
     "updates": Uplink,
+    "privacy": Privacy,
     "early_stopping": EarlyStopping,
     "engine": EngineSettings,
 }
@@ -48,32 +53,44 @@ class Given:
     clients: Any
     test: Any
     algorithm: Algorithm | None
+    game: GivenGame | None = None
 
 
 def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any] | None = None) -> Experiment:
     """`earlier` is the experiment of a run that is being resumed, which keeps defaults that follow `rounds`."""
     values, folder, code = tables.values, tables.folder, usercode.UserCode()
     _check_outline(values)
-    data = _data(values, folder, given)
-    model = None
-    if isinstance(data, RowSource):
-        model = _model(values.get("model", {}), data, folder, given)
+    values = {key: value for key, value in values.items() if key != "compare"}
     algorithm, algorithm_name = _algorithm(values, folder, code, given.algorithm if given else None)
+    traits = algorithm.traits()
+    data = _data(values, folder, given, validates="early_stopping" in values or traits.examines is not None)
+    contest, model = parse_contest(values, folder, _named, given.game if given else None), None
+    if isinstance(data, RowSource) and "data.test_fraction" in contest.ignored(data):
+        data = replace(data, test_fraction=0.0)
+    if isinstance(data, RowSource) and contest.has_model:
+        model = _model(values.get("model", {}), data, folder, given)
     schedule = {key: value for key, value in values.get("server", {}).items() if key in keys_of(Schedule)}
-    # Control variates and duals fix the objective whoever is sampled, so their weights must not make up for sampling.
-    weighting = {"weighting": "size"} if algorithm.traits().increments else {}
+    privacy = build(Privacy, values["privacy"], "privacy") if "privacy" in values else None
+    # Noise at the server is scaled for a sum.
+    usual = "mean" if privacy and privacy.at == "server" else traits.aggregator
+    aggregator = _named(values.get("aggregator", {}), "aggregator", catalogue.aggregators(), usual)
+    weighting = _usual_weighting(traits, aggregator, privacy)
     experiment = Experiment(
         general=_general(values, earlier or {}),
         data=data,
         partition=_named(values["partition"], "partition", PARTITIONS, "iid") if "partition" in values else None,
         model=model,
+        contest=contest,
         clients=build(Clients, weighting | values.get("clients", {}), "clients"),
         local=build(LocalTraining, values.get("local", {}), "local"),
         algorithm=algorithm,
         algorithm_name=algorithm_name,
         schedule=build(Schedule, schedule, "server"),
         updates=build(Uplink, values.get("updates", {}), "updates"),
-        aggregator=_named(values.get("aggregator", {}), "aggregator", AGGREGATORS, "mean"),
+        aggregator=aggregator,
+        graph=_named(values.get("graph", {}), "graph", GRAPHS, "complete"),
+        attack=_named(values["attack"], "attack", catalogue.attacks()) if "attack" in values else None,
+        privacy=privacy,
         early_stopping=build(EarlyStopping, values["early_stopping"], "early_stopping")
         if "early_stopping" in values
         else None,
@@ -88,8 +105,24 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
             if f"{key}.".startswith(f"{ignored}.")
         ]:
             raise OptionError(found[0], f"would be ignored: {reason}. Remove it.")
-    check_combination(algorithm_name, algorithm.traits(), experiment.round_settings)
+    check_combination(algorithm_name, traits, experiment.round_settings)
+    _check_model_use(experiment)
     return experiment
+
+
+def _usual_weighting(traits: Traits, aggregator: Options, privacy: Privacy | None) -> dict[str, str]:
+    if privacy is not None or aggregator.name not in ("mean", traits.aggregator):
+        return {"weighting": "uniform"}
+    # Control variates and duals fix the objective whoever is sampled, so their weights must not make up for sampling.
+    return {"weighting": "size"} if traits.increments else {}
+
+
+def _check_model_use(experiment: Experiment) -> None:
+    contest, attack = experiment.contest, experiment.attack
+    if experiment.model and experiment.model.personal and (contest.game or contest.constraints or contest.rates):
+        raise OptionError("model.personal", "cannot be used with a game, constraints or rates, which span one model.")
+    if attack and attack.flips_labels and not (isinstance(experiment.data, RowSource) and contest.supervises):
+        raise OptionError(f'attack.name = "{attack.name}"', "shifts class labels, and this problem uses none.")
 
 
 def known_keys() -> list[str]:
@@ -99,9 +132,11 @@ def known_keys() -> list[str]:
 
 
 def _check_outline(values: Mapping[str, Any]) -> None:
-    known = [*keys_of(General), *TABLES]
+    known, variants = [*keys_of(General), *TABLES, "compare"], values.get("compare", {})
+    if not isinstance(variants, Mapping) or not all(isinstance(table, Mapping) for table in variants.values()):
+        raise OptionError("compare", "should hold a table for each variant, as in [compare.fedadam].")
     for key, value in values.items():
-        if key in TABLES and not isinstance(value, Mapping):
+        if key in TABLES and key != "constraints" and not isinstance(value, Mapping):
             example = f', as in [{key}] name = "{value}"' if isinstance(value, str) else ""
             raise OptionError(key, f"should be a table{example}.")
         homes = [home for home in known_keys() if home.endswith(f".{key}")]
@@ -144,7 +179,7 @@ def _named(
     return build(_choose(name, table, choices), rest, table, folder)
 
 
-def _data(values: Mapping[str, Any], folder: Path, given: Given | None) -> Source:
+def _data(values: Mapping[str, Any], folder: Path, given: Given | None, validates: bool) -> Source:
     table = values.get("data", {})
     data: Source
     if given is not None:
@@ -152,7 +187,7 @@ def _data(values: Mapping[str, Any], folder: Path, given: Given | None) -> Sourc
         data = build(GivenRows, {"test_fraction": 0.0, **table, "clients": given.clients, "test": given.test}, "data")
     else:
         data = _named(table, "data", catalogue.sources(), None, folder, OwnRows)
-    if "early_stopping" in values and isinstance(data, RowSource) and "validation_fraction" not in table:
+    if validates and isinstance(data, RowSource) and "validation_fraction" not in table:
         return replace(data, validation_fraction=DEFAULT_VALIDATION_FRACTION)
     return data
 
@@ -165,7 +200,7 @@ def _model(table: Mapping[str, Any], data: RowSource, folder: Path, given: Given
             defaults = {key: value for key, value in defaults.items() if key == "loss"}
         model = parse_model({**defaults, **table}, folder)
     else:
-        refuse_unknown(table, ["buffers"], "model")
+        refuse_unknown(table, ["buffers", "personal"], "model")
         named = given.loss is None or isinstance(given.loss, str)
         objects = {"loss": given.loss} if named else {"loss": GIVEN, "function": given.loss}
         model = build(GivenModel, {**table, "module": given.module, **objects}, "model")

@@ -23,7 +23,7 @@ from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import parse_model
 from fedkeel.runs.predict import Masks, Predictor
-from fedkeel.runs.records import read_records
+from fedkeel.runs.records import read_links, read_records
 
 Weights = dict[str, Tensor]
 
@@ -60,6 +60,8 @@ class Contents:
     assemble: Callable[[Weights], Any]
     records: Callable[[], pa.Table]
     predictor: Callable[[], Predictor | None]
+    adversary: Callable[[], Weights]
+    links: Callable[[], pa.Table]
 
 
 @dataclass(frozen=True)
@@ -101,6 +103,11 @@ class Result:
         """The trained module, on the CPU and in evaluation mode. For affine clients, the tensor x."""
         return self._contents.assemble(self.weights)
 
+    @cached_property
+    def adversary(self) -> Weights:
+        """The tensors of a game's second player, as in `adversary.safetensors`. Other runs have none."""
+        return self._contents.adversary()
+
     @property
     def models(self) -> Mapping[str, Any]:
         """Each client's own model by its id. It is empty if there is one global model."""
@@ -111,6 +118,11 @@ class Result:
     def records(self) -> pa.Table:
         """A row for each client in each round, as a PyArrow table."""
         return self._contents.records()
+
+    @cached_property
+    def links(self) -> pa.Table:
+        """For a peer-to-peer run, what each client made of each neighbour's model in each round."""
+        return self._contents.links()
 
     def predict(self, input: Any, client: str | int | None = None, out: str | PathLike[str] | None = None) -> Any:
         """A PyArrow table with a row for each input row. For segmentation, a dict from each image's name to its mask.
@@ -167,6 +179,8 @@ def folder_contents(folder: RunFolder, assemble: Callable[[Weights], Any]) -> Co
         assemble,
         lambda: read_records(folder.records),
         lambda: _saved_predictor(folder),
+        folder.read_adversary,
+        lambda: read_links(folder.records),
     )
 
 

@@ -7,22 +7,25 @@ import platform
 import time
 from collections.abc import Callable, Iterator
 from contextlib import ExitStack, contextmanager, suppress
-from dataclasses import asdict
+from dataclasses import asdict, replace
+from itertools import compress
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+import safetensors.torch
 import torch
 
 import fedkeel
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model
 from fedkeel.core.state import nest, unnest
+from fedkeel.data.source import Source
 from fedkeel.engines.local import LocalEngine
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
-from fedkeel.runs import advice, checkpoint
+from fedkeel.runs import advice, checkpoint, disclosure
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.parse import Given, parse
@@ -35,8 +38,14 @@ from fedkeel.runs.tables import Tables
 
 
 @contextmanager
-def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None = None) -> Iterator["Run"]:
-    """Check everything, and only then touch the folder. It is locked until the block ends."""
+def open_run(
+    tables: Tables, out: Path | None, resume: bool, given: Given | None = None, rows: Source | None = None
+) -> Iterator["Run"]:
+    """Check everything, and only then touch the folder. It is locked until the block ends.
+
+    Args:
+        rows: Stands in for `[data]`, in control runs on rows that have been read already.
+    """
     if resume and out is None:
         raise RunFolderError("To resume, name the run's folder in out.")
     folder = None if out is None else RunFolder(out.expanduser().absolute())
@@ -49,6 +58,7 @@ def open_run(tables: Tables, out: Path | None, resume: bool, given: Given | None
                     stack.enter_context(folder.locked())
                     earlier = folder.read_experiment()
             experiment = parse(tables, given, earlier)
+            experiment = experiment if rows is None else replace(experiment, data=rows)
             device = choose_device(experiment.general)
             engine = stack.enter_context(LocalEngine(experiment.engine.workers, device))
             setup = set_up(experiment, device)
@@ -151,7 +161,7 @@ class Run:
     def rounds(self) -> Iterator[dict[str, Any]]:
         """Each round's metrics as it ends. Stop early if you like, and call `finish` in any case."""
         simulation, general = self.simulation, self.experiment.general
-        while self.status == "running" and simulation.round < general.rounds:
+        while self.status == "running" and simulation.round < general.rounds and simulation.can_go_on:
             began = time.perf_counter()
             report = simulation.step()
             self._records.add(simulation.round, report.ledger)
@@ -163,7 +173,7 @@ class Run:
             elif report.converged:
                 self.status = "converged"
             scheduled = simulation.round % (general.evaluate_every or 1) == 0
-            if scheduled or self.status != "running" or simulation.round == general.rounds:
+            if scheduled or self.status != "running" or simulation.round == general.rounds or not simulation.can_go_on:
                 line |= self._scores()
             # Only scheduled evaluations count, so that a run extended later stops where an unbroken one would.
             if scheduled and self.status == "running" and self._patience is not None:
@@ -181,10 +191,7 @@ class Run:
     def _scores(self) -> dict[str, Any]:
         """Those of the model as it is now."""
         if self._scored[0] != self.simulation.round:
-            self._scored = (
-                self.simulation.round,
-                self.problem.score(self.simulation.model, self.simulation.engine.map),
-            )
+            self._scored = self.simulation.round, self.simulation.scores(self.simulation.model)
         return self._scored[1]
 
     def _checkpoint(self, folder: RunFolder) -> None:
@@ -210,19 +217,24 @@ class Run:
         simulation, patience = self.simulation, self._patience
         status = self.status
         if status == "running":
-            status = "finished" if simulation.round == self.experiment.general.rounds else "interrupted"
+            unfinished = "interrupted" if simulation.can_go_on else "budget_spent"
+            status = "finished" if simulation.round == self.experiment.general.rounds else unfinished
         if self._folder is not None:
             self._checkpoint(self._folder)
         model, model_round, final = simulation.model, simulation.round, self._scores()
         if patience is not None and patience.best is not None and not patience.improves(strict(final)):
             model, model_round = patience.best, patience.best_round
-            final = self.problem.score(model, simulation.engine.map)
+            final = simulation.scores(model)
         notices = [self._divergence] if self._divergence else advice.on_finish(simulation, self.history)
-        notices = [*notices, *self.remarks.warnings]
+        notices = [*notices, *advice.on_settings(self.experiment, simulation)]
+        # Remarks on the data quote it, so under privacy they are given to the caller and kept out of the folder.
+        withheld = self.remarks.warnings if simulation.budget else []
+        notices += [] if withheld else self.remarks.warnings
         summary = strict(self._summary(status) | {"final": final, "model_round": model_round, "warnings": notices})
         contents = self._keep(model)
         if self._folder is not None:
             self._folder.write_summary(summary)
+        summary["warnings"] = [*notices, *withheld]
         return Result(summary, self.history, self._folder.path if self._folder else None, contents)
 
     def _keep(self, model: Model | Callable[[int], Model]) -> Contents:
@@ -231,16 +243,24 @@ class Run:
         weights = (
             (owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners)
         )
+        adversary = problem.adversary(model) if isinstance(model, Model) else {}
         if folder is None:
-            records = self._records.table()
+            records, links = self._records.table(), self._records.links()
             named = [owner for owner in owners if owner is not None]
-            return Contents(named, dict(weights).__getitem__, problem.assembler(), lambda: records, lambda: predictor)
+            held = dict(weights).__getitem__
+            return Contents(
+                named, held, problem.assembler(), lambda: records, lambda: predictor, lambda: adversary, lambda: links
+            )
+        if adversary:
+            write_whole(folder.adversary, safetensors.torch.save(adversary))
         for owner, tensors in weights:
             folder.write_model(tensors, owner)
         return folder_contents(folder, problem.assembler())
 
     def _summary(self, status: str) -> dict[str, Any]:
         versions = {"fedkeel": fedkeel.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
+        private, attack, adversary = self.experiment.privacy, self.experiment.attack, self.simulation.adversary
+        attackers = [*compress(self.problem.ids, adversary.members)] if adversary else []
         return {
             "format": FORMAT,
             "status": status,
@@ -256,8 +276,10 @@ class Run:
             **{key: sum(line[key] for line in self.history) for key in ("seconds", "bytes_up", "bytes_down")},
             "shapes": self._predictor and json.loads(json.dumps(asdict(self._predictor.shapes))),
             "prediction": self._predictor and self._predictor.facts(),
-            "data_notes": self.remarks.notes,
-            "data_sha256": self._identity.get("hashes", {}).get("data"),
+            "data_notes": [] if private else self.remarks.notes,
+            "data_sha256": None if private else self._identity.get("hashes", {}).get("data"),
+            "privacy": private and disclosure.facts(self.experiment, self.simulation, self._scored[1]),
+            "attack": attack and {"name": attack.name, "clients": attackers},
             "code": self._code,
             "versions": versions | {"python": platform.python_version()},
         }

@@ -12,10 +12,11 @@ from fedkeel.core.problem import Problem
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
 from fedkeel.data.files import unread_in
+from fedkeel.data.flipping import with_flipped_labels
 from fedkeel.data.partitions import ByColumn
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
-from fedkeel.data.sources.affine import Affine, Operators
+from fedkeel.data.sources.affine import Operators, OperatorSource
 from fedkeel.data.sources.table import Table
 from fedkeel.data.survey import survey
 from fedkeel.data.tables.format import SUFFIXES
@@ -26,12 +27,15 @@ from fedkeel.models.dense import Linear
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
 from fedkeel.problems.affine import AffineProblem, mean_operator
+from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
-from fedkeel.rounds.rules import check_combination
+from fedkeel.rounds.rules import check_problem
+from fedkeel.runs import disclosure, games
 from fedkeel.runs.experiment import Experiment, General
 from fedkeel.runs.parse import parse
 from fedkeel.runs.predict import Predictor
+from fedkeel.runs.reuse import kept_or_loaded
 from fedkeel.runs.tables import Tables
 
 
@@ -64,12 +68,18 @@ def set_up(experiment: Experiment, device: torch.device) -> Setup:
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
     # Trial steps may draw random numbers, and the caller's own streams should not notice.
     with streams.global_streams(streams.key(experiment.general.seed, "set up"), device):
-        if isinstance(experiment.data, Affine):
-            setup = Setup(experiment, _affine(experiment, experiment.data.read(), like), None)
+        if isinstance(experiment.data, OperatorSource):
+            setup = Setup(experiment, _affine(experiment, experiment.data.read(experiment.general.seed), like), None)
+            games.constrain(experiment, setup.problem)
+        elif not experiment.contest.supervises:
+            loaded = load_rows(experiment)
+            problem, predictor = games.without_targets(experiment, loaded, like, _counts_clients_alike(experiment))
+            setup = Setup(replace(experiment, partition=loaded.partition), problem, predictor, loaded.remarks)
         else:
             setup = _supervised(experiment, like)
     traits = experiment.algorithm.traits()
-    check_combination(experiment.algorithm_name, traits, experiment.round_settings, len(setup.problem.ids))
+    check_problem(experiment.algorithm_name, traits, experiment.round_settings, setup.problem)
+    disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
     return setup
 
 
@@ -105,9 +115,14 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
     module = spec.seeded(shapes, experiment.code, seed)
-    problem = SupervisedProblem(
-        module, loss, federation, experiment.local.rule, like, experiment.engine.kernel, traits.pooled
-    )
+    attackers = None if experiment.attack is None else experiment.attack.among(federation.ids)
+    if experiment.attack is not None and attackers is not None and experiment.attack.flips_labels:
+        federation = with_flipped_labels(federation, attackers, _classes(federation, loss, shapes))
+        loaded = replace(loaded, federation=federation)
+    kernel = experiment.engine.kernel if experiment.contest.game is None else "loop"
+    problem = SupervisedProblem(module, loss, federation, experiment.local.rule, like, kernel, traits.pooled)
+    if attackers is not None and traits.pooled:
+        problem.score_only(~attackers)
     if spec.buffers == "local" and not problem.initial.buffers:
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:
@@ -117,10 +132,25 @@ def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     source = replace(source, test_fraction=loaded.test_fraction)
     experiment = replace(experiment, data=source, partition=loaded.partition, model=spec)
-    return Setup(experiment, problem, _predictor(federation, loss, shapes), loaded.remarks)
+    played = games.around_model(experiment, problem, loaded, _counts_clients_alike(experiment))
+    if spec.personal:
+        played = PersonalProblem(problem, spec.personal, experiment.local.rule)
+    return Setup(experiment, played, _predictor(federation, loss, shapes), loaded.remarks)
+
+
+def _classes(federation: Federation, loss: Loss, shapes: Shapes) -> int:
+    if isinstance(loss, BinaryCrossEntropy):
+        return 2
+    if not fitting.has_labels(federation) or (isinstance(loss, RowLoss) and not isinstance(loss, CrossEntropy)):
+        raise OptionError('attack.name = "label_flip"', "shifts class labels, and these targets are quantities.")
+    return shapes.outputs[0]
 
 
 def load_rows(experiment: Experiment) -> Loaded:
+    return kept_or_loaded(experiment, _read_rows)
+
+
+def _read_rows(experiment: Experiment) -> Loaded:
     if not isinstance(experiment.data, RowSource):
         raise OptionError("data.name", f'is "{experiment.data.name}", whose clients are operators and hold no rows.')
     loaded = experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))

@@ -1,0 +1,198 @@
+"""What a model shows on one client's validation rows: its score, and the features of its neural tangent kernel."""
+
+import math
+from collections.abc import Iterator
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Ints
+from fedkeel.core.options import OptionError
+from fedkeel.core.peers import Exam, Examination
+from fedkeel.core.problem import Model
+from fedkeel.data.federation import Federation
+from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.kernels.replica import Network, copy_module
+from fedkeel.problems.measures import mean_overlap
+from fedkeel.problems.scores import as_classes, rows_in_a_chunk
+
+FEWEST_ROWS = 4
+"""The kernels of two centred rows always agree, and those of three nearly always."""
+
+MOST_FEATURE_ROWS = 2048
+MOST_JACOBIAN_ROWS = 32
+MOST_JACOBIAN_BYTES = 2 << 30
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+def _is_head(module: nn.Module) -> bool:
+    if isinstance(module, _CONVOLUTIONS):
+        return {*module.kernel_size, *module.stride, module.groups} == {1}
+    return isinstance(module, nn.Linear)
+
+
+def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
+    """The last layer with parameters to run in a trial, unless one is named."""
+    module = copy_module(network.template, share=True).eval()
+    ran: dict[str, bool] = {}
+    layers = {name: layer for name, layer in module.named_modules() if list(layer.parameters(recurse=False))}
+    for name, layer in layers.items():
+
+        def note(_: nn.Module, inputs: tuple[Any, ...], name: str = name) -> None:
+            ran.pop(name, None)
+            ran[name] = bool(inputs) and getattr(inputs[0], "requires_grad", False)
+
+        layer.register_forward_pre_hook(note)
+    with torch.enable_grad():
+        module(x)
+    usable = [name for name in ran if _is_head(layers[name])]
+    head = next(reversed(ran), "") if wanted is None else wanted
+    if head not in usable:
+        choices = f"Name one of {', '.join(usable[-8:])}, or set" if usable else "Set"
+        found = f"the last layer, {head}," if wanted is None else repr(head)
+        complaint = f"should be a Linear layer or a 1x1 convolution that runs, and {found} is not one."
+        raise OptionError("algorithm.head", f'{complaint} {choices} algorithm.score = "full".')
+    if not ran[head]:
+        raise OptionError(
+            'algorithm.score = "last_layer"',
+            "compares the inputs of the final layer, and this model has no hidden layer that trains, so every model "
+            'would agree with every other. Use a model with one, or set algorithm.score = "none" to rely on the guard.',
+        )
+    return head
+
+
+class RowExaminer:
+    """One forward pass gives both the score and the final layer's features."""
+
+    def __init__(self, network: Network, federation: Federation, examination: Examination, clients: Ints) -> None:
+        if (validation := federation.validation) is None:
+            raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
+        self._network, self._split, self._kernel = network, validation, examination.kernel
+        self._chunk = rows_in_a_chunk(validation)
+        x, y = validation.examples.take(validation.rows[:1])
+        # Each pixel of a mask, or position of a sequence, counts as a row.
+        fewest = 1 if not y.is_floating_point() and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
+        if len(short := clients[validation.counts[clients] < fewest]):
+            client, others = int(short[0]), f", and so have {len(short) - 1} more" if len(short) > 1 else ""
+            raise DataError(
+                f"Client {federation.ids[client]} has {validation.counts[client]} validation rows beside "
+                f"{federation.train.counts[client]} for training, too few{others}. It needs {fewest} to judge its "
+                "peers. Raise data.validation_fraction, or leave it out with clients.exclude."
+            )
+        self._head = _find_head(network, x, examination.head) if self._kernel == "last_layer" else None
+        needed = MOST_JACOBIAN_ROWS * network.layout.size * 4
+        if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
+            raise OptionError('algorithm.score = "full"', f"would need {needed >> 30} GiB for this model's Jacobian.")
+
+    @contextmanager
+    def _listening(self, module: nn.Module, wanted: bool) -> Iterator[list[Tensor]]:
+        """The head's inputs at its latest call, with channels last."""
+        heard: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
+
+        hook = module.get_submodule(self._head).register_forward_pre_hook(keep) if wanted and self._head else None
+        try:
+            yield heard
+        finally:
+            if hook is not None:
+                hook.remove()
+
+    def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
+        network, rows = self._network, self._split.of(client)
+        network.replica.bind(network.layout.split(model.x), {name: b.clone() for name, b in model.buffers.items()})
+        module, tally, features = network.replica.in_mode(training=False), _Tally(), []
+        seeded = network.seeded(streams.derive(int(rows[0])), 0, model.x.device)
+        with blame(ModelError, "Examining a model failed"), seeded, self._listening(module, with_features) as heard:
+            for begin in range(0, len(rows), self._chunk):
+                x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
+                if len(x):
+                    tally.add(network, module(x), y)
+                    features += [_sampled(inputs, MOST_FEATURE_ROWS * len(x) // len(rows)) for inputs in heard]
+            if with_features and self._kernel == "full":
+                features = [self._jacobian_features(module, rows)]
+        found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
+        return Exam(tally.score, tally.loss, found)
+
+    def _jacobian_features(self, module: nn.Module, rows: Ints) -> Tensor:
+        """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
+        parameters, (x, y) = (
+            self._network.replica.parameters,
+            _usable(*self._split.examples.take(rows[:MOST_JACOBIAN_ROWS])),
+        )
+        each = MOST_JACOBIAN_ROWS // max(1, len(x))
+        outputs: list[Tensor] = []
+        with torch.enable_grad():
+            for row in range(len(x)):
+                output = module(x[row : row + 1])
+                classified = as_classes(self._network.loss, output, y[row : row + 1])
+                logits = output.reshape(1, -1) if classified is None else classified[0].movedim(1, -1)
+                outputs += _sampled(logits, each).unbind()
+            kernel = x.new_zeros((len(outputs), len(outputs)), dtype=parameters[0].dtype)
+            for column in zip(*(output.unbind() for output in outputs), strict=True):
+                slopes = (
+                    torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
+                    for value in column
+                )
+                jacobian = torch.stack([self._network.layout.join(slope) for slope in slopes])
+                kernel += jacobian @ jacobian.T
+        if not kernel.isfinite().all():
+            return kernel
+        values, vectors = torch.linalg.eigh(kernel)
+        root: Tensor = vectors * values.clamp(min=0).sqrt()
+        return root
+
+
+def _usable(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """A row that holds NaN would make every model look spoilt."""
+    if math.isfinite(x.sum() + y.sum()):
+        return x, y
+    kept = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
+    return x[kept], y[kept]
+
+
+def _sampled(features: Tensor, most: int) -> Tensor:
+    """`[..., p]` as rows, and the same random few of them for every model."""
+    leading = features.shape[:-1]
+    if (count := math.prod(leading)) <= max(most, 1):
+        return features.reshape(count, -1)
+    chosen = np.sort(streams.generator(0, "features", count).choice(count, max(most, 1), replace=False))
+    return features[tuple(torch.from_numpy(axis) for axis in np.unravel_index(chosen, leading))]
+
+
+class _Tally:
+    def __init__(self) -> None:
+        self._rows = self._right = self._labelled = 0
+        self._loss_sum = 0.0
+        self._overlap: Any = 0
+
+    def add(self, network: Network, outputs: Any, y: Tensor) -> None:
+        self._rows += len(y)
+        self._loss_sum += float(network.loss(outputs, y)) * len(y)
+        if (classified := as_classes(network.loss, outputs, y)) is None:
+            return
+        (logits, labels), classes = classified, classified[0].shape[1]
+        guesses, counted = logits.max(1).indices, labels >= 0
+        self._right, self._labelled = self._right + int((guesses == labels).sum()), self._labelled + int(counted.sum())
+        if labels.dim() > 2:
+            pairs = torch.where(counted, labels * classes + guesses, classes**2).flatten()
+            confusion = pairs.bincount(minlength=classes**2)[: classes**2].view(classes, classes).cpu().numpy()
+            self._overlap += np.stack([2 * confusion.diagonal(), confusion.sum(0) + confusion.sum(1)])[:, 1:]
+
+    @property
+    def loss(self) -> float:
+        return self._loss_sum / self._rows if self._rows else math.nan
+
+    @property
+    def score(self) -> float:
+        if not math.isfinite(self.loss):
+            return math.nan
+        if self._labelled:
+            return mean_overlap(self._overlap) if np.ndim(self._overlap) else self._right / self._labelled
+        return -math.log(max(self.loss, 1e-30))

@@ -1,0 +1,46 @@
+"""Under differential privacy: refusing what would leave a client without noise, and naming what is not covered."""
+
+from typing import Any
+
+from fedkeel.core.options import OptionError
+from fedkeel.core.problem import Problem
+from fedkeel.data.preprocessing import Preprocessing
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs.experiment import Experiment
+
+
+def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None) -> None:
+    if (privacy := experiment.privacy) is None:
+        return
+    if experiment.early_stopping is not None:
+        raise OptionError(
+            "early_stopping", "cannot be used with privacy: it would choose by scores that have no noise."
+        )
+    if fitted is not None and not privacy.public_summaries:
+        raise OptionError(
+            "privacy",
+            "does not cover this data's preprocessing: its means, scales, categories and label names are computed from "
+            "the clients' rows without noise, and are kept with the model. If they may be disclosed, set "
+            "privacy.public_summaries = true. Otherwise prepare arrays yourself, from public figures.",
+        )
+    if fitted is None and privacy.public_summaries:
+        raise OptionError("privacy.public_summaries", "would be ignored: this data has no fitted preprocessing.")
+    stays = experiment.round_settings.local_buffers or experiment.algorithm.traits().own_models
+    if problem.learns_buffers and not stays and problem.initial.buffers.keys() - problem.private:
+        raise OptionError(
+            "privacy",
+            "does not cover buffers that follow the data, such as BatchNorm's statistics. Keep them with their clients "
+            'by model.buffers = "local", or use GroupNorm or LayerNorm.',
+        )
+
+
+def facts(experiment: Experiment, simulation: Simulation, scores: dict[str, Any]) -> dict[str, Any]:
+    assert simulation.budget is not None and experiment.privacy is not None
+    outside = {
+        "the noise, which anyone who knows the seed can compute and remove": not experiment.privacy.secret,
+        "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
+        "the fitted preprocessing": experiment.privacy.public_summaries,
+        "each client's own model": not simulation.has_one_model,
+        "the checkpoint": True,
+    }
+    return simulation.budget.facts(simulation.round) | {"not_covered": [what for what, so in outside.items() if so]}
