@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fedkeel.api import describe, fit, init, load, report, run, solve
     from fedkeel.core.algorithm import Algorithm, Reply, Traits
     from fedkeel.core.state import State
+    from fedkeel.reports.consult import doctor
     from fedkeel.runs.result import Result
 
 __version__ = "0.1.0"
@@ -58,6 +59,7 @@ __all__ = [
     "Traits",
     "compare",
     "describe",
+    "doctor",
     "fit",
     "init",
     "load",
@@ -88,6 +90,7 @@ _HOMES = {
     "api": ("describe", "fit", "init", "load", "report", "run", "solve"),
     "core.algorithm": ("Algorithm", "Reply", "Traits"),
     "core.state": ("State",),
+    "reports.consult": ("doctor",),
     "runs.result": ("Result",),
 }
 

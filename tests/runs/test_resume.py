@@ -7,6 +7,7 @@ import shutil
 import signal
 import subprocess
 import time
+import warnings
 from pathlib import Path
 
 import numpy as np
@@ -65,6 +66,7 @@ class Crash(BaseException):
     """Nothing catches this, so nothing is tidied up after it."""
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("failure", [Crash(), OSError(errno.ENOSPC, "No space left on device")], ids=["crash", "full"])
 def test_failing_at_any_write_leaves_a_run_that_resumes(tmp_path, monkeypatch, failure):
     experiment = busy(tmp_path, rounds=3, checkpoint_every=2, engine={"state_memory_mb": 0.002})
@@ -79,8 +81,11 @@ def test_failing_at_any_write_leaves_a_run_that_resumes(tmp_path, monkeypatch, f
     for writes in range(100):
         allowed[0], folder = writes, tmp_path / str(writes)
         try:
-            fedkeel.run(experiment, folder)
-            break
+            # A page that cannot be written costs only a warning.
+            with warnings.catch_warnings(action="ignore", category=fedkeel.RunWarning):
+                fedkeel.run(experiment, folder)
+            if allowed[0] >= 0:
+                break
         except (Crash, fedkeel.Error) as raised:
             assert isinstance(raised, Crash) or f"Cannot write {folder}: No space left" in str(raised)
         assert_same_run(fedkeel.run(experiment, folder, resume=True), unbroken)
@@ -94,6 +99,7 @@ def wait_for_round(process, folder, round):
         time.sleep(0.002)
 
 
+@pytest.mark.slow
 def test_real_signals_and_a_second_process(tmp_path):
     experiment, folder = busy(tmp_path, rounds=100_000, horizon=20, checkpoint_every=7), tmp_path / "run"
     (tmp_path / "long.toml").write_text(tomli_w.dumps(experiment))

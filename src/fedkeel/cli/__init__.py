@@ -10,6 +10,7 @@ import typer
 import fedkeel
 from fedkeel.cli import compare, tune
 from fedkeel.cli.arguments import BAD_INPUT, DIVERGED, INTERRUPTED, ExperimentArgument, SettingsOption
+from fedkeel.cli.doctor import doctor as doctor_command
 from fedkeel.cli.report import report as report_command
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
@@ -97,6 +98,7 @@ def predict(
 
 app.command()(compare.compare)
 app.command()(tune.tune)
+app.command()(doctor_command)
 app.command()(report_command)
 
 

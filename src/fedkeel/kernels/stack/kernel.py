@@ -102,17 +102,9 @@ class _Stack:
             case "conv":
                 trains = bool({link.weight, link.bias} & self._kernel.positions.keys())
                 return layers.Convolution(link, self._values(str(link.weight)), bias, trains)
-            case "relu":
-                return layers.Relu()
-            case "max_pool":
-                return layers.MaxPool(link)
-            case "reshape":
-                return layers.Reshape(link)
-            case "dropout":
-                earlier = sum(isinstance(layer, layers.Dropout) for layer in self.layers)
-                return layers.Dropout(link, block.work.keys, earlier)
             case _:
-                return layers.Differentiated(link)
+                dropouts = sum(isinstance(layer, layers.Dropout) for layer in self.layers)
+                return layers.without_parameters(link, block.work.keys, dropouts)
 
     def _values(self, name: str) -> Tensor:
         """The `[k, ...]` values of a parameter that the optimiser steps, or of a frozen one."""

@@ -157,3 +157,17 @@ class Differentiated(Layer):
 
     def backward(self, deltas: Tensor) -> Tensor:
         return torch.autograd.grad(self._outputs, self._inputs, deltas)[0]
+
+
+def without_parameters(link: Link, keys: Keys, earlier_dropouts: int) -> Layer:
+    match link.kind:
+        case "relu":
+            return Relu()
+        case "max_pool":
+            return MaxPool(link)
+        case "reshape":
+            return Reshape(link)
+        case "dropout":
+            return Dropout(link, keys, earlier_dropouts)
+        case _:
+            return Differentiated(link)
