@@ -109,8 +109,8 @@ def _of_heterogeneity(inquiry: Inquiry) -> list[Lead]:
     iid = inquiry.reshuffled() if is_telling else None
     support = updates.disagreement(lab.past.probes)
     if iid and iid.probes and inquiry.base.probes and (within := updates.spread(iid.probes[0])) > 0:
-        support += f" They vary {updates.spread(inquiry.base.probes[0]) / within:.2g} times as much between clients as "
-        support += "the variation within a client's rows explains."
+        ratio = updates.spread(inquiry.base.probes[0]) / within
+        support += f" Their variance is {ratio:.2g} times that of reshuffled clients, which differ only by chance."
     drift = Lead("client_drift", iid, support, 0.7, "With the same rows dealt out at random")
     return [replace(sampling, support=sentences(sampling.support, support)), drift]
 

@@ -71,7 +71,7 @@ def _with_controls(lab: Lab, suspected: list[Finding], notes: list[str]) -> list
     if verdict := outliers.try_without(inquiry, audited, alone):
         # What short controls would find behind the outliers could be mere want of rounds.
         findings, inquiry, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
-        alone = inquiry and probing.alone(lab, inquiry.base.plan)
+        alone = probing.alone(lab, inquiry.base.plan) if inquiry else None
     elif audited:
         notes.append(f"{audited[0].reason} Leaving them out gains little, so the run copes with them.")
     if inquiry is not None and inquiry.yardstick.leaves_room(inquiry.base.marks):
@@ -123,7 +123,7 @@ def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
     strictness = 2 if lead.cause in causes.SLOW else inquiry.strictness
     if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.swings(lab.past):
         return True
-    if (rounds := min(lab.affordable(trial.plan), inquiry.now["rounds"])) <= trial.rounds:
+    if (rounds := int(min(lab.affordable(trial.plan), inquiry.now["rounds"]))) <= trial.rounds:
         return False
     longer = lab.trial(trial.name, trial.plan, rounds, iid=bool(lead.how))
     return longer is not None and inquiry.yardstick.trains_better(longer.marks, lab.saved, strictness)

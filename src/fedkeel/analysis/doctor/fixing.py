@@ -6,7 +6,7 @@ from collections.abc import Callable, Iterable
 from dataclasses import replace
 from pathlib import Path
 
-from fedkeel.analysis.doctor import remedies, work
+from fedkeel.analysis.doctor import remedies
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, written
 from fedkeel.analysis.doctor.lab import Lab, Plan, Trial
 from fedkeel.analysis.doctor.marks import Yardstick
@@ -17,42 +17,45 @@ from fedkeel.runs.run import open_run
 BUDGET = 18_000.0
 """In the units of `work`, or `_RUNS` times the run's own cost if that is more."""
 
-_RUNS = 6
+_RUNS = 8
 _TRIALS_PLANNED = 20
+_SHORTEST_TRIAL = 5
 _FINALISTS = 2
-_WORTH_A_CHANGE = 0.005
+_WORTH_A_CHANGE = 0.008
 _WORTH_PERSONAL_MODELS = 0.03
 
 
 class _Search:
-    """Greedy: a further change is kept only if it pays, so the fix stays as near the experiment as it can."""
+    """Greedy. A further change is kept only if it pays, so the fix stays near the experiment and chases no noise."""
 
     def __init__(self, lab: Lab, yardstick: Yardstick, rounds: int) -> None:
         self._lab, self._yardstick, self._rounds = lab, yardstick, rounds
-        self.tried: list[Trial] = []
-
-    def standing(self, trial: Trial) -> float:
-        changes = trial.plan.changes_from(self._lab.original)
-        cost = _WORTH_A_CHANGE * len({key.partition(".")[0] for key, value in changes.items() if value is not None})
-        cost += _WORTH_PERSONAL_MODELS * ("model.personal" in changes)
-        return -math.inf if trial.diverged else self._yardstick.standing(trial.marks) - cost
+        self.ranked: list[Trial] = []
 
     @property
-    def ranked(self) -> list[Trial]:
-        return sorted({id(trial): trial for trial in self.tried}.values(), key=self.standing, reverse=True)
+    def best(self) -> Plan:
+        return self.ranked[0].plan if self.ranked else self._lab.original
+
+    def standing(self, trial: Trial) -> float:
+        is_personal = "model.personal" in trial.plan.changes_from(self._lab.original)
+        standing = self._yardstick.standing(trial.marks) - _WORTH_PERSONAL_MODELS * is_personal
+        return -math.inf if trial.diverged else standing
 
     def attempt(self, plan: Plan, choices: Iterable[Settings]) -> None:
         for settings in filter(None, choices):
-            if (varied := self._lab.vary(plan, settings)) is not None:
-                name = written(varied.changes_from(self._lab.original))
-                self.tried += filter(None, [self._lab.trial(name, varied, self._rounds)])
+            if (varied := self._lab.vary(plan, settings)) is None:
+                continue
+            trial = self._lab.trial(written(varied.changes_from(self._lab.original)), varied, self._rounds)
+            if trial is not None and all(trial is not other for other in self.ranked):
+                ahead = sum(self.standing(other) + _WORTH_A_CHANGE > self.standing(trial) for other in self.ranked)
+                self.ranked.insert(ahead, trial)
 
     def improve(self, choices: Callable[[Plan], list[Settings]]) -> None:
         """Add each choice in turn to whatever is then the best."""
         for position in itertools.count():
-            if not self.tried or position >= len(found := choices(plan := self.ranked[0].plan)):
+            if position >= len(found := choices(self.best)):
                 return
-            self.attempt(plan, [found[position]])
+            self.attempt(self.best, [found[position]])
 
 
 def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
@@ -61,24 +64,21 @@ def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosi
     yardstick = lab.yardstick.without([client for finding in diagnosis.findings for client in finding.clients])
     whole, price = lab.original.now["rounds"], lab.prices.round(lab.original.now)
     lab.budget = max(BUDGET, _RUNS * whole * price)
-    finals = (_FINALISTS + 2) * whole * price
-    rounds = min(whole, max(5, int(lab.budget / _TRIALS_PLANNED / price)))
-    if rounds < whole:
-        lab.budget -= finals
-        rounds = min(whole, max(5, int(lab.budget / _TRIALS_PLANNED / price)))
+    if lab.budget < _TRIALS_PLANNED * whole * price:
+        # Short trials leave the finalists, the run itself and the fix to be run at full length.
+        lab.budget -= (_FINALISTS + 2) * whole * price
+    rounds = min(whole, max(_SHORTEST_TRIAL, int(lab.budget / _TRIALS_PLANNED / price)))
+    lab.budget = max(lab.budget, _TRIALS_PLANNED / 2 * rounds * price)
     search = _Search(lab, yardstick, rounds)
     _search(lab, search, diagnosis.findings)
 
-    finalists = search.ranked[:_FINALISTS]
-    # What overfitting costs shows only at full length.
-    plans = [trial.plan for trial in finalists]
-    if any(finding.cause == "overfitting" for finding in diagnosis.findings):
-        plans[1:] = filter(
-            None, [lab.vary(plans[0] if plans else lab.original, remedies.stopping_early(lab.original.now))]
-        )
-    lab.budget = (
-        sum(work.SETTING_UP + (whole + 1) * lab.prices.round(p.now) for p in [lab.original, *plans]) + lab.scoring * 3
-    )
+    plans = [trial.plan for trial in search.ranked[: 1 if rounds == whole else _FINALISTS]]
+    if rounds < whole:
+        # The doctor's own remedies may pay only at full length, as stopping early does.
+        prescribed = {key: value for finding in diagnosis.findings[::-1] for key, value in finding.remedy.items()}
+        if (plan := lab.vary(lab.original, prescribed)) and all(plan.now != other.now for other in plans):
+            plans[_FINALISTS - 1 :] = [plan]
+    lab.budget = math.inf
     before = lab.trial("the run as it was", lab.original, whole)
     full = [lab.trial(written(plan.changes_from(lab.original)), plan, whole) for plan in plans]
     best = max(filter(None, full), key=search.standing, default=None)
@@ -97,7 +97,7 @@ def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
 
     search.attempt(lab.original, answers(findings[0], lab.original))
     for finding in findings[1:]:
-        search.attempt(search.ranked[0].plan if search.tried else lab.original, answers(finding, lab.original)[:3])
+        search.attempt(search.best, answers(finding, lab.original)[:3])
     search.improve(lambda plan: remedies.retuned(plan.now))
     search.improve(lambda plan: answers(findings[0], plan))
     search.improve(lambda plan: remedies.retuned(plan.now))

@@ -134,13 +134,13 @@ class Lab:
     @contextmanager
     def opened(self, plan: Plan, federation: Federation | None = None) -> Iterator[Run]:
         federation = federation or self.federation
-        source = federation and rows.InMemory(loaded=replace(self._loaded, federation=federation))
+        source = rows.InMemory(loaded=replace(self._loaded, federation=federation)) if federation else None
         with open_run(plan.tables, None, False, self.given, source) as run:
             yield run
 
-    def affordable(self, plan: Plan) -> int:
+    def affordable(self, plan: Plan) -> float:
         """The rounds of it that the budget still allows."""
-        return int((self.budget - work.SETTING_UP - self.scoring) / self.prices.round(plan.now))
+        return (self.budget - work.SETTING_UP - self.scoring) / self.prices.round(plan.now)
 
     def reshuffled(self, plan: Plan) -> Federation | None:
         return self.federation and rows.reshuffled(self.federation, excluded(plan), self.seed)
@@ -184,7 +184,7 @@ class Lab:
         return self.yardstick.marks(problem, kept or run.simulation.model)
 
     def log(self) -> list[dict[str, Any]]:
-        entries = [{"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks]
+        entries: list[dict[str, Any]] = [{"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks]
         for trial in self.trials.values():
             settings, score = trial.plan.changes_from(self.original), self.yardstick.score(trial.marks)[1]
             entries += [{"name": trial.name, "settings": settings, "rounds": len(trial.course.history), "score": score}]

@@ -144,7 +144,7 @@ class RowYardstick(Yardstick):
             if y.numel() == len(y):
                 labels = np.unique(y.reshape(-1).nan_to_num().round().numpy(), return_inverse=True)[1]
                 shares = np.bincount(labels) / len(labels)
-                merit, loss = shares.max(), -shares @ np.log(shares)
+                merit, loss = float(shares.max()), float(np.sum(-shares * np.log(shares)))
         elif "squared_error" in first and np.allclose(first["squared_error"], first["loss"], rtol=1e-3):
             loss = float(y.double().nan_to_num().var(0).mean())
         is_held = np.arange(len(rows)) < len(held.rows)

@@ -62,7 +62,7 @@ def try_without(
     remedy = remedies.leaving_out(inquiry.now, clients, len(lab.problem.ids))
     order = {client: position for position, client in enumerate(lab.problem.ids)}
     found = Finding("outlier_clients", sorted(clients, key=order.__getitem__), evidence, remedy, without is not None)
-    return found, without and replace(among_the_rest, base=without, strictness=1.0)
+    return found, replace(among_the_rest, base=without, strictness=1.0) if without else None
 
 
 def _without(inquiry: Inquiry, clients: list[str]) -> Trial | None:

@@ -147,7 +147,7 @@ def scaled(now: Current, key: str, factor: float) -> Settings:
 
 def answers(cause: str, now: Current, population: int) -> list[Settings]:
     """What may cure a cause, the likeliest first."""
-    calmer = [{"server.schedule": "cosine"}, {"server.warmup": max(1, now["rounds"] // 10)}]
+    calmer: list[Settings] = [{"server.schedule": "cosine"}, {"server.warmup": max(1, now["rounds"] // 10)}]
     lower, corrections = scaled(now, "local.lr", 0.3), drift_corrections(now)
     faulty = max(1, now.get("clients.per_round", population) // 4)
     robust = [{"aggregator": {"name": "median"}}, {"aggregator": {"name": "trimmed_mean", "faulty": faulty}}]

@@ -31,7 +31,7 @@ def audit(lab: Lab) -> list[Suspicion]:
     problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
     taking_part, most = len(problem.ids) - len(left_out), max(3, _MOST_NUMBERS_AUDITED // problem.layout.size)
     local = {"lr": now.get("local.lr", 0.05), "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
-    clients = {"per_round": min(taking_part, most)} | ({"exclude": left_out} if left_out else {})
+    clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
     plain = {"algorithm": {"name": "fedavg"}, "local": local, "clients": clients}
     plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "early_stopping")))
     if taking_part < 2 or plan is None:
@@ -53,7 +53,7 @@ def audit(lab: Lab) -> list[Suspicion]:
     except ExperimentError:
         return []
     lab.checks.append("one step from each client, against its gradient")
-    lab.budget -= work.SETTING_UP + 2 * clients["per_round"] * _ROWS_EACH * lab.prices.row
+    lab.budget -= work.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row
     return _misfits(np.array(problem.ids), cosines, sizes)
 
 
@@ -82,7 +82,7 @@ def unscaled(lab: Lab) -> list[Suspicion]:
         return []
     train, ids = rows.a_few_each(lab.federation, _ROWS_EACH // 2, lab.seed).train, np.array(lab.federation.ids)
     sizes = np.full(len(ids), np.nan)
-    for client in np.flatnonzero((train.counts >= 3) & ~np.isin(ids, excluded(lab.original))):
+    for client in np.flatnonzero((train.counts >= 3) & ~np.isin(ids, excluded(lab.original))).tolist():
         if (x := lab.problem.train.examples.take(train.of(client))[0]).is_floating_point():
             sizes[client] = x.reshape(len(x), -1).norm(dim=1).nanmedian()
     if (

@@ -117,7 +117,7 @@ def _worsens(costs: Floats) -> tuple[int, float, float]:
     width = max(1, len(costs) // 10) | 1
     smooth = np.convolve(np.pad(_smooth(costs), width // 2, "edge"), np.full(width, 1 / width), "valid")
     after = smooth[(best := int(smooth.argmin())) :]
-    is_steady = len(after) >= 4 and after.std() > 0 and np.corrcoef(after, np.arange(len(after)))[0, 1] > 0.8
+    is_steady = len(after) >= max(4, 0.3 * len(costs)) and after.std() > 0 and np.corrcoef(after, np.arange(len(after)))[0, 1] > 0.8
     return best, smooth[best], float(np.median(after[-3:])) if is_steady else smooth[best]
 
 
@@ -134,8 +134,9 @@ def overfitting(course: Course) -> str:
         best, least, end = _worsens(-score.values)
         if end - least < 2 * SWING:
             return ""
-    losses = _smooth(train.values)
-    then, now = losses[np.searchsorted(train.rounds, held.rounds[best])], float(np.median(losses[-3:]))
+    at, reach = np.searchsorted(train.rounds, held.rounds[best]), max(1, len(train) // 20)
+    losses = np.nan_to_num(train.values, nan=np.inf)
+    then, now = np.median(losses[max(0, at - reach) : at + reach + 1]), np.median(losses[-2 * reach - 1 :])
     if not now < 0.75 * then:
         return ""
     curves = [(name, held), *([(score_name, score)] if len(score) == len(held) else [])]
