@@ -1,16 +1,20 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test test-slow lint benchmark
+.PHONY: demo test test-slow test-engines lint benchmark
 
 demo: .venv/installed
 	$(BIN)/fedkeel run digits
 
 test: .venv/installed
-	$(BIN)/pytest -n 2 -m "not slow"
+	$(BIN)/pytest -n 2 -m "not slow and not cluster"
 
 test-slow: .venv/installed
-	$(BIN)/pytest -n 2 -m slow
+	$(BIN)/pytest -n 2 -m "slow and not cluster"
+
+test-engines: .venv/installed
+	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,ray]'
+	$(BIN)/pytest -m cluster
 
 lint: .venv/installed
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[lint]'
