@@ -81,7 +81,11 @@ def _details(run: Recorded) -> list[Table]:
 
 def _controls(diagnosis: Diagnosis | None) -> list[Table]:
     rows = [
-        [control["name"], " ".join(as_flags(control["settings"])), shown(control["rounds"]), shown(control["score"])]
+        [
+            control["name"],
+            " ".join(as_flags(control["settings"])),
+            *("" if control[key] is None else shown(control[key]) for key in ("rounds", "score")),
+        ]
         for control in (diagnosis.controls if diagnosis else ())
     ]
     return [Table("The doctor's control runs", rows, ["control", "changes", "rounds", "score"])]

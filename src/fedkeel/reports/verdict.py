@@ -10,7 +10,7 @@ from rich.filesize import decimal
 
 from fedkeel.analysis.doctor import screening
 from fedkeel.analysis.doctor.findings import Diagnosis
-from fedkeel.reports.metrics import TRAFFIC, main_score, words
+from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
 from fedkeel.reports.recorded import Recorded
 
 GOOD, DOUBTFUL, BAD, OPEN = "good", "doubtful", "bad", "open"
@@ -48,6 +48,7 @@ class Verdict:
     warnings: list[str] = field(default_factory=list)
     tiles: list[tuple[str, str]] = field(default_factory=list)
     notes: list[str] = field(default_factory=list)
+    fix: Point | None = None
 
 
 def shown(value: Any) -> str:
@@ -116,6 +117,16 @@ def diagnose(run: Recorded) -> Diagnosis | None:
         return None
 
 
+def _fix(diagnosis: Diagnosis) -> Point | None:
+    if diagnosis.fix is None or diagnosis.fixed is None:
+        return None
+    before, after = diagnosis.fix["before"], diagnosis.fix["after"]
+    said = f"Its experiment is {diagnosis.fixed.name}."
+    if key := main_score(before.keys() & after.keys()):
+        said = f"{capitalised(words(key))} went from {shown(before[key])} to {shown(after[key])}. {said}"
+    return Point("The doctor's fix", said, [], as_flags(diagnosis.fix["settings"]), True)
+
+
 def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
     tone, ending = _ruling(run, diagnosis)
     headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round")) + ending
@@ -126,4 +137,4 @@ def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
         Point(found.title, found.evidence, found.clients, as_flags(found.remedy), found.confirmed)
         for found in diagnosis.findings
     ]
-    return Verdict(tone, headline, " ".join(diagnosis.notes), points, warnings, _tiles(run))
+    return Verdict(tone, headline, " ".join(diagnosis.notes), points, warnings, _tiles(run), fix=_fix(diagnosis))
