@@ -87,7 +87,7 @@ def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
     ]
     if alone is not None and alone.best_rate > 100 * alone.rate:
         slow[1:] = slow[2], slow[1]
-    if inquiry.lab.federation is None or not inquiry.lab.problem.has_loss:
+    if past.is_operator:
         return narrow + first + _of_an_operator(inquiry, [*slow, local, server])
     return narrow + first + _of_heterogeneity(inquiry) + slow + [server, local]
 

@@ -14,6 +14,7 @@ from fedkeel.analysis.doctor.lab import Lab, NoControls, Trial
 from fedkeel.analysis.doctor.past import Past
 from fedkeel.analysis.doctor.repeating import Objects, reopen
 from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
+from fedkeel.analysis.doctor.updates import Suspicion
 from fedkeel.errors import Error
 from fedkeel.runs.experiment import GIVEN
 
@@ -42,7 +43,10 @@ def examine(
         note = f"Controls were not possible, so this rests on the records alone and is weak evidence. {reason}"
         return Diagnosis(suspected, rounds, [note, *unfixed])
     notes: list[str] = []
-    findings = _with_controls(lab, suspected, notes)
+    length, audited = _plan_budget(lab), suspects.audit(lab)
+    findings = _with_controls(lab, length, audited, suspected, notes)
+    if audited and not findings:
+        notes.append(f"{audited[0].reason} The run copes with them.")
     if untried := list(dict.fromkeys(name for name in lab.untried if name != "a remedy")):
         notes.append(f"The budget did not allow these controls: {'; '.join(untried)}.")
     diagnosis = Diagnosis(findings, rounds, notes)
@@ -51,12 +55,12 @@ def examine(
     return replace(diagnosis, controls=lab.log())
 
 
-def _with_controls(lab: Lab, suspected: list[Finding], notes: list[str]) -> list[Finding]:
+def _with_controls(
+    lab: Lab, length: int, audited: list[Suspicion], suspected: list[Finding], notes: list[str]
+) -> list[Finding]:
     past, whole = lab.past, lab.original.now["rounds"]
     symptom = symptoms.chief(past)
-    length = _plan_budget(lab)
-    audited = suspects.audit(lab)
-    has_curve = len(past.held_out("loss")[1]) or not lab.problem.has_loss
+    has_curve = len(past.held_out("loss")[1]) or past.is_operator
     in_doubt = suspected or symptom or outliers.certain(lab, audited) or suspects.conflicting(lab, lab.saved)
     if has_curve and not in_doubt and not lab.yardstick.leaves_room(lab.saved):
         notes.append("The model fits its training rows and its curves are steady, so no further control was run.")
@@ -72,8 +76,6 @@ def _with_controls(lab: Lab, suspected: list[Finding], notes: list[str]) -> list
         # What short controls would find behind the outliers could be mere want of rounds.
         findings, inquiry, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
         alone = probing.alone(lab, inquiry.base.plan) if inquiry else None
-    elif audited:
-        notes.append(f"{audited[0].reason} Leaving them out gains little, so the run copes with them.")
     if inquiry is not None and inquiry.yardstick.leaves_room(inquiry.base.marks):
         findings += _cause(inquiry, alone, symptom, notes)
     if not findings and inquiry is not None:

@@ -4,6 +4,7 @@ import itertools
 import math
 from collections.abc import Callable, Iterable
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies
@@ -47,8 +48,12 @@ class _Search:
                 continue
             trial = self._lab.trial(written(varied.changes_from(self._lab.original)), varied, self._rounds)
             if trial is not None and all(trial is not other for other in self.ranked):
-                ahead = sum(self.standing(other) + _WORTH_A_CHANGE > self.standing(trial) for other in self.ranked)
-                self.ranked.insert(ahead, trial)
+                ahead = itertools.takewhile(partial(self._holds_against, trial), self.ranked)
+                self.ranked.insert(len(list(ahead)), trial)
+
+    def _holds_against(self, trial: Trial, earlier: Trial) -> bool:
+        margin = max(_WORTH_A_CHANGE, self._yardstick.noise(trial.marks, earlier.marks))
+        return self.standing(earlier) + margin > self.standing(trial)
 
     def improve(self, choices: Callable[[Plan], list[Settings]]) -> None:
         """Add each choice in turn to whatever is then the best."""

@@ -10,16 +10,14 @@ from typing import Any
 
 from fedkeel.analysis.doctor import rows, work
 from fedkeel.analysis.doctor.findings import Settings
-from fedkeel.analysis.doctor.marks import Marks, Models, ResidualYardstick, RowYardstick, Yardstick
+from fedkeel.analysis.doctor.marks import Marks, ResidualYardstick, Yardstick
 from fedkeel.analysis.doctor.past import Course, Past
 from fedkeel.analysis.doctor.remedies import Current
+from fedkeel.analysis.doctor.row_marks import RowYardstick, predicting
 from fedkeel.analysis.variants import vary, with_values
-from fedkeel.core.problem import Model
-from fedkeel.core.state import State
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
 from fedkeel.errors import Error, ExperimentError
-from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.probes import Probe
@@ -75,52 +73,37 @@ class Lab:
         self.past, self.given, self._tell = past, given, tell
         experiment = parse(tables, given)
         self.original, self.seed = _plan(tables, experiment), experiment.general.seed
-        self.federation: Federation | None = None
-        self.shares_test_rows = False
-        if isinstance(experiment.data, RowSource):
-            self._loaded = load_rows(experiment)
-            whole = self._loaded.federation
-            self._check_data(whole.fingerprint())
+        self._loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None
+        self.federation = whole = self._loaded.federation if self._loaded else None
+        with self.opened(self.original) as run:
+            if run.problem.fingerprint()["data"] != past.summary.get("data_sha256"):
+                raise NoControls("The data is no longer what the run trained on.")
+        self.shares_test_rows = whole is not None and whole.test is not None and whole.test.shared
+        if whole is not None and predicting(run.problem) is not None:
             self.federation = rows.with_validation(whole, self.seed)
-            self.shares_test_rows = whole.test is not None and whole.test.shared
         with self.opened(self.original) as run:
             self.problem, self.has_one_model = run.problem, run.simulation.has_one_model
-            self.yardstick = self._yardstick()
+            self.yardstick = self._yardstick().without(excluded(self.original))
             self.prices = work.prices(past, self.problem)
-            self.saved = self.yardstick.marks(self.problem, self._saved_models())
+            self.saved = self.yardstick.saved(past, self.problem)
         self.budget = 0.0
         self.scoring = _MODELS_AVERAGED * len(self.saved.merit) * self.prices.row / 3
         self.trials: dict[str, Trial] = {}
         self.untried: list[str] = []
         self.checks: list[str] = []
 
-    def _check_data(self, fingerprint: str) -> None:
-        if fingerprint != self.past.summary.get("data_sha256"):
-            raise NoControls("The data is no longer what the run trained on.")
-
     def _yardstick(self) -> Yardstick:
-        if self.federation is None:
-            self._check_data(self.problem.fingerprint()["data"])
-        if self.federation is None or not isinstance(self.problem, SupervisedProblem):
-            if not 0 < (residual := self.problem.score(self.problem.initial, map).get("residual") or 0) < math.inf:
-                raise NoControls("This problem has no residual by which to compare them.")
+        if (whole := predicting(self.problem)) is None or self.federation is None:
+            residual = self.problem.score(self.problem.initial, map).get("residual") or 0
+            # A network's residual also vanishes when the network dies.
+            if not (self.past.is_operator and 0 < residual < math.inf):
+                raise NoControls("This problem has no score by which to compare them.")
             return ResidualYardstick(residual)
         held = self.federation.validation
         if held is None or len(held.rows) < _FEWEST_VALIDATION_ROWS:
             raise NoControls(f"The clients cannot spare the {_FEWEST_VALIDATION_ROWS} rows needed to score them.")
         seen = rows.sample(self.federation.train, self.seed)
-        return RowYardstick.on(self.problem, self.federation.ids, held, seen, self.shares_test_rows)
-
-    def _saved_models(self) -> Models:
-        problem, folder = self.problem, self.past.folder
-
-        def read(client: int | None) -> Model:
-            weights = folder.read_model(None if client is None else problem.ids[client])
-            buffers = {name: weights.get(name, b).to(b) for name, b in problem.initial.buffers.items()}
-            x = problem.layout.join(weights[name] for name in problem.layout.names)
-            return Model(x.to(problem.initial.x), State(**buffers))
-
-        return read(None) if self.has_one_model else read
+        return RowYardstick.on(whole, self.federation.ids, held, seen, self.shares_test_rows)
 
     def vary(self, plan: Plan, settings: Settings) -> Plan | None:
         """None if there is no change, or if the experiment cannot take it."""
@@ -133,8 +116,9 @@ class Lab:
 
     @contextmanager
     def opened(self, plan: Plan, federation: Federation | None = None) -> Iterator[Run]:
-        federation = federation or self.federation
-        source = rows.InMemory(loaded=replace(self._loaded, federation=federation)) if federation else None
+        source, federation = None, federation or self.federation
+        if self._loaded is not None and federation is not None:
+            source = rows.InMemory(loaded=replace(self._loaded, federation=federation))
         with open_run(plan.tables, None, False, self.given, source) as run:
             yield run
 
@@ -184,7 +168,9 @@ class Lab:
         return self.yardstick.marks(problem, kept or run.simulation.model)
 
     def log(self) -> list[dict[str, Any]]:
-        entries: list[dict[str, Any]] = [{"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks]
+        entries: list[dict[str, Any]] = [
+            {"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks
+        ]
         for trial in self.trials.values():
             settings, score = trial.plan.changes_from(self.original), self.yardstick.score(trial.marks)[1]
             entries += [{"name": trial.name, "settings": settings, "rounds": len(trial.course.history), "score": score}]

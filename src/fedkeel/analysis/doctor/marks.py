@@ -3,29 +3,17 @@
 import math
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Collection, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-import torch
 
-from fedkeel.analysis.doctor.rows import owners
-from fedkeel.core.arrays import Bools, Floats, Ints
+from fedkeel.analysis.doctor.past import Past
+from fedkeel.core.arrays import Floats
 from fedkeel.core.problem import Model, Problem
-from fedkeel.data.federation import Split
-from fedkeel.problems.measures import mean_overlap
-from fedkeel.problems.supervised import SupervisedProblem
 
 Models = Model | Callable[[int], Model]
 
-MATERIAL = 0.05
-"""A difference in accuracy, Dice or explained variance that is worth a finding."""
-
-_LEAST_MATERIAL = 0.025
-_MATERIAL_LOSS = 0.2
-_STANDARD_ERRORS = 2.0
-_WORST_LOSS = 1e4
-_MODELS_SCORED_ON_SHARED_ROWS = 6
 _DECADES = 5
 
 
@@ -44,6 +32,10 @@ class Marks:
 class Yardstick(ABC):
     @abstractmethod
     def marks(self, problem: Problem, models: Models) -> Marks: ...
+
+    @abstractmethod
+    def saved(self, past: Past, problem: Problem) -> Marks:
+        """Those of the model that the run ended with. It has trained on the controls' validation rows."""
 
     @abstractmethod
     def standing(self, marks: Marks) -> float:
@@ -69,6 +61,10 @@ class Yardstick(ABC):
     def failure(self, marks: Marks) -> str:
         """A sentence, if the model is no better than one that has not been trained."""
 
+    def noise(self, marks: Marks, other: Marks) -> float:
+        """The standard error of the difference between two standings."""
+        return 0.0
+
     def without(self, clients: Collection[str]) -> Self:
         """The same, taking no account of these clients' rows."""
         return self
@@ -85,7 +81,13 @@ class ResidualYardstick(Yardstick):
     initial: float
 
     def marks(self, problem: Problem, models: Models) -> Marks:
-        residual = np.nan_to_num(np.array([problem.score(models, map)["residual"]], float), nan=1e300, posinf=1e300)
+        return self._marks(problem.score(models, map).get("residual"))
+
+    def saved(self, past: Past, problem: Problem) -> Marks:
+        return self._marks(past.summary["final"].get("residual"))
+
+    def _marks(self, value: float | None) -> Marks:
+        residual = np.nan_to_num(np.array([value], float), nan=1e300, posinf=1e300)
         fallen = math.log10(self.initial) - np.log10(residual + 1e-300)
         return Marks(np.clip(fallen, -0.5, _DECADES) / _DECADES, residual)
 
@@ -109,125 +111,3 @@ class ResidualYardstick(Yardstick):
         if marks.loss[0] < 0.9 * self.initial:
             return ""
         return f"The residual ended at {marks.loss[0]:.3g}, from {self.initial:.3g}."
-
-
-@dataclass(frozen=True)
-class RowYardstick(Yardstick):
-    """Marks are for the validation rows, and after them a sample of the training rows.
-
-    Attributes:
-        held: Which are the validation rows, and `counted` which belong to clients that are trusted.
-        labels: Each row's class, or all 0 if rows have no single class.
-        shared: The test rows belong to no client, so a client's own model is scored on everyone's rows.
-        trivial_merit: Of the best constant answer, and `trivial_loss` its loss.
-    """
-
-    ids: Sequence[str]
-    rows: Ints
-    owner: Ints
-    held: Bools
-    counted: Bools
-    labels: Ints
-    shared: bool
-    measure: str
-    trivial_merit: float
-    trivial_loss: float
-
-    @classmethod
-    def on(cls, problem: SupervisedProblem, ids: Sequence[str], held: Split, seen: Split, shared: bool) -> Self:
-        rows, owner = np.concatenate([held.rows, seen.rows]), np.concatenate([owners(held), owners(seen)])
-        first, y = problem.scorer.by_row(problem.train, rows, problem.initial), problem.train.examples.y[rows].cpu()
-        labels, measure, merit = np.zeros(len(rows), np.int64), "loss", 0.0
-        loss = abs(float(first["loss"].mean()))
-        if "right" in first:
-            measure = "Dice" if "overlap" in first else "accuracy"
-            if y.numel() == len(y):
-                labels = np.unique(y.reshape(-1).nan_to_num().round().numpy(), return_inverse=True)[1]
-                shares = np.bincount(labels) / len(labels)
-                merit, loss = float(shares.max()), float(np.sum(-shares * np.log(shares)))
-        elif "squared_error" in first and np.allclose(first["squared_error"], first["loss"], rtol=1e-3):
-            loss = float(y.double().nan_to_num().var(0).mean())
-        is_held = np.arange(len(rows)) < len(held.rows)
-        usable = first["rows"] > 0
-        return cls(ids, rows, owner, is_held, usable, labels, shared, measure, merit, loss if loss > 0 else 1.0)
-
-    def without(self, clients: Collection[str]) -> Self:
-        counted = self.counted & ~np.isin(self.ids, list(clients))[self.owner]
-        return replace(self, counted=counted) if (counted & self.held).any() and (counted & ~self.held).any() else self
-
-    def marks(self, problem: Problem, models: Models) -> Marks:
-        assert isinstance(problem, SupervisedProblem)
-        if isinstance(models, Model):
-            return self._marks(problem, self.rows, models)
-        clients = np.unique(self.owner)
-        if self.shared:
-            some = clients[:: math.ceil(len(clients) / _MODELS_SCORED_ON_SHARED_ROWS)]
-            return Marks.mean([self._marks(problem, self.rows, models(int(client))) for client in some])
-        merit, loss = np.empty((2, len(self.rows)))
-        for client in clients.tolist():
-            theirs = self.owner == client
-            found = self._marks(problem, self.rows[theirs], models(client))
-            merit[theirs], loss[theirs] = found.merit, found.loss
-        return Marks(merit, loss)
-
-    @torch.no_grad()
-    def _marks(self, problem: SupervisedProblem, rows: Ints, model: Model) -> Marks:
-        found, worst = problem.scorer.by_row(problem.train, rows, model), _WORST_LOSS * self.trivial_loss
-        loss = np.minimum(np.nan_to_num(found["loss"], nan=worst), worst)
-        if self.measure == "Dice":
-            return Marks(np.nan_to_num([mean_overlap(counts) for counts in found["overlap"]]), loss)
-        if self.measure == "accuracy":
-            return Marks(found["right"] / np.maximum(found["labelled"], 1), loss)
-        return Marks(1 - np.minimum(loss / self.trivial_loss, 10), loss)
-
-    def _means(self, marks: Marks, held: bool) -> tuple[float, float]:
-        """The merit, and the loss over that of a constant answer. Past twice that, one bad model is like another."""
-        rows = self.counted & (self.held == held)
-        return max(float(marks.merit[rows].mean()), 0), min(float(marks.loss[rows].mean()) / self.trivial_loss, 2)
-
-    def standing(self, marks: Marks) -> float:
-        merit, loss = self._means(marks, held=True)
-        return merit - 0.1 * loss
-
-    def _material(self, merit: float) -> float:
-        """Less where one class is so common that little can be won over always naming it."""
-        return float(np.clip(0.3 * (merit - self.trivial_merit), _LEAST_MATERIAL, MATERIAL))
-
-    def beats(self, marks: Marks, other: Marks, strictness: float = 1.0) -> bool:
-        (merit, loss), (other_merit, other_loss) = self._means(marks, True), self._means(other, True)
-        gains = (marks.merit - other.merit)[self.counted & self.held]
-        noise = _STANDARD_ERRORS * gains.std() / math.sqrt(len(gains))
-        if merit - other_merit >= max(strictness * self._material(merit), noise):
-            return True
-        return self._loss_tells(loss, other_loss, strictness) and merit > other_merit - noise / 2
-
-    def trains_better(self, marks: Marks, other: Marks, strictness: float = 1.0) -> bool:
-        (merit, loss), (other_merit, other_loss) = self._means(marks, False), self._means(other, False)
-        gained = merit - other_merit >= 0.7 * strictness * self._material(merit)
-        return gained or self._loss_tells(loss, other_loss, strictness)
-
-    @staticmethod
-    def _loss_tells(loss: float, other: float, strictness: float) -> bool:
-        """A model can rank the classes well and still be far too unsure, or far too sure."""
-        return other > 0.5 and loss < 1 and other - loss >= _MATERIAL_LOSS * min(strictness, 1)
-
-    def leaves_room(self, marks: Marks) -> bool:
-        merit, loss = self._means(marks, held=False)
-        return 1 - merit >= 0.7 * self._material(1) or loss > 0.5
-
-    def score(self, marks: Marks) -> tuple[str, float]:
-        values = marks.loss if self.measure == "loss" else marks.merit
-        return f"validation {self.measure}", float(values[self.counted & self.held].mean())
-
-    def failure(self, marks: Marks) -> str:
-        merit, loss = self._means(marks, held=False)
-        if loss < 0.97 or merit > self.trivial_merit + MATERIAL:
-            return ""
-        return "Even on its training rows, the model does no better than a constant answer."
-
-    def contrast(self, marks: Marks, other: Marks) -> str:
-        text = super().contrast(marks, other)
-        if self.measure == "loss" or abs(self.score(marks)[1] - self.score(other)[1]) >= MATERIAL:
-            return text
-        new, old = (side.loss[self.counted & self.held].mean() for side in (marks, other))
-        return f"{text}, and a loss of {new:.3g} against {old:.3g}"

@@ -34,17 +34,19 @@ def try_without(
     conflicts = suspects.conflicting(lab, fair.marks, everyone_in(sent + held))
     recorded = updates.oversized(past.visits, _GAP_IN_NORMS) or updates.oversized(past.visits, _GAP_IN_NORMS, True)
     recorded += updates.identical(past.probes) + updates.never_finite(past.visits)
-    firm = sent + held + conflicts
-    if not (clients := everyone_in(firm or recorded)):
+    # Skewed labels also make clients pull opposite ways, so that only suggests whom to check for conflicts.
+    firm, opposed = sent + held + conflicts, updates.opposed(past.probes)
+    if not (clients := everyone_in(firm or recorded or opposed)):
         return None
     without = _without(inquiry, clients)
-    if without is not None and firm and fair is inquiry.base:
+    if without is not None and fair is inquiry.base:
         # A model that they have not spoilt is the better judge of whose rows conflict.
         conflicts = suspects.conflicting(lab, without.marks, clients)
-        if set(revised := everyone_in(sent + held + conflicts)) != set(clients):
-            clients, without = revised, _without(inquiry, revised)
-    if not clients:
+    revised = everyone_in(sent + held + conflicts or ([] if firm else recorded))
+    if not revised:
         return None
+    if set(revised) != set(clients):
+        clients, without = revised, _without(inquiry, revised)
 
     among_the_rest = replace(inquiry, yardstick=inquiry.yardstick.without(clients))
     harmful = without is not None and among_the_rest.helps(without, _HARM)
@@ -54,8 +56,8 @@ def try_without(
     flagrant = bool(sure) or (not is_defended(inquiry.now) and any(found.flagrant for found in conflicts))
     if not (harmful or flagrant):
         return None
-    recorded += updates.opposed(past.probes)
-    reasons = [found.reason for found in sent + held + conflicts + recorded if set(found.clients) <= set(clients)]
+    seen = sent + held + conflicts + recorded + opposed
+    reasons = [found.reason for found in seen if set(found.clients) <= set(clients)]
     how = f"Without {named(clients) if len(clients) == 1 else 'them'}, and scored on the others' rows"
     outcome = among_the_rest.outcome(without, how) if without else ""
     evidence = sentences(*dict.fromkeys(reasons), updates.layer_of(past.probes, clients), outcome)

@@ -86,6 +86,11 @@ class Past(Course):
     def private(self) -> bool:
         return bool(self.summary.get("privacy"))
 
+    @property
+    def is_operator(self) -> bool:
+        """There is no model, only a point to be found, and the residual measures that."""
+        return "model.name" not in self.settings
+
     @cached_property
     def chance_loss(self) -> float | None:
         """The cross-entropy of a classifier that knows nothing."""

@@ -28,7 +28,7 @@ def screen(past: Past) -> list[Finding]:
     # What outliers do to the curves would otherwise be blamed on the rates.
     if outliers and not updates.never_finite(past.visits):
         return outliers
-    return outliers + (_of_an_operator(past) if len(past.curve("residual")) else _of_training(past))
+    return outliers + (_of_an_operator(past) if past.is_operator else _of_training(past))
 
 
 def is_defended(now: remedies.Current) -> bool:

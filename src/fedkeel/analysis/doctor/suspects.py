@@ -9,16 +9,17 @@ from fedkeel.aggregation.sketch import Sketch
 from fedkeel.analysis.doctor import rows, work
 from fedkeel.analysis.doctor.findings import named
 from fedkeel.analysis.doctor.lab import Lab, excluded
-from fedkeel.analysis.doctor.marks import Marks, RowYardstick
+from fedkeel.analysis.doctor.marks import Marks
 from fedkeel.analysis.doctor.probing import spread_buffers
+from fedkeel.analysis.doctor.row_marks import RowYardstick
 from fedkeel.analysis.doctor.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, lower_quartile, span
 from fedkeel.core.arrays import Floats
 from fedkeel.errors import ExperimentError
-from fedkeel.problems.supervised import SupervisedProblem
 
 _ROWS_EACH = 32
 _MOST_NUMBERS_AUDITED = 1 << 26
 _LOST_SKILL, _NO_SKILL = 0.65, 0.4
+_LEAST_RANGE = 0.4
 _STANDARD_ERRORS = 3.5
 
 
@@ -33,7 +34,7 @@ def audit(lab: Lab) -> list[Suspicion]:
     local = {"lr": now.get("local.lr", 0.05), "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
     clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
     plain = {"algorithm": {"name": "fedavg"}, "local": local, "clients": clients}
-    plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "early_stopping")))
+    plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping")))
     if taking_part < 2 or plan is None:
         return []
     cosines, sizes = np.full((2, len(problem.ids)), np.nan)
@@ -78,12 +79,12 @@ def _misfits(ids: np.ndarray, cosines: Floats, sizes: Floats) -> list[Suspicion]
 
 def unscaled(lab: Lab) -> list[Suspicion]:
     """Clients whose inputs are far larger than the others', as when a site uses other units."""
-    if lab.federation is None or not isinstance(lab.problem, SupervisedProblem):
+    if lab.federation is None or not isinstance(lab.yardstick, RowYardstick):
         return []
     train, ids = rows.a_few_each(lab.federation, _ROWS_EACH // 2, lab.seed).train, np.array(lab.federation.ids)
     sizes = np.full(len(ids), np.nan)
     for client in np.flatnonzero((train.counts >= 3) & ~np.isin(ids, excluded(lab.original))).tolist():
-        if (x := lab.problem.train.examples.take(train.of(client))[0]).is_floating_point():
+        if (x := lab.yardstick.table.examples.take(train.of(client))[0]).is_floating_point():
             sizes[client] = x.reshape(len(x), -1).norm(dim=1).nanmedian()
     if (
         not (sizes > 0).any()
@@ -106,6 +107,8 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
     owner, labels, merit = yardstick.owner[usable], yardstick.labels[usable], marks.merit[usable]
     chance = 1 / classes if (classes := labels.max() + 1) > 1 else 0.0
     trusted = ~np.isin(ids, [*doubted, *excluded(lab.original)])[owner]
+    if not trusted.any() or merit[trusted].mean() < chance + 0.15:
+        return []
     cell = np.unique(owner * classes + labels, return_inverse=True)[1]
     sums, counts = (np.bincount(labels, w)[labels] - np.bincount(cell, w)[cell] for w in (merit * trusted, trusted))
     known = counts >= 5
@@ -117,8 +120,9 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
         scored, expected_here = np.bincount(owner[known], minlength=len(ids)), sums / counts
         observed, expected = mean(merit), mean(expected_here)
         variance = np.maximum(mean((merit - expected_here) ** 2) - (observed - expected) ** 2, merit[trusted].var())
-        skill, sure = (observed - chance) / (expected - chance), (expected - observed) / np.sqrt(variance / scored)
-    apart = (expected > chance + 0.15) & (skill < _LOST_SKILL) & (sure > _STANDARD_ERRORS) & (scored >= 8)
+        skill = 1 - (expected - observed) / np.maximum(expected - chance, _LEAST_RANGE)
+        sure = (expected - observed) / np.sqrt(variance / scored)
+    apart = (skill < _LOST_SKILL) & (sure > _STANDARD_ERRORS) & (scored >= 8)
     if not (apart := apart & ~np.isin(ids, excluded(lab.original))).any():
         return []
     measure = "explained variance" if yardstick.measure == "loss" else yardstick.measure

@@ -38,10 +38,11 @@ def blow_up(past: Past) -> str:
     if len(losses := _losses(past)) < 3 or losses.min() < 0:
         return ""
     start = past.chance_loss or losses[0]
-    name, held = past.held_out("loss")
+    # A good model of two classes still has much of the loss that it began with.
+    (name, held), poor = past.held_out("loss"), 0.4 if (past.chance_loss or 0) > 1 else 0.7
     for what, values in (("training loss", losses), (name, held.values[np.isfinite(held.values)])):
         # A held-out loss that climbs while the training loss vanishes is overfitting.
-        if len(values) and values.max() > 2 * start and _end(values) > 0.7 * start and not overfitting(past):
+        if len(values) and values.max() > 2 * start and _end(values) > poor * start and not overfitting(past):
             return f"The {what} reached {values.max():.3g} and ended at {_end(values):.3g}, from about {start:.3g}."
     return _dead(past)
 
@@ -117,7 +118,11 @@ def _worsens(costs: Floats) -> tuple[int, float, float]:
     width = max(1, len(costs) // 10) | 1
     smooth = np.convolve(np.pad(_smooth(costs), width // 2, "edge"), np.full(width, 1 / width), "valid")
     after = smooth[(best := int(smooth.argmin())) :]
-    is_steady = len(after) >= max(4, 0.3 * len(costs)) and after.std() > 0 and np.corrcoef(after, np.arange(len(after)))[0, 1] > 0.8
+    is_steady = (
+        len(after) >= max(4, 0.3 * len(costs))
+        and after.std() > 0
+        and np.corrcoef(after, np.arange(len(after)))[0, 1] > 0.8
+    )
     return best, smooth[best], float(np.median(after[-3:])) if is_steady else smooth[best]
 
 
@@ -212,4 +217,4 @@ def larger_residual(course: Course) -> float:
 def chief(past: Past) -> str:
     """The most telling symptom, if there is any."""
     unsteady = blow_up(past) or swings(past) or fall(past)
-    return unsteady or residual_stays(past)[0] or crawl(past) or local_fit_only(past)
+    return unsteady or (residual_stays(past)[0] if past.is_operator else "") or crawl(past) or local_fit_only(past)

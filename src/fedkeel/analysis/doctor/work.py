@@ -11,14 +11,16 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedkeel.analysis.doctor.past import Past
 from fedkeel.analysis.doctor.remedies import Current
+from fedkeel.analysis.doctor.row_marks import predicting
 from fedkeel.core.problem import Problem
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.affine import AffineProblem
 
 SETTING_UP = 30.0
 _ROUND, _CLIENT = 1.8, 0.05
 _OPERATIONS_IN_A_UNIT, _NUMBERS_MOVED_IN_A_UNIT = 3e7, 3e5
 # By kernel: the interpreter's share of each step that a block takes together, and of each that a client takes.
 _STEP = {"compiled": (0.0, 0.005), "stack": (0.3, 0.01), "batched": (2.0, 0.05), "loop": (0.0, 0.7)}
+_PASSES = 10
 _AFFINE_STEP = (0.06, 0.001)
 _LENGTH = "local.epochs", "local.steps"
 
@@ -45,7 +47,9 @@ class Prices:
         cohort, length = ratio("clients.per_round", default=self.population), ratio(*_LENGTH, default=1)
         if any(key in now and key not in self.now for key in _LENGTH):
             length = 1
-        return _ROUND + length * self.cohort_steps + cohort * (length * self.client_steps + self.clients)
+        # A robust rule passes over the updates many times, and so does a peer over its neighbours' models.
+        passes = _PASSES if now.get("aggregator.name", "mean") != "mean" or "graph.name" in now else 1
+        return _ROUND + length * self.cohort_steps + cohort * (length * self.client_steps + passes * self.clients)
 
 
 def prices(past: Past, problem: Problem) -> Prices:
@@ -55,7 +59,7 @@ def prices(past: Past, problem: Problem) -> Prices:
     rows = np.minimum(visits.rows, past.settings.get("local.batch_size", np.inf)) @ visits.steps / len(rounds)
     longest, steps = np.maximum.reduceat(visits.steps, starts).mean(), visits.steps.sum() / len(rounds)
     together, each = _STEP.get(problem.kernel.partition(":")[0], _STEP["loop"])
-    if not problem.has_loss:
+    if isinstance(problem, AffineProblem):
         together, each = _AFFINE_STEP
     row = 3 * _operations(problem) / _OPERATIONS_IN_A_UNIT
     clients = len(visits.round) / len(rounds) * (_CLIENT + problem.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
@@ -66,8 +70,8 @@ def prices(past: Past, problem: Problem) -> Prices:
 def _operations(problem: Problem) -> float:
     """Of one row's forward pass. The counter misses some layers, which use each weight at least once."""
     least = 2.0 * problem.layout.size
-    if not isinstance(problem, SupervisedProblem) or all(len(shape) <= 2 for shape in problem.layout.shapes):
+    if (whole := predicting(problem)) is None or all(len(shape) <= 2 for shape in whole.layout.shapes):
         return least
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        problem.scorer.by_row(problem.train, problem.train.rows[:1], problem.initial)
+        whole.scorer.by_row(whole.train, whole.train.rows[:1], whole.initial)
     return max(least, counter.get_total_flops())
