@@ -1,1 +1,1 @@
-"""Bundled experiments, which `fedkeel run NAME` finds, and two studies that vary them."""
+"""Bundled experiments, which `fedkeel run NAME` finds, and studies that vary them."""

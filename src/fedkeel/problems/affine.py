@@ -10,7 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core.arrays import Ints
+from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
@@ -54,8 +54,14 @@ class AffineProblem(Problem):
         self._matrices, self._offsets = operators.matrices.to(like), operators.offsets.to(like)
         self._block_size = block_size or max(1, _NUMBERS_IN_A_BLOCK // d**2)
         self.kernel = "loop: as asked" if block_size == 1 else "batched: the operators are affine"
-        self._mean = mean_operator(operators)
-        self._mean.matrices[0].diagonal().add_(rule.weight_decay)
+        self.score_only(np.ones(n, np.bool_))
+
+    def score_only(self, clients: Bools) -> None:
+        whole, kept = self._operators, slice(None) if clients.all() else torch.from_numpy(clients)
+        self._counted = np.flatnonzero(clients)
+        self._scored = Operators(whole.matrices[kept], whole.offsets[kept], whole.start, whole.weights[kept])
+        self._mean = mean_operator(self._scored)
+        self._mean.matrices[0].diagonal().add_(self._rule.weight_decay)
         self._is_game = not torch.allclose(self._mean.matrices, self._mean.matrices.mT, equal_nan=True)
 
     @cached_property
@@ -98,11 +104,12 @@ class AffineProblem(Problem):
         if not self._measured:
             return {}
         if isinstance(model, Model):
-            x, own = model.x.cpu().double(), self._operators
+            x, own = model.x.cpu().double(), self._scored
             norms = (own.matrices @ x + own.offsets + self._rule.weight_decay * x).norm(dim=1)
             return self._score(model) | {"stability": equilibrium.stability(norms)}
-        each = [self._score(model(client)) for client in range(len(self.ids))]
-        return {key: float(np.average([scores[key] for scores in each], weights=self.mass)) for key in each[0]}
+        each = [self._score(model(client)) for client in self._counted.tolist()]
+        mass = self.mass[self._counted]
+        return {key: float(mass @ [scores[key] for scores in each] / mass.sum()) for key in each[0]}
 
     def _score(self, model: Model) -> dict[str, float]:
         x = model.x.cpu().double()

@@ -10,12 +10,12 @@ from torch import Tensor
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Map, Model
-from fedkeel.data.federation import Federation, Split
+from fedkeel.data.federation import Split
 from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import Loss, RowLoss
-from fedkeel.kernels.replica import Network
 from fedkeel.problems.scores import as_classes, rows_in_a_chunk
+from fedkeel.problems.supervised import SupervisedProblem
 
 Rate = Literal["error", "false_negative", "false_positive", "positive"]
 RATES: tuple[Rate, ...] = ("error", "false_negative", "false_positive", "positive")
@@ -53,16 +53,11 @@ class Disparity:
     """
 
     def __init__(
-        self,
-        network: Network,
-        federation: Federation,
-        groups: Groups | None,
-        splits: Collection[str],
-        word: str = "group",
+        self, problem: SupervisedProblem, groups: Groups | None, splits: Collection[str], word: str = "group"
     ) -> None:
-        self._network, self._groups, self._word = network, groups, word
-        self._splits = {name: split for name, split in federation.splits.items() if name in splits}
-        self._clients, self._chunk = len(federation.ids), 8 * rows_in_a_chunk(federation.train)
+        self._network, self._scorer, self._groups, self._word = problem.network, problem.scorer, groups, word
+        self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
+        self._chunk = 8 * rows_in_a_chunk(problem.train)
 
     @property
     def training_keys(self) -> frozenset[str]:
@@ -73,14 +68,13 @@ class Disparity:
         return {
             f"{name}_{key}": value
             for name, split in self._splits.items()
-            for key, value in self._scores(name, split, model, map_).items()
+            for key, value in self._scores(name, split.only(self._scorer.scored), model, map_).items()
         }
 
     def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, float]:
-        held = [split.rows] if isinstance(model, Model) else [split.of(client) for client in range(self._clients)]
-        chunks = [
-            (i, rows[j : j + self._chunk]) for i, rows in enumerate(held) for j in range(0, len(rows), self._chunk)
-        ]
+        clients = np.flatnonzero(self._scorer.scored).tolist()
+        held = {0: split.rows} if isinstance(model, Model) else {client: split.of(client) for client in clients}
+        chunks = [(i, rows[j : j + self._chunk]) for i, rows in held.items() for j in range(0, len(rows), self._chunk)]
 
         def tally(chunk: tuple[int, Ints]) -> dict[str, Floats]:
             client, rows = chunk

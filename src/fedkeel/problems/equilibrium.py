@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.domain import Domain
 from fedkeel.core.problem import Map, Model, Problem, Work
 
@@ -36,11 +36,11 @@ class Equilibrium:
 
     Args:
         mass: The clients' weights in the mean operator.
+        scored: Gives the clients that count, which are known only once the run has been set up.
     """
 
-    def __init__(self, problem: Problem, mass: Floats, with_gap: bool = False) -> None:
-        self._problem, self._with_gap = problem, with_gap
-        self._shares = torch.from_numpy(mass / mass.sum())
+    def __init__(self, problem: Problem, mass: Floats, scored: Callable[[], Bools], with_gap: bool = False) -> None:
+        self._problem, self._mass, self._scored, self._with_gap = problem, mass, scored, with_gap
         everyone = np.arange(len(problem.ids))
         self._work = Work(everyone, np.ones(len(mass)), np.ones_like(everyone), streams.derive(problem.keys, "measure"))
 
@@ -48,16 +48,20 @@ class Equilibrium:
         if not isinstance(model, Model):
             return {}
 
-        def measure(clients: Ints) -> tuple[Tensor, Tensor]:
-            buffers = {name: torch.stack([buffer] * len(clients)) for name, buffer in model.buffers.items()}
+        # Pooled rows are one client, whoever they came from.
+        work = self._work[self._scored()] if len(self._mass) > 1 else self._work
+        shares = torch.from_numpy(self._mass[work.clients] / self._mass[work.clients].sum())
+
+        def measure(block: Ints) -> tuple[Tensor, Tensor]:
+            buffers = {name: torch.stack([buffer] * len(block)) for name, buffer in model.buffers.items()}
             with torch.no_grad():
-                _, values = self._problem.gradients(self._work[clients], model.x.expand(len(clients), -1), buffers)
+                _, values = self._problem.gradients(work[block], model.x.expand(len(block), -1), buffers)
             values = values.cpu().double()
-            return self._shares[clients] @ values, values.norm(dim=1)
+            return shares[block] @ values, values.norm(dim=1)
 
         x, domain, norms = model.x.cpu().double(), self._problem.domain, []
         value = torch.zeros_like(x)
-        for part, block_norms in map_(measure, self._problem.blocks(self._work, formed=True)):
+        for part, block_norms in map_(measure, self._problem.blocks(work, formed=True)):
             value += part
             norms.append(block_norms)
         scores = {"residual": residual(x, value, domain), "stability": stability(torch.cat(norms))}

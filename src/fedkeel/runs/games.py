@@ -1,11 +1,12 @@
 """Setting up games, and giving any problem its constraints, rates and measures of equilibrium."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor, nn
 
+from fedkeel.core.arrays import Bools
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.source import Loaded
@@ -46,12 +47,12 @@ def around_model(experiment: Experiment, supervised: SupervisedProblem, loaded: 
         supervised.solution = None
     if loaded.groups is not None:
         splits = [name for name in loaded.federation.splits if contest.game is not None or name != "train"]
-        supervised.measures = [Disparity(supervised.network, supervised.federation, loaded.groups, splits)]
+        supervised.measures = [Disparity(supervised, loaded.groups, splits)]
     if contest.game is not None:
         return _game(experiment, loaded, supervised.network.template, supervised, supervised.initial.x[:0], alike)
     constrain(experiment, supervised)
     if experiment.algorithm_name in _SOLVERS or contest.constraints:
-        _measure(experiment, supervised, alike)
+        _measure(experiment, supervised, alike, lambda: supervised.scorer.scored)
     return supervised
 
 
@@ -83,22 +84,24 @@ def _game(
     if traits.needs_loss:
         raise OptionError("algorithm", "minimises a loss, and a game has none that both players lower.")
     mass = np.ones(len(rows)) if alike and not traits.pooled else rows.astype(np.float64)
-    private = getattr(experiment, "privacy", None) is not None
+    private = experiment.privacy is not None
     stage = Stage(
         loaded.federation, loaded.groups, model, supervised, mass, private, like, experiment.code, loaded.remarks
     )
     staged, rule, kernel = game.staged(stage), experiment.local.rule, experiment.engine.kernel
     problem = GameProblem(staged, supervised, loaded.groups, rule, kernel, traits.pooled)
     constrain(experiment, problem, staged.constraints, staged.rates)
-    _measure(experiment, problem, alike, with_gap=isinstance(staged.play.model, Point))
+    _measure(experiment, problem, alike, lambda: problem.scored, with_gap=isinstance(staged.play.model, Point))
     for measure in (*staged.measures, *(supervised.measures if supervised else ())):
         problem.measures_training_rows |= measure.training_keys if isinstance(measure, Disparity) else frozenset()
     return problem
 
 
-def _measure(experiment: Experiment, problem: Problem, alike: bool, with_gap: bool = False) -> None:
+def _measure(
+    experiment: Experiment, problem: Problem, alike: bool, scored: Callable[[], Bools], with_gap: bool = False
+) -> None:
     # A regulariser moves the equilibrium away from where the operator alone would put it.
-    if not experiment.algorithm.traits().regularised and getattr(experiment, "privacy", None) is None:
+    if not experiment.algorithm.traits().regularised and experiment.privacy is None:
         mass = np.ones_like(problem.mass) if alike else problem.mass
-        problem.measures = [*problem.measures, equilibrium.Equilibrium(problem, mass, with_gap)]
+        problem.measures = [*problem.measures, equilibrium.Equilibrium(problem, mass, scored, with_gap)]
         problem.measures_training_rows |= equilibrium.MEASURES

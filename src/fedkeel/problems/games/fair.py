@@ -26,6 +26,12 @@ from fedkeel.problems.games.spec import Game, Stage, group_of_rows
 _ADVERSARY_RATE = 0.1
 
 
+def _say(remarks: list[str], remark: str) -> None:
+    """Runs of one study share their data's remarks."""
+    if remark not in remarks:
+        remarks.append(remark)
+
+
 class _Lagrangian(OnOutputs):
     """`multipliers[m, 0, g]` is the price of group g's rate m being too high, and `[m, 1, g]` of its being too low."""
 
@@ -81,7 +87,7 @@ class Fair(Game):
             if (classes := found[0].shape[1]) != 2:
                 raise OptionError("game.equal", f'has to be "error" with {classes} classes: other rates need two.')
             if fitted := stage.federation.preprocessing:
-                stage.remarks.notes.append(f"The positive class is {quoted(fitted.labels[1])}.")
+                _say(stage.remarks.notes, f"The positive class is {quoted(fitted.labels[1])}.")
         labels = (train.examples.y.cpu().reshape(-1)[train.rows] > 0.5).long()
         # A constraint's scale sets its multiplier's pace and nothing else, so a guess will do where counts are secret.
         scales = np.full((len(rates), len(groups.names)), float(len(groups.names)))
@@ -89,7 +95,7 @@ class Fair(Game):
             shares = stage.shares(groups, counted(rate, labels).numpy())
             np.divide(1, shares, out=scale, where=shares > 0)
             if absent := [quoted(name) for name, share in zip(groups.names, shares, strict=True) if not share]:
-                stage.remarks.warnings.append(f"No training row bounds the {rate} rate of {some(absent)}.")
+                _say(stage.remarks.warnings, f"No training row bounds the {rate} rate of {some(absent)}.")
         return Staged(
             _Lagrangian(model, loss, rates, self.bound, torch.from_numpy(scales).to(stage.like)),
             supervised.federation,

@@ -13,10 +13,10 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.arrays import Bools, Ints, Keys
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Map, Model
-from fedkeel.data.federation import Federation
+from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import SquaredError
 from fedkeel.kernels.replica import Network
@@ -51,11 +51,14 @@ def energy_distance(ours: Tensor, theirs: Tensor) -> float:
     return float(2 * torch.cdist(ours, theirs).mean() - torch.pdist(ours).mean() - torch.pdist(theirs).mean())
 
 
-@dataclass(frozen=True)
+@dataclass
 class _Likeness:
     network: Network
-    federation: Federation
+    splits: dict[str, Split]
     noise: Tensor
+
+    def score_only(self, clients: Bools) -> None:
+        self.splits = {name: split.only(clients) for name, split in self.splits.items()}
 
     def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
         if not isinstance(model, Model):
@@ -65,7 +68,7 @@ class _Likeness:
         with blame(ModelError, "The generator failed"), torch.no_grad(), streams.global_streams(0, self.noise.device):
             made = replica.in_mode(training=False)(self.noise.clone())
         scores = {}
-        for name, split in self.federation.splits.items():
+        for name, split in self.splits.items():
             if name != "train" and len(split.rows) > 1:
                 rows = streams.generator(0, "compared").permutation(split.rows)[:_ROWS_COMPARED]
                 scores[f"{name}_energy_distance"] = energy_distance(made, split.examples.take(rows)[0])
@@ -107,5 +110,7 @@ class Gan(Game):
         widths = [real.numel(), *self.hidden]
         layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
         discriminator = stage.placed(nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], 1)), "discriminator")
-        likeness = _Likeness(Network(generator, SquaredError()), federation, fixed)
-        return Staged(_Contest(generator, discriminator), federation, noise, measures=[likeness])
+        likeness = _Likeness(Network(generator, SquaredError()), federation.splits, fixed)
+        return Staged(
+            _Contest(generator, discriminator), federation, noise, measures=[likeness], score_only=likeness.score_only
+        )

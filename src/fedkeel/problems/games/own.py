@@ -53,7 +53,8 @@ class _MinMax(Play):
         loss = self._function(*players, inputs=x, targets=rows.y)
         if not isinstance(loss, Tensor) or loss.dim():
             raise ModelError(f"The game's loss should be one number as a tensor, a mean, not {_described(loss)}.")
-        if not loss.requires_grad:
+        # Under vmap no tensor shows that it has a gradient.
+        if not loss.requires_grad and any(parameter.requires_grad for parameter in self.parameters()):
             raise ModelError("The game's loss depends on neither player. Compute it from the function's own arguments.")
         return loss, loss
 

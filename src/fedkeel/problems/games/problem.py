@@ -28,7 +28,7 @@ from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.evaluator import Evaluator
 from fedkeel.problems.games.play import Extras, Play, Rows
 from fedkeel.problems.scores import rows_in_a_chunk
-from fedkeel.problems.supervised import SupervisedProblem, weights_of, with_weights
+from fedkeel.problems.supervised import POOLED_ID, SupervisedProblem, weights_of, with_weights
 
 Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
 
@@ -58,6 +58,7 @@ class Staged:
     rates: list[tuple[str, float]] = field(default_factory=list)
     measures: list[Measure] = field(default_factory=list)
     has_loss: bool = True
+    score_only: Callable[[Bools], None] = lambda clients: None
 
 
 class _GameOracle(Oracle):
@@ -92,9 +93,9 @@ class GameProblem(Problem):
     ) -> None:
         play, federation = staged.play, staged.federation
         self.staged, self.supervised, self._rule, self.has_loss = staged, supervised, rule, staged.has_loss
-        self._groups = groups
+        self._groups, self.scored = groups, np.ones(len(federation.ids), np.bool_)
         self.train = federation.train.merged() if pooled else federation.train
-        self.ids = ["all"] if pooled else federation.ids
+        self.ids = [POOLED_ID] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
         self._evaluator = Evaluator(play, self.train.examples, staged.extras)
         network, self._chunk = self._evaluator.network, rows_in_a_chunk(self.train)
@@ -125,7 +126,8 @@ class GameProblem(Problem):
             self.kernel = self._evaluator.choose(kernel, trial, inputs[0], min(rule.batch_size, int(self.rows.max())))
             tried = [*network.signature, float(trial()[1].norm())]
         self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
-        self.initial_loss, self._row_size = abs(self.signature[0]), inputs[0, 0].numel()
+        self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
+        self._row_size = inputs[0, 0].numel()
 
     def steps_per_epoch(self, clients: Ints) -> Ints:
         return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._evaluator.network.has_batch_norm)
@@ -172,6 +174,8 @@ class GameProblem(Problem):
         return Model(both.x[: self._own.size], unnest(buffers, "model"))
 
     def score_only(self, clients: Bools) -> None:
+        self.scored = clients
+        self.staged.score_only(clients)
         if self.supervised is not None:
             self.supervised.score_only(clients)
 

@@ -17,6 +17,8 @@ from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.problem import Staged
 from fedkeel.problems.games.spec import Game, Stage, group_of_rows
 
+_LEVEL_RATE = 0.25
+
 
 class _Weighted(OnOutputs):
     """`level` follows the weighted loss, and each of the `weights` rises by its own loss's excess over that.
@@ -57,7 +59,7 @@ class Worst(Game):
             if isinstance(loss, CrossEntropy) or outputs < 2:
                 raise OptionError("game.over", '= "output" needs several targets a row, and the loss mse, mae or bce.')
             scales = np.full(outputs, float(outputs))
-            measures.append(Disparity(supervised.network, federation, None, federation.splits, self.over))
+            measures.append(Disparity(supervised, None, federation.splits, self.over))
         else:
             groups = self._groups(stage)
             if len(groups.names) < 2:
@@ -69,10 +71,10 @@ class Worst(Game):
             if self.over != "group":
                 shared = self.over == "client" and federation.test is not None and federation.test.shared
                 splits = [name for name in federation.splits if not (shared and name == "test")]
-                measures.append(Disparity(supervised.network, federation, groups, splits, self.over))
+                measures.append(Disparity(supervised, groups, splits, self.over))
         play = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
         # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
-        rates = [("adversary.weights", 1 / len(scales) ** 2)]
+        rates = [("adversary.weights", 1 / len(scales) ** 2), ("adversary.level", _LEVEL_RATE)]
         return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures))
 
     def _groups(self, stage: Stage) -> Groups:

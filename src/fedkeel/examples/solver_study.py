@@ -1,0 +1,119 @@
+"""Every solver on the same games, each with its local rate tuned in the same way, by rounds, operator calls and bytes.
+
+Run it as `python -m fedkeel.examples.solver_study PART`. Rates are chosen on the residual with seed 0, and the
+figures are means over other seeds. No test row is used.
+"""
+
+import argparse
+import math
+import statistics
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cache
+from typing import Any
+
+from fedkeel.analysis.compare import compare
+from fedkeel.analysis.measure import Measure
+from fedkeel.analysis.standings import Outcome
+from fedkeel.analysis.variants import with_values
+from fedkeel.examples.study import print_header, print_row
+from fedkeel.runs.tables import read_tables
+
+Settings = Mapping[str, Any]
+
+RESIDUAL = Measure("residual")
+_FIRST_RATE, _RATES = 0.2, (0.01, 10.0)
+_CORRECTED = {"algorithm.correct_drift": True}
+_ADAPTIVE = {"algorithm.name": "lippax_adaptive"}
+SOLVERS: dict[str, Settings] = {
+    **{name: {"algorithm.name": name} for name in ("fedavg", "extragradient", "ogda", "lippax", "dual_averaging")},
+    "lippax_adaptive": _ADAPTIVE,
+    "lippax_adaptive, server.lr 1": _ADAPTIVE | {"server.lr": 1.0},
+    "scaffold": {"algorithm.name": "scaffold"},
+    **{f"{name}, corrected": {"algorithm.name": name} | _CORRECTED for name in ("extragradient", "ogda", "lippax")},
+    "lippax_adaptive, corrected": _ADAPTIVE | _CORRECTED,
+    "lippax_adaptive, corrected, server.lr 1": _ADAPTIVE | _CORRECTED | {"server.lr": 1.0},
+}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A bundled example with changes, and the residual to reach on it."""
+
+    example: str
+    changes: Settings
+    target: float
+
+    def but(self, changes: Settings) -> "Trial":
+        return replace(self, changes={**self.changes, **changes})
+
+    def runs(self, variants: Mapping[str, Settings], first_seed: int, seeds: int) -> dict[str, list[Outcome]]:
+        tables = with_values(read_tables(self.example), {"algorithm": None, "seed": first_seed, **self.changes})
+        return compare(tables, variants, seeds=seeds, metric=RESIDUAL.key, target=self.target, workers=1).runs
+
+    def best_rate(self, solver: Settings) -> float:
+        """Halve or double the rate for as long as that helps."""
+
+        @cache
+        def rank(rate: float) -> tuple[float, float, float]:
+            """The soonest at the target, of those that also end there. Failing that, the lowest at the end."""
+            (run,) = self.runs({"trial": {**solver, "local.lr": rate}}, 0, 1)["trial"]
+            stays = run.reached if RESIDUAL.meets(run.final, self.target) else None
+            return stays or math.inf, math.inf if run.status == "diverged" else RESIDUAL.cost(run.final), rate
+
+        rate = _FIRST_RATE
+        for factor in (0.5, 2):
+            while _RATES[0] <= rate * factor <= _RATES[1] and rank(rate * factor) < rank(rate):
+                rate *= factor
+        return rate
+
+
+_DIGITS = Trial(
+    "worst-digit", {"data.test_fraction": 0.0, "local.weight_decay": 0.05, "rounds": 50, "evaluate_every": 2}, 0.2
+)
+_MONOTONE = Trial("bilinear", {"data.name": "strongly_monotone", "local.steps": 5, "evaluate_every": 1}, 1e-3)
+_FLEET = [
+    {"ids": list(range(8, 16)), "gradient_noise": 0.1, "failure_rate": 0.1, "precision": "float16"},
+    {"ids": list(range(16, 20)), "gradient_noise": 2.0, "failure_rate": 0.3, "precision": "float16"},
+]
+PARTS = {
+    "digits": {
+        **{f"Dirichlet {alpha}": _DIGITS.but({"partition.alpha": alpha}) for alpha in (0.1, 0.3, 0.5)},
+        "Dirichlet 0.3, 20% lost": _DIGITS.but({"partition.alpha": 0.3, "clients.failure_rate": 0.2}),
+    },
+    "affine": {
+        "Bilinear, clients alike": _MONOTONE.but({"data.name": "bilinear", "data.heterogeneity": 0.0}),
+        "Monotone, heterogeneity 0.2": _MONOTONE.but({"data.heterogeneity": 0.2}),
+        "Monotone, heterogeneity 1": _MONOTONE.but({"data.heterogeneity": 1.0}),
+    },
+    "fleet": {"Mixed fleet": replace(_MONOTONE, target=0.1).but({"data.heterogeneity": 0.2, "clients.groups": _FLEET})},
+}
+
+
+def costs(runs: Sequence[Outcome]) -> list[str]:
+    """Rounds, operator calls and kilobytes both ways to the target, if every seed reached it."""
+    if not all(run.reached for run in runs):
+        return [f"{sum(bool(run.reached) for run in runs)} of {len(runs)} seeds", "", ""]
+    lines = [line for run in runs for line in run.history[: run.reached]]
+    totals = len(lines), sum(line["operator_calls"] for line in lines)
+    kilobytes = sum(line["bytes_up"] + line["bytes_down"] for line in lines) / 1000
+    return [f"{total / len(runs):,.0f}" for total in (*totals, kilobytes)]
+
+
+def main() -> None:
+    parser = argparse.ArgumentParser(description=__doc__)
+    parser.add_argument("part", choices=PARTS)
+    parser.add_argument("--seeds", type=int, default=3)
+    arguments = parser.parse_args()
+    for title, trial in PARTS[arguments.part].items():
+        print(f"\n{title}, to a residual of {trial.target:g}\n")
+        print_header("Solver", "local.lr", "Rounds", "Operator calls", "kB", "Last residual")
+        for label, solver in SOLVERS.items():
+            rate = trial.best_rate(solver)
+            runs = trial.runs({label: {**solver, "local.lr": rate}}, 1, arguments.seeds)[label]
+            last = statistics.median(RESIDUAL.cost(run.final) for run in runs)
+            print_row([label, rate, *costs(runs), f"{last:.2g}"])
+
+
+if __name__ == "__main__":
+    main()
