@@ -1,10 +1,9 @@
 """Each method's accuracy by round and by byte, with LeNet on Fashion-MNIST split by Dirichlet(0.1).
 
-Runs go to one folder each under --out and resume, so this can be stopped and started again.
+Each rate is a comparison under --out, which resumes, so this can be stopped and started again.
 """
 
 import argparse
-import warnings
 from pathlib import Path
 
 import fedkeel
@@ -28,33 +27,33 @@ ROUNDS = 80
 RATES = (0.05, 0.02, 0.01)
 
 
-def run(name, lr, options):
-    changes, multiple = METHODS[name]
-    experiment = {
-        "rounds": multiple * ROUNDS,
+def experiment(options):
+    return {
+        "rounds": ROUNDS,
         "seed": options.seed,
         "evaluate_every": 20,
         "data": {"name": "fashion_mnist", "path": options.data, "validation_fraction": 0.03},
         "partition": {"name": "dirichlet", "clients": 20, "alpha": 0.1},
         "model": {"name": "lenet"},
-        **changes,
-        "local": {"lr": lr, "steps": 20, "batch_size": 10, **changes.get("local", {})},
+        "local": {"steps": 20, "batch_size": 10},
     }
-    folder = options.out / f"{name.lower().replace(',', '').replace(' ', '-')}-lr-{lr}-seed-{options.seed}"
-    with warnings.catch_warnings(action="ignore", category=fedkeel.RunWarning):
-        return fedkeel.run(experiment, folder, resume=True)
 
 
-def tuned(name, options):
-    """The rate, lowered for as long as that helps on the validation rows, and its run."""
-    best = None
+def tuned(options):
+    """Each method's rate, lowered for as long as that helps on the validation rows, and its run."""
+    best, methods = {}, list(options.methods)
     for lr in RATES:
-        result = run(name, lr, options)
-        score = -1 if result.status == "diverged" else result.final["validation_accuracy"]
-        if best is not None and best[0] > max(score, 0.5):
+        variants = {name: METHODS[name][0] | {"rounds": METHODS[name][1] * ROUNDS, "local.lr": lr} for name in methods}
+        folder = options.out / f"lr-{lr}-seed-{options.seed}"
+        for name, (run,) in fedkeel.compare(experiment(options), variants, seeds=1, out=folder).runs.items():
+            score = -1 if run.status == "diverged" else run.final["validation_accuracy"]
+            if name not in best or score >= best[name][0]:
+                best[name] = score, lr, run
+            elif best[name][0] > 0.5:
+                methods.remove(name)
+        if not methods:
             break
-        best = (score, lr, result) if best is None or score >= best[0] else best
-    return best[1:]
+    return best
 
 
 def accuracy(history, round):
@@ -69,12 +68,11 @@ def main():
     parser.add_argument("--methods", nargs="+", choices=METHODS, default=list(METHODS))
     options = parser.parse_args()
     rounds, budgets = (40, 80, 160, 400), (20, 40, 80)
-    unit = run("SCAFFOLD", RATES[0], options).history[0]["bytes_up"]
+    unit = fedkeel.run(experiment(options) | {"rounds": 1, "algorithm": {"name": "scaffold"}}).history[0]["bytes_up"]
     titles = ["Method", "Rate", "MB up a round", "MB down", *(f"Round {r}" for r in rounds)]
     titles += [f"{budget * unit / 1e6:.0f} MB up" for budget in budgets]
     print(f"| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
-    for name in options.methods:
-        lr, result = tuned(name, options)
+    for name, (_, lr, result) in tuned(options).items():
         history, label = result.history, f"{name} (diverged)" if result.status == "diverged" else name
         up, down = history[1]["bytes_up"], history[1]["bytes_down"]
         cells = [label, str(lr), f"{up / 1e6:.2f}", f"{down / 1e6:.2f}", *(accuracy(history, r) for r in rounds)]

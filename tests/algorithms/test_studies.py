@@ -9,9 +9,10 @@ import fedkeel
 from fedkeel.data.source import Reading
 from fedkeel.data.sources.convex import MatrixRegression
 from fedkeel.examples import admm_study, subspace_study
-from fedkeel.examples.study import run_variant
+from fedkeel.runs.tables import read_tables
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(("study", "rows"), [(admm_study, 13), (subspace_study, 12)])
 def test_a_study_prints_a_full_table(study, rows, monkeypatch, capsys):
     monkeypatch.setattr(sys, "argv", ["study", "--rounds", "1"])
@@ -24,9 +25,9 @@ def test_a_study_prints_a_full_table(study, rows, monkeypatch, capsys):
 def test_ssf_reaches_least_squares_where_fedavg_and_fedsub_stall():
     rows = MatrixRegression().read(Reading(0, None, None)).examples
     solution = np.linalg.lstsq(rows.x.numpy(), rows.y.numpy())[0].T
-    errors = {}
+    errors, example = {}, read_tables("ssf-regression").values
     for name in ("ssf", "fedavg", "fedsub"):
-        result = run_variant("ssf-regression", f"algorithm.name={name}", f"rounds={500 if name == 'ssf' else 150}")
+        result = fedkeel.run(example | {"algorithm": {"name": name}, "rounds": 500 if name == "ssf" else 150})
         errors[name] = np.linalg.norm(result.weights["1.weight"].numpy() - solution) / np.linalg.norm(solution)
         assert result.final["distance"] == pytest.approx(errors[name], rel=1e-4)
     assert errors["ssf"] < 1e-3 < 1e-2 < min(errors["fedavg"], errors["fedsub"])

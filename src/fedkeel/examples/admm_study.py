@@ -4,33 +4,45 @@ Run it as `python -m fedkeel.examples.admm_study`.
 """
 
 import argparse
+from tempfile import TemporaryDirectory
+from typing import Any
 
-from fedkeel.examples.study import distance, print_header, print_row, run_variant
+import fedkeel
+from fedkeel.analysis.standings import Outcome
+from fedkeel.examples.study import distance, print_header, print_row
 
 RHOS = (0.01, 0.1, 0.3, 1, 10, None)
 TARGET = 1e-3
 
 
+def _cells(run: Outcome) -> list[object]:
+    assert run.folder is not None
+    rounds, last = len(run.history), run.history[-1]
+    found = last.get("primal_residual"), last.get("dual_residual")
+    residuals = ["" if residual is None else f"{residual:.0e}" for residual in found]
+    steps = fedkeel.load(run.folder).records["steps"].to_numpy().mean()
+    cost = f"{steps:.0f}", f"{1000 * run.summary['seconds'] / rounds:.1f}"
+    return [rounds, distance(run), run.reached or "never", *residuals, *cost]
+
+
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--rounds", type=int, default=300)
-    common = f"rounds={parser.parse_args().rounds}", "evaluate_every=1"
-    variants = [("FedAvg", "", "admm-logistic", ["algorithm.name=fedavg"])]
-    for method, example in (("Inexact ADMM", "admm-logistic"), ("Exact ADMM", "admm-exact")):
-        for rho in RHOS:
-            variants.append((method, str(rho or "balanced"), example, [f"algorithm.rho={rho or ''}"]))
-
+    common: dict[str, Any] = {"rounds": parser.parse_args().rounds, "evaluate_every": 1}
+    over_rho = {str(rho or "balanced"): common | {"algorithm.rho": rho} for rho in RHOS}
+    methods = [
+        ("FedAvg", "admm-logistic", {"fedavg": common}),
+        ("Inexact ADMM", "admm-logistic", over_rho),
+        ("Exact ADMM", "admm-exact", over_rho),
+    ]
     columns = "Rounds run", "Distance", f"Rounds to {TARGET}", "Primal residual", "Dual residual"
     print_header("Method", "rho", *columns, "Gradients a visit", "ms a round")
-    for method, label, example, settings in variants:
-        result = run_variant(example, *common, *settings)
-        rounds, last = len(result.history), result.history[-1]
-        near = (line for line in result.history if line["distance"] is not None and line["distance"] < TARGET)
-        reached = next((line["round"] for line in near), "never")
-        found = last.get("primal_residual"), last.get("dual_residual")
-        residuals = ["" if residual is None else f"{residual:.0e}" for residual in found]
-        cost = f"{result.records['steps'].to_numpy().mean():.0f}", f"{1000 * result.summary['seconds'] / rounds:.1f}"
-        print_row([method, label, rounds, distance(result), reached, *residuals, *cost])
+    for method, example, variants in methods:
+        # The folder is for the clients' records. One run at a time, since the rounds are timed.
+        with TemporaryDirectory() as folder:
+            comparison = fedkeel.compare(example, variants, seeds=1, target=TARGET, out=folder, workers=1)
+            for label, (run,) in comparison.runs.items():
+                print_row([method, label if label in over_rho else "", *_cells(run)])
 
 
 if __name__ == "__main__":

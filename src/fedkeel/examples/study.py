@@ -1,20 +1,12 @@
-"""What the studies share: running a bundled example with changes, and printing a table as it fills."""
+"""What the studies share: printing a comparison's runs as a Markdown table."""
 
-import warnings
 from collections.abc import Iterable
 
-import fedkeel
-from fedkeel.runs.tables import read_tables, with_settings
+from fedkeel.analysis.standings import Outcome
 
 
-def run_variant(example: str, *settings: str) -> fedkeel.Result:
-    """As `fedkeel run EXAMPLE --set ...` would, but without a folder. A study expects some runs to diverge."""
-    with warnings.catch_warnings(action="ignore", category=fedkeel.RunWarning):
-        return fedkeel.run(with_settings(read_tables(example), settings).values, progress=False)
-
-
-def distance(result: fedkeel.Result) -> str:
-    return "diverged" if result.status == "diverged" else f"{result.final['distance']:.0e}"
+def distance(run: Outcome) -> str:
+    return "diverged" if run.status == "diverged" else f"{run.final['distance']:.0e}"
 
 
 def print_row(cells: Iterable[object]) -> None:
