@@ -71,10 +71,19 @@ def test_overrides_apply_to_their_variant_alone_and_dropped_keys_are_told(tmp_pa
 
 
 def test_if_one_variant_needs_validation_rows_all_train_without_them(tmp_path):
-    variants = {"fedavg": {}, "patient": {"early_stopping.patience": 50}}
-    runs = fedkeel.compare(experiment_in(tmp_path, rounds=1), variants, seeds=1, out=tmp_path / "out").runs
-    assert runs["fedavg"][0].summary["data_sha256"] == runs["patient"][0].summary["data_sha256"]
+    experiment = experiment_in(tmp_path, rounds=1, partition={"name": "iid", "clients": 2})
+    runs = fedkeel.compare(experiment, "fedavg,lightyear", seeds=1, out=tmp_path / "out").runs
+    assert runs["fedavg"][0].summary["data_sha256"] == runs["lightyear"][0].summary["data_sha256"]
     assert "validation_accuracy" in runs["fedavg"][0].final
+
+
+def test_under_privacy_it_warns_of_the_unaccounted_budget_and_gives_none_up_unasked(tmp_path):
+    experiment = halving(tmp_path, rounds=1, privacy={"noise": 1.0})
+    with pytest.raises(fedkeel.Error, match=r"privacy = \{\} in \[compare.local\]"):
+        fedkeel.compare(experiment, ["fedavg", "local"])
+    with pytest.warns(fedkeel.RunWarning, match="neither is accounted for"):
+        runs = fedkeel.compare(experiment, {"fedavg": {}, "local": {"privacy": {}}}, seeds=1).runs
+    assert ["epsilon" in run.history[0] for (run,) in runs.values()] == [True, False]
 
 
 def test_the_rows_are_read_once_for_each_seed_and_afresh_by_the_next_comparison(tmp_path, monkeypatch):

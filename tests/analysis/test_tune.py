@@ -9,7 +9,7 @@ from fedkeel.analysis.spaces import search_spaces
 from fedkeel.cli.compare import read_ranges
 from fedkeel.runs import catalogue
 from fedkeel.runs.tables import read_tables
-from support import QUADRATICS, blobs, scalars
+from support import QUADRATICS, blobs, experiment_in, scalars
 
 OWN = """
 from dataclasses import dataclass
@@ -115,6 +115,8 @@ def test_the_users_own_algorithm_gets_a_space_from_its_fields_and_may_refuse_a_t
     [
         ({"name": "fedadam"}, {"local.lr", "server.lr", "server.tau"}),
         ({"name": "fedprox"}, {"local.lr", "server.lr", "algorithm.mu"}),
+        ({"name": "ditto"}, {"local.lr", "server.lr", "algorithm.lam"}),
+        ({"name": "balance"}, {"local.lr", "algorithm.radius", "algorithm.step"}),
         ({"name": "ssf"}, {"local.lr", "server.lr"}),
         ({"name": "admm", "solver": "lbfgs"}, {"algorithm.rho"}),
     ],
@@ -126,12 +128,12 @@ def test_the_usual_keys(table, keys):
 
 @pytest.mark.slow
 def test_every_algorithm_can_be_compared_and_tuned_on_the_same_rows(tmp_path):
-    data = {"name": "synthetic", "clients": 4}
-    experiment = {"rounds": 2, "data": data, "model": {"name": "mlp", "hidden": [4]}, "local": {"steps": 2}}
+    experiment = experiment_in(tmp_path, rounds=1, partition={"name": "iid", "clients": 2}, local={"steps": 3})
     names = list(catalogue.algorithms())
-    comparison = fedkeel.compare(experiment, names, seeds=1, tune=True, trials=2, workers=1, out=tmp_path)
+    comparison = fedkeel.compare(experiment, names, seeds=1, tune=True, trials=2, workers=1, out=tmp_path / "out")
     assert len({run.summary["data_sha256"] for (run,) in comparison.runs.values()}) == 1
     assert all("local.lr" in run.settings for (run,) in comparison.runs.values())
+    assert "failed" not in "".join(journal.read_text() for journal in tmp_path.glob("out/*/*/trials.jsonl"))
 
 
 @pytest.mark.parametrize(

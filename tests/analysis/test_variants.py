@@ -49,12 +49,27 @@ def test_a_rate_chosen_for_one_kind_of_server_is_not_carried_to_another():
     assert vary(tables, {"algorithm.name": "fedadam", "server.lr": 0.5}).experiment.algorithm.lr == 0.5
 
 
-def test_every_algorithm_switches_to_every_other_from_a_filled_in_experiment():
-    for old in catalogue.algorithms():
-        filled = read_tables(vary(read_tables(BASE), {"algorithm.name": old}).experiment.table())
-        for new in catalogue.algorithms():
-            variant = vary(filled, {"algorithm.name": new})
-            assert variant.experiment.algorithm == parse(read_tables(BASE | {"algorithm": {"name": new}})).algorithm
+@pytest.mark.slow
+def test_every_algorithm_can_be_switched_to_and_from_in_a_filled_in_experiment():
+    fresh = {name: parse(read_tables(BASE | {"algorithm": {"name": name}})).table() for name in catalogue.algorithms()}
+    # These have the defaults that follow from the algorithm: a weighting, an aggregator, validation rows.
+    hubs = "scaffold", "lippax_adaptive", "lightyear"
+    for old, new in [pair for hub in hubs for name in fresh for pair in ((hub, name), (name, hub))]:
+        variant = vary(read_tables(fresh[old]), {"algorithm.name": new})
+        # Rows that were held out stay so, and the scores of the two can then be compared.
+        held = max(fresh[name]["data"]["validation_fraction"] for name in (old, new))
+        assert variant.experiment.table() == fresh[new] | {"data": fresh[new]["data"] | {"validation_fraction": held}}
+
+
+def test_a_whole_table_goes_with_its_name_but_privacy_is_never_given_up():
+    defended = read_tables(
+        BASE | {"aggregator": {"name": "krum", "faulty": 1}, "attack": {"name": "nan", "clients": 1}}
+    )
+    for name in ("scaffold", "gossip", "local"):
+        variant = vary(defended, {"algorithm.name": name})
+        assert list(variant.dropped) == ["aggregator"] and variant.experiment.attack is not None
+    with pytest.raises(fedkeel.Error, match="privacy cannot be used with scaffold"):
+        vary(read_tables(BASE | {"privacy": {"epsilon": 1.0}}), {"algorithm.name": "scaffold"})
 
 
 def test_what_only_the_data_can_show_is_dropped_by_the_full_check():

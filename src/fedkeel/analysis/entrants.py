@@ -139,7 +139,12 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
             return run.experiment
 
     with concerning(label):
-        return Entrant(label, settings, vary(tables, settings, two_rounds), **facts)
+        try:
+            return Entrant(label, settings, vary(tables, settings, two_rounds), **facts)
+        except OptionError as refusal:
+            if refusal.key != "privacy" or "algorithm.name" not in settings:
+                raise
+            raise ExperimentError(f"{refusal} To run it without, put privacy = {{}} in [compare.{label}].") from None
 
 
 def enter(

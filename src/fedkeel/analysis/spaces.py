@@ -30,6 +30,11 @@ _OWN_KEYS: dict[str, dict[str, tuple[float, float]]] = {
     "fedprox": {"mu": (1e-3, 1.0)},
     "admm": {"rho": (0.01, 3.0)},
     "feddyn": {"alpha": (3e-3, 1.0)},
+    "ditto": {"lam": (0.01, 3.0)},
+    "lippax_adaptive": {"lr": (0.05, 3.0), "lam": (0.01, 3.0)},
+    "lightyear": {"threshold": (0.2, 0.95), "gamma": (0.85, 1.0)},
+    "balance": {"radius": (0.1, 3.0), "step": (0.2, 1.0)},
+    "scclip": {"radius": (0.03, 10.0)},
 }
 _SHARES = ("momentum", "beta", "gamma", "decay")
 _WIDEST_LINEAR_RATIO = 10

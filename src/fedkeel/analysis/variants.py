@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -56,7 +57,7 @@ def vary(
     """
     tables = with_values(tables, {"compare": None})
     before = parse(tables, given)
-    varied = with_values(tables, settings)
+    varied = with_values(_undecided(tables, before, given), settings)
     dropped: dict[str, str] = {}
     own = [key for key, value in settings.items() if value is not None]
     while True:
@@ -83,6 +84,20 @@ def vary(
     idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
     told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
     return Variant(varied, after, told)
+
+
+def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> Tables:
+    """Without the defaults that follow from the algorithm, where they were only filled in and not chosen."""
+    if flatten(tables.values).get("data.validation_fraction") == 0:
+        tables = with_values(tables, {"data.validation_fraction": None})
+    filled_in = experiment.table()
+    # Only a run folder's experiment spells out every key.
+    if all(_has(tables.values, key) for key in flatten(filled_in) if not key.startswith(("data.", "model."))):
+        for key in ("clients.weighting", "aggregator"):
+            with suppress(OptionError):
+                if parse(without := with_values(tables, {key: None}), given).table() == filled_in:
+                    tables = without
+    return tables
 
 
 def _giving_way(refusal: OptionError, values: Mapping[str, Any], dropped: Mapping[str, str]) -> str | None:
