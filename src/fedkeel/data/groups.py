@@ -9,6 +9,7 @@ from fedkeel.data.examples import fingerprint
 from fedkeel.errors import DataError
 
 MOST_GROUPS = 100_000
+HOW_TO_GIVE = "Name a table's column in data.group, put a group array in an .npz, or give clients as (x, y, group)."
 
 
 @dataclass(frozen=True)

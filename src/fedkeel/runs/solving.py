@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from fedkeel.data.triples import is_triple
 from fedkeel.errors import DataError, ModelError
 from fedkeel.problems.games.own import GivenGame
 from fedkeel.runs.experiment import GIVEN
@@ -25,6 +26,8 @@ def given_game(function: Any, start: Any, clients: Any, adversary: Any, solution
     if not isinstance(clients, Mapping | list | tuple):
         raise DataError("clients should be a list or a mapping with an array, an (x, y) pair or a Dataset for each.")
     held = dict(clients.items() if isinstance(clients, Mapping) else enumerate(clients))
+    if any(map(is_triple, held.values())):
+        raise DataError("A batch is an array or a pair (x, y). Put a third array in more columns of x or y.")
     bare = all(isinstance(rows, Tensor | np.ndarray) and rows.ndim > 0 for rows in held.values())
     if bare:
         clients = {name: (rows, np.zeros(len(rows), np.float32)) for name, rows in held.items()}

@@ -15,6 +15,7 @@ from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError, Share
 from fedkeel.data.files import quoted, some
+from fedkeel.data.groups import HOW_TO_GIVE
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.disparity import Rate, classified, counted, decided, events
@@ -75,7 +76,7 @@ class Fair(Game):
     def staged(self, stage: Stage) -> Staged:
         (supervised, loss), groups = stage.row_loss(self.name), stage.groups
         if groups is None or len(groups.names) < 2:
-            raise OptionError("game.name", '= "fair" needs two groups or more. Name their column in data.group.')
+            raise OptionError("game.name", f'= "fair" needs two groups or more. {HOW_TO_GIVE}')
         rates = [self.equal] if isinstance(self.equal, str) else list(dict.fromkeys(self.equal))
         model, train = supervised.network.template, supervised.federation.train
         x, y = train.examples.take(sample_rows(train))

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError
-from fedkeel.data.groups import Groups
+from fedkeel.data.groups import HOW_TO_GIVE, Groups
 from fedkeel.kernels.losses import CrossEntropy, RowLoss
 from fedkeel.problems.constraints import Simplex
 from fedkeel.problems.disparity import Disparity
@@ -83,7 +83,7 @@ class Worst(Game):
         apart = test.examples if test is not None and test.examples is not own else None
         if self.over == "group":
             if stage.groups is None:
-                raise OptionError("game.over", '= "group" needs groups. Name their column in data.group.')
+                raise OptionError("game.over", f'= "group" needs groups. {HOW_TO_GIVE}')
             return stage.groups
         if self.over == "class":
             if own.y.is_floating_point() or own.y.dim() > 1 or own.y.min() < 0:
