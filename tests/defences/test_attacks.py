@@ -35,6 +35,7 @@ def scene_of(moves, base, honest=None):
         ("sign_flip", {"target": "update"}, [-10, -20]),
         ("sign_flip", {"target": "update", "scale": 1}, [-1, -2]),
         ("alie", {}, [0.5, 3]),
+        ("ipm", {}, [-2, -6]),
         ("ipm", {"scale": 0.5}, [-1, -3]),
         ("mimic", {}, [1, 4]),
         ("label_flip", {}, [1, 2]),

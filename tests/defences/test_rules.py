@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import torch
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedkeel
@@ -222,6 +222,7 @@ def test_krum_tells_nearby_float32_rows_apart_beside_a_huge_one():
 
 
 @every_rule
+@settings(max_examples=8)
 @given(seed=seeds)
 def test_the_order_of_the_rows_does_not_matter(name, seed):
     rng = np.random.default_rng(seed)

@@ -15,14 +15,14 @@ class _Colluding(Attack):
     colludes = True
 
     @abstractmethod
-    def forge(self, honest: Tensor) -> Tensor:
+    def forge(self, honest: Tensor, attackers: int) -> Tensor:
         """What every attacker sends, `[w]`, having seen one or more honest updates."""
 
     def corrupt(self, scene: Scene) -> Tensor:
         if scene.honest is None or not len(scene.honest):
             # Each falls back on its own update alone, so that it does not matter who shares its block.
-            return torch.stack([self.forge(own[None]) for own in scene.moves])
-        return self.forge(scene.honest).repeat(len(scene.moves), 1)
+            return torch.stack([self.forge(own[None], scene.attackers) for own in scene.moves])
+        return self.forge(scene.honest, scene.attackers).repeat(len(scene.moves), 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,21 +33,25 @@ class ALIE(_Colluding):
 
     scale: Positive = 1.5
 
-    def forge(self, honest: Tensor) -> Tensor:
+    def forge(self, honest: Tensor, attackers: int) -> Tensor:
         deviation, mean = torch.std_mean(honest, 0, correction=0)
         return mean - self.scale * deviation
 
 
 @dataclass(frozen=True, kw_only=True)
 class IPM(_Colluding):
-    """Inner-product manipulation: `-scale` times the honest mean (Xie, Koyejo and Gupta, 2019)."""
+    """Inner-product manipulation: `-scale` times the honest mean (Xie, Koyejo and Gupta, 2019).
+
+    Attributes:
+        scale: By default the number of honest replies for each attacker's, which makes the plain mean zero.
+    """
 
     name = "ipm"
 
-    scale: Positive = 10.0
+    scale: Positive | None = None
 
-    def forge(self, honest: Tensor) -> Tensor:
-        return -self.scale * honest.mean(0)
+    def forge(self, honest: Tensor, attackers: int) -> Tensor:
+        return -(self.scale or len(honest) / attackers) * honest.mean(0)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,5 +60,5 @@ class Mimic(_Colluding):
 
     name = "mimic"
 
-    def forge(self, honest: Tensor) -> Tensor:
+    def forge(self, honest: Tensor, attackers: int) -> Tensor:
         return honest[0]

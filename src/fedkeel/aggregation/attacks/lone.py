@@ -33,24 +33,20 @@ class SignFlip(Attack):
 
 @dataclass(frozen=True, kw_only=True)
 class Noise(Attack):
-    """Sends its weights plus `scale` N(0, 1), or times 1 + `scale` N(0, 1).
-
-    Attributes:
-        scale: By default 1 if additive and 10 if multiplicative, since weights are mostly well under 1.
-    """
+    """Sends its weights plus `scale` N(0, 1), or times 1 + `scale` N(0, 1)."""
 
     name = "noise"
 
-    scale: Positive | None = None
+    scale: Positive = 5.0
     kind: Literal["additive", "multiplicative"] = "additive"
 
     def corrupt(self, scene: Scene) -> Tensor:
         noise = torch.empty_like(scene.moves)
         for row, key in zip(noise, scene.keys.tolist(), strict=True):
             row.copy_(torch.from_numpy(streams.generator(key, "noise").standard_normal(len(row), np.float32)))
-        if self.kind == "additive":
-            return noise.mul_(self.scale or 1).add_(scene.moves)
-        return noise.mul_(self.scale or 10).mul_(scene.base + scene.moves).add_(scene.moves)
+        if self.kind == "multiplicative":
+            noise.mul_(scene.base + scene.moves)
+        return noise.mul_(self.scale).add_(scene.moves)
 
 
 @dataclass(frozen=True, kw_only=True)
