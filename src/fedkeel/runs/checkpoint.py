@@ -21,6 +21,8 @@ _FREE_TO_CHANGE = {
     "rounds",
     "checkpoint_every",
     "device",
+    "engine.name",
+    "engine.address",
     "engine.workers",
     "engine.state_memory_mb",
     "data.path",
@@ -77,7 +79,7 @@ def identity(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, 
 
 def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path, defaults: Mapping[str, Any]) -> None:
     """A key that the earlier run lacks may have come with a later fedkeel, and is no change at its default."""
-    old = earlier["settings"]
+    old = {key: value for key, value in earlier["settings"].items() if key not in _FREE_TO_CHANGE}
     new = {key: value for key, value in now["settings"].items() if key in old or value != defaults.get(key)}
     changes = [
         f"{key} was {old.get(key, 'not set')} and is now {new.get(key, 'not set')}"

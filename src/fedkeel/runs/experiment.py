@@ -16,11 +16,10 @@ from fedkeel.data.partitions import Partition
 from fedkeel.data.source import Source
 from fedkeel.data.sources.affine import OperatorSource
 from fedkeel.data.sources.own import GivenRows
-from fedkeel.kernels.choose import Choice
 from fedkeel.models.spec import GivenModel, ModelSpec
 from fedkeel.rounds.graph import Graph
 from fedkeel.rounds.settings import Clients, LocalTraining, RoundSettings, Schedule
-from fedkeel.rounds.store import DEFAULT_MEMORY_MB
+from fedkeel.runs.engine_settings import EngineSettings
 from fedkeel.runs.game_tables import Contest
 from fedkeel.runs.tables import assign
 
@@ -49,14 +48,6 @@ class EarlyStopping(Options):
     patience: Count = 10
     min_delta: NonNegative = 0.0
     metric: Literal["loss", "accuracy", "f1", "auroc", "dice"] = "loss"
-
-
-@dataclass(frozen=True, kw_only=True)
-class EngineSettings(Options):
-    name = "local"
-    kernel: Choice = "auto"
-    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    state_memory_mb: NonNegative = DEFAULT_MEMORY_MB
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -23,7 +23,8 @@ from fedkeel.rounds.graph import GRAPHS
 from fedkeel.rounds.rules import check_combination
 from fedkeel.rounds.settings import Clients, LocalTraining, Schedule
 from fedkeel.runs import catalogue
-from fedkeel.runs.experiment import GIVEN, SERVER_KEYS, EarlyStopping, EngineSettings, Experiment, General
+from fedkeel.runs.engine_settings import ENGINES, EngineSettings
+from fedkeel.runs.experiment import GIVEN, SERVER_KEYS, EarlyStopping, Experiment, General
 from fedkeel.runs.game_tables import parse_contest
 from fedkeel.runs.tables import Tables, flatten
 
@@ -94,7 +95,7 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
         early_stopping=build(EarlyStopping, values["early_stopping"], "early_stopping")
         if "early_stopping" in values
         else None,
-        engine=_named(values.get("engine", {}), "engine", {EngineSettings.name: EngineSettings}, "local"),
+        engine=_named(values.get("engine", {}), "engine", ENGINES, "local"),
         code=code,
     )
     written = flatten(values)

@@ -21,18 +21,17 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model
 from fedkeel.core.state import nest, unnest
 from fedkeel.data.source import Source
-from fedkeel.engines.local import LocalEngine
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
-from fedkeel.rounds.store import ClientStore
 from fedkeel.runs import advice, checkpoint, disclosure
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
+from fedkeel.runs.launch import launch
 from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.probes import Probes
 from fedkeel.runs.records import Records
 from fedkeel.runs.result import Contents, Result, folder_contents
-from fedkeel.runs.setup import Setup, choose_device, set_up
+from fedkeel.runs.setup import Setup
 from fedkeel.runs.stopping import Patience
 from fedkeel.runs.tables import Tables
 
@@ -59,14 +58,7 @@ def open_run(
                     earlier = folder.read_experiment()
             experiment = parse(tables, given, earlier)
             experiment = experiment if rows is None else replace(experiment, data=rows)
-            device = choose_device(experiment.general)
-            engine = stack.enter_context(LocalEngine(experiment.engine.workers, device))
-            setup = set_up(experiment, device)
-            store = ClientStore(
-                setup.problem.ids, experiment.engine.state_memory_mb, folder.client_state if folder else None
-            )
-            stack.callback(store.close)
-            simulation = Simulation(setup.problem, experiment.algorithm, experiment.round_settings, engine, store)
+            setup, simulation = stack.enter_context(launch(experiment, folder.client_state if folder else None))
             run = Run(setup, simulation, folder)
             if folder is not None:
                 text = experiment_text(setup.experiment.table())

@@ -64,19 +64,26 @@ def choose_device(general: General) -> torch.device:
     return torch.device(general.device)
 
 
-def set_up(experiment: Experiment, device: torch.device) -> Setup:
+def read_data(experiment: Experiment) -> Loaded | Operators:
+    source, seed = experiment.data, experiment.general.seed
+    with streams.global_streams(streams.key(seed, "set up")):
+        return source.read(seed) if isinstance(source, OperatorSource) else load_rows(experiment)
+
+
+def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operators | None = None) -> Setup:
+    """`data` is what `read_data` gave, if it has been called already."""
+    data = read_data(experiment) if data is None else data
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
     # Trial steps may draw random numbers, and the caller's own streams should not notice.
     with streams.global_streams(streams.key(experiment.general.seed, "set up"), device):
-        if isinstance(experiment.data, OperatorSource):
-            setup = Setup(experiment, _affine(experiment, experiment.data.read(experiment.general.seed), like), None)
+        if isinstance(data, Operators):
+            setup = Setup(experiment, _affine(experiment, data, like), None)
             games.constrain(experiment, setup.problem)
         elif not experiment.contest.supervises:
-            loaded = load_rows(experiment)
-            problem, predictor = games.without_targets(experiment, loaded, like, _counts_clients_alike(experiment))
-            setup = Setup(replace(experiment, partition=loaded.partition), problem, predictor, loaded.remarks)
+            problem, predictor = games.without_targets(experiment, data, like, _counts_clients_alike(experiment))
+            setup = Setup(replace(experiment, partition=data.partition), problem, predictor, data.remarks)
         else:
-            setup = _supervised(experiment, like)
+            setup = _supervised(experiment, data, like)
     traits = experiment.algorithm.traits()
     check_problem(experiment.algorithm_name, traits, experiment.round_settings, setup.problem)
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
@@ -103,10 +110,9 @@ def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) ->
     )
 
 
-def _supervised(experiment: Experiment, like: torch.Tensor) -> Setup:
+def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> Setup:
     source, spec, seed = experiment.data, experiment.model, experiment.general.seed
     assert isinstance(source, RowSource) and spec is not None
-    loaded = load_rows(experiment)
     federation, fitted = loaded.federation, loaded.federation.preprocessing
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
         raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
