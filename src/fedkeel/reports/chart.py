@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Floats, Ints
 # The first six stay distinct under the common kinds of colour blindness.
 COLOURS = ("#1f6fb2", "#e08a00", "#00936b", "#c8401e", "#b5659a", "#56b4e9", "#6b4fbb", "#8a6d3b", "#9aa52a", "#334155")
 GREY = "#7b8794"
-RISING = ("#f4f8fc", "#9cc5e6", "#1f6fb2", "#0b2f52")
+RISING = ("#e6eff8", "#8fbde2", "#1f6fb2", "#0b2f52")
 SIGNED = ("#a3310f", "#eda58a", "#f7f7f7", "#8fbde2", "#134e82")
 MOST_NAMED = 40
 MOST_POINTS = 400

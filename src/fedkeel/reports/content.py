@@ -11,7 +11,9 @@ from fedkeel.reports.digest import Digest
 from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, SECTIONS, words
 from fedkeel.reports.recorded import Recorded
 from fedkeel.reports.verdict import Verdict, as_flags, counted, diagnose, judge, shown
+from fedkeel.runs.experiment import GIVEN
 
+_IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"
 _WITHHELD = "This run is private, so nothing about single clients was recorded."
 
 
@@ -57,12 +59,9 @@ def setting(value: object) -> str:
 
 
 def _subtitle(run: Recorded) -> str:
-    names = {table: run.settings.get(f"{table}.name") for table in ("algorithm", "data", "model", "attack")}
-    said = {table: setting(name) for table, name in names.items() if name and name != "python"}
-    parts = [
-        said.get("algorithm"),
-        *(f"{table} {said[table]}" for table in ("data", "model", "attack") if table in said),
-    ]
+    names = {table: run.settings.get(f"{table}.name") for table in _IN_THE_SUBTITLE}
+    said = {table: setting(name) for table, name in names.items() if name not in (None, GIVEN, "mean")}
+    parts = [said.pop("algorithm", ""), *(f"{table} {name}" for table, name in said.items())]
     parts += [counted(run.summary[f"{noun}s"], noun) for noun in ("client", "parameter") if f"{noun}s" in run.summary]
     return " · ".join(part for part in parts if part)
 
@@ -70,7 +69,7 @@ def _subtitle(run: Recorded) -> str:
 def _details(run: Recorded) -> list[Table]:
     summary = run.summary
     facts: dict[str, object] = {key: summary[key] for key in ("model_round", "device", "kernel") if key in summary}
-    facts |= {f"privacy: {key}": value for key, value in (summary.get("privacy") or {}).items()}
+    facts |= {f"privacy: {key}": value for key, value in (summary.get("privacy") or {}).items() if key != "not_covered"}
     facts |= summary.get("versions", {})
     return [
         Table("Scores of the saved model", [[words(key), shown(v)] for key, v in summary.get("final", {}).items()]),
@@ -94,7 +93,7 @@ def _controls(diagnosis: Diagnosis | None) -> list[Table]:
 def of_one(run: Recorded) -> Content:
     diagnosis, digest = diagnose(run), Digest(run)
     suspects = list(dict.fromkeys(one for found in diagnosis.findings for one in found.clients)) if diagnosis else []
-    charts = curves_of_one(run) + placed(
+    charts = placed(
         CLIENTS,
         holdings.label_mix(run),
         holdings.scores_by_client(run, digest.loss),
@@ -102,7 +101,7 @@ def of_one(run: Recorded) -> Content:
         updates.agreement(run, digest),
         updates.refusals(run, digest),
     )
-    charts += placed(PAIRS, updates.trust(run), updates.cosine_maps(run))
+    charts += placed(PAIRS, updates.trust(run), updates.cosine_maps(run)) + curves_of_one(run)
     remarks = {}
     if run.is_private:
         remarks[CLIENTS] = _WITHHELD

@@ -1,5 +1,6 @@
 """Charts of metrics against rounds, traffic or work, for one run or several."""
 
+import re
 from collections.abc import Iterator
 from dataclasses import replace
 
@@ -25,7 +26,7 @@ Placed = tuple[str, Chart]
 """A chart, and the section that it stands in."""
 
 _BYTE_UNITS = "bytes", "kB", "MB", "GB", "TB", "PB"
-_ONLY_FOR_ONE_RUN = "update_norm", "first_moment_norm", "_f1", "_auroc"
+_ONLY_FOR_ONE_RUN = "update_norm", "first_moment_norm", "links", "_f1", "_auroc"
 
 
 def styled(line: Line, position: int) -> Line:
@@ -51,8 +52,9 @@ def _overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line
 
 def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
     costs: list[tuple[str, tuple[str, ...], str]]
-    costs = [("traffic", TRAFFIC, "Bytes up and down, summed over the clients.")]
-    costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
+    costs = [("traffic", TRAFFIC, "Bytes sent and received, summed over the clients.")]
+    if any("residual" in run.series for runs in groups.values() for run in runs):
+        costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
     for name, cost, caption in costs:
         lines = _overlaid(groups, key, cost)
         if not (most := max((line.x[-1] for line in lines), default=0)) > 0:
@@ -75,6 +77,10 @@ def _by_round(panel: Panel, lines: list[Line]) -> Iterator[Placed]:
     yield panel.section, Chart(panel.name, panel.title, panel.caption, ROUND, y, lines)
 
 
+def _coincide(one: Line, other: Line) -> bool:
+    return len(one.y) == len(other.y) and np.allclose(one.y, other.y, 1e-3, 0)
+
+
 def curves_of_one(run: Recorded) -> list[Placed]:
     charts: list[Placed] = []
     for panel in panels_for(run.series):
@@ -83,22 +89,23 @@ def curves_of_one(run: Recorded) -> list[Placed]:
             if (line := _line(name, [run], key)) is None:
                 continue
             # FedAvg's step is its aggregate, and one line would hide the other.
-            if any(len(line.y) == len(other.y) and np.allclose(line.y, other.y, 1e-3, 0) for other in lines):
+            if key == "update_norm" and any(_coincide(line, other) for other in lines):
                 continue
             edges = [run.series[edge] for edge in (panel.bands or {}).get(key, ()) if edge in run.series]
             if len(edges) == 2:
                 low, high = (np.interp(line.x, edge.rounds, edge.values) for edge in edges)
                 line = replace(line, band=(low, high))
-            lines.append(replace(styled(line, len(lines)), dashed=key.endswith("_worst")))
+            lines.append(replace(styled(line, len(lines)), dashed="_worst" in key))
         if panel.name == "epsilon" and (budget := run.settings.get("privacy.epsilon")):
             lines.append(Line("budget", lines[0].x[[0, -1]], np.full(2, float(budget)), COLOURS[3], dashed=True))
-        charts += _by_round(panel, lines)
+        has_caption = panel.name != "loss" or "train_loss" in run.series
+        charts += _by_round(panel if has_caption else replace(panel, caption=""), lines)
     score = main_score(run.series) or ""
     return [*charts[:2], *_by_cost({words(score): [run]}, score), *charts[2:]]
 
 
 def _one_metric(key: str, section: str) -> Panel:
-    label = words(key).replace(" worst", " of the worst client")
+    label = re.sub(r" worst( client| group)?$", lambda found: f" of the worst{found[1] or ' client'}", words(key))
     return Panel(key, section, capitalised(label), label, {key: label}, may_be_log=not higher_is_better(key))
 
 

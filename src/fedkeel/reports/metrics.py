@@ -60,7 +60,7 @@ class Panel:
 
 def _score(measure: str) -> Panel:
     lines = {f"{split}_{measure}": split for split in SPLITS} | {f"test_{measure}_worst": "test, worst client"}
-    name = words(measure)
+    lines[f"test_{measure}_worst_group"], name = "test, worst group", words(measure)
     return Panel(measure, PROGRESS, capitalised(name), name, lines, may_be_log=not higher_is_better(measure))
 
 
@@ -82,11 +82,37 @@ PANELS = (
         "Loss",
         "loss",
         {"test_loss": "test", "validation_loss": "validation", "train_loss": "training"},
-        "The training loss is taken during the clients' own steps, so it can be low while the shared model is poor.",
+        "A training loss is taken during the clients' own steps, so it can be low while the shared model is poor.",
     ),
     _single("residual", PROGRESS, "Residual", "residual", "It is zero at a solution."),
     _single("gap", PROGRESS, "Duality gap", "gap", "What the players could gain by changing their moves."),
     _single("epsilon", PROGRESS, "Privacy spent", "epsilon", "The total up to each round.", may_be_log=False),
+    Panel(
+        "group_gaps",
+        PROGRESS,
+        "Gaps between groups",
+        "gap in the test rate",
+        {f"test_{rate}_gap": words(rate) for rate in ("error", "false_negative", "false_positive", "positive")},
+        "How far the groups' rates differ.",
+        may_be_log=False,
+    ),
+    Panel(
+        "defence",
+        CLIENTS,
+        "Attackers caught",
+        "share",
+        {"defence_precision": "precision", "defence_recall": "recall"},
+        "So far: precision is the attackers' share of the rejections, and recall the rejected share of their models.",
+        may_be_log=False,
+    ),
+    Panel(
+        "links",
+        CLIENTS,
+        "Models passed between peers",
+        "models in the round",
+        {"links": "offered", "links_accepted": "accepted"},
+        may_be_log=False,
+    ),
     Panel(
         "ranking",
         PROGRESS,
@@ -123,13 +149,13 @@ PANELS = (
 SETTINGS = "rho", "server_lr"
 """These get a chart only if they change."""
 
-_BOOKKEEPING = "round", "seconds", "clients", "accepted", "operator_calls", *TRAFFIC
+_BOOKKEEPING = "round", "seconds", "clients", "accepted", "distrusted", "operator_calls", *TRAFFIC
 
 
 def panels_for(keys: Collection[str], most_others: int = 12) -> list[Panel]:
     """Those with something to show, and then one for each metric that only its algorithm knows."""
     known = {*_BOOKKEEPING, *(key for panel in PANELS for key in panel.keys)}
-    others = [key for key in keys if key not in known and not key.startswith(("test_", "validation_"))]
+    others = [key for key in keys if key not in known and not key.startswith(("train_", "test_", "validation_"))]
     return [panel for panel in PANELS if any(key in keys for key in panel.lines)] + [
         Panel(f"metric_{number}", OPTIMISER, capitalised(words(key)), words(key), {key: words(key)})
         for number, key in enumerate(others[:most_others], 1)

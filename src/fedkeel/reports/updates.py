@@ -93,6 +93,7 @@ def trust(run: Recorded) -> Iterator[Chart]:
         caption += " A blank pair had no link."
         if (clients := sum(map(len, blocks))) > len(blocks):
             caption += f" The {clients:,} clients are averaged in {len(blocks)} blocks."
-        reach = float(np.nanmax(np.abs(values))) or 1.0
-        grid = Grid(f"mean {column}", values, (-reach if np.nanmin(values) < 0 else 0, reach))
+        least, reach = float(np.nanmin(values)), float(np.nanmax(np.abs(values))) or 1.0
+        floor = -reach if least < 0 else least if column == "agreement" and least < reach else 0
+        grid = Grid(f"mean {column}", values, (floor, reach))
         yield Chart(name, title, caption, client_axis(run, names, "peer"), client_axis(run, names), grid=grid)

@@ -74,6 +74,8 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
         if f"{key}_worst" in final:
             who = final.get(f"{key.partition('_')[0]}_worst_client")
             tiles.append((shown(final[f"{key}_worst"]), "worst client" + (f" ({who})" if who else "")))
+    if "residual" in final and key != "residual":
+        tiles.append((shown(final["residual"]), "residual"))
     if "epsilon" in run.series:
         delta = run.settings.get("privacy.delta")
         tiles.append((f"{run.series['epsilon'].values[-1]:.3g}", f"epsilon at delta {shown(delta)}"))
@@ -131,10 +133,12 @@ def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
     tone, ending = _ruling(run, diagnosis)
     headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round")) + ending
     warnings = [str(warning) for warning in run.summary.get("warnings", ())]
+    outside = (run.summary.get("privacy") or {}).get("not_covered")
+    notes = [f"Epsilon does not cover: {'; '.join(outside)}."] if outside else []
     if diagnosis is None:
-        return Verdict(tone, headline, "No diagnosis could be made from this folder.", [], warnings, _tiles(run))
+        return Verdict(tone, headline, "No diagnosis could be made from this folder.", [], warnings, _tiles(run), notes)
     points = [
         Point(found.title, found.evidence, found.clients, as_flags(found.remedy), found.confirmed)
         for found in diagnosis.findings
     ]
-    return Verdict(tone, headline, " ".join(diagnosis.notes), points, warnings, _tiles(run), fix=_fix(diagnosis))
+    return Verdict(tone, headline, " ".join(diagnosis.notes), points, warnings, _tiles(run), notes, _fix(diagnosis))

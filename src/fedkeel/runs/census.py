@@ -10,9 +10,12 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.errors import RunFolderError
+from fedkeel.problems.games.problem import GameProblem
+from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs.folder import write_whole
 from fedkeel.runs.run import Run
@@ -65,9 +68,17 @@ def count_labels(federation: Federation) -> dict[str, Ints]:
     return named | ({_OTHER_LABELS: table[-1] + named.get(_OTHER_LABELS, 0)} if table[-1].any() else {})
 
 
+def _on_rows(problem: Problem) -> SupervisedProblem | None:
+    if isinstance(problem, PersonalProblem):
+        return problem.whole
+    if isinstance(problem, GameProblem):
+        return problem.supervised
+    return problem if isinstance(problem, SupervisedProblem) else None
+
+
 def write_census(run: Run, folder: Path, scored: bool) -> None:
     """`scored` is for a run that has just finished, whose last scoring was of the saved model."""
-    if not isinstance(problem := run.problem, SupervisedProblem) or "privacy" in run.experiment.table():
+    if (problem := _on_rows(run.problem)) is None or run.experiment.privacy is not None:
         return
     data, scores = problem.given_data, {}
     for key, (clients, values) in problem.scorer.by_client.items() if scored else ():

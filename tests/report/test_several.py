@@ -1,0 +1,75 @@
+"""Pages of several runs."""
+
+import shutil
+
+import pytest
+from report.pages import Page, made_up_run
+
+import fedkeel
+from fedkeel.analysis.compare import compare
+from fedkeel.reports.finding import MOST_CURVES
+from support import cli, experiment_in
+
+
+def scored(folder, *scores, key="test_accuracy", **summary):
+    return made_up_run(folder, [{key: score} for score in scores], **summary)
+
+
+def test_seeds_make_one_curve_with_a_band(tmp_path):
+    scored(tmp_path / "a/seed-0", 0.1, 0.5, 0.7)
+    scored(tmp_path / "a/seed-1", 0.3, 0.9)
+    scored(tmp_path / "b/seed-0", 0.2, 0.6)
+    scored(tmp_path / "b/seed-1", 0.2, 0.75)
+    (tmp_path / "b/search-0").mkdir()
+    page = Page(fedkeel.report(tmp_path))
+    assert page.traces("score")["a"]["y"] == [0.2, 0.7]
+    assert [edge["y"] for edge in page.figures["score"]["data"][:2]] == [[0.1, 0.5], [0.3, 0.9]]
+    assert page.verdict.startswith("a has the best test accuracy, 0.8000 ± 0.1414.")
+    assert "overlap with those of b" in page.verdict
+    assert page.standings()["b"]["traffic"] == "80 bytes"
+
+
+def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    runs = [
+        scored(tmp_path / "one/run", 3.0, key="residual"),
+        scored(tmp_path / "two/run", 2.0, key="residual", data_sha256="other"),
+        scored(tmp_path / "two/lost", 1.0, key="residual", status="diverged"),
+    ]
+    page = Page(fedkeel.report(*runs, runs[0]))
+    assert (tmp_path / "report.html").exists()
+    assert list(page.standings()) == ["one/run", "two/run", "two/lost"]
+    assert page.verdict.startswith("two/run has the best residual, 2.")
+    assert "two/lost diverged" in page.verdict
+    assert "not on the same rows" in page.verdict
+
+
+def test_a_comparison_keeps_its_order_metric_and_target(tmp_path):
+    out = tmp_path / "out"
+    found = compare(experiment_in(tmp_path), "scaffold,fedavg", seeds=2, metric="f1", target=0.01, out=out, workers=1)
+    shutil.copytree(out / "fedavg/seed-0", out / "fedavg/seed-7")
+    page = Page(fedkeel.report(out))
+    assert list(page.standings()) == ["scaffold", "fedavg"]
+    for label, row in page.standings().items():
+        assert row["test F1"].startswith(f"{found.summary['variants'][label]['mean']:.4f} ±")
+        assert (row["seeds"], row["rounds to 0.01"]) == ("2", "1")
+    assert page.figures["score"]["layout"]["yaxis"]["title"]["text"] == "test F1"
+    assert page.traces("test_accuracy_by_client").keys() == {"scaffold", "fedavg"}
+    assert "algorithm.name" in page.html.select_one("#details details").text
+
+
+def test_more_curves_than_can_be_told_apart_are_refused(tmp_path):
+    for number in range(MOST_CURVES + 1):
+        scored(tmp_path / str(number), 0.5)
+    with pytest.raises(fedkeel.Error, match="room for 20 curves"):
+        fedkeel.report(tmp_path)
+
+
+@pytest.mark.slow
+def test_the_command(finished, copy, tmp_path):
+    (copy / "summary.json").write_text("{")
+    done = cli("report", finished, copy, "--out", "both.html", "--export", "csv", cwd=tmp_path)
+    assert (done.returncode, done.stdout.split()) == (0, ["both.html", "both-files"])
+    assert "summary.json is corrupt" in done.stderr
+    assert len(Page(tmp_path / "both.html").standings()) == 2
+    assert (tmp_path / "both-files/metrics.csv").is_file()
