@@ -44,6 +44,7 @@ def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypat
     assert "not on the same rows" in page.verdict
 
 
+@pytest.mark.slow
 def test_a_comparison_keeps_its_order_metric_and_target(tmp_path):
     out = tmp_path / "out"
     found = compare(experiment_in(tmp_path), "scaffold,fedavg", seeds=2, metric="f1", target=0.01, out=out, workers=1)
