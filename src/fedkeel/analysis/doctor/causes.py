@@ -14,6 +14,7 @@ from fedkeel.analysis.doctor.screening import sentences
 
 SLOW = ("local_lr_too_low", "server_lr_too_low", "over_regularised")
 _ROTATES = 0.3
+_FEW_ROUNDS = 5
 
 
 @dataclass(frozen=True)
@@ -63,7 +64,8 @@ def _higher_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
 
 
 def _ails(inquiry: Inquiry) -> bool:
-    return inquiry.base.diverged or bool(symptoms.blow_up(inquiry.lab.past))
+    base, past = inquiry.base, inquiry.lab.past
+    return base.diverged or bool(symptoms.blow_up(past) or (past.is_operator and inquiry.yardstick.failure(base.marks)))
 
 
 def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
@@ -130,13 +132,17 @@ def _of_an_operator(inquiry: Inquiry, rates: list[Lead]) -> list[Lead]:
     return [*found, Lead("rotation", same, support, 0.4), *rates, Lead("rotation", best, support)]
 
 
-def decide(inquiry: Inquiry, found: list[Lead]) -> Lead | None:
-    """One control must show clearly that there is a fault. Its cause is then sought among all that gain.
+def strictness(inquiry: Inquiry, lead: Lead) -> float:
+    """Almost any run would be faster at some higher rate, and a very short one is bound to end unfinished."""
+    if inquiry.now["rounds"] < _FEW_ROUNDS:
+        return 6
+    return 2 if lead.cause in SLOW else inquiry.strictness
 
-    Almost any run would be faster at some higher rate, so slowness has to cost twice as much to be a fault.
-    """
+
+def decide(inquiry: Inquiry, found: list[Lead]) -> Lead | None:
+    """One control must show clearly that there is a fault. Its cause is then sought among all that gain."""
     tried = [(lead, lead.trial) for lead in found if lead.trial and not lead.trial.diverged]
-    clear = [lead for lead, trial in tried if inquiry.helps(trial, 2 if lead.cause in SLOW else None)]
+    clear = [lead for lead, trial in tried if inquiry.helps(trial, strictness(inquiry, lead))]
     if not (clear or _ails(inquiry)):
         return None
     gains = [

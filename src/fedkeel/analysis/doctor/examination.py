@@ -52,7 +52,7 @@ def examine(
     diagnosis = Diagnosis(findings, rounds, notes)
     if fix:
         diagnosis = fixing.fix(lab, diagnosis, tell)
-    return replace(diagnosis, controls=lab.log())
+    return replace(diagnosis, controls=lab.log(diagnosis.clients))
 
 
 def _with_controls(
@@ -62,8 +62,9 @@ def _with_controls(
     symptom = symptoms.chief(past)
     has_curve = len(past.held_out("loss")[1]) or past.is_operator
     in_doubt = suspected or symptom or outliers.certain(lab, audited) or suspects.conflicting(lab, lab.saved)
-    if has_curve and not in_doubt and not lab.yardstick.leaves_room(lab.saved):
-        notes.append("The model fits its training rows and its curves are steady, so no further control was run.")
+    is_done = past.summary["status"] == "converged" or not lab.yardstick.leaves_room(lab.saved)
+    if has_curve and is_done and not in_doubt:
+        notes.append("Training has little left to gain and its curves are steady, so the run was not repeated.")
         return []
     if (base := lab.trial("the run as it was", lab.original, length, curve=True)) is None:
         notes.append("The run could not be repeated with validation rows set aside, so no control was run.")
@@ -122,7 +123,7 @@ def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
     """A short control that is ahead may only be getting sooner to where the run ended."""
     lab, trial = inquiry.lab, lead.trial
     assert trial is not None
-    strictness = 2 if lead.cause in causes.SLOW else inquiry.strictness
+    strictness = causes.strictness(inquiry, lead)
     if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.swings(lab.past):
         return True
     if (rounds := int(min(lab.affordable(trial.plan), inquiry.now["rounds"]))) <= trial.rounds:

@@ -74,6 +74,10 @@ class Diagnosis:
     def healthy(self) -> bool:
         return not self.findings
 
+    @property
+    def clients(self) -> list[str]:
+        return [client for finding in self.findings for client in finding.clients]
+
     def as_dict(self) -> dict[str, Any]:
         """The object that `fedkeel doctor --json` prints."""
         return {"healthy": self.healthy} | asdict(self) | {"fixed": self.fixed and str(self.fixed)}

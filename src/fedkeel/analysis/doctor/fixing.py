@@ -66,7 +66,7 @@ class _Search:
 def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
     if diagnosis.healthy:
         return replace(diagnosis, notes=[*diagnosis.notes, "There is nothing to fix."])
-    yardstick = lab.yardstick.without([client for finding in diagnosis.findings for client in finding.clients])
+    yardstick = lab.yardstick.without(diagnosis.clients)
     whole, price = lab.original.now["rounds"], lab.prices.round(lab.original.now)
     lab.budget = max(BUDGET, _RUNS * whole * price)
     if lab.budget < _TRIALS_PLANNED * whole * price:

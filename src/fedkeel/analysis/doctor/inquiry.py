@@ -61,7 +61,7 @@ class Inquiry:
 
     def outcome(self, trial: Trial, how: str) -> str:
         contrast = self.yardstick.contrast(trial.marks, self.base.marks)
-        return f"{how}, a control of {trial.rounds:,} rounds reaches {contrast}."
+        return f"{how}, a control reaches {contrast} by round {trial.rounds:,}."
 
     def remedy(self, trial: Trial) -> Settings:
         return trial.plan.changes_from(self.base.plan)

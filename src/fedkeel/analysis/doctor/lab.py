@@ -167,12 +167,13 @@ class Lab:
             return Marks.mean(marks)
         return self.yardstick.marks(problem, kept or run.simulation.model)
 
-    def log(self) -> list[dict[str, Any]]:
+    def log(self, suspects: list[str]) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]] = [
             {"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks
         ]
+        yardstick = self.yardstick.without(suspects)
         for trial in self.trials.values():
-            settings, score = trial.plan.changes_from(self.original), self.yardstick.score(trial.marks)[1]
+            settings, score = trial.plan.changes_from(self.original), yardstick.score(trial.marks)[1]
             entries += [{"name": trial.name, "settings": settings, "rounds": len(trial.course.history), "score": score}]
         return entries
 

@@ -39,7 +39,7 @@ def try_without(
     if not (clients := everyone_in(firm or recorded or opposed)):
         return None
     without = _without(inquiry, clients)
-    if without is not None and fair is inquiry.base:
+    if without is not None and fair is inquiry.base and lab.has_one_model:
         # A model that they have not spoilt is the better judge of whose rows conflict.
         conflicts = suspects.conflicting(lab, without.marks, clients)
     revised = everyone_in(sent + held + conflicts or ([] if firm else recorded))
@@ -50,8 +50,9 @@ def try_without(
 
     among_the_rest = replace(inquiry, yardstick=inquiry.yardstick.without(clients))
     harmful = without is not None and among_the_rest.helps(without, _HARM)
-    if without is not None and harmful and not sent and not any(found.flagrant for found in conflicts):
-        lower = causes.lower_rate(inquiry, alone) if not held or (alone and alone.overshoots) else None
+    if without is not None and harmful and not sent:
+        # A rate that is too high fails some clients before others.
+        lower = causes.lower_rate(inquiry, alone) if not firm or (alone and alone.overshoots) else None
         harmful = lower is None or among_the_rest.gain(without) > among_the_rest.gain(lower)
     flagrant = bool(sure) or (not is_defended(inquiry.now) and any(found.flagrant for found in conflicts))
     if not (harmful or flagrant):
@@ -60,6 +61,7 @@ def try_without(
     reasons = [found.reason for found in seen if set(found.clients) <= set(clients)]
     how = f"Without {named(clients) if len(clients) == 1 else 'them'}, and scored on the others' rows"
     outcome = among_the_rest.outcome(without, how) if without else ""
+    outcome += "" if harmful or without is None else " The others lose little by them, but gain nothing."
     evidence = sentences(*dict.fromkeys(reasons), updates.layer_of(past.probes, clients), outcome)
     remedy = remedies.leaving_out(inquiry.now, clients, len(lab.problem.ids))
     order = {client: position for position, client in enumerate(lab.problem.ids)}

@@ -151,13 +151,14 @@ def answers(cause: str, now: Current, population: int) -> list[Settings]:
     lower, corrections = scaled(now, "local.lr", 0.3), drift_corrections(now)
     faulty = max(1, now.get("clients.per_round", population) // 4)
     robust = [{"aggregator": {"name": "median"}}, {"aggregator": {"name": "trimmed_mean", "faulty": faulty}}]
+    ungrouped = {"clients.groups": None} if any("lr" in group for group in now.get("clients.groups", [])) else {}
     choices: dict[str, list[Settings]] = {
         "local_lr_too_high": [lower, {"local.clip": 1.0}],
         "server_lr_too_high": [shorter_server_step(now), steadier_moment(now), *calmer],
         "second_moment": [steadier_moment(now), shorter_server_step(now), *calmer],
         "client_drift": [*corrections, less_local_work(now), *(both | lower for both in corrections[:2])],
         "sampling_noise": [larger_cohort(now, population), calmer[0], *corrections, scaled(now, "server.lr", 0.3)],
-        "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}],
+        "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}, ungrouped],
         "batchnorm_shift": [{"model.buffers": "local"}, {"model.norm": "group"} if "model.norm" in now else {}],
         "overfitting": [stopping_early(now), decay(now), less_local_work(now), lower],
         "admm_penalty": [usual_penalty(now), {"algorithm.name": "feddyn"}],

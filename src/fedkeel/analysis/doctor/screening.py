@@ -44,7 +44,9 @@ def _outliers(past: Past) -> list[Finding]:
     if ailing or not is_defended(past.settings):
         suspicions += [found for found in updates.oversized(past.visits, _GAP_IN_NORMS) if found.flagrant]
         # With two classes, or a quantity, honest clients with skewed targets also pull opposite ways.
-        suspicions += updates.opposed(past.probes) if (past.chance_loss or 0) > 1 else []
+        if (past.chance_loss or 0) > 1 and not updates.oversized(past.visits, _GAP_IN_NORMS / 2):
+            suspicions += updates.opposed(past.probes)
+        suspicions += updates.identical(past.probes) if ailing else []
     if not suspicions or symptoms.fails_at_once(past):
         return []
     clients = updates.everyone_in(suspicions)

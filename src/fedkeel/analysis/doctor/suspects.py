@@ -16,7 +16,7 @@ from fedkeel.analysis.doctor.updates import FLAGRANT_NORM, Suspicion, beyond_a_g
 from fedkeel.core.arrays import Floats
 from fedkeel.errors import ExperimentError
 
-_ROWS_EACH = 32
+_ROWS_EACH, _FEWEST_ROWS = 32, 8
 _MOST_NUMBERS_AUDITED = 1 << 26
 _LOST_SKILL, _NO_SKILL = 0.65, 0.4
 _LEAST_RANGE = 0.4
@@ -122,7 +122,7 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
         variance = np.maximum(mean((merit - expected_here) ** 2) - (observed - expected) ** 2, merit[trusted].var())
         skill = 1 - (expected - observed) / np.maximum(expected - chance, _LEAST_RANGE)
         sure = (expected - observed) / np.sqrt(variance / scored)
-    apart = (skill < _LOST_SKILL) & (sure > _STANDARD_ERRORS) & (scored >= 8)
+    apart = (skill < _LOST_SKILL) & (sure > _STANDARD_ERRORS) & (scored >= _FEWEST_ROWS)
     if not (apart := apart & ~np.isin(ids, excluded(lab.original))).any():
         return []
     measure = "explained variance" if yardstick.measure == "loss" else yardstick.measure
@@ -131,4 +131,7 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
         f"the others' rows{' of the same classes' * bool(chance)} give {span(expected[apart], '.2f')}. "
         "Check their targets and their preprocessing."
     )
-    return [Suspicion(ids[apart].tolist(), reason, bool(skill[apart].min() < _NO_SKILL))]
+    # Where every client has its own rule, those that the model fails are only the tail of a wider difference.
+    rest = ~apart & (scored >= _FEWEST_ROWS)
+    are_exceptions = apart.sum() <= rest.sum() / 3 and np.mean(sure[rest] > _STANDARD_ERRORS - 1) < 0.15
+    return [Suspicion(ids[apart].tolist(), reason, bool(are_exceptions and skill[apart].min() < _NO_SKILL))]

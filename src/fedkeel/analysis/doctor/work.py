@@ -19,8 +19,8 @@ SETTING_UP = 30.0
 _ROUND, _CLIENT = 1.8, 0.05
 _OPERATIONS_IN_A_UNIT, _NUMBERS_MOVED_IN_A_UNIT = 3e7, 3e5
 # By kernel: the interpreter's share of each step that a block takes together, and of each that a client takes.
-_STEP = {"compiled": (0.0, 0.005), "stack": (0.3, 0.01), "batched": (2.0, 0.05), "loop": (0.0, 0.7)}
-_PASSES = 10
+_STEP = {"compiled": (0.0, 0.005), "stack": (0.45, 0.01), "batched": (2.0, 0.05), "loop": (0.0, 0.7)}
+_PASSES, _LBFGS_ITERATION = 10, 2.5
 _AFFINE_STEP = (0.06, 0.001)
 _LENGTH = "local.epochs", "local.steps"
 
@@ -61,6 +61,8 @@ def prices(past: Past, problem: Problem) -> Prices:
     together, each = _STEP.get(problem.kernel.partition(":")[0], _STEP["loop"])
     if isinstance(problem, AffineProblem):
         together, each = _AFFINE_STEP
+    if past.settings.get("algorithm.solver") == "lbfgs":
+        together += _LBFGS_ITERATION
     row = 3 * _operations(problem) / _OPERATIONS_IN_A_UNIT
     clients = len(visits.round) / len(rounds) * (_CLIENT + problem.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
     training = each * steps + row * rows
