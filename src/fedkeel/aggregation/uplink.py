@@ -62,10 +62,15 @@ class Uplink(Options):
     def enforce(self, moves: Moves, is_update: bool) -> Moves:
         """At the server: bound again the rows that are over it by more than rounding."""
         bound = self.clip or float(self.normalize)
-        # An honest top-k update also carries what earlier ones left out, and may be longer.
-        if not bound or (is_update and self.compress == "topk"):
+        if not bound:
             return moves
+        if is_update and self.compress == "topk":
+            # It also carries what earlier updates left out, which shrinks by at least this factor each time.
+            bound /= 1 - math.sqrt(1 - self._kept(moves.width) / moves.width)
         return moves.scaled(torch.where((norms := moves.norms()) > bound * _ROUNDING, bound / norms, 1))
+
+    def _kept(self, width: int) -> int:
+        return max(1, round(self.keep * width))
 
     def _bound(self, moves: Moves) -> Moves:
         if self.clip is not None:
@@ -82,7 +87,7 @@ class Uplink(Options):
         rows = moves.dense()
         if self.compress == "float16":
             return Moves.of(rows.half().to(rows.dtype)), width * 2
-        kept = max(1, round(self.keep * width))
+        kept = self._kept(width)
         # NaN sorts as the largest value, so a spoilt update is still seen to be one.
         largest = rows.abs().topk(kept, sorted=False).indices
         sparse = torch.zeros_like(rows).scatter_(1, largest, rows.gather(1, largest))

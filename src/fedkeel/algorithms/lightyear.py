@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass, replace
+from functools import cache
 from typing import Annotated
 
 import torch
@@ -15,6 +16,11 @@ from fedkeel.core.peers import Exam, Examination, Kernel, Peers, Trust
 
 FURTHEST = 3.0
 """In the client's own norms. Scaling a network up changes neither its kernel's alignment nor its accuracy."""
+
+LEAST_SKILL = 0.3
+"""As a share of the client's own. It was chosen on MNIST under Dirichlet(0.1) skew."""
+
+PARTIAL_SHARES = (1.0, 0.5, 0.25, 0.125)
 
 
 class Alignment:
@@ -56,7 +62,8 @@ class Lightyear(PeerAlgorithm):
         score: The kernel over the final layer's parameters, as published, or over all of them, or no kernel.
         head: The final layer's name, if it is not the last one that runs.
         guard: Our addition, because the kernel sees no labels. A neighbour's validation score must also be
-            within `margin` of the client's own, or mixing it in must do no harm.
+            within `margin` of the client's own. One that falls short, as honest ones with other classes do, gets a
+            share only if it shows some skill and the client's validation loss does not rise.
 
     Reference: Konstantin, Zachow and Mukhopadhyay, arXiv 2608.12108, from the authors' README and a summary.
     """
@@ -79,26 +86,36 @@ class Lightyear(PeerAlgorithm):
         examines = Examination(self.score, self.head) if self.guard or self.score != "none" else None
         return replace(traits, examines=examines, ignores=traits.ignores + unused)
 
-    def _weights(self, accepted: Tensor, peers: Peers) -> Tensor:
-        return accepted.to(peers.distances) * self.gamma ** (peers.round - 1) / (1 + accepted.sum())
+    def _weights(self, shares: Tensor, peers: Peers) -> Tensor:
+        """The client's own share is 1."""
+        shares = shares.to(peers.distances)
+        return shares * (self.gamma ** (peers.round - 1) / (1 + shares.sum()))
 
     def mix(self, peers: Peers) -> Trust:
-        accepted = torch.ones_like(peers.distances, dtype=torch.bool)
         if self.score == "none" and not self.guard:
-            return Trust(self._weights(accepted, peers), accepted)
+            everyone = torch.ones_like(peers.distances, dtype=torch.bool)
+            return Trust(self._weights(everyone, peers), everyone)
         own = peers.examine(None)
         alignment = None if own.features is None else Alignment(own.features)
+        least_skill = cache(lambda: LEAST_SKILL * max(own.skill(), 0))
         found = []
-        for peer in range(len(accepted)):
+        for peer, distance in enumerate(peers.distances.tolist()):
             exam = peers.examine(peer)
             agreement = math.nan if alignment is None or exam.features is None else alignment.of(exam.features)
-            found.append((agreement, exam.score, exam.loss))
-        agreements, scores, losses = peers.distances.new_tensor(found).T
-        accepted = ~(agreements < self.threshold)
-        if self.guard:
-            accepted = self._guarded(peers, own, accepted, scores, losses)
-        return Trust(self._weights(accepted, peers), accepted, agreements, scores, own.score)
+            passes, doubted = not agreement < self.threshold, False
+            if passes and self.guard:
+                plausible = distance <= FURTHEST * peers.own_norm and math.isfinite(exam.loss)
+                passes = plausible and exam.score >= own.score - self.margin
+                doubted = plausible and not passes and exam.skill() > least_skill()
+            found.append((agreement, exam.score, passes, doubted))
+        agreements, scores, shares, doubts = peers.distances.new_tensor(found).T
+        if doubts.any():
+            shares = self._with_doubted(peers, own, shares, doubts)
+        return Trust(self._weights(shares, peers), shares > 0, agreements, scores, own.score)
 
-    def _guarded(self, peers: Peers, own: Exam, aligned: Tensor, scores: Tensor, losses: Tensor) -> Tensor:
-        plausible = aligned & (peers.distances <= FURTHEST * peers.own_norm) & losses.isfinite()
-        return plausible & (scores >= own.score - self.margin)
+    def _with_doubted(self, peers: Peers, own: Exam, shares: Tensor, doubts: Tensor) -> Tensor:
+        without = peers.rehearse(self._weights(shares, peers)) if shares.any() else own
+        for share in PARTIAL_SHARES:
+            if peers.rehearse(self._weights(shares + share * doubts, peers)).loss <= without.loss:
+                return shares + share * doubts
+        return shares

@@ -1,6 +1,7 @@
 """What one client sees of the models that its neighbours sent, and what it makes of them."""
 
 from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Literal
 
@@ -25,11 +26,14 @@ class Exam:
         score: Accuracy or Dice. For other tasks, minus the logarithm of the loss.
         loss: The mean loss.
         features: `[rows, p]`. Their inner products are the kernel, up to a constant and a factor.
+        skill: Computes how its outputs correlate with the targets, each output on its own scale. A model that
+            is only biased against these classes keeps some, and one that has learnt wrong labels has none.
     """
 
     score: float
     loss: float
     features: Tensor | None
+    skill: Callable[[], float]
 
 
 class Peers(ABC):

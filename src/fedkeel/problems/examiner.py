@@ -17,7 +17,7 @@ from fedkeel.core.problem import Model
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.replica import Network, copy_module
-from fedkeel.problems.measures import mean_overlap
+from fedkeel.problems.exam_scores import Tally
 from fedkeel.problems.scores import as_classes, rows_in_a_chunk
 
 FEWEST_ROWS = 4
@@ -107,18 +107,18 @@ class RowExaminer:
     def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
         network, rows = self._network, self._split.of(client)
         network.replica.bind(network.layout.split(model.x), {name: b.clone() for name, b in model.buffers.items()})
-        module, tally, features = network.replica.in_mode(training=False), _Tally(), []
+        module, tally, features = network.replica.in_mode(training=False), Tally(network.loss), []
         seeded = network.seeded(streams.derive(int(rows[0])), 0, model.x.device)
         with blame(ModelError, "Examining a model failed"), seeded, self._listening(module, with_features) as heard:
             for begin in range(0, len(rows), self._chunk):
                 x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
                 if len(x):
-                    tally.add(network, module(x), y)
+                    tally.add(module(x), y)
                     features += [_sampled(inputs, MOST_FEATURE_ROWS * len(x) // len(rows)) for inputs in heard]
             if with_features and self._kernel == "full":
                 features = [self._jacobian_features(module, rows)]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
-        return Exam(tally.score, tally.loss, found)
+        return Exam(tally.score, tally.loss, found, tally.skill)
 
     def _jacobian_features(self, module: nn.Module, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
@@ -164,35 +164,3 @@ def _sampled(features: Tensor, most: int) -> Tensor:
         return features.reshape(count, -1)
     chosen = np.sort(streams.generator(0, "features", count).choice(count, max(most, 1), replace=False))
     return features[tuple(torch.from_numpy(axis) for axis in np.unravel_index(chosen, leading))]
-
-
-class _Tally:
-    def __init__(self) -> None:
-        self._rows = self._right = self._labelled = 0
-        self._loss_sum = 0.0
-        self._overlap: Any = 0
-
-    def add(self, network: Network, outputs: Any, y: Tensor) -> None:
-        self._rows += len(y)
-        self._loss_sum += float(network.loss(outputs, y)) * len(y)
-        if (classified := as_classes(network.loss, outputs, y)) is None:
-            return
-        (logits, labels), classes = classified, classified[0].shape[1]
-        guesses, counted = logits.max(1).indices, labels >= 0
-        self._right, self._labelled = self._right + int((guesses == labels).sum()), self._labelled + int(counted.sum())
-        if labels.dim() > 2:
-            pairs = torch.where(counted, labels * classes + guesses, classes**2).flatten()
-            confusion = pairs.bincount(minlength=classes**2)[: classes**2].view(classes, classes).cpu().numpy()
-            self._overlap += np.stack([2 * confusion.diagonal(), confusion.sum(0) + confusion.sum(1)])[:, 1:]
-
-    @property
-    def loss(self) -> float:
-        return self._loss_sum / self._rows if self._rows else math.nan
-
-    @property
-    def score(self) -> float:
-        if not math.isfinite(self.loss):
-            return math.nan
-        if self._labelled:
-            return mean_overlap(self._overlap) if np.ndim(self._overlap) else self._right / self._labelled
-        return -math.log(max(self.loss, 1e-30))

@@ -76,6 +76,8 @@ def _check_aggregator(name: str, traits: Traits, settings: RoundSettings, cohort
         raise OptionError(
             f'clients.weighting = "{settings.clients.weighting}"', f"cannot be used with {key}: {reason}."
         )
+    if settings.clients.sampling == "size" and not is_its_own:
+        raise OptionError('clients.sampling = "size"', f"cannot be used with {key}: claiming rows would buy a seat.")
     if cohort and cohort < rule.fewest_replies():
         remedy = "Lower aggregator.faulty, or take more clients." if hasattr(rule, "faulty") else "Take more clients."
         raise OptionError(key, f"needs {rule.fewest_replies()} replies a round, and there are {cohort}. {remedy}")

@@ -164,8 +164,9 @@ class Simulation:
         if ledger.too_few.any():
             metrics["too_few"] = int(ledger.too_few.sum())
         if self.problem.has_loss:
-            rows = self.problem.rows[ledger.work.clients[ledger.accepted]]
-            metrics["train_loss"] = float(ledger.loss[ledger.accepted] @ rows / rows.sum()) if len(rows) else None
+            counted = ledger.accepted & ~ledger.distrusted
+            rows = self.problem.rows[ledger.work.clients[counted]]
+            metrics["train_loss"] = float(ledger.loss[counted] @ rows / rows.sum()) if len(rows) else None
         if ledger.spoilt.any():
             metrics["rejected"] = [self.problem.ids[client] for client in ledger.work.clients[ledger.spoilt]]
         return metrics | exchange.metrics

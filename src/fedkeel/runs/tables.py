@@ -103,6 +103,8 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
             value = float(text)
         except ValueError:
             value = text or None
+    # One attack is called nan.
+    value = text if isinstance(value, float) and key.endswith(".name") else value
     # What is typed in a shell is relative to that shell's folder.
     if value is not None and key.endswith((".path", ".test_path")):
         value = str(Path(value if isinstance(value, str) else text).expanduser().absolute())

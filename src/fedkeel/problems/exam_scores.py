@@ -1,0 +1,68 @@
+"""One model's score on one client's validation rows, with as little work as choosing among peers needs."""
+
+import math
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.kernels.losses import Loss
+from fedkeel.problems.measures import mean_overlap
+from fedkeel.problems.scores import as_classes
+
+_MOST_ROWS_FOR_SKILL = 4096
+
+
+class Tally:
+    """Add the rows chunk by chunk."""
+
+    def __init__(self, loss: Loss) -> None:
+        self._loss_of = loss
+        self._rows = self._right = self._labelled = 0
+        self._loss_sum = 0.0
+        self._overlap: Any = 0
+        self._pairs: list[tuple[Tensor, Tensor]] = []
+
+    def add(self, outputs: Any, y: Tensor) -> None:
+        self._rows += len(y)
+        self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
+        if (classified := as_classes(self._loss_of, outputs, y)) is None:
+            if isinstance(outputs, Tensor) and outputs.numel() == y.numel():
+                self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
+            return
+        self._pairs.append(classified)
+        (logits, labels), classes = classified, classified[0].shape[1]
+        guesses, counted = logits.max(1).indices, labels >= 0
+        self._right, self._labelled = self._right + int((guesses == labels).sum()), self._labelled + int(counted.sum())
+        if labels.dim() > 2:
+            pairs = torch.where(counted, labels * classes + guesses, classes**2).flatten()
+            confusion = pairs.bincount(minlength=classes**2)[: classes**2].view(classes, classes).cpu().numpy()
+            self._overlap += np.stack([2 * confusion.diagonal(), confusion.sum(0) + confusion.sum(1)])[:, 1:]
+
+    @property
+    def loss(self) -> float:
+        return self._loss_sum / self._rows if self._rows else math.nan
+
+    @property
+    def score(self) -> float:
+        if not math.isfinite(self.loss):
+            return math.nan
+        if self._labelled:
+            return mean_overlap(self._overlap) if np.ndim(self._overlap) else self._right / self._labelled
+        return -math.log(max(self.loss, 1e-30))
+
+    def skill(self) -> float:
+        """The correlation of each output with its target, averaged by the targets' spreads. 0 if none varies."""
+        if not self._pairs:
+            return 0.0
+        outputs, targets = (torch.cat(side) for side in zip(*self._pairs, strict=True))
+        if self._labelled:
+            at = (targets.flatten() >= 0).nonzero()[:, 0]
+            at = at[:: len(at) // _MOST_ROWS_FOR_SKILL | 1]
+            outputs = outputs.movedim(1, -1).flatten(0, -2)[at].log_softmax(1)
+            targets = functional.one_hot(targets.flatten()[at], outputs.shape[1])
+        outputs, targets = (side.to(outputs) - side.to(outputs).mean(0) for side in (outputs, targets))
+        skill = (functional.normalize(outputs, dim=0) * targets).sum() / targets.norm(dim=0).sum()
+        return float(skill.nan_to_num(0, 0, 0))

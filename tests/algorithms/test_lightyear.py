@@ -1,0 +1,186 @@
+import copy
+
+import numpy as np
+import pytest
+import torch
+from hypothesis import given
+from hypothesis import strategies as st
+from torch import nn
+
+import fedkeel
+from fedkeel.algorithms.lightyear import Alignment
+from fedkeel.core.peers import Exam, Peers
+from fedkeel.kernels.losses import CrossEntropy
+from fedkeel.problems.exam_scores import Tally
+from fedkeel.runs.parse import Given
+from fedkeel.runs.run import open_run
+from fedkeel.runs.tables import read_tables
+from support import blobs, mlp, seeded
+
+
+def true_agreement(models, x, parameters_of):
+    """From whole Jacobians, with a row for each input row and pixel, and the outputs' kernels summed."""
+    kernels = []
+    for model in models:
+        outputs = model.eval()(x).movedim(1, -1).flatten(0, -2)
+        parameters = list(parameters_of(model))
+        slopes = [torch.autograd.grad(value, parameters, retain_graph=True) for value in outputs.flatten()]
+        jacobian = torch.stack([torch.cat([part.flatten() for part in slope]) for slope in slopes]).view(
+            len(outputs), -1
+        )
+        centring = torch.eye(len(outputs), dtype=x.dtype) - 1 / len(outputs)
+        kernel = centring @ jacobian @ jacobian.T @ centring
+        kernels.append(kernel / kernel.norm())
+    return float((kernels[0] * kernels[1]).sum())
+
+
+def masks(sizes, side=3):
+    rng = np.random.default_rng(0)
+    images = [rng.standard_normal((size, 1, side, side)) for size in sizes]
+    return [(x, (x[:, 0] > 0).astype(np.int64)) for x in images]
+
+
+def segmenter():
+    return seeded(lambda: nn.Sequential(nn.Conv2d(1, 4, 3, padding=1), nn.Tanh(), nn.Conv2d(4, 2, 1)))
+
+
+@pytest.mark.parametrize("score", ["last_layer", "full"])
+@pytest.mark.parametrize("task", ["few rows", "many rows", "masks"])
+def test_the_recorded_agreement_is_that_of_true_jacobians(task, score):
+    model, clients = (segmenter(), masks([12, 12])) if task == "masks" else (mlp(width=8), blobs([24, 24]))
+    clients = blobs([44, 44]) if task == "many rows" else clients
+    values = {"rounds": 1, "dtype": "float64", "data": {"validation_fraction": 0.25}, "local": {"lr": 0.8, "epochs": 3}}
+    trained = fedkeel.fit(
+        model.double(), clients, "local", rounds=1, data_validation_fraction=0.25, local_lr=0.8, local_epochs=3
+    )
+    with open_run(
+        read_tables(values), None, False, Given(model, None, clients, None, fedkeel.Lightyear(score=score))
+    ) as run:
+        list(run.rounds())
+        held = run.problem.federation.validation
+        x, link = held.examples.take(held.of(0))[0], run.finish().links.to_pylist()[0]
+    expected = true_agreement(trained.models.values(), x, lambda m: (m if score == "full" else m[-1]).parameters())
+    assert (link["client"], link["agreement"]) == ("0", pytest.approx(expected, abs=1e-9))
+    assert expected < 0.9999
+
+
+@given(st.integers(4, 12), st.integers(2, 9), st.integers(0, 99), st.floats(-15, 15))
+def test_alignment_ignores_rotation_shift_and_scale(rows, width, seed, exponent):
+    rng = np.random.default_rng(seed)
+    features, other = torch.from_numpy(rng.standard_normal((2, rows, width))).float()
+    rotation = torch.linalg.qr(torch.from_numpy(rng.standard_normal((width, width))))[0].float()
+    alignment = Alignment(features)
+    assert alignment.of((features @ rotation + 1) * 10**exponent) == pytest.approx(1, abs=1e-4)
+    assert alignment.of(other) == pytest.approx(Alignment(other).of(features), abs=1e-4)
+    assert alignment.of(torch.full_like(features, 0.1)) == alignment.of(features * torch.nan) == 0
+
+
+def attacked(algorithm, **settings):
+    *clients, test = blobs([100] * 5 + [300])
+    return fedkeel.fit(
+        mlp(), clients, algorithm, rounds=4, test=test, local_lr=0.2, data_validation_fraction=0.2, **settings
+    )
+
+
+def test_the_guard_stops_wrong_labels_that_the_kernel_cannot_see():
+    flips = {"attack_name": "label_flip", "attack_clients": 4}
+    published, guarded = (attacked(fedkeel.Lightyear(guard=guard), **flips) for guard in (False, True))
+    assert (published.final["test_accuracy"] < 0.5, published.final["defence_recall"] < 0.5) == (True, True)
+    assert guarded.final["defence_recall"] == guarded.final["defence_precision"] == 1
+    assert guarded.final["test_accuracy"] == attacked("local", **flips).final["test_accuracy"] > 0.9
+
+
+def test_honest_peers_are_accepted():
+    assert np.mean(attacked("lightyear").links["accepted"].to_pylist()) > 0.95
+
+
+class Described(Peers):
+    """Neighbours with given scores and skills. Mixing does harm once the second has over `harmless` of the weight."""
+
+    round, own_norm = 1, 1.0
+
+    def __init__(self, exams, harmless):
+        self.exams, self.harmless, self.distances = exams, harmless, torch.ones(len(exams))
+
+    def examine(self, peer):
+        score, skill = (0.9, 0.8) if peer is None else self.exams[peer]
+        return Exam(score, 1.0, None, lambda: skill)
+
+    def rehearse(self, weights):
+        return Exam(0.9, 2.0 if weights[1] > self.harmless else 1.0, None, None)
+
+
+@pytest.mark.parametrize(("harmless", "share"), [(1.0, 1), (0.15, 0.25), (0.01, 0)])
+def test_a_skilled_peer_that_scores_badly_gets_the_largest_share_that_does_no_harm(harmless, share):
+    near, other_classes, wrong_labels = (0.85, 0.0), (0.2, 0.5), (0.2, 0.1)
+    trust = fedkeel.Lightyear(score="none").mix(Described([near, other_classes, wrong_labels], harmless))
+    assert trust.weights.tolist() == pytest.approx(np.array([1, share, 0]) / (2 + share))
+    assert trust.accepted.tolist() == [True, share > 0, False]
+
+
+def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels():
+    rng = np.random.default_rng(0)
+    labels = torch.from_numpy(rng.choice(3, 200, p=[0.6, 0.3, 0.1]))
+    hot = nn.functional.one_hot(labels, 4).double()
+    biased = 3 * hot + torch.from_numpy(rng.standard_normal((200, 4))) + torch.tensor([0, 0, 0, 20])
+
+    def tally(logits):
+        (found := Tally(CrossEntropy())).add(logits, labels)
+        return found
+
+    correlations = [np.corrcoef(biased.log_softmax(1)[:, c], hot[:, c])[0, 1] for c in range(3)]
+    assert tally(biased).score == 0
+    assert tally(biased).skill() == pytest.approx(np.average(correlations, weights=hot.std(0)[:3]))
+    assert tally(biased).skill() > 0.5 > 0 > tally(biased.roll(1, 1)).skill()
+
+
+def test_a_scaled_up_copy_is_rejected():
+    # An odd function of its weights, twice over, so that negating them all changes no prediction.
+    model = seeded(lambda: nn.Sequential(nn.Linear(6, 16, bias=False), nn.Tanh(), nn.Linear(16, 3, bias=False)))
+    attack = {"attack_name": "sign_flip", "attack_scale": 8.0}
+    links = fedkeel.fit(model, blobs([100] * 2), "lightyear", rounds=2, local_lr=0.3, **attack).links.to_pylist()
+    assert all(link["agreement"] > 0.6 and not link["accepted"] for link in links if link["peer"] == "1")
+
+
+class TwoHeads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.head, self.body, self.scale = nn.Linear(8, 3), nn.Linear(6, 8), nn.LayerNorm(3)
+
+    def forward(self, x):
+        return self.scale(self.head(self.body(x).relu()))
+
+
+def test_the_head_is_found_by_running_the_model_or_is_named():
+    model = seeded(TwoHeads)
+    with pytest.raises(fedkeel.Error, match=r"the last layer, scale, is not one. Name one of body, head"):
+        fedkeel.fit(model, blobs([50] * 2), "lightyear", rounds=1)
+    named = fedkeel.fit(model, blobs([50] * 2), fedkeel.Lightyear(head="head"), rounds=1)
+    assert 0.6 < named.links["agreement"][0].as_py() < 1
+    model = copy.deepcopy(model)
+    model.scale = nn.Identity()
+    found, told = (fedkeel.fit(model, blobs([50] * 2), fedkeel.Lightyear(head=h), rounds=1) for h in (None, "head"))
+    assert found.links == told.links
+
+
+def test_regression_and_linear_models_can_rely_on_the_guard():
+    x = np.random.default_rng(0).standard_normal((3, 80, 4)).astype(np.float32)
+    clients = [(rows, sign * rows.sum(1, keepdims=True)) for rows, sign in zip(x, (1, 1, -1), strict=True)]
+    result = fedkeel.fit(seeded(nn.Linear, 4, 1), clients, fedkeel.Lightyear(score="none", margin=1.0), rounds=3)
+    assert not any(link["accepted"] for link in result.links.to_pylist() if "2" in (link["client"], link["peer"]))
+    assert any(result.links["accepted"].to_pylist())
+
+
+@pytest.mark.parametrize(
+    ("model", "sizes", "settings", "complaint"),
+    [
+        (nn.Linear(6, 3), [50, 50], {}, "no hidden layer"),
+        (mlp(), [50, 12], {}, "Client 1 has 1 validation rows beside 11"),
+        (mlp(), [50, 50], {"data_validation_fraction": 0.0}, "no validation rows"),
+        (mlp(), [50], {}, "only one client"),
+        (mlp(), [50, 50], {"algorithm_guard": False, "algorithm_margin": 0.2}, "margin would be ignored"),
+    ],
+)
+def test_what_it_cannot_judge_is_refused(model, sizes, settings, complaint):
+    with pytest.raises(fedkeel.Error, match=complaint):
+        fedkeel.fit(model, blobs(sizes), "lightyear", rounds=1, **settings)
