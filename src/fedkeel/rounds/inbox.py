@@ -7,6 +7,7 @@ from typing import TypeVar
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedkeel.aggregation import mean
 from fedkeel.aggregation.privacy import clip_together
@@ -78,6 +79,7 @@ class Inbox:
             while turn in early:
                 yield from early.pop(turn)
                 turn += 1
+        self._ledger.set_aside |= self._engine.set_aside()
         for block in sorted(early):
             yield from early[block]
 
@@ -130,10 +132,17 @@ class Inbox:
         checked += [torch.stack(norms).norm(dim=0)] if len(norms) > 1 else []
         checked += [] if delivery.weight is None else [delivery.weight.sqrt()]
         checked += [] if delivery.sent_norms is None else [delivery.sent_norms]
-        initial = self._site.problem.initial.buffers
-        for name, rows in {**delivery.buffers, **unnest(delivery.pending, "buffer")}.items():
-            if rows.is_floating_point():
-                checked.append(mean.buffer_change(initial[name], rows).reshape(k, -1).sum(1))
-        if not norms or self._site.algorithm.traits().own_models:
-            checked += [rows.reshape(k, -1).square().sum(1) for rows in unnest(delivery.pending, "algorithm").values()]
+        checked += [] if delivery.unseen is None else [delivery.unseen]
+        checked += state_sums(self._site, delivery, k)
         return torch.stack(checked).isfinite().all(0).cpu().numpy() if checked else np.ones(k, np.bool_)
+
+
+def state_sums(site: Site, delivery: Delivery, k: int) -> list[Tensor]:
+    """Numbers `[k]` that are finite only if the clients' buffers are, and the state that no upload vouches for."""
+    initial, sums = site.problem.initial.buffers, []
+    for name, rows in {**delivery.buffers, **unnest(delivery.pending, "buffer")}.items():
+        if rows.is_floating_point():
+            sums.append(mean.buffer_change(initial[name], rows).reshape(k, -1).sum(1))
+    if not delivery.uploads or site.algorithm.traits().own_models:
+        sums += [rows.reshape(k, -1).square().sum(1) for rows in unnest(delivery.pending, "algorithm").values()]
+    return sums

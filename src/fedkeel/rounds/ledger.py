@@ -68,6 +68,7 @@ class Ledger:
         spoilt: The reply arrived but was not finite.
         too_few: It was valid, but the round had fewer such replies than its aggregator needs.
         distrusted: It was accepted, but the aggregator left it out. `judged` says whether that chooses at all.
+        set_aside: By client, why the engine could not use a reply.
         links: In a peer-to-peer round, what each client made of each neighbour.
         weight: Its part in the mean of the updates.
         update_norm: Of its first upload before clipping, and `received_norm` after it.
@@ -80,6 +81,7 @@ class Ledger:
         self.accepted, self.spoilt, self.too_few, self.distrusted = np.zeros((4, n), np.bool_)
         self.judged = False
         self.links: Links | None = None
+        self.set_aside: dict[int, str] = {}
         (self.steps, self.calls), self.weight = np.zeros((2, n), np.int64), np.zeros(n)
         self.loss, self.update_norm, self.received_norm, self.cosine, self.agreement = np.full((5, n), np.nan)
         self.bytes_up = self.bytes_down = 0

@@ -81,6 +81,9 @@ class Records:
         rejected, reason = ~column("accepted") | causes["distrusted"], np.full(len(clients), None, object)
         for cause, applies in {"lost": rejected, **causes}.items():
             reason[applies] = cause
+        if any(ledger.set_aside for ledger in ledgers):
+            told = [ledger.set_aside.get(client) for ledger in ledgers for client in ledger.work.clients.tolist()]
+            reason = np.array([why if old == "lost" and why else old for old, why in zip(reason, told, strict=True)])
         columns = {name: column(name) for name in ("steps", "weight", "loss", "update_norm", "cosine")} | {
             "round": np.repeat(rounds, [len(ledger.work) for ledger in ledgers]),
             "client": self._named(clients),
