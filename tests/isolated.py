@@ -13,6 +13,7 @@ import pytest
 
 _NAMESPACE = ["unshare", "-n", "-p", "-f", "--kill-child", "--mount-proc"]
 _WITH_LOOPBACK = ["sh", "-c", 'ip link set lo up && "$@"; exit $?', "sh"]
+_INSIDE = "FEDKEEL_TEST_ISOLATED"
 _TRACED_CALLS = "trace=connect,sendto,sendmsg,sendmmsg"
 
 
@@ -42,15 +43,30 @@ def isolated(command, *, timeout, trace=None, cwd=None, env=None):
         "PATH": [Path(sys.executable).parent, os.environ["PATH"]],
         "PYTHONPATH": [Path(__file__).parent, *filter(None, [os.environ.get("PYTHONPATH")])],
     }
+    changes = {_INSIDE: "1"} | (env or {})
     return subprocess.run(
         [str(word) for word in (*_NAMESPACE, *_WITH_LOOPBACK, *tracer, *inner, *command)],
-        env=os.environ | {name: os.pathsep.join(map(str, parts)) for name, parts in paths.items()} | (env or {}),
+        env=os.environ | {name: os.pathsep.join(map(str, parts)) for name, parts in paths.items()} | changes,
         cwd=cwd,
         timeout=timeout,
         stdin=subprocess.DEVNULL,
         capture_output=True,
         text=True,
     )
+
+
+def run_cases(path, *options, timeout, trace=None):
+    """Run a file of tests in the namespace. Its name should not begin with test_, so that nothing else does."""
+    pytest_there = [sys.executable, "-m", "pytest", "-q", "-p", "no:cacheprovider", "--tb=short", path, *options]
+    finished = isolated(pytest_there, timeout=timeout, trace=trace, cwd=Path(__file__).parents[1])
+    print(finished.stdout, finished.stderr)
+    assert finished.returncode == 0 and " passed" in finished.stdout and " skipped" not in finished.stdout
+
+
+def only_inside():
+    """For the top of such a file, above its imports of Ray or Flower."""
+    if _INSIDE not in os.environ:
+        pytest.skip("runs only in a loopback-only namespace, by way of run_cases", allow_module_level=True)
 
 
 def destinations(trace):

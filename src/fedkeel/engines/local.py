@@ -26,8 +26,8 @@ class LocalEngine(Engine):
     """
 
     def __init__(self, workers: int | None, device: torch.device) -> None:
-        cores = min(torch.get_num_threads(), MOST_DEFAULT_WORKERS)
-        self.workers = workers or (cores if device.type == "cpu" else 1)
+        self.cores = torch.get_num_threads()
+        self.workers = workers or (min(self.cores, MOST_DEFAULT_WORKERS) if device.type == "cpu" else 1)
         self._pool = ThreadPoolExecutor(self.workers, "fedkeel", _start_worker)
 
     def __enter__(self) -> Self:

@@ -1,6 +1,6 @@
 """The clients' side of a round: load their state, run the algorithm's step, and prepare the upload."""
 
-from collections.abc import Mapping
+from contextlib import AbstractContextManager
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -55,18 +55,29 @@ class Site:
         return self._forms[0]
 
     def visit(self, order: Order) -> Delivery:
-        k, context = len(order.work), self.context(order.round)
-        what = f"The client step of {type(self.algorithm).__name__} failed"
-        with blame(ModelError, what):
+        return self.train(order, self.held(order))
+
+    def _blamed(self) -> AbstractContextManager[None]:
+        return blame(ModelError, f"The client step of {type(self.algorithm).__name__} failed")
+
+    def held(self, order: Order) -> State:
+        """All that the order's clients hold, as new `[k, ...]` tensors."""
+        context = self.context(order.round)
+        with self._blamed():
             fresh = self.fresh(order.message, context)
-        held = self.store.load(order.work.clients, fresh, context.device)
+        return self.store.load(order.work.clients, fresh, context.device)
+
+    def train(self, order: Order, held: State) -> Delivery:
+        """It may change `held` and leaves the store alone, so it can run anywhere, and again from the same state."""
+        k, context = len(order.work), self.context(order.round)
+        shapes = {name: list(rows.shape) for name, rows in unnest(held, "algorithm").items()}
         shared = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in order.buffers.items()}
         own_buffers = unnest(held, "buffer")
         visit = Visit(self.problem, order.work, context, shared | dict(own_buffers), self.settings.local.rule)
         starts = held["algorithm/x"].clone() if self.algorithm.traits().peer_to_peer else None
-        with blame(ModelError, what):
+        with self._blamed():
             reply = self.algorithm.client(visit, unnest(held, "algorithm"), order.message)
-            self._check(reply, k, unnest(fresh, "algorithm"))
+            self._check(reply, k, shapes)
 
         uploads = {name: Moves.of(rows) for name, rows in {**reply.updates, **reply.increments}.items()}
         if self.budget is not None:
@@ -109,7 +120,7 @@ class Site:
             noised[name] = Moves.of(rows.add_(noise))
         return noised
 
-    def _check(self, reply: Reply, k: int, fresh: Mapping[str, Tensor]) -> None:
+    def _check(self, reply: Reply, k: int, expected: dict[str, list[int]]) -> None:
         """The slips that are easy to make in a new algorithm, and that would otherwise broadcast."""
         if not isinstance(reply, Reply):
             raise TypeError(f"it should return a Reply, not a {type(reply).__name__}")
@@ -125,6 +136,5 @@ class Site:
         for name, rows in {**reply.updates, **reply.increments}.items():
             if isinstance(rows, Tensor) and (rows.dim() != 2 or len(rows) != k):
                 raise ValueError(f"{name} should have a row for each of {k} clients, not shape {list(rows.shape)}")
-        expected = {name: [k, *tensor.shape] for name, tensor in fresh.items()}
         if (found := {name: list(rows.shape) for name, rows in reply.state.items()}) != expected:
             raise ValueError(f"the reply's state has shapes {found}, but init_client implies {expected}")

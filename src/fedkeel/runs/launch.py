@@ -1,21 +1,57 @@
 """Starting an experiment's engine, and building on it the federation that a run steps through."""
 
 from collections.abc import Iterator
-from contextlib import closing, contextmanager
+from contextlib import ExitStack, closing, contextmanager
+from contextvars import ContextVar
 from pathlib import Path
 
+from fedkeel.core.engine import Engine
 from fedkeel.engines.local import LocalEngine
+from fedkeel.engines.ray.session import require_ray, session
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
+from fedkeel.runs.engine_settings import RaySettings
 from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.setup import Setup, choose_device, set_up
+from fedkeel.runs.setup import Setup, choose_device, read_data, set_up
+
+_stays_here = ContextVar("stays here", default=False)
+
+
+@contextmanager
+def in_this_process() -> Iterator[None]:
+    """Runs that name Ray do without it, for the same result: they are short, or already on one of its workers."""
+    token = _stays_here.set(True)
+    try:
+        yield
+    finally:
+        _stays_here.reset(token)
 
 
 @contextmanager
 def launch(experiment: Experiment, state_file: Path | None) -> Iterator[tuple[Setup, Simulation]]:
     """`state_file` is where the clients' state goes, if the run has a folder."""
     device, settings = choose_device(experiment.general), experiment.engine
-    with LocalEngine(settings.workers, device) as engine:
-        setup = set_up(experiment, device)
-        with closing(ClientStore(setup.problem.ids, settings.state_memory_mb, state_file)) as store:
-            yield setup, Simulation(setup.problem, experiment.algorithm, experiment.round_settings, engine, store)
+    with ExitStack() as stack:
+        here = stack.enter_context(LocalEngine(None if isinstance(settings, RaySettings) else settings.workers, device))
+
+        def simulation_of(setup: Setup, engine: Engine) -> Simulation:
+            store = stack.enter_context(closing(ClientStore(setup.problem.ids, settings.state_memory_mb, state_file)))
+            return Simulation(setup.problem, experiment.algorithm, experiment.round_settings, engine, store)
+
+        if not isinstance(settings, RaySettings) or _stays_here.get():
+            setup = set_up(experiment, device)
+            yield setup, simulation_of(setup, here)
+            return
+        require_ray()
+        from fedkeel.engines.ray.engine import RayEngine
+        from fedkeel.runs import on_ray
+
+        # Ray takes seconds to start, so whatever can be refused without it is refused first.
+        data, engine = read_data(experiment), RayEngine(here, device)
+        setup = set_up(experiment, device, data)
+        simulation = simulation_of(setup, engine)
+        recipe = on_ray.recipe_for(experiment, data, simulation)
+        room = stack.enter_context(session(settings.address, settings.workers or here.cores, experiment.general.device))
+        on_ray.start(stack.enter_context(engine), recipe, room, experiment, simulation)
+        del data, recipe
+        yield setup, simulation

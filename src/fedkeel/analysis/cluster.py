@@ -1,0 +1,58 @@
+"""A study's runs as tasks of a Ray cluster. Each is whole on one worker, which beats splitting its rounds."""
+
+import platform
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from pathlib import Path
+
+import torch
+
+from fedkeel.analysis.workers import Out, Workers, _in_worker
+from fedkeel.engines.ray.session import Room, session
+from fedkeel.errors import DataError, ExperimentError, RunFolderError
+from fedkeel.runs.engine_settings import RaySettings
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.launch import in_this_process
+
+_ADVICE = "To compare or tune on a cluster, keep the data, the code and the folder on a disk that all nodes share."
+
+
+@dataclass(frozen=True, kw_only=True)
+class Cluster(Workers):
+    room: Room
+    folder: Path | None
+
+    def run(self, jobs: Sequence[Callable[[], Out]]) -> Iterator[tuple[int, Out]]:
+        from fedkeel.engines.ray.tasks import spread
+
+        return spread([partial(self._on_a_node, *numbered) for numbered in enumerate(jobs)], self.room)
+
+    def _on_a_node(self, number: int, job: Callable[[], Out]) -> tuple[int, Out]:
+        node = f"The Ray node {platform.node()}"
+        # A run would make the folder anew, on a disk where nobody would look for it.
+        if self.folder is not None and not self.folder.is_dir():
+            raise RunFolderError(f"{node} cannot see {self.folder}. {_ADVICE}")
+        try:
+            with in_this_process():
+                return _in_worker(self._study, number, job)
+        except DataError as failure:
+            raise DataError(f"{node} failed on data that this machine can read: {failure} {_ADVICE}") from None
+
+
+def names_ray(experiments: Sequence[Experiment]) -> bool:
+    return any(isinstance(experiment.engine, RaySettings) for experiment in experiments)
+
+
+@contextmanager
+def cluster_for(experiments: Sequence[Experiment], workers: int | None, folder: Path | None) -> Iterator[Cluster]:
+    """`workers` is how many runs may be under way, and by default `engine.workers`, or all that there is room for."""
+    settings, device = experiments[0].engine, experiments[0].general.device
+    places = {(e.engine.name, getattr(e.engine, "address", None), e.general.device) for e in experiments}
+    if len(places) > 1 or not isinstance(settings, RaySettings):
+        raise ExperimentError("On Ray, all variants need the same engine.name, engine.address and device.")
+    workers = workers or settings.workers
+    with session(settings.address, workers or torch.get_num_threads(), device) as room:
+        room = replace(room, count=workers or room.count)
+        yield Cluster(room.count, room=room, folder=folder)

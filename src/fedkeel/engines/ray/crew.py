@@ -1,0 +1,150 @@
+"""A run's actors. Whichever is free takes the next job, and one that is lost is replaced."""
+
+import queue
+import threading
+import time
+from collections import deque
+from collections.abc import Callable
+from concurrent.futures import Future
+from dataclasses import dataclass, field
+from typing import Any
+
+import ray
+from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+
+from fedkeel.engines.ray.actor import Actor, Recipe
+from fedkeel.engines.ray.parcels import Parcel
+from fedkeel.engines.ray.session import Room
+from fedkeel.errors import Error
+
+LOSSES = (RayActorError, ObjectLostError, OutOfMemoryError)
+MOST_LOSSES = 3
+"""Work that takes this many actors down with it is the cause, and not the victim."""
+
+SECONDS_WITHOUT_ACTORS = 300
+"""Time enough for an autoscaler to bring up a node."""
+
+_SECONDS_BETWEEN_LOOKS = 0.2
+
+
+@dataclass(frozen=True)
+class Member:
+    """`released` are the tickets of uploads that the actor has yet to be told to forget."""
+
+    actor: Any
+    released: deque[int] = field(default_factory=deque)
+
+
+@dataclass
+class _Job:
+    call: Callable[[Member], Any]
+    outcome: Future[tuple[Member, Any]] = field(default_factory=Future)
+    losses: int = 0
+
+
+def as_error(failure: BaseException) -> BaseException:
+    """Our own error as it was raised on the other side, or else one line on what Ray reports."""
+    if isinstance(failure, RayTaskError) and isinstance(failure.cause, Error):
+        return failure.cause
+    if isinstance(failure, RayError):
+        lines = str(failure.cause if isinstance(failure, RayTaskError) else failure).strip().splitlines()
+        return Error(f"Ray failed with {type(failure).__name__}: {lines[-1] if lines else ''}")
+    return failure
+
+
+def too_many_losses(failure: BaseException) -> Error:
+    missing = [line for line in str(failure).splitlines() if line.startswith(("ModuleNotFoundError", "ImportError"))]
+    if missing:
+        return Error(f"Every Ray node needs fedkeel and what it depends on, and one has {missing[-1]}")
+    return Error(
+        f"The same work ended {MOST_LOSSES} Ray workers, most likely for lack of memory ({type(failure).__name__}). "
+        "Try fewer workers; what was written to a folder is kept."
+    )
+
+
+class Crew:
+    """A thread attends each actor. Ray decides where actors live, and holds a new one back until there is room."""
+
+    def __init__(self, recipe: Parcel[Recipe], room: Room) -> None:
+        self._recipe, self._room = ray.put(recipe), room
+        self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
+        self._ready: set[int] = set()
+        self._failure: BaseException | None = None
+        self._closed = False
+        self._threads = [threading.Thread(target=self._attend, daemon=True) for _ in range(room.count)]
+        for thread in self._threads:
+            thread.start()
+
+    @property
+    def ready(self) -> int:
+        return len(self._ready)
+
+    def close(self) -> None:
+        self._closed = True
+        for _ in self._threads:
+            self._jobs.put(None)
+        for thread in self._threads:
+            thread.join()
+
+    def do(self, call: Callable[[Member], Any]) -> tuple[Member, Any]:
+        """Who did it, and the result. `call` starts an actor's method, and is repeated if that actor is lost."""
+        self._jobs.put(job := _Job(call))
+        last_ready = time.monotonic()
+        while self._failure is None and not self._closed:
+            try:
+                return job.outcome.result(_SECONDS_BETWEEN_LOOKS)
+            except TimeoutError:
+                last_ready = time.monotonic() if self._ready else last_ready
+            if time.monotonic() - last_ready > SECONDS_WITHOUT_ACTORS:
+                wanted = "a free CPU and GPU" if self._room.gpu else "a free CPU"
+                raise Error(f"For {SECONDS_WITHOUT_ACTORS} s the Ray cluster has had no node with {wanted}.")
+        raise self._failure or Error("The Ray engine has been closed.")
+
+    def _attend(self) -> None:
+        false_starts = 0
+        while not self._closed and self._failure is None:
+            member = None
+            try:
+                # A second thread answers questions about one block while the next is in training.
+                member = Member(ray.remote(Actor).options(**self._room.each, max_concurrency=2).remote())
+                false_starts += 1
+                self._await(member.actor.prepare.remote(self._recipe, self._room.gpu))
+                false_starts = 0
+                self._ready.add(threading.get_ident())
+                self._serve(member)
+            except LOSSES as loss:
+                if false_starts >= MOST_LOSSES:
+                    self._failure = too_many_losses(loss)
+            except BaseException as failure:
+                self._failure = self._failure or as_error(failure)
+            finally:
+                self._ready.discard(threading.get_ident())
+                if member is not None:
+                    ray.kill(member.actor)
+
+    def _serve(self, member: Member) -> None:
+        while (job := self._jobs.get()) is not None:
+            try:
+                # A node takes all its actors with it, and meeting one after another is not the job's fault.
+                if job.losses:
+                    self._await(member.actor.ping.remote())
+                job.losses += 1
+                job.outcome.set_result((member, self._await(job.call(member))))
+            except LOSSES as loss:
+                if job.losses < MOST_LOSSES:
+                    self._jobs.put(job)
+                else:
+                    job.outcome.set_exception(too_many_losses(loss))
+                raise
+            except RayTaskError as failure:
+                job.outcome.set_exception(as_error(failure))
+            # Otherwise an idle thread would keep the job's data, and its result, alive.
+            del job
+
+    def _await(self, reference: Any) -> Any:
+        while not self._closed:
+            try:
+                return ray.get(reference, timeout=_SECONDS_BETWEEN_LOOKS)
+            except GetTimeoutError:
+                continue
+        raise Error("The Ray engine has been closed.")

@@ -1,0 +1,38 @@
+"""Independent jobs as Ray tasks, which Ray places, and runs again if their node is lost."""
+
+from collections.abc import Callable, Iterator, Sequence
+from itertools import islice
+from typing import Any, TypeVar
+
+import ray
+from ray.exceptions import NodeDiedError, RayError, WorkerCrashedError
+
+from fedkeel.engines.ray.actor import plain_errors
+from fedkeel.engines.ray.crew import LOSSES, MOST_LOSSES, as_error, too_many_losses
+from fedkeel.engines.ray.session import Room
+
+Out = TypeVar("Out")
+
+
+def _perform(job: Callable[[], Out]) -> Out:
+    with plain_errors():
+        return job()
+
+
+def spread(jobs: Sequence[Callable[[], Out]], room: Room) -> Iterator[Out]:
+    """Each job's result as it ends, with at most `room.count` of them under way."""
+    # With no limit on calls, a worker that has a GPU is used again too, and keeps the rows that it has read.
+    task = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **room.each)(_perform)
+    waiting, running = iter(jobs), list[Any]()
+    try:
+        while running := running + [task.remote(job) for job in islice(waiting, room.count - len(running))]:
+            (ended,), running = ray.wait(running)
+            yield ray.get(ended)
+    except (*LOSSES, NodeDiedError, WorkerCrashedError) as loss:
+        raise too_many_losses(loss) from None
+    except RayError as failure:
+        raise as_error(failure) from None
+    finally:
+        # On a cluster that outlives this call they would go on writing to their folders.
+        for reference in running:
+            ray.cancel(reference, force=True)
