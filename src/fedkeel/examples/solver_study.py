@@ -1,7 +1,7 @@
 """Every solver on the same games, each with its local rate tuned in the same way, by rounds, operator calls and bytes.
 
-Run it as `python -m fedkeel.examples.solver_study PART`. Rates are chosen on the residual with seed 0, and the
-figures are means over other seeds. No test row is used.
+Run it as `python -m fedkeel.examples.solver_study PART`. For each seed, the rate is the one that is soonest
+at the target residual and also ends there, or failing that ends lowest. Figures are means over seeds.
 """
 
 import argparse
@@ -22,7 +22,7 @@ from fedkeel.runs.tables import read_tables
 Settings = Mapping[str, Any]
 
 RESIDUAL = Measure("residual")
-_FIRST_RATE, _RATES = 0.2, (0.01, 10.0)
+_FIRST_RATE, _RATES = 0.1, (0.01, 10.0)
 _CORRECTED = {"algorithm.correct_drift": True}
 _ADAPTIVE = {"algorithm.name": "lippax_adaptive"}
 SOLVERS: dict[str, Settings] = {
@@ -47,25 +47,29 @@ class Trial:
     def but(self, changes: Settings) -> "Trial":
         return replace(self, changes={**self.changes, **changes})
 
-    def runs(self, variants: Mapping[str, Settings], first_seed: int, seeds: int) -> dict[str, list[Outcome]]:
-        tables = with_values(read_tables(self.example), {"algorithm": None, "seed": first_seed, **self.changes})
-        return compare(tables, variants, seeds=seeds, metric=RESIDUAL.key, target=self.target, workers=1).runs
-
-    def best_rate(self, solver: Settings) -> float:
+    def best_run(self, solver: Settings, seed: int, rate: float) -> Outcome:
         """Halve or double the rate for as long as that helps."""
+        tables = with_values(read_tables(self.example), {"algorithm": None, "seed": seed, **self.changes})
 
         @cache
-        def rank(rate: float) -> tuple[float, float, float]:
-            """The soonest at the target, of those that also end there. Failing that, the lowest at the end."""
-            (run,) = self.runs({"trial": {**solver, "local.lr": rate}}, 0, 1)["trial"]
-            stays = run.reached if RESIDUAL.meets(run.final, self.target) else None
-            return stays or math.inf, math.inf if run.status == "diverged" else RESIDUAL.cost(run.final), rate
+        def run(rate: float) -> Outcome:
+            variant = {"trial": {**solver, "local.lr": rate}}
+            found = compare(tables, variant, seeds=1, metric=RESIDUAL.key, target=self.target, workers=1)
+            (outcome,) = found.runs["trial"]
+            reached = outcome.reached if RESIDUAL.meets(outcome.final, self.target) else None
+            return replace(outcome, settings={"local.lr": rate}, reached=reached)
 
-        rate = _FIRST_RATE
+        def rank(rate: float) -> tuple[float, float, float]:
+            return run(rate).reached or math.inf, last_residual(run(rate)), rate
+
         for factor in (0.5, 2):
             while _RATES[0] <= rate * factor <= _RATES[1] and rank(rate * factor) < rank(rate):
                 rate *= factor
-        return rate
+        return run(rate)
+
+
+def last_residual(run: Outcome) -> float:
+    return math.inf if run.status == "diverged" else RESIDUAL.cost(run.final)
 
 
 _DIGITS = Trial(
@@ -86,7 +90,12 @@ PARTS = {
         "Monotone, heterogeneity 0.2": _MONOTONE.but({"data.heterogeneity": 0.2}),
         "Monotone, heterogeneity 1": _MONOTONE.but({"data.heterogeneity": 1.0}),
     },
-    "fleet": {"Mixed fleet": replace(_MONOTONE, target=0.1).but({"data.heterogeneity": 0.2, "clients.groups": _FLEET})},
+    "fleet": {
+        f"Mixed fleet, heterogeneity {h:g}": replace(_MONOTONE, target=0.1).but(
+            {"data.heterogeneity": h, "clients.groups": _FLEET}
+        )
+        for h in (0.0, 0.5)
+    },
 }
 
 
@@ -103,16 +112,17 @@ def costs(runs: Sequence[Outcome]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--seeds", type=int, default=3)
+    parser.add_argument("--seeds", type=int, default=2)
     arguments = parser.parse_args()
     for title, trial in PARTS[arguments.part].items():
         print(f"\n{title}, to a residual of {trial.target:g}\n")
         print_header("Solver", "local.lr", "Rounds", "Operator calls", "kB", "Last residual")
         for label, solver in SOLVERS.items():
-            rate = trial.best_rate(solver)
-            runs = trial.runs({label: {**solver, "local.lr": rate}}, 1, arguments.seeds)[label]
-            last = statistics.median(RESIDUAL.cost(run.final) for run in runs)
-            print_row([label, rate, *costs(runs), f"{last:.2g}"])
+            runs: list[Outcome] = []
+            for seed in range(arguments.seeds):
+                runs.append(trial.best_run(solver, seed, runs[-1].settings["local.lr"] if runs else _FIRST_RATE))
+            rates = ", ".join(f"{run.settings['local.lr']:g}" for run in runs)
+            print_row([label, rates, *costs(runs), f"{statistics.mean(map(last_residual, runs)):.2g}"])
 
 
 if __name__ == "__main__":

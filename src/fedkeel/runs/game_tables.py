@@ -41,7 +41,7 @@ class Contest:
             return {"game": "affine clients are a game already"}
         if self.supervises:
             return {}
-        keys = ["model.loss", "data.group", "early_stopping"]
+        keys = ["model.loss", "data.group"]
         keys += ["data.test_fraction", "data.validation_fraction"] * isinstance(self.game, OwnGame)
         reasons = dict.fromkeys(keys, "this game has no model that predicts the targets")
         return reasons if self.has_model else reasons | {"model": "game.start is this game's first player"}

@@ -83,6 +83,8 @@ def _game(
     assert game is not None
     if traits.needs_loss:
         raise OptionError("algorithm", "minimises a loss, and a game has none that both players lower.")
+    if experiment.early_stopping is not None:
+        raise OptionError("early_stopping", "would keep the model from a round in which its adversary lagged behind.")
     mass = np.ones(len(rows)) if alike and not traits.pooled else rows.astype(np.float64)
     private = experiment.privacy is not None
     stage = Stage(
