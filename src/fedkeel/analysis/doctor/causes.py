@@ -37,10 +37,10 @@ class Lead:
 def expected_controls(lab: Lab, now: Current) -> list[Current]:
     """The settings of the controls that are likely to be run, so that the budget can be shared among them."""
     kinds = remedies.usual_penalty, remedies.steadier_moment, remedies.loosened, remedies.shorter_server_step
-    count = 5 + sum(bool(kind(now)) for kind in (*kinds, remedies.longer_server_step)) + lab.past.averages_statistics
+    faster = 0 if symptoms.blow_up(lab.past) else 1 + bool(remedies.longer_server_step(now))
+    count = 4 + faster + sum(bool(kind(now)) for kind in kinds) + lab.past.averages_statistics
     cohort = remedies.larger_cohort(now, len(lab.problem.ids))
-    larger = [{**now, "clients.per_round": cohort["clients.per_round"] or len(lab.problem.ids)}] if cohort else []
-    return [now] * count + larger
+    return [now] * count + [{**now, **cohort}] * bool(cohort)
 
 
 def own_statistics(inquiry: Inquiry) -> Trial | None:
@@ -57,15 +57,20 @@ def lower_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
 
 def _higher_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
     rate = inquiry.now.get("local.lr")
-    if rate is None or inquiry.base.diverged or (alone and alone.best_rate < 2 * rate):
+    if rate is None or _blew_up(inquiry) or (alone and alone.best_rate < 2 * rate):
         return None
     start = {"local.lr": tidy(max(3 * rate, alone.best_rate / 3) if alone else 5 * rate)}
     return inquiry.ladder("a higher local rate", start, "local.lr", 5, 1 if alone else 5)
 
 
+def _blew_up(inquiry: Inquiry) -> bool:
+    """Once outliers have been left out, the run's own curves no longer describe the baseline."""
+    is_the_run = inquiry.base.plan is inquiry.lab.original
+    return inquiry.base.diverged or (is_the_run and bool(symptoms.blow_up(inquiry.lab.past)))
+
+
 def _ails(inquiry: Inquiry) -> bool:
-    base, past = inquiry.base, inquiry.lab.past
-    return base.diverged or bool(symptoms.blow_up(past) or (past.is_operator and inquiry.yardstick.failure(base.marks)))
+    return _blew_up(inquiry) or (inquiry.lab.past.is_operator and bool(inquiry.yardstick.failure(inquiry.base.marks)))
 
 
 def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
@@ -82,9 +87,10 @@ def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
     server = Lead("server_lr_too_high", shorter, steps)
     overshoots = alone is not None and alone.overshoots
     first = [local] * overshoots + [server] * remedies.is_bold(now)
+    longer = {} if _blew_up(inquiry) else remedies.longer_server_step(now)
     slow = [
         Lead("over_regularised", control("looser bounds and penalties", remedies.loosened(now))),
-        Lead("server_lr_too_low", control("a longer server step", remedies.longer_server_step(now)), steps),
+        Lead("server_lr_too_low", control("a longer server step", longer), steps),
         Lead("local_lr_too_low", _higher_rate(inquiry, alone), str(alone or "")),
     ]
     if alone is not None and alone.best_rate > 100 * alone.rate:

@@ -69,8 +69,7 @@ def _with_controls(
     if (base := lab.trial("the run as it was", lab.original, length, curve=True)) is None:
         notes.append("The run could not be repeated with validation rows set aside, so no control was run.")
         return suspected
-    is_marked = past.diverged or symptoms.blow_up(past) or symptoms.swings(past) or symptoms.fall(past)
-    inquiry: Inquiry | None = Inquiry(lab, base, lab.yardstick, 0.7 if is_marked else 1.0)
+    inquiry: Inquiry | None = Inquiry(lab, base, lab.yardstick, 0.7 if symptoms.unsteady(past) else 1.0)
     assert inquiry is not None
     alone, findings = probing.alone(lab, lab.original), []
     if verdict := outliers.try_without(inquiry, audited, alone):
@@ -124,7 +123,7 @@ def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
     lab, trial = inquiry.lab, lead.trial
     assert trial is not None
     strictness = causes.strictness(inquiry, lead)
-    if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.swings(lab.past):
+    if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.unsteady(lab.past):
         return True
     if (rounds := int(min(lab.affordable(trial.plan), inquiry.now["rounds"]))) <= trial.rounds:
         return False
@@ -158,7 +157,7 @@ def _left_over(lab: Lab, base: Trial, suspected: list[Finding], notes: list[str]
     """The controls found nothing. That clears the run only if they could have seen what its records show."""
     past = lab.past
     did_not_recur = lab.yardstick.trains_better(base.marks, lab.saved, 2) or (past.diverged and not base.diverged)
-    came_late = base.rounds < lab.original.now["rounds"] and (symptoms.swings(past) or symptoms.fall(past))
+    came_late = base.rounds < lab.original.now["rounds"] and symptoms.unsteady(past)
     if suspected and (did_not_recur or came_late):
         notes.append("The fault did not show in the controls, so its cause rests on the records and is weak evidence.")
         return suspected

@@ -42,9 +42,10 @@ class Plan:
     now: Current
 
     def changes_from(self, other: "Plan") -> Settings:
+        """What to set in the other's file. A key that was dropped but keeps its value by default is no change."""
         before, after = flatten(other.tables.values), flatten(self.tables.values)
-        changed = {key: value for key, value in after.items() if before.get(key) != value}
-        return changed | {key: None for key in before if key not in after}
+        keys = [key for key in after | before if self.now.get(key) != other.now.get(key)]
+        return {key: after.get(key) for key in keys}
 
 
 @dataclass(frozen=True)

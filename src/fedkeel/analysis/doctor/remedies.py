@@ -101,7 +101,7 @@ def larger_cohort(now: Current, clients: int) -> Settings:
     if cohort >= clients:
         return {}
     wanted = max(3 * cohort, min(15 * cohort, _ENOUGH_CLIENTS))
-    return {"clients.per_round": wanted if wanted < clients else None}
+    return {"clients.per_round": min(wanted, clients)}
 
 
 def leaving_out(now: Current, clients: Sequence[str], population: int) -> Settings:

@@ -40,7 +40,7 @@ def is_defended(now: remedies.Current) -> bool:
 
 def _outliers(past: Past) -> list[Finding]:
     suspicions = updates.never_finite(past.visits)
-    ailing = symptoms.blow_up(past) or symptoms.swings(past) or symptoms.fall(past)
+    ailing = symptoms.unsteady(past)
     if ailing or not is_defended(past.settings):
         suspicions += [found for found in updates.oversized(past.visits, _GAP_IN_NORMS) if found.flagrant]
         # With two classes, or a quantity, honest clients with skewed targets also pull opposite ways.
@@ -88,7 +88,7 @@ def _of_training(past: Past) -> list[Finding]:
         return _one("admm_penalty", penalty, apart, crawl)
     if (overfit := symptoms.overfitting(past)) and not (past.averages_statistics and symptoms.never_fits(past)):
         return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []
-    unsteady = blow_up or symptoms.swings(past) or symptoms.fall(past)
+    unsteady = symptoms.unsteady(past)
     if past.private:
         return _one("unexplained", {}, unsteady) if blow_up or symptoms.fall(past) else []
     if unsteady:

@@ -214,7 +214,12 @@ def larger_residual(course: Course) -> float:
     return float(np.max([np.median(course.curve(f"{kind}_residual").last(0.1)) for kind in ("primal", "dual")]))
 
 
+def unsteady(past: Past) -> str:
+    return blow_up(past) or swings(past) or fall(past)
+
+
 def chief(past: Past) -> str:
     """The most telling symptom, if there is any."""
-    unsteady = blow_up(past) or swings(past) or fall(past)
-    return unsteady or (residual_stays(past)[0] if past.is_operator else "") or crawl(past) or local_fit_only(past)
+    return (
+        unsteady(past) or (residual_stays(past)[0] if past.is_operator else "") or crawl(past) or local_fit_only(past)
+    )
