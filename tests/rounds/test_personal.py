@@ -101,5 +101,5 @@ def test_an_excluded_client_might_as_well_not_be_there(name):
         mlp(), clients | {"b": (clients["b"][0] * np.nan, clients["b"][1])}, name, clients_exclude=["b"], **settings
     )
     absent = fedkeel.fit(mlp(), {key: clients[key] for key in "acd"}, name, **settings)
-    assert excluded.summary["final"].pop("worst_client") == absent.summary["final"].pop("worst_client")
+    assert excluded.summary["final"].pop("test_worst_client") == absent.summary["final"].pop("test_worst_client")
     assert excluded.final == pytest.approx(absent.final, rel=1e-5)

@@ -29,7 +29,7 @@ def fold(rows: Tensor) -> Tensor:
 
 class Sketch:
     def __init__(self, moves: Moves) -> None:
-        self.folded = fold(moves.dense())
+        self.folded = moves.reduced(fold)
 
     def dots(self, vector: Tensor) -> Tensor:
         return self.folded @ fold(vector)

@@ -12,6 +12,7 @@ from typing import Annotated, Any
 import torch
 from pydantic import Field
 
+from fedkeel.analysis.cluster import cluster_for, names_ray
 from fedkeel.analysis.entrants import Entrant
 from fedkeel.analysis.workers import Workers
 from fedkeel.core.options import OptionError, Options
@@ -19,6 +20,7 @@ from fedkeel.errors import RunFolderError, RunWarning
 from fedkeel.runs.census import write_census
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.launch import in_this_process
 from fedkeel.runs.result import Result
 from fedkeel.runs.reuse import KeptRows
 from fedkeel.runs.run import open_run
@@ -89,6 +91,8 @@ class Study:
 
     def workers(self, entrants: Sequence[Entrant], runs_each: int, at_once: int) -> Workers:
         """The guess at the study's length decides only where its runs take place, which changes no result."""
+        if names_ray(experiments := [entrant.variant.experiment for entrant in entrants]):
+            return self._stack.enter_context(cluster_for(experiments, self.request.workers, self.folder))
         count = min(self.request.workers or torch.get_num_threads(), at_once)
         on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in entrants)
         saving = runs_each * sum(entrant.seconds for entrant in entrants) * (1 - 1 / count)
@@ -121,7 +125,7 @@ def open_study(out: Place | None, marker: str, progress: bool | None, **argument
     try:
         if folder is not None and not (RunFolder(folder).is_empty or (folder / marker).is_file()):
             raise RunFolderError(f"{folder} has other files, and no {marker} to resume. Choose a new or empty folder.")
-        with study._stack, KeptRows().in_use():
+        with study._stack, KeptRows().in_use(), in_this_process():
             yield study
     except OSError as failure:
         raise RunFolderError(f"Cannot use {failure.filename or folder}: {failure.strerror or failure}.") from failure

@@ -1,6 +1,6 @@
 """A `[k, d]` block of client updates that is formed only when something needs it row by row."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -91,6 +91,10 @@ class Moves:
         formed = [piece.form() for piece in self._pieces]
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
+
+    def reduced(self, function: Callable[[Tensor], Tensor]) -> Tensor:
+        """`function` of the dense rows, which an engine may apply where they are."""
+        return function(self.dense())
 
     def norms(self) -> Tensor:
         """Each row's norm. It is finite only if the whole row is."""

@@ -17,6 +17,7 @@ from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
 from fedkeel.analysis.doctor.updates import Suspicion
 from fedkeel.errors import Error
 from fedkeel.runs.experiment import GIVEN
+from fedkeel.runs.launch import in_this_process
 
 BUDGET = 4500.0
 """In the units of `work`. A run that cost more than this may have its own cost spent on it again."""
@@ -25,6 +26,7 @@ _SHORTEST_CONTROL = 5
 _NEARLY_WHOLE = 0.8
 
 
+@in_this_process()
 def examine(
     run: Path, fix: bool = False, objects: Objects | None = None, tell: Callable[[str], None] = lambda line: None
 ) -> Diagnosis:
