@@ -169,7 +169,7 @@ def test_resuming_on_other_workers_equals_never_stopping(tmp_path, aggregator, a
     }
     fit(rounds=4, out=tmp_path, **settings)
     resumed, unbroken = (
-        fit(rounds=10, out=tmp_path, resume=True, engine_workers=1, **settings),
+        fit(rounds=10, out=tmp_path, resume=True, engine_workers=2, **settings),
         fit(rounds=10, **settings),
     )
     assert_same_bits(resumed.weights, unbroken.weights)

@@ -43,7 +43,7 @@ class _AngleRule(RobustRule):
             divisors = np.where(lengths > 0, lengths, 1)[trusted]
             cosines = (products[np.ix_(trusted, trusted)] / np.outer(divisors, divisors)).clip(-1, 1)
             np.fill_diagonal(cosines, 1)
-            models = Directions(cosines, lengths[trusted], stack.weights[trusted], stack.distances()[trusted])
+            models = Directions(cosines, lengths[trusted], stack.weights[trusted], stack.norms()[trusted])
             trusted[trusted.copy()] = self.choose(models)
         return stack.mean_of(trusted)
 

@@ -20,5 +20,5 @@ class Ramp(TrimmingRule):
     def decide(self, stack: Stack, memory: State) -> Verdict:
         trusted = np.ones(len(stack), bool)
         if dropped := self.tolerated(len(stack)):
-            trusted[np.argsort(stack.distances(), kind="stable")[-dropped:]] = False
+            trusted[np.argsort(stack.norms(), kind="stable")[-dropped:]] = False
         return stack.mean_of(trusted)

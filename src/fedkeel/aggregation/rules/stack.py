@@ -25,8 +25,8 @@ _LARGEST = float(np.finfo(np.float64).max)
 class Stack:
     """Updates `[n, w]` on the CPU, their weights, and the model `[w]` that they are moves from.
 
-    Every pass takes a block of columns at a time and works in float64, in which no float32 number overflows
-    when squared. The blocks depend on the shape alone, so the bits do not depend on the number of cores.
+    Every pass takes a block at a time. The blocks depend on the shape alone, so the bits do not depend on the
+    number of cores. Distances and products are taken in float64, where no float32 number overflows when squared.
     """
 
     rows: Tensor
@@ -44,18 +44,18 @@ class Stack:
     def transformed(self, function: Callable[[Tensor], Tensor], count: int) -> Tensor:
         """`count` new rows, from a function that treats every column alike."""
         rows = self.rows.new_empty(count, self.rows.shape[1])
-        for _ in self.by_columns(lambda columns: rows[:, columns].copy_(function(self._around(None, columns)))):
+        for _ in self.by_columns(lambda columns: rows[:, columns].copy_(function(self.rows[:, columns].double()))):
             pass
         return rows
 
-    def weighted_sum(self, shares: Floats) -> Tensor:
-        factors = torch.from_numpy(shares)
-        return torch.cat(list(self.by_columns(lambda columns: factors @ self._around(None, columns))))
+    def weighted_sum(self, shares: Floats, dtype: torch.dtype = torch.float64) -> Tensor:
+        factors = torch.from_numpy(shares).to(dtype)
+        return torch.cat(list(self.by_columns(lambda columns: factors @ self.rows[:, columns].to(dtype))))
 
     def mean_of(self, trusted: Bools) -> Verdict:
         shares = np.where(trusted, self.weights, 0)
         shares /= shares.sum() or 1
-        return Verdict(self.weighted_sum(shares), trusted, torch.from_numpy(shares))
+        return Verdict(self.weighted_sum(shares, self.rows.dtype), trusted, torch.from_numpy(shares))
 
     def middle(self, trimmed: int) -> Tensor:
         """Each coordinate's mean without its `trimmed` lowest and `trimmed` highest values."""
@@ -71,8 +71,12 @@ class Stack:
     def median(self) -> Tensor:
         return self.middle((len(self) - 1) // 2)
 
-    def distances(self, centre: Tensor | None = None) -> Floats:
-        """From `centre`, or from zero, to each row."""
+    def norms(self) -> Floats:
+        """In the rows' own precision, which is enough to rank them: one that overflows is the largest."""
+        blocks = self.rows.split(max(1, _BLOCK_NUMBERS // self.rows.shape[1]))
+        return torch.cat(list(self.map(lambda rows: rows.norm(dim=1), blocks))).double().numpy()
+
+    def distances(self, centre: Tensor) -> Floats:
         parts = self.by_columns(lambda columns: torch.linalg.vector_norm(self._around(centre, columns), dim=1) ** 2)
         return reduce(Tensor.add_, parts).clamp_(max=_LARGEST).sqrt_().numpy()
 
@@ -95,12 +99,11 @@ class Stack:
     def squared_gaps(self) -> Floats:
         """The squared distances between all pairs of rows, `[n, n]`."""
         # Nearby rows cancel unless they are centred, and one huge row would carry their mean away from them all.
-        typical = np.argsort(self.distances(), kind="stable")[(len(self) - 1) // 2]
+        typical = np.argsort(self.norms(), kind="stable")[(len(self) - 1) // 2]
         products = self.products(self.rows[int(typical)])
         squares = products.diagonal()
         gaps = (squares[:, None] + squares).sub_(products, alpha=2)
         return gaps.nan_to_num_(_LARGEST).clamp_(0, _LARGEST / (2 * len(self))).fill_diagonal_(0).numpy()
 
-    def _around(self, centre: Tensor | None, columns: slice) -> Tensor:
-        rows = self.rows[:, columns].to(torch.float64, copy=centre is not None)
-        return rows if centre is None else rows.sub_(centre[columns].double())
+    def _around(self, centre: Tensor, columns: slice) -> Tensor:
+        return self.rows[:, columns].to(torch.float64, copy=True).sub_(centre[columns].double())
