@@ -25,7 +25,7 @@ def test_seeds_make_one_curve_with_a_band(tmp_path):
     assert page.traces("score")["a"]["y"] == [0.2, 0.7]
     assert [edge["y"] for edge in page.figures["score"]["data"][:2]] == [[0.1, 0.5], [0.3, 0.9]]
     assert page.verdict.startswith("a has the best test accuracy, 0.8000 ± 0.1414.")
-    assert "overlap with those of b" in page.verdict
+    assert "The seeds of a and b overlap" in page.verdict
     assert page.standings()["b"]["traffic"] == "80 bytes"
 
 
@@ -42,6 +42,14 @@ def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypat
     assert page.verdict.startswith("two/run has the best residual, 2.")
     assert "two/lost diverged" in page.verdict
     assert "not on the same rows" in page.verdict
+
+
+def test_a_diverged_run_does_not_flatten_the_others(tmp_path):
+    scored(tmp_path / "fine", 3.0, 1.0, key="residual")
+    scored(tmp_path / "lost", 3.0, 1e15, key="residual", status="diverged")
+    axis = Page(fedkeel.report(tmp_path)).figures["score"]["layout"]["yaxis"]
+    assert axis["type"] == "linear"
+    assert 0 < axis["range"][0] < 1 < 3 < axis["range"][1] < 4
 
 
 @pytest.mark.slow

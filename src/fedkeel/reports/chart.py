@@ -36,6 +36,7 @@ class Axis:
     Attributes:
         whole: Only whole numbers occur, such as rounds.
         starred: Names to mark with a star.
+        limits: What it shows, if not all values.
     """
 
     label: str
@@ -43,6 +44,7 @@ class Axis:
     whole: bool = False
     names: Sequence[str] = ()
     starred: Collection[str] = ()
+    limits: tuple[float, float] | None = None
 
     @property
     def ticks(self) -> list[str]:
@@ -67,6 +69,7 @@ class Line:
     colour: str = COLOURS[0]
     dashed: bool = False
     band: tuple[Floats, Floats] | None = None
+    diverged: bool = False
 
     @property
     def is_sparse(self) -> bool:
@@ -161,6 +164,19 @@ def spans_decades(lines: Sequence[Line], ratio: float = 30) -> bool:
     if not len(positive) or values.min() < 0:
         return False
     return bool(math.log(positive.max()) - math.log(positive.min()) > math.log(ratio))
+
+
+def sound(lines: Sequence[Line]) -> Sequence[Line]:
+    return [line for line in lines if not line.diverged] or lines
+
+
+def height_axis(label: str, lines: Sequence[Line], may_be_log: bool) -> Axis:
+    """A run that diverged leaves the chart, where it would flatten the others."""
+    log, values = may_be_log and spans_decades(sound(lines)), heights_of(sound(lines))
+    low, high = float(values[values > 0].min() if log else values.min()), float(values.max())
+    if not (low < high and heights_of(lines).max() / 10 > high > 0):
+        return Axis(label, log)
+    return Axis(label, log, limits=(low / 1.5, high * 3) if log else (low - (high - low) / 20, high + (high - low) / 4))
 
 
 def evenly(count: int, most: int) -> Ints:

@@ -6,7 +6,7 @@ from dataclasses import replace
 
 import numpy as np
 
-from fedkeel.reports.chart import COLOURS, Axis, Chart, Line, spans_decades
+from fedkeel.reports.chart import COLOURS, Axis, Chart, Line, height_axis, sound
 from fedkeel.reports.metrics import (
     PROGRESS,
     SETTINGS,
@@ -42,12 +42,17 @@ def _line(name: str, runs: list[Recorded], key: str, cost: tuple[str, ...] = ())
         return None
     values = np.stack([run.series[key].values[np.searchsorted(run.series[key].rounds, rounds)] for run in runs])
     x = np.mean([run.running_total(cost, rounds) for run in runs], 0) if cost else rounds
-    return Line(name, x, (values / len(runs)).sum(0), band=(values.min(0), values.max(0)) if len(runs) > 1 else None)
+    band = (values.min(0), values.max(0)) if len(runs) > 1 else None
+    return Line(name, x, (values / len(runs)).sum(0), band=band, diverged=any(run.status == "diverged" for run in runs))
 
 
 def _overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line]:
     found = (_line(name, runs, key, cost) for name, runs in groups.items())
     return [styled(line, position) for position, line in enumerate(found) if line is not None]
+
+
+def _explained(caption: str, y: Axis) -> str:
+    return f"{caption} A run that diverged goes beyond the top.".strip() if y.limits else caption
 
 
 def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
@@ -63,18 +68,18 @@ def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
         if cost == TRAFFIC:
             power = min(max(0, int(np.log10(most) - 0.3) // 3), len(_BYTE_UNITS) - 1)
             label, lines = f"traffic ({_BYTE_UNITS[power]})", [replace(one, x=one.x / 1000**power) for one in lines]
-        ends = [line.x[-1] for line in lines]
+        ends = [line.x[-1] for line in sound(lines)]
         x = Axis(label, log=min(ends) > 0 and max(ends) > 20 * min(ends))
-        y = Axis(words(key), log=not higher_is_better(key) and spans_decades(lines))
+        y = height_axis(words(key), lines, not higher_is_better(key))
         title = f"{capitalised(words(key))} by {words(name)}"
-        yield PROGRESS, Chart(f"by_{name}", title, caption, x, y, lines)
+        yield PROGRESS, Chart(f"by_{name}", title, _explained(caption, y), x, y, lines)
 
 
 def _by_round(panel: Panel, lines: list[Line]) -> Iterator[Placed]:
     if not lines or (panel.name in SETTINGS and all(line.y.min() == line.y.max() for line in lines)):
         return
-    y = Axis(panel.label, log=panel.may_be_log and spans_decades(lines))
-    yield panel.section, Chart(panel.name, panel.title, panel.caption, ROUND, y, lines)
+    y = height_axis(panel.label, lines, panel.may_be_log)
+    yield panel.section, Chart(panel.name, panel.title, _explained(panel.caption, y), ROUND, y, lines)
 
 
 def _coincide(one: Line, other: Line) -> bool:

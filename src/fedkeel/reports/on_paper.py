@@ -80,6 +80,8 @@ def draw(chart: Chart) -> Figure:
         axes.set_xscale("log", nonpositive="mask")
     if chart.y.log:
         axes.set_yscale("log", nonpositive="mask")
+    if chart.y.limits is not None:
+        axes.set_ylim(chart.y.limits)
     for axis, drawn in ((chart.x, axes.xaxis), (chart.y, axes.yaxis)):
         drawn.set_label_text(_plain(shortened(axis.label)))
         if ticks := axis.ticks:

@@ -37,17 +37,25 @@ def _ticks(axis: Axis, values: Floats) -> dict[str, Any]:
 
 def _axis(axis: Axis, values: Floats, gridded: bool) -> dict[str, Any]:
     """`values` are those that it has to reach."""
-    return {
-        "title": {"text": _text(shortened(axis.label)), "standoff": 8},
-        "type": "log" if axis.log else "linear",
-        "automargin": True,
-        "zeroline": False,
-        "showgrid": gridded,
-        "gridcolor": _RULE,
-        "minorloglabels": "complete",
-        "ticklabelstandoff": 3,
-        "hoverformat": ",d" if axis.whole else ".4~g",
-    } | _ticks(axis, values)
+    shown: dict[str, Any] = {}
+    if axis.limits is not None:
+        values = np.array(axis.limits)
+        shown["range"] = _numbers(np.log10(values) if axis.log else values, 15)
+    return (
+        shown
+        | {
+            "title": {"text": _text(shortened(axis.label)), "standoff": 8},
+            "type": "log" if axis.log else "linear",
+            "automargin": True,
+            "zeroline": False,
+            "showgrid": gridded,
+            "gridcolor": _RULE,
+            "minorloglabels": "complete",
+            "ticklabelstandoff": 3,
+            "hoverformat": ",d" if axis.whole else ".4~g",
+        }
+        | _ticks(axis, values)
+    )
 
 
 def _lines(chart: Chart) -> list[dict[str, Any]]:

@@ -54,7 +54,8 @@ def _standings(groups: Groups, key: str, comparison: Mapping[str, Any]) -> Table
     seeded, rows = any(len(runs) > 1 for runs in groups.values()), []
     for name, runs in groups.items():
         statuses = [words(run.status) for run in runs]
-        faults = (one.title for run in runs if (found := diagnose(run)) for one in found.findings)
+        findings = [one for run in runs if (found := diagnose(run)) for one in found.findings]
+        faults = (one.title + " (suspected)" * (not one.confirmed) for one in findings)
         row = {"run": name, "seeds": str(len(runs)) * seeded, words(key): _mean_and_spread(_scores(runs, key))}
         row["worst client"] = _mean_and_spread(_scores(runs, f"{key}_worst"))
         row |= _costs(runs, comparison.get("variants", {}).get(name), comparison.get("target"))
@@ -79,8 +80,9 @@ def _headline(groups: Groups, key: str) -> tuple[str, str]:
     first, second = (sign * np.array(scores[name]) for name in (best, rest[0]))
     basis = "With one seed, a small lead may be chance."
     if min(len(first), len(second)) > 1:
-        basis = f"Its seeds overlap with those of {rest[0]}, so the lead may be chance."
-        basis = basis if first.min() <= second.max() else f"Each of its seeds beats all those of {rest[0]}, the next."
+        basis = f"The seeds of {best} and {rest[0]} overlap, so the lead may be chance."
+        if first.min() > second.max():
+            basis = f"Every seed of {best} beats every seed of {rest[0]}, the next."
     return f"{best} has the best {result}.", basis
 
 
