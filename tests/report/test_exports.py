@@ -46,12 +46,20 @@ def test_no_cell_is_a_formula(awkward, tmp_path):
 
 @pytest.mark.slow
 def test_figures_show_names_as_they_are(awkward, tmp_path):
-    page, files = Page(fedkeel.report(awkward, out=tmp_path / "page.html", export="svg,pdf")), tmp_path / "page-files"
+    page, files = Page(fedkeel.report(awkward, out=tmp_path / "page.html", export="svg")), tmp_path / "page-files"
     for name, figure in page.figures.items():
         texts = {text.text for text in ElementTree.parse(files / f"{name}.svg").iterfind(".//{*}text")}
         assert {figure["layout"][axis]["title"]["text"] for axis in ("xaxis", "yaxis")} <= texts
         assert name != "label_mix" or set(AWKWARD_NAMES) <= texts
-        assert (files / f"{name}.pdf").read_bytes().startswith(b"%PDF")
+
+
+@pytest.mark.slow
+def test_a_pdf_embeds_its_font_and_says_when_that_lacks_a_letter(tmp_path):
+    with pytest.warns(fedkeel.RunWarning, match="lack letters"):
+        fedkeel.report(made_up_run(tmp_path / "run", [{"温度": 1.0}]), export="pdf")
+    figure = (tmp_path / "run/report-files/metric_1.pdf").read_bytes()
+    assert figure.startswith(b"%PDF")
+    assert b"/FontFile2" in figure
 
 
 def test_figures_without_matplotlib_say_what_to_install(copy, monkeypatch):
