@@ -2,11 +2,12 @@
 
 import re
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Annotated
 
 from pydantic import Field
 
-from fedkeel.core.options import NonNegative, OptionError, Options
+from fedkeel.core.options import Count, File, NonNegative, OptionError, Options
 from fedkeel.kernels.choose import Choice
 from fedkeel.rounds.store import DEFAULT_MEMORY_MB
 
@@ -34,4 +35,32 @@ class RaySettings(EngineSettings):
             raise OptionError("address", f'should be the head node\'s "host:port" or "auto", not {self.address!r}.')
 
 
-ENGINES: dict[str, type[EngineSettings]] = {kind.name: kind for kind in (EngineSettings, RaySettings)}
+@dataclass(frozen=True, kw_only=True)
+class FlowerSettings(EngineSettings):
+    """Each client is a site that keeps its own files, reached through the deployment in the folder `deployment`.
+
+    Args:
+        deadline: The seconds that a site has for an answer.
+        quorum: How many sites' answers are enough once it has passed. By default only all are.
+        attempts: How often sites are asked while there is no quorum, before the run stops.
+    """
+
+    name = "flower"
+    sites: Annotated[list[str], Field(min_length=1, max_length=1000)]
+    deployment: File = Path()
+    deadline: Annotated[float, Field(gt=0, le=86_400)] = 600.0
+    quorum: Count | None = None
+    attempts: Count = 3
+
+    def check(self) -> None:
+        for site in self.sites:
+            # Each names a folder and a key's file, on systems that may not tell capitals apart.
+            if not re.fullmatch(r"\w(?:[\w .-]{0,58}\w)?", site):
+                raise OptionError("sites", f"has {site!r}. A name is up to 60 letters and digits, with . - or spaces.")
+        if len({site.casefold() for site in self.sites}) < len(self.sites):
+            raise OptionError("sites", "names a site twice.")
+        if (self.quorum or 0) > len(self.sites):
+            raise OptionError("quorum", f"is {self.quorum}, but there are only {len(self.sites)} sites.")
+
+
+ENGINES: dict[str, type[EngineSettings]] = {kind.name: kind for kind in (EngineSettings, RaySettings, FlowerSettings)}

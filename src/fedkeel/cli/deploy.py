@@ -1,0 +1,143 @@
+"""`fedkeel deploy`: the same experiment across real sites."""
+
+import logging
+import signal
+import sys
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Annotated
+
+import typer
+
+from fedkeel.cli.arguments import ExperimentArgument, SettingsOption
+from fedkeel.errors import Error
+
+app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an experiment across real sites, on Flower.")
+
+SiteArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]
+
+
+@contextmanager
+def _as_a_party() -> Iterator[None]:
+    """With a log on stderr, and an orderly end when the system asks for one."""
+    handler, logger = logging.StreamHandler(), logging.getLogger("fedkeel")
+    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    logger.addHandler(handler)
+    logger.setLevel(logging.INFO)
+    logger.propagate = False
+
+    def stop(number: int, frame: object) -> None:
+        signal.signal(signal.SIGTERM, signal.SIG_IGN)
+        sys.exit(0)
+
+    signal.signal(signal.SIGTERM, stop)
+    with _files():
+        yield
+
+
+@contextmanager
+def _files() -> Iterator[None]:
+    try:
+        yield
+    except OSError as failure:
+        raise Error(f"Cannot use {failure.filename or 'a file'}: {failure.strerror or failure}.") from None
+
+
+@app.command()
+def write(
+    experiment: ExperimentArgument,
+    host: Annotated[
+        str, typer.Option(metavar="NAME", help="The name or address by which sites reach the coordinator.")
+    ],
+    port: Annotated[
+        int, typer.Option(min=1, max=65534, help="Its one open port. The next is used on loopback.")
+    ] = 8443,
+    sites: Annotated[str | None, typer.Option(metavar="A,B,C", help="By default the experiment's clients.")] = None,
+    settings: SettingsOption = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+) -> None:
+    """Write a folder for the coordinator and one for each site."""
+    from fedkeel.deployment.bundle import write_deployment
+    from fedkeel.runs.tables import read_tables, with_settings
+    from fedkeel.sites.handout import hand_out
+
+    named = None if sites is None else [name.strip() for name in sites.split(",")]
+    handout = hand_out(with_settings(read_tables(experiment), settings or []), named)
+    with _files():
+        write_deployment(handout, out, host, port, port + 1)
+    print(
+        f"Wrote {out / 'coordinator'}, and in {out / 'sites'} a folder to send to each of: {', '.join(handout.sites)}."
+    )
+    print("The README.txt in each has that party's commands.")
+
+
+@app.command()
+def key(folder: SiteArgument) -> None:
+    """At a site: make its key."""
+    from fedkeel.deployment.folders import SiteFolder
+    from fedkeel.deployment.programs import require_flower
+
+    require_flower()
+    from fedkeel.deployment.keys import make_key
+
+    with _files():
+        print(f"Send the coordinator {make_key(SiteFolder(folder))}, and keep site.key to yourself.")
+
+
+@app.command()
+def site(
+    folder: SiteArgument,
+    data: Annotated[
+        Path | None, typer.Option(metavar="FILES", help="A file, a folder, or a pattern in quotes.")
+    ] = None,
+    test_data: Annotated[
+        Path | None, typer.Option(metavar="FILES", help="The site's test set. By default some rows are held out.")
+    ] = None,
+) -> None:
+    """At a site: answer the coordinator from its own files, until stopped."""
+    from fedkeel.deployment.folders import SiteFolder
+    from fedkeel.deployment.node import join
+
+    with _as_a_party():
+        join(SiteFolder(folder), data, test_data)
+
+
+@app.command()
+def serve(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The coordinator's folder.")]) -> None:
+    """At the coordinator: let the sites connect, until stopped. `fedkeel run` then trains."""
+    from fedkeel.deployment import service
+    from fedkeel.deployment.folders import CoordinatorFolder
+
+    with _as_a_party():
+        service.serve(CoordinatorFolder(folder))
+
+
+@app.command()
+def rehearse(
+    experiment: ExperimentArgument,
+    settings: SettingsOption = None,
+    out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("rehearsal"),
+) -> None:
+    """Run every party on this machine's loopback, and compare the result with a simulation's."""
+    from fedkeel.deployment.rehearsal import Rehearsal, largest_difference
+    from fedkeel.runs.progress import complete
+    from fedkeel.runs.result import load_result
+    from fedkeel.runs.run import open_run
+    from fedkeel.runs.tables import read_tables, with_settings
+    from fedkeel.sites.handout import hand_out
+
+    tables = with_settings(read_tables(experiment), settings or [])
+    with _files():
+        rehearsal = Rehearsal(handout := hand_out(tables), out)
+        # First, since it finds in seconds what is wrong with the experiment or its files.
+        with open_run(tables, None, resume=False) as run:
+            simulated = complete(run, show=False, catch_signals=False)
+        print(f"Starting the coordinator and {len(handout.sites)} sites. Their logs: {rehearsal.logs}", file=sys.stderr)
+        with rehearsal.everyone():
+            if status := rehearsal.train(out / "run"):
+                raise typer.Exit(status)
+    if handout.experiment.privacy is not None:
+        print("Its noise is secret, so it cannot be compared with a simulation.")
+    elif (gap := largest_difference(load_result(out / "run", None), simulated)) is not None:
+        print(f"The largest difference from the simulated model's numbers is {gap:.2g}.")

@@ -1,0 +1,1 @@
+"""Sites and their coordinator on Flower, which here only carries the bytes of `fedkeel.sites`."""

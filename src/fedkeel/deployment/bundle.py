@@ -1,0 +1,77 @@
+"""Writing a folder for the coordinator and one for each site."""
+
+import ipaddress
+import re
+from pathlib import Path
+
+import tomli_w
+
+import fedkeel
+from fedkeel.data.sources.own import OwnRows
+from fedkeel.deployment import texts
+from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
+from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
+from fedkeel.runs.folder import RunFolder, experiment_text
+from fedkeel.sites.handout import Handout
+from fedkeel.sites.terms import map_references, references_in
+
+
+def _addresses(host: str, port: int) -> tuple[str, str]:
+    """Where the proxy listens, and where sites find it."""
+    try:
+        address = ipaddress.ip_address(host)
+    except ValueError:
+        if not re.fullmatch(
+            r"(?=.{1,253}$)[a-z\d]([a-z\d-]*[a-z\d])?(\.[a-z\d]([a-z\d-]*[a-z\d])?)*", host, re.I | re.A
+        ):
+            raise DeploymentError(
+                f"--host should be a host's name or IP address, without a port, not {host!r}."
+            ) from None
+        return f"{LOOPBACK}:{port}" if host == "localhost" else str(port), f"{host}:{port}"
+    place = f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
+    return place if address.is_loopback else f"[::]:{port}" if address.version == 6 else str(port), place
+
+
+def write_deployment(
+    handout: Handout, out: Path, host: str, port: int, link_port: int
+) -> tuple[CoordinatorFolder, dict[str, SiteFolder]]:
+    require_flower()
+    from fedkeel.deployment import keys
+
+    if not RunFolder(out).is_empty:
+        raise DeploymentError(f"{out} is not empty, and its keys may be in use. Choose a new folder.")
+    (listen, address), experiment = _addresses(host, port), handout.experiment
+    for reference in references_in(handout.tables):
+        experiment.code.load(reference)
+    authority, certificate, key = keys.certificates(host)
+    hub, sites = CoordinatorFolder(out / "coordinator"), {n: SiteFolder(out / "sites" / n) for n in handout.sites}
+    for party in (hub, *sites.values()):
+        party.path.mkdir(parents=True)
+        copies = RunFolder(party.path).keep_code(experiment.code.sources)
+        tables = map_references(handout.tables.values, lambda name, copies=copies: _copied(name, copies))  # type: ignore[misc]
+        party.experiment.write_text(experiment_text(tables), "utf-8")
+        party.authority.write_bytes(authority)
+
+    keys.write_secret(hub.key, key)
+    hub.certificate.write_bytes(certificate)
+    hub.keys.mkdir()
+    hub.app.mkdir()
+    facts = {"version": fedkeel.__version__, "host": host, "port": port, "coordinator": address}
+    files = {
+        hub.app / "pyproject.toml": texts.APP,
+        hub.proxy: texts.PROXY.format(listen=listen, link_port=link_port),
+        hub.path / hub.file: tomli_w.dumps({"link_port": link_port}),
+        hub.path / "README.txt": texts.COORDINATOR.format(sites=", ".join(sites), **facts),
+    }
+    data = " --data FILES" if hasattr(experiment.data, "path") and not isinstance(experiment.data, OwnRows) else ""
+    for name, site in sites.items():
+        files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address})
+        files[site.path / "README.txt"] = texts.SITE.format(name=name, data=data, **facts)
+    for path, text in files.items():
+        path.write_text(text, "utf-8")
+    return hub, sites
+
+
+def _copied(reference: str, copies: dict[str, str]) -> str:
+    file, _, thing = reference.rpartition(":")
+    return f"{copies[file]}:{thing}"

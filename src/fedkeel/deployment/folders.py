@@ -1,0 +1,93 @@
+"""The files of a coordinator's folder and of a site's."""
+
+import subprocess
+import tomllib
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+from typing import Any
+
+import tomli_w
+from filelock import FileLock, Timeout
+
+from fedkeel.deployment.programs import LOOPBACK, DeploymentError, environment
+
+CONNECTION = "fedkeel"
+
+_SECONDS_FOR_A_COMMAND = 120
+
+
+class PartyFolder:
+    """`settings` are the keys of the party's own small file, which `fedkeel deploy write` wrote."""
+
+    file: str
+    kinds: dict[str, type]
+
+    def __init__(self, path: Path) -> None:
+        self.path = path.expanduser().absolute()
+        self.experiment, self.authority = self.path / "experiment.toml", self.path / "ca.crt"
+
+    @property
+    def settings(self) -> dict[str, Any]:
+        try:
+            settings = tomllib.loads((path := self.path / self.file).read_text("utf-8"))
+        except OSError:
+            whose = self.file.removesuffix(".toml")
+            raise DeploymentError(
+                f"{self.path} has no {self.file}, so it is not a {whose}'s folder from fedkeel deploy write."
+            ) from None
+        except ValueError as failure:
+            raise DeploymentError(f"{path} is not valid TOML: {failure}.") from None
+        if {key: type(value) for key, value in settings.items()} != self.kinds:
+            keys = ", ".join(f"{key} ({kind.__name__})" for key, kind in self.kinds.items())
+            raise DeploymentError(f"{path} should have just these keys: {keys}.")
+        return settings
+
+    @contextmanager
+    def locked(self, what: str) -> Iterator[None]:
+        try:
+            lock = FileLock(self.path / f".{what}.lock").acquire(blocking=False)
+        except Timeout:
+            raise DeploymentError(f"{self.path} is in use by another fedkeel {what}.") from None
+        with lock:
+            yield
+
+
+class SiteFolder(PartyFolder):
+    file, kinds = "site.toml", {"name": str, "coordinator": str}
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.key, self.runs = self.path / "site.key", self.path / "runs"
+
+    @property
+    def public_key(self) -> Path:
+        return self.path / f"{self.settings['name']}.pub"
+
+
+class CoordinatorFolder(PartyFolder):
+    file, kinds = "coordinator.toml", {"link_port": int}
+
+    def __init__(self, path: Path) -> None:
+        super().__init__(path)
+        self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
+        self.proxy, self.app, self.keys = self.path / "nginx.conf", self.path / "app", self.path / "keys"
+
+    def flwr(self, home: Path, *arguments: object) -> None:
+        """One command of Flower's, to the control API on loopback."""
+        link = {"address": f"{LOOPBACK}:{self.settings['link_port']}", "root-certificates": str(self.authority)}
+        (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}))
+        command = ["flwr", *map(str, arguments)]
+        try:
+            done = subprocess.run(
+                command,
+                env=environment(home),
+                stdin=subprocess.DEVNULL,
+                capture_output=True,
+                text=True,
+                timeout=_SECONDS_FOR_A_COMMAND,
+            )
+        except subprocess.TimeoutExpired:
+            raise DeploymentError(f"{' '.join(command)} did not end in {_SECONDS_FOR_A_COMMAND} s.") from None
+        if done.returncode:
+            raise DeploymentError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).strip()}")

@@ -1,0 +1,107 @@
+"""A whole deployment on this machine's loopback, with the commands that its parties would run."""
+
+import shutil
+import subprocess
+import sys
+import time
+from collections.abc import Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
+from pathlib import Path
+
+import torch
+
+from fedkeel.deployment.bundle import write_deployment
+from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
+from fedkeel.deployment.service import READY
+from fedkeel.runs.result import Result
+from fedkeel.sites.handout import Handout
+
+MOST_SITES = 16
+"""Each takes three processes, and one of them holds PyTorch."""
+
+_POLL_SECONDS = 0.2
+_LINES_SHOWN = 15
+_SERVICE = "coordinator service"
+
+
+class Rehearsal:
+    """Making one writes the deployment in `out`, with every site's key. Each party's output goes to `out/logs`."""
+
+    def __init__(self, handout: Handout, out: Path) -> None:
+        if not handout.files:
+            raise DeploymentError("To rehearse, give the experiment as it is simulated, with every site's files.")
+        if len(handout.sites) > MOST_SITES:
+            raise DeploymentError(f"This has {len(handout.sites):,} sites, and a rehearsal takes up to {MOST_SITES}.")
+        find_nginx()
+        self.port, link_port = free_ports(2)
+        self.hub, self.sites = write_deployment(handout, out, LOOPBACK, self.port, link_port)
+        from fedkeel.deployment.keys import make_key
+
+        for site in self.sites.values():
+            shutil.copy(make_key(site), self.hub.keys)
+        self._files, self.logs = handout.files, out / "logs"
+        self.logs.mkdir()
+        self.parties: dict[str, subprocess.Popen[bytes]] = {}
+
+    @contextmanager
+    def _party(self, name: str, *arguments: object) -> Iterator["subprocess.Popen[bytes]"]:
+        # In a session of its own, so that Ctrl-C reaches only the run, which then ends its round.
+        with (self.logs / f"{name}.log").open("wb") as output:
+            command = [sys.executable, "-m", "fedkeel", "deploy", *arguments]
+            with running(command, stdout=output, stderr=output, start_new_session=True) as process:
+                self.parties[name] = process
+                yield process
+
+    def service(self) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+        return self._party(_SERVICE, "serve", self.hub.path)
+
+    def site(self, name: str) -> AbstractContextManager["subprocess.Popen[bytes]"]:
+        flags = {"path": "--data", "test_path": "--test-data"}
+        files = [f"{flags[key]}={path}" for key, path in self._files[name].items()]
+        return self._party(f"site {name}", "site", self.sites[name].path, *files)
+
+    def await_service(self) -> None:
+        while READY not in self.output(_SERVICE):
+            self._watch()
+
+    def output(self, party: str) -> str:
+        return (self.logs / f"{party}.log").read_text(errors="replace")
+
+    def _watch(self) -> None:
+        time.sleep(_POLL_SECONDS)
+        for name, process in self.parties.items():
+            if process.poll() is not None:
+                last = "\n".join(self.output(name).splitlines()[-_LINES_SHOWN:])
+                raise DeploymentError(f"The {name} stopped. Its last words were:\n{last}")
+
+    @contextmanager
+    def everyone(self) -> Iterator[None]:
+        with ExitStack() as stack:
+            stack.enter_context(self.service())
+            for name in self.sites:
+                stack.enter_context(self.site(name))
+            try:
+                self.await_service()
+                yield
+            finally:
+                # All at once, and the service last, so that the sites can take their leave of it.
+                for name, process in self.parties.items():
+                    if name != _SERVICE:
+                        process.terminate()
+
+    def train(self, out: Path) -> int:
+        """The exit status of `fedkeel run`, whose output is shown."""
+        with running([sys.executable, "-m", "fedkeel", "run", self.hub.experiment, "--out", out]) as run:
+            while run.poll() is None:
+                self._watch()
+            return run.returncode
+
+
+def largest_difference(deployed: Result, simulated: Result) -> float | None:
+    """Between their models' numbers, if the coordinator has any model."""
+    if simulated.models:
+        pairs = [(deployed.models[site].state_dict(), simulated.models[site].state_dict()) for site in deployed.models]
+    else:
+        pairs = [(deployed.weights, simulated.weights)]
+    gaps = [(ours[name].double() - theirs[name].double()).abs().flatten() for ours, theirs in pairs for name in ours]
+    return float(torch.cat(gaps).max()) if gaps else None

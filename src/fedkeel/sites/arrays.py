@@ -1,0 +1,87 @@
+"""Rows that are ready for a model, of which sites need agree only on the form."""
+
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedkeel.data.examples import TensorExamples
+from fedkeel.data.federation import Federation, Split
+from fedkeel.data.groups import Groups
+from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.problems import fitting
+from fedkeel.sites.holding import Ask, GroupNames, Holding, agreed_groups, regrouped, same_at_all
+from fedkeel.sites.messages import Agreement, Nothing, RowForm
+from fedkeel.sites.wire import Said
+
+
+class Survey(Said):
+    form: RowForm
+    groups: GroupNames
+
+
+class ArrayHolding(Holding[RowSource]):
+    def __init__(self, source: RowSource, site: str, reading: Reading) -> None:
+        super().__init__(source, site, reading)
+        pool = source.read(reading)
+        if len(pool.ids) <= 1:
+            self._loaded = self._dealt(pool)
+            return
+        loaded, place = source.deal(pool, reading), self._own_place(pool.ids)
+
+        def own(split: Split | None) -> Split | None:
+            if split is None or not len(rows := split.of(place)):
+                return None
+            return Split(split.examples, rows, np.array([0, len(rows)]))
+
+        train, validation, test = map(
+            own, (loaded.federation.train, loaded.federation.validation, loaded.federation.test)
+        )
+        assert train is not None
+        self._loaded = replace(loaded, federation=Federation([site], train, validation, test))
+
+    def survey(self) -> Survey:
+        federation, groups = self._loaded.federation, self._loaded.groups
+        examples = federation.train.examples
+        x, y = examples.take(federation.train.rows[:1])
+        pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
+        kind = (
+            "pixels"
+            if pixels
+            else "float"
+            if x.is_floating_point()
+            else "boolean"
+            if x.dtype == torch.bool
+            else "integer"
+        )
+        form = RowForm(
+            x_shape=list(x.shape[1:]),
+            y_shape=list(y.shape[1:]),
+            x_kind=kind,
+            highest_token=tokens - 1 if kind == "integer" and (tokens := fitting.symbols(federation)) else None,
+            highest_label=max(0, fitting.label_range(federation)[1]) if fitting.has_labels(federation) else None,
+            column=examples.column,
+        )
+        return Survey(form=form, groups=groups.names if groups else None)
+
+    def load(self, agreement: Agreement) -> Loaded:
+        if (own := self._loaded.groups) is None or (names := agreement.groups) is None:
+            return self._loaded
+        tested = None if own.of_test is None else regrouped(own.names, own.of_test, names, str)
+        return replace(self._loaded, groups=Groups(names, regrouped(own.names, own.of, names, str), tested))
+
+    @classmethod
+    def agree(cls, source: RowSource, ask: Ask, warn: Callable[[str], None]) -> Agreement:
+        surveys = ask("survey", Nothing(), Survey)
+        forms = {site: survey.form for site, survey in surveys.items()}
+        same_at_all({site: f"{form.x_kind} {form.x_shape}" for site, form in forms.items()}, "their inputs")
+        targets = {s: f"{'float' if f.highest_label is None else 'integer'} {f.y_shape}" for s, f in forms.items()}
+        same_at_all(dict(targets), "their targets")
+        highest = {
+            key: None if None in (values := [getattr(form, key) for form in forms.values()]) else max(values)
+            for key in ("highest_token", "highest_label")
+        }
+        column = all(form.column for form in forms.values())
+        form = next(iter(forms.values())).model_copy(update=highest | {"column": column})
+        return Agreement(form=form, groups=agreed_groups((survey.groups for survey in surveys.values()), str))

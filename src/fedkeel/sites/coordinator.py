@@ -1,0 +1,104 @@
+"""The coordinator's end: agreeing with the sites, and building on them the federation that a run steps through."""
+
+import logging
+import secrets
+import time
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import replace
+
+import numpy as np
+
+from fedkeel.core.arrays import Floats
+from fedkeel.core.state import State, unnest
+from fedkeel.data.files import counted, some
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.errors import RunFolderError
+from fedkeel.rounds.rules import check_combination, check_problem
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs import checkpoint, disclosure
+from fedkeel.runs.engine_settings import FlowerSettings
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.setup import Setup, choose_device, counts_clients_alike
+from fedkeel.sites.alone import made_up, outline, set_up_alone
+from fedkeel.sites.caller import MOST_TEXT_BYTES, Call, Caller, Line
+from fedkeel.sites.engine import SitesEngine
+from fedkeel.sites.holdings import kind_of
+from fedkeel.sites.member import keeps_parameters
+from fedkeel.sites.messages import Agreement, Readiness, SiteError, Topic
+from fedkeel.sites.problem import SitesProblem
+from fedkeel.sites.terms import check_deployable, terms_of
+from fedkeel.sites.versions import Charter, Versions
+from fedkeel.sites.wire import Said, SaidT, parsed
+
+log = logging.getLogger("fedkeel.coordinator")
+
+
+@contextmanager
+def coordinate(experiment: Experiment, folder: RunFolder | None, line: Line) -> Iterator[tuple[Setup, Simulation]]:
+    """If the folder has a checkpoint, the sites are asked nothing until the run goes on."""
+    settings, traits, name = experiment.engine, experiment.algorithm.traits(), experiment.algorithm_name
+    assert isinstance(settings, FlowerSettings)
+    check_deployable(experiment)
+    check_combination(name, traits, experiment.round_settings, len(settings.sites))
+    versions, device = _versions(settings.sites, folder), choose_device(experiment.general)
+    run = versions.charter.run if versions.charter else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    caller = Caller(line, settings, versions, terms_of(experiment, run))
+    with SitesEngine(settings.workers, device, caller, fetches=not keeps_parameters(experiment)) as engine:
+        charter = versions.charter = versions.charter or _charter(experiment, settings.sites, caller)
+        shown = _on_made_up_rows(experiment, charter.agreement, caller)[0]
+        weights = _weights(experiment, charter.sites)
+        problem = SitesProblem(shown.problem, charter, weights, caller, private=experiment.privacy is not None)
+        check_problem(name, traits, experiment.round_settings, problem)
+        disclosure.check(experiment, problem, shown.predictor.preprocessing if shown.predictor else None)
+        simulation = Simulation(problem, experiment.algorithm, experiment.round_settings, engine, versions)
+        engine.site = simulation.site
+        remarks = Remarks([f"At each site this run is kept in runs/{run}."], charter.warnings)
+        yield Setup(replace(experiment, model=shown.experiment.model), problem, shown.predictor, remarks), simulation
+
+
+def _versions(sites: list[str], folder: RunFolder | None) -> Versions:
+    versions = Versions(sites)
+    if folder is not None and folder.checkpoint.exists():
+        if "charter" not in (saved := unnest(checkpoint.load(folder.checkpoint)[0], "simulation/store")):
+            raise RunFolderError(f"{folder.path} was simulated, and cannot be resumed across sites.")
+        versions.restore(saved)
+        if versions.charter is not None and list(versions.charter.sites) != sites:
+            raise RunFolderError(f"{folder.path} can be resumed only with its sites: {some(versions.charter.sites)}.")
+    return versions
+
+
+def _on_made_up_rows(experiment: Experiment, agreement: Agreement, caller: Caller) -> tuple[Setup, list[list[float]]]:
+    """From here on, requests carry this agreement and the hashes of the files that building the model ran."""
+    assert isinstance(experiment.engine, FlowerSettings)
+    rows = made_up(agreement, experiment.engine.sites[0])
+    built = set_up_alone(experiment, agreement, rows, choose_device(experiment.general))
+    caller.agreement, caller.terms = agreement, terms_of(experiment, caller.terms.run)
+    return built
+
+
+def _weights(experiment: Experiment, told: dict[str, Readiness]) -> Floats:
+    return np.array([1.0 if counts_clients_alike(experiment) else site.rows for site in told.values()])
+
+
+def _charter(experiment: Experiment, sites: list[str], caller: Caller) -> Charter:
+    def ask(topic: Topic, question: Said, answer: type[SaidT]) -> dict[str, SaidT]:
+        questions = dict.fromkeys(range(len(sites)), (question, State()))
+        call = Call(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, len(sites))
+        return {sites[site]: told for site, told in caller.ask(call).items()}
+
+    source, warnings = experiment.data, list[str]()
+    log.info("Agreeing with %s on their rows.", counted(len(sites), "site"))
+    agreement = kind_of(source).agree(source, ask, warnings.append)
+    shown, shares = _on_made_up_rows(experiment, agreement, caller)
+    told = ask("ready", outline(shown), Readiness)
+    for site, own in told.items():
+        if list(map(len, own.shares)) != list(map(len, shares)):
+            raise SiteError(f"Site {site} gave the shares of other groups than those that were agreed.")
+        if own.warnings:
+            warnings.append(f"Site {site} has {counted(own.warnings, 'warning')} about its files in its own log.")
+    if shares:
+        pooled = np.average([own.shares for own in told.values()], 0, _weights(experiment, told))
+        agreement = agreement.model_copy(update={"shares": pooled.tolist()})
+    return Charter(run=caller.terms.run, agreement=agreement, sites=told, warnings=warnings)

@@ -1,0 +1,99 @@
+"""What a site keeps of one run: versions of its state, its privacy books, and in the end its model."""
+
+import json
+import secrets
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+import torch
+
+from fedkeel.core.problem import Model
+from fedkeel.core.state import State, nest, unnest
+from fedkeel.errors import RunFolderError
+from fedkeel.runs import checkpoint
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, write_whole
+from fedkeel.runs.setup import Setup
+from fedkeel.sites.messages import Refusal, Request
+
+
+class Disk:
+    """A request names the version to start from, and leaves another under its own ticket.
+
+    So new state counts only once a later request names it, and a coordinator can go back to its last checkpoint.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self._versions, self._books = path / "state", path / "state" / "books.json"
+
+    def _path(self, version: int) -> Path:
+        return self._versions / f"{version}.safetensors"
+
+    def _kept(self) -> list[int]:
+        return [int(path.stem) for path in self._versions.glob("[0-9]*.safetensors")]
+
+    def load(self, version: int) -> State:
+        """One client's, `[1, ...]`. Version 0 is empty."""
+        try:
+            return unnest(checkpoint.load(self._path(version))[0], "state") if version else State()
+        except RunFolderError:
+            found = "is damaged" if self._path(version).exists() else "is missing"
+            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._path(version)} {found}.") from None
+
+    def answered(self, request: Request) -> bytes | None:
+        """The answer that went with this request's state, which a second attempt might not repeat to the bit."""
+        if any(version > request.ticket for version in self._kept()):
+            raise Refusal("overtaken")
+        if not self._path(request.ticket).exists():
+            return None
+        return checkpoint.load(self._path(request.ticket))[0].answer.numpy().tobytes()
+
+    def save(self, request: Request, state: State, answer: bytes) -> None:
+        sent = torch.frombuffer(bytearray(answer), dtype=torch.uint8)
+        checkpoint.save(self._path(request.ticket), nest(state=state).replace(answer=sent), {})
+        for version in set(self._kept()) - {request.ticket, request.base, request.saved}:
+            self._path(version).unlink()
+
+    def _read_books(self) -> dict[str, Any]:
+        try:
+            books: dict[str, Any] = json.loads(self._books.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._books} is damaged.") from None
+        return books
+
+    def check_rows(self, fingerprint: str, begins: bool) -> None:
+        """The hash stays here, since with it anyone could confirm a guess at the rows."""
+        books = self._read_books()
+        if begins or not books:
+            fresh = {"secret": secrets.token_hex(32), "releases": [], "whole": begins}
+            write_whole(self._books, json.dumps(fresh | books | {"data": fingerprint}).encode())
+        elif books["data"] != fingerprint:
+            raise Refusal("changed data", f"This site's rows have changed since the run in {self.folder.path} began.")
+
+    def releases(self) -> tuple[bytes, list[str]]:
+        """The secret behind this site's noise, and a digest of the inputs of each update that it has released."""
+        if not (books := self._read_books()).get("whole"):
+            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._books} held the privacy it has spent.")
+        return bytes.fromhex(books["secret"]), books["releases"]
+
+    def note_releases(self, releases: list[str]) -> None:
+        write_whole(self._books, json.dumps(self._read_books() | {"releases": releases}).encode())
+
+    def write_model(self, experiment: Experiment, setup: Setup, model: Model, scores: dict[str, Any]) -> None:
+        """With as much of a run folder as `fedkeel predict` needs."""
+        folder, predictor = self.folder, setup.predictor
+        write_whole(folder.experiment, experiment_text(experiment.table()).encode())
+        folder.write_model(setup.problem.weights(model))
+        if adversary := setup.problem.adversary(model):
+            write_whole(folder.adversary, safetensors.torch.save(adversary))
+        if predictor is not None and predictor.preprocessing is not None:
+            write_whole(folder.preprocessing, predictor.preprocessing.model_dump_json(indent=1).encode())
+        folder.cut_history(0)
+        facts = {"shapes": predictor and asdict(predictor.shapes), "prediction": predictor and predictor.facts()}
+        code = folder.keep_code(experiment.code.sources)
+        folder.write_summary({"format": FORMAT, "status": "finished", "final": scores, "code": code} | facts)

@@ -1,0 +1,116 @@
+"""One kind of data, from both ends: what a site tells of its rows, and what the coordinator makes of that."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import replace
+from typing import Annotated, Generic, Protocol, TypeVar
+
+import numpy as np
+from pydantic import Field, model_validator
+
+from fedkeel.core.arrays import Ints
+from fedkeel.data.federation import Pool
+from fedkeel.data.files import quoted
+from fedkeel.data.groups import MOST_GROUPS
+from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.summary import Summary
+from fedkeel.data.words import in_order
+from fedkeel.errors import DataError
+from fedkeel.sites.messages import Agreement, SiteError, Tally, Text, Topic
+from fedkeel.sites.wire import Said, SaidT
+
+SourceT = TypeVar("SourceT", bound=RowSource)
+GroupNames = Annotated[list[Text], Field(max_length=MOST_GROUPS)] | None
+
+UNGROUPED = "(missing)"
+
+
+class Ask(Protocol):
+    def __call__(self, topic: Topic, question: Said, answer: type[SaidT]) -> dict[str, SaidT]:
+        """Every site's answer, by its name."""
+
+
+class Moments(Said):
+    """A `Summary` without its levels, within bounds that keep any sum of them finite."""
+
+    rows: Tally
+    missing: Tally
+    numbers: Tally
+    dates: Tally
+    mean: Annotated[float, Field(ge=-1e39, le=1e39)]
+    squares: Annotated[float, Field(ge=0, le=1e100)]
+
+    @model_validator(mode="after")
+    def _adds_up(self) -> "Moments":
+        if self.missing + self.numbers + self.dates > self.rows:
+            raise ValueError("it counts more cells than rows")
+        return self
+
+    @classmethod
+    def of(cls, summary: Summary) -> "Moments":
+        return cls(**{key: getattr(summary, key) for key in cls.model_fields})
+
+    @property
+    def summary(self) -> Summary:
+        return Summary(**self.model_dump())
+
+
+class Holding(ABC, Generic[SourceT]):
+    """A site's rows. Making one reads them.
+
+    If the files name their clients, as they do in a rehearsal, it holds only those under the site's name.
+    """
+
+    def __init__(self, source: SourceT, site: str, reading: Reading) -> None:
+        self.source, self.site, self.reading = source, site, reading
+
+    @abstractmethod
+    def survey(self) -> Said: ...
+
+    def detail(self, question: str) -> Said:
+        """The answer to a second question, which the surveys have raised."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def load(self, agreement: Agreement) -> Loaded:
+        """A federation of this one client."""
+
+    @classmethod
+    @abstractmethod
+    def agree(cls, source: SourceT, ask: Ask, warn: Callable[[str], None]) -> Agreement:
+        """At the coordinator."""
+
+    def _dealt(self, pool: Pool) -> Loaded:
+        """All of a pool as this site's, with the rows held out that a simulation would hold out."""
+        test_owner = None if pool.test is None else np.zeros(len(pool.test), np.int64)
+        owned = replace(pool, ids=[self.site], owner=np.zeros(len(pool.examples), np.int64), test_owner=test_owner)
+        return self.source.deal(owned, self.reading)
+
+    def _own_place(self, ids: Sequence[str]) -> int:
+        if len(ids) > 1 and self.site not in ids:
+            raise DataError(f"The data names {len(ids):,} clients, and none of them is {quoted(self.site)}.")
+        return list(ids).index(self.site) if len(ids) > 1 else 0
+
+
+def same_at_all(values: dict[str, object], what: str) -> None:
+    (first, expected), *others = values.items()
+    for site, value in others:
+        if value != expected:
+            raise SiteError(f"The sites differ in {what}: {first} has {expected}, and {site} has {value}.")
+
+
+def agreed_groups(names: Iterable[list[str] | None], key: Callable[[str], str]) -> list[str] | None:
+    """Names with the same `key` are one group."""
+    if None in (lists := list(names)):
+        if any(lists):
+            raise SiteError("Only some of the sites have groups. Give all of them a group array, or none.")
+        return None
+    by_key = {key(name): name for own in reversed(lists) for name in own or ()}
+    last = [by_key.pop(key(UNGROUPED))] if key(UNGROUPED) in by_key else []
+    return [*(by_key[each] for each in in_order(by_key)), *last]
+
+
+def regrouped(own: Sequence[str], of: Ints, agreed: Sequence[str], key: Callable[[str], str]) -> Ints:
+    """Each row's position among the agreed groups, from that among the site's own."""
+    position = {key(name): i for i, name in enumerate(agreed)}
+    return np.array([position.get(key(name), 0) for name in own], np.int64)[of]

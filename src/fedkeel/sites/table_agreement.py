@@ -1,0 +1,174 @@
+"""At the coordinator: from the sites' answers about their tables to the encoding that a simulation would fit."""
+
+from collections import Counter
+from collections.abc import Callable, Mapping
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedkeel.data.files import counted, quoted, some
+from fedkeel.data.labels import MOST_LABELS, agree_labels
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.sources.table import Table
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables import agreement as rules
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.data.tables.format import Format
+from fedkeel.data.tables.loading import MOST_INPUTS
+from fedkeel.data.words import fold, fold_name, is_number
+from fedkeel.sites.holding import Ask, GroupNames, Moments, agreed_groups
+from fedkeel.sites.messages import Agreement, Nothing, RowForm, SiteError, Tally, Text
+from fedkeel.sites.wire import Said
+
+
+class ColumnFacts(Said):
+    """`boolean` says that the site has only such words as yes and no in it."""
+
+    moments: Moments
+    boolean: bool
+
+
+class TargetFacts(Said):
+    """For telling a quantity from classes. `distinct` stops counting just above the most that classes could have."""
+
+    training: Moments
+    rows: Tally
+    numbers: Tally
+    has_fractions: bool
+    distinct: Tally
+
+
+class Survey(Said):
+    columns: Annotated[dict[Text, ColumnFacts], Field(max_length=MOST_INPUTS)]
+    target: TargetFacts | None
+    groups: GroupNames
+    day_first: bool | None
+    decimal_by_separator: Annotated[dict[Annotated[str, Field(max_length=1)], Literal[".", ","]], Field(max_length=8)]
+
+
+class Question(Said):
+    levels: list[str]
+    labels: bool
+
+
+class Detail(Said):
+    """A site leaves out a column, or the labels, in which most rows have a word of their own.
+
+    Attributes:
+        labels: By spelling, how often it occurs and the label that it stands for.
+    """
+
+    levels: dict[str, dict[Text, Tally]]
+    labels: dict[Text, tuple[Tally, Text]] | None
+
+
+def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agreement:
+    surveys, remarks = ask("survey", Nothing(), Survey), Remarks()
+    names, declared = _same_columns(surveys), {fold_name(name) for name in keys.categorical}
+    facts = [{fold_name(name): own for name, own in survey.columns.items()} for survey in surveys.values()]
+    totals = {key: combine(own[key].moments.summary for own in facts) for key in names}
+    kinds = {key: "category" if key in declared else rules.kind_of(total) for key, total in totals.items()}
+    # Words among numbers may be one site's "yes" for another's 1.
+    worded = [k for k in names if kinds[k] == "category" or (totals[k].words and all(f[k].boolean for f in facts))]
+    targets = [survey.target for survey in surveys.values() if survey.target is not None]
+    most_classes = _most_classes(keys, targets)
+    question = Question(levels=worded, labels=keys.labels is None and most_classes > 0)
+    details = ask("detail", question, Detail) if worded or question.labels else {}
+    for key in worded:
+        totals[key].levels = _levels(names[key], key, totals[key], details, key in declared)
+    features = [rules.agree(name, kinds[key], totals[key], key in declared, remarks) for key, name in names.items()]
+    if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
+        raise SiteError(f"The sites' columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
+
+    labels, classes = _labels(keys, details, most_classes) if question.labels else (list(keys.labels or ()), {})
+    quantity = Summary() if labels else combine(target.training.summary for target in targets)
+    encoding = TableEncoding(
+        target=keys.target,
+        features=features,
+        carried=[*keys.drop, *([keys.client] if keys.client else [])],
+        format=_format(keys, surveys),
+        labels=labels,
+        target_mean=quantity.mean,
+        target_scale=quantity.deviation or 1.0,
+    )
+    for warning in remarks.warnings:
+        warn(warning)
+    return Agreement(
+        form=RowForm(x_shape=[width], y_shape=[], highest_label=len(labels) - 1 if labels else None),
+        preprocessing=encoding.model_dump_json(),
+        classes=classes,
+        groups=agreed_groups((survey.groups for survey in surveys.values()), fold) if keys.group else None,
+    )
+
+
+def _same_columns(surveys: Mapping[str, Survey]) -> dict[str, str]:
+    """The inputs' names as the first site writes them, in the order of their folded ones."""
+    columns = {site: {fold_name(name): name for name in survey.columns} for site, survey in surveys.items()}
+    first = next(iter(columns))
+    for site in columns:
+        for having, lacking in ((first, site), (site, first)):
+            if extra := [name for key, name in columns[having].items() if key not in columns[lacking]]:
+                raise SiteError(
+                    f"Site {lacking} has no column {quoted(extra[0])}, which site {having} has. "
+                    "Add it there, or list it in data.drop."
+                )
+    return dict(sorted(columns[first].items()))
+
+
+def _levels(name: str, key: str, total: Summary, details: Mapping[str, Detail], declared: bool) -> Counter[str]:
+    if withheld := [site for site, detail in details.items() if key not in detail.levels]:
+        raise SiteError(
+            f"Column {quoted(name)} has another word in most rows at {some(withheld)}, like names or free text, so "
+            "those words were not sent. List it in data.drop, or in data.categorical if they may be disclosed."
+        )
+    levels = sum((Counter(detail.levels[key]) for detail in details.values()), Counter[str]())
+    if levels.total() != total.present:
+        raise SiteError(f"The sites' counts of the categories in column {quoted(name)} do not add up to their rows.")
+    if not declared and rules.has_units(Summary(total.rows, total.missing, total.numbers, levels=levels)):
+        raise SiteError(
+            f"Column {quoted(name)} has numbers with units. Take those out, or list it in data.categorical."
+        )
+    return levels
+
+
+def _most_classes(keys: Table, targets: list[TargetFacts]) -> int:
+    """With more different values than this the target is a quantity. At 0 that is known without seeing them."""
+    if keys.task == "regression":
+        return 0
+    if keys.task or keys.labels or 2 * sum(t.numbers for t in targets) <= sum(t.rows for t in targets):
+        return MOST_LABELS
+    most = 2 if any(target.has_fractions for target in targets) else rules.MOST_WHOLE_CLASSES
+    return most if all(target.distinct <= most for target in targets) else 0
+
+
+def _labels(keys: Table, details: Mapping[str, Detail], most_classes: int) -> tuple[list[str], dict[str, int]]:
+    written, folded = Counter[str](), dict[str, str]()
+    for site, detail in details.items():
+        if detail.labels is None:
+            raise SiteError(
+                f"The target {quoted(keys.target)} has another value in most rows at {site}, so those were not sent. "
+                'Set data.task to "regression", or to "classification" if they may be disclosed.'
+            )
+        written.update({text: count for text, (count, _) in detail.labels.items()})
+        folded |= {text: key for text, (_, key) in detail.labels.items()}
+    if most_classes < MOST_LABELS and len({key for key in folded.values() if is_number(key)}) > most_classes:
+        return [], {}
+    labels, classes = agree_labels(written, folded, None)
+    if not 2 <= len(labels) <= MOST_LABELS:
+        raise SiteError(
+            f"Over all sites the target {quoted(keys.target)} has {counted(len(labels), 'different value')}. "
+            f"Classification needs from 2 to {MOST_LABELS:,}."
+        )
+    return labels, classes
+
+
+def _format(keys: Table, surveys: Mapping[str, Survey]) -> Format:
+    """With the date order and decimal marks that all sites showed, for rows to predict for."""
+    orders = {survey.day_first for survey in surveys.values()} - {None}
+    marks = {pair for survey in surveys.values() for pair in survey.decimal_by_separator.items()}
+    counts = Counter(separator for separator, _ in marks)
+    shown = {
+        "day_first": orders.pop() if keys.day_first is None and len(orders) == 1 else keys.day_first,
+        "decimal_by_separator": {separator: mark for separator, mark in sorted(marks) if counts[separator] == 1},
+    }
+    return keys.file_format().model_copy(update=shown)

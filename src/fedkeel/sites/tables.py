@@ -1,0 +1,151 @@
+"""A site's tables: its answers about their columns, and their encoding once that is agreed."""
+
+from collections import Counter
+from collections.abc import Callable
+from dataclasses import replace
+
+import numpy as np
+import torch
+
+from fedkeel.core.arrays import Ints
+from fedkeel.data.examples import TensorExamples
+from fedkeel.data.federation import Pool
+from fedkeel.data.files import find_files, quoted
+from fedkeel.data.groups import Groups
+from fedkeel.data.labels import agree_labels
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading
+from fedkeel.data.sources.table import Heart, Table
+from fedkeel.data.summary import Summary
+from fedkeel.data.tables import agreement as rules
+from fedkeel.data.tables import loading
+from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
+from fedkeel.data.tables.format import SUFFIXES
+from fedkeel.data.tables.readers import read_sheet
+from fedkeel.data.tables.rows import Rows, only, summarise
+from fedkeel.data.words import fold, fold_name, is_boolean
+from fedkeel.errors import DataError
+from fedkeel.sites.holding import Ask, Holding, Moments, regrouped
+from fedkeel.sites.messages import Agreement
+from fedkeel.sites.table_agreement import ColumnFacts, Detail, Question, Survey, TargetFacts, agree_on_tables
+from fedkeel.sites.wire import parsed
+
+_ADVICE = "Correct it, or list the word in data.missing."
+
+
+def _as_table(source: Table | Heart) -> Table:
+    return source if isinstance(source, Table) else source.table()
+
+
+class TableHolding(Holding[Table | Heart]):
+    """All of a site's files are one client's."""
+
+    def __init__(self, source: Table | Heart, site: str, reading: Reading) -> None:
+        super().__init__(source, site, reading)
+        self._keys, self._remarks = (keys := _as_table(source)), Remarks()
+        self._target, self._format = fold_name(keys.target), keys.file_format()
+        tests = find_files(keys.test_path, SUFFIXES) if keys.test_path else []
+        if not (files := [file for file in find_files(keys.path, SUFFIXES) if file not in tests]):
+            raise DataError(f"{keys.path} holds only the files that are for testing.")
+        sheets = (read_sheet(file, self._format, [self._target], self._remarks) for file in (*files, *tests))
+        parts, self._names = loading.read_parts(keys, self._format, sheets, self._remarks)
+        mine = self._own_parts(parts)
+        self._own, self._tested = (Rows([p for p in side if p]) for side in (mine[: len(files)], mine[len(files) :]))
+        self._all = Rows([*self._own.parts, *self._tested.parts])
+        own, tested = (TensorExamples(torch.empty(n, 0), torch.empty(n)) for n in (len(self._own), self._test_rows))
+        self._split = self._dealt(Pool(own, test=tested if self._test_rows else None))
+        self._training = self._own.pieces(self._split.federation.train.rows)
+
+    @property
+    def _test_rows(self) -> int:
+        return len(self._all) - len(self._own)
+
+    def _own_parts(self, parts: list[Part]) -> list[Part | None]:
+        if not self._keys.client:
+            return [*parts]
+        ids, owner = (rows := Rows(parts)).groups(fold_name(self._keys.client))
+        kept = np.split(owner == self._own_place(ids), rows.offsets[1:-1])
+        return [only(part, mine) if mine.any() else None for part, mine in zip(parts, kept, strict=True)]
+
+    def survey(self) -> Survey:
+        columns = {
+            name: ColumnFacts(
+                moments=Moments.of(summary := summarise(self._training, key)),
+                boolean=self._is_boolean(key, summary),
+            )
+            for key, name in self._names.items()
+        }
+        shown = loading.as_shown(self._format, [*self._all.parts])
+        return Survey(
+            columns=columns,
+            target=self._target_facts(),
+            groups=loading.groups_of(self._all, self._keys.group)[0] if self._keys.group else None,
+            day_first=shown.day_first,
+            decimal_by_separator=shown.decimal_by_separator,
+        )
+
+    def _is_boolean(self, key: str, summary: Summary) -> bool:
+        # Spelling out a column of measurements is slow, and one with a fraction or a date is no yes or no.
+        could_be = not summary.fractions and not summary.dates
+        return could_be and all(is_boolean(column.keys) for column in self._all.columns(key))
+
+    def _target_facts(self) -> TargetFacts | None:
+        if self._keys.labels is not None or self._keys.task == "classification":
+            return None
+        whole = summarise(self._own.pieces(np.arange(len(self._own))), self._target)
+        values = self._own.numbers(self._target)
+        return TargetFacts(
+            training=Moments.of(Summary.of(values[self._split.federation.train.rows])),
+            rows=whole.rows,
+            numbers=whole.numbers,
+            has_fractions=whole.fractions > 0,
+            distinct=min(len(np.unique(values)), rules.MOST_WHOLE_CLASSES + 1),
+        )
+
+    def detail(self, question: str) -> Detail:
+        asked, declared = parsed(Question, question), {fold_name(name) for name in self._keys.categorical}
+        found = {key: summarise(self._training, key, levels=True) for key in asked.levels}
+        levels = {key: dict(own.levels) for key, own in found.items() if key in declared or not _could_name_rows(own)}
+        written, keys = self._all.spellings(self._target) if asked.labels else (Counter[str](), {})
+        if self._keys.task is None and _could_name_rows(Summary(len(self._all), levels=written)):
+            return Detail(levels=levels, labels=None)
+        return Detail(levels=levels, labels={text: (count, keys[text]) for text, count in written.items()})
+
+    def load(self, agreement: Agreement) -> Loaded:
+        encoding, count = TableEncoding.model_validate_json(agreement.preprocessing or ""), len(self._own)
+        for feature in encoding.features:
+            for part in self._all.parts if feature.kind in ("number", "date") else ():
+                check_cells(part, fold_name(feature.name), feature.kind, _ADVICE)
+        y = torch.from_numpy(self._classes(agreement)) if encoding.labels else self._quantities(encoding)
+        examples = encode(encoding.features, self._own.parts, y[:count], None)
+        test = encode(encoding.features, self._tested.parts, y[count:], None) if self._test_rows else None
+        groups = None
+        if self._keys.group and agreement.groups:
+            of = regrouped(*loading.groups_of(self._all, self._keys.group), agreement.groups, fold)
+            groups = Groups(agreement.groups, of[:count], of[count:] if self._test_rows else None)
+        federation = self._split.federation.holding(examples, test, encoding)
+        return replace(self._split, federation=federation, remarks=self._remarks, groups=groups)
+
+    def _classes(self, agreement: Agreement) -> Ints:
+        class_of = agreement.classes
+        if self._keys.labels is not None:
+            class_of = agree_labels(*self._all.spellings(self._target), self._keys.labels)[1]
+        if ((y := self._all.coded(self._target, class_of)) < 0).any():
+            listed = "data.labels does not list" if self._keys.labels else f"is no agreed {quoted(self._keys.target)}"
+            raise self._all.fault(self._target, int(y.argmin()), f"has {{}}, which {listed}.")
+        return y
+
+    def _quantities(self, encoding: TableEncoding) -> torch.Tensor:
+        for part in self._all.parts:
+            check_cells(part, self._target, "number", _ADVICE)
+        return (torch.from_numpy(self._all.numbers(self._target)) - encoding.target_mean) / encoding.target_scale
+
+    @classmethod
+    def agree(cls, source: Table | Heart, ask: Ask, warn: Callable[[str], None]) -> Agreement:
+        return agree_on_tables(_as_table(source), ask, warn)
+
+
+def _could_name_rows(column: Summary) -> bool:
+    """Whether most rows have a word of their own, as with names, ids and free text."""
+    return len(column.levels) > 2 and 2 * sum(count == 1 for count in column.levels.values()) > column.present

@@ -1,0 +1,123 @@
+"""Which experiments can run across sites, how one is sent, and what a site insists on in it."""
+
+import hashlib
+from collections.abc import Callable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedkeel.core import usercode
+from fedkeel.core.options import OptionError, as_table, keys_of
+from fedkeel.data.sources.own import GivenRows, OwnRows
+from fedkeel.data.tables.format import FileKeys
+from fedkeel.runs.engine_settings import FlowerSettings
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.parse import parse
+from fedkeel.runs.tables import Tables
+from fedkeel.sites.holdings import kind_of
+from fedkeel.sites.messages import Refusal, Terms
+
+_FRACTIONS = "test_fraction", "validation_fraction"
+_OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
+"""The keys of `[data]` in which a site may differ from the coordinator."""
+
+
+def check_deployable(experiment: Experiment) -> None:
+    def refuse(key: str, reason: str) -> None:
+        raise OptionError(key, f"cannot be used across sites: {reason}.")
+
+    settings, traits, data = experiment.engine, experiment.algorithm.traits(), experiment.data
+    assert isinstance(settings, FlowerSettings)
+    if isinstance(data, GivenRows):
+        refuse("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
+    kind_of(data)
+    if experiment.partition is not None:
+        refuse("partition", "it deals out rows that lie in one place, and each site keeps its own")
+    if experiment.attack is not None:
+        refuse("attack", "attackers are simulated, and these sites are real")
+    if experiment.privacy is not None and not experiment.privacy.secret:
+        refuse("privacy.secret = false", "every party knows the seed, and could compute the noise and remove it")
+    if traits.pooled:
+        refuse(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
+    if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
+        refuse('early_stopping.metric = "auroc"', "it ranks all sites' rows together, and no row's score leaves a site")
+    if settings.quorum is not None and settings.quorum < len(settings.sites):
+        if traits.full_participation:
+            refuse("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
+        if experiment.privacy is not None and experiment.privacy.at == "server":
+            reason = "a round run again after a crash has the same noise, and with other sites would expose their sum"
+            refuse("engine.quorum", reason)
+
+
+def map_references(value: Any, change: Callable[[str], str]) -> Any:
+    """Tables, with every `file.py:thing` in them changed."""
+    if isinstance(value, Mapping):
+        return {key: item if key == "args" else map_references(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) and ".py:" in value else value
+
+
+def _unplaced(reference: str) -> str:
+    return Path(reference).name
+
+
+def code_hashes(experiment: Experiment) -> dict[str, str]:
+    """Of the files that have been run so far."""
+    return {path.name: hashlib.sha256(source).hexdigest() for path, source in experiment.code.sources.items()}
+
+
+def terms_of(experiment: Experiment, run: str) -> Terms:
+    tables = map_references(experiment.table(), _unplaced)
+    kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
+    return Terms(run=run, tables=tables | {"engine": kept}, code=code_hashes(experiment))
+
+
+def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment:
+    """The coordinator's experiment as a site runs it.
+
+    Args:
+        own: The site's copy, which says where its files are and what may leave it.
+        references: The code that this copy names. No other is loaded.
+    """
+    known = {_unplaced(reference): reference for reference in references}
+
+    def placed(reference: str) -> str:
+        if reference not in known:
+            raise Refusal("other terms", f"The coordinator names {reference}, and this site's experiment does not.")
+        return known[reference]
+
+    theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
+    for what, ours in (fixed := _fixed(own)).items():
+        if (asked := _fixed(theirs)[what]) != ours:
+            raise Refusal("other terms", f"{what} is {fixed[what]} here, and the coordinator has {asked}.")
+    data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
+    return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
+
+
+def _fixed(experiment: Experiment) -> dict[str, Any]:
+    data, model = experiment.data, experiment.model
+    shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
+    return {
+        "[data]": {"name": data.name} | map_references(shared, _unplaced),
+        "[privacy]": experiment.privacy and as_table(experiment.privacy),
+        "model.personal": model.personal if model else [],
+        "model.buffers": model.buffers if model else "average",
+    }
+
+
+def check_code(terms: Terms, experiment: Experiment) -> None:
+    """A site's own loader is its own affair, and the coordinator never runs one."""
+    loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
+    for name, digest in code_hashes(experiment).items():
+        if terms.code.get(name, digest) != digest and name != Path(loader).name:
+            raise Refusal("other terms", f"This site's {name} differs from the coordinator's.")
+
+
+def references_in(tables: Tables) -> list[str]:
+    found: list[str] = []
+
+    def note(reference: str) -> str:
+        found.append(usercode.resolve(reference, tables.folder))
+        return reference
+
+    map_references(tables.values, note)
+    return found

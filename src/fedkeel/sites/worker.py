@@ -1,0 +1,127 @@
+"""A site's end: bytes in and bytes out. Nothing leaves a site but what this returns."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fedkeel
+from fedkeel.core import streams
+from fedkeel.data.source import Reading
+from fedkeel.engines.local import LocalEngine
+from fedkeel.errors import DataError, Error
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.parse import parse
+from fedkeel.runs.tables import Tables
+from fedkeel.sites import terms
+from fedkeel.sites.disk import Disk
+from fedkeel.sites.holding import Holding
+from fedkeel.sites.holdings import kind_of
+from fedkeel.sites.member import Member
+from fedkeel.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
+from fedkeel.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
+
+log = logging.getLogger("fedkeel.site")
+
+
+class Worker:
+    """It keeps the latest run's rows and model in memory, and all that it could not make again on disk.
+
+    Args:
+        tables: The site's own copy of the experiment.
+        files: Its `path` and `test_path`, if the source has those.
+        runs: Where it keeps a folder for each run.
+    """
+
+    def __init__(self, name: str, tables: Tables, files: dict[str, Path], runs: Path) -> None:
+        own = parse(tables)
+        terms.check_deployable(own)
+        self._name, self._runs, self._references = name, runs, terms.references_in(tables)
+        self._own = replace(own, data=replace(own.data, **files))
+        self._holding: tuple[Terms, Experiment, Holding[Any]] | None = None
+        self._member: tuple[Terms, Agreement, Member] | None = None
+
+    def check(self) -> None:
+        """Read the site's files as its own copy of the experiment would, so that mistakes show before any run."""
+        self._read(self._own).survey()
+
+    def _read(self, experiment: Experiment) -> Holding[Any]:
+        source, seed = experiment.data, experiment.general.seed
+        with streams.global_streams(streams.key(seed, "set up")):
+            return kind_of(source)(source, self._name, Reading(seed, experiment.code, None))
+
+    def answer(self, message: bytes) -> bytes:
+        ticket = 0
+        try:
+            request = _request_in(message)
+            ticket = request.ticket
+            with LocalEngine(1, torch.device("cpu")):
+                return self._answer(request, message)
+        except Refusal as refusal:
+            log.error("Refused a request: %s", refusal)
+            reason = refusal.reason
+        except Error as failure:
+            log.error("%s", failure)
+            reason = "unusable data" if isinstance(failure, DataError) else "failed"
+        except Exception:
+            log.exception("A request failed.")
+            reason = "failed"
+        return pack(Answer(ticket=ticket, refusal=reason), {})
+
+    def _answer(self, request: Request, message: bytes) -> bytes:
+        def packed(body: Said, tensors: Tensors) -> bytes:
+            answer = pack(Answer(ticket=request.ticket, body=body.model_dump_json()), tensors)
+            log.info("Answered %s with %s bytes.", request.topic, f"{len(answer):,}")
+            return answer
+
+        if request.agreement is None:
+            holding = self._holding_for(request.terms)[1]
+            return packed(holding.survey() if request.topic == "survey" else holding.detail(request.body), {})
+        disk = Disk(self._runs / request.terms.run)
+        member = self._member_for(request.terms, request.agreement, disk)
+        disk.check_rows(member.fingerprint, begins=request.topic == "ready")
+        if request.topic == "ready":
+            return packed(member.ready(request), {})
+        tensors = {name: tensor.to(member.device) for name, tensor in tensors_of(message).items()}
+        with torch.no_grad():
+            if request.topic in ("score", "conclude"):
+                return packed(
+                    Nothing(), (member.score if request.topic == "score" else member.conclude)(request, tensors)
+                )
+            if (earlier := disk.answered(request)) is not None:
+                return earlier
+            sent, state = (member.train if request.topic == "train" else member.mix)(request, tensors)
+        answer = packed(Nothing(), sent)
+        if state:
+            disk.save(request, state, answer)
+        return answer
+
+    def _holding_for(self, offered: Terms) -> tuple[Experiment, Holding[Any]]:
+        # The coordinator's list of files grows as it builds its model, which is no reason to read the rows again.
+        key = offered.model_copy(update={"code": {}})
+        if self._holding is None or self._holding[0] != key:
+            self._holding = self._member = None
+            experiment = terms.accepted(offered, self._own, self._references)
+            self._holding = key, experiment, self._read(experiment)
+        return self._holding[1:]
+
+    def _member_for(self, offered: Terms, agreement: Agreement, disk: Disk) -> Member:
+        if self._member is None or self._member[:2] != (offered, agreement):
+            self._member = None
+            experiment, holding = self._holding_for(offered)
+            member = Member(experiment, agreement, holding.load(agreement), disk)
+            terms.check_code(offered, experiment)
+            self._member = offered, agreement, member
+        return self._member[2]
+
+
+def _request_in(message: bytes) -> Request:
+    try:
+        request = header_of(Request, message)
+    except Malformed:
+        raise Refusal("other version", "A request cannot be read. Has the coordinator another fedkeel?") from None
+    if request.version != fedkeel.__version__:
+        raise Refusal("other version", f"The coordinator has fedkeel {request.version}, not {fedkeel.__version__}.")
+    return request
