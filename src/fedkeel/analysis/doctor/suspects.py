@@ -4,6 +4,7 @@ from collections.abc import Collection
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.analysis.doctor import rows, work
@@ -14,6 +15,7 @@ from fedkeel.analysis.doctor.probing import spread_buffers
 from fedkeel.analysis.doctor.row_marks import RowYardstick
 from fedkeel.analysis.doctor.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, lower_quartile, span
 from fedkeel.core.arrays import Floats
+from fedkeel.core.problem import Problem, Work
 from fedkeel.errors import ExperimentError
 
 _ROWS_EACH, _FEWEST_ROWS = 32, 8
@@ -31,7 +33,8 @@ def audit(lab: Lab) -> list[Suspicion]:
     """
     problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
     taking_part, most = len(problem.ids) - len(left_out), max(3, _MOST_NUMBERS_AUDITED // problem.layout.size)
-    local = {"lr": now.get("local.lr", 0.05), "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
+    rate = now.get("local.lr", 0.05)
+    local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
     clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
     plain = {"algorithm": {"name": "fedavg"}, "local": local, "clients": clients}
     plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping")))
@@ -42,13 +45,10 @@ def audit(lab: Lab) -> list[Suspicion]:
         with lab.opened(plan, lab.federation and rows.a_few_each(lab.federation, _ROWS_EACH, lab.seed)) as run:
             problem, report = run.problem, run.simulation.step()
             for positions, upload in report.uploads:
-                asked, start = report.ledger.work[positions], problem.initial.x.expand(len(positions), -1)
                 if isinstance(upload, Sketch):
                     return []
-                due = (
-                    -local["lr"] * problem.gradients(asked, start, spread_buffers(problem, len(positions)))[1].double()
-                )
-                sent = upload.dense().double()
+                asked = report.ledger.work[positions]
+                sent, due = upload.dense().double(), _gradient_steps(problem, asked, rate).double()
                 sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
                 cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
     except ExperimentError:
@@ -56,6 +56,13 @@ def audit(lab: Lab) -> list[Suspicion]:
     lab.checks.append("one step from each client, against its gradient")
     lab.budget -= work.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row
     return _misfits(np.array(problem.ids), cosines, sizes)
+
+
+def _gradient_steps(problem: Problem, asked: Work, rate: float) -> Tensor:
+    start, domain = problem.initial.x.expand(len(asked), -1), problem.domain
+    steps = -rate * problem.gradients(asked, start, spread_buffers(problem, len(asked)))[1]
+    steps = steps if domain.rates is None else steps * domain.rates
+    return domain.project(start + steps) - start if domain.constrained else steps
 
 
 def _misfits(ids: np.ndarray, cosines: Floats, sizes: Floats) -> list[Suspicion]:
