@@ -24,6 +24,8 @@ if TYPE_CHECKING:
     from fedkeel.analysis.tune import tune
     from fedkeel.api import describe, fit, init, load, report, run, solve
     from fedkeel.core.algorithm import Algorithm, Reply, Traits
+    from fedkeel.core.peer_algorithm import PeerAlgorithm
+    from fedkeel.core.peers import Trust
     from fedkeel.core.state import State
     from fedkeel.reports.consult import doctor
     from fedkeel.runs.result import Result
@@ -51,12 +53,14 @@ __all__ = [
     "Lightyear",
     "Lippax",
     "LippaxAdaptive",
+    "PeerAlgorithm",
     "Reply",
     "Result",
     "RunWarning",
     "Scaffold",
     "State",
     "Traits",
+    "Trust",
     "compare",
     "describe",
     "doctor",
@@ -89,6 +93,8 @@ _HOMES = {
     "analysis.tune": ("tune",),
     "api": ("describe", "fit", "init", "load", "report", "run", "solve"),
     "core.algorithm": ("Algorithm", "Reply", "Traits"),
+    "core.peer_algorithm": ("PeerAlgorithm",),
+    "core.peers": ("Trust",),
     "core.state": ("State",),
     "reports.consult": ("doctor",),
     "runs.result": ("Result",),
