@@ -46,8 +46,10 @@ def scoring(name, rows):
         examine = problem.examiner(fedkeel.Lightyear().traits().examines, np.arange(2))
         own, held = Alignment(examine(0, problem.initial, True).features), problem.federation.validation
 
+        x, module = held.examples.take(held.of(0))[0], module.eval()
+
         def forward():
-            module.eval()(held.examples.take(held.of(0))[0])
+            module(x)
 
         pairs = [
             (seconds(forward), seconds(lambda: own.of(examine(0, problem.initial, True).features))) for _ in range(40)

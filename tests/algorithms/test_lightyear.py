@@ -48,7 +48,7 @@ def segmenter():
 @pytest.mark.parametrize("task", ["few rows", "many rows", "masks"])
 def test_the_recorded_agreement_is_that_of_true_jacobians(task, score):
     model, clients = (segmenter(), masks([12, 12])) if task == "masks" else (mlp(width=8), blobs([24, 24]))
-    clients = blobs([44, 44]) if task == "many rows" else clients
+    clients = blobs([72, 72]) if task == "many rows" else clients
     values = {"rounds": 1, "dtype": "float64", "data": {"validation_fraction": 0.25}, "local": {"lr": 0.8, "epochs": 3}}
     trained = fedkeel.fit(
         model.double(), clients, "local", rounds=1, data_validation_fraction=0.25, local_lr=0.8, local_epochs=3

@@ -34,11 +34,12 @@ class Tally:
             return
         self._pairs.append(classified)
         (logits, labels), classes = classified, classified[0].shape[1]
-        guesses, counted = logits.max(1).indices, labels >= 0
-        self._right, self._labelled = self._right + int((guesses == labels).sum()), self._labelled + int(counted.sum())
-        if labels.dim() > 2:
-            pairs = torch.where(counted, labels * classes + guesses, classes**2).flatten()
-            confusion = pairs.bincount(minlength=classes**2)[: classes**2].view(classes, classes).cpu().numpy()
+        guesses, true = logits.max(1).indices.cpu().numpy(), labels.cpu().numpy()
+        counted = true >= 0
+        self._right += int(np.count_nonzero(guesses == true))
+        self._labelled += int(np.count_nonzero(counted))
+        if true.ndim > 2:
+            confusion = np.bincount((true * classes + guesses)[counted], minlength=classes**2).reshape(classes, classes)
             self._overlap += np.stack([2 * confusion.diagonal(), confusion.sum(0) + confusion.sum(1)])[:, 1:]
 
     @property

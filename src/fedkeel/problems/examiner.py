@@ -1,8 +1,10 @@
 """What a model shows on one client's validation rows: its score, and the features of its neural tangent kernel."""
 
 import math
+import threading
 from collections.abc import Iterator
-from contextlib import contextmanager
+from contextlib import nullcontext
+from functools import lru_cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +25,9 @@ from fedkeel.problems.scores import as_classes, rows_in_a_chunk
 FEWEST_ROWS = 4
 """The kernels of two centred rows always agree, and those of three nearly always."""
 
-MOST_FEATURE_ROWS = 2048
+MOST_KERNEL_ROWS, MOST_KERNEL_PIXELS = 128, 2048
+"""A kernel of more would cost as much as the forward pass of a small network."""
+
 MOST_JACOBIAN_ROWS = 32
 MOST_JACOBIAN_BYTES = 2 << 30
 
@@ -74,6 +78,7 @@ class RowExaminer:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
         self._network, self._split, self._kernel = network, validation, examination.kernel
         self._chunk = rows_in_a_chunk(validation)
+        self._threads = threading.local()
         x, y = validation.examples.take(validation.rows[:1])
         # Each pixel of a mask, or position of a sequence, counts as a row.
         fewest = 1 if not y.is_floating_point() and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
@@ -89,32 +94,38 @@ class RowExaminer:
         if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
             raise OptionError('algorithm.score = "full"', f"would need {needed >> 30} GiB for this model's Jacobian.")
 
-    @contextmanager
-    def _listening(self, module: nn.Module, wanted: bool) -> Iterator[list[Tensor]]:
-        """The head's inputs at its latest call, with channels last."""
-        heard: list[Tensor] = []
-
-        def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
-            heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
-
-        hook = module.get_submodule(self._head).register_forward_pre_hook(keep) if wanted and self._head else None
-        try:
-            yield heard
-        finally:
-            if hook is not None:
-                hook.remove()
+    def _chunks(self, client: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One thread shows the same rows to model after model, so it keeps them if they are a single chunk."""
+        rows, kept = self._split.of(client), getattr(self._threads, "kept", None)
+        # A module may change its input in place.
+        if kept is not None and kept[:2] == (client, kept[2]._version):
+            yield kept[2], kept[3]
+            return
+        for begin in range(0, len(rows), self._chunk):
+            x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
+            if len(x):
+                self._threads.kept = (client, x._version, x, y) if len(rows) <= self._chunk else None
+                yield x, y
 
     def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
         network, rows = self._network, self._split.of(client)
         network.replica.bind(network.layout.split(model.x), {name: b.clone() for name, b in model.buffers.items()})
         module, tally, features = network.replica.in_mode(training=False), Tally(network.loss), []
-        seeded = network.seeded(streams.derive(int(rows[0])), 0, model.x.device)
-        with blame(ModelError, "Examining a model failed"), seeded, self._listening(module, with_features) as heard:
-            for begin in range(0, len(rows), self._chunk):
-                x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
-                if len(x):
-                    tally.add(module(x), y)
-                    features += [_sampled(inputs, MOST_FEATURE_ROWS * len(x) // len(rows)) for inputs in heard]
+        heard: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
+
+        listens = with_features and self._head is not None
+        hook = module.get_submodule(str(self._head)).register_forward_pre_hook(keep) if listens else nullcontext()
+        draws = network.draws_globally
+        seeded = network.seeded(streams.derive(int(rows[0])), 0, model.x.device) if draws else nullcontext()
+        with blame(ModelError, "Examining a model failed"), seeded, hook:
+            for x, y in self._chunks(client):
+                tally.add(module(x), y)
+                if heard:
+                    most = MOST_KERNEL_ROWS if heard[0].dim() == 2 else MOST_KERNEL_PIXELS
+                    features.append(_sampled(heard.pop(), most * len(x) // len(rows)))
             if with_features and self._kernel == "full":
                 features = [self._jacobian_features(module, rows)]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
@@ -162,5 +173,10 @@ def _sampled(features: Tensor, most: int) -> Tensor:
     leading = features.shape[:-1]
     if (count := math.prod(leading)) <= max(most, 1):
         return features.reshape(count, -1)
-    chosen = np.sort(streams.generator(0, "features", count).choice(count, max(most, 1), replace=False))
-    return features[tuple(torch.from_numpy(axis) for axis in np.unravel_index(chosen, leading))]
+    return features[_chosen(leading, max(most, 1))]
+
+
+@lru_cache(maxsize=64)
+def _chosen(shape: tuple[int, ...], count: int) -> tuple[Tensor, ...]:
+    chosen = np.sort(streams.generator(0, "features").choice(math.prod(shape), count, replace=False))
+    return tuple(torch.from_numpy(axis) for axis in np.unravel_index(chosen, shape))
