@@ -29,6 +29,9 @@ SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
 GIVEN = "python"
 """The name of data, a model or a loss that was passed to `fit`, and so cannot be written down."""
 
+APP = "flower_app"
+"""The name of the data and the model of a Flower app that used `fedkeel.flower.Strategy`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class General(Options):

@@ -19,7 +19,7 @@ from fedkeel.errors import Error, RunFolderError, RunWarning
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.supervised import with_weights
 from fedkeel.runs import export
-from fedkeel.runs.experiment import GIVEN
+from fedkeel.runs.experiment import APP, GIVEN
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import parse_model
 from fedkeel.runs.predict import Masks, Predictor
@@ -195,9 +195,9 @@ def load_result(path: Path, module: nn.Module | None) -> Result:
             return with_weights(module, weights)
         if (table := folder.read_experiment().get("model")) is None:
             return weights["x"]
-        if table["name"] == GIVEN:
+        if maker := {GIVEN: "fedkeel.fit", APP: "a Flower app"}.get(table["name"]):
             raise Error(
-                f"{path} was made by fedkeel.fit, so it has the weights but not the module's class. "
+                f"{path} was made by {maker}, so it has the weights but not the module's class. "
                 "Pass the module as fedkeel.load(path, model=...), or use result.weights."
             )
         file, _, thing = table["name"].rpartition(":")

@@ -93,7 +93,9 @@ class AFA(_AngleRule):
     def combine(self, replies: Replies, memory: State) -> Verdict:
         from scipy.special import betainc
 
-        counts = memory.get("reputation", torch.full((2, replies.population), 3)).cpu().numpy().copy()
+        known = memory.get("reputation", torch.full((2, 0), 3)).cpu().numpy()
+        # A Flower app's population can grow.
+        counts = np.pad(known, [(0, 0), (0, replies.population - known.shape[1])], constant_values=3)
         good, bad = counts[:, replies.clients]
         heard = betainc(good, bad, 0.5) <= 0.95
         trusted, shares = np.zeros(len(heard), bool), replies.rows.new_zeros(len(heard))

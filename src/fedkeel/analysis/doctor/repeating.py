@@ -7,7 +7,7 @@ from typing import Any
 from fedkeel.analysis.doctor.lab import NoControls
 from fedkeel.analysis.doctor.past import Past
 from fedkeel.analysis.variants import with_values
-from fedkeel.runs.experiment import GIVEN
+from fedkeel.runs.experiment import APP, GIVEN
 from fedkeel.runs.parse import Given
 from fedkeel.runs.tables import Tables, read_tables
 
@@ -23,6 +23,8 @@ class Objects:
 
 
 def reopen(past: Past, objects: Objects | None) -> tuple[Tables, Given | None]:
+    if past.settings.get("data.name") == APP:
+        raise NoControls("The run is of a Flower app, whose clients keep their rows and their code.")
     if (status := past.summary["status"]) in ("running", "interrupted"):
         raise NoControls(f"The run is {status}. Let it finish, or resume it.")
     if not past.visits.steps.any():

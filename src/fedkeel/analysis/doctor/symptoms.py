@@ -60,7 +60,7 @@ def _dead(past: Past) -> str:
 def fails_at_once(past: Past) -> str:
     """Most clients go wrong in the first round, before the server has taken a step."""
     visits = past.visits
-    first = (visits.round == 1) & (visits.steps > 0)
+    first = (visits.round == 1) & ((visits.steps > 0) | visits.spoilt | np.isfinite(visits.loss))
     if not first.any():
         return ""
     if visits.spoilt[first].mean() > 0.5:
