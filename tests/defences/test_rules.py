@@ -221,6 +221,7 @@ def test_krum_tells_nearby_float32_rows_apart_beside_a_huge_one():
     assert kept(combine("krum", rows, faulty=1, dtype=torch.float32)) == [2]
 
 
+@pytest.mark.slow
 @every_rule
 @settings(max_examples=8)
 @given(seed=seeds)
@@ -275,6 +276,7 @@ def test_shares_give_the_update_and_match_who_is_trusted(name, keys):
     assert verdict.trusted is None or np.array_equal(verdict.trusted, verdict.shares > 0)
 
 
+@pytest.mark.slow
 @every_rule
 def test_blocks_of_columns_and_workers_change_nothing(name, monkeypatch):
     rows = np.random.default_rng(2).standard_normal((15, 700))

@@ -114,6 +114,7 @@ def test_a_huge_update_never_reaches_the_model(name, scale):
         ({"aggregator": {"name": "median", "faulty": 1, "bucket_size": 3}}, "needs 7 .* are 6"),
         ({"aggregator": {"name": "trimmed_mean", "fraction": 0.5}}, "aggregator.fraction should be less than 0.5"),
         ({"aggregator": {"name": "median"}, "clients": {"weighting": "size"}}, "buys nothing"),
+        ({"aggregator": {"name": "median"}, "clients": {"sampling": "size", "per_round": 3}}, "buy a seat"),
         ({"aggregator": {"name": "median"}, "algorithm": "scaffold"}, "cannot be used with scaffold"),
         ({"aggregator": {"name": "median"}, "algorithm": "fednova"}, "cannot be used with fednova"),
         ({"attack": {"name": "noise", "clients": 6}}, "no honest client"),
@@ -140,11 +141,18 @@ def test_a_round_left_with_too_few_replies_is_skipped(tmp_path, tables, reason):
     assert [why for _, _, why in rejections(result)] == ["too few"] * 4 + [reason]
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", RULES)
 def test_a_huge_row_count_buys_nothing(tmp_path, name):
     tables = {"aggregator": {"name": name}, "attack": {"name": "sign_flip"}, "rounds": 2}
     plain, boasting = (proposing(tmp_path, [1, 2, 4, 7, 3], weights=[1, 1, 1, 1, n], **tables) for n in (1, 1e9))
     assert plain.model.item() == boasting.model.item()
+
+
+@pytest.mark.parametrize("compress", ["none", "topk"])
+def test_an_attacker_cannot_skip_clipping(tmp_path, compress):
+    tables = {"updates": {"clip": 3.0, "compress": compress}, "attack": {"name": "sign_flip", "scale": 1e6}}
+    assert proposing(tmp_path, [2, 2, 1], **tables).model.item() == pytest.approx((2 + 2 - 3) / 3)
 
 
 def test_buffers_go_by_the_median():
@@ -192,6 +200,7 @@ def test_every_attack_works_with_every_kind_of_algorithm(algorithm):
         assert torch.equal(found[:8], clean[:8]) == (algorithm == "local"), attack
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", ["fedavg", "local", "centralized"])
 def test_scores_are_over_honest_clients(algorithm):
     clients = blobs([30] * 4)
