@@ -54,7 +54,7 @@ def certificates(host: str) -> tuple[bytes, bytes, bytes]:
 
     signs_certificates = x509.KeyUsage(False, False, False, False, False, True, True, False, False)
     names = x509.SubjectAlternativeName(map(_alternative_name, dict.fromkeys([host, LOOPBACK])))
-    serves = x509.ExtendedKeyUsage([x509.ExtendedKeyUsageOID.SERVER_AUTH])
+    serves = x509.ExtendedKeyUsage([x509.oid.ExtendedKeyUsageOID.SERVER_AUTH])
     return (
         signed("authority", authority, (signs_certificates, True)),
         signed("coordinator", server, (names, False), (serves, False)),

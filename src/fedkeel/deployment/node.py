@@ -32,7 +32,7 @@ _LONGEST_PAUSE = 15
 
 def _worker(site: SiteFolder, data: Path | None, test_data: Path | None) -> Worker:
     name, tables = site.settings["name"], read_tables(site.experiment)
-    source, files = parse(tables).data, {}
+    source, files = parse(tables).data, dict[str, Path]()
     for flag, key, path in (("--data", "path", data), ("--test-data", "test_path", test_data)):
         if path is not None and not hasattr(source, key):
             raise DeploymentError(f"{flag} would be ignored: this experiment's data has no {key}.")

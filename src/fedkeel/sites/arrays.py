@@ -12,7 +12,7 @@ from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.problems import fitting
 from fedkeel.sites.holding import Ask, GroupNames, Holding, agreed_groups, regrouped, same_at_all
-from fedkeel.sites.messages import Agreement, Nothing, RowForm
+from fedkeel.sites.messages import Agreement, Kind, Nothing, RowForm
 from fedkeel.sites.wire import Said
 
 
@@ -46,19 +46,11 @@ class ArrayHolding(Holding[RowSource]):
         examples = federation.train.examples
         x, y = examples.take(federation.train.rows[:1])
         pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
-        kind = (
-            "pixels"
-            if pixels
-            else "float"
-            if x.is_floating_point()
-            else "boolean"
-            if x.dtype == torch.bool
-            else "integer"
-        )
+        kind: Kind = "float" if x.is_floating_point() else "boolean" if x.dtype == torch.bool else "integer"
         form = RowForm(
             x_shape=list(x.shape[1:]),
             y_shape=list(y.shape[1:]),
-            x_kind=kind,
+            x_kind="pixels" if pixels else kind,
             highest_token=tokens - 1 if kind == "integer" and (tokens := fitting.symbols(federation)) else None,
             highest_label=max(0, fitting.label_range(federation)[1]) if fitting.has_labels(federation) else None,
             column=examples.column,

@@ -11,6 +11,7 @@ MOST_ROWS = 10**12
 
 Tally = Annotated[int, Field(ge=0, le=MOST_ROWS)]
 Text = Annotated[str, Field(max_length=10_000)]
+Kind = Literal["float", "integer", "boolean", "pixels"]
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
 
 REFUSALS = {
@@ -46,7 +47,7 @@ class RowForm(Said):
 
     x_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
     y_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
-    x_kind: Literal["float", "integer", "boolean", "pixels"] = "float"
+    x_kind: Kind = "float"
     highest_token: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     column: bool = False

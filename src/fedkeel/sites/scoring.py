@@ -98,10 +98,10 @@ class Scoring:
                 totals = {k: v.sum(0) for k, v in _stacked(tallies, f"{split} by {measure.word}", len(ids)).items()}
                 scores |= {f"{split}_{key}": value for key, value in measure.summary(totals).items()}
         # Without one site's operator, the mean is that of another problem.
-        if self._equilibrium is not None and all("operator/value" in tallies.get(s, ()) for s in np.flatnonzero(mass)):
-            values = torch.stack([own["operator/value"] for own in tallies.values()])
+        if self._equilibrium and sum("operator/value" in own for own in tallies.values()) == np.count_nonzero(mass):
+            operators = torch.stack([own["operator/value"] for own in tallies.values()])
             shares = torch.from_numpy(mass[list(tallies)] / mass.sum())
-            scores |= self._equilibrium.summary(model, shares @ values, values.norm(dim=1))
+            scores |= self._equilibrium.summary(model, shares @ operators, operators.norm(dim=1))
         return scores
 
 

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Mapping
-from typing import Annotated, Literal
+from typing import Annotated
 
 from pydantic import Field
 
@@ -43,7 +43,9 @@ class Survey(Said):
     target: TargetFacts | None
     groups: GroupNames
     day_first: bool | None
-    decimal_by_separator: Annotated[dict[Annotated[str, Field(max_length=1)], Literal[".", ","]], Field(max_length=8)]
+    decimal_by_separator: Annotated[
+        dict[Annotated[str, Field(max_length=1)], Annotated[str, Field(pattern="^[.,]$")]], Field(max_length=8)
+    ]
 
 
 class Question(Said):
