@@ -22,7 +22,7 @@ def test_a_private_ray_gives_the_same_result_and_calls_only_loopback(tmp_path):
 
 
 @needs_ray
-@pytest.mark.slow
+@pytest.mark.cluster
 def test_every_feature_on_stand_in_actors():
     run_cases(HERE / "cases_features.py", timeout=600)
 
@@ -30,7 +30,7 @@ def test_every_feature_on_stand_in_actors():
 @needs_ray
 @pytest.mark.cluster
 def test_a_cluster_of_two_nodes(tmp_path):
-    run_cases(HERE / "cases_cluster.py", timeout=1800, trace=tmp_path / "trace")
+    run_cases(HERE / "cases_cluster.py", "-rP", timeout=1800, trace=tmp_path / "trace")
     assert_only_loopback(tmp_path / "trace")
 
 

@@ -69,7 +69,7 @@ def session(address: str | None, cores: int, device: str) -> Iterator[Room]:
 
 
 def private_home(folder: Path) -> dict[str, str]:
-    """The environment for Ray's own processes. No flag stops their probes for a cloud's metadata, but this file does."""
+    """The environment for Ray's own processes. No flag stops their probes for cloud metadata, but this file does."""
     (folder / "ray_bootstrap_config.yaml").write_text("{}")
     return NO_CALLS | {"HOME": str(folder), "USERPROFILE": str(folder)}
 

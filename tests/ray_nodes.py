@@ -1,0 +1,76 @@
+"""Ray nodes on loopback, for tests inside a namespace. As a script, it is the `ray` command for a joining node."""
+
+import os
+import signal
+import socket
+import subprocess
+import sys
+import time
+from contextlib import suppress
+from pathlib import Path
+
+ADDRESS = "127.0.0.1:6379"
+
+
+class Node:
+    """One CPU. `environment` has to switch Ray's outbound calls off."""
+
+    def __init__(self, folder, environment, head):
+        own = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
+        options = [*(own if head else [f"--address={ADDRESS}"]), "--num-cpus=1", "--object-store-memory=200000000"]
+        with Path(folder, "nodes.log").open("a") as log:
+            self._process = subprocess.Popen(
+                [sys.executable, __file__, "start", "--block", *options],
+                env=os.environ | environment,
+                cwd=folder,
+                stdout=log,
+                stderr=log,
+            )
+        while head and not self._listens():
+            assert self._process.poll() is None, Path(folder, "nodes.log").read_text()
+            time.sleep(0.2)
+
+    def _listens(self):
+        with socket.socket() as probe:
+            return probe.connect_ex(("127.0.0.1", 6379)) == 0
+
+    def _processes(self):
+        """This node's own, parents first."""
+        parents = {}
+        for stat in Path("/proc").glob("[0-9]*/stat"):
+            with suppress(OSError):
+                parents[int(stat.parent.name)] = int(stat.read_text().rpartition(")")[2].split()[1])
+        found = [self._process.pid] if self._process.poll() is None else []
+        for process in found:
+            found += [child for child, parent in parents.items() if parent == process]
+        return found
+
+    def _signal(self, number):
+        for process in self._processes():
+            with suppress(ProcessLookupError):
+                os.kill(process, number)
+
+    def freeze(self):
+        self._signal(signal.SIGSTOP)
+
+    def kill(self):
+        """As a power cut would: nobody gets to say goodbye."""
+        self.freeze()
+        self._signal(signal.SIGKILL)
+        self._process.wait()
+
+    @property
+    def alive(self):
+        return self._process.poll() is None
+
+
+if __name__ == "__main__":
+    from ray._private import ray_constants, services
+
+    # The switch that keeps Ray on loopback also makes it refuse to join a cluster.
+    ray_constants.ENABLE_RAY_CLUSTER = "--head" not in sys.argv
+    services.node_ip_address_from_perspective = lambda *_: "127.0.0.1"
+
+    from ray.scripts.scripts import main
+
+    main()
