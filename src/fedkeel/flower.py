@@ -1,0 +1,211 @@
+"""A Strategy for a Flower app that exists already. It needs the `flower` extra."""
+
+import inspect
+import logging
+import math
+import time
+from collections import Counter
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.errors import Error, ExperimentError, ModelError
+
+try:
+    from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+    from flwr.serverapp import Grid
+    from flwr.serverapp.strategy import FedAvg, Result
+except ImportError:
+    raise Error("fedkeel.flower needs an extra: pip install 'fedkeel[flower]'") from None
+
+from fedkeel.strategy import replies as reading
+from fedkeel.strategy.arrays import Arrays, Form
+from fedkeel.strategy.journal import Journal, open_journal
+from fedkeel.strategy.replies import Answer, BadReply
+from fedkeel.strategy.server import Round, Server, Trained
+from fedkeel.strategy.settings import experiment_for, recorded
+
+__all__ = ["Strategy"]
+
+_log = logging.getLogger("flwr")
+_FLOWERS_OWN = tuple(inspect.signature(FedAvg).parameters)
+_MOST_ROUNDS = 10**9
+
+
+class Strategy(FedAvg):
+    """Flower's FedAvg with a server optimiser, a robust rule, checks on every reply, and a run folder.
+
+    Args:
+        algorithm: `fedavg`, `fedavgm`, `fedadam`, `fedyogi` or `fedadagrad`, or such as `fedkeel.FedAdam(lr=0.01)`.
+        out: A new run folder to write, for `fedkeel report` and `fedkeel doctor`.
+        buffers: Patterns for the names of arrays to average and never step, beside PyTorch's BatchNorm statistics.
+        settings: The arguments of Flower's FedAvg, and keys of an experiment as `fedkeel.fit` takes them: `server_*`,
+            `aggregator_*`, `updates_clip`, `updates_normalize`, `clients_weighting`, `clients_exclude`, `seed` and
+            `horizon`.
+    """
+
+    def __init__(
+        self,
+        algorithm: Algorithm | str = "fedavg",
+        *,
+        out: str | PathLike[str] | None = None,
+        buffers: str | Sequence[str] = (),
+        **settings: Any,
+    ) -> None:
+        super().__init__(**{key: settings.pop(key) for key in _FLOWERS_OWN if key in settings})
+        self._algorithm, self._settings = algorithm, settings
+        self._experiment = experiment_for(algorithm, _MOST_ROUNDS, settings, _FLOWERS_OWN)
+        self._out = None if out is None else Path(out).expanduser().absolute()
+        self._buffers = [buffers] if isinstance(buffers, str) else list(buffers)
+        self._server: Server | None = None
+        self._journal: Journal | None = None
+        self._asked: list[str] = []
+
+    def start(
+        self,
+        grid: Grid,
+        initial_arrays: ArrayRecord,
+        num_rounds: int = 3,
+        timeout: float = 3600,
+        train_config: ConfigRecord | None = None,
+        evaluate_config: ConfigRecord | None = None,
+        evaluate_fn: Callable[[int, ArrayRecord], MetricRecord | None] | None = None,
+    ) -> Result:
+        experiment = experiment_for(self._algorithm, num_rounds, self._settings, _FLOWERS_OWN)
+        initial = reading.as_numpy(initial_arrays)
+        self._server = Server(experiment, Form(initial, self._buffers), initial)
+
+        def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
+            return self._scored(evaluate_fn(round, arrays) if evaluate_fn else None)
+
+        with ExitStack() as stack:
+            if self._out is not None:
+                tables = recorded(experiment, (train_config or {}).get("lr"))
+                self._journal = stack.enter_context(open_journal(self._out, self._server, tables, initial))
+                stack.callback(setattr, self, "_journal", None)
+            configs = train_config, evaluate_config
+            return super().start(grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn and evaluate)
+
+    def configure_train(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        self._sent, self._sent_bytes = reading.as_numpy(arrays), reading.size_of(arrays)
+        self._server = self._server or self._server_without_start(self._sent)
+        if misfit := self._server.form.misfit(self._sent):
+            raise ModelError(f"The model of round {server_round} is not of the first one's form: {misfit}.")
+        if self._journal is not None:
+            self._journal.end_round()
+        messages = self._addressed(super().configure_train(server_round, arrays, config, grid))
+        self._began, self._lr = time.perf_counter(), lr if isinstance(lr := config.get("lr"), float) else math.nan
+        return messages
+
+    def _server_without_start(self, initial: Arrays) -> Server:
+        """Flower's wrappers, such as those for privacy, call the steps of a round from a loop of their own."""
+        if self._out is not None:
+            raise ExperimentError("out needs this Strategy's own start(), which tells it when the run is over.")
+        if self._experiment.schedule.schedule == "cosine" and self._settings.get("horizon") is None:
+            raise ExperimentError("Outside this Strategy's own start(), a cosine schedule needs a horizon.")
+        return Server(self._experiment, Form(initial, self._buffers), initial)
+
+    def configure_evaluate(
+        self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
+    ) -> Iterable[Message]:
+        return self._addressed(super().configure_evaluate(server_round, arrays, config, grid))
+
+    def _addressed(self, messages: Iterable[Message]) -> list[Message]:
+        excluded = {str(node) for node in self._experiment.clients.exclude}
+        messages = [message for message in messages if str(message.metadata.dst_node_id) not in excluded]
+        # In a fixed order, so that sums do not depend on who was sampled or answered first.
+        self._asked = sorted(str(message.metadata.dst_node_id) for message in messages)
+        return messages
+
+    def aggregate_train(
+        self, server_round: int, replies: Iterable[Message]
+    ) -> tuple[ArrayRecord | None, MetricRecord | None]:
+        if (server := self._server) is None:
+            raise Error("aggregate_train needs the arrays that configure_train sent, so call that first.")
+        answers, faults = self._answers(server_round, replies)
+
+        def models() -> Iterator[Trained]:
+            for node, answer in answers.items():
+                try:
+                    loss = reading.train_loss_in(answer.metrics)
+                    yield Trained(node, reading.read_arrays(answer, server.form), answer.examples, loss)
+                except BadReply as fault:
+                    faults[node] = self._set_aside(server_round, node, fault)
+
+        round = server.step(server_round, self._sent, self._asked, self._lr, models())
+        ledger = round.ledger
+        ledger.set_aside = {
+            int(c): faults[n] for c, n in zip(ledger.work.clients, self._asked, strict=True) if n in faults
+        }
+        for node in round.nodes_where(ledger.spoilt):
+            self._set_aside(server_round, node, BadReply("non-finite", "its arrays hold NaN, or are too large"))
+        if round.result is None and self._asked:
+            cause = "the server's step overflowed" if round.overflowed else "too few replies were valid"
+            _log.warning("Round %d leaves the model as it was: %s.", server_round, cause)
+        trusted = {node: answers[node] for node in round.nodes_where(ledger.accepted & ~ledger.distrusted)}
+        metrics = self._averaged(server_round, trusted, self.train_metrics_aggr_fn)
+        if self._journal is not None:
+            self._journal.add(round, self._line(round, answers, metrics))
+        return round.result and ArrayRecord({name: Array(array) for name, array in round.result.items()}), metrics
+
+    def _line(self, round: Round, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
+        ledger, received = (
+            round.ledger,
+            [r for answer in answers.values() for r in answer.content.array_records.values()],
+        )
+        line = {
+            "round": round.context.round,
+            "seconds": time.perf_counter() - self._began,
+            "bytes_up": sum(map(reading.size_of, received)),
+            "bytes_down": self._sent_bytes * len(round.nodes),
+            "clients": len(round.nodes),
+            "accepted": int(ledger.accepted.sum()),
+            "distrusted": int(ledger.distrusted.sum()) if ledger.judged else None,
+            "too_few": int(ledger.too_few.sum()) or None,
+            "train_loss": reading.train_loss_in(metrics or {}),
+            "rejected": round.nodes_where(ledger.spoilt) or None,
+        }
+        return {key: value for key, value in line.items() if value is not None} | round.metrics
+
+    def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
+        answers, _ = self._answers(server_round, replies)
+        return self._scored(self._averaged(server_round, answers, self.evaluate_metrics_aggr_fn))
+
+    def _answers(self, round: int, replies: Iterable[Message]) -> tuple[dict[str, Answer], dict[str, str]]:
+        """By node: those that can be read, and for the others why not."""
+        (first, repeaters), answers, faults = reading.first_replies(replies), {}, {}
+        for node in repeaters:
+            self._set_aside(round, node, BadReply("repeated", "only its first reply counts"))
+        for node in sorted(first.keys() - self._asked):
+            self._set_aside(round, node, BadReply("unasked", "it was sent nothing to reply to"))
+        for node in self._asked:
+            try:
+                answers[node] = reading.read_answer(first.get(node), self.weighted_by_key)
+            except BadReply as fault:
+                faults[node] = self._set_aside(round, node, fault)
+        return answers, faults
+
+    def _averaged(
+        self, round: int, answers: Mapping[str, Answer], average: Callable[[list[Any], str], MetricRecord]
+    ) -> MetricRecord | None:
+        usual = reading.with_usual_metrics(answers)
+        for node in sorted(answers.keys() - usual.keys()):
+            self._set_aside(round, node, BadReply("metrics only", "they are not finite, or unlike the others'"))
+        return average([answer.content for answer in usual.values()], self.weighted_by_key) if usual else None
+
+    def _set_aside(self, round: int, node: str, fault: BadReply) -> str:
+        _log.warning("Round %d sets aside the reply of node %s (%s): %s.", round, node, fault.reason, fault.detail)
+        if self._journal is not None:
+            self._journal.faults.setdefault(fault.reason, Counter())[node] += 1
+        return fault.reason
+
+    def _scored(self, metrics: MetricRecord | None) -> MetricRecord | None:
+        """The server's own evaluation comes last, and so replaces the clients'."""
+        if self._journal is not None and metrics is not None:
+            self._journal.score(reading.scores_in(metrics))
+        return metrics
