@@ -95,7 +95,7 @@ def mnist(folder, scratch, seeds):
         "evaluate_every": 12,
         "data": {"name": "arrays", "path": scratch / "own.npz", "test_fraction": 0.6, "validation_fraction": 0.08},
         "model": {"hidden": [64]},
-        "local": {"lr": 0.2, "batch_size": 10},
+        "local": {"lr": 0.2, "lr_decay": 0.9, "batch_size": 10},
         "engine": {"workers": 1},
     }
     table(f"Headline, {seeds} seeds", experiment, OURS | BASELINES, HEADLINE, seeds)

@@ -118,6 +118,13 @@ def test_a_skilled_peer_that_scores_badly_gets_the_largest_share_that_does_no_ha
     assert trust.accepted.tolist() == [True, share > 0, False]
 
 
+def test_models_that_are_good_alone_and_bad_together_are_dropped_furthest_first():
+    peers = Described([(0.9, 0.8)] * 4, harmless=1)
+    peers.distances = torch.tensor([0.5, 1.0, 0.25, 0.75])
+    peers.rehearse = lambda weights: Exam(0.1 if weights[1] else 0.9, 1.0, None, None)
+    assert fedkeel.Lightyear(score="none").mix(peers).accepted.tolist() == [True, False, True, False]
+
+
 def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels():
     rng = np.random.default_rng(0)
     labels = torch.from_numpy(rng.choice(3, 200, p=[0.6, 0.3, 0.1]))
@@ -134,10 +141,11 @@ def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels
     assert tally(biased).skill() > 0.5 > 0 > tally(biased.roll(1, 1)).skill()
 
 
-def test_a_scaled_up_copy_is_rejected():
+@pytest.mark.parametrize("scale", [1.0, 8.0])
+def test_a_negated_copy_that_predicts_as_well_is_rejected(scale):
     # An odd function of its weights, twice over, so that negating them all changes no prediction.
     model = seeded(lambda: nn.Sequential(nn.Linear(6, 16, bias=False), nn.Tanh(), nn.Linear(16, 3, bias=False)))
-    attack = {"attack_name": "sign_flip", "attack_scale": 8.0}
+    attack = {"attack_name": "sign_flip", "attack_scale": scale}
     links = fedkeel.fit(model, blobs([100] * 2), "lightyear", rounds=2, local_lr=0.3, **attack).links.to_pylist()
     assert all(link["agreement"] > 0.6 and not link["accepted"] for link in links if link["peer"] == "1")
 

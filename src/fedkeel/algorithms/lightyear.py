@@ -14,8 +14,9 @@ from fedkeel.core.options import NonNegative, OptionError, Ratio
 from fedkeel.core.peer_algorithm import PeerAlgorithm
 from fedkeel.core.peers import Exam, Examination, Kernel, Peers, Trust
 
-FURTHEST = 3.0
-"""In the client's own norms. Scaling a network up changes neither its kernel's alignment nor its accuracy."""
+FURTHEST = 2**0.5
+"""In the client's own norms: as far as a model of its size at a right angle. One that is scaled up or negated can
+keep its kernel and its accuracy."""
 
 LEAST_SKILL = 0.3
 """As a share of the client's own. It was chosen on MNIST under Dirichlet(0.1) skew."""
@@ -63,7 +64,7 @@ class Lightyear(PeerAlgorithm):
         score: The kernel over the final layer's parameters, as published, or over all of them, or no kernel.
         head: The final layer's name, if it is not the last one that runs.
         guard: Our addition, because the kernel sees no labels. A neighbour's validation score must also be
-            within `margin` of the client's own. One that falls short, as honest ones with other classes do, gets a
+            within `margin` of the client's own, and so must the mixture's. One that falls short, as honest ones with other classes do, gets a
             share only if it shows some skill and the client's validation loss does not rise.
 
     Reference: Konstantin, Zachow and Mukhopadhyay, arXiv 2608.12108, from the authors' README and a summary.
@@ -110,12 +111,21 @@ class Lightyear(PeerAlgorithm):
                 doubted = plausible and not passes and exam.skill() > least_skill()
             found.append((agreement, exam.score, passes, doubted))
         agreements, scores, shares, doubts = peers.distances.new_tensor(found).T
-        if doubts.any():
-            shares = self._with_doubted(peers, own, shares, doubts)
+        if self.guard:
+            shares, rehearsed = self._survivors(peers, own, shares)
+            shares = self._with_doubted(peers, rehearsed, shares, doubts) if doubts.any() else shares
         return Trust(self._weights(shares, peers), shares > 0, agreements, scores, own.score)
 
-    def _with_doubted(self, peers: Peers, own: Exam, shares: Tensor, doubts: Tensor) -> Tensor:
-        without = peers.rehearse(self._weights(shares, peers)) if shares.any() else own
+    def _survivors(self, peers: Peers, own: Exam, shares: Tensor) -> tuple[Tensor, Exam]:
+        """Good models can have a bad mean. While they do, drop the further half of them."""
+        while shares.any():
+            if (rehearsed := peers.rehearse(self._weights(shares, peers))).score >= own.score - self.margin:
+                return shares, rehearsed
+            nearest_first = peers.distances.masked_fill(shares == 0, math.inf).argsort(stable=True)
+            shares = shares.index_fill(0, nearest_first[int(shares.sum()) // 2 :], 0)
+        return shares, own
+
+    def _with_doubted(self, peers: Peers, without: Exam, shares: Tensor, doubts: Tensor) -> Tensor:
         for share in PARTIAL_SHARES:
             if peers.rehearse(self._weights(shares + share * doubts, peers)).loss <= without.loss:
                 return shares + share * doubts
