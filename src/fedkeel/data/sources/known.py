@@ -6,6 +6,7 @@ import struct
 import tarfile
 import zlib
 from dataclasses import dataclass, replace
+from importlib.metadata import distribution
 from pathlib import Path
 from typing import ClassVar, Literal
 
@@ -23,6 +24,7 @@ from fedkeel.errors import DataError
 
 LARGEST_FILE = 2 << 30
 _UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
+_DIGITS = "sklearn/datasets/data/digits.csv.gz"
 _QMNIST = Published(
     "https://raw.githubusercontent.com/facebookresearch/qmnist/master/",
     {"qmnist-train-labels-idx2-int.gz": "0058f8dd561b90ffdd0f734c6a30e5e4"},
@@ -36,10 +38,10 @@ class Digits(RowSource):
     name = "digits"
 
     def read(self, reading: Reading) -> Pool:
-        from sklearn.datasets import load_digits
-
-        digits = load_digits()
-        return Pool(TensorExamples(torch.tensor(digits.images / 16).unsqueeze(1), torch.tensor(digits.target).long()))
+        # Importing scikit-learn to read its file would take longer than the bundled example trains.
+        table = np.loadtxt(str(distribution("scikit-learn").locate_file(_DIGITS)), delimiter=",")
+        images, labels = torch.tensor(table[:, :-1] / 16).reshape(-1, 1, 8, 8), torch.tensor(table[:, -1]).long()
+        return Pool(TensorExamples(images, labels))
 
 
 @dataclass(frozen=True, kw_only=True)
