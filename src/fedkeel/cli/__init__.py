@@ -8,7 +8,7 @@ from typing import Annotated
 import typer
 
 import fedkeel
-from fedkeel.cli import compare, tune
+from fedkeel.cli import compare, deploy, tune
 from fedkeel.cli.arguments import BAD_INPUT, DIVERGED, INTERRUPTED, ExperimentArgument, SettingsOption
 from fedkeel.cli.doctor import doctor as doctor_command
 from fedkeel.cli.report import report as report_command
@@ -100,6 +100,7 @@ app.command()(compare.compare)
 app.command()(tune.tune)
 app.command()(doctor_command)
 app.command()(report_command)
+app.add_typer(deploy.app, name="deploy")
 
 
 @app.command("list")

@@ -63,7 +63,10 @@ def _print_summary(result: Result, out: Path) -> None:
         rows["epsilon"] = f"{privacy['epsilon']:.4g} at delta {privacy['delta']:g}, with noise {privacy['noise']:.4g}"
         rows["not covered"] = "; ".join(privacy["not_covered"])
     rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
-    rows["files"] = f"{out}  ({'models/' if result.models else 'model.safetensors'}, metrics.jsonl, summary.json)"
+    files = [
+        name for name in ("models/", "model.safetensors", "metrics.jsonl", "summary.json") if (out / name).exists()
+    ]
+    rows["files"] = f"{out}  ({', '.join(files)})"
     if (page := out / "report.html").is_file():
         rows["report"] = page
     width = max(len(name) for name in rows)

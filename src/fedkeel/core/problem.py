@@ -190,6 +190,10 @@ class Problem(ABC):
     def score_only(self, clients: Bools) -> None:  # noqa: B027
         """From now on, leave the other clients out of `score`."""
 
+    def scores_by_client(self) -> dict[str, tuple[Ints, Floats]]:
+        """If its rows are elsewhere: under a key such as `test_accuracy`, who was last scored and what each scored."""
+        return {}
+
     def fresh(self, key: int) -> Tensor:
         """Newly initialised weights, `[d]`."""
         noise = streams.generator(key, "fresh").standard_normal(self.layout.size)

@@ -50,18 +50,22 @@ class Disparity:
     Args:
         groups: If None, each of a row's targets is in a group of its own.
         word: What the metrics' names call a group.
+
+    Attributes:
+        totals: By split and measure, each group's sum and rows in the latest scoring.
     """
 
     def __init__(
         self, problem: SupervisedProblem, groups: Groups | None, splits: Collection[str], word: str = "group"
     ) -> None:
-        self._network, self._scorer, self._groups, self._word = problem.network, problem.scorer, groups, word
+        self._network, self._scorer, self._groups, self.word = problem.network, problem.scorer, groups, word
+        self.totals: dict[str, dict[str, Floats]] = {}
         self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
         self._chunk = 8 * rows_in_a_chunk(problem.train)
 
     @property
     def training_keys(self) -> frozenset[str]:
-        worst = [f"{key}_worst_{self._word}" for key in ("loss", "accuracy")]
+        worst = [f"{key}_worst_{self.word}" for key in ("loss", "accuracy")]
         return frozenset(f"train_{key}" for key in (*worst, *(f"{rate}_gap" for rate in RATES)))
 
     def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
@@ -89,11 +93,15 @@ class Disparity:
         totals: dict[str, Floats] = {}
         for sums in map_(tally, chunks):
             totals = {key: totals.get(key, 0) + part for key, part in sums.items()}
+        self.totals[name] = totals
+        return self.summary(totals)
+
+    def summary(self, totals: dict[str, Floats]) -> dict[str, float]:
         means = {key: total[rows > 0] / rows[rows > 0] for key, (total, rows) in totals.items() if rows.any()}
-        scores = {f"loss_worst_{self._word}": float(means["loss"].max())} if "loss" in means else {}
+        scores = {f"loss_worst_{self.word}": float(means["loss"].max())} if "loss" in means else {}
         if "error" in means:
-            scores[f"accuracy_worst_{self._word}"] = 1 - float(means["error"].max())
-        rates = [rate for rate in RATES if len(means.get(rate, ())) > 1 and self._word == "group"]
+            scores[f"accuracy_worst_{self.word}"] = 1 - float(means["error"].max())
+        rates = [rate for rate in RATES if len(means.get(rate, ())) > 1 and self.word == "group"]
         return scores | {f"{rate}_gap": float(np.ptp(means[rate])) for rate in rates}
 
     def _group_of(self, name: str, split: Split, rows: Ints) -> tuple[Ints, int]:

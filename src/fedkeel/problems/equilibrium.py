@@ -37,6 +37,9 @@ class Equilibrium:
     Args:
         mass: The clients' weights in the mean operator.
         scored: Gives the clients that count, which are known only once the run has been set up.
+
+    Attributes:
+        value: The mean operator at the point that was last measured.
     """
 
     def __init__(self, problem: Problem, mass: Floats, scored: Callable[[], Bools], with_gap: bool = False) -> None:
@@ -59,10 +62,13 @@ class Equilibrium:
             values = values.cpu().double()
             return shares[block] @ values, values.norm(dim=1)
 
-        x, domain, norms = model.x.cpu().double(), self._problem.domain, []
-        value = torch.zeros_like(x)
+        self.value, norms = torch.zeros(len(model.x), dtype=torch.float64), []
         for part, block_norms in map_(measure, self._problem.blocks(work, formed=True)):
-            value += part
+            self.value += part
             norms.append(block_norms)
-        scores = {"residual": residual(x, value, domain), "stability": stability(torch.cat(norms))}
+        return self.summary(model, self.value, torch.cat(norms))
+
+    def summary(self, model: Model, value: Tensor, norms: Tensor) -> dict[str, float]:
+        x, domain = model.x.cpu().double(), self._problem.domain
+        scores = {"residual": residual(x, value, domain), "stability": stability(norms)}
         return scores | {"gap": gap(x, value, domain)} if self._with_gap else scores

@@ -31,10 +31,10 @@ def shapes_for(federation: Federation, loss: Loss) -> Shapes:
     if has_labels(federation) and (isinstance(loss, CrossEntropy) or not isinstance(loss, RowLoss)):
         named = len(federation.preprocessing.labels) if federation.preprocessing else 0
         outputs = (max(2, named or label_range(federation)[1] + 1), *outputs)
-    return Shapes(tuple(x.shape[1:]), outputs or (1,), _symbols(federation) if x.dim() == 2 else 0)
+    return Shapes(tuple(x.shape[1:]), outputs or (1,), symbols(federation) if x.dim() == 2 else 0)
 
 
-def _symbols(federation: Federation) -> int:
+def symbols(federation: Federation) -> int:
     if federation.preprocessing is not None:
         return federation.preprocessing.symbols
     inputs = [table.x for table in federation.tables if isinstance(table, TensorExamples)]

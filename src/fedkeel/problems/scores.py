@@ -1,7 +1,7 @@
 """Scoring models on held-out rows, overall and client by client."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -77,12 +77,14 @@ class Scorer:
 
     Attributes:
         scored: The clients whose rows and models count.
+        sums: By split, those of the latest scoring. Its counts for F1 are under `classes`, in a single row.
     """
 
     def __init__(self, network: Network, federation: Federation) -> None:
         self._network, self._federation = network, federation
         self.scored = np.ones(len(federation.ids), np.bool_)
         self.by_client: dict[str, tuple[Ints, Floats]] = {}
+        self.sums: dict[str, Sums] = {}
         self._chunk = rows_in_a_chunk(federation.train)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
@@ -90,12 +92,12 @@ class Scorer:
         scores: dict[str, Any] = {}
         for name, split in self._federation.splits.items():
             if name != "train":
-                found = self._scores(split.only(self.scored), model, map_)
+                found = self._scores(name, split.only(self.scored), model, map_)
                 self.by_client |= {f"{name}_{key}": each for key, each in found.pop("by_client", {}).items()}
                 scores |= {f"{name}_{key}": value for key, value in found.items()}
         return scores
 
-    def _scores(self, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+    def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
         clients, one_model = len(self._federation.ids), isinstance(model, Model)
         scored = len(split.rows) * (clients if split.shared and not one_model else 1)
 
@@ -126,7 +128,8 @@ class Scorer:
                 np.add.at(sums[key], chunk.owners, values)
             overlap = chunk.overlap if overlap is None or chunk.overlap is None else overlap + chunk.overlap
             ranked += [] if chunk.ranked is None else [chunk.ranked]
-        summary = self._summary(sums, by_client=not (split.shared and one_model))
+        self.sums[name] = sums if overlap is None else sums | {"classes": overlap[None]}
+        summary = self.summary(sums, not (split.shared and one_model), self._federation.ids)
         if summary and overlap is not None:
             summary["f1"] = mean_overlap(overlap)
         if ranked and (area := auroc(*(np.concatenate(side) for side in zip(*ranked, strict=True)))) is not None:
@@ -178,7 +181,7 @@ class Scorer:
             return _Chunk(owners, by_row, overlap)
         return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]))
 
-    def _summary(self, sums: Sums, by_client: bool) -> dict[str, Any]:
+    def summary(self, sums: Sums, by_client: bool, ids: Sequence[str]) -> dict[str, Any]:
         if not sums or not len(held := np.flatnonzero(sums["rows"] * sums.get("labelled", 1))):
             return {}
         rows = sums["rows"][held]
@@ -202,5 +205,5 @@ class Scorer:
             summary["by_client"] = {name: (held, each)}
             with np.errstate(invalid="ignore", over="ignore"):
                 summary |= {f"{name}_mean": float(each.mean()), f"{name}_std": float(each.std())}
-            summary |= {f"{name}_worst": float(each[worst]), "worst_client": self._federation.ids[held[worst]]}
+            summary |= {f"{name}_worst": float(each[worst]), "worst_client": ids[held[worst]]}
         return summary

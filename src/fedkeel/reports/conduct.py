@@ -2,18 +2,22 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager, suppress
+from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
 from fedkeel.errors import Error, blame, describe_failure
 from fedkeel.reports.extras import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
+from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.census import write_census
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import Given
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run, open_run
+from fedkeel.runs.setup import Setup
 from fedkeel.runs.tables import Tables, flatten
 
 _SECONDS_BETWEEN_LOGS = 2.0
@@ -56,6 +60,12 @@ class _Logs:
         self._each(lambda tracker: tracker.close(*((result.status, result.final) if result else ("failed", {}))))
 
 
+def _reach(experiment: Experiment, folder: RunFolder | None) -> AbstractContextManager[tuple[Setup, Simulation]]:
+    from fedkeel.deployment.reach import reach
+
+    return reach(experiment, folder)
+
+
 def conduct(
     tables: Tables, out: Path | None, resume: bool, given: Given | None, show: bool, log_to: str | Iterable[str] = ()
 ) -> Result:
@@ -63,7 +73,7 @@ def conduct(
     names, notices, result = chosen(log_to, TRACKERS, "log to"), list[str](), None
     if names and out is None:
         raise Error(f"To log to {names[0]}, name a run folder in out.")
-    with open_run(tables, out, resume, given) as run:
+    with open_run(tables, out, resume, given, reach=_reach) as run:
         if out is None:
             return complete(run, show, catch_signals=False)
         folder = out.expanduser().absolute()

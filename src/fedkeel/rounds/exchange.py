@@ -83,7 +83,7 @@ class Exchange(Cohort):
         if not arrivals:
             raise EmptyRound
         self.uploads = [(arrival.positions, arrival.delivery.updates["dx"]) for arrival in arrivals]
-        self.metrics |= mesh.mix(arrivals, self.ledger, self.context, self._parties.engine.map)
+        self.metrics |= mesh.mix(arrivals, self.ledger, self.context, self._parties.engine)
 
     def aggregate(self, message: State, *, download: Tensor | None = None) -> State:
         self._only_once()

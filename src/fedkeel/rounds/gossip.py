@@ -10,9 +10,10 @@ from torch import Tensor
 
 from fedkeel.aggregation import mean
 from fedkeel.core.algorithm import Context
-from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.peers import Exam, Peers, Trust
-from fedkeel.core.problem import Map, Model
+from fedkeel.core.arrays import Ints
+from fedkeel.core.engine import Engine, Judgement, Parcel
+from fedkeel.core.peers import Exam, Peers
+from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, size_in_bytes, unnest
 from fedkeel.errors import ModelError, blame
 from fedkeel.rounds.inbox import Arrival
@@ -34,16 +35,18 @@ class _Sent:
 
     clients: Ints
     models: Tensor
-    moved: Floats
+    moved: list[float]
     held: State
 
 
 class _Received(Peers):
     """`gaps` and `buffer_gaps` are the neighbours' numbers less the client's own."""
 
-    def __init__(self, client: int, own: Model, gaps: Tensor, buffer_gaps: Mapping[str, Tensor], mesh: "Mesh") -> None:
+    def __init__(
+        self, client: int, own: Model, gaps: Tensor, buffer_gaps: Mapping[str, Tensor], mixer: "Mixer"
+    ) -> None:
         self._client, self._own, self._gaps, self._buffer_gaps = client, own, gaps, buffer_gaps
-        self._examiner = mesh.examiner
+        self._examiner = mixer.examiner
 
     def _exam(self, model: Model, features: bool) -> Exam:
         if self._examiner is None:
@@ -66,36 +69,83 @@ class _Received(Peers):
         return self._exam(self.mixed(weights), features=False)
 
 
+class Mixer:
+    """The clients' side of it."""
+
+    def __init__(self, site: Site, present: Ints) -> None:
+        self._site, problem = site, site.problem
+        examines = site.algorithm.traits().examines
+        self.examiner = None if examines is None else problem.examiner(examines, present)
+        self.buffers = travelling_buffers(site)
+        self._least_size = max(1.0, float(problem.initial.x.norm()))
+
+    def mix(self, parcel: Parcel) -> Judgement:
+        site, held, context = self._site, parcel.held, self._site.context(parcel.round)
+        own, shown, trust = Model(held["algorithm/x"], unnest(held, "buffer")), np.arange(len(parcel.rows)), None
+        gaps = parcel.models[parcel.rows].sub_(own.x)
+        buffer_gaps = {n: mean.buffer_change(own.buffers[n], parcel.buffers[n][parcel.rows]) for n in self.buffers}
+        distances, own_norm = gaps.norm(dim=1), float(own.x.norm())
+        if not (sane := distances <= HUGE * max(own_norm, self._least_size)).all():
+            shown, gaps, distances = shown[sane.cpu().numpy()], gaps[sane], distances[sane]
+            buffer_gaps = {name: rows[sane] for name, rows in buffer_gaps.items()}
+        if len(shown):
+            peers = _Received(parcel.client, own, gaps, buffer_gaps, self)
+            peers.round, peers.horizon, peers.distances = context.round, context.horizon, distances
+            peers.own_norm, peers.own_move = own_norm, parcel.moved
+            peers.metropolis = distances.new_tensor(parcel.metropolis[shown])
+            with blame(ModelError, f"The mix of {type(site.algorithm).__name__} failed"):
+                trust = site.algorithm.mix(peers)
+                own = peers.mixed(trust.weights)
+        new = held.replace(**nest(algorithm={"x": own.x}, buffer=own.buffers))
+        block = State(**{name: tensor[None] for name, tensor in new.items()})
+        site.store.commit(np.array([parcel.client]), block, np.zeros(1, np.int64))
+        return Judgement(shown, trust)
+
+
+def travelling_buffers(site: Site) -> dict[str, Tensor]:
+    """The initial values of those that go to a client's neighbours with its model."""
+    sendable = {} if site.settings.local_buffers else site.problem.initial.buffers
+    return {name: b for name, b in sendable.items() if mean.is_averaged(b) and name not in site.problem.private}
+
+
 class Mesh:
     """The clients' links. `present` are the clients that take part in the run."""
 
     def __init__(self, site: Site, present: Ints) -> None:
-        self._site, problem, settings = site, site.problem, site.settings
+        self._keys, problem, settings = site.problem.keys, site.problem, site.settings
         present = np.sort(present)
         linked = settings.graph.neighbours([problem.ids[client] for client in present], settings.seed)
         self._neighbours = {int(client): present[others] for client, others in zip(present, linked, strict=True)}
         self._degrees = np.zeros(len(problem.ids))
         self._degrees[present] = [len(others) for others in linked]
-        examines = site.algorithm.traits().examines
-        self.examiner = None if examines is None else problem.examiner(examines, present)
-        sendable = {} if settings.local_buffers else problem.initial.buffers
-        self._buffers = {n: b for n, b in sendable.items() if mean.is_averaged(b) and n not in problem.private}
-        self._bytes_each = problem.initial.x.nbytes + size_in_bytes(self._buffers)
-        self._least_size = max(1.0, float(problem.initial.x.norm()))
+        self._mixer = Mixer(site, present)
+        self._bytes_each = problem.initial.x.nbytes + size_in_bytes(self._mixer.buffers)
 
-    def mix(self, arrivals: list[Arrival], ledger: Ledger, context: Context, map_: Map) -> dict[str, Any]:
+    def mix(self, arrivals: list[Arrival], ledger: Ledger, context: Context, engine: Engine) -> dict[str, Any]:
         sent = self._gather(arrivals, ledger)
         row_of, spoilt = np.full(len(self._degrees), -1), np.zeros(len(self._degrees), np.bool_)
         row_of[sent.clients], spoilt[ledger.work.clients[ledger.spoilt]] = np.arange(len(sent.clients)), True
-
-        def receive(row: int) -> Links:
-            neighbours = self._neighbours[int(sent.clients[row])]
+        buffers, parcels, parts = unnest(sent.held, "buffer"), [], []
+        for client in np.sort(sent.clients).tolist():
+            neighbours, row = self._neighbours[client], row_of[client]
             heard = neighbours[(row_of[neighbours] >= 0) | spoilt[neighbours]]
             # In the order of their keys, so that sums do not depend on how the clients are listed.
-            heard = heard[np.argsort(self._site.problem.keys[heard])]
-            return self._receive(sent, row, heard, row_of[heard], context)
-
-        links = ledger.links = Links.joined(list(map_(receive, np.argsort(sent.clients).tolist())))
+            heard = heard[np.argsort(self._keys[heard])]
+            valid = heard[row_of[heard] >= 0]
+            rows = torch.from_numpy(row_of[valid]).to(context.device)
+            weights = 1 / (1 + np.maximum(self._degrees[valid], self._degrees[client]))
+            held = State(**{name: block[row] for name, block in sent.held.items()})
+            parcels.append(Parcel(context.round, client, sent.models, buffers, rows, weights, sent.moved[row], held))
+            parts.append(Links.unjudged(client, heard, self._bytes_each))
+        for part, judgement in zip(parts, engine.relay(parcels, self._mixer.mix), strict=True):
+            finite = row_of[part.peer] >= 0
+            part.reason[:] = np.where(finite, "lost" if judgement is None else "huge", "non-finite")
+            if judgement is None:
+                part.decided[:] = False
+            elif judgement.trust is not None:
+                part.enter(np.flatnonzero(finite)[judgement.shown], judgement.trust)
+        ledger.set_aside |= engine.set_aside()
+        links = ledger.links = Links.joined(parts)
         ledger.bytes_up = ledger.bytes_down = int(links.bytes.sum())
         return {"links": len(links.client), "links_accepted": int(links.accepted.sum())}
 
@@ -104,32 +154,4 @@ class Mesh:
         deliveries = [arrival.delivery for arrival in arrivals]
         models = torch.cat([d.starts + d.updates["dx"].dense() for d in deliveries if d.starts is not None])
         held = State(**{name: torch.cat([d.pending[name] for d in deliveries]) for name in deliveries[0].pending})
-        return _Sent(ledger.work.clients[positions], models, ledger.update_norm[positions], held)
-
-    def _receive(self, sent: _Sent, row: int, heard: Ints, rows: Ints, context: Context) -> Links:
-        client, held = int(sent.clients[row]), State(**{name: rows[row] for name, rows in sent.held.items()})
-        own = Model(held["algorithm/x"], unnest(held, "buffer"))
-        valid, at = np.flatnonzero(rows >= 0), torch.from_numpy(rows[rows >= 0]).to(context.device)
-        gaps = sent.models[at].sub_(own.x)
-        buffer_gaps = {n: mean.buffer_change(own.buffers[n], sent.held[f"buffer/{n}"][at]) for n in self._buffers}
-        distances, own_norm = gaps.norm(dim=1), float(own.x.norm())
-        if not (sane := distances <= HUGE * max(own_norm, self._least_size)).all():
-            valid, gaps, distances = valid[sane.cpu().numpy()], gaps[sane], distances[sane]
-            buffer_gaps = {name: rows[sane] for name, rows in buffer_gaps.items()}
-
-        links = Links.unjudged(client, heard, self._bytes_each)
-        links.reason[:] = np.where(rows >= 0, "huge", "non-finite")
-        if len(valid):
-            peers = _Received(client, own, gaps, buffer_gaps, self)
-            peers.round, peers.horizon, peers.distances = context.round, context.horizon, distances
-            peers.own_norm, peers.own_move = own_norm, float(sent.moved[row])
-            larger_degrees = np.maximum(self._degrees[heard[valid]], self._degrees[client])
-            peers.metropolis = distances.new_tensor(1 / (1 + larger_degrees))
-            with blame(ModelError, f"The mix of {type(self._site.algorithm).__name__} failed"):
-                trust: Trust = self._site.algorithm.mix(peers)
-                own = peers.mixed(trust.weights)
-            links.enter(valid, trust)
-        new = held.replace(**nest(algorithm={"x": own.x}, buffer=own.buffers))
-        block = State(**{name: tensor[None] for name, tensor in new.items()})
-        self._site.store.commit(np.array([client]), block, np.zeros(1, np.int64))
-        return links
+        return _Sent(ledger.work.clients[positions], models, ledger.update_norm[positions].tolist(), held)

@@ -49,20 +49,20 @@ class Simulation:
         self.problem, self.algorithm, self.engine, self.store = problem, algorithm, engine, store
         traits, self.roster = algorithm.traits(), Roster(problem, settings)
         self.budget = Budget(settings.privacy, settings, self.roster) if settings.privacy else None
-        self._site = Site(problem, algorithm, settings, store, self.budget)
+        self.site = Site(problem, algorithm, settings, store, self.budget)
         self.adversary = Adversary(settings.attack, problem) if settings.attack and not traits.pooled else None
         scored = self.roster.included & ~(self.adversary.members if self.adversary else np.False_)
         if not scored.any():
             raise OptionError("clients.exclude", "leaves only attackers.")
         if not scored.all():
             problem.score_only(scored)
-        mesh = Mesh(self._site, self.roster.present) if traits.peer_to_peer else None
-        self._parties = Parties(self._site, self.roster, engine, self.adversary, mesh)
+        mesh = Mesh(self.site, self.roster.present) if traits.peer_to_peer else None
+        self._parties = Parties(self.site, self.roster, engine, self.adversary, mesh)
         self._memory = State()
         self.round = 0
         with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
             self.server = self._checked(algorithm.init(problem.domain.project(problem.initial.x.clone())))
-        self.buffers = State(**{n: b for n, b in problem.initial.buffers.items() if n not in self._site.own_buffers})
+        self.buffers = State(**{n: b for n, b in problem.initial.buffers.items() if n not in self.site.own_buffers})
         self._failing: set[int] = set()
         self._largest_norm = RUNAWAY_NORM * max(1.0, float(problem.initial.x.norm()))
 
@@ -169,18 +169,20 @@ class Simulation:
             metrics["train_loss"] = float(ledger.loss[counted] @ rows / rows.sum()) if len(rows) else None
         if ledger.spoilt.any():
             metrics["rejected"] = [self.problem.ids[client] for client in ledger.work.clients[ledger.spoilt]]
+        if ledger.set_aside:
+            metrics["set_aside"] = {self.problem.ids[client]: why for client, why in sorted(ledger.set_aside.items())}
         return metrics | exchange.metrics
 
     @property
     def has_one_model(self) -> bool:
-        return not (self.algorithm.traits().own_models or self._site.own_buffers)
+        return not (self.algorithm.traits().own_models or self.site.own_buffers)
 
     @property
     def model(self) -> Model | Callable[[int], Model]:
         """The global model, or a function that gives each client's own."""
         if self.has_one_model:
             return Model(self.server.x, self.buffers)
-        fresh = self._site.fresh(self.server, self._site.context(self.round))
+        fresh = self.site.fresh(self.server, self.site.context(self.round))
 
         def own(client: int) -> Model:
             held = self.store.load(np.array([client]), fresh, self.problem.device)

@@ -1,11 +1,13 @@
 """What to tell the user about a run that went wrong."""
 
+from collections import Counter
 from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
 
 from fedkeel.core.options import as_table
+from fedkeel.data.files import counted, some
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.experiment import Experiment
 
@@ -52,6 +54,9 @@ def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list
         ]
         more = f" and {len(spoilt) - len(named)} more" if len(spoilt) > len(named) else ""
         notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
+    if aside := Counter(pair for line in history for pair in line.get("set_aside", {}).items()):
+        named = [f"{client} ({why}, in {counted(rounds, 'round')})" for (client, why), rounds in sorted(aside.items())]
+        notices.append(f"Answers were set aside, from {some(named, _MOST_CLIENTS_NAMED)}.")
     if short := [line["round"] for line in history if "too_few" in line]:
         notices.append(
             f"{len(short)} of {len(history)} rounds were skipped, first round {short[0]}: after drop-outs they had "

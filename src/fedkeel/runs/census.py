@@ -78,13 +78,19 @@ def _on_rows(problem: Problem) -> SupervisedProblem | None:
 
 def write_census(run: Run, folder: Path, scored: bool) -> None:
     """`scored` is for a run that has just finished, whose last scoring was of the saved model."""
-    if (problem := _on_rows(run.problem)) is None or run.experiment.privacy is not None:
+    if run.experiment.privacy is not None:
         return
-    data, scores = problem.given_data, {}
-    for key, (clients, values) in problem.scorer.by_client.items() if scored else ():
-        scores[key] = np.full(len(data.ids), np.nan)
-        scores[key][clients] = values
-    columns = Census(list(data.ids), data.train.counts, count_labels(data), scores).columns
+    if (problem := _on_rows(run.problem)) is not None:
+        data, by_client = problem.given_data, problem.scorer.by_client
+        census = Census(list(data.ids), data.train.counts, count_labels(data), {})
+    elif by_client := run.problem.scores_by_client():
+        census = Census(list(run.problem.ids), run.problem.rows, {}, {})
+    else:
+        return
+    for key, (clients, values) in by_client.items() if scored else ():
+        census.scores[key] = np.full(len(census.ids), np.nan)
+        census.scores[key][clients] = values
+    columns = census.columns
     table = pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
     parquet.write_table(table, content := io.BytesIO())
     write_whole(folder / FILE, content.getvalue())

@@ -19,7 +19,7 @@ from fedkeel.data.sources.own import GivenRows
 from fedkeel.models.spec import GivenModel, ModelSpec
 from fedkeel.rounds.graph import Graph
 from fedkeel.rounds.settings import Clients, LocalTraining, RoundSettings, Schedule
-from fedkeel.runs.engine_settings import EngineSettings
+from fedkeel.runs.engine_settings import EngineSettings, FlowerSettings
 from fedkeel.runs.game_tables import Contest
 from fedkeel.runs.tables import assign
 
@@ -103,6 +103,9 @@ class Experiment:
             keys = "partition", "model", "local.batch_size", "early_stopping"
             reasons |= dict.fromkeys(keys, "affine clients are operators, without rows or a model")
         reasons |= self.contest.ignored(self.data)
+        if isinstance(self.engine, FlowerSettings):
+            reasons |= dict.fromkeys(("data.path", "data.test_path"), "each site names its own files")
+            reasons["engine.state_memory_mb"] = "each site keeps its state on its own disk"
         if self.local.optimizer == "adam":
             reasons["local.momentum"] = "Adam has its own"
         if self.updates.compress != "topk":

@@ -23,7 +23,7 @@ from fedkeel.rounds.graph import GRAPHS
 from fedkeel.rounds.rules import check_combination
 from fedkeel.rounds.settings import Clients, LocalTraining, Schedule
 from fedkeel.runs import catalogue
-from fedkeel.runs.engine_settings import ENGINES, EngineSettings
+from fedkeel.runs.engine_settings import ENGINES, EngineSettings, FlowerSettings
 from fedkeel.runs.experiment import GIVEN, SERVER_KEYS, EarlyStopping, Experiment, General
 from fedkeel.runs.game_tables import parse_contest
 from fedkeel.runs.tables import Tables, flatten
@@ -64,14 +64,16 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
     values = {key: value for key, value in values.items() if key != "compare"}
     algorithm, algorithm_name = _algorithm(values, folder, code, given.algorithm if given else None)
     traits = algorithm.traits()
-    data = _data(values, folder, given, validates="early_stopping" in values or traits.examines is not None)
+    engine = _named(values.get("engine", {}), "engine", ENGINES, "local", folder)
+    at_sites = isinstance(engine, FlowerSettings)
+    data = _data(values, folder, given, "early_stopping" in values or traits.examines is not None, at_sites)
     contest, model = parse_contest(values, folder, _named, given.game if given else None), None
     if isinstance(data, RowSource) and "data.test_fraction" in contest.ignored(data):
         data = replace(data, test_fraction=0.0)
     if isinstance(data, RowSource) and contest.has_model:
         model = _model(values.get("model", {}), data, folder, given)
     schedule = {key: value for key, value in values.get("server", {}).items() if key in keys_of(Schedule)}
-    privacy = build(Privacy, values["privacy"], "privacy") if "privacy" in values else None
+    privacy = build(Privacy, {"secret": at_sites, **values["privacy"]}, "privacy") if "privacy" in values else None
     # Noise at the server is scaled for a sum.
     usual = "mean" if privacy and privacy.at == "server" else traits.aggregator
     aggregator = _named(values.get("aggregator", {}), "aggregator", catalogue.aggregators(), usual)
@@ -95,7 +97,7 @@ def parse(tables: Tables, given: Given | None = None, earlier: Mapping[str, Any]
         early_stopping=build(EarlyStopping, values["early_stopping"], "early_stopping")
         if "early_stopping" in values
         else None,
-        engine=_named(values.get("engine", {}), "engine", ENGINES, "local"),
+        engine=engine,
         code=code,
     )
     written = flatten(values)
@@ -180,13 +182,16 @@ def _named(
     return build(_choose(name, table, choices), rest, table, folder)
 
 
-def _data(values: Mapping[str, Any], folder: Path, given: Given | None, validates: bool) -> Source:
+def _data(values: Mapping[str, Any], folder: Path, given: Given | None, validates: bool, at_sites: bool) -> Source:
     table = values.get("data", {})
     data: Source
     if given is not None:
         refuse_unknown(table, keys_of(RowSource), "data")
         data = build(GivenRows, {"test_fraction": 0.0, **table, "clients": given.clients, "test": given.test}, "data")
     else:
+        if at_sites and (kind := catalogue.sources().get(str(table.get("name")))) and "path" in keys_of(kind):
+            # Each site puts its own in place of this.
+            table = {"path": "(at each site)", **table}
         data = _named(table, "data", catalogue.sources(), None, folder, OwnRows)
     if validates and isinstance(data, RowSource) and "validation_fraction" not in table:
         return replace(data, validation_fraction=DEFAULT_VALIDATION_FRACTION)

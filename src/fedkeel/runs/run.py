@@ -6,7 +6,7 @@ import json
 import platform
 import time
 from collections.abc import Callable, Iterator
-from contextlib import ExitStack, contextmanager, suppress
+from contextlib import AbstractContextManager, ExitStack, contextmanager, suppress
 from dataclasses import asdict, replace
 from itertools import compress
 from pathlib import Path
@@ -24,7 +24,8 @@ from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs import advice, checkpoint, disclosure
-from fedkeel.runs.experiment import GIVEN
+from fedkeel.runs.engine_settings import FlowerSettings
+from fedkeel.runs.experiment import GIVEN, Experiment
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.launch import launch
 from fedkeel.runs.parse import Given, parse
@@ -35,15 +36,23 @@ from fedkeel.runs.setup import Setup
 from fedkeel.runs.stopping import Patience
 from fedkeel.runs.tables import Tables
 
+Reach = Callable[[Experiment, RunFolder | None], AbstractContextManager[tuple[Setup, Simulation]]]
+
 
 @contextmanager
 def open_run(
-    tables: Tables, out: Path | None, resume: bool, given: Given | None = None, rows: Source | None = None
+    tables: Tables,
+    out: Path | None,
+    resume: bool,
+    given: Given | None = None,
+    rows: Source | None = None,
+    reach: Reach | None = None,
 ) -> Iterator["Run"]:
     """Check everything, and only then touch the folder. It is locked until the block ends.
 
     Args:
         rows: Stands in for `[data]`, in control runs on rows that have been read already.
+        reach: Launches a run whose clients are real sites. Without it such a run is refused.
     """
     if resume and out is None:
         raise RunFolderError("To resume, name the run's folder in out.")
@@ -58,7 +67,10 @@ def open_run(
                     earlier = folder.read_experiment()
             experiment = parse(tables, given, earlier)
             experiment = experiment if rows is None else replace(experiment, data=rows)
-            setup, simulation = stack.enter_context(launch(experiment, folder.client_state if folder else None))
+            if reach is not None and isinstance(experiment.engine, FlowerSettings):
+                setup, simulation = stack.enter_context(reach(experiment, folder))
+            else:
+                setup, simulation = stack.enter_context(launch(experiment, folder.client_state if folder else None))
             run = Run(setup, simulation, folder)
             if folder is not None:
                 text = experiment_text(setup.experiment.table())
@@ -218,22 +230,27 @@ class Run:
             model, model_round = patience.best, patience.best_round
             final = simulation.scores(model)
         notices = [self._divergence] if self._divergence else advice.on_finish(simulation, self.history)
-        notices = [*notices, *advice.on_settings(self.experiment, simulation)]
+        fetched, parting = simulation.engine.conclude(model)
+        notices = [*notices, *advice.on_settings(self.experiment, simulation), *parting]
         # Remarks on the data quote it, so under privacy they are given to the caller and kept out of the folder.
         withheld = self.remarks.warnings if simulation.budget else []
         notices += [] if withheld else self.remarks.warnings
         summary = strict(self._summary(status) | {"final": final, "model_round": model_round, "warnings": notices})
-        contents = self._keep(model)
+        contents = self._keep(model, fetched)
         if self._folder is not None:
             self._folder.write_summary(summary)
         summary["warnings"] = [*notices, *withheld]
         return Result(summary, self.history, self._folder.path if self._folder else None, contents)
 
-    def _keep(self, model: Model | Callable[[int], Model]) -> Contents:
+    def _keep(self, model: Model | Callable[[int], Model], fetched: dict[int, Model] | None) -> Contents:
+        """`fetched` are the clients' own models, if those are not in the simulation's store."""
         problem, folder, predictor = self.problem, self._folder, self._predictor
-        owners: list[str | None] = [None] if isinstance(model, Model) else list(problem.ids)
+        owners: dict[str | None, int] = {None: 0}
+        if not isinstance(model, Model):
+            owners = {problem.ids[i]: i for i in (range(len(problem.ids)) if fetched is None else fetched)}
+            model = model if fetched is None else fetched.__getitem__
         weights = (
-            (owner, problem.weights(model if isinstance(model, Model) else model(i))) for i, owner in enumerate(owners)
+            (owner, problem.weights(model if isinstance(model, Model) else model(i))) for owner, i in owners.items()
         )
         adversary = problem.adversary(model) if isinstance(model, Model) else {}
         if folder is None:

@@ -32,6 +32,7 @@ from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.rounds.rules import check_problem
 from fedkeel.runs import disclosure, games
+from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
 from fedkeel.runs.parse import parse
 from fedkeel.runs.predict import Predictor
@@ -80,7 +81,7 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
             setup = Setup(experiment, _affine(experiment, data, like), None)
             games.constrain(experiment, setup.problem)
         elif not experiment.contest.supervises:
-            problem, predictor = games.without_targets(experiment, data, like, _counts_clients_alike(experiment))
+            problem, predictor = games.without_targets(experiment, data, like, counts_clients_alike(experiment))
             setup = Setup(replace(experiment, partition=data.partition), problem, predictor, data.remarks)
         else:
             setup = _supervised(experiment, data, like)
@@ -90,7 +91,7 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
     return setup
 
 
-def _counts_clients_alike(experiment: Experiment) -> bool:
+def counts_clients_alike(experiment: Experiment) -> bool:
     """Whether the objective is the plain mean over clients. Sampling by size tilts it, unless drift is corrected."""
     tilted = experiment.clients.sampling == "size" and not experiment.algorithm.traits().increments
     return experiment.clients.weighting == "uniform" and not tilted
@@ -99,7 +100,7 @@ def _counts_clients_alike(experiment: Experiment) -> bool:
 def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) -> Problem:
     if (kernel := experiment.engine.kernel) in ("compiled", "stack"):
         raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')
-    if _counts_clients_alike(experiment):
+    if counts_clients_alike(experiment):
         operators = replace(operators, weights=torch.ones_like(operators.weights))
     traits = experiment.algorithm.traits()
     if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
@@ -132,13 +133,13 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     if spec.buffers == "local" and not problem.initial.buffers:
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:
-        mass = np.ones_like(problem.mass) if _counts_clients_alike(experiment) else problem.mass
+        mass = np.ones_like(problem.mass) if counts_clients_alike(experiment) else problem.mass
         problem.solution = linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
     if experiment.early_stopping is not None and federation.validation is None:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     source = replace(source, test_fraction=loaded.test_fraction)
     experiment = replace(experiment, data=source, partition=loaded.partition, model=spec)
-    played = games.around_model(experiment, problem, loaded, _counts_clients_alike(experiment))
+    played = games.around_model(experiment, problem, loaded, counts_clients_alike(experiment))
     if spec.personal:
         played = PersonalProblem(problem, spec.personal, experiment.local.rule)
     return Setup(experiment, played, _predictor(federation, loss, shapes), loaded.remarks)
@@ -157,6 +158,8 @@ def load_rows(experiment: Experiment) -> Loaded:
 
 
 def _read_rows(experiment: Experiment) -> Loaded:
+    if isinstance(experiment.engine, FlowerSettings):
+        raise OptionError('engine.name = "flower"', "leaves the rows at their sites, and this needs them all here.")
     if not isinstance(experiment.data, RowSource):
         raise OptionError("data.name", f'is "{experiment.data.name}", whose clients are operators and hold no rows.')
     loaded = experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))

@@ -47,26 +47,25 @@ def load_pictures(
     if test and (test[0].mask is not None) != masked:
         raise DataError(f"Only one of {own[0].where} and the test image {test[0].where} has a mask.")
     headers = [decoding.read_header(picture) for picture in pictures]
-    encoding = _geometry(keys, headers[: len(own)], masked)
-    side = encoding.height
-    pieces = [math.ceil(h.height / side) * math.ceil(h.width / side) if encoding.tiled else 1 for h in headers]
-    origin, count = np.repeat(np.arange(len(pictures)), pieces), sum(pieces[: len(own)])
+    encoding = geometry(keys, headers[: len(own)], masked)
+    origin = origins(headers, encoding)
+    count = int(np.count_nonzero(origin < len(own)))
     if masked:
-        labels, values, y = _masks(pictures, headers, len(origin), encoding, groups)
+        labels, values, y = masks_of(pictures, headers, len(origin), encoding, groups)
     else:
         values, (labels, y) = [], _classes(pictures, groups)
     if not 2 <= len(labels) <= MOST_LABELS:
         raise DataError(
             f"The images have {counted(len(labels), 'label')}: {some(labels)}. From 2 to {MOST_LABELS:,} are needed."
         )
-    pixels, moments = _decode(pictures, len(origin), encoding, any(header.deep for header in headers))
+    pixels, moments = decode(pictures, len(origin), encoding, any(header.deep for header in headers))
     stored = StoredImages(pixels[:count], torch.from_numpy(y[:count]))
     tested = StoredImages(pixels[count:], torch.from_numpy(y[count:])) if test else None
     pool = Pool(stored, test=tested, origin=origin[:count] if encoding.tiled else None)
     loaded = deal(_with_sites(pool, own, test, origin))
 
     dealt, area = loaded.federation, encoding.height * encoding.width
-    answers = [_summaries(moments[dealt.train.of(client)], area) for client in range(len(dealt.ids))]
+    answers = [summaries(moments[dealt.train.of(client)], area) for client in range(len(dealt.ids))]
     totals = [combine(channel) for channel in zip(*answers, strict=True)]
     mean, scale = [total.mean for total in totals], [max(total.deviation, 1e-6) for total in totals]
     encoding = encoding.model_copy(update={"labels": labels, "mask_values": values, "mean": mean, "scale": scale})
@@ -81,12 +80,19 @@ def load_pictures(
     return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, federation, moments))
 
 
+def origins(headers: list[Header], encoding: ImageEncoding) -> Ints:
+    """The image that each row is cut from."""
+    side = encoding.height
+    pieces = [math.ceil(h.height / side) * math.ceil(h.width / side) if encoding.tiled else 1 for h in headers]
+    return np.repeat(np.arange(len(headers)), pieces)
+
+
 def _description(encoding: ImageEncoding, images: int, rows: int) -> str:
     size = f"{encoding.height} by {encoding.width} pixels, in {'grey' if encoding.channels == 1 else 'colour'}"
     return f"{counted(images, 'image')} become {f'{rows:,} tiles' if encoding.tiled else 'rows'} of {size}."
 
 
-def _geometry(keys: ImageKeys, headers: list[Header], masked: bool) -> ImageEncoding:
+def geometry(keys: ImageKeys, headers: list[Header], masked: bool) -> ImageEncoding:
     if keys.tile is not None and not masked:
         raise OptionError("data.tile", "needs masks: a tile may not show what its image is labelled as. Use data.size.")
     height, width = statistics.median_low(h.height for h in headers), statistics.median_low(h.width for h in headers)
@@ -115,7 +121,7 @@ def _classes(pictures: Sequence[Picture], groups: Mapping[str, list[Value]] | No
     return labels, np.array([class_of[picture.label or ""] for picture in pictures])
 
 
-def _masks(
+def masks_of(
     pictures: Sequence[Picture],
     headers: list[Header],
     rows: int,
@@ -162,7 +168,7 @@ def _masks(
     return labels, [written[i] for i in range(len(labels))], masks
 
 
-def _decode(pictures: Sequence[Picture], rows: int, encoding: ImageEncoding, deep: bool) -> tuple[Pixels, Floats]:
+def decode(pictures: Sequence[Picture], rows: int, encoding: ImageEncoding, deep: bool) -> tuple[Pixels, Floats]:
     """All rows, and each one's mean and variance by channel on a scale of 0..1."""
     size, row = (encoding.height, encoding.width), 0
     pixels = allocate((rows, encoding.channels, *size), np.uint16 if deep else np.uint8)
@@ -187,7 +193,7 @@ def _with_sites(pool: Pool, own: Sequence[Picture], test: Sequence[Picture], ori
     return replace(pool, ids=ids, owner=owner[:count], test_owner=owner[count:] if by_site else None)
 
 
-def _summaries(moments: Floats, area: int) -> list[Summary]:
+def summaries(moments: Floats, area: int) -> list[Summary]:
     """One client's answer for each channel."""
     means, count = moments[:, 0], len(moments) * area
     variances = moments[:, 1].mean(0) + means.var(0)
@@ -199,5 +205,5 @@ def _summaries(moments: Floats, area: int) -> list[Summary]:
 
 def _profile(federation: Federation, moments: Floats) -> list[Profile]:
     """An image counts once, because its pixels are not independent evidence."""
-    answers = (_summaries(moments[federation.own_rows(client)], 1) for client in range(len(federation.ids)))
+    answers = (summaries(moments[federation.own_rows(client)], 1) for client in range(len(federation.ids)))
     return [dict(zip(_CHANNELS[len(answer)], answer, strict=True)) for answer in answers]

@@ -10,7 +10,7 @@ from fedkeel.data.files import find_files, site_names, some
 from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
-from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys
+from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys, Format
 from fedkeel.data.words import fold_name
 
 _KINDS_OF_FILE = {"separator": {"text"}, "encoding": {"text"}, "sheet": {"workbook"}, "columns": {"text", "workbook"}}
@@ -32,6 +32,9 @@ class Table(RowSource, FileKeys, ColumnKeys):
         ColumnKeys.check(self)
         FileKeys.check(self)
 
+    def file_format(self) -> Format:
+        return self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
+
     def load(self, reading: Reading) -> Loaded:
         tests = find_files(self.test_path, SUFFIXES) if self.test_path else []
         files = [file for file in find_files(self.path, SUFFIXES) if file not in tests]
@@ -47,7 +50,7 @@ class Table(RowSource, FileKeys, ColumnKeys):
         for key, users in _KINDS_OF_FILE.items():
             if getattr(self, key) is not None and not kinds & users:
                 raise OptionError(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
-        format = self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
+        format = self.file_format()
         remarks = Remarks()
         if held_out := [file for file in files if _TEST.search(file.name)]:
             remarks.warnings.append(
@@ -55,12 +58,10 @@ class Table(RowSource, FileKeys, ColumnKeys):
                 "If they are for testing, name them in data.test_path."
             )
         sheets = (read_sheet(file, format, [fold_name(self.target)], remarks) for file in (*files, *tests))
-        return load_tables(
-            self, format, sheets, sites, _paired(site_names(tests), sites), self.dealer(reading), remarks
-        )
+        return load_tables(self, format, sheets, sites, paired(site_names(tests), sites), self.dealer(reading), remarks)
 
 
-def _paired(tests: list[str], sites: list[str]) -> list[str]:
+def paired(tests: list[str], sites: list[str]) -> list[str]:
     """Each test file's name, or its site's where they differ as a_test and a_train do."""
     bare = {_SPLIT.sub("", site): site for site in sites}
     if not 1 < len(bare) == len(sites):
@@ -90,10 +91,17 @@ class Heart(RowSource):
 
     path: File | None = None
 
-    def load(self, reading: Reading) -> Loaded:
+    def files(self) -> dict[str, Path]:
         folder = self.path or fetch(self.name, _HEART)
-        table = Table(
-            path=folder,
+        return {hospital: find(folder, name) for hospital, name in zip(_HOSPITALS, _HEART.checksums, strict=True)}
+
+    def load(self, reading: Reading) -> Loaded:
+        files = self.files()
+        return self.table().load_files(list(files.values()), list(files), [], reading)
+
+    def table(self) -> Table:
+        return Table(
+            path=self.path or Path(),
             columns=_HEART_COLUMNS.split(),
             target="num",
             labels={"none": [0], "disease": [1, 2, 3, 4]},
@@ -103,7 +111,6 @@ class Heart(RowSource):
             test_fraction=self.test_fraction,
             validation_fraction=self.validation_fraction,
         )
-        return table.load_files([find(folder, name) for name in _HEART.checksums], list(_HOSPITALS), [], reading)
 
 
 _ADULT = Published(

@@ -47,7 +47,7 @@ def load_tables(
         test_sites: The name of each test file.
         deal: Partitions a pool and holds rows out.
     """
-    parts, names = _read(keys, format, sheets, remarks)
+    parts, names = read_parts(keys, format, sheets, remarks)
     everything, cut = Rows(parts), len(parts) - len(test_sites)
     own, count = Rows(parts[:cut]), int(everything.offsets[cut])
     labels, targets = read_targets(everything, own, keys, remarks)
@@ -61,7 +61,7 @@ def load_tables(
         return encode(fit([np.arange(count)], Remarks()), own.parts, y[:count], None)
 
     pool = Pool(_without_inputs(y[:count]), test=_without_inputs(y[count:]) if test_sites else None)
-    pool = replace(pool, column=partial(_groups, own), inputs=pooled_inputs)
+    pool = replace(pool, column=partial(groups_of, own), inputs=pooled_inputs)
     loaded = deal(_with_owners(pool, keys, everything, sites, test_sites))
     if keys.client and loaded.partition is not None:
         remarks.notes.append(f"[partition] deals the rows out afresh, and {quoted(keys.client)} is only left out.")
@@ -84,7 +84,7 @@ def load_tables(
         target=keys.target,
         features=features,
         carried=[*keys.drop, *([keys.client] if keys.client else [])],
-        format=_as_shown(format, parts),
+        format=as_shown(format, parts),
         labels=labels,
         target_mean=mean,
         target_scale=scale,
@@ -93,12 +93,12 @@ def load_tables(
     test = encode(features, parts[cut:], y[count:], None) if test_sites else None
     federation = dealt.holding(examples, test, encoding)
     if keys.group:
-        group_names, group_of = _groups(everything, keys.group)
+        group_names, group_of = groups_of(everything, keys.group)
         loaded = replace(loaded, groups=Groups(group_names, group_of[:count], group_of[count:] if test_sites else None))
     return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, own, federation))
 
 
-def _as_shown(format: Format, parts: list[Part]) -> Format:
+def as_shown(format: Format, parts: list[Part]) -> Format:
     """A single row to predict for may not show the date order or decimal mark that all the training files had."""
     orders = {column.day_first for part in parts for column in part.columns.values()} - {None}
     if format.day_first is None and len(orders) == 1:
@@ -126,7 +126,7 @@ def _without_inputs(y: torch.Tensor) -> Examples:
     return TensorExamples(torch.empty(len(y), 0), y)
 
 
-def _read(
+def read_parts(
     keys: ColumnKeys, format: Format, sheets: Iterable[Sheet], remarks: Remarks
 ) -> tuple[list[Part], dict[str, str]]:
     """Each file's columns, and the names of those that are inputs."""
@@ -187,7 +187,7 @@ def _with_owners(
     return pool
 
 
-def _groups(rows: Rows, name: str) -> tuple[list[str], Ints]:
+def groups_of(rows: Rows, name: str) -> tuple[list[str], Ints]:
     if (key := fold_name(name)) not in (columns := rows.parts[0].columns):
         raise OptionError("partition.column", f"is {quoted(name)}, which is no column in use.{nearest(key, columns)}")
     ids, owner = rows.groups(key)

@@ -7,7 +7,7 @@ from functools import cached_property
 
 import numpy as np
 
-from fedkeel.core.arrays import Floats, Ints, offsets_of
+from fedkeel.core.arrays import Bools, Floats, Ints, offsets_of
 from fedkeel.data.files import counted, quoted, some
 from fedkeel.data.labels import MOST_LABELS, agree_labels, usual_spellings
 from fedkeel.data.preprocessing import Remarks
@@ -100,11 +100,15 @@ def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
         f"{part.where}: left out {counted(int(gaps.sum()), 'row')} without a value for the target, "
         f"{quoted(part.names[key])}: {some(part.rows[gaps].tolist())}."
     )
-    kept = {
-        key: Column(column.values[~gaps]) if column.codes is None else replace(column, codes=column.codes[~gaps])
+    return only(part, ~gaps)
+
+
+def only(part: Part, kept: Bools) -> Part:
+    columns = {
+        key: Column(column.values[kept]) if column.codes is None else replace(column, codes=column.codes[kept])
         for key, column in part.columns.items()
     }
-    return replace(part, rows=part.rows[~gaps], columns=kept)
+    return replace(part, rows=part.rows[kept], columns=columns)
 
 
 def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[str], Ints | Floats]:
