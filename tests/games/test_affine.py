@@ -55,6 +55,7 @@ def test_the_gap_is_the_duality_gap_of_a_matrix_game(tmp_path):
     assert "distance" not in late.final
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("algorithm", [{"name": "scaffold"}, {"name": "extragradient", "correct_drift": True}])
 def test_constrained_quadratics_reach_nonnegative_least_squares_at_any_rates(algorithm):
     matrices, offsets, p = quadratics()

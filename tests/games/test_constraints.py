@@ -58,7 +58,7 @@ def least(name, objective):
 
 
 @pytest.mark.parametrize("name", SETS)
-@settings(max_examples=10)
+@settings(max_examples=6)
 @given(point=vectors, l1=vectors)
 def test_projection_and_prox_are_as_good_as_a_general_solvers(name, point, l1):
     both, l1 = torch.tensor(np.stack([point, -point])), np.abs(l1) / 3

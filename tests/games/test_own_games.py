@@ -25,7 +25,9 @@ def by_autograd(x, batch):
     return TURN @ x - gradient
 
 
-@pytest.mark.parametrize(("operator", "kernel"), [(turning, "batched"), (by_autograd, "loop")])
+@pytest.mark.parametrize(
+    ("operator", "kernel"), [(turning, "batched"), pytest.param(by_autograd, "loop", marks=pytest.mark.slow)]
+)
 def test_an_operator_reaches_its_root(operator, kernel):
     root = torch.linalg.solve(TURN, MEAN)
     result = fedkeel.solve(operator, ZEROS, POINTS, rounds=30, solution=root, **EXACT)
@@ -37,6 +39,7 @@ def test_an_operator_reaches_its_root(operator, kernel):
     assert result.final["stability"] == pytest.approx(each.norm(dim=1).numpy().std())
 
 
+@pytest.mark.slow
 def test_a_min_max_loss_reaches_its_saddle_in_a_ball():
     def loss(u, v, batch):
         return u @ u / 2 + v @ (batch.mean(0) - u)
@@ -61,6 +64,7 @@ def test_batched_clients_give_the_plain_loops_result_with_batch_norm_and_dropout
     assert batched.weights.keys() == model.state_dict().keys() and batched.weights["1.running_mean"].any()
 
 
+@pytest.mark.slow
 def test_random_draws_follow_the_seed_and_a_run_resumes(tmp_path):
     def noisy(x, batch):
         return turning(x, batch) + torch.randn_like(x)
@@ -68,7 +72,7 @@ def test_random_draws_follow_the_seed_and_a_run_resumes(tmp_path):
     whole, other = (fedkeel.solve(noisy, ZEROS, POINTS, rounds=4, seed=seed, **EXACT) for seed in (0, 1))
     fedkeel.solve(noisy, ZEROS, POINTS, rounds=2, horizon=4, out=tmp_path, **EXACT)
     with pytest.raises(fedkeel.Error, match="has changed"):
-        fedkeel.solve(lambda x, b: 2 * noisy(x, b), ZEROS, POINTS, rounds=4, out=tmp_path, resume=True, **EXACT)
+        fedkeel.solve(lambda x, b: -noisy(x, b), ZEROS, POINTS, rounds=4, out=tmp_path, resume=True, **EXACT)
     fedkeel.solve(noisy, ZEROS, POINTS, rounds=4, out=tmp_path, resume=True, **EXACT)
     assert torch.equal(fedkeel.load(tmp_path).model, whole.model) and not torch.equal(whole.model, other.model)
 

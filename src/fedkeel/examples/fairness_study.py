@@ -17,7 +17,7 @@ _FEDAVG = {"algorithm.correct_drift": None, "algorithm.name": "fedavg"}
 _BY_SEX = {"partition": {"name": "column", "column": "sex"}}
 VARIANTS: dict[str, dict[str, Any]] = {
     "FedAvg, no bound": _FEDAVG | {"game": None},
-    "Extragradient, no bound": {"game": None},
+    "SCAFFOLD, no bound": _FEDAVG | {"game": None, "algorithm.name": "scaffold"},
     "Bound 0.05": {"game.bound": 0.05},
     "Bound 0.01": {},
     "Bound 0.01, FedAvg": _FEDAVG,

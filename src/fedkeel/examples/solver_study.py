@@ -47,7 +47,7 @@ class Trial:
     def but(self, changes: Settings) -> "Trial":
         return replace(self, changes={**self.changes, **changes})
 
-    def best_run(self, solver: Settings, seed: int, rate: float) -> Outcome:
+    def best_run(self, solver: Settings, seed: int) -> Outcome:
         """Halve or double the rate for as long as that helps."""
         tables = with_values(read_tables(self.example), {"algorithm": None, "seed": seed, **self.changes})
 
@@ -62,6 +62,7 @@ class Trial:
         def rank(rate: float) -> tuple[float, float, float]:
             return run(rate).reached or math.inf, last_residual(run(rate)), rate
 
+        rate = _FIRST_RATE
         for factor in (0.5, 2):
             while _RATES[0] <= rate * factor <= _RATES[1] and rank(rate * factor) < rank(rate):
                 rate *= factor
@@ -73,9 +74,11 @@ def last_residual(run: Outcome) -> float:
 
 
 _DIGITS = Trial(
-    "worst-digit", {"data.test_fraction": 0.0, "local.weight_decay": 0.05, "rounds": 50, "evaluate_every": 2}, 0.2
+    "worst-digit", {"data.test_fraction": 0.0, "local.weight_decay": 0.05, "rounds": 40, "evaluate_every": 2}, 0.2
 )
-_MONOTONE = Trial("bilinear", {"data.name": "strongly_monotone", "local.steps": 5, "evaluate_every": 1}, 1e-3)
+_MONOTONE = Trial(
+    "bilinear", {"data.name": "strongly_monotone", "local.steps": 5, "rounds": 80, "evaluate_every": 1}, 1e-2
+)
 _FLEET = [
     {"ids": list(range(8, 16)), "gradient_noise": 0.1, "failure_rate": 0.1, "precision": "float16"},
     {"ids": list(range(16, 20)), "gradient_noise": 2.0, "failure_rate": 0.3, "precision": "float16"},
@@ -87,8 +90,7 @@ PARTS = {
     },
     "affine": {
         "Bilinear, clients alike": _MONOTONE.but({"data.name": "bilinear", "data.heterogeneity": 0.0}),
-        "Monotone, heterogeneity 0.2": _MONOTONE.but({"data.heterogeneity": 0.2}),
-        "Monotone, heterogeneity 1": _MONOTONE.but({"data.heterogeneity": 1.0}),
+        "Strongly monotone, clients differ": _MONOTONE.but({"data.heterogeneity": 0.5}),
     },
     "fleet": {
         f"Mixed fleet, heterogeneity {h:g}": replace(_MONOTONE, target=0.1).but(
@@ -102,7 +104,7 @@ PARTS = {
 def costs(runs: Sequence[Outcome]) -> list[str]:
     """Rounds, operator calls and kilobytes both ways to the target, if every seed reached it."""
     if not all(run.reached for run in runs):
-        return [f"{sum(bool(run.reached) for run in runs)} of {len(runs)} seeds", "", ""]
+        return [f"never, in {sum(not run.reached for run in runs)} of {len(runs)} seeds", "", ""]
     lines = [line for run in runs for line in run.history[: run.reached]]
     totals = len(lines), sum(line["operator_calls"] for line in lines)
     kilobytes = sum(line["bytes_up"] + line["bytes_down"] for line in lines) / 1000
@@ -112,15 +114,13 @@ def costs(runs: Sequence[Outcome]) -> list[str]:
 def main() -> None:
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=PARTS)
-    parser.add_argument("--seeds", type=int, default=2)
+    parser.add_argument("--seeds", type=int, default=1)
     arguments = parser.parse_args()
     for title, trial in PARTS[arguments.part].items():
         print(f"\n{title}, to a residual of {trial.target:g}\n")
         print_header("Solver", "local.lr", "Rounds", "Operator calls", "kB", "Last residual")
         for label, solver in SOLVERS.items():
-            runs: list[Outcome] = []
-            for seed in range(arguments.seeds):
-                runs.append(trial.best_run(solver, seed, runs[-1].settings["local.lr"] if runs else _FIRST_RATE))
+            runs = [trial.best_run(solver, seed) for seed in range(arguments.seeds)]
             rates = ", ".join(f"{run.settings['local.lr']:g}" for run in runs)
             print_row([label, rates, *costs(runs), f"{statistics.mean(map(last_residual, runs)):.2g}"])
 

@@ -14,7 +14,8 @@ from fedkeel.kernels.losses import Loss
 from fedkeel.problems import equilibrium, fitting
 from fedkeel.problems.constraints import Constraint, domain_of
 from fedkeel.problems.disparity import Disparity
-from fedkeel.problems.games.problem import GameProblem, Point
+from fedkeel.problems.games.play import Point
+from fedkeel.problems.games.problem import GameProblem
 from fedkeel.problems.games.spec import Stage
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs.experiment import Experiment

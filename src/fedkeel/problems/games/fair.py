@@ -21,8 +21,7 @@ from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
-from fedkeel.problems.games.problem import Staged
-from fedkeel.problems.games.spec import Game, Stage, group_of_rows
+from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
 
 _ADVERSARY_RATE = 0.1
 

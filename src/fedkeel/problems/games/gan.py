@@ -22,8 +22,7 @@ from fedkeel.kernels.losses import SquaredError
 from fedkeel.kernels.replica import Network
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.games.play import Play, Rows
-from fedkeel.problems.games.problem import Staged
-from fedkeel.problems.games.spec import Game, Stage
+from fedkeel.problems.games.spec import Game, Stage, Staged
 
 MOST_NUMBERS_IN_A_ROW = 1 << 16
 _ROWS_COMPARED = 1000

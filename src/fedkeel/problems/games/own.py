@@ -10,9 +10,8 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
-from fedkeel.problems.games.play import Play, Rows, moving_only
-from fedkeel.problems.games.problem import Point, Staged
-from fedkeel.problems.games.spec import Game, Stage
+from fedkeel.problems.games.play import Play, Point, Rows, moving_only
+from fedkeel.problems.games.spec import Game, Stage, Staged
 from fedkeel.problems.solutions import distance
 
 Function = Callable[..., Any]

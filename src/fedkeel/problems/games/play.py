@@ -27,6 +27,14 @@ Extras = Callable[[Ints, Keys], Tensor]
 """`Rows.extra` as `[k, batch, ...]`, from those rows and a key for each client."""
 
 
+class Point(nn.Module):
+    """A player that is just a tensor."""
+
+    def __init__(self, x: Tensor) -> None:
+        super().__init__()
+        self.x = nn.Parameter(x.detach().clone())
+
+
 class Play(nn.Module):
     """Both players. A subclass says what moves them.
 
@@ -73,7 +81,10 @@ class OnOutputs(Play):
 
     def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         adversary = (part[None] for part in self.adversary.values())
-        potential, losses = self.terms(self.model(x)[None], Rows(*(part[None] for part in rows)), *adversary)
+        outputs = self.model(x)
+        # A model that ends in `.squeeze()` drops the batch of a single row too.
+        outputs = outputs[None] if len(x) == 1 and outputs.shape[:1] != (1,) else outputs
+        potential, losses = self.terms(outputs[None], Rows(*(part[None] for part in rows)), *adversary)
         return potential, losses[0]
 
 

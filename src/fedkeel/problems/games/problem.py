@@ -2,63 +2,34 @@
 
 import math
 from collections.abc import Callable
-from dataclasses import dataclass, field
 from functools import partial
 from operator import itemgetter
 from typing import Any
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys
 from fedkeel.core.layout import Layout
-from fedkeel.core.problem import Map, Measure, Model, Oracle, Problem, StepRule, Work
+from fedkeel.core.problem import Map, Model, Oracle, Problem, StepRule, Work
 from fedkeel.core.state import State, unnest
 from fedkeel.data.examples import fingerprint
-from fedkeel.data.federation import Federation
 from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice
 from fedkeel.kernels.kernel import clients_that_fit
-from fedkeel.problems.constraints import ADVERSARY, Constraint
+from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.evaluator import Evaluator
-from fedkeel.problems.games.play import Extras, Play, Rows
+from fedkeel.problems.games.play import Point, Rows
+from fedkeel.problems.games.spec import Staged
 from fedkeel.problems.scores import rows_in_a_chunk
 from fedkeel.problems.supervised import POOLED_ID, SupervisedProblem, weights_of, with_weights
 
 Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
-
-
-class Point(nn.Module):
-    """A player that is just a tensor."""
-
-    def __init__(self, x: Tensor) -> None:
-        super().__init__()
-        self.x = nn.Parameter(x.detach().clone())
-
-
-@dataclass(frozen=True)
-class Staged:
-    """A game that is ready to be played. Its modules and rows are in the run's dtype and on its device.
-
-    Attributes:
-        constraints: Those that are part of the game.
-        rates: Factors on the operator that suit the game, by pattern.
-        measures: Scores of the model, which is the first player.
-    """
-
-    play: Play
-    federation: Federation
-    extras: Extras | None = None
-    constraints: list[Constraint] = field(default_factory=list)
-    rates: list[tuple[str, float]] = field(default_factory=list)
-    measures: list[Measure] = field(default_factory=list)
-    has_loss: bool = True
-    score_only: Callable[[Bools], None] = lambda clients: None
 
 
 class _GameOracle(Oracle):
@@ -106,14 +77,16 @@ class GameProblem(Problem):
         self.layout = Layout(tuple(name.removeprefix("model.") for name in names), network.layout.shapes)
         x = self.layout.join(play.get_parameter(name).detach() for name in names)
         self.initial = Model(x, State(**{name: buffer.detach().clone() for name, buffer in play.named_buffers()}))
+        self._try_out(kernel)
 
-        sample, sizes, keys = (
-            sample_rows(self.train).reshape(3, -1),
-            np.array([4, 3, 4]),
-            streams.derive(0, np.arange(3)),
-        )
+    def _try_out(self, kernel: Choice) -> None:
+        """On three made-up clients with unequal batches: check the game, choose a kernel and take a signature."""
+        x, network, batch = self.initial.x, self._evaluator.network, min(self._rule.batch_size, int(self.rows.max()))
+        sample, sizes = sample_rows(self.train).reshape(3, -1), np.array([4, 3, 4])
+        keys = streams.derive(0, np.arange(3))
         # Away from the start, where a player that is all zeros would hide the other's part of the operator.
-        points = x + 0.01 * torch.from_numpy(streams.generator(0, "trial").standard_normal((3, len(x)))).to(x)
+        offsets = torch.from_numpy(streams.generator(0, "trial").standard_normal((3, len(x)))).to(x)
+        points = x + 0.01 * offsets
 
         def trial() -> list[Tensor]:
             buffers = {name: torch.stack([buffer] * 3) for name, buffer in self.initial.buffers.items()}
@@ -123,8 +96,8 @@ class GameProblem(Problem):
             inputs, rest = self._evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
             rows: Any = Rows(*(part[0] for part in rest))
             network.observe(inputs[0], rows)
-            self.kernel = self._evaluator.choose(kernel, trial, inputs[0], min(rule.batch_size, int(self.rows.max())))
-            tried = [*network.signature, float(trial()[1].norm())]
+            self.kernel = self._evaluator.choose(kernel, trial, inputs[0], batch)
+            tried = [*network.signature, float((trial()[1] * offsets).sum())]
         self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
         self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
         self._row_size = inputs[0, 0].numel()

@@ -1,7 +1,8 @@
 """The `[game]` table, and what a game is made from."""
 
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from collections.abc import Callable
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -9,6 +10,7 @@ from torch import Tensor, nn
 
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.options import OptionError, Options
+from fedkeel.core.problem import Measure
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import Form
 from fedkeel.data.federation import Federation
@@ -18,8 +20,8 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.games.play import Extras
-from fedkeel.problems.games.problem import Staged
+from fedkeel.problems.constraints import Constraint
+from fedkeel.problems.games.play import Extras, Play
 from fedkeel.problems.supervised import SupervisedProblem
 
 
@@ -68,6 +70,26 @@ class Stage:
         train = self.federation.train
         weights = np.repeat(self.mass / self.mass.sum() / train.counts, train.counts)
         return np.bincount(groups.of[train.rows], weights * counts, len(groups.names)).astype(np.float64)
+
+
+@dataclass(frozen=True)
+class Staged:
+    """A game that is ready to be played. Its modules and rows are in the run's dtype and on its device.
+
+    Attributes:
+        constraints: Those that are part of the game.
+        rates: Factors on the operator that suit the game, by pattern.
+        measures: Scores of the model, which is the first player.
+    """
+
+    play: Play
+    federation: Federation
+    extras: Extras | None = None
+    constraints: list[Constraint] = field(default_factory=list)
+    rates: list[tuple[str, float]] = field(default_factory=list)
+    measures: list[Measure] = field(default_factory=list)
+    has_loss: bool = True
+    score_only: Callable[[Bools], None] = lambda clients: None
 
 
 def group_of_rows(groups: Groups) -> Extras:

@@ -14,8 +14,7 @@ from fedkeel.kernels.losses import CrossEntropy, RowLoss
 from fedkeel.problems.constraints import Simplex
 from fedkeel.problems.disparity import Disparity
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
-from fedkeel.problems.games.problem import Staged
-from fedkeel.problems.games.spec import Game, Stage, group_of_rows
+from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
 
 _LEVEL_RATE = 0.25
 
