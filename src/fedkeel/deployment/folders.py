@@ -1,6 +1,5 @@
 """The files of a coordinator's folder and of a site's."""
 
-import subprocess
 import tomllib
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,11 +9,9 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
-from fedkeel.deployment.programs import LOOPBACK, DeploymentError, environment
+from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
 
 CONNECTION = "fedkeel"
-
-_SECONDS_FOR_A_COMMAND = 120
 
 
 class PartyFolder:
@@ -73,21 +70,10 @@ class CoordinatorFolder(PartyFolder):
         self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
         self.proxy, self.app, self.keys = self.path / "nginx.conf", self.path / "app", self.path / "keys"
 
-    def flwr(self, home: Path, *arguments: object) -> None:
-        """One command of Flower's, to the control API on loopback."""
+    @contextmanager
+    def flower_home(self) -> Iterator[Path]:
+        """A temporary one, from which Flower's commands reach the control API on loopback."""
         link = {"address": f"{LOOPBACK}:{self.settings['link_port']}", "root-certificates": str(self.authority)}
-        (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}))
-        command = ["flwr", *map(str, arguments)]
-        try:
-            done = subprocess.run(
-                command,
-                env=environment(home),
-                stdin=subprocess.DEVNULL,
-                capture_output=True,
-                text=True,
-                timeout=_SECONDS_FOR_A_COMMAND,
-            )
-        except subprocess.TimeoutExpired:
-            raise DeploymentError(f"{' '.join(command)} did not end in {_SECONDS_FOR_A_COMMAND} s.") from None
-        if done.returncode:
-            raise DeploymentError(f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).strip()}")
+        with scratch() as home:
+            (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}))
+            yield home

@@ -23,11 +23,10 @@ _SWITCHES = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
-    # Every message waits for this poll, which is on loopback.
-    "FLWR_SUPEREXEC_TASK_POLL_INTERVAL": "0.25",
 }
 _SET_PARENT_DEATH_SIGNAL = 1
 _SECONDS_TO_STOP = 10
+_SECONDS_FOR_A_COMMAND = 300
 
 
 class DeploymentError(Error):
@@ -58,6 +57,20 @@ def environment(home: Path) -> dict[str, str]:
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     return os.environ | _SWITCHES | {"FLWR_HOME": str(home), "PATH": path, "no_proxy": unproxied}
+
+
+def flwr(home: Path, *arguments: object) -> None:
+    command = ["flwr", *map(str, arguments)]
+    try:
+        done = subprocess.run(
+            command, env=environment(home), input=b"", capture_output=True, timeout=_SECONDS_FOR_A_COMMAND
+        )
+    except subprocess.TimeoutExpired:
+        raise DeploymentError(f"{' '.join(command)} did not end in {_SECONDS_FOR_A_COMMAND} s.") from None
+    if done.returncode:
+        raise DeploymentError(
+            f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).decode(errors='replace').strip()}"
+        )
 
 
 @contextmanager

@@ -7,7 +7,7 @@ from multiprocessing.connection import Connection
 
 from fedkeel.data.files import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
-from fedkeel.deployment.programs import DeploymentError, is_listening, listening_at, require_flower, scratch
+from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
@@ -49,8 +49,8 @@ def flower_line(settings: FlowerSettings) -> Iterator[Line]:
         raise DeploymentError(f"The sites cannot be reached until this runs: fedkeel deploy serve {hub.path}")
     if keyless := [site for site in settings.sites if not (hub.keys / f"{site}.pub").exists()]:
         log.warning("%s has no key yet for %s.", hub.keys, some(keyless))
-    with hub.locked("run"), scratch() as home, listening_at(home / "relay", _SECONDS_TO_START) as listener:
-        hub.flwr(home, "run", hub.app, CONNECTION, "--run-config", f"socket={json.dumps(str(home / 'relay'))}")
+    with hub.locked("run"), hub.flower_home() as home, listening_at(home / "relay", _SECONDS_TO_START) as listener:
+        flwr(home, "run", hub.app, CONNECTION, "--run-config", f"socket={json.dumps(str(home / 'relay'))}")
         try:
             accepted = listener.accept()[0]
         except TimeoutError:

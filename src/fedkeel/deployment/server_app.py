@@ -14,7 +14,7 @@ from fedkeel.deployment.parcels import unwrapped, wrapped
 
 app = ServerApp()
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 _POLLS_BETWEEN_ROLL_CALLS = 10
 
 
@@ -56,7 +56,7 @@ class _Relay:
                 sent_to = session
                 pushed += self._grid.push_messages([Message(wrapped(request), session[0], "query", ttl=left)])
             for _ in range(_POLLS_BETWEEN_ROLL_CALLS if pushed else 1):
-                if dropped.wait(_POLL_SECONDS if pushed else 2 * _POLL_SECONDS):
+                if dropped.wait(_POLL_SECONDS):
                     return None
                 for reply in self._grid.pull_messages(pushed) if pushed else ():
                     pushed = [each for each in pushed if each != reply.metadata.reply_to_message_id]

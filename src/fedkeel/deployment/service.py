@@ -1,8 +1,10 @@
 """What sites connect to: Flower's SuperLink on loopback, behind the proxy."""
 
 import logging
+import os
 import subprocess
 import time
+from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 from typing import NoReturn
 
@@ -12,17 +14,17 @@ from fedkeel.deployment.programs import (
     DeploymentError,
     environment,
     find_nginx,
+    flwr,
     is_listening,
     require_flower,
     running,
-    scratch,
 )
 
 log = logging.getLogger("fedkeel.service")
 
 READY = "Serving"
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.5
 
 
 def serve(hub: CoordinatorFolder) -> NoReturn:
@@ -32,7 +34,7 @@ def serve(hub: CoordinatorFolder) -> NoReturn:
     command = ["flower-superlink", "--host", LOOPBACK, "--port", port, "--enable-supernode-auth"]
     command += ["--ssl-ca-certfile", hub.authority, "--ssl-certfile", hub.certificate, "--ssl-keyfile", hub.key]
     command += ["--disable-runtime-dependency-installation"]
-    with hub.locked("deploy serve"), scratch() as home:
+    with hub.locked("deploy serve"), hub.flower_home() as home:
         if is_listening(port):
             raise DeploymentError(f"Port {port} is taken. Free it, or change it in {hub.file} and {hub.proxy.name}.")
         with running(command, env=environment(home) | {"FLWR_LOG_LEVEL": "WARNING"}) as link:
@@ -44,7 +46,7 @@ def serve(hub: CoordinatorFolder) -> NoReturn:
             with running([nginx, "-e", "stderr", "-p", home, "-c", hub.proxy]) as proxy:
                 while not (home / "nginx.pid").exists():
                     _pause(link, proxy)
-                log.info("%s %s. A key that is added there is registered at once.", READY, f"the sites in {hub.keys}")
+                log.info("%s the sites in %s. A key that is added there is registered at once.", READY, hub.keys)
                 while True:
                     _pause(link, proxy)
                     _register_new(hub, home, tried)
@@ -60,14 +62,24 @@ def _pause(*programs: "subprocess.Popen[bytes]") -> None:
 
 def _register_new(hub: CoordinatorFolder, home: Path, tried: dict[str, bytes | None]) -> None:
     """`tried` has None for a site that is registered, and otherwise the content of the key that was refused."""
-    for key in sorted(hub.keys.glob("*.pub")):
-        if not key.is_file() or tried.get(key.stem, b"") in (None, content := key.read_bytes()):
-            continue
+
+    def register(key: Path) -> None:
         try:
-            hub.flwr(home, "supernode", "register", key, CONNECTION, f"--name={key.stem}")
+            if tried.get(key.stem) == (content := key.read_bytes()):
+                return
+        except OSError:
+            # It is being moved, or is not yet this user's to read.
+            return
+        try:
+            flwr(home, "supernode", "register", key, CONNECTION, f"--name={key.stem}")
         except DeploymentError as failure:
             tried[key.stem] = content
             log.error("%s was not registered: %s", key, failure)
         else:
             tried[key.stem] = None
             log.info("Registered %s.", key.stem)
+
+    with ThreadPoolExecutor(os.cpu_count()) as pool:
+        list(
+            pool.map(register, [key for key in sorted(hub.keys.glob("*.pub")) if tried.get(key.stem, b"") is not None])
+        )

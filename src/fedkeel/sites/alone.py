@@ -36,7 +36,7 @@ MOST_NUMBERS_IN_A_ROW = 1 << 26
 _MADE_UP_ROWS = 4
 
 
-def made_up(agreement: Agreement, site: str) -> Loaded:
+def _made_up(agreement: Agreement, site: str) -> Loaded:
     form, rng, n = agreement.form, streams.generator(0, "made up"), _MADE_UP_ROWS
     if max(math.prod(form.x_shape), math.prod(form.y_shape)) > MOST_NUMBERS_IN_A_ROW:
         raise SiteError(f"The sites' rows are over the limit of {MOST_NUMBERS_IN_A_ROW:,} numbers each.")
@@ -145,6 +145,15 @@ def set_up_alone(
         return set_up(alone, device, loaded), []
     game = _AmongSites(game=experiment.contest.game, sites=experiment.engine.sites, agreement=agreement)
     return set_up(replace(alone, contest=replace(alone.contest, game=game)), device, loaded), game.asked
+
+
+def set_up_made_up(
+    experiment: Experiment, agreement: Agreement, device: torch.device
+) -> tuple[Setup, list[list[float]]]:
+    """It takes single steps on a few rows, which is not worth the trials that choose a kernel."""
+    assert isinstance(experiment.engine, FlowerSettings)
+    rows, plain = _made_up(agreement, experiment.engine.sites[0]), replace(experiment.engine, kernel="loop")
+    return set_up_alone(replace(experiment, engine=plain), agreement, rows, device)
 
 
 def outline(setup: Setup) -> Outline:

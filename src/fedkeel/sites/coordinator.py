@@ -13,7 +13,7 @@ from fedkeel.core.arrays import Floats
 from fedkeel.core.state import State, unnest
 from fedkeel.data.files import counted, some
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.errors import RunFolderError
+from fedkeel.errors import RunFolderError, blame
 from fedkeel.rounds.rules import check_combination, check_problem
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs import checkpoint, disclosure
@@ -21,7 +21,7 @@ from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.setup import Setup, choose_device, counts_clients_alike
-from fedkeel.sites.alone import made_up, outline, set_up_alone
+from fedkeel.sites.alone import outline, set_up_made_up
 from fedkeel.sites.caller import MOST_TEXT_BYTES, Call, Caller, Line
 from fedkeel.sites.engine import SitesEngine
 from fedkeel.sites.holdings import kind_of
@@ -71,9 +71,7 @@ def _versions(sites: list[str], folder: RunFolder | None) -> Versions:
 
 def _on_made_up_rows(experiment: Experiment, agreement: Agreement, caller: Caller) -> tuple[Setup, list[list[float]]]:
     """From here on, requests carry this agreement and the hashes of the files that building the model ran."""
-    assert isinstance(experiment.engine, FlowerSettings)
-    rows = made_up(agreement, experiment.engine.sites[0])
-    built = set_up_alone(experiment, agreement, rows, choose_device(experiment.general))
+    built = set_up_made_up(experiment, agreement, choose_device(experiment.general))
     caller.agreement, caller.terms = agreement, terms_of(experiment, caller.terms.run)
     return built
 
@@ -90,7 +88,8 @@ def _charter(experiment: Experiment, sites: list[str], caller: Caller) -> Charte
 
     source, warnings = experiment.data, list[str]()
     log.info("Agreeing with %s on their rows.", counted(len(sites), "site"))
-    agreement = kind_of(source).agree(source, ask, warnings.append)
+    with blame(SiteError, "What the sites told of their rows does not fit together"):
+        agreement = kind_of(source).agree(source, ask, warnings.append)
     shown, shares = _on_made_up_rows(experiment, agreement, caller)
     told = ask("ready", outline(shown), Readiness)
     for site, own in told.items():

@@ -22,7 +22,7 @@ from fedkeel.rounds.store import ClientStore
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.setup import choose_device
 from fedkeel.sites import uploads
-from fedkeel.sites.alone import made_up, outline, set_up_alone
+from fedkeel.sites.alone import outline, set_up_alone, set_up_made_up
 from fedkeel.sites.disk import Disk
 from fedkeel.sites.messages import Agreement, Ending, Mixing, Outline, Readiness, Refusal, Request, Task
 from fedkeel.sites.scoring import Scoring
@@ -38,8 +38,8 @@ _ALL_IN_MEMORY_MB = 1e9
 class Member:
     def __init__(self, experiment: Experiment, agreement: Agreement, loaded: Loaded, disk: Disk) -> None:
         self._disk, self._remarks = disk, loaded.remarks
-        self.device, (name,) = choose_device(experiment.general), loaded.federation.ids
-        shown = set_up_alone(experiment, agreement, made_up(agreement, name), self.device)[0]
+        self.device = choose_device(experiment.general)
+        shown = set_up_made_up(experiment, agreement, self.device)[0]
         shapes = shown.predictor.shapes if shown.predictor else None
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, shapes)
         self._setup, self._problem = replace(setup, predictor=shown.predictor), setup.problem

@@ -14,6 +14,7 @@ from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.tables import Tables
+from fedkeel.sites.arrays import ArrayHolding
 from fedkeel.sites.holdings import kind_of
 from fedkeel.sites.messages import Refusal, Terms
 
@@ -30,12 +31,16 @@ def check_deployable(experiment: Experiment) -> None:
     assert isinstance(settings, FlowerSettings)
     if isinstance(data, GivenRows):
         refuse("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
-    kind_of(data)
+    is_fitted, privacy = kind_of(data) is not ArrayHolding, experiment.privacy
+    # A simulation finds this once it has fitted them, which here would be after they had left the sites.
+    if is_fitted and privacy is not None and not privacy.public_summaries:
+        reason = "its noise does not cover the means, scales, categories and label names on which sites agree"
+        refuse("privacy", f"{reason}. If those may be disclosed, set privacy.public_summaries = true")
     if experiment.partition is not None:
         refuse("partition", "it deals out rows that lie in one place, and each site keeps its own")
     if experiment.attack is not None:
         refuse("attack", "attackers are simulated, and these sites are real")
-    if experiment.privacy is not None and not experiment.privacy.secret:
+    if privacy is not None and not privacy.secret:
         refuse("privacy.secret = false", "every party knows the seed, and could compute the noise and remove it")
     if traits.pooled:
         refuse(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
@@ -44,7 +49,7 @@ def check_deployable(experiment: Experiment) -> None:
     if settings.quorum is not None and settings.quorum < len(settings.sites):
         if traits.full_participation:
             refuse("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
-        if experiment.privacy is not None and experiment.privacy.at == "server":
+        if privacy is not None and privacy.at == "server":
             reason = "a round run again after a crash has the same noise, and with other sites would expose their sum"
             refuse("engine.quorum", reason)
 
@@ -86,9 +91,9 @@ def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment
         return known[reference]
 
     theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
-    for what, ours in (fixed := _fixed(own)).items():
-        if (asked := _fixed(theirs)[what]) != ours:
-            raise Refusal("other terms", f"{what} is {fixed[what]} here, and the coordinator has {asked}.")
+    for (what, ours), asked in zip(_fixed(own).items(), _fixed(theirs).values(), strict=True):
+        if asked != ours:
+            raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
     data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
     return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
 
