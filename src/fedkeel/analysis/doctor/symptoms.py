@@ -201,11 +201,11 @@ def imbalance(course: Course) -> tuple[str, bool]:
 
 
 def residual_stays(course: Course) -> tuple[str, bool]:
-    """An operator's norm that has not fallen tenfold. Also whether it grew."""
+    """An operator's norm that has stopped falling before it is small. Also whether it grew."""
     if len(curve := course.curve("residual")) < 2:
         return "", False
-    first, last = np.nan_to_num(curve.values[[0, -1]], nan=np.inf, posinf=np.inf)
-    if last < 0.1 * first or last < 1e-5:
+    first, middle, last = np.nan_to_num(curve.values[[0, (len(curve) - 1) // 2, -1]], nan=np.inf, posinf=np.inf)
+    if last < max(0.1 * first, 1e-5) or last < 0.9 * min(first, middle):
         return "", False
     return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 2 * first)
 
