@@ -52,7 +52,8 @@ def lower_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
     if (rate := inquiry.now.get("local.lr")) is None or (alone and alone.best_rate > 20 * rate and not _ails(inquiry)):
         return None
     start = {"local.lr": tidy(min(rate / 4, alone.best_rate / 3 if alone else rate))}
-    return inquiry.ladder("a lower local rate", start, "local.lr", 1 / 5, 3 if not alone else 1 + _ails(inquiry))
+    rungs = 3 if alone is None else 1 + (alone.overshoots and _ails(inquiry))
+    return inquiry.ladder("a lower local rate", start, "local.lr", 1 / 5, rungs)
 
 
 def _higher_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:

@@ -19,7 +19,7 @@ from fedkeel.errors import Error
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.launch import in_this_process
 
-BUDGET = 4500.0
+BUDGET = 4200.0
 """In the units of `work`. A run that cost more than this may have its own cost spent on it again."""
 
 _SHORTEST_CONTROL = 5
