@@ -1,0 +1,102 @@
+"""Sites in this process, behind a line that carries real bytes and can be made to misbehave."""
+
+import warnings
+from collections import deque
+from contextlib import contextmanager, nullcontext
+from unittest import mock
+
+import pytest
+import torch
+
+import fedkeel
+from fedkeel.runs.tables import read_tables
+from fedkeel.sites.caller import Line
+from fedkeel.sites.handout import hand_out
+from fedkeel.sites.messages import Request
+from fedkeel.sites.wire import header_of
+from fedkeel.sites.worker import Worker
+from support import experiment_in
+
+
+class Sites(Line):
+    """Attributes:
+    meddle: Given a site's name, the request's header and the answer, it returns the answers that arrive.
+    heard: Every site's name, request and answer, as the site made it.
+    """
+
+    def __init__(self, experiment, folder):
+        self.handout, self.folder = hand_out(read_tables(experiment)), folder
+        self.workers, self.heard, self._waiting = {}, [], deque()
+        self.meddle = lambda site, request, answer: [answer]
+        for site in self.handout.sites:
+            self.restart(site)
+
+    def restart(self, site, tables=None):
+        tables = read_tables(tables) if tables else self.handout.tables
+        self.workers[site] = Worker(site, tables, self.handout.files[site], self.folder / site)
+
+    def send(self, site, request, seconds):
+        header, answer = header_of(Request, request), self.workers[site].answer(request)
+        self.heard.append((site, header, answer))
+        self._waiting += [(site, arriving) for arriving in self.meddle(site, header, answer)]
+
+    def receive(self, seconds):
+        return self._waiting.popleft() if self._waiting else None
+
+    def tables(self, engine=(), **changes):
+        values = self.handout.tables.values
+        return values | changes | {"engine": values["engine"] | dict(engine)}
+
+    def run(self, out=None, resume=False, engine=(), **changes):
+        line = mock.patch("fedkeel.deployment.reach.flower_line", lambda settings: nullcontext(self))
+        with line, quietly():
+            return fedkeel.run(self.tables(engine, **changes), out, resume)
+
+
+@contextmanager
+def quietly():
+    """Warnings are read from the summary, and a page for each run would take most of these tests' time."""
+    with warnings.catch_warnings(), mock.patch("fedkeel.reports.write.write_report"):
+        warnings.simplefilter("ignore", fedkeel.RunWarning)
+        yield
+
+
+def simulated(experiment, out=None):
+    with quietly():
+        return fedkeel.run(experiment, out)
+
+
+def small(folder, **changes):
+    experiment = experiment_in(folder, rounds=3, dtype="float64", evaluate_every=2, engine={"kernel": "loop"}) | changes
+    if changes.get("algorithm", {}).get("name") == "lightyear":
+        experiment["data"] |= {"validation_fraction": 0.3}
+    return experiment
+
+
+def assert_as_simulated(experiment, folder):
+    ours, theirs = Sites(experiment, folder).run(), simulated(experiment)
+    assert_same_models(ours, theirs)
+    assert_same_history(ours, theirs)
+    return ours, theirs
+
+
+def assert_same_models(ours, theirs, tolerance=1e-9):
+    assert list(ours.models) == list(theirs.models)
+    pairs = [(ours.models[site].state_dict(), theirs.models[site].state_dict()) for site in theirs.models]
+    for our, their in pairs or [(ours.weights, theirs.weights)]:
+        torch.testing.assert_close(our, their, rtol=tolerance, atol=tolerance)
+
+
+def nearly(line):
+    return {key: pytest.approx(v, rel=1e-6, abs=1e-9) if isinstance(v, float) else v for key, v in line.items()}
+
+
+def assert_same_history(ours, theirs):
+    """Scores that rank all rows together are the only ones that sites cannot give."""
+
+    def comparable(line):
+        return {k: v for k, v in line.items() if k != "seconds" and "auroc" not in k and "energy_distance" not in k}
+
+    assert len(ours.history) == len(theirs.history)
+    for our, their in zip(ours.history, theirs.history, strict=True):
+        assert comparable(our) == nearly(comparable(their))
