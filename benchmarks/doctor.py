@@ -5,6 +5,7 @@ Each case keeps its result under --out, so this can be stopped and started again
 """
 
 import argparse
+import itertools
 import json
 import math
 import shutil
@@ -27,12 +28,13 @@ LEAST_LOSS = 0.04
 def cases(data_sets, first_seed, each):
     """Every plant and every healthy run `each` times, going round the data sets and the models."""
     healthy = [Plant("healthy", name, setting, setting, models) for name, setting, models in HEALTHY]
-    for number, plant in enumerate(PLANTS + healthy):
+    for turn, (number, plant) in itertools.product(range(each), enumerate(PLANTS + healthy)):
+        if turn and plant.faulty.operator and plant.cause != "rotation":
+            continue
         usable = ["affine"] if plant.faulty.operator else [name for name in data_sets if name in plant.data]
-        for turn in range(1 if plant.faulty.operator and plant.cause != "rotation" else each):
-            data = usable[(each * number + turn) % len(usable)]
-            models = [model for model in plant.models if model != "cnn" or data not in ("adult", "heart")]
-            yield plant, data, models[turn % len(models)], first_seed + each * number + turn
+        data = usable[(each * number + turn) % len(usable)]
+        models = [model for model in plant.models if model != "cnn" or data not in ("adult", "heart")]
+        yield plant, data, models[turn % len(models)], first_seed + each * number + turn
 
 
 def score(final):
