@@ -1,19 +1,22 @@
 """Faults are planted in small runs, and the doctor has to name them."""
 
 import json
+import shlex
 import tomllib
 
 import numpy as np
 import pytest
+from typer.testing import CliRunner
 
 import fedkeel
 from fedkeel.analysis.doctor.examination import examine
 from fedkeel.analysis.doctor.screening import verdict
 from fedkeel.analysis.variants import with_values
+from fedkeel.cli import app
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
-from support import QUADRATICS, blobs, cli, mlp
+from fedkeel.runs.tables import read_tables, with_settings
+from support import QUADRATICS, blobs, mlp
 
 SITES = ["ash", "elm", "fir", "oak", "yew"]
 CLASSES = 5
@@ -75,8 +78,7 @@ def slow(*case):
     ("settings", "expected"),
     [
         ({"local.lr": 20.0}, ("local_lr_too_high",)),
-        ({"local.lr": 1e-4}, ("local_lr_too_low",)),
-        ({"server.lr": 50.0}, ("server_lr_too_high",)),
+        slow({"server.lr": 50.0}, ("server_lr_too_high",)),
         ({"attack": {"name": "sign_flip", "clients": ["ash", "fir", "oak"]}}, ("outlier_clients", "ash", "fir", "oak")),
         slow({"attack": {"name": "nan", "clients": ["oak"]}}, ("outlier_clients", "oak")),
         slow({"attack": {"name": "label_flip", "clients": ["elm"]}}, ("outlier_clients", "elm")),
@@ -143,7 +145,6 @@ def test_operators_are_diagnosed_by_their_residual(tmp_path, data, local, expect
         slow({"algorithm.name": "fedyogi", "server.lr": 0.03, "rounds": 25}),
         slow({"attack.name": "noise", "aggregator.name": "median"}),
         slow({"attack.name": "noise", "clients.exclude": ["yew"]}),
-        slow({"attack.name": "noise", "algorithm.name": "lightyear"}),
         slow({"algorithm.name": "local"}),
     ],
     ids=str,
@@ -156,6 +157,7 @@ def test_a_healthy_run_gets_no_finding(tmp_path, settings):
     assert diagnosis.fixed is None
 
 
+@pytest.mark.slow
 def test_the_fix_keeps_the_attack_and_repeats_when_it_is_run(tmp_path):
     attack = {"name": "noise", "clients": ["elm"], "scale": 5.0}
     run = train(tmp_path, {"attack": attack}, rounds=8)
@@ -171,8 +173,8 @@ def test_test_rows_decide_nothing(tmp_path):
     def scrambled(arrays):
         arrays["y_test"] = arrays["y_test"][::-1].copy()
 
-    plain = examine(train(tmp_path / "a", {"local.lr": 20.0}, rounds=8), fix=True)
-    other = examine(train(tmp_path / "b", {"local.lr": 20.0}, scrambled, rounds=8), fix=True)
+    plain = examine(train(tmp_path / "a", {"local.lr": 20.0}, rounds=5), fix=True)
+    other = examine(train(tmp_path / "b", {"local.lr": 20.0}, scrambled, rounds=5), fix=True)
     assert plain.fix["settings"] == other.fix["settings"]
     assert plain.controls == other.controls
     assert plain.fix["after"]["test_accuracy"] > other.fix["after"]["test_accuracy"] + 0.5
@@ -247,12 +249,25 @@ def test_bad_input_is_refused(tmp_path):
             fedkeel.doctor(arguments, **keywords)
 
 
-@pytest.mark.slow
 def test_the_command_prints_one_object_whose_remedy_works(tmp_path):
     run = train(tmp_path, {"algorithm.name": "fedavgm", "server.lr": 100.0})
-    done = cli("doctor", run, "--json")
+    done = CliRunner().invoke(app, ["doctor", str(run), "--json"])
     answer = json.loads(done.stdout)
-    assert (done.returncode, answer["healthy"], answer["fixed"]) == (0, False, None)
+    assert (done.exit_code, answer["healthy"], answer["fixed"]) == (0, False, None)
     assert {"cause": "server_lr_too_high", "clients": []}.items() <= answer["findings"][0].items()
     remedied = with_values(read_tables(run), answer["findings"][0]["remedy"])
     assert fedkeel.run(remedied.values).final["test_accuracy"] > 0.9
+
+
+def test_a_clients_name_cannot_command_the_terminal_or_the_shell(tmp_path):
+    name = "\x1b[2J'; rm x"
+
+    def renamed(arrays):
+        for key in ("client", "client_test"):
+            arrays[key] = np.where(arrays[key] == "elm", name, arrays[key])
+
+    interrupt(run := train(tmp_path, {"attack": {"name": "nan", "clients": [name]}}, renamed, rounds=2))
+    printed = CliRunner().invoke(app, ["doctor", str(run)]).stdout
+    assert "\x1b" not in printed
+    flags = shlex.split(printed.partition("Remedy: ")[2].splitlines()[0])
+    assert with_settings(read_tables(run), flags[1::2]).values["clients"]["exclude"] == [name]

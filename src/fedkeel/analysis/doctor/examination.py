@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms
+from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms, work
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, written
 from fedkeel.analysis.doctor.inquiry import Inquiry
 from fedkeel.analysis.doctor.lab import Lab, NoControls, Trial
@@ -94,30 +94,31 @@ def _with_controls(
 def _plan_budget(lab: Lab) -> int:
     """Set the budget, and give the rounds that each control can have."""
     now = lab.original.now
-    whole, each = now["rounds"], sum(lab.prices.round(other) for other in causes.expected_controls(lab, now))
+    expected = causes.expected_controls(lab, now)
+    whole, each = now["rounds"], sum(lab.prices.round(other) for other in expected)
     budget = max(BUDGET, whole * lab.prices.round(now))
     length = max(_SHORTEST_CONTROL, math.floor(_NEARLY_WHOLE * budget / each))
     length = whole if length >= _NEARLY_WHOLE * whole else length
-    lab.budget = max(budget, length * each / _NEARLY_WHOLE)
+    # With a large model and few rounds, scoring the controls costs more than training them.
+    overheads = len(expected) * (work.SETTING_UP + lab.scoring) + probing.USUAL_STEPS * lab.prices.step
+    lab.budget = max(budget, length * each / _NEARLY_WHOLE, length * each + overheads)
     return int(length)
 
 
 def _cause(inquiry: Inquiry, alone: probing.Alone | None, symptom: str, notes: list[str]) -> list[Finding]:
     leads = causes.leads(inquiry, alone)
-    if (lead := causes.decide(inquiry, leads)) is None:
-        faster = [
-            lead.trial for lead in leads if lead.trial and lead.cause in causes.SLOW and inquiry.helps(lead.trial)
-        ]
-        if faster:
-            notes.append(
-                inquiry.outcome(faster[0], f"It could train faster. With {written(inquiry.remedy(faster[0]))}")
-            )
-        return []
-    assert lead.trial is not None
-    if inquiry.base.rounds < inquiry.now["rounds"] and not _outdoes_the_run(inquiry, lead):
-        notes.append(f"A control with {lead.trial.name} starts faster, but was not shown to end better than the run.")
-        return []
-    return [causes.finding(inquiry, lead, symptom)]
+    lead, is_short = causes.decide(inquiry, leads), inquiry.base.rounds < inquiry.now["rounds"]
+    if is_short and lead is not None and not _outdoes_the_run(inquiry, lead):
+        # Short controls flatter a higher rate, which may have hidden the real cause.
+        rest = [other for other in leads if other.cause not in causes.SLOW]
+        lead = causes.decide(inquiry, rest) if lead.cause in causes.SLOW else None
+        lead = lead if lead is not None and _outdoes_the_run(inquiry, lead) else None
+    if lead is not None:
+        return [causes.finding(inquiry, lead, symptom)]
+    for trial in (other.trial for other in leads if other.cause in causes.SLOW):
+        if trial is not None and inquiry.helps(trial):
+            notes.append(inquiry.outcome(trial, f"It could train faster. With {written(inquiry.remedy(trial))}"))
+    return []
 
 
 def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
@@ -125,7 +126,8 @@ def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
     lab, trial = inquiry.lab, lead.trial
     assert trial is not None
     strictness = causes.strictness(inquiry, lead)
-    if inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness) or symptoms.unsteady(lab.past):
+    explains_unsteadiness = lead.cause not in causes.SLOW and symptoms.unsteady(lab.past)
+    if explains_unsteadiness or inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness):
         return True
     if (rounds := int(min(lab.affordable(trial.plan), inquiry.now["rounds"]))) <= trial.rounds:
         return False
@@ -139,10 +141,10 @@ def _slow_consensus(inquiry: Inquiry) -> list[Finding]:
         return []
     if (trial := inquiry.control("a penalty that fits the steps", remedies.usual_penalty(inquiry.now))) is None:
         return []
-    before, after = symptoms.larger_residual(inquiry.base.course), symptoms.larger_residual(trial.course)
-    if not after < before / 10 or inquiry.yardstick.beats(inquiry.base.marks, trial.marks, 0.5):
+    settled = symptoms.settles_better(trial.course, inquiry.base.course)
+    if not settled or inquiry.yardstick.beats(inquiry.base.marks, trial.marks, 0.5):
         return []
-    outcome = f"With a balanced penalty, the larger residual of a control ends at {after:.2g} against {before:.2g}."
+    outcome = f"In a control with a balanced penalty, {settled}."
     return [Finding("admm_penalty", [], sentences(apart, outcome), inquiry.remedy(trial), confirmed=True)]
 
 
@@ -158,7 +160,9 @@ def _overfitting(lab: Lab, base: Trial) -> list[Finding]:
 def _left_over(lab: Lab, base: Trial, suspected: list[Finding], notes: list[str]) -> list[Finding]:
     """The controls found nothing. That clears the run only if they could have seen what its records show."""
     past = lab.past
-    did_not_recur = lab.yardstick.trains_better(base.marks, lab.saved, 2) or (past.diverged and not base.diverged)
+    # An unsteady run is chaotic, and its repeat on fewer rows can be luckier.
+    is_luckier = lab.yardstick.trains_better(base.marks, lab.saved, 1 if symptoms.unsteady(past) else 2)
+    did_not_recur = is_luckier or (past.diverged and not base.diverged)
     came_late = base.rounds < lab.original.now["rounds"] and symptoms.unsteady(past)
     if suspected and (did_not_recur or came_late):
         notes.append("The fault did not show in the controls, so its cause rests on the records and is weak evidence.")

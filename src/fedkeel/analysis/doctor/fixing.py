@@ -7,10 +7,11 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
-from fedkeel.analysis.doctor import remedies
+from fedkeel.analysis.doctor import remedies, symptoms
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, written
 from fedkeel.analysis.doctor.lab import Lab, Plan, Trial
 from fedkeel.analysis.doctor.marks import Yardstick
+from fedkeel.errors import Error
 from fedkeel.runs.folder import experiment_text, write_whole
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
@@ -87,9 +88,13 @@ def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosi
     before = lab.trial("the run as it was", lab.original, whole)
     full = [lab.trial(written(plan.changes_from(lab.original)), plan, whole) for plan in plans]
     best = max(filter(None, full), key=search.standing, default=None)
-    if before is None or best is None or not _is_better(lab, yardstick, best, before):
+    if before is None or best is None or not _is_better(lab, yardstick, best, before, diagnosis.findings[0].cause):
         return replace(diagnosis, notes=[*diagnosis.notes, "No remedy did better on the validation rows."])
-    return _carry_out(lab, diagnosis, yardstick, best, before, tell)
+    try:
+        return _carry_out(lab, diagnosis, yardstick, best, before, tell)
+    except (Error, OSError) as failure:
+        note = f"The best remedy, {written(best.plan.changes_from(lab.original))}, could not be run: {failure}"
+        return replace(diagnosis, notes=[*diagnosis.notes, note])
 
 
 def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
@@ -119,10 +124,15 @@ def _by_data(lab: Lab, finding: Finding) -> list[Settings]:
     return found
 
 
-def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial) -> bool:
-    """If the fault did not recur without the validation rows, the run's own model is the one to beat."""
-    worst = min(yardstick.standing(before.marks), yardstick.standing(lab.saved))
-    return not best.diverged and (lab.past.diverged or yardstick.standing(best.marks) > worst)
+def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial, cause: str) -> bool:
+    if best.diverged or lab.past.diverged:
+        return not best.diverged
+    if cause == "unexplained":
+        return yardstick.beats(best.marks, before.marks, 0.5)
+    if cause == "admm_penalty" and symptoms.settles_better(best.course, before.course):
+        return not yardstick.beats(before.marks, best.marks, 0.5)
+    # If the fault did not recur without the validation rows, the run's own model is the one to beat.
+    return yardstick.standing(best.marks) > min(yardstick.standing(before.marks), yardstick.standing(lab.saved))
 
 
 def _carry_out(

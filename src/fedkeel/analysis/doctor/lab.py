@@ -146,7 +146,8 @@ class Lab:
             try:
                 with self.opened(shortened, self.reshuffled(plan) if iid else None) as run:
                     marks = self._complete(run, rounds)
-            except ExperimentError:
+            except Error as refusal:
+                self._tell(f"  It cannot be run: {refusal}")
                 return None
             self.budget -= work.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
             diverged = run.status == "diverged"

@@ -1,5 +1,6 @@
 """Small experiments that need no run: clients alone at many rates, and the shape of an operator."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
@@ -10,9 +11,11 @@ from fedkeel.analysis.doctor.lab import Lab, Plan, excluded
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Objective, Problem, Work
+from fedkeel.errors import Error
 
 _CLIENTS, _STEPS = 2, 40
 _FACTOR, _RATES_AT_ONCE, _MOST_WINDOWS = 3.0, 7, 3
+USUAL_STEPS = _CLIENTS * _STEPS * _RATES_AT_ONCE
 
 
 @dataclass(frozen=True)
@@ -48,7 +51,8 @@ def alone(lab: Lab, plan: Plan) -> Alone | None:
     if "local.lr" not in plan.now or not (lab.problem.has_loss and lab.problem.has_descent):
         return None
     rate, losses = plan.now["local.lr"], dict[int, float]()
-    with lab.opened(plan, lab.reshuffled(plan)) as run:
+    # A user's model may raise an error of its own at a rate that makes it overflow.
+    with suppress(Error), lab.opened(plan, lab.reshuffled(plan)) as run:
         problem = run.problem
         clients = np.argsort(np.isin(problem.ids, excluded(plan)) - problem.rows / problem.rows.sum())[:_CLIENTS]
         powers = np.arange(_RATES_AT_ONCE) - _RATES_AT_ONCE // 2
@@ -59,8 +63,10 @@ def alone(lab: Lab, plan: Plan) -> Alone | None:
             if min(losses) < best < max(losses):
                 break
             powers = best + np.arange(1, _RATES_AT_ONCE + 1) * (1 if best == max(losses) else -1)
-    lab.budget -= len(losses) * len(clients) * _STEPS * lab.prices.step
-    return Alone(rate, losses[0], rate * _FACTOR**best, losses[best]) if np.isfinite(losses[best]) else None
+    lab.budget -= len(losses) * _CLIENTS * _STEPS * lab.prices.step
+    if not np.isfinite(list(losses.values())).any():
+        return None
+    return Alone(rate, losses[0], rate * _FACTOR**best, losses[best])
 
 
 @torch.no_grad()

@@ -16,7 +16,7 @@ from fedkeel.analysis.doctor.row_marks import RowYardstick
 from fedkeel.analysis.doctor.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, lower_quartile, span
 from fedkeel.core.arrays import Floats
 from fedkeel.core.problem import Problem, Work
-from fedkeel.errors import ExperimentError
+from fedkeel.errors import Error
 
 _ROWS_EACH, _FEWEST_ROWS = 32, 8
 _MOST_NUMBERS_AUDITED = 1 << 26
@@ -51,7 +51,7 @@ def audit(lab: Lab) -> list[Suspicion]:
                 sent, due = upload.dense().double(), _gradient_steps(problem, asked, rate).double()
                 sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
                 cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
-    except ExperimentError:
+    except Error:
         return []
     lab.checks.append("one step from each client, against its gradient")
     lab.budget -= work.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row

@@ -43,7 +43,7 @@ def blow_up(past: Past) -> str:
     for what, values in (("training loss", losses), (name, held.values[np.isfinite(held.values)])):
         # A held-out loss that climbs while the training loss vanishes is overfitting.
         if len(values) and values.max() > 2 * start and _end(values) > poor * start and not overfitting(past):
-            return f"The {what} reached {values.max():.3g} and ended at {_end(values):.3g}, from about {start:.3g}."
+            return f"The {what} reached {values.max():.3g} and ended near {_end(values):.3g}, from about {start:.3g}."
     return _dead(past)
 
 
@@ -210,8 +210,13 @@ def residual_stays(course: Course) -> tuple[str, bool]:
     return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 2 * first)
 
 
-def larger_residual(course: Course) -> float:
-    return float(np.max([np.median(course.curve(f"{kind}_residual").last(0.1)) for kind in ("primal", "dual")]))
+def settles_better(course: Course, other: Course) -> str:
+    """ADMM's larger residual ends a tenth of the other's, or less."""
+    curves = [[side.curve(f"{kind}_residual") for kind in ("primal", "dual")] for side in (course, other)]
+    if not all(len(curve) for both in curves for curve in both):
+        return ""
+    ours, theirs = (np.max([np.median(curve.last(0.1)) for curve in both]) for both in curves)
+    return f"the larger residual ends at {ours:.2g} against {theirs:.2g}" if ours < theirs / 10 else ""
 
 
 def unsteady(past: Past) -> str:
