@@ -24,7 +24,6 @@ _TRIALS_PLANNED = 20
 _SHORTEST_TRIAL = 5
 _FINALISTS = 2
 _WORTH_A_CHANGE = 0.008
-_WORTH_PERSONAL_MODELS = 0.03
 
 
 class _Search:
@@ -39,9 +38,11 @@ class _Search:
         return self.ranked[0].plan if self.ranked else self._lab.original
 
     def standing(self, trial: Trial) -> float:
-        is_personal = "model.personal" in trial.plan.changes_from(self._lab.original)
-        standing = self._yardstick.standing(trial.marks) - _WORTH_PERSONAL_MODELS * is_personal
-        return -math.inf if trial.diverged else standing
+        return -math.inf if trial.diverged else self._yardstick.standing(trial.marks)
+
+    def has_helped(self) -> bool:
+        base = self._lab.trial("the run as it was", self._lab.original, self._rounds)
+        return base is None or any(self._yardstick.beats(trial.marks, base.marks, 0.5) for trial in self.ranked[:1])
 
     def attempt(self, plan: Plan, choices: Iterable[Settings]) -> None:
         for settings in filter(None, choices):
@@ -99,29 +100,21 @@ def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosi
 
 def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
     def answers(finding: Finding, plan: Plan) -> list[Settings]:
-        return [
-            finding.remedy,
-            *remedies.answers(finding.cause, plan.now, len(lab.problem.ids)),
-            *_by_data(lab, finding),
-        ]
+        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(lab.problem.ids))]
+        if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
+            found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
+        return found
 
     search.attempt(lab.original, answers(findings[0], lab.original))
+    # Where labels are skewed, personal layers win by learning each client's mix. They are a last resort, because
+    # they leave no model for a new client.
+    if findings[0].cause in ("client_drift", "batchnorm_shift", "unexplained") and not search.has_helped():
+        search.attempt(lab.original, [] if lab.shares_test_rows else [remedies.personal(lab.problem.layout.names)])
     for finding in findings[1:]:
         search.attempt(search.best, answers(finding, lab.original)[:3])
     search.improve(lambda plan: remedies.retuned(plan.now))
     search.improve(lambda plan: answers(findings[0], plan))
     search.improve(lambda plan: remedies.retuned(plan.now))
-
-
-def _by_data(lab: Lab, finding: Finding) -> list[Settings]:
-    """Remedies whose values come from the records or the model."""
-    found: list[Settings] = []
-    if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
-        found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
-    if finding.cause in ("outlier_clients", "client_drift", "batchnorm_shift") and not lab.shares_test_rows:
-        layers = list(dict.fromkeys(name.rpartition(".")[0] for name in lab.problem.layout.names))
-        found += [{"model.personal": [f"{layers[-1]}.*"]}] if len(layers) > 1 and layers[-1] else []
-    return found
 
 
 def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial, cause: str) -> bool:

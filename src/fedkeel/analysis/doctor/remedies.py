@@ -141,6 +141,12 @@ def decay(now: Current) -> Settings:
     return {"local.weight_decay": tidy(max(10 * now.get("local.weight_decay", 0), 0.01))}
 
 
+def personal(parameters: Sequence[str]) -> Settings:
+    """The last layer stays with each client, if there is another to share."""
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in parameters))
+    return {"model.personal": [f"{layers[-1]}.*"]} if len(layers) > 1 and layers[-1] else {}
+
+
 def scaled(now: Current, key: str, factor: float) -> Settings:
     return {key: tidy(now[key] * factor)} if key in now else {}
 
