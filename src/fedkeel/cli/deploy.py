@@ -25,15 +25,19 @@ def _as_a_party() -> Iterator[None]:
     handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
-    logger.propagate = False
 
     def stop(number: int, frame: object) -> None:
         signal.signal(signal.SIGTERM, signal.SIG_IGN)
         sys.exit(0)
 
-    signal.signal(signal.SIGTERM, stop)
-    with _files():
-        yield
+    before = signal.signal(signal.SIGTERM, stop)
+    try:
+        with _files():
+            yield
+    finally:
+        signal.signal(signal.SIGTERM, before)
+        logger.removeHandler(handler)
+        logger.setLevel(logging.NOTSET)
 
 
 @contextmanager

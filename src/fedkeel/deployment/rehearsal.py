@@ -84,7 +84,7 @@ class Rehearsal:
                 self.await_service()
                 yield
             finally:
-                # All at once, and the service last, so that the sites can take their leave of it.
+                # All at once, and before the service, so that the sites can take their leave of it.
                 for name, process in self.parties.items():
                     if name != _SERVICE:
                         process.terminate()

@@ -1,0 +1,111 @@
+"""Real deployments, in a namespace that has only loopback, and the commands that prepare one."""
+
+import importlib.util
+import shutil
+import ssl
+import stat
+import tomllib
+from pathlib import Path
+
+import pytest
+import tomli_w
+from isolated import assert_only_loopback, run_cases
+from typer.testing import CliRunner
+
+import fedkeel
+from fedkeel.cli import app
+from support import experiment_in
+
+CASES = Path(__file__).with_name("cases_deployment.py")
+
+pytestmark = pytest.mark.skipif(not importlib.util.find_spec("flwr"), reason="needs the extra flower")
+needs_nginx = pytest.mark.skipif(
+    not (shutil.which("nginx") or shutil.which("nginx", path="/usr/sbin")), reason="needs nginx"
+)
+
+
+@pytest.mark.slow
+@needs_nginx
+def test_a_rehearsal(tmp_path):
+    run_cases(CASES, "-k", "rehearsal", timeout=900, trace=tmp_path / "trace")
+    assert_only_loopback(tmp_path / "trace")
+
+
+@pytest.mark.cluster
+@needs_nginx
+def test_the_heart_hospitals(shared, tmp_path):
+    run_cases(CASES, "-k", "hospitals", "-x", timeout=3000, trace=tmp_path / "trace")
+    assert_only_loopback(tmp_path / "trace")
+
+
+def deploy(*arguments):
+    return CliRunner().invoke(app, ["deploy", *map(str, arguments)], catch_exceptions=False)
+
+
+@pytest.fixture
+def experiment(tmp_path):
+    (tmp_path / "net.py").write_text("import torch\ndef build():\n    return torch.nn.Linear(6, 3)\n")
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(experiment_in(tmp_path, model={"name": "net.py:build"})))
+    return tmp_path / "study.toml"
+
+
+def test_a_sites_folder_holds_no_secret_and_no_path_of_the_coordinators(experiment, tmp_path):
+    deploy("write", experiment, "--host", "hub.example.org", "--out", out := tmp_path / "out")
+    site = out / "sites" / "elm"
+    files = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*") if path.is_file()}
+    assert files.keys() == {"README.txt", "ca.crt", "experiment.toml", "site.toml", "code/net.py"}
+    assert not any("PRIVATE KEY" in text or str(tmp_path) in text for text in files.values())
+    assert tomllib.loads(files["site.toml"]) == {"name": "elm", "coordinator": "hub.example.org:8443"}
+    assert tomllib.loads(files["experiment.toml"])["engine"] == {
+        "name": "flower",
+        "sites": ["ash", "elm", "fir", "oak"],
+    }
+
+    deploy("key", site)
+    public = (site / "elm.pub").read_text()
+    deploy("key", site)
+    assert public.startswith("ecdsa-sha2-nistp384 ") and (site / "elm.pub").read_text() == public
+    for secret in (site / "site.key", out / "coordinator" / "server.key"):
+        assert stat.S_IMODE(secret.stat().st_mode) == 0o600
+
+
+@pytest.mark.parametrize("host", ["hub.example.org", "192.0.2.7", "2001:db8::7"])
+def test_a_site_accepts_the_certificate_for_its_coordinators_name_alone(host, experiment, tmp_path):
+    deploy("write", experiment, "--host", host, "--sites", "a", "--out", out := tmp_path / "out")
+    server = ssl.SSLContext(ssl.PROTOCOL_TLS_SERVER)
+    server.load_cert_chain(out / "coordinator" / "server.crt", out / "coordinator" / "server.key")
+    client = ssl.create_default_context(cafile=out / "sites" / "a" / "ca.crt")
+    client.verify_flags |= ssl.VERIFY_X509_STRICT
+
+    def shake_hands(name):
+        """In memory, with no connection."""
+        up, down = ssl.MemoryBIO(), ssl.MemoryBIO()
+        ends = client.wrap_bio(down, up, server_hostname=name), server.wrap_bio(up, down, server_side=True)
+        for end in ends:
+            with pytest.raises(ssl.SSLWantReadError):
+                end.do_handshake()
+        ends[0].do_handshake()
+
+    shake_hands(host)
+    with pytest.raises(ssl.SSLCertVerificationError):
+        shake_hands("other.example.org")
+
+
+def test_mistakes_are_named(experiment, tmp_path):
+    deploy("write", experiment, "--host", "localhost", "--out", out := tmp_path / "out")
+    deploy("key", out / "sites" / "elm")
+    new = "--out", tmp_path / "new"
+    for arguments, complaint in {
+        ("write", experiment, "--host", "localhost", "--out", out): "is not empty",
+        ("write", experiment, "--host", "hub; return 200", *new): "a host's name or IP address",
+        ("write", "digits", "--host", "localhost", *new): "partition cannot be used across sites",
+        ("rehearse", out / "coordinator" / "experiment.toml", *new): "as it is simulated",
+        ("key", out): "not a site's folder",
+        ("site", out / "sites" / "ash"): "has no key yet",
+        ("site", out / "sites" / "elm"): "with --data",
+        ("site", out / "sites" / "elm", "--data", "none.npz"): "none.npz",
+        ("site", out / "sites" / "elm", "--test-data", "none.npz"): "would be ignored",
+    }.items():
+        with pytest.raises(fedkeel.Error, match=complaint):
+            deploy(*arguments)
+    assert not (tmp_path / "new").exists()
