@@ -180,6 +180,7 @@ def test_test_rows_decide_nothing(tmp_path):
     assert plain.fix["after"]["test_accuracy"] > other.fix["after"]["test_accuracy"] + 0.5
 
 
+@pytest.mark.slow
 def test_a_saved_diagnosis_lapses_when_the_run_goes_on(tmp_path):
     run = train(tmp_path, {"local.lr": 1e-4}, rounds=8)
     assert fedkeel.doctor(run).findings[0].confirmed
@@ -247,6 +248,13 @@ def test_bad_input_is_refused(tmp_path):
     ]:
         with pytest.raises(fedkeel.Error, match=complaint):
             fedkeel.doctor(arguments, **keywords)
+
+
+def test_an_edited_folder_is_named(tmp_path):
+    run = train(tmp_path, rounds=1)
+    (run / "metrics.jsonl").write_text('{"round": 1, "train_loss": "low"}\n')
+    with pytest.raises(fedkeel.Error, match="Cannot examine"):
+        fedkeel.doctor(run)
 
 
 def test_the_command_prints_one_object_whose_remedy_works(tmp_path):

@@ -15,7 +15,7 @@ from fedkeel.analysis.doctor.past import Past
 from fedkeel.analysis.doctor.repeating import Objects, reopen
 from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
 from fedkeel.analysis.doctor.updates import Suspicion
-from fedkeel.errors import Error
+from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.launch import in_this_process
 
@@ -31,15 +31,18 @@ def examine(
     run: Path, fix: bool = False, objects: Objects | None = None, tell: Callable[[str], None] = lambda line: None
 ) -> Diagnosis:
     """`tell` is given a line of progress before each control."""
-    past = Past(run)
+    # Valid JSON or TOML of the wrong shape can only come from editing, and is not checked key by key.
+    with blame(RunFolderError, f"Cannot examine {run}"):
+        past = Past(run)
+        suspected, rounds = screen(past), len(past.history)
     if objects is not None and past.settings.get("data.name") != GIVEN:
         raise Error("model and clients would be ignored: this run's experiment names its own.")
-    suspected, rounds = screen(past), len(past.history)
     unfixed = ["Nothing was fixed, since remedies are chosen by control runs."] if fix else []
     if past.private:
         return Diagnosis(suspected, rounds, [WITHHELD, *unfixed])
     try:
-        lab = Lab(past, *reopen(past, objects), tell)
+        with blame(RunFolderError, "Its folder does not fit its experiment"):
+            lab = Lab(past, *reopen(past, objects), tell)
     except Error as obstacle:
         reason = str(obstacle) if isinstance(obstacle, NoControls) else f"The run cannot be repeated: {obstacle}"
         note = f"Controls were not possible, so this rests on the records alone and is weak evidence. {reason}"

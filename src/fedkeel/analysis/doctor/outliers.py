@@ -34,6 +34,8 @@ def try_without(
     conflicts = suspects.conflicting(lab, fair.marks, everyone_in(sent + held))
     recorded = updates.oversized(past.visits, _GAP_IN_NORMS) or updates.oversized(past.visits, _GAP_IN_NORMS, True)
     recorded += updates.identical(past.probes) + updates.never_finite(past.visits)
+    if audited and suspects.most_audited(lab) < len(lab.problem.ids):
+        sent += [found for found in recorded if found.flagrant]
     # Skewed labels also make clients pull opposite ways, so that only suggests whom to check for conflicts.
     firm, opposed = sent + held + conflicts, updates.opposed(past.probes)
     if not (clients := everyone_in(firm or recorded or opposed)):

@@ -25,6 +25,10 @@ _LEAST_RANGE = 0.4
 _STANDARD_ERRORS = 3.5
 
 
+def most_audited(lab: Lab) -> int:
+    return max(3, _MOST_NUMBERS_AUDITED // lab.problem.layout.size)
+
+
 @torch.no_grad()
 def audit(lab: Lab) -> list[Suspicion]:
     """Ask each client for one plain step, and compare what arrives with the gradient of the rows that it holds.
@@ -32,7 +36,7 @@ def audit(lab: Lab) -> list[Suspicion]:
     Honest clients pass however skewed their rows are, and however unstable the run's own rates.
     """
     problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
-    taking_part, most = len(problem.ids) - len(left_out), max(3, _MOST_NUMBERS_AUDITED // problem.layout.size)
+    taking_part, most = len(problem.ids) - len(left_out), most_audited(lab)
     rate = now.get("local.lr", 0.05)
     local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
     clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})

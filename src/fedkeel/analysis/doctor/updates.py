@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.runs.probes import Probe
 
 FLAGRANT_NORM = 6.0
-_FIRST_VISITS = 3
+_FIRST_VISITS, _MOST_ROUNDS = 3, 500
 _EARLY_PROBES = 3
 _OPPOSED = -0.1
 _ALLIED = 0.2
@@ -54,16 +54,17 @@ def span(values: Floats, form: str = ".3g") -> str:
 def oversized(visits: Visits, gap: float, late: bool = False) -> list[Suspicion]:
     """Clients whose first, or last, updates are larger than their number of steps explains."""
     usable = np.flatnonzero(np.isfinite(visits.norm) & (visits.norm > 0))[:: -1 if late else 1]
-    chosen = usable[_turn(visits.client[usable]) < _FIRST_VISITS]
+    chosen = np.zeros(len(visits.round), bool)
+    chosen[usable[_turn(visits.client[usable]) < _FIRST_VISITS]] = True
     excess: dict[int, list[float]] = {}
-    for round in np.unique(visits.round[chosen]):
+    for round in np.unique(visits.round[chosen])[:: -1 if late else 1][:_MOST_ROUNDS]:
         cohort = np.arange(*np.searchsorted(visits.round, [round, round + 1]))
         if len(cohort := cohort[np.isfinite(visits.norm[cohort]) & (visits.norm[cohort] > 0)]) < 3:
             continue
         # A large client moves far and a small one moves far for each step. Only a faulty one does both.
         whole, each = visits.norm[cohort], visits.norm[cohort] / np.maximum(visits.steps[cohort], 1)
         ratios = np.minimum(whole / lower_quartile(whole), each / lower_quartile(each))
-        counted = np.isin(cohort, chosen[visits.round[chosen] == round])
+        counted = chosen[cohort]
         for client, ratio in zip(visits.client[cohort[counted]].tolist(), ratios[counted], strict=True):
             excess.setdefault(client, []).append(ratio)
     # A fault that wrecks the model in the first round shows in that round alone.
