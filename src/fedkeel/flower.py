@@ -139,9 +139,8 @@ class Strategy(FedAvg):
 
         round = server.step(server_round, self._sent, self._asked, self._lr, models())
         ledger = round.ledger
-        ledger.set_aside = {
-            int(c): faults[n] for c, n in zip(ledger.work.clients, self._asked, strict=True) if n in faults
-        }
+        clients = dict(zip(round.nodes, ledger.work.clients.tolist(), strict=True))
+        ledger.set_aside = {clients[node]: reason for node, reason in faults.items()}
         for node in round.nodes_where(ledger.spoilt):
             self._set_aside(server_round, node, BadReply("non-finite", "its arrays hold NaN, or are too large"))
         if round.result is None and self._asked:
@@ -154,10 +153,8 @@ class Strategy(FedAvg):
         return round.result and ArrayRecord({name: Array(array) for name, array in round.result.items()}), metrics
 
     def _line(self, round: Round, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
-        ledger, received = (
-            round.ledger,
-            [r for answer in answers.values() for r in answer.content.array_records.values()],
-        )
+        ledger = round.ledger
+        received = [record for answer in answers.values() for record in answer.content.array_records.values()]
         line = {
             "round": round.context.round,
             "seconds": time.perf_counter() - self._began,

@@ -69,58 +69,14 @@ def test_a_private_ray_listens_on_loopback_alone_and_needs_its_token():
         assert refused.returncode and "AuthenticationError" in refused.stderr
 
 
-def eight_clients(algorithm):
-    partition = {"partition": {"name": "iid", "clients": 8}, "algorithm": {"name": algorithm}}
-    data = {"name": "digits"}
-    return {"rounds": 6, "dtype": "float64", "data": data, "model": {"name": "mlp", "hidden": [8]}, **partition}
-
-
-@pytest.mark.parametrize(
-    ("algorithm", "moment"),
-    [
-        ("fedadam", "after its sum"),
-        ("scaffold", "after its sum"),
-        ("ssf", "in training"),
-        ("admm", "in training"),
-        ("lippax", "in training"),
-        ("lightyear", "in training"),
-    ],
-)
-def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monkeypatch, algorithm, moment):
-    node, orders, trainers = nodes(), [], []
-    monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
-    monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
-    experiment = eight_clients(algorithm)
-    expected = fedkeel.run(experiment)
-
-    def cosines_without_the_node(*arguments, cosines=exchange.cosines):
-        node.kill()
-        return cosines(*arguments)
-
-    with open_run(read_tables(experiment | ON_RAY), None, False) as run:
-        crew, rounds = run.simulation.engine.crew, run.rounds()
-        wait_until(lambda: crew.ready == 2)
-
-        def noted(call, do=crew.do):
-            orders.append(call)
-            return do(lambda member: trainers.append(member.actor) or call(member))
-
-        crew.do = noted
-        unbroken = [next(rounds) for _ in range(3)]
-        assert_same_lines(unbroken, expected.history[:3])
-        assert len(set(trainers)) == 2 and len(trainers) == len(orders)
-
-        blocks = len(orders) // 3
-        if moment == "in training":
-            node.freeze()
-            threading.Timer(1, node.kill).start()
-        else:
-            monkeypatch.setattr(exchange, "cosines", cosines_without_the_node)
-        assert len(list(rounds)) == 3 and not node.alive
-        assert len(trainers) > 6 * blocks, "no work was lost, so this test has shown nothing"
-        result = run.finish()
-    assert_same(result, expected)
-    print(algorithm, max(float((a - tensors(expected)[name]).abs().max()) for name, a in tensors(result).items()))
+def test_a_wrong_token_or_port_is_one_line(nodes, tmp_path, monkeypatch):
+    with pytest.raises(fedkeel.Error, match=r"^Cannot join the Ray cluster at 127.0.0.1:1: Connection refused\.$"):
+        fedkeel.run(experiment_in(tmp_path, engine={"name": "ray", "address": "127.0.0.1:1"}))
+    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
+    finished = cli("run", "digits", "--set", "engine.name=ray", "--set", f"engine.address={ADDRESS}", cwd=tmp_path)
+    print(finished.stderr)
+    assert finished.returncode == 2 and f"Cannot join the Ray cluster at {ADDRESS}" in finished.stderr
+    assert "token" in finished.stderr and "Traceback" not in finished.stderr
 
 
 def test_the_command_line_with_the_users_own_files(nodes, tmp_path):
@@ -173,11 +129,55 @@ def test_studies_spread_their_runs_and_outlive_a_node(nodes, tmp_path):
     assert tuned.trials == fedkeel.tune(experiment | {"rounds": 8}, trials=4, workers=1).trials
 
 
-def test_a_wrong_token_or_port_is_one_line(nodes, tmp_path, monkeypatch):
-    with pytest.raises(fedkeel.Error, match=r"^Cannot join the Ray cluster at 127.0.0.1:1: Connection refused\.$"):
-        fedkeel.run(experiment_in(tmp_path, engine={"name": "ray", "address": "127.0.0.1:1"}))
-    monkeypatch.setenv("RAY_AUTH_TOKEN", "wrong")
-    finished = cli("run", "digits", "--set", "engine.name=ray", "--set", f"engine.address={ADDRESS}", cwd=tmp_path)
-    print(finished.stderr)
-    assert finished.returncode == 2 and f"Cannot join the Ray cluster at {ADDRESS}" in finished.stderr
-    assert "token" in finished.stderr and "Traceback" not in finished.stderr
+def eight_clients(algorithm):
+    partition = {"partition": {"name": "iid", "clients": 8}, "algorithm": {"name": algorithm}}
+    data = {"name": "digits"}
+    return {"rounds": 6, "dtype": "float64", "data": data, "model": {"name": "mlp", "hidden": [8]}, **partition}
+
+
+@pytest.mark.parametrize(
+    ("algorithm", "moment"),
+    [
+        ("fedadam", "after its sum"),
+        ("scaffold", "after its sum"),
+        ("ssf", "in training"),
+        ("admm", "in training"),
+        ("lippax", "in training"),
+        ("lightyear", "in training"),
+    ],
+)
+def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monkeypatch, algorithm, moment):
+    node, orders, trainers = nodes(), [], []
+    monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
+    monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
+    experiment = eight_clients(algorithm)
+    expected = fedkeel.run(experiment)
+
+    def cosines_without_the_node(*arguments, cosines=exchange.cosines):
+        node.kill()
+        return cosines(*arguments)
+
+    with open_run(read_tables(experiment | ON_RAY), None, False) as run:
+        crew, rounds = run.simulation.engine.crew, run.rounds()
+        wait_until(lambda: crew.ready == 2)
+
+        def noted(call, do=crew.do):
+            orders.append(call)
+            return do(lambda member: trainers.append(member.actor) or call(member))
+
+        crew.do = noted
+        unbroken = [next(rounds) for _ in range(3)]
+        assert_same_lines(unbroken, expected.history[:3])
+        assert len(set(trainers)) == 2 and len(trainers) == len(orders)
+
+        blocks = len(orders) // 3
+        if moment == "in training":
+            node.freeze()
+            threading.Timer(1, node.kill).start()
+        else:
+            monkeypatch.setattr(exchange, "cosines", cosines_without_the_node)
+        assert len(list(rounds)) == 3 and not node.alive
+        assert len(trainers) > 6 * blocks, "no work was lost, so this test has shown nothing"
+        result = run.finish()
+    assert_same(result, expected)
+    print(algorithm, max(float((a - tensors(expected)[name]).abs().max()) for name, a in tensors(result).items()))

@@ -30,7 +30,7 @@ def test_every_feature_on_stand_in_actors():
 @needs_ray
 @pytest.mark.cluster
 def test_a_cluster_of_two_nodes(tmp_path):
-    run_cases(HERE / "cases_cluster.py", "-rP", timeout=1800, trace=tmp_path / "trace")
+    run_cases(HERE / "cases_cluster.py", "-xrP", "--durations=0", timeout=1800, trace=tmp_path / "trace")
     assert_only_loopback(tmp_path / "trace")
 
 
