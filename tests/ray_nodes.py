@@ -2,7 +2,6 @@
 
 import os
 import signal
-import socket
 import subprocess
 import sys
 import time
@@ -18,21 +17,22 @@ class Node:
     def __init__(self, folder, environment, head):
         own = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
         options = [*(own if head else [f"--address={ADDRESS}"]), "--num-cpus=1", "--object-store-memory=200000000"]
-        with Path(folder, "nodes.log").open("a") as log:
-            self._process = subprocess.Popen(
-                [sys.executable, __file__, "start", "--block", *options],
-                env=os.environ | environment,
-                cwd=folder,
-                stdout=log,
-                stderr=log,
-            )
-        while head and not self._listens():
-            assert self._process.poll() is None, Path(folder, "nodes.log").read_text()
-            time.sleep(0.2)
-
-    def _listens(self):
-        with socket.socket() as probe:
-            return probe.connect_ex(("127.0.0.1", 6379)) == 0
+        log = Path(folder, "head.log" if head else "other.log")
+        # On a busy machine a node can miss Ray's own limit of 30 s for starting.
+        for _ in range(3):
+            with log.open("w") as file:
+                self._process = subprocess.Popen(
+                    [sys.executable, "-u", __file__, "start", "--block", *options],
+                    env=os.environ | environment,
+                    cwd=folder,
+                    stdout=file,
+                    stderr=file,
+                )
+            while self.alive:
+                if "Ray runtime started" in log.read_text():
+                    return
+                time.sleep(0.2)
+        raise AssertionError(log.read_text())
 
     def _processes(self):
         """This node's own, parents first."""
