@@ -4,7 +4,7 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedkeel.core import streams
-from fedkeel.data import python
+from fedkeel.data import python, triples
 from fedkeel.data.federation import Pool
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError, blame
@@ -24,7 +24,7 @@ class OwnRows(RowSource):
         if isinstance(data, tuple) and len(data) == 2 and not python.is_one_holding(data):
             data, test = data
         if not python.is_one_holding(data):
-            return python.pool_of(data, test)
+            return triples.pool_of(data, test)
         pool = python.pool_of([data], test)
         return Pool(pool.examples, test=pool.test)
 
@@ -37,4 +37,4 @@ class GivenRows(RowSource):
     test: Any = field(repr=False)
 
     def read(self, reading: Reading) -> Pool:
-        return python.pool_of(self.clients, self.test)
+        return triples.pool_of(self.clients, self.test)
