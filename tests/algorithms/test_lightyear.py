@@ -90,8 +90,17 @@ def test_the_guard_stops_wrong_labels_that_the_kernel_cannot_see():
     assert guarded.final["test_accuracy"] == attacked("local", **flips).final["test_accuracy"] > 0.9
 
 
+def test_wrong_labels_do_not_creep_in_when_training_is_slow():
+    *clients, test = blobs([100] * 6 + [300])
+    settings = {"attack_name": "label_flip", "attack_clients": 5, "local_lr": 0.004, "data_validation_fraction": 0.3}
+    ours, alone = (
+        fedkeel.fit(mlp(), clients, name, rounds=6, test=test, **settings) for name in ("lightyear", "local")
+    )
+    assert ours.final["test_loss"] == pytest.approx(alone.final["test_loss"], rel=0.01)
+
+
 def test_honest_peers_are_accepted():
-    assert np.mean(attacked("lightyear").links["accepted"].to_pylist()) > 0.95
+    assert np.mean(attacked("lightyear").links["accepted"].to_pylist()) > 0.6
 
 
 class Described(Peers):
@@ -112,7 +121,7 @@ class Described(Peers):
 
 @pytest.mark.parametrize(("harmless", "share"), [(1.0, 1), (0.15, 0.25), (0.01, 0)])
 def test_a_skilled_peer_that_scores_badly_gets_the_largest_share_that_does_no_harm(harmless, share):
-    near, other_classes, wrong_labels = (0.85, 0.0), (0.2, 0.5), (0.2, 0.1)
+    near, other_classes, wrong_labels = (0.85, 0.0), (0.2, 0.5), (0.2, 0.3)
     trust = fedkeel.Lightyear(score="none").mix(Described([near, other_classes, wrong_labels], harmless))
     assert trust.weights.tolist() == pytest.approx(np.array([1, share, 0]) / (2 + share))
     assert trust.accepted.tolist() == [True, share > 0, False]

@@ -126,3 +126,18 @@ def test_links_are_recorded_once_across_a_resume(tmp_path):
 def test_bad_graphs_are_refused(tmp_path, changes, complaint):
     with pytest.raises(fedkeel.Error, match=complaint):
         fedkeel.run(experiment_in(tmp_path, algorithm={"name": "gossip"}) | changes)
+
+
+@pytest.mark.filterwarnings("ignore:The training loss ended")
+def test_a_peer_with_unscaled_inputs_spoils_no_statistics_and_ends_no_run():
+    clients = [(x * (1e4 if i else 1), y) for i, (x, y) in enumerate(blobs([30] * 4))]
+    result = fedkeel.fit(mlp(nn.BatchNorm1d(16)), clients, "scclip", rounds=2)
+    assert (result.status, bool(result.models["0"][1].running_var.max() < 10)) == ("finished", True)
+    assert fedkeel.fit(mlp(), clients, "balance", rounds=2, local_lr=1e-3).status == "finished"
+
+
+def test_mixing_keeps_to_the_constraints(tmp_path):
+    box, attack = [{"name": "box", "lower": 0.0, "upper": 5.0}], {"name": "sign_flip", "scale": 9.0}
+    assert after_training_to(tmp_path, [1, 2, 3], "gossip", constraints=box, attack=attack)[0] == pytest.approx(
+        [0, 0, 2]
+    )

@@ -175,3 +175,16 @@ def test_supervised_training_runs_under_every_solver_on_every_kernel(name):
 def test_what_a_solver_cannot_honour_is_refused(algorithm, tables, complaint):
     with pytest.raises(fedkeel.Error, match=complaint):
         affine(GAME, algorithm, rounds=1, **tables)
+
+
+def test_a_players_rate_does_not_move_a_regularised_solution(tmp_path):
+    np.savez(tmp_path / "two.npz", A=[np.eye(2)], b=[[-1.0, -1.0]])
+    for name in ("admm", "dual_averaging"):
+        result = affine(tmp_path / "two.npz", {"name": name, "l1": 0.2, "l2": 1.0}, rounds=80, rates={"x[0:1]": 3.0})
+        np.testing.assert_allclose(result.model, [0.4, 0.4], atol=0.01)
+
+
+def test_damping_part_of_a_ball_is_refused():
+    algorithm, ball = fedkeel.DualAveraging(l2=1.0, penalised=["*.weight"]), [{"name": "ball", "radius": 1.0}]
+    with pytest.raises(fedkeel.Error, match="all of a ball"):
+        fedkeel.fit(mlp(), blobs([9]), algorithm, rounds=1, constraints=ball)

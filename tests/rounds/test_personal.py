@@ -103,3 +103,10 @@ def test_an_excluded_client_might_as_well_not_be_there(name):
     absent = fedkeel.fit(mlp(), {key: clients[key] for key in "acd"}, name, **settings)
     assert excluded.summary["final"].pop("test_worst_client") == absent.summary["final"].pop("test_worst_client")
     assert excluded.final == pytest.approx(absent.final, rel=1e-5)
+
+
+def test_a_tied_weight_is_personal_under_either_of_its_names():
+    model = nn.Sequential(nn.Linear(6, 6), nn.Linear(6, 6), nn.Linear(6, 3))
+    model[1].weight = model[0].weight
+    one, other = fedkeel.fit(model, blobs([20, 30]), rounds=1, model_personal=["1.weight"]).models.values()
+    assert not torch.equal(one[1].weight, other[1].weight)

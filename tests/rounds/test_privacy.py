@@ -193,3 +193,12 @@ def test_the_command_line_reports_a_spent_budget(tmp_path):
     done = cli("run", "digits", "--set", "privacy.epsilon=2", "--set", "privacy.noise=4", "--out", tmp_path / "run")
     assert (done.returncode, "privacy budget was spent" in done.stdout, "absl" in done.stderr) == (0, True, False)
     assert json.loads((tmp_path / "run" / "summary.json").read_text())["status"] == "budget_spent"
+
+
+@pytest.mark.parametrize("own", [{"model_personal": ["2"]}, {"algorithm": "ditto"}])
+def test_a_client_whose_own_state_is_spoilt_still_sends_its_noise(own):
+    x, y = blobs([20])[0]
+    x[3] = np.nan
+    result = fedkeel.fit(mlp(), [(x, y)], rounds=1, privacy_noise=50.0, privacy_at="client", **own)
+    assert result.history[0]["step_norm"] > 50
+    assert all(parameter.isfinite().all() for parameter in result.models["0"].parameters())

@@ -5,7 +5,6 @@ from typing import Literal
 
 import torch
 from torch import Tensor
-from torch.nn import functional
 
 from fedkeel.algorithms import lbfgs
 from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
@@ -108,7 +107,11 @@ class ADMM(Algorithm):
         total = server.total + rho * got.gap + gained * (server.x - server.start)
         mass, unseen = server.mass + gained, (server.unseen - got.share * got.new).clamp(min=0)
         weight = mass + unseen * rho
-        z = functional.softshrink(server.start + total / weight, self.l1 / float(weight)) / (1 + self.l2 / weight)
+        z = server.start + total / weight
+        if self.l1 or self.l2:
+            # A player's own rate scales its operator, and must scale its part of g alike.
+            reach = (1 if (rates := cohort.context.domain.rates) is None else rates) / weight
+            z = z.sign() * (z.abs() - self.l1 * reach).clamp_(min=0) / (1 + self.l2 * reach)
 
         dz, scale = z - server.x, 1 + float(z.norm())
         # The mean of |x_i - z|^2 for the new z, from what the clients measured against the old one.

@@ -78,9 +78,18 @@ class DualAveraging(Algorithm):
 
     def round(self, server: State, cohort: Cohort) -> State:
         reach, averaging = self._reach(cohort.context), self.iterate == "average"
+        if cohort.context.round == 1 and self.l2:
+            _check_separable(cohort.context, reach > 0)
         got = cohort.aggregate(State(x=server.s, t=server.t, **({"z": server.z} if averaging else {})))
         lr = cohort.scheduled(self.lr)
         s, t = server.s.add(got.ds, alpha=lr), server.t + lr * got.get("span", (cohort.lr * cohort.steps).mean())
         last = self._prox(cohort.context, s, t * reach)
         cohort.note(nonzeros=last.count_nonzero())
         return advanced(server, last, server.z + got.ahead if averaging else None).replace(s=s, t=t)
+
+
+def _check_separable(context: Context, penalised: Tensor) -> None:
+    """Damping and then projecting is the proximal map only if no constraint ties damped numbers to others."""
+    far, project = torch.full_like(penalised, 1e6, dtype=context.dtype), context.domain.project
+    if not torch.allclose(project(far * penalised)[penalised], project(far)[penalised]):
+        raise OptionError("algorithm.penalised", "should take all of a ball or a simplex, or none of it, with l2.")

@@ -18,8 +18,14 @@ FURTHEST = 2**0.5
 """In the client's own norms: as far as a model of its size at a right angle. One that is scaled up or negated can
 keep its kernel and its accuracy."""
 
-LEAST_SKILL = 0.3
+LEAST_SKILL = 0.5
 """As a share of the client's own. It was chosen on MNIST under Dirichlet(0.1) skew."""
+
+PEER_ERRORS, MIXTURE_ERRORS = 3.0, 1.0
+"""The standard errors by which the loss may rise. When training is slow, wrong labels stay within any margin."""
+
+NARROW = 0.7
+"""A client with no more of the classes than this cannot see what it gains from peers that have the others."""
 
 PARTIAL_SHARES = (1.0, 0.5, 0.25, 0.125)
 
@@ -64,8 +70,8 @@ class Lightyear(PeerAlgorithm):
         score: The kernel over the final layer's parameters, as published, or over all of them, or no kernel.
         head: The final layer's name, if it is not the last one that runs.
         guard: Our addition, because the kernel sees no labels. A neighbour's validation score must also be
-            within `margin` of the client's own, and so must the mixture's. One that falls short, as honest ones with other classes do, gets a
-            share only if it shows some skill and the client's validation loss does not rise.
+            within `margin` of the client's own, and so must the mixture's. One that falls short, as honest ones
+            with other classes do, gets a share only if it shows some skill and does the client next to no harm.
 
     Reference: Konstantin, Zachow and Mukhopadhyay, arXiv 2608.12108, from the authors' README and a summary.
     """
@@ -107,7 +113,7 @@ class Lightyear(PeerAlgorithm):
             passes, doubted = not agreement < self.threshold, False
             if passes and self.guard:
                 plausible = distance <= FURTHEST * peers.own_norm and math.isfinite(exam.loss)
-                passes = plausible and exam.score >= own.score - self.margin
+                passes = plausible and self._is_near(exam, own, PEER_ERRORS)
                 doubted = plausible and not passes and exam.skill() > least_skill()
             found.append((agreement, exam.score, passes, doubted))
         agreements, scores, shares, doubts = peers.distances.new_tensor(found).T
@@ -116,10 +122,18 @@ class Lightyear(PeerAlgorithm):
             shares = self._with_doubted(peers, rehearsed, shares, doubts) if doubts.any() else shares
         return Trust(self._weights(shares, peers), shares > 0, agreements, scores, own.score)
 
+    def _is_near(self, exam: Exam, own: Exam, errors: float) -> bool:
+        if not exam.score >= own.score - self.margin:
+            return False
+        if exam.loss <= own.loss or exam.losses is None or own.losses is None or len(own.losses) < 2:
+            return True
+        spread = float((exam.losses - own.losses).std()) / math.sqrt(len(own.losses))
+        return exam.loss - own.loss <= errors * spread
+
     def _survivors(self, peers: Peers, own: Exam, shares: Tensor) -> tuple[Tensor, Exam]:
         """Good models can have a bad mean. While they do, drop the further half of them."""
         while shares.any():
-            if (rehearsed := peers.rehearse(self._weights(shares, peers))).score >= own.score - self.margin:
+            if self._is_near(rehearsed := peers.rehearse(self._weights(shares, peers)), own, MIXTURE_ERRORS):
                 return shares, rehearsed
             nearest_first = peers.distances.masked_fill(shares == 0, math.inf).argsort(stable=True)
             shares = shares.index_fill(0, nearest_first[int(shares.sum()) // 2 :], 0)
@@ -127,6 +141,9 @@ class Lightyear(PeerAlgorithm):
 
     def _with_doubted(self, peers: Peers, without: Exam, shares: Tensor, doubts: Tensor) -> Tensor:
         for share in PARTIAL_SHARES:
-            if peers.rehearse(self._weights(shares + share * doubts, peers)).loss <= without.loss:
+            tried = peers.rehearse(self._weights(shares + share * doubts, peers))
+            if tried.loss <= without.loss or (
+                tried.coverage <= NARROW and tried.score >= without.score - self.margin / 5
+            ):
                 return shares + share * doubts
         return shares

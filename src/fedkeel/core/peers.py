@@ -25,6 +25,8 @@ class Exam:
     Attributes:
         score: Accuracy or Dice. For other tasks, minus the logarithm of the loss.
         loss: The mean loss.
+        losses: Each row's, if the loss has one for each.
+        coverage: The share of the classes that the client's training rows represent, or 1 without classes.
         features: `[rows, p]`. Their inner products are the kernel, up to a constant and a factor.
         skill: Computes how its outputs correlate with the targets, each output on its own scale. A model that
             is only biased against these classes keeps some, and one that has learnt wrong labels has none.
@@ -34,6 +36,8 @@ class Exam:
     loss: float
     features: Tensor | None
     skill: Callable[[], float]
+    losses: Tensor | None = None
+    coverage: float = 1.0
 
 
 class Peers(ABC):

@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.losses import Loss, RowLoss
 from fedkeel.problems.measures import mean_overlap
 from fedkeel.problems.scores import as_classes
 
@@ -22,18 +22,26 @@ class Tally:
         self._loss_of = loss
         self._rows = self._right = self._labelled = 0
         self._loss_sum = 0.0
+        self.losses: Tensor | None = None
+        self.classes = 0
         self._overlap: Any = 0
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
     def add(self, outputs: Any, y: Tensor) -> None:
         self._rows += len(y)
-        self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
+        if isinstance(self._loss_of, RowLoss):
+            losses = self._loss_of.rows(outputs, y)
+            self.losses = losses if self.losses is None else torch.cat([self.losses, losses])
+            self._loss_sum += float(losses.sum())
+        else:
+            self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
         if (classified := as_classes(self._loss_of, outputs, y)) is None:
             if isinstance(outputs, Tensor) and outputs.numel() == y.numel():
                 self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
             return
         self._pairs.append(classified)
         (logits, labels), classes = classified, classified[0].shape[1]
+        self.classes = classes
         guesses, true = logits.max(1).indices.cpu().numpy(), labels.cpu().numpy()
         counted = true >= 0
         self._right += int(np.count_nonzero(guesses == true))
@@ -67,3 +75,11 @@ class Tally:
         outputs, targets = (side.to(outputs) - side.to(outputs).mean(0) for side in (outputs, targets))
         skill = (functional.normalize(outputs, dim=0) * targets).sum() / targets.norm(dim=0).sum()
         return float(skill.nan_to_num(0, 0, 0))
+
+
+def coverage(labels: Tensor, classes: int) -> float:
+    """The share of the classes that have at least a quarter of the rows that an even spread would give them."""
+    if not classes or labels.numel() > len(labels):
+        return 1.0
+    counts = (labels.flatten() + 0.5).long().clamp(0, classes - 1).bincount(minlength=classes)
+    return float((4 * classes * counts >= len(labels)).float().mean())

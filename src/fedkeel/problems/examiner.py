@@ -19,7 +19,7 @@ from fedkeel.core.problem import Model
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.replica import Network, copy_module
-from fedkeel.problems.exam_scores import Tally
+from fedkeel.problems.exam_scores import Tally, coverage
 from fedkeel.problems.scores import as_classes, rows_in_a_chunk
 
 FEWEST_ROWS = 4
@@ -78,10 +78,11 @@ class RowExaminer:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
         self._network, self._split, self._kernel = network, validation, examination.kernel
         self._chunk = rows_in_a_chunk(validation)
-        self._threads = threading.local()
+        self._threads, self._train = threading.local(), federation.train
+        self._coverage: dict[int, float] = {}
         x, y = validation.examples.take(validation.rows[:1])
         # Each pixel of a mask, or position of a sequence, counts as a row.
-        fewest = 1 if not y.is_floating_point() and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
+        fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
         if len(short := clients[validation.counts[clients] < fewest]):
             client, others = int(short[0]), f", and so have {len(short) - 1} more" if len(short) > 1 else ""
             raise DataError(
@@ -129,7 +130,9 @@ class RowExaminer:
             if with_features and self._kernel == "full":
                 features = [self._jacobian_features(module, rows)]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
-        return Exam(tally.score, tally.loss, found, tally.skill)
+        if client not in self._coverage:
+            self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], tally.classes)
+        return Exam(tally.score, tally.loss, found, tally.skill, tally.losses, self._coverage[client])
 
     def _jacobian_features(self, module: nn.Module, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""

@@ -1,11 +1,12 @@
 """Personal layers: parameters that each client trains with the rest, and keeps."""
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.layout import Layout
@@ -17,11 +18,15 @@ from fedkeel.core.state import State
 from fedkeel.problems.supervised import SupervisedProblem
 
 
-def _personal_names(layout: Layout, patterns: Sequence[str]) -> list[str]:
-    """A pattern may name a parameter, or a module and so all of its parameters."""
+def _personal_names(module: nn.Module, layout: Layout, patterns: Sequence[str]) -> list[str]:
+    """A pattern may name a parameter, or a module and so all of its parameters. A tied one goes by any of its names."""
+    aliases = defaultdict(list)
+    for alias, parameter in module.named_parameters(remove_duplicate=False):
+        aliases[id(parameter)].append(alias)
 
     def matches(name: str, pattern: str) -> bool:
-        return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        known_as = aliases[id(module.get_parameter(name))]
+        return any(fnmatchcase(alias, pattern) or fnmatchcase(alias, f"{pattern}.*") for alias in known_as)
 
     for pattern in patterns:
         if not any(matches(name, pattern) for name in layout.names):
@@ -43,7 +48,7 @@ class PersonalProblem(Problem):
 
     def __init__(self, whole: SupervisedProblem, patterns: Sequence[str], rule: StepRule) -> None:
         self.whole, self._rule = whole, rule
-        self._personal = _personal_names(whole.layout, patterns)
+        self._personal = _personal_names(whole.network.template, whole.layout, patterns)
         values = dict(zip(whole.layout.names, whole.layout.split(whole.initial.x), strict=True))
         self.layout = Layout.of((name, value) for name, value in values.items() if name not in self._personal)
         held = whole.initial.buffers.replace(**{name: values[name].clone() for name in self._personal})

@@ -46,7 +46,7 @@ class _Received(Peers):
         self, client: int, own: Model, gaps: Tensor, buffer_gaps: Mapping[str, Tensor], mixer: "Mixer"
     ) -> None:
         self._client, self._own, self._gaps, self._buffer_gaps = client, own, gaps, buffer_gaps
-        self._examiner = mixer.examiner
+        self._examiner, self._project = mixer.examiner, mixer.project
 
     def _exam(self, model: Model, features: bool) -> Exam:
         if self._examiner is None:
@@ -63,7 +63,7 @@ class _Received(Peers):
     def mixed(self, weights: Tensor) -> Model:
         own, gaps = self._own, self._buffer_gaps
         buffers = {name: own.buffers[name] + torch.tensordot(weights.to(g.dtype), g, 1) for name, g in gaps.items()}
-        return Model(torch.addmv(own.x, self._gaps.T, weights), own.buffers.replace(**buffers))
+        return Model(self._project(torch.addmv(own.x, self._gaps.T, weights)), own.buffers.replace(**buffers))
 
     def rehearse(self, weights: Tensor) -> Exam:
         return self._exam(self.mixed(weights), features=False)
@@ -76,7 +76,7 @@ class Mixer:
         self._site, problem = site, site.problem
         examines = site.algorithm.traits().examines
         self.examiner = None if examines is None else problem.examiner(examines, present)
-        self.buffers = travelling_buffers(site)
+        self.buffers, self.project = travelling_buffers(site), problem.domain.project
         self._least_size = max(1.0, float(problem.initial.x.norm()))
 
     def mix(self, parcel: Parcel) -> Judgement:
@@ -85,7 +85,10 @@ class Mixer:
         gaps = parcel.models[parcel.rows].sub_(own.x)
         buffer_gaps = {n: mean.buffer_change(own.buffers[n], parcel.buffers[n][parcel.rows]) for n in self.buffers}
         distances, own_norm = gaps.norm(dim=1), float(own.x.norm())
-        if not (sane := distances <= HUGE * max(own_norm, self._least_size)).all():
+        sane = distances <= HUGE * max(own_norm, self._least_size)
+        for name, rows in buffer_gaps.items():
+            sane &= rows.unsqueeze(1).flatten(1).norm(dim=1) <= HUGE * max(1.0, float(own.buffers[name].norm()))
+        if not sane.all():
             shown, gaps, distances = shown[sane.cpu().numpy()], gaps[sane], distances[sane]
             buffer_gaps = {name: rows[sane] for name, rows in buffer_gaps.items()}
         if len(shown):

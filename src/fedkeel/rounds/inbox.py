@@ -139,6 +139,8 @@ class Inbox:
 
 def state_sums(site: Site, delivery: Delivery, k: int) -> list[Tensor]:
     """Numbers `[k]` that are finite only if the clients' buffers are, and the state that no upload vouches for."""
+    if site.budget is not None:
+        return []
     initial, sums = site.problem.initial.buffers, []
     for name, rows in {**delivery.buffers, **unnest(delivery.pending, "buffer")}.items():
         if rows.is_floating_point():

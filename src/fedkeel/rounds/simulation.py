@@ -131,6 +131,8 @@ class Simulation:
             self._failing.clear()
         else:
             self._failing.update(ledger.work.clients[ledger.spoilt].tolist())
+        if self._parties.mesh is not None:
+            return self._divergence_of_every_peer(ledger)
         if self._failing and self._model_is_at_fault():
             return "no client's update was finite"
         # The lower median, so that one site with unscaled data cannot end the run.
@@ -139,6 +141,16 @@ class Simulation:
         limit = RUNAWAY_LOSS * max(1.0, self.problem.initial_loss)
         if enough and len(losses) and (typical := losses[(len(losses) - 1) // 2]) > limit:
             return f"the training loss grew to {typical:.2g}"
+        return None
+
+    def _divergence_of_every_peer(self, ledger: Ledger) -> str | None:
+        """Peers have no model in common, so however many fail, the rest can go on."""
+        if len(self._failing) == len(self.roster.present):
+            return "no client's update was finite"
+        losses = ledger.loss[ledger.accepted]
+        heard_all = np.count_nonzero(ledger.accepted | ledger.spoilt) == len(self.roster.present)
+        if heard_all and len(losses) and losses.min() > RUNAWAY_LOSS * max(1.0, self.problem.initial_loss):
+            return f"every client's training loss grew past {losses.min():.2g}"
         return None
 
     def _model_is_at_fault(self) -> bool:

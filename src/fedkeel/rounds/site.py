@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.aggregation.mean import buffer_change
 from fedkeel.aggregation.privacy import clip_together
 from fedkeel.core.algorithm import Algorithm, Context, Reply
 from fedkeel.core.engine import Delivery, Order
@@ -73,6 +74,7 @@ class Site:
         shapes = {name: list(rows.shape) for name, rows in unnest(held, "algorithm").items()}
         shared = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in order.buffers.items()}
         own_buffers = unnest(held, "buffer")
+        before = {name: rows.clone() for name, rows in held.items()} if self.budget is not None else {}
         visit = Visit(self.problem, order.work, context, shared | dict(own_buffers), self.settings.local.rule)
         starts = held["algorithm/x"].clone() if self.algorithm.traits().peer_to_peer else None
         with self._blamed():
@@ -91,6 +93,7 @@ class Site:
         }
         left = {name: upload.residual for name, upload in sent.items() if upload.residual is not None}
         loss, steps, calls = visit.account()
+        pending = nest(algorithm=reply.state, buffer=own_buffers, residual=left)
         return Delivery(
             round=order.round,
             block=order.block,
@@ -105,7 +108,7 @@ class Site:
             starts=starts,
             sent_norms=next(iter(uploads.values())).norms() if uploads else None,
             bytes_each=sum(upload.bytes_each for upload in sent.values()) + size_in_bytes(shared) // k,
-            pending=nest(algorithm=reply.state, buffer=own_buffers, residual=left),
+            pending=_unspoilt(pending, before) if before else pending,
         )
 
     def _privatised(self, budget: Budget, uploads: dict[str, Moves], order: Order) -> dict[str, Moves]:
@@ -138,3 +141,19 @@ class Site:
                 raise ValueError(f"{name} should have a row for each of {k} clients, not shape {list(rows.shape)}")
         if (found := {name: list(rows.shape) for name, rows in reply.state.items()}) != expected:
             raise ValueError(f"the reply's state has shapes {found}, but init_client implies {expected}")
+
+
+def _unspoilt(pending: State, before: dict[str, Tensor]) -> State:
+    """Under privacy a client goes back to its old state in silence: a rejected reply would give it away."""
+    changes = {
+        name: buffer_change(before[name], rows)
+        for name, rows in pending.items()
+        if name in before and rows.is_floating_point()
+    }
+    sizes = [change.reshape(len(change), -1).square().sum(1) for change in changes.values()]
+    if not sizes or (sound := torch.stack(sizes).isfinite().all(0)).all():
+        return pending
+    for name, rows in pending.items():
+        if name in before:
+            rows[~sound] = before[name][~sound]
+    return pending

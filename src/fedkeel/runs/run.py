@@ -247,7 +247,8 @@ class Run:
         problem, folder, predictor = self.problem, self._folder, self._predictor
         owners: dict[str | None, int] = {None: 0}
         if not isinstance(model, Model):
-            owners = {problem.ids[i]: i for i in (range(len(problem.ids)) if fetched is None else fetched)}
+            included = np.flatnonzero(self.simulation.roster.included).tolist()
+            owners = {problem.ids[i]: i for i in (included if fetched is None else fetched)}
             model = model if fetched is None else fetched.__getitem__
         weights = (
             (owner, problem.weights(model if isinstance(model, Model) else model(i))) for owner, i in owners.items()

@@ -134,7 +134,14 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:
         mass = np.ones_like(problem.mass) if counts_clients_alike(experiment) else problem.mass
-        problem.solution = linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
+        if not traits.pooled:
+            mass = mass * ~np.isin(problem.ids, [str(name) for name in experiment.clients.exclude])
+            mass = mass if attackers is None else mass * ~attackers
+        problem.solution = (
+            None
+            if not mass.any()
+            else linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
+        )
     if experiment.early_stopping is not None and federation.validation is None:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     source = replace(source, test_fraction=loaded.test_fraction)

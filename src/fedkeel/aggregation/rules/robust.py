@@ -41,7 +41,8 @@ class RobustRule(Rule):
 
     def fewest_replies(self) -> int:
         # Each faulty reply may spoil a bucket of its own, and the last bucket needs only one member.
-        return (self.fewest_rows() - 1) * self.bucket_size + 1
+        # Of fewer than three buckets none can be outvoted, and the rule would quietly be the mean.
+        return (max(self.fewest_rows(), 3 * (self.bucket_size > 1)) - 1) * self.bucket_size + 1
 
     def combine(self, replies: Replies, memory: State) -> Verdict:
         rows = replies.rows
