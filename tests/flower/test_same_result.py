@@ -107,7 +107,7 @@ def test_what_is_personal_stays_at_its_site_and_predicts_there(kept, tmp_path):
     sites, theirs = Sites(experiment, tmp_path), simulated(experiment)
     ours = sites.run(tmp_path / "run")
     assert_same_history(ours, theirs)
-    assert not list((tmp_path / "run").glob("model*")) and "never leaves a site" in ours.summary["warnings"][0]
+    assert not list((tmp_path / "run").glob("model*")) and "never leaves it" in ours.summary["warnings"][0]
     rows = blobs([5])[0][0]
     for site, model in theirs.models.items():
         (folder,) = (tmp_path / site).iterdir()

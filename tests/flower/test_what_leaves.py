@@ -197,3 +197,13 @@ def test_noise_at_the_coordinator_is_not_from_the_seed(tmp_path):
     gap = sites.run().weights["1.weight"] - sites.run().weights["1.weight"]
     assert float(gap.std()) == pytest.approx(2**0.5 * 2.0 * 0.1 / 4, rel=0.1)
     assert all(sent["upload/dx/values"].norm() <= 0.1 * 1.001 for sent in updates(sites))
+
+
+@pytest.mark.slow
+def test_under_privacy_a_sites_own_model_stays_there(tmp_path):
+    sites = Sites(
+        small(tmp_path, algorithm={"name": "ditto"}, privacy={"noise": 1.0, "at": "client"}, rounds=1), tmp_path
+    )
+    assert not sites.run().models
+    assert [tensors_of(answer) for _, request, answer in sites.heard if request.topic == "conclude"] == [{}] * 4
+    assert len(list(tmp_path.glob("*/*/model.safetensors"))) == 4

@@ -2,12 +2,12 @@
 
 import ipaddress
 import re
+from functools import partial
 from pathlib import Path
 
 import tomli_w
 
 import fedkeel
-from fedkeel.data.sources.own import OwnRows
 from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
@@ -48,7 +48,7 @@ def write_deployment(
     for party in (hub, *sites.values()):
         party.path.mkdir(parents=True)
         copies = RunFolder(party.path).keep_code(experiment.code.sources)
-        tables = map_references(handout.tables.values, lambda name, copies=copies: _copied(name, copies))  # type: ignore[misc]
+        tables = map_references(handout.tables.values, partial(_copied, copies=copies))
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)
 
@@ -63,7 +63,7 @@ def write_deployment(
         hub.path / hub.file: tomli_w.dumps({"link_port": link_port}),
         hub.path / "README.txt": texts.COORDINATOR.format(sites=", ".join(sites), **facts),
     }
-    data = " --data FILES" if hasattr(experiment.data, "path") and not isinstance(experiment.data, OwnRows) else ""
+    data = " --data FILES" if hasattr(experiment.data, "path") else ""
     for name, site in sites.items():
         files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address})
         files[site.path / "README.txt"] = texts.SITE.format(name=name, data=data, **facts)

@@ -45,7 +45,7 @@ class Rehearsal:
 
     @contextmanager
     def _party(self, name: str, *arguments: object) -> Iterator["subprocess.Popen[bytes]"]:
-        # In a session of its own, so that Ctrl-C reaches only the run, which then ends its round.
+        # In a session of its own, so that Ctrl-C leaves it to this process to stop the parties in order.
         with (self.logs / f"{name}.log").open("wb") as output:
             command = [sys.executable, "-m", "fedkeel", "deploy", *arguments]
             with running(command, stdout=output, stderr=output, start_new_session=True) as process:

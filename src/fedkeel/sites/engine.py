@@ -114,6 +114,6 @@ class SitesEngine(LocalEngine):
             warnings.append(f"Some sites were away at the end ({absent}), so {lacking}. Resume the run to try again.")
         if common is not model and not fetch:
             warnings.append(
-                f"Part of the model never leaves a site, so this folder has none. Each site has its own in runs/{run}."
+                f"A site's own model never leaves it in this run, so this folder has none. Each site has runs/{run}."
             )
         return None if common is model else models if fetch else {}, warnings

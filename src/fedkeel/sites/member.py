@@ -148,8 +148,9 @@ class Member:
 
 
 def keeps_parameters(experiment: Experiment) -> bool:
-    """Whether part of the model is promised to stay at each site."""
-    return experiment.model is not None and bool(experiment.model.personal or experiment.model.buffers == "local")
+    """Whether a site's own model stays there: part of it is promised to, or it has had none of privacy's noise."""
+    model = experiment.model
+    return experiment.privacy is not None or (model is not None and bool(model.personal or model.buffers == "local"))
 
 
 def model_tensors(model: Model) -> State:

@@ -77,7 +77,7 @@ def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agree
     question = Question(levels=worded, labels=keys.labels is None and most_classes > 0)
     details = ask("detail", question, Detail) if worded or question.labels else {}
     for key in worded:
-        totals[key].levels = _levels(names[key], key, totals[key], details, key in declared)
+        totals[key].levels = _levels(names[key], totals[key], details, key in declared)
     features = [rules.agree(name, kinds[key], totals[key], key in declared, remarks) for key, name in names.items()]
     if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
         raise SiteError(f"The sites' columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
@@ -117,7 +117,8 @@ def _same_columns(surveys: Mapping[str, Survey]) -> dict[str, str]:
     return dict(sorted(columns[first].items()))
 
 
-def _levels(name: str, key: str, total: Summary, details: Mapping[str, Detail], declared: bool) -> Counter[str]:
+def _levels(name: str, total: Summary, details: Mapping[str, Detail], declared: bool) -> Counter[str]:
+    key = fold_name(name)
     if withheld := [site for site, detail in details.items() if key not in detail.levels]:
         raise SiteError(
             f"Column {quoted(name)} has another word in most rows at {some(withheld)}, like names or free text, so "
