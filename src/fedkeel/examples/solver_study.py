@@ -103,8 +103,8 @@ PARTS = {
 
 def costs(runs: Sequence[Outcome]) -> list[str]:
     """Rounds, operator calls and kilobytes both ways to the target, if every seed reached it."""
-    if not all(run.reached for run in runs):
-        return [f"never, in {sum(not run.reached for run in runs)} of {len(runs)} seeds", "", ""]
+    if (reached := sum(bool(run.reached) for run in runs)) < len(runs):
+        return [f"only {reached} of {len(runs)} seeds" if reached else "never", "", ""]
     lines = [line for run in runs for line in run.history[: run.reached]]
     totals = len(lines), sum(line["operator_calls"] for line in lines)
     kilobytes = sum(line["bytes_up"] + line["bytes_down"] for line in lines) / 1000
