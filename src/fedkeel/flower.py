@@ -83,7 +83,7 @@ class Strategy(FedAvg):
 
         with ExitStack() as stack:
             if self._out is not None:
-                tables = recorded(experiment, (train_config or {}).get("lr"))
+                tables = recorded(experiment, (train_config or ConfigRecord()).get("lr"))
                 self._journal = stack.enter_context(open_journal(self._out, self._server, tables, initial))
                 stack.callback(setattr, self, "_journal", None)
             configs = train_config, evaluate_config
@@ -150,7 +150,9 @@ class Strategy(FedAvg):
         metrics = self._averaged(server_round, trusted, self.train_metrics_aggr_fn)
         if self._journal is not None:
             self._journal.add(round, self._line(round, answers, metrics))
-        return round.result and ArrayRecord({name: Array(array) for name, array in round.result.items()}), metrics
+        if round.result is None:
+            return None, metrics
+        return ArrayRecord({name: Array(array) for name, array in round.result.items()}), metrics
 
     def _line(self, round: Round, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
         ledger = round.ledger

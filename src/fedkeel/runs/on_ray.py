@@ -108,12 +108,12 @@ def _by_value(code: usercode.UserCode) -> Iterator[None]:
         if name.startswith("fedkeel_user_") and module.__file__ in files
     ]
     for module in modules:
-        cloudpickle.register_pickle_by_value(module)
+        cloudpickle.register_pickle_by_value(module)  # type: ignore[no-untyped-call]
     try:
         yield
     finally:
         for module in modules:
-            cloudpickle.unregister_pickle_by_value(module)
+            cloudpickle.unregister_pickle_by_value(module)  # type: ignore[no-untyped-call]
 
 
 def start(

@@ -65,8 +65,8 @@ class Form:
             with np.errstate(over="ignore"):
                 own = arrays[name].astype(dtype)
             # PyTorch does little arithmetic on unsigned integers, and halves would round a mean badly.
-            wide = {"u": np.int64, "f": np.promote_types(dtype, self._floats)}.get(dtype.kind, dtype)
-            return torch.from_numpy(own.astype(wide, copy=False))
+            wide: dict[str, Any] = {"u": np.int64, "f": np.promote_types(dtype, self._floats)}
+            return torch.from_numpy(own.astype(wide.get(dtype.kind, dtype), copy=False))
 
         trained = set(self.layout.names)
         buffers = {name: tensor(name) for name in self.arrays if name not in trained}

@@ -7,7 +7,7 @@ from collections.abc import Callable, Iterable, Iterator
 from contextlib import ExitStack
 from dataclasses import replace
 from functools import partial
-from typing import Any, Self
+from typing import Any, Self, cast
 
 import ray
 import torch
@@ -110,10 +110,9 @@ class _Errand:
             released = [member.released.popleft() for _ in range(len(member.released))]
             return member.actor.train.remote(self._ticket, *self._arguments, released)
 
-        delivery: Parcel[Delivery]
         self._member, delivery = self._crew.do(call)
         weakref.finalize(self, self._member.released.append, self._ticket)
-        return delivery
+        return cast(Parcel[Delivery], delivery)
 
     def ask(self, name: str, steps: Parcel[Steps], common: Any) -> Parcel[Any]:
         with self._lock:

@@ -32,7 +32,7 @@ class Parcel(Generic[Content]):
     def of(content: Content) -> "Parcel[Content]":
         file = io.BytesIO()
         packer = _Packer(file)
-        packer.dump(content)
+        packer.dump(content)  # type: ignore[no-untyped-call]
         return Parcel(file.getvalue(), [_bare(array) for array in packer.taken])
 
     def opened(self, device: torch.device, copy: bool = True) -> Content:
@@ -62,9 +62,9 @@ def _tensor(content: NDArray[Any], dtype: torch.dtype, shape: tuple[int, ...]) -
         return torch.from_numpy(content).view(dtype).view(shape)
 
 
-class _Packer(cloudpickle.CloudPickler):  # type: ignore[misc, name-defined]
+class _Packer(cloudpickle.CloudPickler):
     def __init__(self, file: io.BytesIO) -> None:
-        super().__init__(file)
+        super().__init__(file)  # type: ignore[no-untyped-call]
         self.taken: list[Tensor | NDArray[Any]] = []
         self._places: dict[int, int] = {}
 

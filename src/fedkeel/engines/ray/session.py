@@ -63,7 +63,7 @@ def session(address: str | None, cores: int, device: str) -> Iterator[Room]:
             stack.enter_context(_private(cores) if address is None else _joined(address))
         elif address not in (None, "auto", joined := ray.get_runtime_context().gcs_address):
             raise OptionError("engine.address", f"is {address}, but this program is connected to {joined} already.")
-        resources = ray.cluster_resources()  # type: ignore[no-untyped-call]
+        resources = ray.cluster_resources()
         gpu = resources.get("GPU", 0) >= 1 and device.startswith(("auto", "cuda"))
         yield Room(max(1, int(resources.get("GPU" if gpu else "CPU", 0))), gpu)
 
@@ -76,7 +76,7 @@ def private_home(folder: Path) -> dict[str, str]:
 
 @contextmanager
 def _private(cores: int) -> Iterator[None]:
-    from ray._raylet import AuthenticationTokenLoader
+    from ray._raylet import AuthenticationTokenLoader  # type: ignore[attr-defined]
 
     # The path of a socket is limited to about 100 bytes, and macOS's own folder would take half of them.
     parent = "/tmp" if sys.platform == "darwin" else None

@@ -22,7 +22,7 @@ def _perform(job: Callable[[], Out]) -> Out:
 def spread(jobs: Sequence[Callable[[], Out]], room: Room) -> Iterator[Out]:
     """Each job's result as it ends, with at most `room.count` of them under way."""
     # With no limit on calls, a worker that has a GPU is used again too, and keeps the rows that it has read.
-    task = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **room.each)(_perform)
+    task: Any = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **room.each)(_perform)
     waiting, running = iter(jobs), list[Any]()
     try:
         while running := running + [task.remote(job) for job in islice(waiting, room.count - len(running))]:
