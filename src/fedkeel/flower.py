@@ -19,7 +19,7 @@ try:
     from flwr.serverapp import Grid
     from flwr.serverapp.strategy import FedAvg, Result
 except ImportError:
-    raise Error("fedkeel.flower needs an extra: pip install 'fedkeel[flower]'") from None
+    raise Error("fedkeel.flower needs an extra: pip install 'PATH/TO/fedkeel[flower]'") from None
 
 from fedkeel.strategy import replies as reading
 from fedkeel.strategy.arrays import Arrays, Form

@@ -41,7 +41,7 @@ def without_ray(monkeypatch):
 
 
 def test_without_the_extra_one_line_says_how_to_get_it(tmp_path, without_ray):
-    with pytest.raises(fedkeel.Error, match=r"^The ray engine needs an extra: pip install 'fedkeel\[ray\]'$"):
+    with pytest.raises(fedkeel.Error, match=r"^The ray engine needs an extra: pip install 'PATH/TO/fedkeel\[ray\]'$"):
         fedkeel.run(experiment_in(tmp_path, engine={"name": "ray"}), tmp_path / "run")
     assert not (tmp_path / "run").exists()
 

@@ -64,6 +64,8 @@ def test_a_pdf_embeds_its_font_and_says_when_that_lacks_a_letter(tmp_path):
 
 def test_figures_without_matplotlib_say_what_to_install(copy, monkeypatch):
     monkeypatch.setitem(sys.modules, "matplotlib", None)
-    with pytest.raises(fedkeel.Error, match=r"^To export pdf, install an extra: pip install 'fedkeel\[figures\]'$"):
+    with pytest.raises(
+        fedkeel.Error, match=r"^To export pdf, install an extra: pip install 'PATH/TO/fedkeel\[figures\]'$"
+    ):
         fedkeel.report(copy, export="csv,pdf")
     assert not list(copy.glob("report*"))

@@ -66,7 +66,9 @@ def test_a_tracker_that_fails_is_dropped_and_the_run_goes_on(tmp_path, monkeypat
 def test_a_log_that_cannot_be_kept_is_refused_before_anything_is_written(tmp_path, monkeypatch):
     experiment, out = experiment_in(tmp_path), tmp_path / "run"
     monkeypatch.setitem(sys.modules, "mlflow", None)
-    with pytest.raises(fedkeel.Error, match=r"^To log to mlflow, install an extra: pip install 'fedkeel\[mlflow\]'$"):
+    with pytest.raises(
+        fedkeel.Error, match=r"^To log to mlflow, install an extra: pip install 'PATH/TO/fedkeel\[mlflow\]'$"
+    ):
         fedkeel.run(experiment, out, log_to="mlflow")
     with pytest.raises(fedkeel.Error, match="Did you mean tensorboard"):
         fedkeel.run(experiment, out, log_to="tensorbord")

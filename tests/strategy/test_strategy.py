@@ -24,7 +24,9 @@ def test_with_flowers_own_messages_and_loop():
 
 def test_without_the_extra_one_line_says_how_to_get_it(monkeypatch):
     monkeypatch.setitem(sys.modules, "flwr.app", None)
-    with pytest.raises(fedkeel.Error, match=r"^fedkeel.flower needs an extra: pip install 'fedkeel\[flower\]'$"):
+    with pytest.raises(
+        fedkeel.Error, match=r"^fedkeel.flower needs an extra: pip install 'PATH/TO/fedkeel\[flower\]'$"
+    ):
         importlib.import_module("fedkeel.flower")
 
 

@@ -35,7 +35,7 @@ class DeploymentError(Error):
 
 def require_flower() -> None:
     if importlib.util.find_spec("flwr") is None:
-        raise DeploymentError("Running across sites needs Flower: pip install 'fedkeel[flower]'")
+        raise DeploymentError("Running across sites needs Flower: pip install 'PATH/TO/fedkeel[flower]'")
 
 
 def find_nginx() -> str:

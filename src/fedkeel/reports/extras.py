@@ -22,5 +22,5 @@ def chosen(given: str | Iterable[str], choices: Collection[str], doing: str) -> 
         if name not in choices:
             raise Error(f"Cannot {doing} {name!r}.{nearest(name, choices)} The choices are: {', '.join(choices)}.")
         if name in _NEEDS and find_spec(_NEEDS[name][0]) is None:
-            raise Error(f"To {doing} {name}, install an extra: pip install 'fedkeel[{_NEEDS[name][1]}]'")
+            raise Error(f"To {doing} {name}, install an extra: pip install 'PATH/TO/fedkeel[{_NEEDS[name][1]}]'")
     return found

@@ -44,7 +44,7 @@ def require_ray() -> None:
     try:
         import ray.actor  # noqa: F401
     except ImportError:
-        raise Error("The ray engine needs an extra: pip install 'fedkeel[ray]'") from None
+        raise Error("The ray engine needs an extra: pip install 'PATH/TO/fedkeel[ray]'") from None
 
 
 @contextmanager
