@@ -156,7 +156,10 @@ def answers(cause: str, now: Current, population: int) -> list[Settings]:
     calmer: list[Settings] = [{"server.schedule": "cosine"}, {"server.warmup": max(1, now["rounds"] // 10)}]
     lower, corrections = scaled(now, "local.lr", 0.3), drift_corrections(now)
     faulty = max(1, now.get("clients.per_round", population) // 4)
-    robust = [{"aggregator": {"name": "median"}}, {"aggregator": {"name": "trimmed_mean", "faulty": faulty}}]
+    robust: list[Settings] = [
+        {"aggregator": {"name": "median"}},
+        {"aggregator": {"name": "trimmed_mean", "faulty": faulty}},
+    ]
     ungrouped = {"clients.groups": None} if any("lr" in group for group in now.get("clients.groups", [])) else {}
     choices: dict[str, list[Settings]] = {
         "local_lr_too_high": [lower, {"local.clip": 1.0}],
