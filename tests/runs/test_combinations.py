@@ -60,3 +60,13 @@ def test_a_combination_resumes_exactly_or_is_refused(tmp_path, name, draw):
     assert_same_bits(all_weights(resumed), all_weights(unbroken))
     assert untimed(resumed.history) == untimed(unbroken.history)
     assert not [warning for warning in resumed.summary["warnings"] if "not written" in warning]
+
+
+@pytest.mark.parametrize("at", ["server", "client"])
+def test_a_game_resumes_under_privacy_and_measures_nothing_on_training_rows(tmp_path, at):
+    private = {"game": {"name": "worst"}, "privacy": {"noise": 0.1, "at": at}, "algorithm": {"name": "extragradient"}}
+    experiment = experiment_in(tmp_path, rounds=2, horizon=2, **private)
+    fedkeel.run(experiment | {"rounds": 1}, tmp_path / "run")
+    resumed, unbroken = fedkeel.run(experiment, tmp_path / "run", resume=True), fedkeel.run(experiment)
+    assert_same_bits(resumed.weights | resumed.adversary, unbroken.weights | unbroken.adversary)
+    assert [key for key in resumed.final if not key.startswith("test_")] == ["epsilon"]

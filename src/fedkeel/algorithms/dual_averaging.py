@@ -41,7 +41,7 @@ class DualAveraging(Algorithm):
             raise OptionError("penalised", "would be ignored: neither l1 nor l2 is set.")
 
     def traits(self) -> Traits:
-        return Traits(plain_sgd=True, regularised=bool(self.l1 or self.l2), shrinks=bool(self.l1))
+        return Traits(plain_sgd=True, regularised=bool(self.l1 or self.l2), solves_games=True)
 
     def init(self, x: Tensor) -> State:
         return started(x, self.iterate).replace(s=x, t=x.new_zeros(()))

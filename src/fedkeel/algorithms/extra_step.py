@@ -6,7 +6,7 @@ averages where they end. The three differ only in the step.
 
 from abc import abstractmethod
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor
@@ -34,7 +34,7 @@ class _ExtraStep(Algorithm):
         """The step for one visit, on the operator `F + shift`."""
 
     def traits(self) -> Traits:
-        return Traits(increments=self.correct_drift, plain_sgd=True)
+        return Traits(increments=self.correct_drift, plain_sgd=True, solves_games=True)
 
     def init(self, x: Tensor) -> State:
         server = started(x, self.iterate)
@@ -114,7 +114,7 @@ class OGDA(_ExtraStep):
             "With two local steps or fewer, ogda has too little history, and spirals on a game as FedAvg does. "
             "Take more steps, or set algorithm.remember = true."
         )
-        return Traits(increments=self.correct_drift, plain_sgd=True, caution_if_short="" if self.remember else caution)
+        return replace(super().traits(), caution_if_short="" if self.remember else caution)
 
     def init_client(self, message: State, context: Context) -> State:
         state, x = super().init_client(message, context), message.x

@@ -39,7 +39,13 @@ class LippaxAdaptive(Algorithm):
     lr: Positive = 0.1
 
     def traits(self) -> Traits:
-        return Traits(increments=self.correct_drift, plain_sgd=True, aggregator="ramp", by_group=("lam", "noise_prior"))
+        return Traits(
+            increments=self.correct_drift,
+            plain_sgd=True,
+            solves_games=True,
+            aggregator="ramp",
+            by_group=("lam", "noise_prior"),
+        )
 
     def init(self, x: Tensor) -> State:
         server = State(x=x, last_step=torch.zeros_like(x))

@@ -36,7 +36,7 @@ class Traits:
         examines: What its `mix` reads off a model on the client's validation rows.
         aggregator: The rule that is part of the algorithm, which is then the default.
         unconstrained: Why it cannot honour a constraint, if projecting its steps is not enough.
-        shrinks: It calls `domain.prox`.
+        solves_games: It is made for operators, so its runs measure the residual even where there is a loss.
         discloses: What it uploads or relies on that differential privacy cannot cover.
         by_group: Its keys that a group of clients may set for itself, which it reads with `local.setting`.
         caution_if_short: A warning for runs in which no client takes more than two local steps.
@@ -56,7 +56,7 @@ class Traits:
     examines: Examination | None = None
     aggregator: str = "mean"
     unconstrained: str = ""
-    shrinks: bool = False
+    solves_games: bool = False
     discloses: str = ""
     by_group: tuple[str, ...] = ()
     caution_if_short: str = ""

@@ -116,9 +116,6 @@ def check_problem(name: str, traits: Traits, settings: RoundSettings, problem: P
     if traits.needs_loss and (problem.private or problem.domain.rates is not None or not problem.has_descent):
         reason = "it minimises one loss over all parameters at once, so it has no place for players or personal layers"
         raise OptionError("algorithm", f"cannot be {name} with this solver: {reason}.")
-    if traits.shrinks:
-        # A set on which the proximal map is not exact refuses it.
-        problem.domain.prox(problem.initial.x, problem.initial.x.new_ones(()))
     cohort = settings.clients.per_round or len(problem.ids)
     stacks = settings.rule is not None or traits.peer_to_peer or (settings.attack and settings.attack.colludes)
     if stacks and (needed := cohort * problem.initial.x.nbytes) > MOST_STACKED_BYTES:

@@ -21,8 +21,6 @@ from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.predict import Predictor
 
-_SOLVERS = ("extragradient", "ogda", "lippax", "lippax_adaptive", "dual_averaging")
-
 
 def constrain(
     experiment: Experiment,
@@ -52,7 +50,7 @@ def around_model(experiment: Experiment, supervised: SupervisedProblem, loaded: 
     if contest.game is not None:
         return _game(experiment, loaded, supervised.network.template, supervised, supervised.initial.x[:0], alike)
     constrain(experiment, supervised)
-    if experiment.algorithm_name in _SOLVERS or contest.constraints:
+    if experiment.algorithm.traits().solves_games or contest.constraints:
         _measure(experiment, supervised, alike, lambda: supervised.scorer.scored)
     return supervised
 
