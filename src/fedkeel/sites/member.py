@@ -83,13 +83,7 @@ class Member:
         devices = {key: np.array([value], np.float64) for key, value in task.devices.items()}
         work = Work(_ONLY, np.array([task.lr]), np.array([task.steps]), np.array([task.key], np.uint64), devices)
         delivery = site.visit(Order(task.round, 0, work, unnest(tensors, "message"), unnest(tensors, "buffer")))
-        state = delivery.pending
-        if site.budget is not None and not uploads.is_sound(site, delivery):
-            # Under privacy the coordinator is not told, so it is for the site to go back.
-            state = site.store.load(
-                _ONLY, site.fresh(unnest(tensors, "message"), site.context(task.round)), self.device
-            )
-        return uploads.delivery_tensors(site, delivery), state
+        return uploads.delivery_tensors(site, delivery), delivery.pending
 
     def _budget(self, site: Site, task: Task, request: Request, inputs: State) -> Budget:
         """The site keeps its own books, and takes the coordinator's word only for noise that they allow."""

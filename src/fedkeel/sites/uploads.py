@@ -21,11 +21,6 @@ _INDEX_BITS = 32
 _JUDGED = "weights", "accepted", "agreements", "scores"
 
 
-def is_sound(site: Site, delivery: Delivery) -> bool:
-    """Whether the state that one client is left with is finite."""
-    return all(bool(total.isfinite()) for total in state_sums(site, delivery, 1))
-
-
 def delivery_tensors(site: Site, delivery: Delivery) -> State:
     """All that leaves a site in a round. Under privacy that is its uploads alone."""
     tensors = nest(**{f"upload/{name}": _encoded(site, moves) for name, moves in delivery.uploads.items()})
@@ -38,7 +33,7 @@ def delivery_tensors(site: Site, delivery: Delivery) -> State:
         **nest(peer={name: delivery.pending[f"buffer/{name}"] for name in travelling}),
         **{key: tensor for key, tensor in optional.items() if tensor is not None},
         counts=torch.tensor([int(delivery.steps[0]), int(delivery.calls[0])]),
-        sound=torch.tensor([is_sound(site, delivery)]).to(torch.uint8),
+        sound=torch.tensor([all(total.isfinite() for total in state_sums(site, delivery, 1))]).byte(),
     )
 
 
