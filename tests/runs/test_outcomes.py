@@ -12,7 +12,9 @@ from torch import nn
 from zoo import Forward
 
 import fedkeel
+from fedkeel.runs.experiment import EarlyStopping
 from fedkeel.runs.run import open_run
+from fedkeel.runs.stopping import Patience
 from fedkeel.runs.tables import read_tables, with_settings
 from support import affine, assert_same_bits, blobs, experiment_in, flat, mlp, scalars, seeded
 
@@ -197,3 +199,10 @@ def test_the_2nn_reaches_97_percent_within_twice_the_published_87_rounds(shared)
     tables = with_settings(read_tables("mnist-2nn"), [f"data.path={shared / 'data' / 'mnist'}", "rounds=174"])
     with open_run(tables, None, False) as run:
         assert any(line["test_accuracy"] >= 0.97 for line in run.rounds())
+
+
+def test_a_score_from_only_some_sites_neither_wins_nor_costs_patience():
+    patience = Patience(EarlyStopping(patience=1))
+    assert not patience.is_spent({"validation_loss": 1.0}, "first", 1)
+    assert not patience.is_spent({"validation_loss": 0.1, "sites_unscored": 1}, "second", 2)
+    assert patience.best == "first"

@@ -9,6 +9,7 @@ from pathlib import Path
 
 import torch
 
+import fedkeel
 from fedkeel.analysis.workers import Out, Workers, _in_worker
 from fedkeel.engines.ray.session import Room, session
 from fedkeel.errors import DataError, ExperimentError, RunFolderError
@@ -23,6 +24,7 @@ _ADVICE = "To compare or tune on a cluster, keep the data, the code and the fold
 class Cluster(Workers):
     room: Room
     folder: Path | None
+    version: str = fedkeel.__version__
 
     def run(self, jobs: Sequence[Callable[[], Out]]) -> Iterator[tuple[int, Out]]:
         from fedkeel.engines.ray.tasks import spread
@@ -31,6 +33,8 @@ class Cluster(Workers):
 
     def _on_a_node(self, number: int, job: Callable[[], Out]) -> tuple[int, Out]:
         node = f"The Ray node {platform.node()}"
+        if fedkeel.__version__ != self.version:
+            raise ExperimentError(f"{node} has fedkeel {fedkeel.__version__}, and this machine has {self.version}.")
         # A run would make the folder anew, on a disk where nobody would look for it.
         if self.folder is not None and not self.folder.is_dir():
             raise RunFolderError(f"{node} cannot see {self.folder}. {_ADVICE}")

@@ -263,6 +263,9 @@ class Run:
             )
         if adversary:
             write_whole(folder.adversary, safetensors.torch.save(adversary))
+        # A site that was away at the end would otherwise keep the model of an earlier ending.
+        for stale in set(folder.clients_with_models()) - owners.keys():
+            folder.model_path(stale).unlink()
         for owner, tensors in weights:
             folder.write_model(tensors, owner)
         return folder_contents(folder, problem.assembler())

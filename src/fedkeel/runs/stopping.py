@@ -10,6 +10,9 @@ from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.runs.experiment import EarlyStopping
 
+_PARTIAL = "sites_unscored"
+"""A score from only some of the sites cannot be compared with the others."""
+
 
 class Patience:
     def __init__(self, settings: EarlyStopping) -> None:
@@ -22,13 +25,13 @@ class Patience:
         return self._cost(scores) < self._best_cost - self._settings.min_delta
 
     def _cost(self, scores: Mapping[str, Any]) -> float:
-        score = scores.get(self.key)
+        score = None if _PARTIAL in scores else scores.get(self.key)
         return math.inf if score is None else float(score if self._settings.metric == "loss" else -score)
 
     def is_spent(self, scores: Mapping[str, Any], model: Model, round: int) -> bool:
         if self.improves(scores):
             self.best, self.best_round, self._best_cost, self._misses = model, round, self._cost(scores), 0
-        else:
+        elif _PARTIAL not in scores:
             self._misses += 1
         return self._misses >= self._settings.patience
 
