@@ -27,6 +27,8 @@ class Node:
                     cwd=folder,
                     stdout=file,
                     stderr=file,
+                    # No signal that a dying node sends to its group should reach the test.
+                    start_new_session=True,
                 )
             while self.alive:
                 if "Ray runtime started" in log.read_text():
