@@ -73,6 +73,8 @@ def test_a_rehearsal_gives_the_simulated_model_and_its_proxy_hides_the_control_a
 
 def heart(shared, files="*", **changes):
     data = {"name": "table"} | as_table(Heart().table()) | {"path": f"{shared}/data/heart/processed.{files}.data"}
+    # Left unset, it is what each algorithm needs.
+    del data["validation_fraction"]
     return {"rounds": 3, "evaluate_every": 3, "checkpoint_every": 1, "dtype": "float64", "data": data} | changes
 
 

@@ -146,6 +146,7 @@ def test_a_site_holds_the_coordinator_to_its_own_copy(tmp_path):
         ({"privacy": {"noise": 1.0}, "data": {"name": "heart"}}, "public_summaries = true"),
         ({"privacy": {"noise": 1.0}, "engine": {"quorum": 1}}, "has the same noise"),
         ({"early_stopping": {"metric": "auroc"}}, "no row's score leaves a site"),
+        ({"algorithm": {"name": "lightyear"}, "data": {"name": "arrays", "validation_fraction": 0}}, "judge their"),
         ({"engine": {"quorum": 3}}, "there are only 2 sites"),
         ({"engine": {"sites": ["a", "../b"]}}, "A name is up to"),
         ({"engine": {"sites": ["a", "A"]}}, "names a site twice"),

@@ -8,6 +8,7 @@ from typing import Any
 
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, as_table, keys_of
+from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.data.tables.format import FileKeys
 from fedkeel.runs.engine_settings import FlowerSettings
@@ -42,6 +43,8 @@ def check_deployable(experiment: Experiment) -> None:
         refuse("attack", "attackers are simulated, and these sites are real")
     if privacy is not None and not privacy.secret:
         refuse("privacy.secret = false", "every party knows the seed, and could compute the noise and remove it")
+    if traits.examines is not None and isinstance(data, RowSource) and not data.validation_fraction:
+        raise OptionError("data.validation_fraction", "leaves no validation rows, on which sites judge their peers.")
     if traits.pooled:
         refuse(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
     if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
