@@ -85,6 +85,8 @@ def compare(
     with open_study(out, _SUMMARY, progress, **plain) as study:
         request, variants = study.request, labelled_settings(tables, algorithms)
         entrants, measure = enter(tables, variants, metric, tune)
+        if measure is not None:
+            measure.check_target(request.target)
         spaces = search_spaces(entrants, search or {}) if tune else []
         first = entrants[0].variant.experiment.general.seed
         all_seeds = list(range(first, first + request.seeds))

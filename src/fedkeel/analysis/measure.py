@@ -40,6 +40,10 @@ class Measure:
     def meets(self, scores: Mapping[str, Any], target: float | None) -> bool:
         return target is not None and self.cost(scores) <= self.sign * target
 
+    def check_target(self, target: float | None) -> None:
+        if target is not None and self.sign < 0 and target > 1:
+            raise OptionError("target", f"is {target:g}, and {self} is at most 1. Give a fraction, not a percentage.")
+
     def first_round(self, history: Iterable[Mapping[str, Any]], target: float | None) -> int | None:
         """The first evaluated round that meets the target."""
         return next((line["round"] for line in history if self.meets(line, target)), None)

@@ -92,11 +92,16 @@ def _asked(key: str, values: Any) -> BaseDistribution:
     raise ExperimentError(f"{key} should be searched from a low to a higher number, or over a list, not {values!r}.")
 
 
+def _extremes(values: BaseDistribution) -> tuple[Any, ...]:
+    if isinstance(values, FloatDistribution | IntDistribution):
+        return values.low, values.high
+    return tuple(values.choices) if isinstance(values, CategoricalDistribution) else ()
+
+
 def _refusal(entrant: Entrant, key: str, values: BaseDistribution) -> ExperimentError | None:
     """Why the entrant takes none of these values, if so."""
-    ends = (values.low, values.high) if isinstance(values, FloatDistribution | IntDistribution) else ()
     refusal = None
-    for value in values.choices if isinstance(values, CategoricalDistribution) else ends:
+    for value in _extremes(values):
         try:
             parse(with_values(entrant.variant.tables, {key: value}))
         except ExperimentError as failure:
@@ -128,6 +133,12 @@ def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
         if key not in used:
             reason = refusals.get(key) or ("every variant fixes it." if key in asked else "it is not searched anyway.")
             raise ExperimentError(f"The search of {key} would be ignored: {reason}")
+    for key, values in asked.items():
+        # One mistyped choice, or an end that no variant takes, would only waste trials.
+        for value in _extremes(values):
+            failures = [_refusal(entrant, key, CategoricalDistribution([value])) for entrant in entrants]
+            if failures[0] is not None and all(failures):
+                raise ExperimentError(f"The search of {key} includes {value!r}: {failures[0]}")
     if not any(spaces):
         raise ExperimentError("There is nothing to tune: every key is fixed. Name one with --search.")
     return spaces

@@ -10,7 +10,7 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedkeel.analysis.doctor.examination import examine
-from fedkeel.analysis.doctor.findings import Diagnosis, save
+from fedkeel.analysis.doctor.findings import Diagnosis, save, saved
 from fedkeel.analysis.doctor.repeating import Objects
 from fedkeel.errors import Error
 from fedkeel.reports.write import write_report
@@ -53,7 +53,8 @@ def doctor(
 def consult(folder: Path, fix: bool, objects: Objects | None, tell: Callable[[str], None]) -> Diagnosis:
     diagnosis = examine(folder, fix, objects, tell)
     try:
-        save(diagnosis, folder)
+        earlier = None if fix else saved(folder, diagnosis.round)
+        save(replace(diagnosis, fixed=earlier.fixed, fix=earlier.fix) if earlier else diagnosis, folder)
         for changed in [folder, *([diagnosis.fix["run"]] if diagnosis.fix else [])]:
             write_report([changed])
     except (OSError, Error) as failure:

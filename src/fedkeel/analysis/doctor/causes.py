@@ -166,17 +166,21 @@ def finding(inquiry: Inquiry, lead: Lead, symptom: str) -> Finding:
     remedy = inquiry.remedy(lead.trial)
     evidence = sentences(symptom, lead.support, inquiry.outcome(lead.trial, lead.how or f"With {written(remedy)}"))
     if lead.how or "clients.failure_rate" in remedy:
-        remedy, tried = _best_of(inquiry, remedies.answers(lead.cause, inquiry.now, len(inquiry.lab.problem.ids)))
-        evidence = sentences(evidence, tried)
+        answers = remedies.answers(lead.cause, inquiry.now, len(inquiry.lab.problem.ids))
+        other, tried = _best_of(inquiry, answers, clearly=not lead.how)
+        if other or lead.how:
+            remedy, evidence = other, sentences(evidence, tried)
+        else:
+            evidence = sentences(evidence, "No other setting helps: the lost replies have to be put right.")
     return Finding(lead.cause, [], evidence, remedy, confirmed=True)
 
 
-def _best_of(inquiry: Inquiry, choices: list[Settings]) -> tuple[Settings, str]:
+def _best_of(inquiry: Inquiry, choices: list[Settings], clearly: bool) -> tuple[Settings, str]:
     """A remedy for a cause whose control is none, since rows cannot really be moved."""
     plans = [plan for settings in choices if (plan := inquiry.lab.vary(inquiry.base.plan, settings))]
     tried = [inquiry.lab.trial("a remedy", plan, inquiry.base.rounds) for plan in plans[:3]]
     best = max(filter(None, tried), key=inquiry.gain, default=None)
-    if best is not None and inquiry.gain(best) > 0:
+    if best is not None and (inquiry.leans(best) if clearly else inquiry.gain(best) > 0):
         return inquiry.remedy(best), inquiry.outcome(best, f"With {written(inquiry.remedy(best))}")
     untried = [plan for plan, trial in zip(plans, [*tried, None], strict=False) if trial is None]
     return (untried[0].changes_from(inquiry.base.plan), "The remedy has not been tried.") if untried else ({}, "")

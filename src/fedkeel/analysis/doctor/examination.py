@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms, work
+from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms, units, work
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, written
 from fedkeel.analysis.doctor.inquiry import Inquiry
 from fedkeel.analysis.doctor.lab import Lab, NoControls, Trial
@@ -50,6 +50,8 @@ def examine(
     notes: list[str] = []
     length, audited = _plan_budget(lab), suspects.audit(lab)
     findings = _with_controls(lab, length, audited, suspected, notes)
+    if "partition.name" not in past.settings and not any(finding.clients for finding in findings):
+        findings = [*units.in_other_units(lab.loaded), *findings]
     if audited and not findings:
         notes.append(f"{audited[0].reason} The run copes with them.")
     if untried := list(dict.fromkeys(name for name in lab.untried if name != "a remedy")):
@@ -57,7 +59,18 @@ def examine(
     diagnosis = Diagnosis(findings, rounds, notes)
     if fix:
         diagnosis = fixing.fix(lab, diagnosis, tell)
-    return replace(diagnosis, controls=lab.log(diagnosis.clients))
+    return replace(
+        diagnosis, notes=[*diagnosis.notes, *_lost_defence(past, diagnosis)], controls=lab.log(diagnosis.clients)
+    )
+
+
+def _lost_defence(past: Past, diagnosis: Diagnosis) -> list[str]:
+    advice = [*(finding.remedy for finding in diagnosis.findings), diagnosis.fix["settings"] if diagnosis.fix else {}]
+    if (rule := past.settings.get("aggregator.name", "mean")) == "mean":
+        return []
+    if not any(settings.get("aggregator.name", rule) in (None, "mean") for settings in advice):
+        return []
+    return [f"The advice gives up the {rule} aggregator, and so its defence against faulty clients."]
 
 
 def _with_controls(

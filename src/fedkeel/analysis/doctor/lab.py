@@ -74,8 +74,8 @@ class Lab:
         self.past, self.given, self._tell = past, given, tell
         experiment = parse(tables, given)
         self.original, self.seed = _plan(tables, experiment), experiment.general.seed
-        self._loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None
-        self.federation = whole = self._loaded.federation if self._loaded else None
+        self.loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None
+        self.federation = whole = self.loaded.federation if self.loaded else None
         with self.opened(self.original) as run:
             if run.problem.fingerprint()["data"] != past.summary.get("data_sha256"):
                 raise NoControls("The data is no longer what the run trained on.")
@@ -118,8 +118,8 @@ class Lab:
     @contextmanager
     def opened(self, plan: Plan, federation: Federation | None = None) -> Iterator[Run]:
         source, federation = None, federation or self.federation
-        if self._loaded is not None and federation is not None:
-            source = rows.InMemory(loaded=replace(self._loaded, federation=federation))
+        if self.loaded is not None and federation is not None:
+            source = rows.InMemory(loaded=replace(self.loaded, federation=federation))
         with open_run(plan.tables, None, False, self.given, source) as run:
             yield run
 

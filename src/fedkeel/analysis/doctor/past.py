@@ -71,6 +71,8 @@ class Past(Course):
     def __init__(self, path: Path) -> None:
         if not path.is_dir():
             raise RunFolderError(f"There is no run folder {path}.")
+        if (path / "comparison.json").exists() or (path / "trials.jsonl").exists():
+            raise RunFolderError(f"{path} holds several runs. Name one of them: LABEL/seed-N or trial-N within it.")
         self.folder = RunFolder(path.absolute())
         self.summary = self.folder.read_summary()
         self.settings = flatten({key: value for key, value in self.folder.read_experiment().items() if key != "attack"})

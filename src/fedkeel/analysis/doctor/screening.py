@@ -90,6 +90,11 @@ def _of_training(past: Past) -> list[Finding]:
         return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []
     unsteady = symptoms.unsteady(past)
     if past.private:
+        final, chance = past.summary["final"], past.chance_loss
+        if chance and (loss := final.get("validation_loss") or final.get("test_loss") or 0) >= chance:
+            return _one(
+                "unexplained", {}, f"The held-out loss is {loss:.3g}, and guessing gives {chance:.3g}.", unsteady
+            )
         return _one("unexplained", {}, unsteady) if blow_up or symptoms.fall(past) else []
     if unsteady:
         return _of_unsteady_training(past, unsteady, bool(blow_up))
