@@ -97,7 +97,10 @@ def test_mistakes_are_named(experiment, tmp_path):
     new = "--out", tmp_path / "new"
     for arguments, complaint in {
         ("write", experiment, "--host", "localhost", "--out", out): "is not empty",
-        ("write", experiment, "--host", "hub; return 200", *new): "a host's name or IP address",
+        **{
+            ("write", experiment, "--host", host, *new): "a host's name or IP address"
+            for host in ("hub; return 200", "::1%x;}", "0.0.0.0", "10.0.0.256")
+        },
         ("write", "digits", "--host", "localhost", *new): "partition cannot be used across sites",
         ("rehearse", out / "coordinator" / "experiment.toml", *new): "as it is simulated",
         ("key", out): "not a site's folder",

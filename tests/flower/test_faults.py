@@ -196,6 +196,7 @@ def test_impossible_scores_are_left_out_and_the_folder_serves_as_any_other(tmp_p
     sites.meddle = boast
     ours = sites.run(tmp_path / "run", engine={"quorum": 3})
     assert ours.final["sites_unscored"] == 1 and ours.final["test_accuracy"] <= 1
+    assert "answers were set aside from elm (malformed)" in " ".join(ours.summary["warnings"])
     assert "elm" in fedkeel.report(tmp_path / "run").read_text()
     assert "rests on the records alone" in " ".join(fedkeel.doctor(tmp_path / "run").notes)
     assert len(fedkeel.load(tmp_path / "run").predict(np.zeros((2, 6)))) == 2
@@ -204,6 +205,16 @@ def test_impossible_scores_are_left_out_and_the_folder_serves_as_any_other(tmp_p
     with pytest.raises(fedkeel.Error, match="cannot be resumed"):
         fedkeel.run(small(tmp_path), tmp_path / "run", resume=True)
     assert "path" not in read_tables(tmp_path / "run").values["data"]
+
+
+def test_one_sites_nan_does_not_spoil_the_scores(tmp_path):
+    def spoil(answer):
+        return [altered(answer, lambda sent: {"test/loss": sent["test/loss"] * torch.nan})]
+
+    sites = Sites(small(tmp_path, rounds=1), tmp_path)
+    sites.meddle = in_rounds([0], spoil, topic="score")
+    ours = sites.run()
+    assert ours.final["test_loss"] > 0 and "elm (non-finite)" in " ".join(ours.summary["warnings"])
 
 
 @given(st.data())

@@ -91,9 +91,13 @@ def test_images_of_which_a_site_lacks_a_class(masked, tmp_path):
         Sites(QUICK | {"data": data, "model": model}, tmp_path).run()
 
 
-def test_names_do_not_leave_as_categories(tmp_path):
-    sites = Sites(tables(tmp_path, extra=lambda site, row: {"patient": f"Zebedee {site} {'z' * row}"}), tmp_path)
-    with pytest.raises(SiteError, match=r"patient.* has another word in most rows at north.* south"):
+@pytest.mark.parametrize(("text", "every"), [("Zebedee", 1), ("Zebedee", 2), ("Zebedee has a cough", 6)])
+def test_names_and_comments_do_not_leave_as_categories(text, every, tmp_path):
+    def patient(site, row):
+        return {"patient": "nothing" if row % every else text + "z" * row}
+
+    sites = Sites(tables(tmp_path, extra=patient), tmp_path)
+    with pytest.raises(SiteError, match=r"patient.* has values that occur only once at north.* south"):
         sites.run()
     assert not any(b"ebedee" in answer for _, _, answer in sites.heard)
 
@@ -106,6 +110,21 @@ def test_no_exceptions_text_leaves(tmp_path, caplog):
     assert "Zebedee" in caplog.text and "Zebedee" not in str(failure.value)
     assert not any(b"ebedee" in answer for _, _, answer in sites.heard)
     assert header_of(Answer, sites.workers["south"].answer(b"nonsense")) == Answer(ticket=0, refusal="other version")
+
+
+def test_a_site_is_told_of_a_number_that_is_too_large(tmp_path):
+    sites = Sites(tables(tmp_path, extra=lambda site, row: {"dose": "1e200" if row % 2 else row}), tmp_path)
+    with pytest.raises(fedkeel.Error, match=r"north\.csv: column .dose. has a number over"):
+        sites.workers["north"].check()
+
+
+def test_a_site_predicts_from_files_in_its_own_format(tmp_path):
+    sites = Sites(tables(tmp_path), tmp_path)
+    header, _, body = (tmp_path / "north.csv").read_text().partition("\n")
+    (tmp_path / "north.csv").write_text(body)
+    sites.restart("north", sites.tables(data=sites.tables()["data"] | {"columns": header.split(",")}))
+    sites.run()
+    assert len(fedkeel.load(next((tmp_path / "north").iterdir())).predict(tmp_path / "north.csv")) == 24
 
 
 def test_a_missing_column_is_named_with_its_site(tmp_path):
@@ -144,7 +163,7 @@ def test_a_site_holds_the_coordinator_to_its_own_copy(tmp_path):
         ({"data": {"name": "arrays", "path": "rows.npz"}}, "each site names its own files"),
         ({"privacy": {"noise": 1.0, "secret": False}}, "every party knows the seed"),
         ({"privacy": {"noise": 1.0}, "data": {"name": "heart"}}, "public_summaries = true"),
-        ({"privacy": {"noise": 1.0}, "engine": {"quorum": 1}}, "has the same noise"),
+        ({"privacy": {"noise": 1.0, "at": "client"}, "engine": {"quorum": 1}}, "must have the same sites"),
         ({"early_stopping": {"metric": "auroc"}}, "no row's score leaves a site"),
         ({"algorithm": {"name": "lightyear"}, "data": {"name": "arrays", "validation_fraction": 0}}, "judge their"),
         ({"engine": {"quorum": 3}}, "there are only 2 sites"),

@@ -15,19 +15,19 @@ from fedkeel.runs.folder import RunFolder, experiment_text
 from fedkeel.sites.handout import Handout
 from fedkeel.sites.terms import map_references, references_in
 
+_HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
+
 
 def _addresses(host: str, port: int) -> tuple[str, str]:
     """Where the proxy listens, and where sites find it."""
+    if re.fullmatch(_HOST_NAME, host, re.IGNORECASE | re.ASCII):
+        return f"{LOOPBACK}:{port}" if host.lower() == "localhost" else str(port), f"{host}:{port}"
     try:
-        address = ipaddress.ip_address(host)
+        # The scope of an IPv6 address may be any text, and means nothing on another machine.
+        if "%" in host or (address := ipaddress.ip_address(host)).is_unspecified:
+            raise ValueError
     except ValueError:
-        if not re.fullmatch(
-            r"(?=.{1,253}$)[a-z\d]([a-z\d-]*[a-z\d])?(\.[a-z\d]([a-z\d-]*[a-z\d])?)*", host, re.I | re.A
-        ):
-            raise DeploymentError(
-                f"--host should be a host's name or IP address, without a port, not {host!r}."
-            ) from None
-        return f"{LOOPBACK}:{port}" if host == "localhost" else str(port), f"{host}:{port}"
+        raise DeploymentError(f"--host should be a host's name or IP address, without a port, not {host!r}.") from None
     place = f"[{address}]:{port}" if address.version == 6 else f"{address}:{port}"
     return place if address.is_loopback else f"[::]:{port}" if address.version == 6 else str(port), place
 

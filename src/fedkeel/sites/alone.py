@@ -21,8 +21,7 @@ from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded
 from fedkeel.models.spec import ModelSpec, Shapes
 from fedkeel.problems.disparity import Disparity
-from fedkeel.problems.games.problem import Staged
-from fedkeel.problems.games.spec import Game, Stage
+from fedkeel.problems.games.spec import Game, Stage, Staged
 from fedkeel.problems.games.worst import Worst
 from fedkeel.rounds.settings import Clients
 from fedkeel.runs.engine_settings import FlowerSettings

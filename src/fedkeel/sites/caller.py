@@ -27,6 +27,7 @@ _FAULTS = {
     "late": "it did not answer by the deadline",
     "repeated": "it answered twice",
     "malformed": "its answer was not of the form asked for",
+    "non-finite": "its scores were not finite",
     "oversized": "its answer was larger than a valid one can be",
 }
 _WORTH_ANOTHER_TRY = {"late", "malformed", "oversized", "failed"}
@@ -121,7 +122,7 @@ class Caller:
             if awaited and seconds < deadline:
                 log.warning("Waiting for %s.", some(self._settings.sites[site] for site in sorted(awaited)))
         for site in sorted(awaited):
-            self._fault(call, site, "late")
+            self.fault(call, site, "late")
 
     def _take(self, call: Call[Read], site: int, message: bytes) -> bool:
         """Whether this was the site's answer to the call, good or bad."""
@@ -136,9 +137,9 @@ class Caller:
                 self._note(site, "repeated" if answer.ticket == self._answered.get(site) else "late")
                 return False
             if len(message) > call.limit + _FRAME_BYTES:
-                self._fault(call, site, "oversized")
+                self.fault(call, site, "oversized")
             elif answer.refusal is not None or answer.ticket != call.ticket:
-                self._fault(call, site, answer.refusal if answer.refusal in REFUSALS else "malformed")
+                self.fault(call, site, answer.refusal if answer.refusal in REFUSALS else "malformed")
             else:
                 call.answers[site] = call.read(site, answer.body, tensors_of(message))
                 call.faults.pop(site, None)
@@ -147,10 +148,10 @@ class Caller:
             if not is_open:
                 self._note(site, "malformed")
                 return False
-            self._fault(call, site, "malformed")
+            self.fault(call, site, "malformed")
         return True
 
-    def _fault(self, call: Call[Read], site: int, fault: str) -> None:
+    def fault(self, call: Call[Read], site: int, fault: str) -> None:
         call.faults[site] = self.set_aside[site] = fault
         log.warning("Set aside site %s (%s): %s.", self._settings.sites[site], call.topic, _explained(fault))
 

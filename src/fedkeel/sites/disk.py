@@ -9,8 +9,12 @@ from typing import Any
 import safetensors.torch
 import torch
 
+from fedkeel.core.options import keys_of
 from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
+from fedkeel.data.sources.table import Table
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.data.tables.format import FileKeys
 from fedkeel.errors import RunFolderError
 from fedkeel.runs import checkpoint
 from fedkeel.runs.experiment import Experiment
@@ -91,8 +95,14 @@ class Disk:
         folder.write_model(setup.problem.weights(model))
         if adversary := setup.problem.adversary(model):
             write_whole(folder.adversary, safetensors.torch.save(adversary))
-        if predictor is not None and predictor.preprocessing is not None:
-            write_whole(folder.preprocessing, predictor.preprocessing.model_dump_json(indent=1).encode())
+        if predictor is not None and (fitted := predictor.preprocessing) is not None:
+            if isinstance(experiment.data, Table) and isinstance(fitted, TableEncoding):
+                own = {key: value for key in keys_of(FileKeys) if (value := getattr(experiment.data, key)) is not None}
+                shown = {key: getattr(fitted.format, key) for key in ("day_first", "decimal_by_separator")}
+                fitted = fitted.model_copy(
+                    update={"format": experiment.data.file_format().model_copy(update=shown | own)}
+                )
+            write_whole(folder.preprocessing, fitted.model_dump_json(indent=1).encode())
         folder.cut_history(0)
         facts = {"shapes": predictor and asdict(predictor.shapes), "prediction": predictor and predictor.facts()}
         code = folder.keep_code(experiment.code.sources)

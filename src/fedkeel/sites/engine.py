@@ -107,7 +107,10 @@ class SitesEngine(LocalEngine):
 
         questions = dict.fromkeys(range(len(ids)), (Ending(fetch=fetch), sent))
         call = Call("conclude", questions, read, packed_size(form), quorum=0)
-        models, warnings = self._caller.ask(call), []
+        # No round is left in whose metrics these would be named.
+        last = [f"{ids[site]} ({why})" for site, why in sorted(self.set_aside().items())]
+        warnings = [f"After the last round, answers were set aside from {some(last)}."] if last else []
+        models = self._caller.ask(call)
         if call.faults:
             lacking = "neither they nor this folder have their final models" if fetch else "they lack the final model"
             absent = some(ids[site] for site in sorted(call.faults))

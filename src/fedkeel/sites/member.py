@@ -31,6 +31,7 @@ from fedkeel.sites.wire import Tensors, parsed
 log = logging.getLogger("fedkeel.site")
 
 _ONLY = np.zeros(1, np.int64)
+_FREE_ON_RESUME = "rounds", "checkpoint_every", "evaluate_every", "device"
 _ROUNDING = 1e-4
 _ALL_IN_MEMORY_MB = 1e9
 
@@ -94,9 +95,7 @@ class Member:
         budget = Budget(replace(privacy, noise=privacy.noise or task.noise), site.settings, roster)
         secret, releases = self._disk.releases()
         # The same inputs get the same noise, and so release nothing new. Others must not, or it would cancel.
-        tables = {
-            key: value for key, value in request.terms.tables.items() if key not in ("rounds", "checkpoint_every")
-        }
+        tables = {key: value for key, value in request.terms.tables.items() if key not in _FREE_ON_RESUME}
         words = f"{tables}{request.agreement}{task}{sorted(inputs)}".encode()
         digest = hashlib.sha256(words + fingerprint(*(inputs[name] for name in sorted(inputs)))).hexdigest()
         if digest not in releases:

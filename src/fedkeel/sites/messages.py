@@ -8,9 +8,10 @@ from fedkeel.errors import Error
 from fedkeel.sites.wire import Said
 
 MOST_ROWS = 10**12
+LONGEST_TEXT = 10_000
 
 Tally = Annotated[int, Field(ge=0, le=MOST_ROWS)]
-Text = Annotated[str, Field(max_length=10_000)]
+Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Kind = Literal["float", "integer", "boolean", "pixels"]
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
 

@@ -15,7 +15,7 @@ from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcom
 from fedkeel.sites.caller import Call, Caller
 from fedkeel.sites.member import model_tensors
 from fedkeel.sites.messages import Nothing
-from fedkeel.sites.scoring import Scoring
+from fedkeel.sites.scoring import Scoring, is_finite
 from fedkeel.sites.versions import Charter
 from fedkeel.sites.wire import packed_size
 
@@ -79,7 +79,13 @@ class SitesProblem(Problem):
         question = Nothing(), model_tensors(common)
         questions = dict.fromkeys(np.flatnonzero(self.scored).tolist(), question)
         call = Call("score", questions, lambda site, body, tensors: Scoring.read(tensors, form), packed_size(form))
-        scores = self._scoring.combine(self._caller.ask(call), self.ids, self._weights * self.scored, common)
+        tallies = self._caller.ask(call)
+        # If no site's are finite, the fault is the model's, and the scores should show it.
+        if len(spoilt := [site for site, tally in tallies.items() if not is_finite(tally)]) < len(tallies):
+            for site in spoilt:
+                del tallies[site]
+                self._caller.fault(call, site, "non-finite")
+        scores = self._scoring.combine(tallies, self.ids, self._weights * self.scored, common)
         # The distance to a solution that the user has given depends on no rows.
         scores |= {"distance": here["distance"]} if "distance" in here else {}
         return scores | ({"sites_unscored": len(call.faults)} if call.faults else {})

@@ -74,6 +74,8 @@ class Scoring:
             sums = unnest(found, split)
             if any((sums[key] < 0).any() for key in sums.keys() & {"squared_error"}):
                 raise Malformed("a squared error is negative")
+            if (area := found.get(f"own/{split}_auroc")) is not None and (area < 0 or area > 1):
+                raise Malformed("its AUROC is no share")
             if "right" in sums and sums.right > sums.labelled:
                 raise Malformed("more rows are right than there are")
         return State(**found)
@@ -103,6 +105,11 @@ class Scoring:
             shares = torch.from_numpy(mass[list(tallies)] / mass.sum())
             scores |= self._equilibrium.summary(model, shares @ operators, operators.norm(dim=1))
         return scores
+
+
+def is_finite(tally: State) -> bool:
+    """A site's own scores are NaN where it has none."""
+    return all(values.isfinite().all() for name, values in tally.items() if not name.startswith("own/"))
 
 
 def _stacked(tallies: Mapping[int, State], part: str, sites: int, absent: float = 0.0) -> dict[str, Floats]:

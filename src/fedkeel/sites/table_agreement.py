@@ -54,7 +54,7 @@ class Question(Said):
 
 
 class Detail(Said):
-    """A site leaves out a column, or the labels, in which most rows have a word of their own.
+    """A site leaves out a column, or the labels, whose values look like names or free text.
 
     Attributes:
         labels: By spelling, how often it occurs and the label that it stands for.
@@ -121,8 +121,8 @@ def _levels(name: str, total: Summary, details: Mapping[str, Detail], declared: 
     key = fold_name(name)
     if withheld := [site for site, detail in details.items() if key not in detail.levels]:
         raise SiteError(
-            f"Column {quoted(name)} has another word in most rows at {some(withheld)}, like names or free text, so "
-            "those words were not sent. List it in data.drop, or in data.categorical if they may be disclosed."
+            f"Column {quoted(name)} has values that occur only once at {some(withheld)}, like names or free text, so "
+            "its values were not sent. List it in data.drop, or in data.categorical if they may be disclosed."
         )
     levels = sum((Counter(detail.levels[key]) for detail in details.values()), Counter[str]())
     if levels.total() != total.present:
@@ -149,7 +149,7 @@ def _labels(keys: Table, details: Mapping[str, Detail], most_classes: int) -> tu
     for site, detail in details.items():
         if detail.labels is None:
             raise SiteError(
-                f"The target {quoted(keys.target)} has another value in most rows at {site}, so those were not sent. "
+                f"The target {quoted(keys.target)} has values that occur only once at {site}, so they were not sent. "
                 'Set data.task to "regression", or to "classification" if they may be disclosed.'
             )
         written.update({text: count for text, (count, _) in detail.labels.items()})

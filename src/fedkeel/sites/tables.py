@@ -10,7 +10,7 @@ import torch
 from fedkeel.core.arrays import Ints
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import find_files, quoted
+from fedkeel.data.files import find_files, quoted, some
 from fedkeel.data.groups import Groups
 from fedkeel.data.labels import agree_labels
 from fedkeel.data.preprocessing import Remarks
@@ -20,17 +20,18 @@ from fedkeel.data.summary import Summary
 from fedkeel.data.tables import agreement as rules
 from fedkeel.data.tables import loading
 from fedkeel.data.tables.columns import Part
-from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
+from fedkeel.data.tables.encoding import LARGEST_NUMBER, TableEncoding, check_cells, encode
 from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.data.tables.readers import read_sheet
 from fedkeel.data.tables.rows import Rows, only, summarise
 from fedkeel.data.words import fold, fold_name, is_boolean
 from fedkeel.errors import DataError
 from fedkeel.sites.holding import Ask, Holding, Moments, regrouped
-from fedkeel.sites.messages import Agreement
+from fedkeel.sites.messages import LONGEST_TEXT, Agreement
 from fedkeel.sites.table_agreement import ColumnFacts, Detail, Question, Survey, TargetFacts, agree_on_tables
 from fedkeel.sites.wire import parsed
 
+_MOST_LONE_VALUES, _LONGEST_LONE_VALUE, _MOST_WORDS_IN_A_LONE_VALUE = 5, 40, 3
 _ADVICE = "Correct it, or list the word in data.missing."
 
 
@@ -71,7 +72,7 @@ class TableHolding(Holding[Table | Heart]):
     def survey(self) -> Survey:
         columns = {
             name: ColumnFacts(
-                moments=Moments.of(summary := summarise(self._training, key)),
+                moments=self._moments(name, summary := summarise(self._training, key)),
                 boolean=self._is_boolean(key, summary),
             )
             for key, name in self._names.items()
@@ -85,6 +86,13 @@ class TableHolding(Holding[Table | Heart]):
             decimal_by_separator=shown.decimal_by_separator,
         )
 
+    def _moments(self, name: str, summary: Summary) -> Moments:
+        try:
+            return Moments.of(summary)
+        except ValueError:
+            files = some(part.where for part in self._own.parts)
+            raise DataError(f"{files}: column {quoted(name)} has a number over {LARGEST_NUMBER:g}.") from None
+
     def _is_boolean(self, key: str, summary: Summary) -> bool:
         # Spelling out a column of measurements is slow, and one with a fraction or a date is no yes or no.
         could_be = not summary.fractions and not summary.dates
@@ -96,7 +104,7 @@ class TableHolding(Holding[Table | Heart]):
         whole = summarise(self._own.pieces(np.arange(len(self._own))), self._target)
         values = self._own.numbers(self._target)
         return TargetFacts(
-            training=Moments.of(Summary.of(values[self._split.federation.train.rows])),
+            training=self._moments(self._keys.target, Summary.of(values[self._split.federation.train.rows])),
             rows=whole.rows,
             numbers=whole.numbers,
             has_fractions=whole.fractions > 0,
@@ -107,6 +115,8 @@ class TableHolding(Holding[Table | Heart]):
         asked, declared = parsed(Question, question), {fold_name(name) for name in self._keys.categorical}
         found = {key: summarise(self._training, key, levels=True) for key in asked.levels}
         levels = {key: dict(own.levels) for key, own in found.items() if key in declared or not _could_name_rows(own)}
+        if long := [key for key, own in levels.items() if max(map(len, own), default=0) > LONGEST_TEXT]:
+            raise DataError(f"Column {quoted(self._names[long[0]])} has a value of over {LONGEST_TEXT:,} characters.")
         written, keys = self._all.spellings(self._target) if asked.labels else (Counter[str](), {})
         if self._keys.task is None and _could_name_rows(Summary(len(self._all), levels=written)):
             return Detail(levels=levels, labels=None)
@@ -147,5 +157,9 @@ class TableHolding(Holding[Table | Heart]):
 
 
 def _could_name_rows(column: Summary) -> bool:
-    """Whether most rows have a word of their own, as with names, ids and free text."""
-    return len(column.levels) > 2 and 2 * sum(count == 1 for count in column.levels.values()) > column.present
+    """Whether it has values that occur once in the way of names, ids or a column of comments."""
+    lone = [level for level, count in column.levels.items() if count == 1]
+    if any(len(level) > _LONGEST_LONE_VALUE or len(level.split()) > _MOST_WORDS_IN_A_LONE_VALUE for level in lone):
+        return True
+    mostly_lone = len(lone) > _MOST_LONE_VALUES and 2 * len(lone) > len(column.levels)
+    return mostly_lone or (len(column.levels) > 2 and 2 * len(lone) > column.present)

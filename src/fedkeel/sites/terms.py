@@ -52,8 +52,8 @@ def check_deployable(experiment: Experiment) -> None:
     if settings.quorum is not None and settings.quorum < len(settings.sites):
         if traits.full_participation:
             refuse("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
-        if privacy is not None and privacy.at == "server":
-            reason = "a round run again after a crash has the same noise, and with other sites would expose their sum"
+        if privacy is not None:
+            reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
             refuse("engine.quorum", reason)
 
 

@@ -46,7 +46,8 @@ def read_delivery(site: Site, tensors: Tensors, trial: Delivery, form: Tensors) 
     uploads = {
         name: _decoded(site, unnest(tensors, f"upload/{name}"), moves.width) for name, moves in trial.uploads.items()
     }
-    sound = bool(tensors.get("sound", True)) and bool(tensors.get("starts", torch.zeros(1)).norm().isfinite())
+    unchecked = [tensors[key].norm() for key in ("starts", "loss") if key in tensors]
+    sound = bool(tensors.get("sound", True)) and all(size.isfinite() for size in unchecked)
     return replace(
         trial,
         updates={name: uploads[name] for name in trial.updates},

@@ -58,6 +58,7 @@ class Worker:
             request = _request_in(message)
             ticket = request.ticket
             with LocalEngine(1, torch.device("cpu")):
+                torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
         except Refusal as refusal:
             log.error("Refused a request: %s", refusal)
