@@ -19,7 +19,7 @@ def check_combination(name: str, traits: Traits, settings: RoundSettings, popula
 
     if traits.plain_sgd and (local.optimizer != "sgd" or local.momentum):
         key = "local.momentum" if local.momentum else f'local.optimizer = "{local.optimizer}"'
-        refuse(key, "its rule is written for plain steps, in which a client moves by the rate times its operator")
+        refuse(key, "its rule is written for plain SGD, in which a client moves by the rate times its operator")
     if traits.increments:
         if uplink.normalize:
             reason = "its increments must shrink to zero for the server's sum to settle"
