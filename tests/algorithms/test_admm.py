@@ -74,6 +74,7 @@ def test_a_given_rho_stays_fixed_and_balancing_rescues_a_bad_one():
 
 
 @pytest.mark.parametrize("scale", [1e-3, 1, 1e3])
+@pytest.mark.slow
 def test_untuned_at_any_curvature(tmp_path, scale):
     A, b, p = quadratics()
     np.savez(tmp_path / "scaled.npz", A=A * scale, b=b * scale, weights=p)
@@ -114,6 +115,7 @@ def test_l1_gives_the_lasso_with_its_exact_zeros():
     assert (found == 0).tolist() == (expected == 0).tolist() != [False] * 8
 
 
+@pytest.mark.slow
 def test_the_logistic_example_reaches_scikit_learns_solution():
     rows = TwoGaussians().read(Reading(0, None, None)).examples
     expected = LogisticRegression(C=np.inf, tol=1e-12, solver="newton-cholesky").fit(rows.x, rows.y)

@@ -31,6 +31,7 @@ def test_every_algorithm_meets_the_contract(name):
     ],
     ids=repr,
 )
+@pytest.mark.slow
 def test_variants_meet_it_too(algorithm):
     check_algorithm(algorithm, exact=True)
 

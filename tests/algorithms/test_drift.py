@@ -45,6 +45,7 @@ def test_fedavg_stalls_there():
     ],
     ids=str,
 )
+@pytest.mark.slow
 def test_lossy_uploads_still_reach_the_solution(name, updates):
     result = affine(QUADRATICS, name, rounds=700, clients=UNRELIABLE, updates=updates)
     # The smallest float16 is 6e-8.
@@ -132,6 +133,7 @@ def test_refused_with_the_reason(name, tables, reason):
 
 
 @pytest.mark.parametrize("name", CORRECTING)
+@pytest.mark.slow
 def test_sampling_by_size_leaves_the_objective_alone(tmp_path, name):
     path = scalars(tmp_path, [1] * 4, [0, -1, -1, -1], weights=[6, 1, 1, 1])
     result = affine(path, name, rounds=400, clients={"per_round": 2, "sampling": "size"})

@@ -22,6 +22,7 @@ def test_a_study_prints_a_full_table(study, rows, monkeypatch, capsys):
     assert len({line.count("|") for line in lines}) == 1
 
 
+@pytest.mark.slow
 def test_ssf_reaches_least_squares_where_fedavg_and_fedsub_stall():
     rows = MatrixRegression().read(Reading(0, None, None)).examples
     solution = np.linalg.lstsq(rows.x.numpy(), rows.y.numpy())[0].T

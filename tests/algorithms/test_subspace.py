@@ -103,6 +103,7 @@ def test_ssf_counts_what_an_absent_client_must_catch_up_on(refresh):
     assert {line["bytes_up"] for line in result.history} == {2 * 2 * r * 8}
 
 
+@pytest.mark.slow
 def test_ssf_trains_a_resnet_on_a_quarter_of_scaffolds_upload():
     ssf, scaffold = (
         fedkeel.run(

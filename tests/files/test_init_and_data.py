@@ -47,6 +47,7 @@ def test_without_a_terminal_init_names_the_flag_and_writes_nothing(cli, tmp_path
     assert found["data"]["target"] == "sick" and found["local"]["steps"] == 3 and found["partition"]["clients"] == 2
 
 
+@pytest.mark.slow
 def test_with_a_terminal_init_asks_until_it_gets_a_column(tmp_path):
     pty = pytest.importorskip("pty")
     write(tmp_path / "a.csv", as_text(patients()))

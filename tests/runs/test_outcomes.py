@@ -195,6 +195,7 @@ def test_each_built_in_model_learns_digits(model):
     assert fedkeel.run(experiment).final["test_accuracy"] > 0.8
 
 
+@pytest.mark.slow
 def test_the_2nn_reaches_97_percent_within_twice_the_published_87_rounds(shared):
     tables = with_settings(read_tables("mnist-2nn"), [f"data.path={shared / 'data' / 'mnist'}", "rounds=174"])
     with open_run(tables, None, False) as run:

@@ -6,11 +6,12 @@ from contextvars import ContextVar
 from pathlib import Path
 
 from fedkeel.core.engine import Engine
+from fedkeel.core.options import OptionError
 from fedkeel.engines.local import LocalEngine
 from fedkeel.engines.ray.session import require_ray, session
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
-from fedkeel.runs.engine_settings import RaySettings
+from fedkeel.runs.engine_settings import FlowerSettings, RaySettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.setup import Setup, choose_device, read_data, set_up
 
@@ -31,6 +32,8 @@ def in_this_process() -> Iterator[None]:
 def launch(experiment: Experiment, state_file: Path | None) -> Iterator[tuple[Setup, Simulation]]:
     """`state_file` is where the clients' state goes, if the run has a folder."""
     device, settings = choose_device(experiment.general), experiment.engine
+    if isinstance(settings, FlowerSettings):
+        raise OptionError('engine.name = "flower"', "leaves the rows at their sites, and this needs them all here.")
     with ExitStack() as stack:
         here = stack.enter_context(LocalEngine(None if isinstance(settings, RaySettings) else settings.workers, device))
 

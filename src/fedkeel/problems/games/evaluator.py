@@ -96,7 +96,7 @@ class Evaluator:
             raise ExperimentError(
                 f'engine.kernel cannot be "{wanted}" in this game. It takes {", ".join(ways)} or loop.'
             )
-        expected, excuses = trial(), []
+        expected, excuses = trial(), list[str]()
         if wanted == "loop":
             return "loop: as asked"
         for way in ways if wanted == "auto" else [wanted]:
