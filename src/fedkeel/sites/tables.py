@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
+from pathlib import Path
 
 import numpy as np
 import torch
@@ -90,7 +91,7 @@ class TableHolding(Holding[Table | Heart]):
         try:
             return Moments.of(summary)
         except ValueError:
-            files = some(part.where for part in self._own.parts)
+            files = some(Path(part.where).name for part in self._own.parts)
             raise DataError(f"{files}: column {quoted(name)} has a number over {LARGEST_NUMBER:g}.") from None
 
     def _is_boolean(self, key: str, summary: Summary) -> bool:
