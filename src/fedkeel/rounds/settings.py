@@ -28,7 +28,22 @@ def _check_one_length(epochs: int | None, steps: int | None) -> None:
 
 @dataclass(frozen=True, kw_only=True)
 class Group(Options):
-    """Other settings for the clients that meet all of the conditions given. Later groups win."""
+    """Other settings for the clients that meet all of the conditions given. Later groups win.
+
+    Args:
+        ids: A condition: the client is one of these.
+        fewer_rows_than: A condition: it has fewer training rows than this.
+        agreement_below: A condition: the running mean of the cosine between its update and the others' is under
+            this.
+        lr: In place of `local.lr`.
+        epochs: In place of `local.epochs` or `local.steps`.
+        steps: In place of `local.epochs` or `local.steps`.
+        failure_rate: In place of `clients.failure_rate`.
+        gradient_noise: The standard deviation of normal noise on each number of each gradient or operator value.
+        precision: `float16` rounds the point and the value of each gradient. `full` undoes an earlier group's.
+        lam: In place of `algorithm.lam`, for `lippax_adaptive`.
+        noise_prior: In place of `algorithm.noise_prior`, for `lippax_adaptive`.
+    """
 
     ids: list[str | int] | None = None
     fewer_rows_than: Count | None = None
@@ -59,6 +74,18 @@ class Group(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Clients(Options):
+    """Who takes part in a round, and how much each counts.
+
+    Args:
+        per_round: Distinct clients asked in a round. By default all.
+        failure_rate: The chance that a reply is lost. The client's state is then as before.
+        sampling: What the odds of being asked follow.
+        weighting: What a reply's weight follows: `reliability` and `quality` are times size. By default `size`, but
+            `uniform` under privacy, a robust aggregator, or sampling by size without control variates or duals.
+        exclude: Ids to leave out: they are never asked, weighted or scored. Preprocessing is still fitted on all.
+        groups: Other settings for some clients, each headed `[[clients.groups]]`.
+    """
+
     per_round: Count | None = None
     failure_rate: Probability = 0.0
     sampling: Basis = "uniform"
@@ -74,6 +101,20 @@ class Clients(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining(Options):
+    """How a client trains at a visit.
+
+    Args:
+        lr: The local rate.
+        lr_decay: A factor on every client's rate for each round, down to 1e-9 in all.
+        epochs: Passes over the client's rows, each shuffled afresh. By default 1, unless `steps` is given.
+        steps: Steps, in place of `epochs`. They run on into further epochs.
+        batch_size: Rows in a step. A client with fewer takes them all.
+        optimizer: Adam has PyTorch's default betas. An optimiser's state starts anew at each visit.
+        momentum: As in `torch.optim.SGD`.
+        weight_decay: As in `torch.optim.SGD`.
+        clip: A bound on the norm of each step's gradient, with weight decay and the algorithm's own terms.
+    """
+
     lr: Positive = 0.05
     lr_decay: Ratio = 1.0
     epochs: Steps | None = None
@@ -96,7 +137,12 @@ class LocalTraining(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Options):
-    """The keys of `[server]` that do not belong to the algorithm."""
+    """How the server's rate changes, for an algorithm that has one.
+
+    Args:
+        warmup: The rounds over which `server.lr` rises linearly.
+        schedule: `cosine` then lowers it towards zero at the `horizon`.
+    """
 
     warmup: Whole = 0
     schedule: Literal["constant", "cosine"] = "constant"

@@ -14,7 +14,14 @@ from fedkeel.rounds.store import DEFAULT_MEMORY_MB
 
 @dataclass(frozen=True, kw_only=True)
 class EngineSettings(Options):
-    """All clients in this process. Every other engine takes these keys too."""
+    """All clients in this process.
+
+    Args:
+        kernel: How clients are trained. `loop` is plain autograd, a client at a time, and `auto` the fastest that
+            fits the model.
+        workers: Threads: by default the cores, at most 8, and 1 on a GPU. The result does not depend on it.
+        state_memory_mb: Client state beyond this many megabytes goes to disk.
+    """
 
     name = "local"
     kernel: Choice = "auto"
@@ -24,7 +31,12 @@ class EngineSettings(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RaySettings(EngineSettings):
-    """Clients on `workers` Ray actors: of the cluster at `address`, or else of a private Ray on this machine."""
+    """Clients on the actors of a Ray cluster.
+
+    Args:
+        address: The head node's `host:port`, or `auto`. Without it, a private Ray starts on this machine.
+        workers: Actors, each of which takes one CPU. By default the cluster's CPUs or GPUs, at most the cohort.
+    """
 
     name = "ray"
     address: str | None = None
@@ -37,12 +49,16 @@ class RaySettings(EngineSettings):
 
 @dataclass(frozen=True, kw_only=True)
 class FlowerSettings(EngineSettings):
-    """Each client is a site that keeps its own files, reached through the deployment in the folder `deployment`.
+    """Each client is a site that keeps its own files, reached through Flower. `fedkeel deploy write` writes this
+    table.
 
     Args:
-        deadline: The seconds that a site has for an answer.
-        quorum: How many sites' answers are enough once it has passed. By default only all are.
-        attempts: How often sites are asked while there is no quorum, before the run stops.
+        sites: The names of the sites.
+        deployment: The coordinator's folder.
+        deadline: The seconds that a site has for an answer. A request waits until all have answered or this has
+            passed.
+        quorum: How many valid answers are then enough. By default only all are. Setting up needs every site.
+        attempts: How often those missing from a quorum are asked. Then the run stops, and can be resumed.
     """
 
     name = "flower"

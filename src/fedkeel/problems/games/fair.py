@@ -66,7 +66,12 @@ class _Lagrangian(OnOutputs):
 
 @dataclass(frozen=True, kw_only=True)
 class Fair(Game):
-    """A classifier whose error, false-negative or positive rates differ between groups by at most `bound`."""
+    """A classifier whose error, false-negative or positive rates differ between groups by at most `bound`.
+
+    Args:
+        equal: The rate that groups should share, or a list of them.
+        bound: The most by which two groups' rates may differ on the training rows.
+    """
 
     name = "fair"
     equal: Rate | Annotated[list[Rate], Field(min_length=1, max_length=4)] = "false_negative"

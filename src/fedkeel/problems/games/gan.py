@@ -76,7 +76,12 @@ class _Likeness:
 
 @dataclass(frozen=True, kw_only=True)
 class Gan(Game):
-    """The model turns `noise` normal numbers into an input, against a discriminator with `hidden` layers."""
+    """The model turns `noise` normal numbers into an input, against a discriminator with `hidden` layers.
+
+    Args:
+        noise: How many normal numbers the generator, which is `[model]`, takes.
+        hidden: The widths of the discriminator's hidden layers.
+    """
 
     name = "gan"
     noise: Width = 16

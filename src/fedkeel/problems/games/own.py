@@ -60,11 +60,16 @@ class _MinMax(Play):
 
 @dataclass(frozen=True, kw_only=True)
 class OwnGame(Game):
-    """A function in the user's file. `start`, `adversary` and `solution` are numbers, or name what makes them.
+    """Your own operator `F(x, batch)`, or with an adversary your loss `f(model, adversary, batch)`.
 
-    Attributes:
-        start: The first x of an operator. With an adversary, a tensor that plays in place of `[model]`.
-        predicts: `[model]` maps inputs to targets, and is scored as usual.
+    Args:
+        args: Further keyword arguments for the function.
+        start: A first player that is a tensor, in place of `[model]`: a list of numbers, or `file.py:thing` that
+            returns one.
+        adversary: The second player: a list of numbers, or `file.py:thing` that returns a tensor or a module.
+        solution: Where `start` should end, in the same form. The run then reports `distance`.
+        predicts: `[model]` maps inputs to targets, so rows are held out and scored as usual. Without it every row
+            trains.
     """
 
     reference: str

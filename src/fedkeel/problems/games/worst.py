@@ -45,7 +45,11 @@ class _Weighted(OnOutputs):
 
 @dataclass(frozen=True, kw_only=True)
 class Worst(Game):
-    """The model with the least loss on its worst client, group, class or output."""
+    """The model with the least loss on its worst client, group, class or output.
+
+    Args:
+        over: What the parts are. `output` is for several targets.
+    """
 
     name = "worst"
     over: Literal["client", "group", "class", "output"] = "client"
