@@ -18,11 +18,15 @@ class Privacy(Options):
     """Differential privacy for all of one client's training rows together.
 
     Args:
-        noise: Its standard deviation, as a multiple of `clip`. Without it, the least that lets `epsilon` last
-            for the horizon.
-        at: Who adds it.
-        secret: Draw the noise and the cohorts from the system's entropy, and not from the seed.
-        public_summaries: The user's word that the fitted preprocessing may be disclosed.
+        epsilon: The budget. Alone, it sets the least noise that lasts for the `horizon`.
+        noise: The noise's standard deviation, as a multiple of `clip`. Alone, the run has no budget and reports
+            what it spends.
+        delta: The run warns unless this is under one over the number of clients.
+        clip: The bound on the norm of all of a client's updates together.
+        at: Who adds the noise.
+        secret: Draw the noise and the cohorts from the system's entropy, and not from the seed. Set this before you
+            publish a model. A deployment always does.
+        public_summaries: Your word that the fitted preprocessing may be disclosed.
     """
 
     epsilon: Positive | None = None

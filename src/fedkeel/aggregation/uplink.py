@@ -29,6 +29,15 @@ class Sent:
 
 @dataclass(frozen=True, kw_only=True)
 class Uplink(Options):
+    """What is done to each upload of each client, in the order of the keys.
+
+    Args:
+        clip: A bound on its norm, which the server enforces too.
+        normalize: A norm to give it, or `true` for 1. A zero update stays zero.
+        compress: `topk` sends the largest numbers, and the rest later (error feedback).
+        keep: The share of the numbers that `topk` sends.
+    """
+
     clip: Positive | None = None
     normalize: Positive | bool = False
     compress: Literal["none", "float16", "topk"] = "none"

@@ -19,6 +19,14 @@ _MEDIAN_SAMPLE = 4096
 
 @dataclass(frozen=True, kw_only=True)
 class _AdaptiveServer(Algorithm):
+    """What the three share.
+
+    Args:
+        lr: The server's rate: the factor on its step.
+        beta1: The memory of the first moment m.
+        tau: Added to the root of v. The smaller it is, the more the steps adapt.
+    """
+
     lr: Positive = 0.01
     beta1: Share = 0.9
     tau: Positive = 1e-3
@@ -56,7 +64,11 @@ class _AdaptiveServer(Algorithm):
 
 @dataclass(frozen=True, kw_only=True)
 class FedAdam(_AdaptiveServer):
-    """Adam at the server: v is a running mean of the squared updates."""
+    """Adam at the server: v is a running mean of the squared updates.
+
+    Args:
+        beta2: The memory of the second moment v.
+    """
 
     name = "fedadam"
     beta2: Share = 0.99
@@ -67,7 +79,11 @@ class FedAdam(_AdaptiveServer):
 
 @dataclass(frozen=True, kw_only=True)
 class FedYogi(_AdaptiveServer):
-    """Yogi at the server: like Adam, but v falls slowly, so the step size cannot jump."""
+    """Yogi at the server: like Adam, but v falls slowly, so the step size cannot jump.
+
+    Args:
+        beta2: The memory of the second moment v.
+    """
 
     name = "fedyogi"
     beta2: Share = 0.99

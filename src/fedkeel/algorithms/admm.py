@@ -25,14 +25,15 @@ class ADMM(Algorithm):
     prox of `g / rho` at the sum of `p_i (x_i + u_i)` over all clients, with stale values for the absent.
 
     Args:
-        rho: The penalty. If it is not given, it starts from the local rate and steps and is balanced.
-        balance: Double rho while the primal residual is over ten times the dual one, and halve it in the
-            opposite case. By default, only if rho is not given.
-        l1: g has `l1 |z|_1`.
-        l2: g has `l2/2 |z|^2`.
-        solver: Local SGD steps, or L-BFGS on all the client's rows.
+        rho: The penalty. If it is not given it starts at `0.5 / (eta K)`, or 1 for L-BFGS, and is balanced.
+        balance: Double rho while the primal residual is over ten times the dual one, and halve it in the opposite
+            case. By default, only if rho is not given.
+        l1: The weight of `|z|_1` in the regulariser g, over all trainable numbers.
+        l2: The weight of `|z|^2 / 2` in g.
+        solver: Local SGD steps, or up to 100 iterations of L-BFGS on all the client's rows, which of `[local]` uses
+            only `weight_decay`.
         local_tolerance: A local solve stops at a gradient norm of this over `round^2`.
-        tolerance: The run stops when both residuals are under this.
+        tolerance: The run stops, `converged`, when both residuals are under this.
 
     Reference: Boyd et al. 2011, "Distributed Optimization and Statistical Learning via the Alternating
     Direction Method of Multipliers".

@@ -13,6 +13,10 @@ class Ditto(Algorithm):
 
     At a visit the client also trains its own v on `f_i(v) + lam/2 |v - x|^2`. The personal models are the result.
 
+    Args:
+        lam: The strength of the pull on a personal model.
+        lr: The server's rate: the factor on its step.
+
     Reference: Li et al. 2021, "Ditto: Fair and Robust Federated Learning Through Personalization".
     """
 

@@ -20,10 +20,11 @@ class DualAveraging(Algorithm):
     `s -= eta F(w)`. The model is `prox_{t h}(mean s)`.
 
     Args:
-        l1: h has `l1 |x|_1`.
-        l2: h has `l2/2 |x|^2`.
+        l1: The weight of `|x|_1` in the regulariser h.
+        l2: The weight of `|x|^2 / 2` in h.
         penalised: Patterns for the names of the parameters that h applies to.
         iterate: The result is the last model, or the average of the points w, which is not sparse.
+        lr: The server's rate: the factor on its step.
 
     Reference: Bai and Bullins 2024, "Local Composite Saddle Point Optimization", after Yuan, Zaheer and Reddi
     2021, "Federated Composite Optimization".

@@ -25,6 +25,16 @@ _PROBE_LENGTH = 1e-3
 
 @dataclass(frozen=True, kw_only=True)
 class _ExtraStep(Algorithm):
+    """What the three share.
+
+    Args:
+        correct_drift: Use `F_i - c_i + c`, with SCAFFOLD's controls, so that differing clients reach the solution.
+            It doubles the traffic.
+        iterate: The result is the last point, or the mean of all the points that were looked ahead to, which takes
+            a second upload.
+        lr: The server's rate: the factor on its step.
+    """
+
     correct_drift: bool = False
     iterate: Iterate = "last"
     lr: Positive = 1.0
@@ -73,10 +83,6 @@ class Extragradient(_ExtraStep):
     """Local extragradient, for games: step with the operator taken one step ahead.
 
     `z -= eta F(z - eta F(z))`, with a fresh batch for each call.
-
-    Args:
-        correct_drift: Use `F_i - c_i + c`, with SCAFFOLD's controls, so that differing clients reach the solution.
-        iterate: The result is the last point, or the average of all the points that were looked ahead to.
 
     Reference: Korpelevich 1976; with local steps, Beznosikov et al. 2022, "Decentralized Local Stochastic
     Extra-Gradient for Variational Inequalities".
@@ -141,6 +147,7 @@ class Lippax(_ExtraStep):
     From `u = z`, repeat `u -= inner_lr (F(u) + (u - z) / eta)`. Then `z -= eta F(u)`.
 
     Args:
+        inner_steps: Steps towards the proximal point. One, at `inner_lr = eta`, is extragradient.
         inner_lr: By default `eta / (1 + eta L)^2`. Each client estimates its L at every visit, with two more calls.
         smoothing: The inner calls are `F(u + smoothing s)`, with s standard normal. This is SLIPPAX.
 

@@ -13,6 +13,10 @@ class FedProx(Algorithm):
 
     The client's gradient gains `mu (y - x)`. That slows drift, but the limit is still biased.
 
+    Args:
+        mu: The strength of the pull towards the global model.
+        lr: The server's rate: the factor on its step.
+
     Reference: Li et al. 2020, "Federated Optimization in Heterogeneous Networks".
     """
 

@@ -17,6 +17,10 @@ class FedSub(Algorithm):
     For a layer of input width m, a client steps `B -= eta ((r/m) Q_t^T F_i(x + Q_t B) + L_i / (eta K))`
     from 0. Then `x += Q_t mean(B)` and `L_i = Q_{t+1}^T Q_t (L_i + B_i - mean(B))`.
 
+    Args:
+        ratio: The share of each layer's inputs that the subspace spans.
+        projector: Uniformly random directions among each layer's inputs, or a random subset of those inputs.
+
     Reference: Zhang, Xu and Yuan, arXiv 2509.05213, following the authors' code.
     """
 

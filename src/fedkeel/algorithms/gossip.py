@@ -30,6 +30,11 @@ class Balance(PeerAlgorithm):
     In round t of T, j is accepted if `|x_i - x_j| <= radius exp(-decay t / T) |x_i|`. The client goes the share
     `step` of the way to the mean of those accepted, and stays if there is none.
 
+    Args:
+        radius: The furthest that a neighbour may be at first, in the client's own norms.
+        decay: The radius shrinks by `exp(-decay)` over the horizon.
+        step: The share of the way to the mean of those accepted.
+
     Reference: Fang et al. 2024, "Byzantine-Robust Decentralized Federated Learning".
     """
 
@@ -51,7 +56,7 @@ class SCClip(PeerAlgorithm):
     `x_i += sum_j w_ij clip(x_j - x_i)`, with Metropolis weights.
 
     Args:
-        radius: By default, how far the client's own training moved it in this round.
+        radius: The bound on each difference. By default, how far the client's own training moved it in this round.
 
     Reference: He, Karimireddy and Jaggi 2022, "Byzantine-Robust Decentralized Learning via Self-Centered
     Clipping". The default radius is ours.

@@ -67,11 +67,13 @@ class Lightyear(PeerAlgorithm):
     `threshold`. In round t the client moves by `gamma^(t - 1)` towards the mean of itself and those accepted.
 
     Args:
+        threshold: The least agreement of a neighbour that is accepted.
+        gamma: The factor by which the step shrinks in each round.
         score: The kernel over the final layer's parameters, as published, or over all of them, or no kernel.
-        head: The final layer's name, if it is not the last one that runs.
-        guard: Our addition, because the kernel sees no labels. A neighbour's validation score must also be
-            within `margin` of the client's own, and so must the mixture's. One that falls short, as honest ones
-            with other classes do, gets a share only if it shows some skill and does the client next to no harm.
+        head: The final layer's name, if it is not the last one that runs. It must be `Linear` or a 1x1 convolution.
+        guard: Our addition, because the kernel sees no labels: a neighbour and the mixture must also do well on the
+            client's validation rows. `false` is the published method.
+        margin: How far under the client's own the guard lets a validation score be.
 
     Reference: Konstantin, Zachow and Mukhopadhyay, arXiv 2608.12108, from the authors' README and a summary.
     """

@@ -17,6 +17,9 @@ class Scaffold(Algorithm):
     A client steps along `F_i(y) - c_i + c`, then adds `dc_i = (x - y) / (K eta) - c` to its c_i. The server
     steps x as FedAvg does and adds `sum p_i dc_i` to c, which so stays the mean of all the c_i.
 
+    Args:
+        lr: The server's rate: the factor on its step.
+
     Reference: Karimireddy et al. 2020, "SCAFFOLD: Stochastic Controlled Averaging for Federated
     Learning", option II.
     """

@@ -20,9 +20,10 @@ class SSF(Algorithm):
     c_i as it was. The server sets `x += lr P^T mean(w)` and `c += P^T sum p_i e_i`.
 
     Args:
-        ratio: r / d. At 1 this is SCAFFOLD.
+        ratio: The subspace's share of the numbers, r / d. At 1 this is SCAFFOLD.
         refresh: Rounds between draws of P.
-        projector: Uniformly random directions within each layer's inputs, or a subset of its coordinates.
+        projector: Uniformly random directions among each layer's inputs, or a random subset of those inputs.
+        lr: The server's rate: the factor on its step.
 
     Reference: Zhu, Huang, Xu and Li, arXiv 2604.25467, reconstructed from its abstract and summaries.
     """

@@ -27,7 +27,11 @@ class _Colluding(Attack):
 
 @dataclass(frozen=True, kw_only=True)
 class ALIE(_Colluding):
-    """A little is enough: each coordinate's honest mean, less `scale` standard deviations (Baruch et al., 2019)."""
+    """A little is enough: each coordinate's honest mean, less `scale` standard deviations (Baruch et al., 2019).
+
+    Args:
+        scale: How many standard deviations.
+    """
 
     name = "alie"
 
@@ -42,8 +46,9 @@ class ALIE(_Colluding):
 class IPM(_Colluding):
     """Inner-product manipulation: `-scale` times the honest mean (Xie, Koyejo and Gupta, 2019).
 
-    Attributes:
-        scale: By default the number of honest replies for each attacker's, which makes the plain mean zero.
+    Args:
+        scale: The factor. By default the number of honest replies for each attacker's, which makes the plain mean
+            zero.
     """
 
     name = "ipm"

@@ -16,8 +16,9 @@ from fedkeel.core.options import Positive
 class SignFlip(Attack):
     """Sends `-scale` times its weights, or times its update.
 
-    Attributes:
-        scale: By default 1 for the weights and 10 for the update, which only slows the mean down at 1.
+    Args:
+        scale: The factor. By default 1 for the weights and 10 for the update, which only slows the mean down at 1.
+        target: What is negated.
     """
 
     name = "sign_flip"
@@ -33,7 +34,12 @@ class SignFlip(Attack):
 
 @dataclass(frozen=True, kw_only=True)
 class Noise(Attack):
-    """Sends its weights plus `scale` N(0, 1), or times 1 + `scale` N(0, 1)."""
+    """Sends its weights plus `scale` N(0, 1), or times 1 + `scale` N(0, 1).
+
+    Args:
+        scale: The standard deviation.
+        kind: Whether it is added or multiplies.
+    """
 
     name = "noise"
 

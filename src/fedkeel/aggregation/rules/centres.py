@@ -34,7 +34,7 @@ def _shrinkage(distances: Floats, radius: float) -> Floats:
 class GeometricMedian(RobustRule):
     """The point with the least total distance to the updates, by smoothed Weiszfeld steps (Pillutla et al., 2022).
 
-    Attributes:
+    Args:
         iterations: The most steps. It stops sooner once it has converged.
     """
 
@@ -60,8 +60,8 @@ class GeometricMedian(RobustRule):
 class CenteredClip(RobustRule):
     """The last aggregate, plus the mean of the clipped differences from it (Karimireddy, He and Jaggi, 2021).
 
-    Attributes:
-        radius: By default, the median length of those differences.
+    Args:
+        radius: The bound on each difference. By default, their median length.
         iterations: How often that is done in a round, each time around the result before.
     """
 

@@ -48,7 +48,7 @@ class Krum(_Scored):
 class MultiKrum(_Scored):
     """The mean of the updates that are closest to their neighbours.
 
-    Attributes:
+    Args:
         keep: How many. By default, all but `faulty`.
     """
 

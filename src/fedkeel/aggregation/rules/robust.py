@@ -18,7 +18,7 @@ from fedkeel.core.state import State
 class RobustRule(Rule):
     """A subclass writes `decide`, and need not know what was done to its rows before.
 
-    Attributes:
+    Args:
         faulty: How many faulty replies it should tolerate. By default, as many as the round's replies allow.
         bucket_size: Average random groups of this many replies first (Karimireddy, He and Jaggi, 2022).
         mix_nearest: Then replace each by the mean of the n - faulty nearest to it (Allouah et al., 2023).

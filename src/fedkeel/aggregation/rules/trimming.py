@@ -12,7 +12,12 @@ from fedkeel.core.options import OptionError
 
 @dataclass(frozen=True, kw_only=True)
 class TrimmingRule(RobustRule):
-    """Trims `faulty` rows, or a `fraction` of them, rounded down."""
+    """Trims `faulty` rows, or a `fraction` of them, rounded down.
+
+    Args:
+        fraction: Another way to give `faulty`: this share of the replies, rounded down. Without either, it is a
+            quarter for `trimmed_mean` and a tenth for `ramp`.
+    """
 
     usual_fraction: ClassVar[float]
 
