@@ -6,8 +6,8 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedkeel.analysis.doctor import probing, rows, symptoms, updates
-from fedkeel.analysis.doctor.past import Course, Visits
+from fedkeel.analysis.doctor import rotation, rows, symptoms, updates
+from fedkeel.analysis.doctor.past_run import Course, Visits
 from fedkeel.core.problem import StepRule
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool, hold_out
@@ -91,7 +91,7 @@ def test_rotation_is_the_skew_share_of_the_jacobian(curvature, turning):
     operators = Operators(
         matrix.expand(2, 2, 2).clone(), matrix.new_ones(2, 2), matrix.new_zeros(2), matrix.new_ones(2)
     )
-    share = probing.rotation(AffineProblem(operators, StepRule(), matrix), seed=0)
+    share = rotation.skewness(AffineProblem(operators, StepRule(), matrix), seed=0)
     assert share == pytest.approx(turning / np.hypot(curvature, turning), abs=1e-6)
 
 

@@ -7,7 +7,7 @@ from report.pages import Page, made_up_run
 
 import fedkeel
 from fedkeel.analysis.compare import compare
-from fedkeel.reports.finding import MOST_CURVES
+from fedkeel.reports.discovery import MOST_CURVES
 from support import cli, experiment_in
 
 

@@ -6,7 +6,7 @@ from multiprocessing.connection import Client
 from flwr.app import Context, Message
 from flwr.clientapp import ClientApp
 
-from fedkeel.deployment.parcels import unwrapped, wrapped
+from fedkeel.deployment.payload import unwrapped, wrapped
 
 app = ClientApp()
 

@@ -10,7 +10,7 @@ from multiprocessing.connection import Client, Connection
 from flwr.app import Context, Message
 from flwr.serverapp import Grid, ServerApp
 
-from fedkeel.deployment.parcels import unwrapped, wrapped
+from fedkeel.deployment.payload import unwrapped, wrapped
 
 app = ServerApp()
 

@@ -7,13 +7,13 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from fedkeel.data.files import some
+from fedkeel.data.files import counted, some
+from fedkeel.reports.client_charts import scores_of_several
 from fedkeel.reports.content import Content, Table, placed, setting
 from fedkeel.reports.curves import curves_of_several
-from fedkeel.reports.holdings import scores_of_several
 from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, higher_is_better, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded
-from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, counted, diagnose, shown
+from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, diagnose, shown
 
 _ACROSS_SEEDS = "Each line is the mean over seeds, as far as all of them ran. The shading spans the seeds."
 _FATES = {"diverged": "diverged, and is not ranked", "running": "has not ended", "interrupted": "was interrupted"}

@@ -10,6 +10,7 @@ from rich.filesize import decimal
 
 from fedkeel.analysis.doctor import screening
 from fedkeel.analysis.doctor.findings import Diagnosis
+from fedkeel.data.files import counted
 from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
 from fedkeel.reports.recorded import Recorded
 
@@ -55,10 +56,6 @@ def shown(value: Any) -> str:
     if value is None:
         return "not finite"
     return f"{value:,}" if type(value) is int else f"{value:.4g}" if isinstance(value, float) else str(value)
-
-
-def counted(count: int, noun: str) -> str:
-    return f"{count:,} {noun}{'s' * (count != 1)}"
 
 
 def _duration(seconds: float) -> str:

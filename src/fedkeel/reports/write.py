@@ -6,12 +6,12 @@ from pathlib import Path
 
 from fedkeel.data.files import some
 from fedkeel.errors import Error, RunFolderError, blame
-from fedkeel.reports.content import of_one
+from fedkeel.reports.choices import chosen
+from fedkeel.reports.discovery import find_runs, read_comparison
 from fedkeel.reports.exports import KINDS, exported
-from fedkeel.reports.extras import chosen
-from fedkeel.reports.finding import find_runs, read_comparison
 from fedkeel.reports.page import SIGNATURE, render
 from fedkeel.reports.several import of_several
+from fedkeel.reports.single import of_one
 from fedkeel.runs.folder import write_whole
 
 PAGE = "report.html"

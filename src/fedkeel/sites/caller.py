@@ -66,9 +66,7 @@ class Call(Generic[Read]):
 
 
 class Caller:
-    """Attributes:
-    set_aside: The latest fault of each site. Whoever reads it clears it.
-    """
+    """`set_aside` has the latest fault of each site. Whoever reads it clears it."""
 
     def __init__(self, line: Line, settings: FlowerSettings, versions: Versions, terms: Terms) -> None:
         self._line, self._settings, self._versions, self.terms = line, settings, versions, terms

@@ -1,6 +1,5 @@
 """The coordinator's end: agreeing with the sites, and building on them the federation that a run steps through."""
 
-import logging
 import secrets
 import time
 from collections.abc import Iterator
@@ -21,18 +20,15 @@ from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.setup import Setup, choose_device, counts_clients_alike
-from fedkeel.sites.alone import outline, set_up_made_up
-from fedkeel.sites.caller import MOST_TEXT_BYTES, Call, Caller, Line
+from fedkeel.sites.caller import MOST_TEXT_BYTES, Call, Caller, Line, log
+from fedkeel.sites.data.kinds import kind_of
 from fedkeel.sites.engine import SitesEngine
-from fedkeel.sites.holdings import kind_of
-from fedkeel.sites.member import keeps_parameters
 from fedkeel.sites.messages import Agreement, Readiness, SiteError, Topic
 from fedkeel.sites.problem import SitesProblem
-from fedkeel.sites.terms import check_deployable, terms_of
+from fedkeel.sites.single_client import outline, set_up_made_up
+from fedkeel.sites.terms import check_deployable, keeps_parameters, terms_of
 from fedkeel.sites.versions import Charter, Versions
 from fedkeel.sites.wire import Said, SaidT, parsed
-
-log = logging.getLogger("fedkeel.coordinator")
 
 
 @contextmanager

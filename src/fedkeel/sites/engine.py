@@ -16,7 +16,6 @@ from fedkeel.rounds.gossip import travelling_buffers
 from fedkeel.rounds.site import Site
 from fedkeel.sites import uploads
 from fedkeel.sites.caller import Call, Caller
-from fedkeel.sites.member import model_tensors
 from fedkeel.sites.messages import Ending, Mixing, Task
 from fedkeel.sites.wire import Malformed, Tensors, conformed, packed_size
 
@@ -96,7 +95,7 @@ class SitesEngine(LocalEngine):
             self.site.problem.ids,
             self._caller.terms.run,
         )
-        fetch, sent = self._fetches and common is not model, model_tensors(common)
+        fetch, sent = self._fetches and common is not model, uploads.model_tensors(common)
         form = sent if fetch else State()
 
         def read(site: int, body: str, tensors: Tensors) -> Model:

@@ -22,10 +22,11 @@ from fedkeel.rounds.store import ClientStore
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.setup import choose_device
 from fedkeel.sites import uploads
-from fedkeel.sites.alone import outline, set_up_alone, set_up_made_up
 from fedkeel.sites.disk import Disk
 from fedkeel.sites.messages import Agreement, Ending, Mixing, Outline, Readiness, Refusal, Request, Task
 from fedkeel.sites.scoring import Scoring
+from fedkeel.sites.single_client import outline, set_up_alone, set_up_made_up
+from fedkeel.sites.terms import keeps_parameters
 from fedkeel.sites.wire import Tensors, parsed
 
 log = logging.getLogger("fedkeel.site")
@@ -137,14 +138,4 @@ class Member:
             return State()
         if keeps_parameters(self._experiment):
             raise Refusal("other terms", "The coordinator asked for parameters that never leave this site.")
-        return model_tensors(model)
-
-
-def keeps_parameters(experiment: Experiment) -> bool:
-    """Whether a site's own model stays there: part of it is promised to, or it has had none of privacy's noise."""
-    model = experiment.model
-    return experiment.privacy is not None or (model is not None and bool(model.personal or model.buffers == "local"))
-
-
-def model_tensors(model: Model) -> State:
-    return nest(buffer=model.buffers).replace(x=model.x)
+        return uploads.model_tensors(model)

@@ -13,9 +13,9 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.peers import Examination
 from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, Work
 from fedkeel.sites.caller import Call, Caller
-from fedkeel.sites.member import model_tensors
 from fedkeel.sites.messages import Nothing
 from fedkeel.sites.scoring import Scoring, is_finite
+from fedkeel.sites.uploads import model_tensors
 from fedkeel.sites.versions import Charter
 from fedkeel.sites.wire import packed_size
 

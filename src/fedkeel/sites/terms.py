@@ -15,8 +15,8 @@ from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.tables import Tables
-from fedkeel.sites.arrays import ArrayHolding
-from fedkeel.sites.holdings import kind_of
+from fedkeel.sites.data.arrays import ArrayHolding
+from fedkeel.sites.data.kinds import kind_of
 from fedkeel.sites.messages import Refusal, Terms
 
 _FRACTIONS = "test_fraction", "validation_fraction"
@@ -55,6 +55,12 @@ def check_deployable(experiment: Experiment) -> None:
         if privacy is not None:
             reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
             refuse("engine.quorum", reason)
+
+
+def keeps_parameters(experiment: Experiment) -> bool:
+    """Whether a site's own model stays there: part of it is promised to, or it has had none of privacy's noise."""
+    model = experiment.model
+    return experiment.privacy is not None or (model is not None and bool(model.personal or model.buffers == "local"))
 
 
 def map_references(value: Any, change: Callable[[str], str]) -> Any:

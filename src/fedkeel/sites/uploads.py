@@ -1,4 +1,4 @@
-"""A site's delivery, and its judgement of its neighbours, as the tensors that travel."""
+"""A model, a site's delivery, and its judgement of its neighbours, as the tensors that travel."""
 
 import math
 from dataclasses import replace
@@ -10,6 +10,7 @@ from torch import Tensor
 from fedkeel.core.engine import Delivery, Judgement
 from fedkeel.core.moves import Moves
 from fedkeel.core.peers import Trust
+from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.rounds.gossip import travelling_buffers
 from fedkeel.rounds.inbox import state_sums
@@ -19,6 +20,10 @@ from fedkeel.sites.wire import Malformed, Tensors, conformed
 _MOST_STEPS = 10**12
 _INDEX_BITS = 32
 _JUDGED = "weights", "accepted", "agreements", "scores"
+
+
+def model_tensors(model: Model) -> State:
+    return nest(buffer=model.buffers).replace(x=model.x)
 
 
 def delivery_tensors(site: Site, delivery: Delivery) -> State:

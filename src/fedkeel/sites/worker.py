@@ -16,9 +16,9 @@ from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.tables import Tables
 from fedkeel.sites import terms
+from fedkeel.sites.data.holding import Holding
+from fedkeel.sites.data.kinds import kind_of
 from fedkeel.sites.disk import Disk
-from fedkeel.sites.holding import Holding
-from fedkeel.sites.holdings import kind_of
 from fedkeel.sites.member import Member
 from fedkeel.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
 from fedkeel.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of

@@ -58,9 +58,11 @@ class Trained:
 
 
 class Round(Cohort):
-    """Attributes:
-    result: The next arrays, unless the round was skipped.
-    overflowed: Whether that was because the step left the model's number range.
+    """The cohort that an algorithm calls, for replies that have all arrived.
+
+    Attributes:
+        result: The next arrays, unless the round was skipped.
+        overflowed: Whether that was because the step left the model's number range.
     """
 
     def __init__(self, server: "Server", number: int, sent: Model, nodes: list[str], local_lr: float) -> None:

@@ -5,11 +5,13 @@ A lower rate, for one, calms almost any fault. So it is blamed early only if cli
 
 from dataclasses import dataclass, replace
 
-from fedkeel.analysis.doctor import probing, remedies, symptoms, updates
-from fedkeel.analysis.doctor.findings import Finding, Settings, tidy, written
+from fedkeel.analysis.doctor import remedies, symptoms, updates
+from fedkeel.analysis.doctor.alone import Alone
+from fedkeel.analysis.doctor.controls import Lab, Trial, excluded
+from fedkeel.analysis.doctor.findings import Finding, Settings, two_digits, written
 from fedkeel.analysis.doctor.inquiry import Inquiry
-from fedkeel.analysis.doctor.lab import Lab, Trial, excluded
 from fedkeel.analysis.doctor.remedies import Current
+from fedkeel.analysis.doctor.rotation import skewness
 from fedkeel.analysis.doctor.screening import sentences
 
 SLOW = ("local_lr_too_low", "server_lr_too_low", "over_regularised")
@@ -48,19 +50,19 @@ def own_statistics(inquiry: Inquiry) -> Trial | None:
     return inquiry.control("each client's own statistics", settings)
 
 
-def lower_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
+def lower_rate(inquiry: Inquiry, alone: Alone | None) -> Trial | None:
     if (rate := inquiry.now.get("local.lr")) is None or (alone and alone.best_rate > 20 * rate and not _ails(inquiry)):
         return None
-    start = {"local.lr": tidy(min(rate / 4, alone.best_rate / 3 if alone else rate))}
+    start = {"local.lr": two_digits(min(rate / 4, alone.best_rate / 3 if alone else rate))}
     rungs = 3 if alone is None else 1 + (alone.overshoots and _ails(inquiry))
     return inquiry.ladder("a lower local rate", start, "local.lr", 1 / 5, rungs)
 
 
-def _higher_rate(inquiry: Inquiry, alone: probing.Alone | None) -> Trial | None:
+def _higher_rate(inquiry: Inquiry, alone: Alone | None) -> Trial | None:
     rate = inquiry.now.get("local.lr")
     if rate is None or _blew_up(inquiry) or (alone and alone.best_rate < 2 * rate):
         return None
-    start = {"local.lr": tidy(max(3 * rate, alone.best_rate / 3) if alone else 5 * rate)}
+    start = {"local.lr": two_digits(max(3 * rate, alone.best_rate / 3) if alone else 5 * rate)}
     return inquiry.ladder("a higher local rate", start, "local.lr", 5, 1 if alone else 5)
 
 
@@ -74,10 +76,10 @@ def _ails(inquiry: Inquiry) -> bool:
     return _blew_up(inquiry) or (inquiry.lab.past.is_operator and bool(inquiry.yardstick.failure(inquiry.base.marks)))
 
 
-def leads(inquiry: Inquiry, alone: probing.Alone | None) -> list[Lead]:
+def leads(inquiry: Inquiry, alone: Alone | None) -> list[Lead]:
     """From the narrowest cause to the broadest."""
     now, past, control = inquiry.now, inquiry.lab.past, inquiry.control
-    steps, apart = symptoms.step_sizes(past), symptoms.imbalance(past)[0]
+    steps, apart = symptoms.step_sizes(past), symptoms.imbalance(past)
     narrow = [
         Lead("batchnorm_shift", own_statistics(inquiry), share=0.5),
         Lead("admm_penalty", control("a penalty that fits the steps", remedies.usual_penalty(now)), apart, 0.6),
@@ -128,7 +130,7 @@ def _of_an_operator(inquiry: Inquiry, rates: list[Lead]) -> list[Lead]:
     now, lab = inquiry.now, inquiry.lab
     corrected = inquiry.control("drift corrected", next(iter(remedies.drift_corrections(now)), {}))
     found = [Lead("client_drift", corrected, updates.disagreement(lab.past.probes), 0.6), _sampling(inquiry)]
-    solvers, skew = remedies.extrapolation(now), probing.rotation(lab.problem, lab.seed)
+    solvers, skew = remedies.extrapolation(now), skewness(lab.problem, lab.seed)
     if not solvers or skew < _ROTATES:
         return found + rates
     support = f"The mean operator's Jacobian is {skew:.0%} skew-symmetric, where a gradient's would be 0%."

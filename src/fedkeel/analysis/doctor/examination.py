@@ -7,11 +7,13 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkeel.analysis.doctor import causes, fixing, outliers, probing, remedies, suspects, symptoms, units, work
+from fedkeel.analysis.doctor import causes, costs, fixing, outliers, remedies, suspects, symptoms, units
+from fedkeel.analysis.doctor.alone import USUAL_STEPS, Alone, train_alone
+from fedkeel.analysis.doctor.audit import audit
+from fedkeel.analysis.doctor.controls import Lab, NoControls, Trial
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, written
 from fedkeel.analysis.doctor.inquiry import Inquiry
-from fedkeel.analysis.doctor.lab import Lab, NoControls, Trial
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.doctor.repeating import Objects, reopen
 from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
 from fedkeel.analysis.doctor.updates import Suspicion
@@ -20,7 +22,7 @@ from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.launch import in_this_process
 
 BUDGET = 4200.0
-"""In the units of `work`. A run that cost more than this may have its own cost spent on it again."""
+"""In the units of `costs`. A run that cost more than this may have its own cost spent on it again."""
 
 _SHORTEST_CONTROL = 5
 _NEARLY_WHOLE = 0.8
@@ -48,7 +50,7 @@ def examine(
         note = f"Controls were not possible, so this rests on the records alone and is weak evidence. {reason}"
         return Diagnosis(suspected, rounds, [note, *unfixed])
     notes: list[str] = []
-    length, audited = _plan_budget(lab), suspects.audit(lab)
+    length, audited = _plan_budget(lab), audit(lab)
     findings = _with_controls(lab, length, audited, suspected, notes)
     if "partition.name" not in past.settings and not any(finding.clients for finding in findings):
         findings = [*units.in_other_units(lab.loaded), *findings]
@@ -87,13 +89,13 @@ def _with_controls(
     if (base := lab.trial("the run as it was", lab.original, length, curve=True)) is None:
         notes.append("The run could not be repeated with validation rows set aside, so no control was run.")
         return suspected
-    inquiry: Inquiry | None = Inquiry(lab, base, lab.yardstick, 0.7 if symptoms.unsteady(past) else 1.0)
-    assert inquiry is not None
-    alone, findings = probing.alone(lab, lab.original), []
-    if verdict := outliers.try_without(inquiry, audited, alone):
+    first = Inquiry(lab, base, lab.yardstick, 0.7 if symptoms.unsteady(past) else 1.0)
+    inquiry: Inquiry | None = first
+    alone, findings = train_alone(lab, lab.original), []
+    if verdict := outliers.try_without(first, audited, alone):
         # What short controls would find behind the outliers could be mere want of rounds.
         findings, inquiry, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
-        alone = probing.alone(lab, inquiry.base.plan) if inquiry else None
+        alone = train_alone(lab, inquiry.base.plan) if inquiry else None
     if inquiry is not None and inquiry.yardstick.leaves_room(inquiry.base.marks):
         findings += _cause(inquiry, alone, symptom, notes)
     if not findings and inquiry is not None:
@@ -116,12 +118,12 @@ def _plan_budget(lab: Lab) -> int:
     length = max(_SHORTEST_CONTROL, math.floor(_NEARLY_WHOLE * budget / each))
     length = whole if length >= _NEARLY_WHOLE * whole else length
     # With a large model and few rounds, scoring the controls costs more than training them.
-    overheads = len(expected) * (work.SETTING_UP + lab.scoring) + probing.USUAL_STEPS * lab.prices.step
+    overheads = len(expected) * (costs.SETTING_UP + lab.scoring) + USUAL_STEPS * lab.prices.step
     lab.budget = max(budget, length * each / _NEARLY_WHOLE, length * each + overheads)
     return int(length)
 
 
-def _cause(inquiry: Inquiry, alone: probing.Alone | None, symptom: str, notes: list[str]) -> list[Finding]:
+def _cause(inquiry: Inquiry, alone: Alone | None, symptom: str, notes: list[str]) -> list[Finding]:
     leads = causes.leads(inquiry, alone)
     lead, is_short = causes.decide(inquiry, leads), inquiry.base.rounds < inquiry.now["rounds"]
     if is_short and lead is not None and not _outdoes_the_run(inquiry, lead):
@@ -153,7 +155,7 @@ def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
 
 def _slow_consensus(inquiry: Inquiry) -> list[Finding]:
     """ADMM can score well long before its clients agree, or its consensus settles."""
-    if not (apart := symptoms.imbalance(inquiry.lab.past)[0]) or inquiry.lab.past.summary["status"] == "converged":
+    if not (apart := symptoms.imbalance(inquiry.lab.past)) or inquiry.lab.past.summary["status"] == "converged":
         return []
     if (trial := inquiry.control("a penalty that fits the steps", remedies.usual_penalty(inquiry.now))) is None:
         return []

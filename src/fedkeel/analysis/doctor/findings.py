@@ -99,7 +99,7 @@ def saved(folder: Path, round: int) -> Diagnosis | None:
     return diagnosis if diagnosis.round == round else None
 
 
-def tidy(value: float) -> float:
+def two_digits(value: float) -> float:
     """Two significant digits, as a person would write a setting."""
     return float(f"{value:.2g}")
 

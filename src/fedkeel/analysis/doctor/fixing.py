@@ -8,16 +8,16 @@ from functools import partial
 from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies, symptoms
+from fedkeel.analysis.doctor.controls import Lab, Plan, Trial
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, written
-from fedkeel.analysis.doctor.lab import Lab, Plan, Trial
-from fedkeel.analysis.doctor.marks import Yardstick
+from fedkeel.analysis.doctor.yardstick import Yardstick
 from fedkeel.errors import Error
 from fedkeel.runs.folder import experiment_text, write_whole
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
 
 BUDGET = 18_000.0
-"""In the units of `work`, or `_RUNS` times the run's own cost if that is more."""
+"""In the units of `costs`, or `_RUNS` times the run's own cost if that is more."""
 
 _RUNS = 8
 _TRIALS_PLANNED = 20

@@ -2,10 +2,10 @@
 
 from dataclasses import dataclass
 
-from fedkeel.analysis.doctor.findings import Settings, tidy
-from fedkeel.analysis.doctor.lab import Lab, Trial
-from fedkeel.analysis.doctor.marks import Yardstick
+from fedkeel.analysis.doctor.controls import Lab, Trial
+from fedkeel.analysis.doctor.findings import Settings, two_digits
 from fedkeel.analysis.doctor.remedies import Current
+from fedkeel.analysis.doctor.yardstick import Yardstick
 
 _STILL_CLIMBING, _AHEAD = 0.05, 0.025
 
@@ -42,7 +42,7 @@ class Inquiry:
                 break
             if (factor > 1 and trial.diverged) or not self.yardstick.leaves_room(trial.marks):
                 break
-            settings = settings | {key: tidy(settings[key] * factor)}
+            settings = settings | {key: two_digits(settings[key] * factor)}
         return best
 
     def gain(self, trial: Trial) -> float:

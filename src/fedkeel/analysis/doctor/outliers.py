@@ -2,10 +2,12 @@
 
 from dataclasses import replace
 
-from fedkeel.analysis.doctor import causes, probing, remedies, suspects, updates
+from fedkeel.analysis.doctor import causes, remedies, suspects, updates
+from fedkeel.analysis.doctor.alone import Alone
+from fedkeel.analysis.doctor.audit import most_audited
+from fedkeel.analysis.doctor.controls import Lab, Trial, excluded
 from fedkeel.analysis.doctor.findings import Finding, named
 from fedkeel.analysis.doctor.inquiry import Inquiry
-from fedkeel.analysis.doctor.lab import Lab, Trial, excluded
 from fedkeel.analysis.doctor.screening import is_defended, sentences
 from fedkeel.analysis.doctor.updates import Suspicion, everyone_in
 
@@ -21,7 +23,7 @@ def certain(lab: Lab, audited: list[Suspicion]) -> list[Suspicion]:
 
 
 def try_without(
-    inquiry: Inquiry, audited: list[Suspicion], alone: probing.Alone | None
+    inquiry: Inquiry, audited: list[Suspicion], alone: Alone | None
 ) -> tuple[Finding, Inquiry | None] | None:
     """The finding, and an inquiry into what remains once its clients are gone."""
     lab, past = inquiry.lab, inquiry.lab.past
@@ -34,7 +36,7 @@ def try_without(
     conflicts = suspects.conflicting(lab, fair.marks, everyone_in(sent + held))
     recorded = updates.oversized(past.visits, _GAP_IN_NORMS) or updates.oversized(past.visits, _GAP_IN_NORMS, True)
     recorded += updates.identical(past.probes) + updates.never_finite(past.visits)
-    if audited and suspects.most_audited(lab) < len(lab.problem.ids):
+    if audited and most_audited(lab) < len(lab.problem.ids):
         sent += [found for found in recorded if found.flagrant]
     # Skewed labels also make clients pull opposite ways, so that only suggests whom to check for conflicts.
     firm, opposed = sent + held + conflicts, updates.opposed(past.probes)

@@ -5,8 +5,8 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.analysis.doctor.findings import Settings, tidy
-from fedkeel.analysis.doctor.past import Visits
+from fedkeel.analysis.doctor.findings import Settings, two_digits
+from fedkeel.analysis.doctor.past_run import Visits
 from fedkeel.core.options import keys_of
 from fedkeel.runs import catalogue
 
@@ -52,10 +52,10 @@ def shorter_server_step(now: Current) -> Settings:
         return {}
     usual = _default(now, "lr") or now["server.lr"]
     if is_adaptive(now):
-        return {"server.lr": tidy(min(now["server.lr"] / 4, 2 * usual))}
+        return {"server.lr": two_digits(min(now["server.lr"] / 4, 2 * usual))}
     calmer = {"server.momentum": 0.9} if now.get("server.momentum", 0) > 0.9 else {}
     if "server.momentum" in now:
-        return calmer | {"server.lr": tidy(min(now["server.lr"] / (2 if calmer else 4), 0.3))}
+        return calmer | {"server.lr": two_digits(min(now["server.lr"] / (2 if calmer else 4), 0.3))}
     return {"server.lr": 1.0}
 
 
@@ -64,8 +64,8 @@ def longer_server_step(now: Current) -> Settings:
         return {}
     if is_adaptive(now):
         usual = _default(now, "lr") or 0
-        return {"server.lr": tidy(max(4 * now["server.lr"], usual))} if now["server.lr"] <= usual else {}
-    return {"server.lr": tidy(1 - now.get("server.momentum", 0.0))} if amplification(now) < 0.6 else {}
+        return {"server.lr": two_digits(max(4 * now["server.lr"], usual))} if now["server.lr"] <= usual else {}
+    return {"server.lr": two_digits(1 - now.get("server.momentum", 0.0))} if amplification(now) < 0.6 else {}
 
 
 def steadier_moment(now: Current) -> Settings:
@@ -90,9 +90,9 @@ def loosened(now: Current) -> Settings:
     free: Settings = {key: None for key in ("updates.clip", "local.clip") if key in now}
     for key in ("local.weight_decay", "algorithm.mu", "algorithm.l1", "algorithm.l2"):
         if now.get(key, 0) > (0.1 if key == "algorithm.mu" else 1e-3):
-            free[key] = tidy(now[key] / 100)
+            free[key] = two_digits(now[key] / 100)
     if now.get("local.lr_decay", 1.0) ** now["rounds"] < 0.01:
-        free["local.lr_decay"] = tidy(0.1 ** (1 / now["rounds"])) if now["rounds"] < 100 else 1.0
+        free["local.lr_decay"] = two_digits(0.1 ** (1 / now["rounds"])) if now["rounds"] < 100 else 1.0
     return free
 
 
@@ -138,7 +138,7 @@ def stopping_early(now: Current) -> Settings:
 
 
 def decay(now: Current) -> Settings:
-    return {"local.weight_decay": tidy(max(10 * now.get("local.weight_decay", 0), 0.01))}
+    return {"local.weight_decay": two_digits(max(10 * now.get("local.weight_decay", 0), 0.01))}
 
 
 def personal(parameters: Sequence[str]) -> Settings:
@@ -148,7 +148,7 @@ def personal(parameters: Sequence[str]) -> Settings:
 
 
 def scaled(now: Current, key: str, factor: float) -> Settings:
-    return {key: tidy(now[key] * factor)} if key in now else {}
+    return {key: two_digits(now[key] * factor)} if key in now else {}
 
 
 def answers(cause: str, now: Current, population: int) -> list[Settings]:
@@ -190,7 +190,7 @@ def evening_out(visits: Visits, now: Current, suspects: Sequence[str]) -> list[S
     if not trusted.any():
         return []
     first = trusted & (visits.round == visits.round[trusted][0])
-    found: list[Settings] = [{"updates.clip": tidy(np.median(visits.norm[first]))}]
+    found: list[Settings] = [{"updates.clip": two_digits(np.median(visits.norm[first]))}]
     if now.get("local.epochs", 1) > 1 and visits.rows.min() < (few := int(np.mean(visits.rows) / 2)):
         found.append({"clients.groups": [*now.get("clients.groups", []), {"fewer_rows_than": few, "epochs": 1}]})
     if visits.steps[first].max() > 5 * visits.steps[first].min() and not is_adaptive(now):

@@ -4,8 +4,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedkeel.analysis.doctor.lab import NoControls
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.controls import NoControls
+from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.variants import with_values
 from fedkeel.runs.experiment import APP, GIVEN
 from fedkeel.runs.parse import Given

@@ -7,7 +7,7 @@ from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies, symptoms, updates
 from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, saved
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.past_run import Past
 
 WITHHELD = (
     "The per-client records and the training loss were withheld for privacy, and no control was run on the rows. "
@@ -67,7 +67,7 @@ def _of_an_operator(past: Past) -> list[Finding]:
     now, (stays, grows) = past.settings, symptoms.residual_stays(past)
     if not (stays or past.diverged):
         return []
-    if (penalty := remedies.usual_penalty(now)) and (apart := symptoms.imbalance(past)[0]):
+    if (penalty := remedies.usual_penalty(now)) and (apart := symptoms.imbalance(past)):
         return _one("admm_penalty", penalty, stays, apart)
     if not (grows or past.diverged):
         return _one("unexplained", {}, stays, "A low rate, rotation and client drift would all look like this.")
@@ -84,7 +84,7 @@ def _of_training(past: Past) -> list[Finding]:
     blow_up, crawl = symptoms.blow_up(past), symptoms.crawl(past)
     if penalty and blow_up and stiffness >= 1:
         return _one("admm_penalty", penalty, blow_up, f"The local rate times the penalty is {stiffness:.3g}.")
-    if penalty and (apart := symptoms.imbalance(past)[0]):
+    if penalty and (apart := symptoms.imbalance(past)):
         return _one("admm_penalty", penalty, apart, crawl)
     if (overfit := symptoms.overfitting(past)) and not (past.averages_statistics and symptoms.never_fits(past)):
         return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []

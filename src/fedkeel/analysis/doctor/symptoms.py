@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from fedkeel.analysis.doctor.past import Course, Curve, Past
+from fedkeel.analysis.doctor.past_run import Course, Curve, Past
 from fedkeel.core.arrays import Floats
 
 SWING, FALL = 0.025, 0.08
@@ -189,15 +189,15 @@ def unsteady_moment(course: Course) -> bool:
     return bool(most[-1] > 1000 * least[-1] or np.median(jumps) > 0.1)
 
 
-def imbalance(course: Course) -> tuple[str, bool]:
-    """ADMM's residuals stay far apart and the larger does not vanish. Also whether that is the primal one."""
-    primal, dual = (course.curve(f"{kind}_residual").last(0.25) for kind in ("primal", "dual"))
-    if len(primal) < 2 or not np.isfinite([primal, dual]).all():
-        return "", False
-    (small, large), (first, second) = sorted([np.median(primal), np.median(dual)]), (np.median(primal), np.median(dual))
-    if large < IMBALANCE * small or large < 1e-3:
-        return "", False
-    return f"Late in the run the primal residual is {first:.2g} and the dual one {second:.2g}.", bool(first > second)
+def imbalance(course: Course) -> str:
+    """ADMM's residuals stay far apart and the larger does not vanish."""
+    late = [course.curve(f"{kind}_residual").last(0.25) for kind in ("primal", "dual")]
+    if len(late[0]) < 2 or not np.isfinite(late).all():
+        return ""
+    primal, dual = np.median(late, 1)
+    if (large := max(primal, dual)) < IMBALANCE * min(primal, dual) or large < 1e-3:
+        return ""
+    return f"Late in the run the primal residual is {primal:.2g} and the dual one {dual:.2g}."
 
 
 def residual_stays(course: Course) -> tuple[str, bool]:

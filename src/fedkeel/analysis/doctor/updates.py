@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fedkeel.analysis.doctor.findings import named
-from fedkeel.analysis.doctor.past import Visits
+from fedkeel.analysis.doctor.past_run import Visits
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.runs.probes import Probe
 

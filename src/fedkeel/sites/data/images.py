@@ -24,7 +24,7 @@ from fedkeel.data.sources.images import Images
 from fedkeel.data.summary import combine
 from fedkeel.data.words import fold
 from fedkeel.errors import DataError
-from fedkeel.sites.holding import Ask, Holding, Moments, same_at_all
+from fedkeel.sites.data.holding import Ask, Holding, Moments, same_at_all
 from fedkeel.sites.messages import Agreement, Nothing, RowForm, SiteError, Tally, Text
 from fedkeel.sites.wire import Said
 

@@ -6,10 +6,10 @@ from fedkeel.core.options import OptionError
 from fedkeel.data.source import RowSource, Source
 from fedkeel.data.sources.images import Images
 from fedkeel.data.sources.table import Heart, Table
-from fedkeel.sites.arrays import ArrayHolding
-from fedkeel.sites.holding import Holding
-from fedkeel.sites.images import ImageHolding
-from fedkeel.sites.tables import TableHolding
+from fedkeel.sites.data.arrays import ArrayHolding
+from fedkeel.sites.data.holding import Holding
+from fedkeel.sites.data.images import ImageHolding
+from fedkeel.sites.data.tables import TableHolding
 
 
 def kind_of(source: Source) -> type[Holding[Any]]:

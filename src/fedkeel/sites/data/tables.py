@@ -27,9 +27,9 @@ from fedkeel.data.tables.readers import read_sheet
 from fedkeel.data.tables.rows import Rows, only, summarise
 from fedkeel.data.words import fold, fold_name, is_boolean
 from fedkeel.errors import DataError
-from fedkeel.sites.holding import Ask, Holding, Moments, regrouped
+from fedkeel.sites.data.holding import Ask, Holding, Moments, regrouped
+from fedkeel.sites.data.table_agreement import ColumnFacts, Detail, Question, Survey, TargetFacts, agree_on_tables
 from fedkeel.sites.messages import LONGEST_TEXT, Agreement
-from fedkeel.sites.table_agreement import ColumnFacts, Detail, Question, Survey, TargetFacts, agree_on_tables
 from fedkeel.sites.wire import parsed
 
 _MOST_LONE_VALUES, _LONGEST_LONE_VALUE, _MOST_WORDS_IN_A_LONE_VALUE = 5, 40, 3

@@ -16,7 +16,7 @@ from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.loading import MOST_INPUTS
 from fedkeel.data.words import fold, fold_name, is_number
-from fedkeel.sites.holding import Ask, GroupNames, Moments, agreed_groups
+from fedkeel.sites.data.holding import Ask, GroupNames, Moments, agreed_groups
 from fedkeel.sites.messages import Agreement, Nothing, RowForm, SiteError, Tally, Text
 from fedkeel.sites.wire import Said
 

@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch.utils.flop_counter import FlopCounterMode
 
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.doctor.remedies import Current
-from fedkeel.analysis.doctor.row_marks import predicting
+from fedkeel.analysis.doctor.row_yardstick import predicting
 from fedkeel.core.problem import Problem
 from fedkeel.problems.affine import AffineProblem
 

@@ -8,13 +8,17 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-from fedkeel.analysis.doctor import rows, work
+import torch
+from torch import Tensor
+
+from fedkeel.analysis.doctor import costs, rows
 from fedkeel.analysis.doctor.findings import Settings
-from fedkeel.analysis.doctor.marks import Marks, ResidualYardstick, Yardstick
-from fedkeel.analysis.doctor.past import Course, Past
+from fedkeel.analysis.doctor.past_run import Course, Past
 from fedkeel.analysis.doctor.remedies import Current
-from fedkeel.analysis.doctor.row_marks import RowYardstick, predicting
+from fedkeel.analysis.doctor.row_yardstick import RowYardstick, predicting
+from fedkeel.analysis.doctor.yardstick import Marks, ResidualYardstick, Yardstick
 from fedkeel.analysis.variants import vary, with_values
+from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
 from fedkeel.errors import Error, ExperimentError
@@ -85,7 +89,7 @@ class Lab:
         with self.opened(self.original) as run:
             self.problem, self.has_one_model = run.problem, run.simulation.has_one_model
             self.yardstick = self._yardstick().without(excluded(self.original))
-            self.prices = work.prices(past, self.problem)
+            self.prices = costs.prices(past, self.problem)
             self.saved = self.yardstick.saved(past, self.problem)
         self.budget = 0.0
         self.scoring = _MODELS_AVERAGED * len(self.saved.merit) * self.prices.row / 3
@@ -125,7 +129,7 @@ class Lab:
 
     def affordable(self, plan: Plan) -> float:
         """The rounds of it that the budget still allows."""
-        return (self.budget - work.SETTING_UP - self.scoring) / self.prices.round(plan.now)
+        return (self.budget - costs.SETTING_UP - self.scoring) / self.prices.round(plan.now)
 
     def reshuffled(self, plan: Plan) -> Federation | None:
         return self.federation and rows.reshuffled(self.federation, excluded(plan), self.seed)
@@ -149,7 +153,7 @@ class Lab:
             except Error as refusal:
                 self._tell(f"  It cannot be run: {refusal}")
                 return None
-            self.budget -= work.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
+            self.budget -= costs.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
             diverged = run.status == "diverged"
             self.trials[key] = Trial(name, plan, rounds, Course(run.history), diverged, marks, run.probes.taken)
         return self.trials[key]
@@ -186,3 +190,8 @@ def _plan(tables: Tables, experiment: Experiment) -> Plan:
 
 def excluded(plan: Plan) -> list[str]:
     return [str(client) for client in plan.now.get("clients.exclude", [])]
+
+
+def spread_buffers(problem: Problem, clients: int) -> dict[str, Tensor]:
+    """The initial buffers, once for each of a block of clients."""
+    return {name: torch.stack([buffer] * clients) for name, buffer in problem.initial.buffers.items()}

@@ -8,9 +8,9 @@ import numpy as np
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.data.words import in_order
 from fedkeel.reports.chart import COLOURS, GREY, MOST_NAMED, Axis, Bars, Chart, Grid, Line, spans_decades
+from fedkeel.reports.client_charts import client_axis, ranking
 from fedkeel.reports.curves import ROUND
 from fedkeel.reports.digest import Digest, mean_links, norms_of
-from fedkeel.reports.holdings import client_axis, ranking
 from fedkeel.reports.recorded import Recorded
 from fedkeel.runs.probes import read_probes
 

@@ -8,7 +8,7 @@ from typing import Self
 
 import numpy as np
 
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.core.arrays import Floats
 from fedkeel.core.problem import Model, Problem
 

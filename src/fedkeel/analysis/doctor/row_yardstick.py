@@ -9,9 +9,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.analysis.doctor.marks import Marks, Models, Yardstick
-from fedkeel.analysis.doctor.past import Past
+from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.doctor.rows import owners
+from fedkeel.analysis.doctor.yardstick import Marks, Models, Yardstick
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.problem import Model, Problem
 from fedkeel.core.state import State

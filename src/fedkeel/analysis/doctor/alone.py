@@ -1,13 +1,12 @@
-"""Small experiments that need no run: clients alone at many rates, and the shape of an operator."""
+"""A few clients alone at many rates, which shows a fault of the local rate and of nothing else."""
 
 from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedkeel.analysis.doctor.lab import Lab, Plan, excluded
+from fedkeel.analysis.doctor.controls import Lab, Plan, excluded, spread_buffers
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Objective, Problem, Work
@@ -43,11 +42,7 @@ class Alone:
         )
 
 
-def spread_buffers(problem: Problem, clients: int) -> dict[str, Tensor]:
-    return {name: torch.stack([buffer] * clients) for name, buffer in problem.initial.buffers.items()}
-
-
-def alone(lab: Lab, plan: Plan) -> Alone | None:
+def train_alone(lab: Lab, plan: Plan) -> Alone | None:
     if "local.lr" not in plan.now or not (lab.problem.has_loss and lab.problem.has_descent):
         return None
     rate, losses = plan.now["local.lr"], dict[int, float]()
@@ -80,28 +75,3 @@ def _mean_losses(problem: Problem, clients: Ints, rates: Floats, seed: int) -> F
         assert outcome.loss is not None
         losses[block] = outcome.loss.cpu().numpy()
     return np.asarray(np.where(np.isfinite(losses), losses, np.inf).reshape(len(rates), -1).mean(1))
-
-
-@torch.no_grad()
-def rotation(problem: Problem, seed: int) -> float:
-    """The skew-symmetric share of the mean operator's Jacobian: 0 for a gradient, and 1 for a bilinear game.
-
-    It is measured at the start, in the plane of the operator's value and of the way that value turns.
-    """
-    n, x = len(problem.ids), problem.initial.x
-    work = Work(np.arange(n), np.ones(n), np.ones(n, np.int64), streams.derive(seed, "rotation", problem.keys))
-    shares = torch.from_numpy(problem.mass / problem.mass.sum()).to(x)
-
-    def operator(point: Tensor) -> Tensor:
-        total = torch.zeros_like(x)
-        for block in problem.blocks(work, True):
-            oracle = problem.oracle(work[block], spread_buffers(problem, len(block)))
-            total += shares[block] @ oracle(point.expand(len(block), -1), 0)[1]
-        return total
-
-    here, reach = operator(x), 0.01 * max(1.0, float(x.norm()))
-    first = here / here.norm()
-    turned = (operator(x + reach * first) - here) / reach
-    second = torch.nn.functional.normalize(turned - turned.dot(first) * first, dim=0)
-    jacobian = torch.stack([first, second]) @ torch.stack([turned, (operator(x + reach * second) - here) / reach], 1)
-    return float(((jacobian - jacobian.T).norm() / 2 / jacobian.norm()).nan_to_num())

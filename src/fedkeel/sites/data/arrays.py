@@ -11,7 +11,7 @@ from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.problems import fitting
-from fedkeel.sites.holding import Ask, GroupNames, Holding, agreed_groups, regrouped, same_at_all
+from fedkeel.sites.data.holding import Ask, GroupNames, Holding, agreed_groups, regrouped, same_at_all
 from fedkeel.sites.messages import Agreement, Kind, Nothing, RowForm
 from fedkeel.sites.wire import Said
 

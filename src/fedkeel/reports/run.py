@@ -1,0 +1,94 @@
+"""A run from start to end with all that people see of it. None of that can fail the run once it trains."""
+
+import time
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import AbstractContextManager, contextmanager, suppress
+from dataclasses import replace
+from pathlib import Path
+
+from fedkeel.errors import Error, blame, describe_failure
+from fedkeel.reports.choices import chosen
+from fedkeel.reports.trackers import TRACKERS, Tracker
+from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs.census import write_census
+from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.folder import RunFolder
+from fedkeel.runs.parse import Given
+from fedkeel.runs.progress import complete
+from fedkeel.runs.result import Result
+from fedkeel.runs.run import Run, open_run
+from fedkeel.runs.setup import Setup
+from fedkeel.runs.tables import Tables, flatten
+
+_SECONDS_BETWEEN_LOGS = 2.0
+
+
+@contextmanager
+def _optional(notices: list[str], what: str) -> Iterator[None]:
+    try:
+        yield
+    except Exception as failure:
+        notices.append(
+            f"The run is whole, but {what}: {failure if isinstance(failure, Error) else describe_failure(failure)}"
+        )
+
+
+class _Logs:
+    """A tracker that fails is dropped, and catches up when the run is resumed."""
+
+    def __init__(self, names: list[str], run: Run, folder: Path, notices: list[str]) -> None:
+        self._run, self._notices, self._due = run, notices, 0.0
+        self._trackers: dict[str, Tracker] = {}
+        for name in names:
+            with blame(Error, f"No round was run. Put this right, then resume. Cannot log to {name}"):
+                self._trackers[name] = TRACKERS[name](folder, flatten(run.experiment.table()))
+
+    def _each(self, act: Callable[[Tracker], None]) -> None:
+        for name in list(self._trackers):
+            tracker = self._trackers.pop(name)
+            with _optional(self._notices, f"its log in {name} stops early. Resume the run to complete it"):
+                act(tracker)
+                self._trackers[name] = tracker
+
+    def after_round(self) -> None:
+        if self._trackers and time.monotonic() >= self._due:
+            self._each(lambda tracker: tracker.catch_up(self._run.history))
+            self._due = time.monotonic() + _SECONDS_BETWEEN_LOGS
+
+    def close(self, result: Result | None) -> None:
+        self._each(lambda tracker: tracker.catch_up(self._run.history))
+        self._each(lambda tracker: tracker.close(*((result.status, result.final) if result else ("failed", {}))))
+
+
+def _reach(experiment: Experiment, folder: RunFolder | None) -> AbstractContextManager[tuple[Setup, Simulation]]:
+    from fedkeel.deployment.reach import reach
+
+    return reach(experiment, folder)
+
+
+def run_and_report(
+    tables: Tables, out: Path | None, resume: bool, given: Given | None, show: bool, log_to: str | Iterable[str] = ()
+) -> Result:
+    """What could not be written or logged is among the result's warnings."""
+    names, notices, result = chosen(log_to, TRACKERS, "log to"), list[str](), None
+    if names and out is None:
+        raise Error(f"To log to {names[0]}, name a run folder in out.")
+    with open_run(tables, out, resume, given, reach=_reach) as run:
+        if out is None:
+            return complete(run, show, catch_signals=False)
+        folder = out.expanduser().absolute()
+        logs = _Logs(names, run, folder, notices)
+        # For a report made while it runs. A failure that lasts is told below.
+        with suppress(Exception):
+            write_census(run, folder, scored=False)
+        try:
+            result = complete(run, show, True, logs.after_round)
+        finally:
+            logs.close(result)
+        with _optional(notices, "its table of clients was not written"):
+            write_census(run, folder, scored=True)
+        with _optional(notices, "its report was not written"):
+            from fedkeel.reports.write import write_report
+
+            write_report([folder])
+    return replace(result, summary=result.summary | {"warnings": [*result.summary["warnings"], *notices]})

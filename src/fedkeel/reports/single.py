@@ -1,0 +1,72 @@
+"""The page of one run."""
+
+from fedkeel.analysis.doctor.findings import Diagnosis
+from fedkeel.data.files import counted
+from fedkeel.reports import client_charts, update_charts
+from fedkeel.reports.content import Content, Table, placed, setting
+from fedkeel.reports.curves import curves_of_one
+from fedkeel.reports.digest import Digest
+from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, words
+from fedkeel.reports.recorded import Recorded
+from fedkeel.reports.verdict import as_flags, diagnose, judge, shown
+from fedkeel.runs.experiment import GIVEN
+
+_IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"
+_WITHHELD = "This run is private, so nothing about single clients was recorded."
+
+
+def _subtitle(run: Recorded) -> str:
+    names = {table: run.settings.get(f"{table}.name") for table in _IN_THE_SUBTITLE}
+    said = {table: setting(name) for table, name in names.items() if name not in (None, GIVEN, "mean")}
+    parts = [said.pop("algorithm", ""), *(f"{table} {name}" for table, name in said.items())]
+    parts += [counted(run.summary[f"{noun}s"], noun) for noun in ("client", "parameter") if f"{noun}s" in run.summary]
+    return " · ".join(part for part in parts if part)
+
+
+def _details(run: Recorded) -> list[Table]:
+    summary = run.summary
+    facts: dict[str, object] = {key: summary[key] for key in ("model_round", "device", "kernel") if key in summary}
+    facts |= {f"privacy: {key}": value for key, value in (summary.get("privacy") or {}).items() if key != "not_covered"}
+    facts |= summary.get("versions", {})
+    return [
+        Table("Scores of the saved model", [[words(key), shown(v)] for key, v in summary.get("final", {}).items()]),
+        Table("Settings", [[key, setting(value)] for key, value in run.settings.items()]),
+        Table("How it ran", [[words(key), shown(value)] for key, value in facts.items()]),
+    ]
+
+
+def _controls(diagnosis: Diagnosis | None) -> list[Table]:
+    rows = [
+        [
+            control["name"],
+            " ".join(as_flags(control["settings"])),
+            *("" if control[key] is None else shown(control[key]) for key in ("rounds", "score")),
+        ]
+        for control in (diagnosis.controls if diagnosis else ())
+    ]
+    return [Table("The doctor's control runs", rows, ["control", "changes", "rounds", "score"])]
+
+
+def of_one(run: Recorded) -> Content:
+    diagnosis, digest = diagnose(run), Digest(run)
+    suspects = list(dict.fromkeys(diagnosis.clients)) if diagnosis else []
+    charts = placed(
+        CLIENTS,
+        client_charts.label_mix(run),
+        client_charts.scores_by_client(run, digest.loss),
+        update_charts.norms(run, digest, suspects),
+        update_charts.agreement(run, digest),
+        update_charts.refusals(run, digest),
+    )
+    charts += placed(PAIRS, update_charts.trust(run), update_charts.cosine_maps(run)) + curves_of_one(run)
+    remarks = {}
+    if run.is_private:
+        remarks[CLIENTS] = _WITHHELD
+    elif run.status == "running":
+        remarks[CLIENTS] = "The clients' records go as far as the last checkpoint."
+    if not run.rounds:
+        remarks[PROGRESS] = "No round has been recorded."
+    # Last, when all damage has been met.
+    verdict = judge(run, diagnosis)
+    details = [*_controls(diagnosis), *_details(run)]
+    return Content(run.name, _subtitle(run), verdict, charts, details, run.damage, remarks=remarks)
