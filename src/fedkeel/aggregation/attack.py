@@ -36,7 +36,12 @@ class Scene:
 
 @dataclass(frozen=True, kw_only=True)
 class Attack(Options, ABC):
-    """`clients` is a count, which takes the last ones, or a list of ids."""
+    """What faulty clients do.
+
+    Args:
+        clients: A count, which takes the last clients of the data, or a list of ids. At least one client must stay
+            honest.
+    """
 
     colludes: ClassVar[bool] = False
     flips_labels: ClassVar[bool] = False

@@ -17,6 +17,12 @@ _POWER_ITERATIONS = 30
 
 @dataclass(frozen=True, kw_only=True)
 class Partition(Options, ABC):
+    """What the choices share.
+
+    Args:
+        clients: How many clients to deal the rows to.
+    """
+
     clients: Count = 10
 
     @property
@@ -65,7 +71,11 @@ class Iid(Partition):
 
 @dataclass(frozen=True, kw_only=True)
 class Shards(Partition):
-    """Rows sorted by label and cut into contiguous shards, `per_client` of them to each client."""
+    """Rows sorted by label and cut into contiguous shards, `per_client` of them to each client.
+
+    Args:
+        per_client: Shards for each client.
+    """
 
     name = "shards"
     per_client: Count = 2
@@ -84,6 +94,13 @@ class Shards(Partition):
 
 @dataclass(frozen=True, kw_only=True)
 class _Skewed(Partition):
+    """Shares drawn from a Dirichlet distribution.
+
+    Args:
+        alpha: The concentration. The smaller it is, the more the shares differ.
+        min_rows: The fewest rows that a client gets.
+    """
+
     alpha: Positive = 0.5
     min_rows: Count = 2
 
@@ -134,7 +151,11 @@ class Quantity(_Skewed):
 
 @dataclass(frozen=True, kw_only=True)
 class Features(Partition):
-    """Equal slices along the direction in which the inputs vary most. `mixing` blurs their borders."""
+    """Equal slices along the direction in which the inputs vary most. `mixing` blurs their borders.
+
+    Args:
+        mixing: Standard deviations of noise added to that direction before it is sliced.
+    """
 
     name = "features"
     mixing: NonNegative = 0.0
@@ -162,7 +183,12 @@ class Features(Partition):
 
 @dataclass(frozen=True, kw_only=True)
 class ByColumn(Partition):
-    """A client for each value of a table's `column`, or `clients` ranges of its values. It stays an input."""
+    """A client for each value of a table's `column`, or `clients` ranges of its values. It stays an input.
+
+    Args:
+        column: The column's name.
+        clients: How many ranges. Without it, each value is a client.
+    """
 
     name = "column"
     column: str

@@ -52,7 +52,14 @@ class Loaded:
 
 @dataclass(frozen=True, kw_only=True)
 class RowSource(Source):
-    """A source of inputs and targets for a model."""
+    """A source of inputs and targets for a model.
+
+    Args:
+        test_fraction: The share held out within each client, which keeps at least one row to train on. By default
+            0.2, unless the data brings a test set.
+        validation_fraction: Held out likewise, without changing the test rows. It is 0.1 by default if early
+            stopping or `lightyear` needs some.
+    """
 
     default_model: ClassVar[dict[str, Any]] = {"name": "mlp"}
     solvable: ClassVar[bool] = False

@@ -26,14 +26,24 @@ _ROUNDING = 1e-6
 
 @dataclass(frozen=True, kw_only=True)
 class Constraint(Options):
-    """`on` picks the numbers that it binds together. By default those are all but the adversary's."""
+    """A set that every local step and the server's model are projected on.
+
+    Args:
+        on: A pattern or a list of them, such as `"*.weight"`, `"head"` or `"x[0:5]"`, for the numbers that it binds
+            together. By default all but the adversary's.
+    """
 
     on: str | Annotated[list[str], Field(min_length=1)] | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
 class Box(Constraint):
-    """Each number lies between `lower` and `upper`, which are one bound for all or a list with one for each."""
+    """Each number lies between `lower` and `upper`, which are one bound for all or a list with one for each.
+
+    Args:
+        lower: One bound for all, or a list with one for each number picked.
+        upper: Likewise.
+    """
 
     name = "box"
     lower: float | list[float] | None = None
@@ -53,7 +63,11 @@ class Orthant(Constraint):
 
 @dataclass(frozen=True, kw_only=True)
 class Ball(Constraint):
-    """The Euclidean norm is at most `radius`."""
+    """The Euclidean norm is at most `radius`.
+
+    Args:
+        radius: The bound on the norm of all that is picked.
+    """
 
     name = "ball"
     radius: Positive = 1.0
@@ -61,7 +75,11 @@ class Ball(Constraint):
 
 @dataclass(frozen=True, kw_only=True)
 class Simplex(Constraint):
-    """No number is below 0, and they sum to `total`."""
+    """No number is below 0, and they sum to `total`.
+
+    Args:
+        total: The sum of all that is picked.
+    """
 
     name = "simplex"
     total: Positive = 1.0

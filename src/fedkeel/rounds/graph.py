@@ -62,7 +62,11 @@ class Ring(Graph):
 
 @dataclass(frozen=True, kw_only=True)
 class RandomGraph(Graph):
-    """A connected graph in which each client has `degree` random links."""
+    """A connected graph in which each client has `degree` random links.
+
+    Args:
+        degree: Links for each client, drawn from the seed.
+    """
 
     name = "random"
     degree: Count = 4
@@ -85,7 +89,11 @@ class RandomGraph(Graph):
 
 @dataclass(frozen=True, kw_only=True)
 class Edges(Graph):
-    """The links that you list in `edges`, as pairs of client ids."""
+    """The links that you list in `edges`, as pairs of client ids.
+
+    Args:
+        edges: Links, which go both ways, as in `[["north", "south"], ["south", "east"]]`.
+    """
 
     name = "edges"
     edges: list[Annotated[list[str | int], Field(min_length=2, max_length=2)]]

@@ -12,7 +12,11 @@ from fedkeel.errors import DataError, blame
 
 @dataclass(frozen=True, kw_only=True)
 class OwnRows(RowSource):
-    """A function that returns `data` or `(data, test)`, where `data` is clients or one set to partition."""
+    """A function that returns `data` or `(data, test)`, where `data` is clients or one set to partition.
+
+    Args:
+        args: Keyword arguments for the function.
+    """
 
     reference: str
     args: dict[str, Any] = field(default_factory=dict)

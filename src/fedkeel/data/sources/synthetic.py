@@ -22,6 +22,11 @@ class Synthetic(RowSource):
 
     Client k has 50 + lognormal(4, 2) rows `x ~ N(v, diag(j^-1.2))` with labels `argmax(W x + b)`. The
     entries of W and b are N(u, 1) and those of v are N(B, 1), with u and B of deviation alpha and beta.
+
+    Args:
+        alpha: The deviation of the means of the clients' true models.
+        beta: The deviation of the means of their inputs.
+        clients: How many there are.
     """
 
     name = "synthetic"
