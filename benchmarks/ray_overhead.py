@@ -36,7 +36,7 @@ def timed(workload, engine):
         "device": "cpu",
         "data": {"name": "fashion_mnist", "path": options.data},
         "partition": {"name": "iid", "clients": clients},
-        "model": {"name": f"{Path(__file__).with_name('tools') / 'nets.py'}:{workload}"},
+        "model": {"name": f"{Path(__file__).with_name('tools') / 'nets.py'}:{workload.replace('silo', 'mlp')}"},
         "clients": {"per_round": cohort},
         "local": {"lr": 0.05, "batch_size": batch},
         "engine": {"name": engine, "workers": cores},

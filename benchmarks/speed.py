@@ -1,4 +1,4 @@
-"""Seconds a round for fedkeel, FedJAX, pfl and a plain loop on four workloads, as ratios within one run.
+"""Seconds a round for fedkeel, FedJAX, pfl, Flower's simulator and a plain loop, as ratios within one run.
 
 The first run installs each peer in its own environment under benchmarks/.peers. Keep the machine idle.
 """
@@ -9,21 +9,64 @@ import os
 import statistics
 import subprocess
 import sys
+import tempfile
 import venv
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 HERE = Path(__file__).absolute().parent
-ROUNDS = {"logreg": 40, "mlp": 40, "cnn": 50, "silo": 8}
+
+
+@dataclass(frozen=True)
+class Workload:
+    """With no number of `clients`, the data has its own. The tools draw different initial weights and batches, so
+    their accuracies agree only within a `tolerance`, which is wider where a model is still leaving its first plateau.
+    """
+
+    model: str
+    clients: int | None
+    cohort: int
+    batch: int
+    rounds: int
+    tolerance: float
+    lr: float = 0.05
+    data: str = "fashion"
+
+
+WORKLOADS = {
+    "logreg": Workload("logreg", 1000, 100, 10, rounds=40, tolerance=0.02),
+    "mlp": Workload("mlp", 1000, 100, 10, rounds=30, tolerance=0.06),
+    "cnn": Workload("cnn", 1000, 100, 10, rounds=20, tolerance=0.15),
+    "silo": Workload("mlp", 10, 10, 50, rounds=8, tolerance=0.02),
+    "resnet": Workload("resnet", 1000, 20, 10, rounds=12, tolerance=0.15),
+    "lstm": Workload("lstm", None, 20, 10, rounds=12, tolerance=0.05, lr=1.0, data="shakespeare"),
+    "writers": Workload("cnn", None, 50, 10, rounds=20, tolerance=0.15, data="mnist"),
+}
+DATA_FILES = {"fashion": "train-images-idx3-ubyte.gz", "mnist": "writers.npz", "shakespeare": "by_role.json"}
 PEERS = {
     "fedjax": ["fedjax==0.0.17", "jax==0.10.2", "jaxlib==0.10.2", "dm-haiku==0.0.17", "optax==0.2.9"],
     "pfl": ["torch==2.13.0", "pfl==0.6.0"],
+    "flower": ["torch==2.13.0", "flwr[simulation]==1.42.0"],
     "loop": [],
 }
-UNEQUAL = ["partition.name=dirichlet", "partition.alpha=0.1"]
-STATEFUL = {"mlp": ["scaffold", "admm", "ssf"], "cnn": ["scaffold", "ssf"]}
-# The tools draw different initial weights and batches. LeNet leaves its first plateau at a round that
-# depends on them, so its accuracies lie further apart.
-ACCURACY_TOLERANCE = {"logreg": 0.02, "mlp": 0.04, "cnn": 0.1, "silo": 0.02}
+FLOWER_ROUNDS = 6
+NO_CALLS = {
+    "FLWR_TELEMETRY_ENABLED": "0",
+    "FLWR_DISABLE_UPDATE_CHECK": "1",
+    "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
+    "RAY_USAGE_STATS_ENABLED": "0",
+    "RAY_USAGE_STATS_REPORT_URL": "",
+    "RAY_ENABLE_WINDOWS_OR_OSX_CLUSTER": "0",
+}
+VARIANTS = {
+    "no C kernel": (["logreg", "mlp", "cnn", "silo", "writers"], ["engine.kernel=stack"]),
+    "unequal": (["logreg", "mlp", "cnn", "silo"], ["partition.name=dirichlet", "partition.alpha=0.1"]),
+    "scaffold": (["mlp", "cnn"], ["algorithm.name=scaffold"]),
+    "ssf": (["mlp", "cnn"], ["algorithm.name=ssf"]),
+    "admm": (["mlp"], ["algorithm.name=admm"]),
+    "busy": (list(WORKLOADS), []),
+}
+SPIN_ON_ONE_CORE = "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\nwhile True: pass"
 
 
 def interpreter(tool):
@@ -39,60 +82,95 @@ def interpreter(tool):
     return python
 
 
-def measure(tool, workload, data, settings=()):
-    command, environment = [interpreter(tool)], dict(os.environ, JAX_PLATFORMS="cpu")
-    if tool == "pfl":
-        processes = str(os.cpu_count())
-        command += ["-m", "torch.distributed.run", "--nproc-per-node", processes, "--master-addr", "127.0.0.1"]
-        environment["OMP_NUM_THREADS"] = "1"
-    command += [HERE / "tools" / f"run_{tool}.py", workload, str(ROUNDS[workload]), data, *settings]
-    done = subprocess.run(command, env=environment, capture_output=True, text=True)
-    if done.returncode:
-        sys.exit(f"{tool} failed on {workload}:\n{done.stderr[-3000:]}")
-    return json.loads(next(line for line in reversed(done.stdout.splitlines()) if line.startswith("{")))
+def measure(tool, workload, settings=()):
+    command, variables = [interpreter(tool)], {"JAX_PLATFORMS": "cpu"}
+    with tempfile.TemporaryDirectory() as home:
+        if tool == "pfl":
+            processes = str(os.cpu_count())
+            command += ["-m", "torch.distributed.run", "--nproc-per-node", processes, "--master-addr", "127.0.0.1"]
+            variables["OMP_NUM_THREADS"] = "1"
+        if tool == "flower":
+            # Without this file in its home, Ray asks the clouds' metadata addresses where it is running.
+            Path(home, "ray_bootstrap_config.yaml").write_text("{}")
+            variables |= NO_CALLS | {"HOME": home}
+            workload = workload | {"rounds": FLOWER_ROUNDS}
+        command += [HERE / "tools" / f"run_{tool}.py", *settings]
+        variables["WORKLOAD"] = json.dumps(workload)
+        done = subprocess.run(command, env=os.environ | variables, capture_output=True, text=True)
+    lines = [line for line in done.stdout.splitlines() if line.startswith("{")]
+    if done.returncode or not lines:
+        sys.exit(f"{tool} failed on {workload['name']}:\n{done.stderr[-3000:]}")
+    return json.loads(lines[-1])
 
 
-def compare(workload, peers, data, repeats):
+def beside_a_busy_program(workload):
+    with subprocess.Popen([sys.executable, "-c", SPIN_ON_ONE_CORE]) as busy:
+        try:
+            return measure("fedkeel", workload)
+        finally:
+            busy.kill()
+
+
+def one_turn(workload, peers):
+    ours = measure("fedkeel", workload)
+    return {"fedkeel": ours} | {peer: measure(peer, workload | {"cohorts": ours["cohorts"]}) for peer in peers}
+
+
+def compare(workload, peers, variants, repeats):
     """Print one workload's table, and return whether the accuracies agree."""
-    cases = {"fedkeel": ("fedkeel", []), "fedkeel, Dirichlet(0.1)": ("fedkeel", UNEQUAL)}
-    cases["fedkeel, no C kernel"] = ("fedkeel", ["engine.kernel=stack"])
-    cases |= {f"fedkeel, {name}": ("fedkeel", [f"algorithm.name={name}"]) for name in STATEFUL.get(workload, [])}
-    cases |= {peer: (peer, []) for peer in peers}
-    # The tools take turns, so that a slow minute on the machine falls on them all.
-    turns = [
-        {name: measure(tool, workload, data, more) for name, (tool, more) in cases.items()} for _ in range(repeats)
-    ]
-    found = {name: {key: statistics.median(t[name][key] for t in turns) for key in turns[0][name]} for name in cases}
-    fastest = min(peers, key=lambda peer: found[peer]["seconds"])
-    print(f"\n{workload:<26}{'ms a round':>11}{f'{fastest} / this':>15}{'peak MB':>9}{'accuracy':>10}")
-    for name, result in found.items():
-        ratio = found[fastest]["seconds"] / result["seconds"]
-        figures = f"{1000 * result['seconds']:>11.1f}{ratio:>15.2f}{result['peak_mb']:>9.0f}{result['accuracy']:>10.3f}"
-        print(f"  {name:<24}{figures}")
-    equal, unequal = (found[name]["seconds"] / found[name]["rows"] for name in list(cases)[:2])
-    print(f"  Unequal clients cost {unequal / equal:.2f} times as much a row.", flush=True)
-    gap = abs(found["fedkeel"]["accuracy"] - statistics.median(found[peer]["accuracy"] for peer in peers))
-    if gap > ACCURACY_TOLERANCE[workload]:
+    # The tools take turns, so that a slow minute on the machine falls on them all. Flower is too far off to repeat.
+    turns = [one_turn(workload, [p for p in peers if p != "flower" or not turn]) for turn in range(repeats)]
+    found = {tool: [turn[tool] for turn in turns if tool in turn] for tool in turns[0]}
+    for name in variants:
+        if workload["name"] in VARIANTS[name][0]:
+            run = beside_a_busy_program(workload) if name == "busy" else measure("fedkeel", workload, VARIANTS[name][1])
+            found[f"fedkeel, {name}"] = [run]
+
+    def median(tool, key):
+        return statistics.median(run[key] for run in found[tool])
+
+    # Flower's fewer rounds and another partition have other numbers of rows, so every time is scaled to fedkeel's.
+    rows = median("fedkeel", "rows")
+    times = {tool: [1000 * run["seconds"] * rows / run["rows"] for run in runs] for tool, runs in found.items()}
+    ms = {tool: statistics.median(each) for tool, each in times.items()}
+    fastest, floor = min(peers or ms, key=ms.get), measure("floor", workload)
+    print(f"\n{workload['name']:<24}{'ms a round':>11}{f'{fastest} / this':>15}{'peak MB':>9}{'accuracy':>10}  turns")
+    for tool in found:
+        speed, each = f"{ms[tool]:>11.1f}{ms[fastest] / ms[tool]:>15.2f}", " ".join(f"{t:.1f}" for t in times[tool])
+        print(f"  {tool:<22}{speed}{median(tool, 'peak_mb'):>9.0f}{median(tool, 'accuracy'):>10.3f}  {each}")
+    least = 1000 * floor["seconds"] * rows
+    print(
+        f"  At {floor['gflops']:.0f} GFLOP/s the floor is {least:.1f} ms; fedkeel takes {ms['fedkeel'] / least:.1f} times that."
+    )
+    others = [median(peer, "accuracy") for peer in peers if peer != "flower"]
+    gap = abs(median("fedkeel", "accuracy") - statistics.median(others)) if others else 0
+    if gap > workload["tolerance"]:
         print(f"  The accuracies disagree, by {gap:.3f}.")
-    return gap <= ACCURACY_TOLERANCE[workload]
+    sys.stdout.flush()
+    return gap <= workload["tolerance"]
 
 
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
-    parser.add_argument("--workloads", nargs="+", choices=ROUNDS, default=list(ROUNDS))
-    parser.add_argument("--peers", nargs="+", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default all whose data is there")
+    parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
+    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="further fedkeel runs")
     parser.add_argument("--repeats", type=int, default=1, help="report the median of this many turns")
-    parser.add_argument(
-        "--data",
-        type=Path,
-        default="/usr/share/datasets/fashion-mnist",
-        help="Fashion-MNIST's four .gz files; by default where Debian's dataset-fashion-mnist puts them",
-    )
-    options = parser.parse_args()
-    if not (options.data / "train-images-idx3-ubyte.gz").is_file():
-        parser.error(f"{options.data} does not hold Fashion-MNIST. Install dataset-fashion-mnist, or give --data.")
-    agreed = [compare(workload, options.peers, options.data, options.repeats) for workload in options.workloads]
-    sys.exit(0 if all(agreed) else 1)
+    debian = "/usr/share/datasets/fashion-mnist"
+    parser.add_argument("--fashion", default=debian, help="Fashion-MNIST's .gz files; by default Debian's package")
+    parser.add_argument("--mnist", default="", help="MNIST's .gz files, and writers.npz with each row's train_writer")
+    parser.add_argument("--shakespeare", default="", help="a folder with by_role.json: each speaker's speeches")
+    options, agreed = parser.parse_args(), []
+    for name in options.workloads or WORKLOADS:
+        workload = WORKLOADS[name]
+        folder = Path(getattr(options, workload.data)).absolute()
+        if (folder / DATA_FILES[workload.data]).is_file():
+            described = asdict(workload) | {"name": name, "data": str(folder)}
+            agreed.append(compare(described, options.peers, options.variants, options.repeats))
+        else:
+            print(f"\n{name} is left out: give --{workload.data} a folder that holds {DATA_FILES[workload.data]}.")
+            agreed += [False] * bool(options.workloads)
+    sys.exit(0 if agreed and all(agreed) else 1)
 
 
 if __name__ == "__main__":

@@ -1,6 +1,6 @@
 """A workload in fedkeel, with the model as a user's own and with default records and checkpoints.
 
-Further arguments are `KEY=VALUE` changes to the experiment.
+Arguments are `KEY=VALUE` changes to the experiment.
 """
 
 import sys
@@ -8,29 +8,40 @@ import tempfile
 from pathlib import Path
 from time import perf_counter
 
+import numpy as np
 import workload as w
 
 from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import read_tables, with_settings
+
+
+def data_tables(folder):
+    if w.NAME == "lstm":
+        np.savez(folder / "speeches.npz", **w.speeches())
+        return {"data": {"name": "arrays", "path": str(folder / "speeches.npz")}}
+    if w.NAME == "writers":
+        return {"data": {"name": "mnist", "path": str(w.DATA), "client": "writer"}}
+    return {"data": {"name": "fashion_mnist", "path": str(w.DATA)}, "partition": {"name": "iid", "clients": w.CLIENTS}}
+
 
 experiment = {
     # The last round is always evaluated, so it is one more, and is not timed.
     "rounds": w.ROUNDS + 1,
     "evaluate_every": 10**9,
     "device": "cpu",
-    "data": {"name": "fashion_mnist", "path": w.DATA},
-    "partition": {"name": "iid", "clients": w.CLIENTS},
-    "model": {"name": f"{Path(__file__).with_name('nets.py')}:{w.NAME}"},
+    "model": {"name": f"{Path(__file__).with_name('nets.py')}:{w.MODEL}"},
     "clients": {"per_round": w.COHORT},
     "local": {"lr": w.LR, "batch_size": w.BATCH},
 }
-tables = with_settings(read_tables(experiment), sys.argv[4:])
-with tempfile.TemporaryDirectory() as folder, open_run(tables, Path(folder), resume=False) as run:
-    marks = [perf_counter()]
-    for line in run.rounds():
-        marks.append(perf_counter())
-        if line["round"] == w.ROUNDS:
-            break
-    result = run.finish()
+with tempfile.TemporaryDirectory() as folder:
+    tables = with_settings(read_tables(experiment | data_tables(Path(folder))), sys.argv[1:])
+    with open_run(tables, Path(folder) / "run", resume=False) as run:
+        marks = [perf_counter()]
+        for line in run.rounds():
+            marks.append(perf_counter())
+            if line["round"] == w.ROUNDS:
+                break
+        result = run.finish()
     rows = result.records["rows"].to_numpy()[w.COHORT :].sum() / (w.ROUNDS - 1)
-    w.report(marks, result.final["test_accuracy"], rows=float(rows))
+    cohorts = np.array(result.records["client"].to_pylist(), int).reshape(w.ROUNDS, w.COHORT)
+    w.report(marks, result.final["test_accuracy"], rows, cohorts=cohorts.tolist())

@@ -32,7 +32,7 @@ class Batches:
     """
 
     def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
-        self._split, self._keys = split, work.keys
+        self.examples, self._keys = split.examples, work.keys
         rows = split.counts[work.clients]
         per_epoch = steps_per_epoch(rows, batch_size, merge_single)
         epochs = -(-work.steps // per_epoch)
@@ -84,9 +84,9 @@ class Batches:
     def _take(self, who: slice, steps: Ints, slots: Ints) -> tuple[Tensor, Tensor]:
         rows = self.order[self.begins[steps, who].T + slots * (slots < self.sizes[steps, who].T)]
         keys = None
-        if self._split.examples.random:
+        if self.examples.random:
             keys = streams.derive(self._keys[who, None], "augment", steps, slots).ravel()
-        x, y = self._split.examples.take(rows.ravel(), keys)
+        x, y = self.examples.take(rows.ravel(), keys)
         return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])
 
 

@@ -31,7 +31,13 @@ class LeNet(BuiltIn):
 
 @dataclass(frozen=True, kw_only=True)
 class Cnn(BuiltIn):
-    """Two 3x3 convolutions, each with pooling, then one hidden layer."""
+    """Two 3x3 convolutions, each with pooling, then one hidden layer.
+
+    Args:
+        channels: Of the two convolutions.
+        width: Of the hidden layer.
+        dropout: The chance that training drops a hidden unit.
+    """
 
     name = "cnn"
     channels: Annotated[list[Count], Field(min_length=2, max_length=2)] = field(default_factory=lambda: [32, 64])
@@ -73,7 +79,13 @@ class ResidualBlock(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class ResNet(BuiltIn):
-    """A residual network for small images, in three stages. Its depth is 8, 14, 20, ... or 110."""
+    """A residual network for small images, in three stages. Its depth is 8, 14, 20, ... or 110.
+
+    Args:
+        depth: Layers: 6n + 2.
+        width: Channels in the first stage.
+        norm: BatchNorm or GroupNorm.
+    """
 
     name = "resnet"
     depth: Annotated[int, Field(ge=8, le=1202)] = 8

@@ -16,7 +16,11 @@ def _flatten(shapes: Shapes) -> nn.Module:
 
 @dataclass(frozen=True, kw_only=True)
 class Linear(BuiltIn):
-    """One Linear layer: logistic or linear regression."""
+    """One Linear layer: logistic or linear regression.
+
+    Args:
+        bias: Whether it has one.
+    """
 
     name = "linear"
     bias: bool = True
@@ -27,7 +31,12 @@ class Linear(BuiltIn):
 
 @dataclass(frozen=True, kw_only=True)
 class Mlp(BuiltIn):
-    """Linear layers with ReLU between them."""
+    """Linear layers with ReLU between them.
+
+    Args:
+        hidden: The widths of the hidden layers. A data source may have another default.
+        dropout: The chance that training drops a hidden unit.
+    """
 
     name = "mlp"
     hidden: Annotated[list[Count], Field(max_length=1000)] = field(default_factory=lambda: [200, 200])

@@ -31,7 +31,13 @@ class ClassesSecond(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class Lstm(BuiltIn):
-    """An LSTM over characters, other tokens, or rows of shape [steps, features]."""
+    """An LSTM over characters, other tokens, or rows of shape [steps, features].
+
+    Args:
+        embedding: Numbers for each token. Rows of features need none.
+        width: Of the hidden state.
+        depth: Stacked layers.
+    """
 
     name = "lstm"
     takes_text = True

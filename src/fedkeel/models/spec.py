@@ -39,6 +39,16 @@ class Shapes:
 
 @dataclass(frozen=True, kw_only=True)
 class ModelSpec(Options, ABC):
+    """What is trained.
+
+    Args:
+        loss: `cross_entropy`, `mse`, `mae`, `bce` (one logit), `dice`, `cross_entropy_dice` or `file.py:function`.
+            By default `cross_entropy` for classes, `mse` for quantities, and `cross_entropy_dice` for the masks of
+            `images`.
+        buffers: With `local` each client keeps its own buffers, such as BatchNorm's statistics (FedBN).
+        personal: Patterns, such as `"head.*"`, for the parameters that never leave a client.
+    """
+
     loss: str | None = None
     buffers: Literal["average", "local"] = "average"
     personal: list[str] = field(default_factory=list)
@@ -87,7 +97,11 @@ def head(width: int, shapes: Shapes, bias: bool = True) -> list[nn.Module]:
 
 @dataclass(frozen=True, kw_only=True)
 class OwnModel(ModelSpec):
-    """A class or function in the user's file, called with `args`."""
+    """A class or function in the user's file, called with `args`.
+
+    Args:
+        args: Keyword arguments for it.
+    """
 
     reference: str
     args: dict[str, Any] = field(default_factory=dict)

@@ -42,7 +42,13 @@ class Hourglass(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class UNet(BuiltIn):
-    """A small U-Net for segmentation, with `width` channels at full size and `depth` halvings."""
+    """A small U-Net, for images of any size with masks.
+
+    Args:
+        width: Channels at full size.
+        depth: How often the image is halved.
+        norm: BatchNorm or GroupNorm.
+    """
 
     name = "unet"
     width: Count = 8

@@ -45,6 +45,18 @@ def _basis_matrices(subspace: Subspace) -> list[Tensor]:
     return [basis.lift(torch.eye(basis.rank, dtype=torch.float32)).contiguous() for basis in subspace.bases]
 
 
+def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExamples) -> int:
+    """C checks no bounds, so the targets must be exactly what it will read."""
+    y, width = examples.y, math.prod(output_shape)
+    if kind is CrossEntropy:
+        fits = y.dtype == torch.int64 and y.dim() == len(output_shape) == 1 and bool(0 <= y.min() <= y.max() < width)
+    else:
+        fits = kind in _LOSSES and y.dtype == torch.float32 and y[0].numel() == width
+    if not fits or examples.x.dtype not in (torch.float32, torch.uint8):
+        raise Unfit("the loss is not cross-entropy on one label, mse or bce")
+    return _LOSSES.index(kind)
+
+
 class CompiledKernel(Kernel):
     """The few objectives that it cannot take go to the stack kernel that it was made from."""
 
@@ -66,28 +78,15 @@ class CompiledKernel(Kernel):
             raise Unfit("some parameters are frozen or unused")
         if type(examples) is not TensorExamples:
             raise Unfit("the rows are not one tensor in memory")
-        self._library, self._x, self._y = loaded, examples.x.contiguous(), examples.y.contiguous()
+        self._library, self._like = loaded, like
         sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
         self._products = sum(sizes[str(s.weight)] * (math.prod(s.geometry.convolved) or 1) for s in self._stages)
         self._spare: list[NDArray[np.float32]] = []
-        self._loss = self._checked_loss(type(network.loss), stack.links[-1].shape)
-
-    def _checked_loss(self, kind: type, output_shape: tuple[int, ...]) -> int:
-        """C checks no bounds, so the targets must be exactly what it will read."""
-        y, width = self._y, math.prod(output_shape)
-        if kind is CrossEntropy:
-            fits = (
-                y.dtype == torch.int64 and y.dim() == len(output_shape) == 1 and bool(0 <= y.min() <= y.max() < width)
-            )
-        else:
-            fits = kind in _LOSSES and y.dtype == torch.float32 and y[0].numel() == width
-        if not fits or self._x.dtype not in (torch.float32, torch.uint8):
-            raise Unfit("the loss is not cross-entropy on one label, mse or bce")
-        return _LOSSES.index(kind)
+        self._loss = _checked_loss(type(network.loss), stack.links[-1].shape, examples)
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
-        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 1), self._x)
+        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 1), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> Outcome:
@@ -104,7 +103,8 @@ class CompiledKernel(Kernel):
         anchor = objective.start if objective.anchor is None else objective.anchor
         given = {"start": objective.start, "anchor": anchor, "shift": objective.shift}
         vectors = {name: vector.float().contiguous() for name, vector in given.items() if vector is not None}
-        batches = block.batches
+        batches, examples = block.batches, block.batches.examples
+        assert isinstance(examples, TensorExamples)
         arrays = {"order": batches.order, "begins": batches.begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         layers = [
@@ -114,12 +114,17 @@ class CompiledKernel(Kernel):
             )
             for stage in self._stages
         ]
-        tensors = vectors | {"x": self._x, "y": self._y, "moves": moves, "loss_sums": loss_sums}
+        tensors = vectors | {
+            "x": examples.x.contiguous(),
+            "y": examples.y.contiguous(),
+            "moves": moves,
+            "loss_sums": loss_sums,
+        }
         job = Job(
             layers=(Layer * len(layers))(*layers),
             depth=len(layers),
             loss=self._loss,
-            x_is_bytes=self._x.dtype == torch.uint8,
+            x_is_bytes=examples.x.dtype == torch.uint8,
             clients=k,
             steps=len(batches.sizes),
             widest_batch=int(batches.sizes.max()),
