@@ -12,6 +12,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.extras import install_command
 from fedkeel.errors import Error, ExperimentError, ModelError
 
 try:
@@ -19,7 +20,7 @@ try:
     from flwr.serverapp import Grid
     from flwr.serverapp.strategy import FedAvg, Result
 except ImportError:
-    raise Error("fedkeel.flower needs an extra: pip install 'PATH/TO/fedkeel[flower]'") from None
+    raise Error(f"fedkeel.flower needs an extra: {install_command('flower')}") from None
 
 from fedkeel.strategy import replies as reading
 from fedkeel.strategy.arrays import Arrays, Form

@@ -128,6 +128,8 @@ def test_a_comparison_is_extended_but_not_changed(tmp_path):
         (["scafold"], {}, "Did you mean scaffold"),
         (["fedavg", "fedavg"], {}, "named twice"),
         ([fedkeel.FedAvg()], {}, "by its name"),
+        (fedkeel.FedAvg(), {}, "should list names"),
+        (["fedavg"], {"tune": True, "search": {1: (0, 1)}}, "dotted keys"),
         ({"../up": {}}, {}, "cannot name a folder"),
         ({"a": {"seed": 1}}, {}, "same seeds"),
         ({"a": 3}, {}, "should be a table"),

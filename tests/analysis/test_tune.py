@@ -5,6 +5,7 @@ import pytest
 
 import fedkeel
 from fedkeel.analysis.entrants import enter
+from fedkeel.analysis.measure import Measure
 from fedkeel.analysis.spaces import search_spaces
 from fedkeel.cli.compare import read_ranges
 from fedkeel.runs import catalogue
@@ -160,3 +161,24 @@ def test_a_bad_search_is_refused_before_anything_is_written(tmp_path, search, me
 def test_ranges_are_read_from_the_command_line():
     found = read_ranges(["a=1e-3:.5", "b=1:4", "c=sgd, adam", "d=true,2", "e="])
     assert found == {"a": (0.001, 0.5), "b": (1, 4), "c": ["sgd", "adam"], "d": [True, 2], "e": None}
+
+
+def test_whole_ends_give_whole_numbers_only_to_a_key_that_takes_no_others(tmp_path):
+    experiment = line(tmp_path, 0.1, rounds=1) | {"algorithm": {"name": "fedprox"}}
+    search = read_ranges(["algorithm.mu=0:1", "local.steps=1:3"])
+    drawn = [trial.settings for trial in fedkeel.tune(experiment, trials=4, search=search, workers=1).trials[1:]]
+    assert all(0 < own["algorithm.mu"] < 1 and type(own["local.steps"]) is int for own in drawn)
+
+
+@pytest.mark.parametrize("metric", ["defence_precision", "defence_recall"])
+def test_a_defence_is_tuned_to_catch_more_attackers(metric):
+    assert Measure(metric).cost({metric: 0.9}) < Measure(metric).cost({metric: 0.1})
+
+
+@pytest.mark.parametrize("edit", [{"number": "one"}, {"settings": {"rounds": 3}}, {"curve": [3]}])
+def test_an_edited_trial_is_refused_by_its_file(tmp_path, edit):
+    experiment, out = line(tmp_path, 0.1, rounds=1), tmp_path / "out"
+    fedkeel.tune(experiment, trials=1, out=out, workers=1)
+    (out / "trials.jsonl").write_text(json.dumps(json.loads((out / "trials.jsonl").read_text()) | edit))
+    with pytest.raises(fedkeel.Error, match=r"trials\.jsonl is corrupt"):
+        fedkeel.tune(experiment, trials=6, out=out, workers=1)

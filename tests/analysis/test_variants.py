@@ -3,9 +3,10 @@ import copy
 import pytest
 
 import fedkeel
-from fedkeel.analysis.variants import runnable, vary, with_values
+from fedkeel.analysis.variants import vary, with_values
 from fedkeel.runs import catalogue
 from fedkeel.runs.parse import parse
+from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import read_tables
 
 BASE = {"rounds": 2, "data": {"name": "synthetic", "clients": 4}}
@@ -15,6 +16,12 @@ BUSY = BASE | {
     "local": {"momentum": 0.5, "epochs": 2, "lr": 0.01},
     "updates": {"clip": 1.0},
 }
+
+
+def runnable(tables):
+    """Unlike `parse`, it also refuses what depends on the clients or the model."""
+    with open_run(tables, None, False) as run:
+        return run.experiment
 
 
 def test_values_are_set_and_removed_in_a_copy():

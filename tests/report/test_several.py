@@ -33,7 +33,7 @@ def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypat
     monkeypatch.chdir(tmp_path)
     runs = [
         scored(tmp_path / "one/run", 3.0, key="residual"),
-        scored(tmp_path / "two/run", 2.0, key="residual", data_sha256="other"),
+        scored(tmp_path / "two/run", 2.0, key="residual"),
         scored(tmp_path / "two/lost", 1.0, key="residual", status="diverged"),
     ]
     page = Page(fedkeel.report(*runs, runs[0]))
@@ -41,7 +41,22 @@ def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypat
     assert list(page.standings()) == ["one/run", "two/run", "two/lost"]
     assert page.verdict.startswith("two/run has the best residual, 2.")
     assert "two/lost diverged" in page.verdict
-    assert "not on the same rows" in page.verdict
+
+
+def test_runs_on_different_rows_are_tabulated_but_not_ranked(tmp_path):
+    runs = [scored(tmp_path / name, score, data_sha256=name[0]) for name, score in (("a1", 0.5), ("a2", 0.6), ("b", 1))]
+    page = Page(fedkeel.report(tmp_path))
+    assert "are not ranked" in page.verdict and "best" not in page.verdict
+    assert list(page.standings()) == ["a1", "a2", "b"]
+    assert Page(fedkeel.report(*runs[:2], out=tmp_path / "two.html")).verdict.startswith("a2 has the best")
+
+
+def test_a_private_run_has_no_hash_and_is_ranked_if_its_settings_choose_the_same_rows(tmp_path):
+    scored(tmp_path / "open", 0.9, data_sha256="a")
+    private = scored(tmp_path / "private", 0.8, data_sha256=None)
+    assert Page(fedkeel.report(tmp_path)).verdict.startswith("open has the best")
+    (private / "experiment.toml").write_text("partition.alpha = 0.1")
+    assert "are not ranked" in Page(fedkeel.report(tmp_path)).verdict
 
 
 def test_a_diverged_run_does_not_flatten_the_others(tmp_path):

@@ -10,7 +10,7 @@ from pathlib import Path
 import torch
 
 import fedkeel
-from fedkeel.analysis.workers import Out, Workers, _in_worker
+from fedkeel.analysis.workers import Out, Workers, in_worker
 from fedkeel.engines.ray.session import Room, session
 from fedkeel.errors import DataError, ExperimentError, RunFolderError
 from fedkeel.runs.engine_settings import RaySettings
@@ -40,7 +40,7 @@ class Cluster(Workers):
             raise RunFolderError(f"{node} cannot see {self.folder}. {_ADVICE}")
         try:
             with in_this_process():
-                return _in_worker(self._study, number, job)
+                return in_worker(self._study, number, job)
         except DataError as failure:
             raise DataError(f"{node} failed on data that this machine can read: {failure} {_ADVICE}") from None
 

@@ -9,9 +9,10 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.analysis import standings
-from fedkeel.analysis.entrants import Algorithms, Entrant, Settings, concerning, enter, labelled_settings
+from fedkeel.analysis.entrants import Algorithms, Entrant, concerning, enter, labelled_settings
 from fedkeel.analysis.measure import Measure
-from fedkeel.analysis.search import SMALLEST_BATCH, Search, as_words, carry_out
+from fedkeel.analysis.search import SMALLEST_BATCH, Search, carry_out
+from fedkeel.analysis.settings import Settings, as_words
 from fedkeel.analysis.spaces import Ranges, Space, search_spaces
 from fedkeel.analysis.standings import Outcome
 from fedkeel.analysis.study import Place, Study, open_study, run_to_end
@@ -85,8 +86,7 @@ def compare(
     with open_study(out, _SUMMARY, progress, **plain) as study:
         request, variants = study.request, labelled_settings(tables, algorithms)
         entrants, measure = enter(tables, variants, metric, tune)
-        if measure is not None:
-            measure.check_target(request.target)
+        measure.check_target(request.target)
         spaces = search_spaces(entrants, search or {}) if tune else []
         first = entrants[0].variant.experiment.general.seed
         all_seeds = list(range(first, first + request.seeds))
@@ -198,7 +198,7 @@ def _conclude(
         "metric": measure.key,
         "worst_client_metric": worst,
         "target": target,
-        "seeds": [run.seed for run in seeds],
+        "seeds": [run.seed for run in runs[entrants[0].label]],
         "trials": study.request.trials if tuned else None,
         "notes": study.notes,
         "variants": variants,

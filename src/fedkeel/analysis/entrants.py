@@ -3,13 +3,14 @@
 import hashlib
 import re
 import time
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from itertools import islice
 from typing import Any
 
 from fedkeel.analysis.measure import Measure, find_measure, no_measure
+from fedkeel.analysis.settings import Settings
 from fedkeel.analysis.variants import Variant, vary, with_values
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, nearest
@@ -21,7 +22,6 @@ from fedkeel.runs.parse import parse
 from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables
 
-Settings = dict[str, Any]
 Algorithms = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
 # A label names a folder and is printed, so it has nothing that a file system or a terminal would act on.
@@ -78,6 +78,8 @@ def labelled_settings(tables: Tables, algorithms: Algorithms) -> dict[str, Setti
         raise OptionError("compare", "should hold a table for each variant, as in [compare.fedadam].")
     if isinstance(algorithms, str):
         algorithms = [name.strip() for name in algorithms.split(",")]
+    if not isinstance(algorithms, Iterable | None):
+        raise ExperimentError(f'algorithms should list names, as in ["fedavg", "scaffold"], and not be {algorithms!r}.')
     if not (names := list(written if algorithms is None else algorithms)):
         raise ExperimentError("Name what to compare, as in --algorithms fedavg,scaffold, or in [compare.NAME] tables.")
     given, known = algorithms if isinstance(algorithms, Mapping) else {}, catalogue.algorithms()

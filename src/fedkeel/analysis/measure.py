@@ -7,7 +7,7 @@ from typing import Any
 
 from fedkeel.core.options import OptionError, nearest
 
-_HIGHER_IS_BETTER = ("accuracy", "dice", "f1", "auroc")
+_HIGHER_IS_BETTER = ("accuracy", "dice", "f1", "auroc", "precision", "recall")
 _ON_ROWS = ("dice", "accuracy", "rmse", "loss")
 _WITHOUT_ROWS = ("residual", "gap", "distance")
 

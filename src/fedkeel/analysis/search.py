@@ -14,11 +14,13 @@ from typing import Any
 
 import optuna
 from optuna.distributions import CategoricalDistribution, FloatDistribution, IntDistribution
+from pydantic import TypeAdapter
 
 from fedkeel.analysis.entrants import Entrant
 from fedkeel.analysis.measure import Measure
+from fedkeel.analysis.settings import as_words
 from fedkeel.analysis.spaces import Space
-from fedkeel.analysis.trials import Trial, run_trial, study_of
+from fedkeel.analysis.trials import Trial, frozen, rank, run_trial, study_of
 from fedkeel.analysis.workers import Workers
 from fedkeel.core import streams
 from fedkeel.errors import RunFolderError
@@ -79,7 +81,7 @@ class Search:
 
     def best(self, budget: int) -> Trial:
         """Trial 0, if none finished."""
-        return min(self.trials(budget), key=lambda trial: trial.rank(self.measure))
+        return min(self.trials(budget), key=lambda trial: rank(trial, self.measure))
 
     def next_jobs(self, budget: int) -> list[Callable[[], Trial]]:
         """The trials of the first batch that is not whole."""
@@ -95,11 +97,11 @@ class Search:
 
     def _proposals(self, batch: range, earlier: Sequence[Trial]) -> list[dict[str, Any]]:
         # The sampler goes by order alone, so a trial's place in the ranking serves as its value.
-        frozen = []
-        for place, trial in enumerate(sorted(earlier, key=lambda trial: trial.rank(self.measure))):
+        told = []
+        for place, trial in enumerate(sorted(earlier, key=lambda trial: rank(trial, self.measure))):
             params = {key: value for key, value in trial.settings.items() if _holds(self.space[key], value)}
             spans = {key: self.space[key] for key in params}
-            frozen.append((trial.number, trial.frozen(self.measure, place, params=params, distributions=spans)))
+            told.append((trial.number, frozen(trial, self.measure, place, params=params, distributions=spans)))
         with warnings.catch_warnings(action="ignore", category=optuna.exceptions.ExperimentalWarning):
             sampler = optuna.samplers.TPESampler(
                 n_startup_trials=_RANDOM_TRIALS,
@@ -107,7 +109,7 @@ class Search:
                 multivariate=True,
                 constant_liar=True,
             )
-        study = study_of((trial for _, trial in sorted(frozen, key=lambda pair: pair[0])), sampler=sampler)
+        study = study_of((trial for _, trial in sorted(told, key=lambda pair: pair[0])), sampler=sampler)
         drawn = [study.ask(self.space).params for _ in batch]
         proposals = [{key: _rounded(values, params[key]) for key, values in self.space.items()} for params in drawn]
         if batch.start == 0:
@@ -134,9 +136,12 @@ class Search:
         try:
             checkpoint.check_same(json.loads(path.read_bytes()), identity, folder, experiment.defaults())
             path = journal
-            found = [Trial(**json.loads(line)) for line in path.read_bytes().splitlines()] if path.exists() else []
-        except (ValueError, TypeError, KeyError, RecursionError) as failure:
-            raise RunFolderError(f"{path} is corrupt ({failure}), so this search cannot be resumed.") from None
+            lines = path.read_bytes().splitlines() if path.exists() else []
+            found = list(map(TypeAdapter(Trial).validate_json, lines))
+            if any(trial.number < 0 or trial.settings.keys() - self.space.keys() for trial in found):
+                raise ValueError
+        except (ValueError, TypeError, KeyError, AttributeError, RecursionError):
+            raise RunFolderError(f"{path} is corrupt, so this search cannot be resumed.") from None
         self._done = {trial.number: trial for trial in found}
 
 
@@ -153,8 +158,3 @@ def carry_out(searches: Sequence[Search], budget: int, workers: Workers, say: Ca
             done = sum(len(each.trials(budget)) for each in searches)
             count, whose = f"[{done}/{budget * len(searches)}]", f"{search.entrant.label}, seed {search.seed}"
             say(f"{count} {whose}, trial {trial.number} ({as_words(trial.settings)}): {outcome}")
-
-
-def as_words(settings: dict[str, Any]) -> str:
-    """As `--set` takes them."""
-    return " ".join(f"{key}={str(v).lower() if isinstance(v, bool) else v}" for key, v in settings.items())

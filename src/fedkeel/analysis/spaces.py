@@ -111,9 +111,18 @@ def _refusal(entrant: Entrant, key: str, values: BaseDistribution) -> Experiment
     return refusal
 
 
+def _with_fractions(entrant: Entrant, key: str, values: BaseDistribution) -> BaseDistribution:
+    """`0:1` is more than two values, if the key takes those between. Nothing checks what a user's model takes."""
+    if not isinstance(values, IntDistribution) or key.startswith("model.args."):
+        return values
+    if _refusal(entrant, key, CategoricalDistribution([values.low + 0.5])) is not None:
+        return values
+    return _between(float(values.low), float(values.high))
+
+
 def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
     """Each entrant's usual keys and those of `search` that it takes, less any that its own settings fix."""
-    if not isinstance(search, Mapping):
+    if not isinstance(search, Mapping) or not all(isinstance(key, str) for key in search):
         raise ExperimentError('search should map dotted keys to ranges, as in {"local.lr": (0.01, 1.0)}.')
     asked = {key: _asked(key, values) for key, values in search.items() if values is not None}
     spaces, used, refusals = [], set(), {}
@@ -125,7 +134,7 @@ def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
             if key in entrant.settings:
                 continue
             if (refusal := _refusal(entrant, key, values)) is None:
-                space[key] = values
+                space[key] = _with_fractions(entrant, key, values)
             refusals[key] = refusal
         used |= {*space, *(key for key in ranges if key not in asked)}
         spaces.append(space)

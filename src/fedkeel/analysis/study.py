@@ -1,8 +1,7 @@
 """What comparing and tuning share: their limits, their folder, their notes, and how many processes they use."""
 
-import sys
 import warnings
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
 from os import PathLike
@@ -16,6 +15,7 @@ from fedkeel.analysis.cluster import cluster_for, names_ray
 from fedkeel.analysis.entrants import Entrant
 from fedkeel.analysis.workers import Workers
 from fedkeel.core.options import OptionError, Options
+from fedkeel.core.terminal import harmless, progress_lines
 from fedkeel.errors import RunFolderError, RunWarning
 from fedkeel.runs.census import write_census
 from fedkeel.runs.experiment import Experiment
@@ -55,16 +55,12 @@ class Study:
 
     request: Request
     folder: Path | None
-    shows_progress: bool
+    say: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
     _stack: ExitStack = field(default_factory=ExitStack)
 
-    def say(self, line: str) -> None:
-        if self.shows_progress:
-            print(_printable(line), file=sys.stderr, flush=True)
-
     def note(self, line: str) -> None:
-        if (line := _printable(line)) not in self.notes:
+        if (line := harmless(line)) not in self.notes:
             self.notes.append(line)
             self.say(f"Note: {line}")
 
@@ -99,11 +95,6 @@ class Study:
         return Workers(count if self.request.workers or (on_these_cores and saving > _SECONDS_WORTH_PROCESSES) else 1)
 
 
-def _printable(line: str) -> str:
-    """A client's name or a message from the user's code may have characters that a terminal would obey."""
-    return line if line.isprintable() else repr(line)[1:-1]
-
-
 def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]:
     """From wherever an earlier attempt in the folder stopped. The study has one report, so the run writes none."""
     with open_run(tables, folder, folder is not None) as run:
@@ -119,9 +110,10 @@ def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]
 def open_study(out: Place | None, marker: str, progress: bool | None, **arguments: Any) -> Iterator[Study]:
     """`marker` is the file by which a folder is known to hold an earlier study of this kind."""
     request = Request(**{key: value for key, value in arguments.items() if value is not None})
+    if not isinstance(out, str | PathLike | None):
+        raise OptionError("out", f"should be the path of a folder, not a {type(out).__name__}.")
     folder = None if out is None else Path(out).expanduser().absolute()
-    shown = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-    study = Study(request, folder, shown)
+    study = Study(request, folder, progress_lines(progress))
     try:
         if folder is not None and not (RunFolder(folder).is_empty or (folder / marker).is_file()):
             raise RunFolderError(f"{folder} has other files, and no {marker} to resume. Choose a new or empty folder.")

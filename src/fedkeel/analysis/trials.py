@@ -37,23 +37,25 @@ class Trial:
     score: float | None = None
     loss: float | None = None
     reached: int | None = None
-    curve: list[list[float]] = field(default_factory=list)
+    curve: list[tuple[int, float]] = field(default_factory=list)
     error: str | None = None
 
-    def rank(self, measure: Measure) -> tuple[float, ...]:
-        """The lowest is the best."""
-        if self.status != "finished" or self.score is None:
-            return math.inf, math.inf, math.inf, self.number
-        loss = math.inf if self.loss is None else self.loss
-        return self.reached or math.inf, measure.sign * self.score, loss, self.number
 
-    def frozen(self, measure: Measure, value: float, **params: Any) -> FrozenTrial:
-        """Optuna ranks a pruned trial by how far it got, and so one without a curve last, as a diverged one is."""
-        curve = {int(round): measure.sign * score for round, score in self.curve}
-        if self.status == "finished":
-            return create_trial(value=value, intermediate_values=curve, **params)
-        kept = curve if self.status == "pruned" else {}
-        return create_trial(state=TrialState.PRUNED, intermediate_values=kept, **params)
+def rank(trial: Trial, measure: Measure) -> tuple[float, ...]:
+    """The lowest is the best."""
+    if trial.status != "finished" or trial.score is None:
+        return math.inf, math.inf, math.inf, trial.number
+    loss = math.inf if trial.loss is None else trial.loss
+    return trial.reached or math.inf, measure.sign * trial.score, loss, trial.number
+
+
+def frozen(trial: Trial, measure: Measure, value: float, **params: Any) -> FrozenTrial:
+    """Optuna ranks a pruned trial by how far it got, and so one without a curve last, as a diverged one is."""
+    curve = {round: measure.sign * score for round, score in trial.curve}
+    if trial.status == "finished":
+        return create_trial(value=value, intermediate_values=curve, **params)
+    kept = curve if trial.status == "pruned" else {}
+    return create_trial(state=TrialState.PRUNED, intermediate_values=kept, **params)
 
 
 def study_of(trials: Iterable[FrozenTrial], **parts: Any) -> optuna.Study:
@@ -89,13 +91,13 @@ def _follow(run: Run, measure: Measure, target: float | None, earlier: Sequence[
     rounds, every = run.experiment.general.rounds, run.experiment.general.evaluate_every or 1
     stride = every * math.ceil(rounds / every / _MOST_CHECKS)
     pruner = optuna.pruners.MedianPruner(_FEWEST_TO_PRUNE_BY, math.ceil(_WARM_UP_SHARE * rounds))
-    finished = [trial.frozen(measure, 0) for trial in earlier if trial.status == "finished"]
+    finished = [frozen(trial, measure, 0) for trial in earlier if trial.status == "finished"]
     judged = study_of(finished, pruner=pruner, sampler=optuna.samplers.RandomSampler(0)).ask()
     curve = []
     for line in run.rounds():
         if line["round"] % stride or line.get(measure.key) is None:
             continue
-        curve.append([line["round"], line[measure.key]])
+        curve.append((line["round"], line[measure.key]))
         judged.report(measure.cost(line), line["round"])
         goes_on = run.status == "running" and line["round"] < rounds
         if goes_on and not measure.meets(line, target) and judged.should_prune():

@@ -67,8 +67,7 @@ def tune(
     with open_study(out, "search.json", progress, **plain) as study:
         label = parse(with_values(tables, {"compare": None})).algorithm_name.rpartition(":")[2]
         [entrant], measure = enter(tables, {label: {}}, metric, tuning=True)
-        if measure is not None:
-            measure.check_target(study.request.target)
+        measure.check_target(study.request.target)
         [space], seed = search_spaces([entrant], search or {}), entrant.variant.experiment.general.seed
         study.begin(tables, [entrant])
         found = Search(entrant, seed, space, measure.for_choosing, study.request.target, study.folder)

@@ -10,7 +10,6 @@ from typing import Any
 from fedkeel.core.options import OptionError, defaults_of
 from fedkeel.runs.experiment import SERVER_KEYS, Experiment
 from fedkeel.runs.parse import Given, parse
-from fedkeel.runs.run import open_run
 from fedkeel.runs.tables import Tables, assign, flatten
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
@@ -36,12 +35,6 @@ def with_values(tables: Tables, settings: Mapping[str, Any]) -> Tables:
         if value is not None or _has(values, key):
             assign(values, key, copy.deepcopy(value))
     return replace(tables, values=values)
-
-
-def runnable(tables: Tables) -> Experiment:
-    """Like `parse`, but it reads the data, and so also refuses what depends on the clients or the model."""
-    with open_run(tables, None, False) as run:
-        return run.experiment
 
 
 def vary(

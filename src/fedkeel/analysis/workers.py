@@ -38,7 +38,7 @@ def _start_worker(parent: int, folder: Path) -> None:
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
-def _in_worker(study: str, number: int, job: Callable[[], Out]) -> tuple[int, Out]:
+def in_worker(study: str, number: int, job: Callable[[], Out]) -> tuple[int, Out]:
     from fedkeel.runs.reuse import KeptRows
 
     # Workers outlive a study, and the files may have changed before the next one.
@@ -74,7 +74,7 @@ class Workers:
             initargs=(os.getpid(), Path.cwd()),
         )
         try:
-            yield from pool(joblib.delayed(_in_worker)(self._study, *numbered) for numbered in enumerate(jobs))
+            yield from pool(joblib.delayed(in_worker)(self._study, *numbered) for numbered in enumerate(jobs))
         except BrokenProcessPool:
             raise Error(
                 "A worker process died, most likely for lack of memory. Try fewer with --workers; "

@@ -15,6 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core.extras import install_command
 from fedkeel.errors import Error
 
 LOOPBACK = "127.0.0.1"
@@ -35,7 +36,7 @@ class DeploymentError(Error):
 
 def require_flower() -> None:
     if importlib.util.find_spec("flwr") is None:
-        raise DeploymentError("Running across sites needs Flower: pip install 'PATH/TO/fedkeel[flower]'")
+        raise DeploymentError(f"Running across sites needs Flower: {install_command('flower')}")
 
 
 def find_nginx() -> str:

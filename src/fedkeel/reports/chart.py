@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.terminal import harmless
 
 # The first six stay distinct under the common kinds of colour blindness.
 COLOURS = ("#1f6fb2", "#e08a00", "#00936b", "#c8401e", "#b5659a", "#56b4e9", "#6b4fbb", "#8a6d3b", "#9aa52a", "#334155")
@@ -26,7 +27,7 @@ def shortened(name: str, most: int = _LONGEST_NAME) -> str:
     """With control characters written out. The middle goes, because long names tend to differ at either end."""
     if len(name) > most:
         name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in name)
+    return harmless(name)
 
 
 @dataclass(frozen=True)

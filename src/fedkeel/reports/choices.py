@@ -1,8 +1,9 @@
-"""Saying what to install, before any work is done."""
+"""Checking the names given to `--export` and `--log-to`, and that their extras are there, before any work is done."""
 
 from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 
+from fedkeel.core.extras import install_command
 from fedkeel.core.options import nearest
 from fedkeel.errors import Error
 
@@ -22,5 +23,5 @@ def chosen(given: str | Iterable[str], choices: Collection[str], doing: str) -> 
         if name not in choices:
             raise Error(f"Cannot {doing} {name!r}.{nearest(name, choices)} The choices are: {', '.join(choices)}.")
         if name in _NEEDS and find_spec(_NEEDS[name][0]) is None:
-            raise Error(f"To {doing} {name}, install an extra: pip install 'PATH/TO/fedkeel[{_NEEDS[name][1]}]'")
+            raise Error(f"To {doing} {name}, install an extra: {install_command(_NEEDS[name][1])}")
     return found

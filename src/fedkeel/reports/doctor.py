@@ -1,6 +1,5 @@
 """The doctor as people call it. Its answer is kept in the run folder, and put at the top of the run's page."""
 
-import sys
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
@@ -12,6 +11,7 @@ from torch import Tensor, nn
 from fedkeel.analysis.doctor.examination import examine
 from fedkeel.analysis.doctor.findings import Diagnosis, save, saved
 from fedkeel.analysis.doctor.repeating import Objects
+from fedkeel.core.terminal import progress_lines
 from fedkeel.errors import Error
 from fedkeel.reports.write import write_report
 from fedkeel.runs.result import Result
@@ -46,10 +46,7 @@ def doctor(
         if not isinstance(model, nn.Module) or clients is None:
             raise Error("To repeat a run made by fit, the doctor needs both its torch.nn.Module and its clients.")
         objects = Objects(model, clients, test, loss)
-    show = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-    return examine_and_report(
-        Path(place).expanduser(), fix, objects, lambda line: print(line, file=sys.stderr) if show else None
-    )
+    return examine_and_report(Path(place).expanduser(), fix, objects, progress_lines(progress))
 
 
 def examine_and_report(folder: Path, fix: bool, objects: Objects | None, tell: Callable[[str], None]) -> Diagnosis:

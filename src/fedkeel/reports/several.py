@@ -16,6 +16,8 @@ from fedkeel.reports.recorded import Groups, Recorded
 from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, diagnose, shown
 
 _ACROSS_SEEDS = "Each line is the mean over seeds, as far as all of them ran. The shading spans the seeds."
+_CHOOSE_THE_ROWS = "data", "partition", "seed"
+_NOT_RANKED = "fedkeel compare runs variants on the same rows."
 _FATES = {"diverged": "diverged, and is not ranked", "running": "has not ended", "interrupted": "was interrupted"}
 
 
@@ -65,11 +67,24 @@ def _standings(groups: Groups, key: str, comparison: Mapping[str, Any]) -> Table
     return Table("Runs", [[row.get(title, "") for title in header] for row in rows], header)
 
 
+def _on_the_same_rows(groups: Groups) -> bool:
+    """A private run keeps no hash of its rows, and then the settings that choose them have to do."""
+    hashed = all(run.summary.get("data_sha256") for runs in groups.values() for run in runs)
+
+    def rows(run: Recorded) -> str:
+        choosing = [pair for pair in run.settings.items() if pair[0].partition(".")[0] in _CHOOSE_THE_ROWS]
+        return str(run.summary["data_sha256"] if hashed else sorted(choosing))
+
+    return len({frozenset(map(rows, runs)) for runs in groups.values()}) == 1
+
+
 def _headline(groups: Groups, key: str) -> tuple[str, str]:
     sound = {name: runs for name, runs in groups.items() if all(run.status != "diverged" for run in runs)}
     scores = {name: values for name, runs in sound.items() if (values := _scores(runs, key))}
     if not scores:
         return "No run can be ranked." if sound or len(groups) == 1 else "Each of these diverged.", ""
+    if not _on_the_same_rows({name: groups[name] for name in scores}):
+        return "These runs differ in their data, or in how it was split, so they are not ranked.", _NOT_RANKED
     sign = 1 if higher_is_better(key) else -1
     best, *rest = sorted(scores, key=lambda name: -sign * np.mean(scores[name]))
     result = f"{words(key)}, {_mean_and_spread(scores[best])}"
@@ -91,9 +106,6 @@ def _cautions(groups: Groups) -> Iterator[str]:
         for status, fate in _FATES.items():
             if count := sum(run.status == status for run in runs):
                 yield f"{name} {fate}{f' ({count} of {len(runs)} seeds)' * (len(runs) > 1)}."
-    data = {frozenset(run.summary.get("data_sha256") for run in runs) for runs in groups.values()}
-    if len(data) > 1:
-        yield "These runs differ in their data, or in how it was split, so their scores are not on the same rows."
 
 
 def _settings(groups: Groups) -> list[Table]:

@@ -1,6 +1,7 @@
 """The page of one run."""
 
 from fedkeel.analysis.doctor.findings import Diagnosis
+from fedkeel.analysis.settings import as_flags
 from fedkeel.data.files import counted
 from fedkeel.reports import client_charts, update_charts
 from fedkeel.reports.content import Content, Table, placed, setting
@@ -8,7 +9,7 @@ from fedkeel.reports.curves import curves_of_one
 from fedkeel.reports.digest import Digest
 from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, words
 from fedkeel.reports.recorded import Recorded
-from fedkeel.reports.verdict import as_flags, diagnose, judge, shown
+from fedkeel.reports.verdict import diagnose, judge, shown
 from fedkeel.runs.experiment import GIVEN
 
 _IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"

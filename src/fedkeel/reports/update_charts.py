@@ -2,6 +2,7 @@
 
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from itertools import cycle
 
 import numpy as np
 
@@ -76,7 +77,7 @@ def refusals(run: Recorded, digest: Digest) -> Iterator[Chart]:
     ids = sorted(share, key=lambda client: (-share[client], -totals[client]))[:MOST_NAMED]
     bars = [
         Bars(reason, np.array([100 * counts[client] / digest.asked[client] for client in ids]), colour)
-        for (reason, counts), colour in zip(sorted(digest.refusals.items()), COLOURS[1:], strict=False)
+        for (reason, counts), colour in zip(sorted(digest.refusals.items()), cycle(COLOURS[1:]))
     ]
     caption = f"{totals.total():,} of {digest.asked.total():,} in all, by reason."
     if len(share) > len(ids):

@@ -1,8 +1,5 @@
 """The top of a page: how a run ended, what is wrong with it, and its main figures."""
 
-import json
-import shlex
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 from typing import Any
 
@@ -10,6 +7,7 @@ from rich.filesize import decimal
 
 from fedkeel.analysis.doctor import screening
 from fedkeel.analysis.doctor.findings import Diagnosis
+from fedkeel.analysis.settings import as_flags
 from fedkeel.data.files import counted
 from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
 from fedkeel.reports.recorded import Recorded
@@ -80,16 +78,6 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
         (shown(final[key]), words(key)) for key in ("defence_precision", "defence_recall") if final.get(key) is not None
     ]
     return [*tiles, (decimal(int(run.total(*TRAFFIC))), "traffic"), (_duration(run.total("seconds")), "training time")]
-
-
-def as_flags(settings: Mapping[str, Any]) -> list[str]:
-    """Quoted for a shell, because a value may hold clients' names and is there to be pasted."""
-    flags = []
-    for key, value in settings.items():
-        is_word = isinstance(value, str) and value.isidentifier()
-        text = "" if value is None else value if is_word else json.dumps(value, ensure_ascii=False)
-        flags.append(f"--set {shlex.quote(f'{key}={text}')}")
-    return flags
 
 
 def _ruling(run: Recorded, diagnosis: Diagnosis | None) -> tuple[str, str]:

@@ -51,10 +51,10 @@ def write_report(
             title = folders[0].resolve().name if len(folders) == 1 else some(groups)
             content = of_one(runs[0]) if len(runs) == 1 else of_several(groups, title, comparison)
             write_whole(page, render(content))
-        notices = list(content.damage)
-        for kind in kinds:
-            for name, file in exported(groups, [chart for _, chart in content.charts], kind, notices):
-                write_whole(files_folder(page) / name, file)
+            notices = list(content.damage)
+            for kind in kinds:
+                for name, file in exported(groups, [chart for _, chart in content.charts], kind, notices):
+                    write_whole(files_folder(page) / name, file)
     except OSError as failure:
         raise Error(f"Cannot write {failure.filename or page}: {failure.strerror or failure}.") from None
     return page, notices

@@ -7,7 +7,6 @@ from pathlib import Path
 from typing import Any
 
 import safetensors.torch
-import torch
 
 from fedkeel.core.options import keys_of
 from fedkeel.core.problem import Model
@@ -21,6 +20,7 @@ from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, write_whole
 from fedkeel.runs.setup import Setup
 from fedkeel.sites.messages import Refusal, Request
+from fedkeel.sites.wire import byte_tensor
 
 
 class Disk:
@@ -37,7 +37,7 @@ class Disk:
         return self._versions / f"{version}.safetensors"
 
     def _kept(self) -> list[int]:
-        return [int(path.stem) for path in self._versions.glob("[0-9]*.safetensors")]
+        return [int(path.stem) for path in self._versions.glob("*.safetensors") if path.stem.isdecimal()]
 
     def load(self, version: int) -> State:
         """One client's, `[1, ...]`. Version 0 is empty."""
@@ -56,8 +56,7 @@ class Disk:
         return checkpoint.load(self._path(request.ticket))[0].answer.numpy().tobytes()
 
     def save(self, request: Request, state: State, answer: bytes) -> None:
-        sent = torch.frombuffer(bytearray(answer), dtype=torch.uint8)
-        checkpoint.save(self._path(request.ticket), nest(state=state).replace(answer=sent), {})
+        checkpoint.save(self._path(request.ticket), nest(state=state).replace(answer=byte_tensor(answer)), {})
         for version in set(self._kept()) - {request.ticket, request.base, request.saved}:
             self._path(version).unlink()
 

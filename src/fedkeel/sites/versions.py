@@ -10,7 +10,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.state import State
 from fedkeel.rounds.store import ClientStore
 from fedkeel.sites.messages import Agreement, Readiness
-from fedkeel.sites.wire import Said
+from fedkeel.sites.wire import Said, byte_tensor
 
 
 class Charter(Said):
@@ -47,7 +47,7 @@ class Versions(ClientStore):
 
     def snapshot(self) -> State:
         assert self.charter is not None
-        charter = torch.frombuffer(bytearray(self.charter.model_dump_json().encode()), dtype=torch.uint8)
+        charter = byte_tensor(self.charter.model_dump_json().encode())
         return State(accepted=torch.tensor(self.accepted), ticket=torch.tensor(self._ticket), charter=charter)
 
     def snapshot_saved(self) -> None:

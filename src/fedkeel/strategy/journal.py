@@ -11,6 +11,7 @@ from typing import Any
 import torch
 
 import fedkeel
+from fedkeel.data.files import some
 from fedkeel.errors import RunFolderError
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.probes import Probes
@@ -105,9 +106,8 @@ class Journal:
     def _warnings(self) -> list[str]:
         notices = [self._divergence] if self._divergence else []
         for reason, nodes in self.faults.items():
-            named = ", ".join(f"{node} ({count:,})" for node, count in nodes.most_common(_MOST_NAMED))
-            rest = f" and {len(nodes) - _MOST_NAMED:,} more" if len(nodes) > _MOST_NAMED else ""
-            notices.append(f"Replies were set aside ({reason}), from these nodes so many times: {named}{rest}.")
+            named = some((f"{node} ({count:,})" for node, count in nodes.most_common()), _MOST_NAMED)
+            notices.append(f"Replies were set aside ({reason}), from these nodes so many times: {named}.")
         return notices
 
     def _write_summary(self, status: str) -> None:

@@ -8,11 +8,11 @@ from dataclasses import dataclass, replace
 from fedkeel.analysis.doctor import remedies, symptoms, updates
 from fedkeel.analysis.doctor.alone import Alone
 from fedkeel.analysis.doctor.controls import Lab, Trial, excluded
-from fedkeel.analysis.doctor.findings import Finding, Settings, two_digits, written
+from fedkeel.analysis.doctor.findings import Finding, sentences, two_digits
 from fedkeel.analysis.doctor.inquiry import Inquiry
 from fedkeel.analysis.doctor.remedies import Current
 from fedkeel.analysis.doctor.rotation import skewness
-from fedkeel.analysis.doctor.screening import sentences
+from fedkeel.analysis.settings import Settings, written
 
 SLOW = ("local_lr_too_low", "server_lr_too_low", "over_regularised")
 _ROTATES = 0.3

@@ -12,11 +12,11 @@ import torch
 from torch import Tensor
 
 from fedkeel.analysis.doctor import costs, rows
-from fedkeel.analysis.doctor.findings import Settings
 from fedkeel.analysis.doctor.past_run import Course, Past
 from fedkeel.analysis.doctor.remedies import Current
 from fedkeel.analysis.doctor.row_yardstick import RowYardstick, predicting
 from fedkeel.analysis.doctor.yardstick import Marks, ResidualYardstick, Yardstick
+from fedkeel.analysis.settings import Settings
 from fedkeel.analysis.variants import vary, with_values
 from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation

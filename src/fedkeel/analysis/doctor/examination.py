@@ -11,12 +11,13 @@ from fedkeel.analysis.doctor import causes, costs, fixing, outliers, remedies, s
 from fedkeel.analysis.doctor.alone import USUAL_STEPS, Alone, train_alone
 from fedkeel.analysis.doctor.audit import audit
 from fedkeel.analysis.doctor.controls import Lab, NoControls, Trial
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding, written
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, sentences
 from fedkeel.analysis.doctor.inquiry import Inquiry
 from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.doctor.repeating import Objects, reopen
-from fedkeel.analysis.doctor.screening import WITHHELD, screen, sentences
+from fedkeel.analysis.doctor.screening import WITHHELD, screen
 from fedkeel.analysis.doctor.updates import Suspicion
+from fedkeel.analysis.settings import written
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.launch import in_this_process

@@ -6,13 +6,13 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedkeel.analysis.settings import Settings
+from fedkeel.data.files import some
 from fedkeel.runs.folder import write_whole
 
 FILE = "diagnosis.json"
 
-Settings = dict[str, Any]
-"""Dotted keys of an experiment with their new values. None removes a key."""
-
+_MOST_NAMED = 8
 TITLES = {
     "local_lr_too_high": "The clients' learning rate is too high",
     "local_lr_too_low": "The clients' learning rate is too low",
@@ -104,13 +104,9 @@ def two_digits(value: float) -> float:
     return float(f"{value:.2g}")
 
 
-def named(clients: Sequence[str], most: int = 8) -> str:
-    more = f" and {len(clients) - most:,} more" if len(clients) > most else ""
-    return f"client{'s' * (len(clients) != 1)} {', '.join(clients[:most])}{more}"
+def named(clients: Sequence[str]) -> str:
+    return f"client{'s' * (len(clients) != 1)} {some(clients, _MOST_NAMED)}"
 
 
-def written(settings: Settings) -> str:
-    """As they would stand in an experiment file. Keys that only go with a change of name are left unsaid."""
-    given = [f"{key} = {json.dumps(value, ensure_ascii=False)}" for key, value in settings.items() if value is not None]
-    gone = [] if any(key.endswith(".name") for key in settings) else [k for k, v in settings.items() if v is None]
-    return ", ".join([*given, *(f"no {key}" for key in gone)])
+def sentences(*parts: str) -> str:
+    return " ".join(part for part in parts if part)

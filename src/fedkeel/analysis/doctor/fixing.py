@@ -9,8 +9,9 @@ from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies, symptoms
 from fedkeel.analysis.doctor.controls import Lab, Plan, Trial
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, written
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding
 from fedkeel.analysis.doctor.yardstick import Yardstick
+from fedkeel.analysis.settings import Settings, written
 from fedkeel.errors import Error
 from fedkeel.runs.folder import experiment_text, write_whole
 from fedkeel.runs.progress import complete

@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from fedkeel.analysis.doctor.controls import Lab, Trial
-from fedkeel.analysis.doctor.findings import Settings, two_digits
+from fedkeel.analysis.doctor.findings import two_digits
 from fedkeel.analysis.doctor.remedies import Current
 from fedkeel.analysis.doctor.yardstick import Yardstick
+from fedkeel.analysis.settings import Settings
 
 _STILL_CLIMBING, _AHEAD = 0.05, 0.025
 

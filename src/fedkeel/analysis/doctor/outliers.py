@@ -6,9 +6,9 @@ from fedkeel.analysis.doctor import causes, remedies, suspects, updates
 from fedkeel.analysis.doctor.alone import Alone
 from fedkeel.analysis.doctor.audit import most_audited
 from fedkeel.analysis.doctor.controls import Lab, Trial, excluded
-from fedkeel.analysis.doctor.findings import Finding, named
+from fedkeel.analysis.doctor.findings import Finding, named, sentences
 from fedkeel.analysis.doctor.inquiry import Inquiry
-from fedkeel.analysis.doctor.screening import is_defended, sentences
+from fedkeel.analysis.doctor.screening import is_defended
 from fedkeel.analysis.doctor.updates import Suspicion, everyone_in
 
 _HARM = 0.6

@@ -5,8 +5,9 @@ from typing import Any
 
 import numpy as np
 
-from fedkeel.analysis.doctor.findings import Settings, two_digits
+from fedkeel.analysis.doctor.findings import two_digits
 from fedkeel.analysis.doctor.past_run import Visits
+from fedkeel.analysis.settings import Settings
 from fedkeel.core.options import keys_of
 from fedkeel.runs import catalogue
 

@@ -6,8 +6,9 @@ Records show symptoms, and different causes share them. So this speaks only of m
 from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies, symptoms, updates
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding, Settings, saved
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, saved, sentences
 from fedkeel.analysis.doctor.past_run import Past
+from fedkeel.analysis.settings import Settings
 
 WITHHELD = (
     "The per-client records and the training loss were withheld for privacy, and no control was run on the rows. "
@@ -53,10 +54,6 @@ def _outliers(past: Past) -> list[Finding]:
     evidence = sentences(*(found.reason for found in suspicions), updates.layer_of(past.probes, clients), ailing)
     remedy = remedies.leaving_out(past.settings, clients, past.summary["clients"])
     return [Finding("outlier_clients", clients, evidence, remedy)]
-
-
-def sentences(*parts: str) -> str:
-    return " ".join(part for part in parts if part)
 
 
 def _one(cause: str, remedy: Settings, *evidence: str) -> list[Finding]:

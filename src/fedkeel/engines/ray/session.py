@@ -15,6 +15,7 @@ from pathlib import Path
 from typing import Any
 from unittest import mock
 
+from fedkeel.core.extras import install_command
 from fedkeel.core.options import OptionError
 from fedkeel.errors import Error
 
@@ -44,7 +45,7 @@ def require_ray() -> None:
     try:
         import ray.actor  # noqa: F401
     except ImportError:
-        raise Error("The ray engine needs an extra: pip install 'PATH/TO/fedkeel[ray]'") from None
+        raise Error(f"The ray engine needs an extra: {install_command('ray')}") from None
 
 
 @contextmanager
