@@ -1,112 +1,69 @@
 """Federated training on PyTorch that is fast, checked, and resumable."""
 
-import importlib
-from typing import TYPE_CHECKING, Any
-
-from fedkeel.errors import Error, RunWarning
-
-if TYPE_CHECKING:
-    from fedkeel.algorithms.adaptive import FedAdagrad, FedAdam, FedYogi
-    from fedkeel.algorithms.admm import ADMM
-    from fedkeel.algorithms.ditto import Ditto
-    from fedkeel.algorithms.dual_averaging import DualAveraging
-    from fedkeel.algorithms.extra_step import OGDA, Extragradient, Lippax
-    from fedkeel.algorithms.fedavg import FedAvg, FedAvgM
-    from fedkeel.algorithms.feddyn import FedDyn
-    from fedkeel.algorithms.fednova import FedNova
-    from fedkeel.algorithms.fedprox import FedProx
-    from fedkeel.algorithms.fedsub import FedSub
-    from fedkeel.algorithms.lightyear import Lightyear
-    from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive
-    from fedkeel.algorithms.scaffold import Scaffold
-    from fedkeel.algorithms.ssf import SSF
-    from fedkeel.analysis.compare import compare
-    from fedkeel.analysis.tune import tune
-    from fedkeel.api import describe, fit, init, load, report, run, solve
-    from fedkeel.core.algorithm import Algorithm, Reply, Traits
-    from fedkeel.core.peer_algorithm import PeerAlgorithm
-    from fedkeel.core.peers import Trust
-    from fedkeel.core.state import State
-    from fedkeel.reports.consult import doctor
-    from fedkeel.runs.result import Result
+import ast as _ast
+import importlib as _importlib
+from pathlib import Path as _Path
+from typing import TYPE_CHECKING
 
 __version__ = "0.1.0"
 
-__all__ = [
-    "ADMM",
-    "OGDA",
-    "SSF",
-    "Algorithm",
-    "Ditto",
-    "DualAveraging",
-    "Error",
-    "Extragradient",
-    "FedAdagrad",
-    "FedAdam",
-    "FedAvg",
-    "FedAvgM",
-    "FedDyn",
-    "FedNova",
-    "FedProx",
-    "FedSub",
-    "FedYogi",
-    "Lightyear",
-    "Lippax",
-    "LippaxAdaptive",
-    "PeerAlgorithm",
-    "Reply",
-    "Result",
-    "RunWarning",
-    "Scaffold",
-    "State",
-    "Traits",
-    "Trust",
-    "compare",
-    "describe",
-    "doctor",
-    "fit",
-    "init",
-    "load",
-    "report",
-    "run",
-    "solve",
-    "tune",
-]
+# The public names. Importing torch takes seconds, so these imports are read and not run, and each name's module is
+# loaded when the name is first used.
+if TYPE_CHECKING:
+    from fedkeel.algorithms.adaptive import FedAdagrad as FedAdagrad
+    from fedkeel.algorithms.adaptive import FedAdam as FedAdam
+    from fedkeel.algorithms.adaptive import FedYogi as FedYogi
+    from fedkeel.algorithms.admm import ADMM as ADMM
+    from fedkeel.algorithms.ditto import Ditto as Ditto
+    from fedkeel.algorithms.dual_averaging import DualAveraging as DualAveraging
+    from fedkeel.algorithms.extra_step import OGDA as OGDA
+    from fedkeel.algorithms.extra_step import Extragradient as Extragradient
+    from fedkeel.algorithms.extra_step import Lippax as Lippax
+    from fedkeel.algorithms.fedavg import FedAvg as FedAvg
+    from fedkeel.algorithms.fedavg import FedAvgM as FedAvgM
+    from fedkeel.algorithms.feddyn import FedDyn as FedDyn
+    from fedkeel.algorithms.fednova import FedNova as FedNova
+    from fedkeel.algorithms.fedprox import FedProx as FedProx
+    from fedkeel.algorithms.fedsub import FedSub as FedSub
+    from fedkeel.algorithms.gossip import Balance as Balance
+    from fedkeel.algorithms.gossip import Gossip as Gossip
+    from fedkeel.algorithms.gossip import SCClip as SCClip
+    from fedkeel.algorithms.lightyear import Lightyear as Lightyear
+    from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive as LippaxAdaptive
+    from fedkeel.algorithms.scaffold import Scaffold as Scaffold
+    from fedkeel.algorithms.ssf import SSF as SSF
+    from fedkeel.analysis.compare import compare as compare
+    from fedkeel.analysis.tune import tune as tune
+    from fedkeel.api import describe as describe
+    from fedkeel.api import fit as fit
+    from fedkeel.api import init as init
+    from fedkeel.api import load as load
+    from fedkeel.api import report as report
+    from fedkeel.api import run as run
+    from fedkeel.api import solve as solve
+    from fedkeel.core.algorithm import Algorithm as Algorithm
+    from fedkeel.core.algorithm import Reply as Reply
+    from fedkeel.core.algorithm import Traits as Traits
+    from fedkeel.core.peer_algorithm import PeerAlgorithm as PeerAlgorithm
+    from fedkeel.core.peers import Trust as Trust
+    from fedkeel.core.state import State as State
+    from fedkeel.errors import Error as Error
+    from fedkeel.errors import RunWarning as RunWarning
+    from fedkeel.reports.doctor import doctor as doctor
+    from fedkeel.runs.result import Result as Result
+else:
+    _HOMES = {
+        alias.name: node.module
+        for node in _ast.walk(_ast.parse(_Path(__file__).read_bytes()))
+        if isinstance(node, _ast.ImportFrom) and node.module.startswith("fedkeel.")
+        for alias in node.names
+    }
+    __all__ = sorted(_HOMES)
 
-# Importing torch takes seconds, so each name's module is loaded when the name is first used.
-_HOMES = {
-    "algorithms.adaptive": ("FedAdagrad", "FedAdam", "FedYogi"),
-    "algorithms.admm": ("ADMM",),
-    "algorithms.fedavg": ("FedAvg", "FedAvgM"),
-    "algorithms.feddyn": ("FedDyn",),
-    "algorithms.fednova": ("FedNova",),
-    "algorithms.fedprox": ("FedProx",),
-    "algorithms.fedsub": ("FedSub",),
-    "algorithms.scaffold": ("Scaffold",),
-    "algorithms.ssf": ("SSF",),
-    "algorithms.ditto": ("Ditto",),
-    "algorithms.dual_averaging": ("DualAveraging",),
-    "algorithms.extra_step": ("OGDA", "Extragradient", "Lippax"),
-    "algorithms.lightyear": ("Lightyear",),
-    "algorithms.lippax_adaptive": ("LippaxAdaptive",),
-    "analysis.compare": ("compare",),
-    "analysis.tune": ("tune",),
-    "api": ("describe", "fit", "init", "load", "report", "run", "solve"),
-    "core.algorithm": ("Algorithm", "Reply", "Traits"),
-    "core.peer_algorithm": ("PeerAlgorithm",),
-    "core.peers": ("Trust",),
-    "core.state": ("State",),
-    "reports.consult": ("doctor",),
-    "runs.result": ("Result",),
-}
+    def __getattr__(name):
+        if name not in _HOMES:
+            raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")
+        return getattr(_importlib.import_module(_HOMES[name]), name)
 
-if not TYPE_CHECKING:
-
-    def __getattr__(name: str) -> Any:
-        for module, names in _HOMES.items():
-            if name in names:
-                return getattr(importlib.import_module(f"fedkeel.{module}"), name)
-        raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")
-
-    def __dir__() -> list[str]:
+    def __dir__():
         return [*__all__, "__version__"]

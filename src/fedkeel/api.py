@@ -13,8 +13,8 @@ from torch import Tensor, nn
 
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import keys_of, nearest
-from fedkeel.errors import ExperimentError, ModelError, RunWarning
-from fedkeel.reports.conduct import conduct
+from fedkeel.errors import Error, ExperimentError, ModelError, RunWarning
+from fedkeel.reports.run import run_and_report
 from fedkeel.runs.experiment import General
 from fedkeel.runs.parse import TABLES, Given, known_keys
 from fedkeel.runs.result import Result, load_result
@@ -42,8 +42,11 @@ def fit(
     """Train a copy of `model`, starting from its weights.
 
     Args:
+        model: Any `nn.Module` but TorchScript. If its weights are float64, so is the run.
         clients: A list, or a mapping from ids, of `(x, y)` arrays or `torch.utils.data.Dataset`s.
+            No rows are held out unless you ask, or early stopping or LIGHTYEAR needs some.
         algorithm: Such as `fedkeel.FedAdam(lr=0.01)`, or a name.
+        rounds: How many to run.
         test: One `(x, y)` or Dataset, or one for each client in the form of `clients`.
         loss: A function of outputs and targets that gives the batch's mean, or a built-in loss's name.
             By default cross-entropy for integer targets, and mean squared error for floats.
@@ -66,7 +69,7 @@ def fit(
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise ModelError(f"loss should be a function or a name, not a {type(loss).__name__}.")
     given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
-    return _complete(_tables(model, algorithm, rounds, settings), out, resume, progress, log_to, given)
+    return _complete(_tables("fit", model, algorithm, rounds, settings), out, resume, progress, log_to, given)
 
 
 def solve(
@@ -108,10 +111,10 @@ def solve(
     """
     given = given_game(function, start, clients, adversary, solution, test)
     given = replace(given, algorithm=algorithm if isinstance(algorithm, Algorithm) else None)
-    return _complete(_tables(start, algorithm, rounds, settings), out, resume, progress, log_to, given)
+    return _complete(_tables("solve", start, algorithm, rounds, settings), out, resume, progress, log_to, given)
 
 
-def _tables(start: Any, algorithm: Algorithm | str, rounds: int, settings: Mapping[str, Any]) -> Tables:
+def _tables(caller: str, start: Any, algorithm: Algorithm | str, rounds: int, settings: Mapping[str, Any]) -> Tables:
     if not isinstance(algorithm, Algorithm | str):
         raise ExperimentError(f"algorithm should be a name, or an instance such as fedkeel.FedAvg(), not {algorithm}.")
     values: dict[str, Any] = {"rounds": rounds}
@@ -120,11 +123,11 @@ def _tables(start: Any, algorithm: Algorithm | str, rounds: int, settings: Mappi
         values["dtype"] = "float64"
     if isinstance(algorithm, str):
         values["algorithm"] = {"name": algorithm}
-    elif "algorithm_name" in settings:
-        raise ExperimentError("algorithm_name would be ignored: the algorithm is fit's third argument.")
+    if "algorithm_name" in settings:
+        raise ExperimentError(f"{caller} has no setting called algorithm_name. Its argument is called algorithm.")
     for keyword, value in settings.items():
         if value is not None:
-            assign(values, _experiment_key(keyword), _in_words(value))
+            assign(values, _experiment_key(caller, keyword), _in_words(value))
     return read_tables(values)
 
 
@@ -132,7 +135,7 @@ def _in_words(value: Any) -> Any:
     return str(value).removeprefix("torch.") if isinstance(value, torch.device | torch.dtype) else value
 
 
-def _experiment_key(keyword: str) -> str:
+def _experiment_key(caller: str, keyword: str) -> str:
     if keyword in (*keys_of(General), "constraints", "rates"):
         return keyword
     for table in TABLES:
@@ -141,7 +144,7 @@ def _experiment_key(keyword: str) -> str:
     keywords = [key.replace(".", "_") for key in known_keys()]
     in_a_table = [known for known in keywords if known.endswith(f"_{keyword}")]
     suggestion = f" Did you mean {' or '.join(in_a_table)}?" if in_a_table else nearest(keyword, keywords)
-    raise ExperimentError(f"fit has no setting called {keyword}.{suggestion}")
+    raise ExperimentError(f"{caller} has no setting called {keyword}.{suggestion}")
 
 
 def run(
@@ -167,20 +170,23 @@ def load(folder: Place, model: nn.Module | None = None) -> Result:
             For any other, `result.model` rebuilds the module, from the folder's copy of its file if it
             was the user's own.
     """
-    return load_result(Path(folder).expanduser(), model)
+    if not isinstance(model, nn.Module | None):
+        raise ModelError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
+    return load_result(_path("folder", folder), model)
 
 
 def init(data: Place, out: Place | None = None, **keys: Any) -> Path:
     """Write a commented experiment for a file, folder or pattern, as `fedkeel init` does, and give its path.
 
     Args:
-        keys: Any key of `[data]`, such as `target`, `client` or `columns`.
+        out: The file to write, which must not exist. By default the data's name, with `.toml`.
+        keys: Any key of `[data]`, such as `target`, `client` or `columns`. Nothing is asked for.
     """
     from fedkeel.drafts.draft import write_draft
 
-    draft = write_draft(Path(data), None if out is None else Path(out), read_tables({"data": keys}).values, None)
-    for notice in draft.remarks.warnings:
-        warnings.warn(notice, RunWarning, stacklevel=2)
+    wishes = read_tables({"data": keys}).values
+    draft = write_draft(_path("data", data), None if out is None else _path("out", out), wishes, None)
+    _warn(draft.remarks.warnings)
     return draft.path
 
 
@@ -199,9 +205,20 @@ def report(*runs: Place, out: Place | None = None, export: str | Sequence[str] =
     from fedkeel.reports.write import write_report
 
     page, damage = write_report(runs, out, export)
-    for notice in damage:
-        warnings.warn(notice, RunWarning, stacklevel=2)
+    _warn(damage)
     return page
+
+
+def _path(argument: str, place: Place) -> Path:
+    if not isinstance(place, str | PathLike):
+        raise Error(f"{argument} should be a path, not a {type(place).__name__}.")
+    return Path(place).expanduser()
+
+
+def _warn(notices: Sequence[str], depth: int = 1) -> None:
+    """At the user's line, which is `depth` calls above the caller."""
+    for notice in notices:
+        warnings.warn(notice, RunWarning, stacklevel=depth + 2)
 
 
 def _complete(
@@ -213,9 +230,8 @@ def _complete(
     given: Given | None,
 ) -> Result:
     show = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-    result = conduct(tables, None if out is None else Path(out), resume, given, show, log_to)
-    for notice in result.summary["warnings"]:
-        warnings.warn(notice, RunWarning, stacklevel=3)
+    result = run_and_report(tables, None if out is None else _path("out", out), resume, given, show, log_to)
+    _warn(result.summary["warnings"], depth=2)
     if result.status == "interrupted":
         raise KeyboardInterrupt
     return result

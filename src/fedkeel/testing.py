@@ -204,5 +204,7 @@ def check_algorithm(algorithm: Algorithm, *, exact: bool = False) -> None:
         exact: It must also come within 1e-8 of the solution when clients differ, half of them take part,
             and a tenth of the replies are lost.
     """
+    if not isinstance(algorithm, Algorithm):
+        raise Error(f"check_algorithm takes an instance, such as fedkeel.FedAvg(), not {algorithm!r}.")
     for check in (_check_wire, _check_blocks, _check_resume, _check_solves, *[_check_exact] * exact):
         check(algorithm)

@@ -6,12 +6,20 @@ from pathlib import Path
 from typing import Annotated
 
 import typer
+import typer.core
 
 import fedkeel
-from fedkeel.cli import compare, deploy, tune
-from fedkeel.cli.arguments import BAD_INPUT, DIVERGED, INTERRUPTED, ExperimentArgument, SettingsOption
-from fedkeel.cli.doctor import doctor as doctor_command
-from fedkeel.cli.report import report as report_command
+from fedkeel.cli import compare, deploy, doctor, report, tune
+from fedkeel.cli.arguments import (
+    BAD_INPUT,
+    DIVERGED,
+    INTERRUPTED,
+    ExperimentArgument,
+    JsonOption,
+    SettingsOption,
+    read_experiment,
+)
+from fedkeel.cli.output import print_notice
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 
@@ -40,26 +48,32 @@ def run(
     ] = None,
     resume: Annotated[bool, typer.Option("--resume", help="Continue the run in that folder, or extend it.")] = False,
     log_to: Annotated[
-        list[str] | None, typer.Option(metavar="TRACKER", help="Send the metrics to tensorboard or mlflow.")
+        list[str] | None, typer.Option(metavar="TRACKER", help="Send the metrics to tensorboard, mlflow or both.")
     ] = None,
 ) -> None:
-    """Train, and write a run folder."""
+    """Train, and write a run folder.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.cli.run import run_experiment
 
-    status = run_experiment(experiment, settings or [], out, resume, log_to or [])
+    status = run_experiment(read_experiment(experiment, settings), out, resume, log_to or [])
     raise typer.Exit({"diverged": DIVERGED, "interrupted": INTERRUPTED}.get(status, 0))
 
 
 @app.command()
 def init(
-    data: Annotated[Path, typer.Argument(metavar="DATA", help="A file, a folder, or a pattern in quotes.")],
+    data: Annotated[Path, typer.Argument(metavar="DATA", hidden=True)],
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict, or its number.")] = None,
     client: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column that names each row's site.")] = None,
     columns: Annotated[str | None, typer.Option(metavar="A,B,C", help="Names for a table without a header.")] = None,
     settings: SettingsOption = None,
     out: Annotated[Path | None, typer.Option(metavar="FILE", help="By default the data's name, with .toml.")] = None,
 ) -> None:
-    """Look at your files, and write an experiment for them."""
+    """Look at your files, and write an experiment for them.
+
+    DATA is a file, a folder, or a pattern in quotes.
+    """
     from fedkeel.cli.init import initialise
 
     initialise(data, out, target, client, columns, settings or [])
@@ -69,18 +83,21 @@ def init(
 def data(
     experiment: ExperimentArgument,
     settings: SettingsOption = None,
-    as_json: Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")] = False,
+    as_json: JsonOption = False,
 ) -> None:
-    """Show who holds what, and what looks wrong."""
+    """Show who holds what, and what looks wrong.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.cli.data import show_data
 
-    show_data(experiment, settings or [], as_json)
+    show_data(read_experiment(experiment, settings), as_json)
 
 
 @app.command()
 def predict(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    input: Annotated[Path, typer.Argument(metavar="INPUT", help="A file, a folder, or a pattern in quotes.")],
+    run: Annotated[Path, typer.Argument(metavar="RUN", hidden=True)],
+    input: Annotated[Path, typer.Argument(metavar="INPUT", hidden=True)],
     out: Annotated[
         Path | None,
         typer.Option(
@@ -90,7 +107,10 @@ def predict(
     ] = None,
     client: Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each client has its own.")] = None,
 ) -> None:
-    """Write a prediction for each row, or a mask for each image."""
+    """Write a prediction for each row, or a mask for each image.
+
+    RUN is a run folder. INPUT is a file, a folder, or a pattern in quotes.
+    """
     from fedkeel.cli.predict import write_predictions
 
     write_predictions(run, input, out, client)
@@ -98,27 +118,29 @@ def predict(
 
 app.command()(compare.compare)
 app.command()(tune.tune)
-app.command()(doctor_command)
-app.command()(report_command)
+app.command()(doctor.doctor)
+app.command()(report.report)
 app.add_typer(deploy.app, name="deploy")
 
 
 @app.command("list")
 def list_choices() -> None:
-    """Show the examples, data sets, models and algorithms."""
+    """Show the examples, and all that an experiment can choose by name."""
     from fedkeel.cli.listing import print_choices
 
     print_choices()
 
 
 def main() -> None:
+    # With rich, typer doubles the time of --help, and puts a backslash before each [default].
+    typer.core.HAS_RICH = False
     # Names from the user's files may have letters that this terminal's encoding does not.
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")
     try:
         app(prog_name="fedkeel")
     except fedkeel.Error as failure:
-        print(f"Error: {failure}", file=sys.stderr)
+        print_notice("Error", failure)
         sys.exit(BAD_INPUT)
     except KeyboardInterrupt:
         sys.exit(INTERRUPTED)

@@ -1,38 +1,21 @@
-"""`fedkeel compare`, and the options that it shares with `fedkeel tune`."""
+"""`fedkeel compare`."""
 
-import signal
-import sys
-import tomllib
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
-from dataclasses import replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Annotated, Any
+from typing import Annotated
 
 import typer
 
-from fedkeel.cli.arguments import ExperimentArgument, SettingsOption
-from fedkeel.errors import Error, ExperimentError, RunWarning
-
-if TYPE_CHECKING:
-    from fedkeel.runs.tables import Tables
-
-SearchOption = Annotated[
-    list[str] | None,
-    typer.Option(metavar="KEY=VALUES", help="Search a key over LOW:HIGH or A,B,C. KEY= holds it fixed."),
-]
-MetricOption = Annotated[
-    str | None,
-    typer.Option(metavar="NAME", help="Such as accuracy, loss, auroc or residual. By default the usual one."),
-]
-OutOption = Annotated[
-    Path | None, typer.Option(metavar="DIR", help="The folder to write, or to continue in. By default a new one.")
-]
-ResumeOption = Annotated[bool, typer.Option("--resume", help="Without --out, continue in the latest folder in runs/.")]
-WorkersOption = Annotated[
-    int | None, typer.Option(metavar="N", help="How many processes. By default one a core, unless runs are short.")
-]
+from fedkeel.cli.arguments import ExperimentArgument, SettingsOption, read_names
+from fedkeel.cli.studies import (
+    MetricOption,
+    OutOption,
+    ResumeOption,
+    SearchOption,
+    WorkersOption,
+    add_report,
+    attended,
+    read_ranges,
+)
 
 
 def compare(
@@ -41,22 +24,31 @@ def compare(
         str | None,
         typer.Option(metavar="A,B,C", help="Algorithms, or labels of [compare.NAME] tables. By default those tables."),
     ] = None,
-    seeds: Annotated[int, typer.Option(metavar="N", help="How many seeds.")] = 3,
+    seeds: Annotated[int, typer.Option(metavar="N", help="How many seeds, counting up from the experiment's.")] = 3,
     tune: Annotated[bool, typer.Option("--tune", help="First tune each, with the same budget.")] = False,
-    trials: Annotated[int | None, typer.Option(metavar="N", help="That budget. By default 20.")] = None,
+    trials: Annotated[int | None, typer.Option(metavar="N", help="The budget of --tune. By default 20.")] = None,
     search: SearchOption = None,
     metric: MetricOption = None,
-    target: Annotated[float | None, typer.Option(metavar="SCORE", help="Count rounds and bytes to this.")] = None,
+    target: Annotated[
+        float | None,
+        typer.Option(
+            metavar="SCORE",
+            help="Count rounds and bytes to this. By default a round figure that half of the variants reach.",
+        ),
+    ] = None,
     settings: SettingsOption = None,
     out: OutOption = None,
     resume: ResumeOption = False,
     workers: WorkersOption = None,
 ) -> None:
-    """Run several algorithms over the same seeds, and tabulate them."""
+    """Run several algorithms over the same seeds, and tabulate them.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.analysis import compare as comparing
     from fedkeel.core import usercode
 
-    names = None if algorithms is None else [name.strip() for name in algorithms.split(",")]
+    names = read_names(algorithms)
     # What is typed in a shell is relative to that shell's folder.
     names = names and [usercode.resolve(name, Path.cwd()) if usercode.is_reference(name) else name for name in names]
     with attended(experiment, settings, out, resume, "compare") as (tables, folder):
@@ -76,58 +68,3 @@ def compare(
         print(comparison._results())
         print(f"Files: {folder}  (comparison.json, and a run folder for each variant and seed)")
         add_report(folder)
-
-
-def add_report(folder: Path) -> None:
-    """The results are whole without it, so a page that cannot be made is no failure."""
-    from fedkeel.reports.write import write_report
-
-    try:
-        print(f"Report: {write_report([folder])[0]}")
-    except Error as failure:
-        warnings.warn(f"There is no report. {failure}", RunWarning, stacklevel=1)
-
-
-@contextmanager
-def attended(
-    experiment: str, settings: list[str] | None, out: Path | None, resume: bool, command: str
-) -> Iterator[tuple["Tables", Path]]:
-    """The experiment and its folder. Within the block warnings are plain lines, and an interruption is explained."""
-    from fedkeel.cli.output import harmless
-    from fedkeel.cli.run import default_folder
-    from fedkeel.runs.tables import read_tables, with_settings
-
-    tables = with_settings(read_tables(experiment), settings or [])
-    folder = out or default_folder(replace(tables, title=f"{tables.title}-{command}"), resume)
-    before = signal.signal(signal.SIGTERM, signal.default_int_handler)
-    try:
-        with warnings.catch_warnings(action="always", category=RunWarning):
-            warnings.showwarning = lambda message, *_, **__: print(
-                f"Warning: {harmless(str(message))}", file=sys.stderr
-            )
-            yield tables, folder
-    except KeyboardInterrupt:
-        print(f"Interrupted. To continue, repeat the command with --out {folder}", file=sys.stderr)
-        raise
-    finally:
-        signal.signal(signal.SIGTERM, before)
-
-
-def read_ranges(searches: list[str] | None) -> dict[str, Any]:
-    ranges: dict[str, Any] = {}
-    for search in searches or []:
-        key, equals, text = (part.strip() for part in search.partition("="))
-        if not (key and equals):
-            raise ExperimentError(f"--search takes KEY=LOW:HIGH, KEY=A,B,C or KEY=, not {search!r}.")
-        values = [_value(word.strip()) for word in text.split(":" if ":" in text else ",")]
-        ranges[key] = tuple(values) if ":" in text else values if text else None
-    return ranges
-
-
-def _value(word: str) -> Any:
-    for read in (lambda: tomllib.loads(f"value = {word}")["value"], lambda: float(word)):
-        try:
-            return read()
-        except (ValueError, RecursionError):
-            continue
-    return word

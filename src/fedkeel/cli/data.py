@@ -11,7 +11,7 @@ from rich.text import Text
 from fedkeel.cli.output import harmless
 from fedkeel.data.files import counted, some
 from fedkeel.runs.setup import describe_data
-from fedkeel.runs.tables import read_tables, with_settings
+from fedkeel.runs.tables import Tables
 
 _MOST_CLIENTS, _MOST_MESSAGES, _BAR_WIDTH = 40, 25, 30
 # Each label has a character as well as a colour, for logs and for those who do not see the colours.
@@ -20,8 +20,8 @@ _COLOURS = ("blue", "dark_orange", "green", "red", "magenta", "cyan", "yellow", 
 _OTHER = (".", "grey50")
 
 
-def show_data(experiment: str, settings: list[str], as_json: bool) -> None:
-    found = describe_data(with_settings(read_tables(experiment), settings))
+def show_data(tables: Tables, as_json: bool) -> None:
+    found = describe_data(tables)
     if as_json:
         print(json.dumps(found, indent=2))
         return

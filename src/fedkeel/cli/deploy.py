@@ -10,12 +10,12 @@ from typing import Annotated
 
 import typer
 
-from fedkeel.cli.arguments import ExperimentArgument, SettingsOption
+from fedkeel.cli.arguments import ExperimentArgument, SettingsOption, read_experiment, read_names
 from fedkeel.errors import Error
 
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an experiment across real sites, on Flower.")
 
-SiteArgument = Annotated[Path, typer.Argument(metavar="DIR", help="The site's folder.")]
+SiteArgument = Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]
 
 
 @contextmanager
@@ -55,19 +55,20 @@ def write(
         str, typer.Option(metavar="NAME", help="The name or address by which sites reach the coordinator.")
     ],
     port: Annotated[
-        int, typer.Option(min=1, max=65534, help="Its one open port. The next is used on loopback.")
+        int, typer.Option(metavar="N", min=1, max=65534, help="Its one open port. The next is used on loopback.")
     ] = 8443,
     sites: Annotated[str | None, typer.Option(metavar="A,B,C", help="By default the experiment's clients.")] = None,
     settings: SettingsOption = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
 ) -> None:
-    """Write a folder for the coordinator and one for each site."""
+    """Write a folder for the coordinator and one for each site.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.deployment.bundle import write_deployment
-    from fedkeel.runs.tables import read_tables, with_settings
     from fedkeel.sites.handout import hand_out
 
-    named = None if sites is None else [name.strip() for name in sites.split(",")]
-    handout = hand_out(with_settings(read_tables(experiment), settings or []), named)
+    handout = hand_out(read_experiment(experiment, settings), read_names(sites))
     with _files():
         write_deployment(handout, out, host, port, port + 1)
     print(
@@ -78,7 +79,10 @@ def write(
 
 @app.command()
 def key(folder: SiteArgument) -> None:
-    """At a site: make its key."""
+    """At a site: make its key.
+
+    DIR is the site's folder.
+    """
     from fedkeel.deployment.folders import SiteFolder
     from fedkeel.deployment.programs import require_flower
 
@@ -99,7 +103,10 @@ def site(
         Path | None, typer.Option(metavar="FILES", help="The site's test set. By default some rows are held out.")
     ] = None,
 ) -> None:
-    """At a site: answer the coordinator from its own files, until stopped."""
+    """At a site: answer the coordinator from its own files, until stopped.
+
+    DIR is the site's folder.
+    """
     from fedkeel.deployment.folders import SiteFolder
     from fedkeel.deployment.node import join
 
@@ -108,8 +115,11 @@ def site(
 
 
 @app.command()
-def serve(folder: Annotated[Path, typer.Argument(metavar="DIR", help="The coordinator's folder.")]) -> None:
-    """At the coordinator: let the sites connect, until stopped. `fedkeel run` then trains."""
+def serve(folder: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]) -> None:
+    """At the coordinator: let the sites connect, until stopped.
+
+    DIR is the coordinator's folder. While this runs, `fedkeel run` trains.
+    """
     from fedkeel.deployment import service
     from fedkeel.deployment.folders import CoordinatorFolder
 
@@ -123,15 +133,17 @@ def rehearse(
     settings: SettingsOption = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("rehearsal"),
 ) -> None:
-    """Run every party on this machine's loopback, and compare the result with a simulation's."""
+    """Run every party on this machine's loopback, and compare the result with a simulation's.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.deployment.rehearsal import Rehearsal, largest_difference
     from fedkeel.runs.progress import complete
     from fedkeel.runs.result import load_result
     from fedkeel.runs.run import open_run
-    from fedkeel.runs.tables import read_tables, with_settings
     from fedkeel.sites.handout import hand_out
 
-    tables = with_settings(read_tables(experiment), settings or [])
+    tables = read_experiment(experiment, settings)
     with _files():
         rehearsal = Rehearsal(handout := hand_out(tables), out)
         # First, since it finds in seconds what is wrong with the experiment or its files.

@@ -5,10 +5,14 @@ import shlex
 import shutil
 import sys
 import textwrap
+from contextlib import redirect_stdout
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
 import typer
+
+from fedkeel.cli.arguments import JsonOption
+from fedkeel.cli.output import harmless
 
 if TYPE_CHECKING:
     from fedkeel.analysis.doctor.findings import Diagnosis
@@ -18,19 +22,19 @@ _WIDEST = 110
 
 
 def doctor(
-    run: Annotated[Path, typer.Argument(metavar="RUN", help="A run folder.")],
-    as_json: Annotated[bool, typer.Option("--json", help="Print everything as one JSON object.")] = False,
+    run: Annotated[Path, typer.Argument(metavar="RUN", hidden=True)],
+    as_json: JsonOption = False,
     fix: Annotated[bool, typer.Option("--fix", help="Try remedies, and run the one that does best.")] = False,
 ) -> None:
-    """Say why a run fails, and what to change."""
-    from contextlib import redirect_stdout
+    """Say why a run fails, and what to change.
 
-    from fedkeel.cli.output import harmless
-    from fedkeel.reports.consult import consult
+    RUN is a run folder.
+    """
+    from fedkeel.reports.doctor import examine_and_report
 
     # The user's own files may print, and stdout is for the answer.
     with redirect_stdout(sys.stderr):
-        diagnosis = consult(run.expanduser(), fix, None, lambda line: print(harmless(line), file=sys.stderr))
+        diagnosis = examine_and_report(run.expanduser(), fix, None, lambda line: print(harmless(line), file=sys.stderr))
     if as_json:
         print(json.dumps(diagnosis.as_dict(), indent=2))
     else:

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import typer
 
+from fedkeel.cli.arguments import read_names
 from fedkeel.cli.output import harmless, print_remarks
 from fedkeel.data.words import fold_name
 from fedkeel.drafts.draft import write_draft
@@ -16,8 +17,7 @@ def initialise(
     data: Path, out: Path | None, target: str | None, client: str | None, columns: str | None, settings: list[str]
 ) -> None:
     wishes = with_settings(Tables({}, Path.cwd(), ""), settings).values
-    names = columns and [name.strip() for name in columns.split(",")]
-    for key, value in (("target", target), ("client", client), ("columns", names)):
+    for key, value in (("target", target), ("client", client), ("columns", read_names(columns))):
         if value is not None:
             assign(wishes, f"data.{key}", value)
     has_terminal = sys.stdin is not None and sys.stdin.isatty() and sys.stderr.isatty()

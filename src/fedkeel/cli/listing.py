@@ -4,37 +4,47 @@ import inspect
 import textwrap
 from collections.abc import Mapping
 
+from fedkeel.core.options import Options
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
 from fedkeel.rounds.graph import GRAPHS
 from fedkeel.runs import catalogue
+from fedkeel.runs.engine_settings import ENGINES
 from fedkeel.runs.game_tables import GAMES
 from fedkeel.runs.tables import examples
 
 _WIDTH = 100
 
 
-def _first_lines(kinds: Mapping[str, type]) -> dict[str, str]:
-    return {name: (inspect.getdoc(kind) or "").partition("\n")[0].replace("`", "") for name, kind in kinds.items()}
+def choices() -> dict[str, tuple[str, Mapping[str, type[Options]]]]:
+    """For each table that has a `name`: a title, and what can be named."""
+    return {
+        "data": ("Data sets", catalogue.sources()),
+        "partition": ("Partitions", PARTITIONS),
+        "model": ("Models", catalogue.models()),
+        "algorithm": ("Algorithms", catalogue.algorithms()),
+        "aggregator": ("Aggregators", catalogue.aggregators()),
+        "attack": ("Attacks", catalogue.attacks()),
+        "graph": ("Graphs", GRAPHS),
+        "game": ("Games", GAMES),
+        "constraints": ("Constraints", CONSTRAINTS),
+        "engine": ("Engines", ENGINES),
+    }
+
+
+def summary(thing: object) -> str:
+    """The first paragraph of its docstring."""
+    return " ".join((inspect.getdoc(thing) or "").partition("\n\n")[0].split())
 
 
 def print_choices() -> None:
-    sections = {
-        "Examples (fedkeel run NAME)": examples(),
-        "Data sets (data.name)": _first_lines(catalogue.sources()),
-        "Partitions (partition.name)": _first_lines(PARTITIONS),
-        "Models (model.name)": _first_lines(catalogue.models()),
-        "Games (game.name)": _first_lines(GAMES),
-        "Constraints (constraints.name)": _first_lines(CONSTRAINTS),
-        "Algorithms (algorithm.name)": _first_lines(catalogue.algorithms()),
-        "Aggregators (aggregator.name)": _first_lines(catalogue.aggregators()),
-        "Attacks (attack.name)": _first_lines(catalogue.attacks()),
-        "Graphs (graph.name)": _first_lines(GRAPHS),
-    }
-    column = max(len(name) for choices in sections.values() for name in choices) + 4
-    for title, choices in sections.items():
+    sections = {"Examples (fedkeel run NAME)": examples()}
+    for table, (title, kinds) in choices().items():
+        sections[f"{title} ({table}.name)"] = {name: summary(kind).replace("`", "") for name, kind in kinds.items()}
+    column = max(len(name) for texts in sections.values() for name in texts) + 4
+    for title, texts in sections.items():
         print(title)
-        for name, text in choices.items():
+        for name, text in texts.items():
             print(textwrap.fill(text, _WIDTH, initial_indent=f"  {name}".ljust(column), subsequent_indent=" " * column))
         print()
-    print('Your own data, model or algorithm goes in as name = "file.py:thing".')
+    print('Your own data, model, game or algorithm goes in as name = "file.py:thing".')

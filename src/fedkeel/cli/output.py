@@ -1,8 +1,11 @@
 """Printing text that came from the user's files."""
 
 import sys
+from collections.abc import Mapping
+from typing import TYPE_CHECKING
 
-from fedkeel.data.preprocessing import Remarks
+if TYPE_CHECKING:
+    from fedkeel.data.preprocessing import Remarks
 
 _MOST_REMARKS = 20
 
@@ -12,7 +15,18 @@ def harmless(text: str) -> str:
     return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
-def print_remarks(remarks: Remarks) -> None:
+def print_notice(title: str, text: object) -> None:
+    """A message may have several lines, as when it lists a table's columns."""
+    print("\n".join(map(harmless, f"{title}: {text}".split("\n"))), file=sys.stderr)
+
+
+def print_aligned(rows: Mapping[str, object]) -> None:
+    width = max(map(len, rows))
+    for name, value in rows.items():
+        print(harmless(f"  {name:<{width}}  {value}"))
+
+
+def print_remarks(remarks: "Remarks") -> None:
     for title, lines in (("Note", remarks.notes), ("Warning", remarks.warnings)):
         for line in lines[:_MOST_REMARKS]:
             print(f"{title}: {harmless(line)}", file=sys.stderr)

@@ -5,11 +5,11 @@ from typing import Annotated
 
 import typer
 
+from fedkeel.cli.output import print_remarks
+
 
 def report(
-    runs: Annotated[
-        list[Path], typer.Argument(metavar="RUN...", help="Run folders, or folders of them such as a comparison's.")
-    ],
+    runs: Annotated[list[Path], typer.Argument(metavar="RUN...", hidden=True)],
     out: Annotated[
         Path | None,
         typer.Option(metavar="FILE", help="By default report.html: in the folder if one is named, or else here."),
@@ -21,8 +21,10 @@ def report(
         ),
     ] = None,
 ) -> None:
-    """Write one page about runs, finished or not."""
-    from fedkeel.cli.output import print_remarks
+    """Write one page about runs, finished or not.
+
+    Each RUN is a run folder, or a folder with runs up to two levels down, such as a comparison's.
+    """
     from fedkeel.data.preprocessing import Remarks
     from fedkeel.reports.write import files_folder, write_report
 

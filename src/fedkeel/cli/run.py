@@ -1,16 +1,17 @@
 """`fedkeel run`."""
 
 import itertools
-import sys
+import shlex
 from pathlib import Path
 
 from rich.filesize import decimal
 
+from fedkeel.cli.output import print_aligned, print_notice
 from fedkeel.errors import RunFolderError
-from fedkeel.reports.conduct import conduct
+from fedkeel.reports.run import run_and_report
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.result import Result
-from fedkeel.runs.tables import Tables, read_tables, with_settings
+from fedkeel.runs.tables import Tables
 
 _ENDINGS = {
     "finished": "Finished {rounds} rounds",
@@ -22,13 +23,12 @@ _ENDINGS = {
 }
 
 
-def run_experiment(experiment: str, settings: list[str], out: Path | None, resume: bool, log_to: list[str]) -> str:
+def run_experiment(tables: Tables, out: Path | None, resume: bool, log_to: list[str]) -> str:
     """Returns the run's status."""
-    tables = with_settings(read_tables(experiment), settings)
-    out = out or default_folder(tables, resume)
-    result = conduct(tables, out, resume, given=None, show=True, log_to=log_to)
+    out = out.expanduser() if out else default_folder(tables, resume)
+    result = run_and_report(tables, out, resume, given=None, show=True, log_to=log_to)
     for notice in result.summary["warnings"]:
-        print(f"Warning: {notice}", file=sys.stderr)
+        print_notice("Warning", notice)
     _print_summary(result, out)
     return result.status
 
@@ -69,8 +69,6 @@ def _print_summary(result: Result, out: Path) -> None:
     rows["files"] = f"{out}  ({', '.join(files)})"
     if (page := out / "report.html").is_file():
         rows["report"] = page
-    width = max(len(name) for name in rows)
-    for name, value in rows.items():
-        print(f"  {name:<{width}}  {'not finite' if value is None else value}")
+    print_aligned({name: "not finite" if value is None else value for name, value in rows.items()})
     if result.status == "interrupted":
-        print(f"Continue with: fedkeel run {out} --resume")
+        print(f"Continue with: fedkeel run {shlex.quote(str(out))} --resume")

@@ -7,7 +7,8 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 from fedkeel.cli.arguments import DIVERGED, ExperimentArgument, SettingsOption
-from fedkeel.cli.compare import (
+from fedkeel.cli.output import print_aligned
+from fedkeel.cli.studies import (
     MetricOption,
     OutOption,
     ResumeOption,
@@ -36,7 +37,10 @@ def tune(
     resume: ResumeOption = False,
     workers: WorkersOption = None,
 ) -> None:
-    """Search for better settings, choosing on validation rows."""
+    """Search for better settings, choosing on validation rows.
+
+    EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
+    """
     from fedkeel.analysis import tune as tuning
 
     with attended(experiment, settings, out, resume, "tune") as (tables, folder):
@@ -66,8 +70,7 @@ def _print_findings(found: "Tuning", folder: Path) -> None:
     if tested != found.metric and (score := found.result.final.get(tested)) is not None:
         rows[tested.replace("_", " ")] = f"{score:.4g}"
     rows["files"] = f"{folder}  (best.toml, its run in trial-{best.number}/, trials.jsonl)"
-    for name, value in rows.items():
-        print(f"  {name:<{max(map(len, rows))}}  {value}")
+    print_aligned(rows)
 
 
 def _score(trial: "Trial") -> str:
