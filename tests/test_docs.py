@@ -1,4 +1,4 @@
-"""The examples in the README, the docs and the docstrings run as written.
+"""The examples in the README, the docs and the docstrings run as written, and the links lead somewhere.
 
 On each page, a block that starts with a comment naming a .py or .toml file is written to that file. Other
 `python` blocks run in one namespace, and `sh` blocks in a shell. `console` blocks are not run.
@@ -10,11 +10,13 @@ import os
 import re
 import subprocess
 import sys
+from collections import Counter
+from functools import cache
 from pathlib import Path
 
 import pytest
 
-ROOT = Path(__file__).parent.parent
+ROOT = Path(__file__).resolve().parent.parent
 PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
 BLOCK = re.compile(r"^```(\w+)\n(.*?)^```$", re.MULTILINE | re.DOTALL)
 FILE_NAME = re.compile(r"# ([\w-]+\.(?:py|toml))\n")
@@ -43,10 +45,34 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
             assert done.returncode == 0, f"{code}\n{done.stderr}"
 
 
+def _prose(page):
+    return BLOCK.sub("", page.read_text("utf-8"))
+
+
+def _links(page):
+    """Each as a file and an anchor."""
+    found = re.findall(r"\]\((?!https?:)([^)#]*)#?([^)]*)\)", _prose(page))
+    return [((page.parent / file).resolve() if file else page, anchor) for file, anchor in found]
+
+
+@cache
+def _anchors(page):
+    """As GitHub makes them."""
+    headings = re.findall(r"^#+ (.*)", _prose(page), re.MULTILINE)
+    slugs = Counter(re.sub(r"[^\w -]", "", heading.lower()).replace(" ", "-") for heading in headings)
+    return {f"{slug}-{repeat}" if repeat else slug for slug, count in slugs.items() for repeat in range(count)}
+
+
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_lead_somewhere(page):
-    targets = re.findall(r"\]\((?!https?:|#)([^)#]+)", page.read_text("utf-8"))
-    assert [target for target in targets if not (page.parent / target).exists()] == []
+def test_every_link_and_anchor_resolves(page):
+    links = _links(page)
+    assert [file.name for file, _ in links if not file.exists()] == []
+    assert [f"{file.name}#{anchor}" for file, anchor in links if anchor and anchor not in _anchors(file)] == []
+
+
+def test_the_index_has_every_page():
+    index = ROOT / "docs" / "README.md"
+    assert set(index.parent.glob("*.md")) - {file for file, _ in _links(index)} == {index}
 
 
 @pytest.mark.parametrize("module", ["fedkeel.api", "fedkeel.core.state"])

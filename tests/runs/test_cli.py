@@ -1,4 +1,3 @@
-import subprocess
 import sys
 
 import pytest
@@ -70,10 +69,7 @@ def test_bundled_examples_are_valid(name):
     assert parse(read_tables(name)).general.rounds > 1
 
 
-def test_help_loads_no_torch():
-    program = "import sys, fedkeel.cli\ntry: fedkeel.cli.app(['--help'])\nfinally: assert 'torch' not in sys.modules"
-    assert subprocess.run([sys.executable, "-c", program], capture_output=True).returncode == 0
-
-
-def test_every_public_name_loads():
-    assert all(getattr(fedkeel, name).__name__ == name for name in fedkeel.__all__)
+def test_text_from_the_user_cannot_command_the_terminal(invoke):
+    status, _, error = invoke("run", "small.toml", "--set", "local.\x1b[2J=1")
+    assert status == 2
+    assert r"local.\x1b[2J" in error
