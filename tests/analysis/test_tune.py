@@ -7,7 +7,7 @@ import fedkeel
 from fedkeel.analysis.entrants import enter
 from fedkeel.analysis.measure import Measure
 from fedkeel.analysis.spaces import search_spaces
-from fedkeel.cli.compare import read_ranges
+from fedkeel.cli.studies import read_ranges
 from fedkeel.runs import catalogue
 from fedkeel.runs.tables import read_tables
 from support import QUADRATICS, blobs, experiment_in, scalars

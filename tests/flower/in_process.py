@@ -19,15 +19,19 @@ from support import experiment_in
 
 
 class Sites(Line):
-    """Attributes:
-    meddle: Given a site's name, the request's header and the answer, it returns the answers that arrive.
-    heard: Every site's name, request and answer, as the site made it.
+    """The line to a worker for each site.
+
+    Attributes:
+        meddle: Given a site's name, the request's header and the answer, it returns the answers that arrive.
+        replay: If set, it answers in the sites' place, given a name and the request's header.
+        heard: Every site's name, request and answer, as the site made it.
     """
 
     def __init__(self, experiment, folder):
         self.handout, self.folder = hand_out(read_tables(experiment)), folder
         self.workers, self.heard, self._waiting = {}, [], deque()
         self.meddle = lambda site, request, answer: [answer]
+        self.replay = None
         for site in self.handout.sites:
             self.restart(site)
 
@@ -36,7 +40,8 @@ class Sites(Line):
         self.workers[site] = Worker(site, tables, self.handout.files[site], self.folder / site)
 
     def send(self, site, request, seconds):
-        header, answer = header_of(Request, request), self.workers[site].answer(request)
+        header = header_of(Request, request)
+        answer = self.replay(site, header) if self.replay else self.workers[site].answer(request)
         self.heard.append((site, header, answer))
         self._waiting += [(site, arriving) for arriving in self.meddle(site, header, answer)]
 

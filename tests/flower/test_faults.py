@@ -7,14 +7,12 @@ import numpy as np
 import pytest
 import torch
 from flower.in_process import Sites, assert_same_models, simulated, small
-from hypothesis import given
-from hypothesis import strategies as st
 from safetensors.torch import load_file
 
 import fedkeel
 from fedkeel.runs.tables import read_tables
 from fedkeel.sites.messages import Answer, SiteError
-from fedkeel.sites.wire import Malformed, conformed, header_of, pack, tensors_of
+from fedkeel.sites.wire import header_of, pack, tensors_of
 from support import assert_same_bits
 
 SCAFFOLD = {"algorithm": {"name": "scaffold"}}
@@ -215,18 +213,3 @@ def test_one_sites_nan_does_not_spoil_the_scores(tmp_path):
     sites.meddle = in_rounds([0], spoil, topic="score")
     ours = sites.run()
     assert ours.final["test_loss"] > 0 and "elm (non-finite)" in " ".join(ours.summary["warnings"])
-
-
-@given(st.data())
-def test_a_damaged_message_is_malformed_or_has_the_form_asked_for(data):
-    form = {"dx": torch.zeros(3), "counts": torch.zeros(2, dtype=torch.int64)}
-    message = bytearray(pack(Answer(ticket=7), form))
-    for place in data.draw(st.lists(st.integers(0, len(message) - 1), min_size=1, max_size=3)):
-        message[place] = data.draw(st.integers(0, 255))
-    message = bytes(message[: data.draw(st.sampled_from([None, None, -1, 3, 60]))])
-    try:
-        header, tensors = header_of(Answer, message), conformed(tensors_of(message), form)
-    except Malformed:
-        return
-    assert isinstance(header.ticket, int)
-    assert [(t.shape, t.dtype) for t in tensors.values()] == [(t.shape, t.dtype) for t in form.values()]

@@ -147,3 +147,10 @@ def test_auroc_is_the_mean_of_the_sites_own(tmp_path):
     areas = [roc_auc_score(y, ours.model(torch.tensor(x).double()).softmax(1)[:, 1].detach()) for x, y in test]
     assert "test_auroc" not in ours.final and 0 < min(areas) < 1
     assert ours.final["test_auroc_mean"] == pytest.approx(np.mean(areas))
+
+
+def test_integer_inputs_may_be_larger_than_any_token(tmp_path):
+    experiment = small(tmp_path, rounds=1, local={"lr": 1e-22})
+    rows = dict(np.load(tmp_path / "rows.npz"))
+    np.savez(tmp_path / "rows.npz", **rows | {"x": (1e10 * np.abs(rows["x"])).astype(np.int64)})
+    assert_same_models(Sites(experiment, tmp_path).run(), simulated(experiment))

@@ -2,39 +2,14 @@
 
 import json
 
-import numpy as np
 import pytest
 import torch
 from flower.in_process import Sites, assert_as_simulated, assert_same_models, simulated, small
-from PIL import Image
+from flower.site_files import images, tables
 
 import fedkeel
 from fedkeel.sites.messages import Answer, SiteError
 from fedkeel.sites.wire import header_of, pack, tensors_of
-
-QUICK = {"rounds": 1, "dtype": "float64", "engine": {"kernel": "loop"}, "model": {"name": "linear"}}
-
-
-def tables(folder, target=lambda site, row: ["no", "yes"][row % 2], extra=None, **data):
-    """Two sites that write the same things differently."""
-    rng = np.random.default_rng(0)
-    for site, (yes, no, mark, wards) in {"north": ("yes", "no", ",", "AB"), "south": ("1", "0", ";", "BC")}.items():
-        rows = [
-            {
-                "weight": f"{rng.normal(70, 9):.4f}".replace(".", "," if mark == ";" else ".") if row % 7 else "",
-                "smokes": yes if rng.random() < 0.4 else no,
-                "ward": wards[row % 3 == 0],
-                "seen": f"2020-01-{row + 1:02}",
-                "y": target(site, row),
-            }
-            | (extra(site, row) if extra else {})
-            for row in range(24)
-        ]
-        names = sorted(rows[0], reverse=site == "south")
-        lines = [names, *([str(row[name]) for name in names] for row in rows)]
-        (folder / f"{site}.csv").write_text("\n".join(mark.join(line) for line in lines))
-    return QUICK | {"data": {"name": "table", "path": str(folder / "*.csv"), "target": "y"} | data}
-
 
 TARGETS = {
     "words": lambda site, row: (["ill", "well"] if site == "north" else ["Well", "gone", "Well"])[row % 2],
@@ -75,20 +50,10 @@ def test_the_heart_hospitals(shared, tmp_path):
 @pytest.mark.slow
 @pytest.mark.parametrize("masked", [False, True])
 def test_images_of_which_a_site_lacks_a_class(masked, tmp_path):
-    rng = np.random.default_rng(0)
-    for site, labels in {"north": [2], "south": [0, 1, 2]}.items():
-        for number in range(6):
-            label, root = labels[number % len(labels)], tmp_path / "images" / site
-            files = {root / ("images" if masked else f"class {label}"): rng.integers(256, size=(16, 16))}
-            files |= {root / "masks": 100 * label * (rng.random((16, 16)) < 0.5)} if masked else {}
-            for folder, pixels in files.items():
-                folder.mkdir(parents=True, exist_ok=True)
-                Image.fromarray(pixels.astype(np.uint8)).save(folder / f"{number}.png")
-    data = {"name": "images", "path": str(tmp_path / "images"), "channels": 1, "augment": ["flip", "shift"]}
-    model = {"name": "unet", "width": 2, "depth": 1} if masked else {"name": "linear"}
-    assert_as_simulated(QUICK | {"data": data | {"tile" if masked else "size": 8}, "model": model}, tmp_path)
+    assert_as_simulated(experiment := images(tmp_path, masked), tmp_path)
+    del experiment["data"]["tile" if masked else "size"]
     with pytest.raises(fedkeel.Error, match=r"data\.size is required across sites"):
-        Sites(QUICK | {"data": data, "model": model}, tmp_path).run()
+        Sites(experiment, tmp_path).run()
 
 
 @pytest.mark.parametrize(("text", "every"), [("Zebedee", 1), ("Zebedee", 2), ("Zebedee has a cough", 6)])

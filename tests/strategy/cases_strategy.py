@@ -2,7 +2,9 @@
 
 import io
 import json
+import logging
 import os
+import random
 import re
 from pathlib import Path
 
@@ -15,9 +17,11 @@ os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
 import numpy as np
 import pytest
 import torch
+from capped import capped, one_case
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
 from flwr.serverapp import strategy as flowers
 from flwr.supercore.task_identity import TaskIdentity
+from garbling import EFFORT, NUMBERS, garbled_bytes
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
@@ -224,6 +228,46 @@ def test_a_bad_reply_is_dropped_and_named(fault, rule, tmp_path, caplog):
         kept.summary
     )
     assert not [path for path in tmp_path.rglob("*.*") if b"Smith" in path.read_bytes()]
+
+
+def garbling(rng):
+    """A client with one thing wrong in each reply: an array's bytes, its header, its numbers, or a metric."""
+    numbers = [*NUMBERS, np.nan, np.inf]
+    kinds = ["<f8", ">f4", "<f2", "<f16", "<i8", "<u8", "|b1", "<c16", "|V0", "<U0", "|O", "<M8[s]", [("a", "<f8")]]
+
+    def client(message):
+        w, metrics, luck = Array(START["w"]).data, {}, rng.random()
+        if luck < 0.3:
+            w = garbled_bytes(rng, w)
+        elif luck < 0.6:
+            shape = rng.choice([(3,), (3,), (3,), (), (-3,), (10**9,), (2**62, 4), (0, 2**40)])
+            header = {"descr": rng.choice(kinds), "fortran_order": luck < 0.4, "shape": shape}
+            np.lib.format.write_array_header_1_0(file := io.BytesIO(), header)
+            w = file.getvalue() + rng.randbytes(48)
+        elif luck < 0.7:
+            w = Array(np.array(rng.choices(numbers, k=3), float)).data
+        else:
+            value = rng.choice([rng.choice(numbers), rng.choice(numbers), [], [0.5] * rng.randrange(9)])
+            metrics = {rng.choice(["num-examples", "train_loss", "loss", "accuracy", "round", ""]): value}
+        return reply(message, START | {"w": Array("float64", (3,), "numpy.ndarray", w)}, **metrics)
+
+    return client
+
+
+@pytest.mark.parametrize("rule", ["mean", "median"])
+def test_any_reply_is_used_or_set_aside_within_caps_on_time_and_memory(rule, tmp_path):
+    rounds = 20 * EFFORT
+
+    def fuzz():
+        logging.disable()
+        clients = {1: towards(0.0), 2: towards(1.0)} | dict.fromkeys(range(3, 13), garbling(random.Random(0)))
+        with one_case(rounds):
+            return plain(run(Strategy("fedadam", out=tmp_path, aggregator_name=rule), clients, rounds).arrays)
+
+    assert all(np.isfinite(array).all() for array in capped(fuzz, seconds=rounds, megabytes=500).values())
+    records = fedkeel.load(tmp_path).records.to_pylist()
+    assert len(records) == 12 * rounds and {None, "malformed", "non-finite"} <= {row["reason"] for row in records}
+    assert not any(row["rejected"] for row in records if row["client"] in ("1", "2"))
 
 
 def test_repeated_and_unasked_replies_do_not_count(caplog):

@@ -49,7 +49,7 @@ class RowForm(Said):
     x_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
     y_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
     x_kind: Kind = "float"
-    highest_token: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    highest_token: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
     highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     column: bool = False
 

@@ -1,0 +1,43 @@
+"""Small experiments on the files of two sites."""
+
+import numpy as np
+from PIL import Image
+
+QUICK = {"rounds": 1, "dtype": "float64", "engine": {"kernel": "loop"}, "model": {"name": "linear"}}
+
+
+def tables(folder, target=lambda site, row: ["no", "yes"][row % 2], extra=None, **data):
+    """Two sites that write the same things differently."""
+    rng = np.random.default_rng(0)
+    for site, (yes, no, mark, wards) in {"north": ("yes", "no", ",", "AB"), "south": ("1", "0", ";", "BC")}.items():
+        rows = [
+            {
+                "weight": f"{rng.normal(70, 9):.4f}".replace(".", "," if mark == ";" else ".") if row % 7 else "",
+                "smokes": yes if rng.random() < 0.4 else no,
+                "ward": wards[row % 3 == 0],
+                "seen": f"2020-01-{row + 1:02}",
+                "y": target(site, row),
+            }
+            | (extra(site, row) if extra else {})
+            for row in range(24)
+        ]
+        names = sorted(rows[0], reverse=site == "south")
+        lines = [names, *([str(row[name]) for name in names] for row in rows)]
+        (folder / f"{site}.csv").write_text("\n".join(mark.join(line) for line in lines))
+    return QUICK | {"data": {"name": "table", "path": str(folder / "*.csv"), "target": "y"} | data}
+
+
+def images(folder, masked):
+    """One of the sites lacks two classes."""
+    rng = np.random.default_rng(0)
+    for site, labels in {"north": [2], "south": [0, 1, 2]}.items():
+        for number in range(6):
+            label, root = labels[number % len(labels)], folder / "images" / site
+            files = {root / ("images" if masked else f"class {label}"): rng.integers(256, size=(16, 16))}
+            files |= {root / "masks": 100 * label * (rng.random((16, 16)) < 0.5)} if masked else {}
+            for place, pixels in files.items():
+                place.mkdir(parents=True, exist_ok=True)
+                Image.fromarray(pixels.astype(np.uint8)).save(place / f"{number}.png")
+    data = {"name": "images", "path": str(folder / "images"), "channels": 1, "augment": ["flip", "shift"]}
+    model = {"name": "unet", "width": 2, "depth": 1} if masked else {"name": "linear"}
+    return QUICK | {"data": data | {"tile" if masked else "size": 8}, "model": model}
