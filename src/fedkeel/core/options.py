@@ -4,8 +4,10 @@ import dataclasses
 import difflib
 import importlib
 import pkgutil
+import re
 import reprlib
 from collections.abc import Collection, Mapping
+from contextlib import suppress
 from functools import cache
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar, get_args, get_origin, get_type_hints
@@ -80,7 +82,7 @@ def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
         value = adapter.validate_python(value)
     except ValidationError as failure:
         first = failure.errors()[0]
-        expected = first["msg"].removeprefix("Input ").removeprefix("Value error, ")
+        expected = re.sub(r"^(\w+ (?=should)|Value error, )", "", first["msg"])
         choices = list(first.get("ctx", {}).get("expected", "").split("'")[1::2])
         raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(value, choices)}") from None
     if kind := _nested(hint):
@@ -133,8 +135,21 @@ def build(kind: type[OptionsT], values: Any, table: str, folder: Path | None = N
         raise OptionError(dotted(table, failure.key), failure.complaint) from None
     for key in keys_of(kind):
         if folder is not None and isinstance(path := getattr(built, key), Path):
-            object.__setattr__(built, key, (folder / path.expanduser()).resolve())
+            object.__setattr__(built, key, absolute(path, dotted(table, key), folder))
     return built
+
+
+def absolute(path: str | Path, key: str, folder: Path) -> Path:
+    """The file that `key` names, starting from `folder`. It need not exist."""
+    try:
+        found = (folder / Path(path).expanduser()).resolve()
+        # Only asking for it shows that a name is too long.
+        with suppress(PermissionError):
+            found.exists()
+    except (OSError, RuntimeError, ValueError) as failure:
+        reason = failure.strerror if isinstance(failure, OSError) else str(failure).rstrip(".")
+        raise OptionError(key, f"cannot be the path {reprlib.repr(str(path))}: {reason}.") from None
+    return found
 
 
 def as_table(options: Options) -> dict[str, Any]:

@@ -6,12 +6,12 @@ from fedkeel.core.problem import Problem
 from fedkeel.rounds.settings import RoundSettings
 
 MOST_STACKED_BYTES = 8 << 30
+MOST_ROUNDS_FORESEEN = 10_000
 
 
 def check_combination(name: str, traits: Traits, settings: RoundSettings, population: int | None = None) -> None:
     """Without `population`, only what can be told before the data is read is checked."""
     clients, local, uplink = settings.clients, settings.local, settings.uplink
-
     serverless = "aggregator" in traits.ignores
 
     def refuse(key: str, reason: str) -> None:
@@ -41,7 +41,7 @@ def check_combination(name: str, traits: Traits, settings: RoundSettings, popula
             refuse(f"clients.groups[{number}].{(unused or ['agreement_below'])[0]}", "it would be ignored")
     if serverless and clients.sampling in ("reliability", "quality"):
         refuse(f'clients.sampling = "{clients.sampling}"', "its clients send nothing to judge them by")
-    population = population and population - len(set(map(str, clients.exclude)))
+    population = population and max(0, population - len(set(map(str, clients.exclude))))
     _check_aggregator(name, traits, settings, clients.per_round or population)
     _check_privacy(name, traits, settings)
     everyone = clients.per_round is None or clients.per_round == population
@@ -77,7 +77,8 @@ def _check_aggregator(name: str, traits: Traits, settings: RoundSettings, cohort
             f'clients.weighting = "{settings.clients.weighting}"', f"cannot be used with {key}: {reason}."
         )
     if settings.clients.sampling == "size" and not is_its_own:
-        raise OptionError('clients.sampling = "size"', f"cannot be used with {key}: claiming rows would buy a seat.")
+        reason = "a client could claim many rows, and so be asked in every round"
+        raise OptionError('clients.sampling = "size"', f"cannot be used with {key}: {reason}.")
     if cohort and cohort < rule.fewest_replies():
         remedy = "Lower aggregator.faulty, or take more clients." if hasattr(rule, "faulty") else "Take more clients."
         raise OptionError(key, f"needs {rule.fewest_replies()} replies a round, and there are {cohort}. {remedy}")
@@ -99,23 +100,23 @@ def _check_privacy(name: str, traits: Traits, settings: RoundSettings) -> None:
         raise OptionError("privacy", f"cannot be used with {name}: {reason}.")
     for key in ("sampling", "weighting"):
         if (basis := getattr(clients, key)) != "uniform":
-            raise OptionError(f'clients.{key} = "{basis}"', "cannot be used with privacy: it depends on clients' data.")
+            reason = "it depends on clients' data, which the noise would not hide"
+            raise OptionError(f'clients.{key} = "{basis}"', f"cannot be used with privacy: {reason}.")
     for number, group in enumerate(clients.groups, 1):
         if group.agreement_below is not None or (group.fewer_rows_than and traits.regularised):
             raise OptionError(f"clients.groups[{number}]", "must go by ids: under privacy the server knows no more.")
     if settings.rule is not None and privacy.at == "server":
         reason = 'the noise is scaled for a sum. With privacy.at = "client" any rule will do'
         raise OptionError(f'aggregator.name = "{settings.rule.name}"', f"cannot be used with privacy: {reason}.")
+    draws_ahead = privacy.at == "client" and privacy.noise is None and clients.per_round
+    if draws_ahead and settings.horizon > MOST_ROUNDS_FORESEEN:
+        reason = f"every cohort is drawn ahead to find it, for a horizon of at most {MOST_ROUNDS_FORESEEN:,} rounds"
+        raise OptionError("privacy.noise", f'is required with privacy.at = "client" and clients.per_round: {reason}.')
 
 
 def check_problem(name: str, traits: Traits, settings: RoundSettings, problem: Problem) -> None:
     """What can be told only once the problem is built."""
     check_combination(name, traits, settings, len(problem.ids))
-    if problem.domain.constrained and traits.unconstrained:
-        raise OptionError("algorithm", f"cannot be {name} on a problem with constraints: {traits.unconstrained}.")
-    if traits.needs_loss and (problem.private or problem.domain.rates is not None or not problem.has_descent):
-        reason = "it minimises one loss over all parameters at once, so it has no place for players or personal layers"
-        raise OptionError("algorithm", f"cannot be {name} with this solver: {reason}.")
     cohort = settings.clients.per_round or len(problem.ids)
     stacks = settings.rule is not None or traits.peer_to_peer or (settings.attack and settings.attack.colludes)
     if stacks and (needed := cohort * problem.initial.x.nbytes) > MOST_STACKED_BYTES:

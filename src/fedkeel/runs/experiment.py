@@ -19,8 +19,8 @@ from fedkeel.data.sources.own import GivenRows
 from fedkeel.models.spec import GivenModel, ModelSpec
 from fedkeel.rounds.graph import Graph
 from fedkeel.rounds.settings import Clients, LocalTraining, RoundSettings, Schedule
+from fedkeel.runs.contest import Contest
 from fedkeel.runs.engine_settings import EngineSettings, FlowerSettings
-from fedkeel.runs.game_tables import Contest
 from fedkeel.runs.tables import assign
 
 SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")

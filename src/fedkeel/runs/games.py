@@ -80,10 +80,6 @@ def _game(
 ) -> GameProblem:
     game, traits, rows = experiment.contest.game, experiment.algorithm.traits(), loaded.federation.train.counts
     assert game is not None
-    if traits.needs_loss:
-        raise OptionError("algorithm", "minimises a loss, and a game has none that both players lower.")
-    if experiment.early_stopping is not None:
-        raise OptionError("early_stopping", "would keep the model from a round in which its adversary lagged behind.")
     mass = np.ones(len(rows)) if alike and not traits.pooled else rows.astype(np.float64)
     private = experiment.privacy is not None
     stage = Stage(
@@ -91,6 +87,10 @@ def _game(
     )
     staged, rule, kernel = game.staged(stage), experiment.local.rule, experiment.engine.kernel
     problem = GameProblem(staged, supervised, loaded.groups, rule, kernel, traits.pooled)
+    if supervised is None and experiment.round_settings.local_buffers and not problem.initial.buffers:
+        raise OptionError("model.buffers", "would be ignored: this model has none.")
+    if traits.pooled and experiment.attack is not None:
+        staged.score_only(~experiment.attack.among(loaded.federation.ids))
     constrain(experiment, problem, staged.constraints, staged.rates)
     _measure(experiment, problem, alike, lambda: problem.scored, with_gap=isinstance(staged.play.model, Point))
     for measure in (*staged.measures, *(supervised.measures if supervised else ())):

@@ -1,6 +1,9 @@
 """An experiment as plain nested tables: reading them, and changing single keys."""
 
 import copy
+import itertools
+import re
+import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass
@@ -9,12 +12,18 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.core import usercode
-from fedkeel.core.options import nearest
+from fedkeel.core.options import OptionError, absolute, nearest
 from fedkeel.errors import ExperimentError
 
 EXAMPLES = Path(__file__).parent.parent / "examples"
 LARGEST_FILE = 1 << 20
 DEEPEST_NESTING = 16
+MOST_VALUES = 1_000_000
+
+# tomllib takes time and memory by the square of the parts of a dotted key.
+_LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
+_SURROGATE = re.compile(r"[\ud800-\udfff]")
+_PATH_KEYS = (".path", ".test_path", ".deployment")
 
 
 @dataclass(frozen=True)
@@ -35,42 +44,89 @@ def examples() -> dict[str, str]:
 def read_tables(experiment: str | PathLike[str] | Mapping[str, Any]) -> Tables:
     """From a file, a run folder, a bundled example's name, or a mapping."""
     if isinstance(experiment, Mapping):
-        return Tables(_copied(experiment, "The experiment"), Path.cwd(), "experiment")
+        return Tables(_copied(experiment), Path.cwd(), "experiment")
     if not isinstance(experiment, str | PathLike):
         raise ExperimentError(f"An experiment is a path or a dict, not a {type(experiment).__name__}.")
-    path = Path(experiment).expanduser()
-    if (path / "experiment.toml").is_file():
-        path = path / "experiment.toml"
-    elif not path.is_file() and str(experiment) in examples():
-        path = EXAMPLES / f"{experiment}.toml"
-    elif not path.is_file():
-        close = nearest(experiment, [*examples(), *(str(file) for file in path.parent.glob("*.toml"))])
-        raise ExperimentError(f"There is no experiment file {path}, and no bundled example of that name.{close}")
+    path = _file_of(experiment)
     try:
         if path.stat().st_size > LARGEST_FILE:
             raise ExperimentError(f"{path} is over the limit of {LARGEST_FILE >> 20} MiB for an experiment file.")
-        values = tomllib.loads(path.read_text("utf-8-sig"))
+        values = _loads(path.read_text("utf-8-sig"))
     except OSError as failure:
         raise ExperimentError(f"Cannot read {path}: {failure.strerror}.") from None
     except UnicodeDecodeError:
         raise ExperimentError(f"{path} is not UTF-8 text, as TOML has to be. Save it as UTF-8.") from None
-    except (ValueError, RecursionError) as failure:
+    except ValueError as failure:
         raise ExperimentError(f"{path} is not valid TOML: {failure}.") from None
-    return Tables(_copied(values, str(path)), path.parent.resolve(), path.stem)
+    return Tables(_copied(values), path.parent.resolve(), path.stem)
 
 
-def _copied(value: Any, where: str, depth: int = 0) -> Any:
-    if depth > DEEPEST_NESTING:
-        raise ExperimentError(f"{where} is nested more than {DEEPEST_NESTING} deep.")
-    if isinstance(value, Mapping):
-        return {str(key): _copied(item, where, depth + 1) for key, item in value.items() if item is not None}
-    return [_copied(item, where, depth + 1) for item in value] if isinstance(value, list | tuple) else value
+def _file_of(experiment: str | PathLike[str]) -> Path:
+    absolute(Path(experiment), "The experiment", Path.cwd())
+    path = Path(experiment).expanduser()
+    if (path / "experiment.toml").is_file():
+        return path / "experiment.toml"
+    if path.is_file():
+        return path
+    if str(experiment) in examples():
+        return EXAMPLES / f"{experiment}.toml"
+    close = nearest(experiment, [*examples(), *(str(file) for file in path.parent.glob("*.toml"))])
+    raise ExperimentError(f"There is no experiment file {path}, and no bundled example of that name.{close}")
+
+
+def _loads(text: str) -> dict[str, Any]:
+    """Raises only `ValueError`."""
+    too_deep = ValueError(f"it is nested more than {DEEPEST_NESTING} deep")
+    if _LONG_KEY.search(text):
+        raise too_deep
+    try:
+        return tomllib.loads(text)
+    except RecursionError:
+        raise too_deep from None
+
+
+def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
+    """As plain dicts and lists, without None, and within limits that all later code can rely on."""
+    count = itertools.count()
+
+    def copy_of(value: Any, path: tuple[str, ...], depth: int) -> Any:
+        if depth > DEEPEST_NESTING:
+            complaint = f"is nested more than {DEEPEST_NESTING} deep."
+        elif next(count) > MOST_VALUES:
+            complaint = f"takes the experiment over the limit of {MOST_VALUES:,} values."
+        elif isinstance(value, Mapping):
+            keys = (str(copy_of(key, path, depth)) for key in value)
+            items = zip(keys, value.values(), strict=True)
+            return {key: copy_of(item, (*path, key), depth + 1) for key, item in items if item is not None}
+        elif isinstance(value, list | tuple):
+            return [copy_of(item, path, depth + 1) for item in value]
+        elif isinstance(value, int) and value.bit_length() > 64:
+            complaint = "has an integer of more than 64 bits."
+        elif isinstance(value, str) and _SURROGATE.search(value):
+            complaint = f"has {reprlib.repr(value)}, which cannot be written as UTF-8."
+        else:
+            return value
+        raise OptionError(".".join(path) or "The experiment", complaint)
+
+    copied: dict[str, Any] = copy_of(values, (), 0)
+    return copied
+
+
+def placed(reference: str, key: str, folder: Path) -> str:
+    """The `file.py:thing` that `key` holds, with its path made absolute from `folder`."""
+    absolute(reference.rpartition(":")[0], key, folder)
+    try:
+        return usercode.resolve(reference, folder)
+    except ExperimentError as failure:
+        raise OptionError(key, f"= {failure}") from None
 
 
 def assign(values: dict[str, Any], key: str, value: Any) -> None:
     """Set a dotted key, or remove it if `value` is None."""
     *parents, last = key.split(".")
     for parent in parents:
+        if value is None and parent not in values:
+            return
         values = values.setdefault(parent, {})
         if not isinstance(values, dict):
             raise ExperimentError(f"{key} cannot be set, because {parent} is not a table.")
@@ -89,7 +145,7 @@ def with_settings(tables: Tables, settings: Iterable[str]) -> Tables:
         pairs = [("local.steps", None), ("local.epochs", None), *pairs]
     for key, value in pairs:
         assign(values, key, value)
-    return Tables(_copied(values, "--set"), tables.folder, tables.title)
+    return Tables(_copied(values), tables.folder, tables.title)
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:
@@ -97,8 +153,9 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
     if not equals or not all(key.split(".")):
         raise ExperimentError(f"--set takes KEY=VALUE, as in local.lr=0.1, not {setting!r}.")
     try:
-        value = tomllib.loads(f"value = {text}")["value"]
-    except (ValueError, RecursionError):
+        # A line break could bring further keys.
+        (value,) = _loads(f"value = {text}").values()
+    except ValueError:
         try:
             value = float(text)
         except ValueError:
@@ -106,10 +163,10 @@ def _parse_setting(setting: str) -> tuple[str, Any]:
     # One attack is called nan.
     value = text if isinstance(value, float) and key.endswith(".name") else value
     # What is typed in a shell is relative to that shell's folder.
-    if value is not None and key.endswith((".path", ".test_path")):
-        value = str(Path(value if isinstance(value, str) else text).expanduser().absolute())
+    if value is not None and key.endswith(_PATH_KEYS):
+        value = str(absolute(value if isinstance(value, str) else text, key, Path.cwd()))
     elif isinstance(value, str) and usercode.is_reference(value):
-        value = usercode.resolve(value, Path.cwd())
+        value = placed(value, key, Path.cwd())
     return key, value
 
 

@@ -74,6 +74,7 @@ class Fair(Game):
     """
 
     name = "fair"
+    constrained = True
     equal: Rate | Annotated[list[Rate], Field(min_length=1, max_length=4)] = "false_negative"
     bound: Share = 0.01
 

@@ -3,6 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from typing import ClassVar
 
 import numpy as np
 import torch
@@ -101,6 +102,9 @@ def group_of_rows(groups: Groups) -> Extras:
 
 @dataclass(frozen=True, kw_only=True)
 class Game(Options, ABC):
+    constrained: ClassVar[bool] = False
+    """Whether it brings constraints of its own."""
+
     @property
     def has_model(self) -> bool:
         """Whether `[model]` is its first player."""

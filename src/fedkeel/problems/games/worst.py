@@ -52,6 +52,7 @@ class Worst(Game):
     """
 
     name = "worst"
+    constrained = True
     over: Literal["client", "group", "class", "output"] = "client"
 
     def staged(self, stage: Stage) -> Staged:
