@@ -9,7 +9,8 @@ import numpy as np
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Keys
-from fedkeel.core.options import OptionError, Options, Whole, nearest
+from fedkeel.core.ids import named
+from fedkeel.core.options import OptionError, Options, Whole
 
 
 @dataclass(frozen=True)
@@ -57,11 +58,7 @@ class Attack(Options, ABC):
         if isinstance(self.clients, int):
             attackers = np.arange(len(ids)) >= len(ids) - self.clients
         else:
-            wanted = [str(name) for name in self.clients]
-            if strangers := sorted(set(wanted) - set(ids)):
-                complaint = f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}"
-                raise OptionError("attack.clients", complaint)
-            attackers = np.isin(ids, wanted)
+            attackers = named(ids, self.clients, "attack.clients")
         if attackers.all():
             raise OptionError("attack.clients", f"leaves no honest client: there are {len(ids)} in all.")
         return attackers

@@ -5,6 +5,7 @@ import json
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -13,6 +14,9 @@ from fedkeel.core.arrays import Bools, Ints, offsets_of, positions_within
 from fedkeel.data.examples import Examples, Form, fingerprint
 from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Preprocessing
+
+if TYPE_CHECKING:
+    from fedkeel.data.population import Maker
 
 FEWEST_HELD_OUT_WHOLE = 5
 
@@ -28,6 +32,7 @@ class Pool:
         column: For rows with named columns: one column's distinct values in order, and which each row has.
         inputs: If `examples` has none until its preprocessing is fitted, inputs that a partition can go by.
         origin: The image that each row was cut from. A client with enough of them holds them out whole.
+        maker: If these are only the panel of a population, what makes any of its clients.
     """
 
     examples: Examples
@@ -39,6 +44,7 @@ class Pool:
     inputs: Callable[[], Examples] | None = None
     origin: Ints | None = None
     groups: Groups | None = None
+    maker: "Maker | None" = None
 
 
 @dataclass(frozen=True)
@@ -119,15 +125,24 @@ class Federation:
         return hashlib.sha256(b"".join(parts)).hexdigest()
 
 
+def _held(counts: Ints, fraction: float) -> Ints:
+    return np.minimum(np.floor(counts * fraction + 0.5).astype(np.int64), counts - 1)
+
+
+def kept_for_training(counts: Ints, test_fraction: float, validation_fraction: float) -> Ints:
+    return np.maximum(counts - _held(counts, test_fraction) - _held(counts, validation_fraction), 1)
+
+
 def _roles(owner: Ints, ids: Sequence[str], test_fraction: float, validation_fraction: float, seed: int) -> Ints:
     """0 for training, 1 for validation and 2 for testing."""
+    if not (test_fraction or validation_fraction):
+        return np.zeros_like(owner)
     order, counts = np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(ids))
     owner, within = owner[order], positions_within(counts)
     keys = streams.derive(seed, "hold out", np.array([streams.text_key(name) for name in ids], np.uint64))
     rank, roles = np.empty_like(within), np.empty_like(within)
     rank[np.lexsort((streams.derive(keys[owner], within), owner))] = within
-    tested = np.minimum(np.floor(counts * test_fraction + 0.5), counts - 1)
-    held = np.minimum(tested + np.floor(counts * validation_fraction + 0.5), counts - 1)
+    tested, held = _held(counts, test_fraction), counts - kept_for_training(counts, test_fraction, validation_fraction)
     roles[order] = (rank < held[owner]).astype(np.int64) + (rank < tested[owner])
     return roles
 

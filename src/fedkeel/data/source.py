@@ -1,7 +1,7 @@
 """The `[data]` table: where rows come from, and how many are held out."""
 
 from collections.abc import Callable
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
 from fedkeel.core.options import OptionError, Options, Share
@@ -10,6 +10,7 @@ from fedkeel.data.examples import check_alike
 from fedkeel.data.federation import Federation, Pool, hold_out
 from fedkeel.data.groups import Groups
 from fedkeel.data.partitions import Iid, Partition
+from fedkeel.data.population import OnDemand
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary
 
@@ -40,6 +41,7 @@ class Loaded:
 
     Attributes:
         profile: Describes each client, where the tensors that the model gets would not.
+        population: If the clients are made on demand. `federation` is then only their panel.
     """
 
     federation: Federation
@@ -48,6 +50,7 @@ class Loaded:
     remarks: Remarks = field(default_factory=Remarks)
     profile: Callable[[], list[Profile]] | None = None
     groups: Groups | None = None
+    population: OnDemand | None = None
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -95,7 +98,16 @@ class RowSource(Source):
         partition = reading.partition or (
             Iid(clients=min(Iid.clients, len(pool.examples))) if pool.owner is None else None
         )
+        if partition is not None and pool.maker is not None:
+            raise OptionError("partition", "deals out rows that are all in memory, and these are made on demand.")
         if partition is not None:
             pool = partition.apply(pool, reading.seed)
-        federation = hold_out(pool, test_fraction or 0, self.validation_fraction, reading.seed)
-        return Loaded(federation, partition, test_fraction, groups=pool.groups)
+        holding = test_fraction or 0, self.validation_fraction, reading.seed
+        loaded = Loaded(hold_out(pool, *holding), partition, test_fraction, groups=pool.groups)
+        if pool.maker is None:
+            return loaded
+        loaded.remarks.notes.append(
+            f"Clients are made on demand. What is described or scored by client is a fixed panel of {len(pool.ids):,} "
+            f"out of {len(pool.maker.sizes):,}."
+        )
+        return replace(loaded, population=OnDemand(pool.maker, *holding))

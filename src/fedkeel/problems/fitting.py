@@ -132,6 +132,27 @@ def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> N
         )
 
 
+def _classes(outputs: Tensor, y: Tensor) -> int:
+    return 1 if outputs.numel() == y.numel() else classes_second(outputs, y).shape[1]
+
+
+def classes_scored(template: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> int | None:
+    """How many the model gives a score, if the loss picks among them by label."""
+    if not isinstance(loss, CrossEntropy) or y.is_floating_point():
+        return None
+    with torch.no_grad():
+        return _classes(template.eval()(x), y)
+
+
+def check_classes(federation: Federation, classes: int | None) -> None:
+    if classes is not None and ((highest := label_range(federation)[1]) >= classes or classes == 1):
+        advice = ' For a single logit, set the loss to "bce".' if classes == 1 and highest <= 1 else ""
+        raise ModelError(
+            f"The model gives {classes} scores a row, too few for the labels: "
+            f"{_place(federation, highest)}, and they count from 0.{advice}"
+        )
+
+
 def _check_outputs(outputs: object, y: Tensor, loss: Loss, federation: Federation) -> None:
     if isinstance(loss, RowLoss):
         if not isinstance(outputs, Tensor) or outputs.dim() == 0 or len(outputs) != len(y):
@@ -141,14 +162,7 @@ def _check_outputs(outputs: object, y: Tensor, loss: Loss, federation: Federatio
                 "row for each; for anything else, give your own loss."
             )
         if isinstance(loss, CrossEntropy) and has_labels(federation):
-            one_score = outputs.numel() == y.numel()
-            classes = 1 if one_score else classes_second(outputs, y).shape[1]
-            if (highest := label_range(federation)[1]) >= classes or one_score:
-                advice = ' For a single logit, set the loss to "bce".' if one_score and highest <= 1 else ""
-                raise ModelError(
-                    f"The model gives {classes} scores a row, too few for the labels: "
-                    f"{_place(federation, highest)}, and they count from 0.{advice}"
-                )
+            check_classes(federation, _classes(outputs, y))
     with blame(ModelError, "The loss cannot take the model's outputs and the targets"), torch.no_grad():
         value = loss(outputs, y)
     if not isinstance(value, Tensor) or value.dim():

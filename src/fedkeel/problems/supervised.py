@@ -84,7 +84,7 @@ class SupervisedProblem(Problem):
         batch_size = min(3, self._rule.batch_size)
         keys = streams.derive(0, np.arange(3))
         # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
-        norm = float(self._gradient(self._sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
+        norm = float(self._gradient(split, self._sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
         descent = Descent(self.layout, StepRule(batch_size), Objective(self.initial.x), work.lr)
         return Block(work, Batches(split, work, batch_size, self.network.has_batch_norm), descent, self._spread(3))
@@ -98,18 +98,22 @@ class SupervisedProblem(Problem):
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return cut_into_blocks(self._kernel, work, self.rows[work.clients], self._rule.batch_size, formed)
 
+    def holdings(self, work: Work) -> tuple[Split, Work]:
+        """Training rows that include these clients', and the work with their positions in that split."""
+        return self.train, work
+
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        batches = Batches(self.train, work, self._rule.batch_size, self.network.has_batch_norm)
+        batches = Batches(*self.holdings(work), self._rule.batch_size, self.network.has_batch_norm)
         block = Block(work, batches, Descent(self.layout, self._rule, objective, work.lr), buffers)
         with self._naming(work):
             return self._kernel.train(block)
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
         def train(block: Block) -> Outcome:
-            with self._naming(block.work):
+            with self._naming(work[: len(block.work)]):
                 return self._kernel.train(block)
 
-        batches = Minibatches(self.train, work, self._rule.batch_size, self.network.has_batch_norm)
+        batches = Minibatches(*self.holdings(work), self._rule.batch_size, self.network.has_batch_norm)
         return KernelOracle(train, self.layout, batches, buffers)
 
     def _naming(self, work: Work) -> AbstractContextManager[None]:
@@ -117,19 +121,19 @@ class SupervisedProblem(Problem):
         return blame(ModelError, f"Training failed at client {names}{' or another' if len(work) > 8 else ''}")
 
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        longest = int(self.rows[work.clients].max())
+        longest, (train, placed) = int(self.rows[work.clients].max()), self.holdings(work)
         with self._naming(work):
             if longest * len(work) <= _CHUNKS_IN_ONE_STEP * self._chunk:
                 # One step at rate 1 on all of a client's rows is minus its gradient, and gets the tuned kernel.
-                step = replace(work, lr=np.ones(len(work)), steps=np.ones_like(work.steps))
+                step = replace(placed, lr=np.ones(len(work)), steps=np.ones_like(work.steps))
                 descent = Descent(self.layout, StepRule(longest), Objective(points), step.lr)
-                outcome = self._kernel.train(Block(step, Batches(self.train, step, longest, False), descent, buffers))
+                outcome = self._kernel.train(Block(step, Batches(train, step, longest, False), descent, buffers))
                 assert outcome.loss is not None
                 losses, gradients = outcome.loss, -outcome.moves.dense()
             else:
                 found = [
-                    self._gradient(self.train.of(client), points[i], buffers, work.keys[i : i + 1], i)
-                    for i, client in enumerate(work.clients)
+                    self._gradient(train, train.of(client), points[i], buffers, work.keys[i : i + 1], i)
+                    for i, client in enumerate(placed.clients)
                 ]
                 losses, gradients = torch.stack([loss for loss, _ in found]), torch.stack([g for _, g in found])
         if decay := self._rule.weight_decay:
@@ -137,13 +141,13 @@ class SupervisedProblem(Problem):
         return losses, gradients
 
     def _gradient(
-        self, rows: Ints, point: Tensor, buffers: dict[str, Tensor], keys: Keys, position: int
+        self, train: Split, rows: Ints, point: Tensor, buffers: dict[str, Tensor], keys: Keys, position: int
     ) -> tuple[Tensor, Tensor]:
         """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
         loss, gradient = point.new_zeros(()), torch.zeros_like(point)
         own = {name: buffer[position] for name, buffer in buffers.items()}
         for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
-            x, y = self.train.examples.take(chunk)
+            x, y = train.examples.take(chunk)
             part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
             loss.add_(part_loss, alpha=len(chunk) / len(rows))
             for total, part in zip(self.layout.split(gradient), parts, strict=True):
@@ -164,6 +168,11 @@ class SupervisedProblem(Problem):
 
     def examiner(self, examination: Examination, clients: Ints) -> Examiner:
         return RowExaminer(self.network, self.federation, examination, clients)
+
+    @property
+    def scored(self) -> Bools:
+        """The clients that count in the scores."""
+        return self.scorer.scored
 
     def score_only(self, clients: Bools) -> None:
         self.scorer.scored = clients

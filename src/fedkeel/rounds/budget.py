@@ -13,6 +13,7 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError
 from fedkeel.core.state import State
+from fedkeel.rounds import sampling
 from fedkeel.rounds.roster import Roster
 from fedkeel.rounds.settings import RoundSettings
 
@@ -74,7 +75,7 @@ class Budget:
         if not self.central:
             return self._roster.sample(round)
         present = self._roster.present
-        return np.sort(present[self._generator("cohort", round).random(len(present)) < self._rate])
+        return np.sort(present[sampling.poisson(self._generator("cohort", round), len(present), self._rate)])
 
     def draw(self, like: Tensor, name: str, round: int, client_key: int = 0) -> Tensor:
         """Noise for one upload, in the shape of `like`."""

@@ -1,6 +1,7 @@
 """The server's side of one round, as its algorithm sees it."""
 
 from dataclasses import dataclass, replace
+from functools import cached_property
 from typing import Any
 
 import numpy as np
@@ -10,6 +11,7 @@ from torch import Tensor
 from fedkeel.core.algorithm import Cohort
 from fedkeel.core.arrays import Floats
 from fedkeel.core.engine import Engine
+from fedkeel.core.problem import Work
 from fedkeel.core.state import State, size_in_bytes
 from fedkeel.rounds.adversary import Adversary
 from fedkeel.rounds.gossip import Mesh
@@ -48,13 +50,27 @@ class Exchange(Cohort):
         self._pool = Pool(self.context, self.ledger, weights / (weights.sum() or 1), roster.shares[clients], buffers)
         if site.budget is not None and site.budget.central:
             self._pool = replace(self._pool, weights=np.full(len(clients), 1 / site.budget.expected_cohort))
-            # Who was sampled must not reach the model, so the algorithm is shown the whole population.
-            clients, work = roster.present, roster.plan(roster.present, round)[0]
-        self.lr, self.steps = self._tensor(np.stack([work.lr, work.steps]))
-        self.last_round = torch.from_numpy(roster.last_round[clients])
         self.uploads: Uploads = []
         self.metrics: dict[str, Any] = {}
         self.has_converged = self._has_exchanged = False
+
+    @cached_property
+    def _shown(self) -> Work:
+        """Under privacy at the server, who was sampled must not reach the model, so this is the whole population."""
+        budget, roster = self._parties.site.budget, self._parties.roster
+        return roster.plan(roster.present, self.context.round)[0] if budget and budget.central else self.ledger.work
+
+    @cached_property
+    def lr(self) -> Tensor:  # type: ignore[override]
+        return self._tensor(self._shown.lr)
+
+    @cached_property
+    def steps(self) -> Tensor:  # type: ignore[override]
+        return self._tensor(self._shown.steps.astype(np.float64))
+
+    @cached_property
+    def last_round(self) -> Tensor:  # type: ignore[override]
+        return torch.from_numpy(self._parties.roster.last_round[self._shown.clients])
 
     def _tensor(self, values: Floats | float) -> Tensor:
         return torch.tensor(values, dtype=self.context.dtype, device=self.context.device)

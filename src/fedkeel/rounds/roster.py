@@ -1,14 +1,18 @@
 """The server's record of its clients, from which it samples, weights and instructs them."""
 
+from functools import cached_property
+
 import numpy as np
-import torch
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats, Ints
-from fedkeel.core.options import OptionError, nearest
+from fedkeel.core.ids import named
+from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem, Work
 from fedkeel.core.state import State
+from fedkeel.rounds import sampling
 from fedkeel.rounds.settings import Basis, Group, RoundSettings
+from fedkeel.rounds.sparse import positions_of, sparse_state
 
 LEAST_DECAY = 1e-9
 """Some rules divide by the rate, so it must not underflow."""
@@ -34,7 +38,7 @@ class Roster:
         self._problem, self._settings = problem, settings
         n = len(problem.ids)
         mass = np.ones(n) if settings.clients.weighting == "uniform" else problem.mass
-        self.included = ~self._named(settings.clients.exclude, "clients.exclude")
+        self.included = ~named(problem.ids, settings.clients.exclude, "clients.exclude")
         if not self.included.any():
             raise OptionError("clients.exclude", "leaves no client.")
         self.shares: Floats = mass * self.included / mass[self.included].sum()
@@ -44,18 +48,10 @@ class Roster:
         self.present: Ints = by_key[self.included[by_key]]
         self._groups = [(group, self._members(group, i)) for i, group in enumerate(settings.clients.groups, 1)]
 
-    def _named(self, names: list[str | int], key: str) -> Bools:
-        ids, wanted = self._problem.ids, [str(name) for name in names]
-        if not wanted:
-            return np.zeros(len(ids), np.bool_)
-        if strangers := sorted(set(wanted) - set(ids)):
-            raise OptionError(key, f"names {strangers[0]}, which is not a client.{nearest(strangers[0], ids[:1000])}")
-        return np.isin(ids, wanted)
-
     def _members(self, group: Group, number: int) -> Bools:
         members = self._problem.rows < (group.fewer_rows_than or np.inf)
         if group.ids is not None:
-            members &= self._named(group.ids, f"clients.groups[{number}].ids")
+            members &= named(self._problem.ids, group.ids, f"clients.groups[{number}].ids")
         if not members.any():
             raise OptionError(f"clients.groups[{number}]", "would be ignored: no client meets its conditions.")
         return members
@@ -77,10 +73,30 @@ class Roster:
         if settings.sampling == "uniform":
             rng = streams.generator(self._settings.seed, "cohort", round)
             return np.sort(present[rng.choice(len(present), settings.per_round, replace=False)])
-        odds = self._problem.mass[present] if settings.sampling == "size" else self._merit(settings.sampling, present)
-        # The first to finish an exponential race are a weighted sample without replacement.
-        luck = streams.uniform(streams.derive(self._settings.seed, "cohort", round, self._problem.keys[present]))
-        return np.sort(present[np.argpartition(odds / np.log(luck), settings.per_round)[: settings.per_round]])
+        return np.sort(present[self._weighted(settings.per_round, round)])
+
+    @cached_property
+    def _running_mass(self) -> Floats:
+        return self._problem.mass[self.present].cumsum()
+
+    def _weighted(self, count: int, round: int) -> Ints:
+        """Positions in `present`."""
+        basis, seed, present = self._settings.clients.sampling, self._settings.seed, self.present
+        rng, drawn = streams.generator(seed, "cohort", round), np.zeros(0, np.int64)
+
+        def propose(draws: int) -> Ints:
+            if basis == "size":
+                return np.searchsorted(self._running_mass, rng.random(draws) * self._running_mass[-1])
+            # No merit is above 1.
+            tried = rng.integers(len(present), size=draws)
+            return tried[rng.random(draws) < self._merit(basis, present[tried])]
+
+        if len(present) > sampling.MOST_SCANNED and len(drawn := sampling.first_distinct(propose, count)) == count:
+            return drawn
+        rest = np.delete(np.arange(len(present)), drawn)
+        odds = self._problem.mass[present[rest]] if basis == "size" else self._merit(basis, present[rest])
+        keys = streams.derive(seed, "cohort", round, self._problem.keys[present[rest]])
+        return np.concatenate([drawn, rest[sampling.race(odds, keys, count - len(drawn))]])
 
     def weights(self, clients: Ints) -> Floats:
         """Their weights in the mean of the updates, up to a common factor."""
@@ -120,8 +136,8 @@ class Roster:
         self.agreement[clients] = np.where(np.isnan(old), agreement, np.where(np.isnan(agreement), old, blended))
 
     def snapshot(self) -> State:
-        return State(**{name: torch.tensor(getattr(self, name)) for name in self._SAVED})
+        return sparse_state(self.asked > 0, **{name: getattr(self, name) for name in self._SAVED})
 
     def restore(self, saved: State) -> None:
         for name in self._SAVED:
-            getattr(self, name)[:] = saved[name].numpy()
+            getattr(self, name)[positions_of(saved)] = saved[name].numpy()

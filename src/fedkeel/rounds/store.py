@@ -20,6 +20,7 @@ from torch import Tensor
 from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.errors import ModelError, RunFolderError
+from fedkeel.rounds.sparse import positions_of, sparse_state
 
 Bytes = NDArray[np.uint8]
 
@@ -140,7 +141,7 @@ class ClientStore:
             os.fsync(self._file.fileno())
         # The form of each field, as an empty block, under a name that keeps their order.
         forms = {f"{i:06}/{name}": t.new_empty((0, *t.shape)) for i, (name, t) in enumerate(self._template.items())}
-        return nest(form=forms).replace(slot=torch.tensor(self._slot), checksum=torch.tensor(self._checksum))
+        return nest(form=forms).replace(**sparse_state(self._slot >= 0, slot=self._slot, checksum=self._checksum))
 
     def snapshot_saved(self) -> None:
         """Call once the snapshot is safely on disk. The slots of the one before it can then be reused."""
@@ -152,7 +153,8 @@ class ClientStore:
     def restore(self, saved: State) -> None:
         if forms := sorted(unnest(saved, "form").items()):
             self._adopt(State(**{name.partition("/")[2]: t.new_empty(t.shape[1:]) for name, t in forms}))
-        self._slot[:], self._checksum[:] = saved.slot.numpy(), saved.checksum.numpy()
+        at = positions_of(saved)
+        self._slot[at], self._checksum[at] = saved.slot.numpy(), saved.checksum.numpy()
         self._slots_used = int(self._slot.max()) + 1
         self.snapshot_saved()
         if self._slots_used and not (self._path and self._path.exists()):

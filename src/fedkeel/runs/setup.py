@@ -1,12 +1,15 @@
 """Reading an experiment's data and building its problem."""
 
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedkeel.core import streams
+from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.ids import Numbered, named
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.examples import TensorExamples
@@ -27,6 +30,7 @@ from fedkeel.models.dense import Linear
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
 from fedkeel.problems.affine import AffineProblem, mean_operator
+from fedkeel.problems.on_demand import OnDemandProblem
 from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
@@ -74,6 +78,8 @@ def read_data(experiment: Experiment) -> Loaded | Operators:
 def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operators | None = None) -> Setup:
     """`data` is what `read_data` gave, if it has been called already."""
     data = read_data(experiment) if data is None else data
+    if isinstance(data, Loaded) and data.population is not None:
+        _check_on_demand(experiment)
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
     # Trial steps may draw random numbers, and the caller's own streams should not notice.
     with streams.global_streams(streams.key(experiment.general.seed, "set up"), device):
@@ -89,6 +95,18 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
     check_problem(experiment.algorithm_name, traits, experiment.round_settings, setup.problem)
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
     return setup
+
+
+def _check_on_demand(experiment: Experiment) -> None:
+    traits, name = experiment.algorithm.traits(), experiment.algorithm_name
+    obstacles = {
+        ("game", "a game is set up from all clients' rows"): experiment.contest.game is not None,
+        ("algorithm", f"{name} moves all rows to one place"): traits.pooled,
+        ("algorithm", f"{name} links and examines every client"): traits.peer_to_peer,
+    }
+    for (key, reason), applies in obstacles.items():
+        if applies:
+            raise OptionError(key, f"cannot be used with clients that are made on demand: {reason}.")
 
 
 def counts_clients_alike(experiment: Experiment) -> bool:
@@ -122,12 +140,18 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
     module = spec.seeded(shapes, experiment.code, seed)
-    attackers = None if experiment.attack is None else experiment.attack.among(federation.ids)
+    ids = federation.ids if loaded.population is None else Numbered(len(loaded.population.maker.sizes))
+    attackers, spoil = None if experiment.attack is None else experiment.attack.among(ids), None
     if experiment.attack is not None and attackers is not None and experiment.attack.flips_labels:
-        federation = with_flipped_labels(federation, attackers, _classes(federation, loss, shapes))
+        spoil = partial(_flip, attackers, _classes(federation, loss, shapes))
+    kernel, rule = experiment.engine.kernel if experiment.contest.game is None else "loop", experiment.local.rule
+    problem: SupervisedProblem
+    if loaded.population is not None:
+        problem = OnDemandProblem(module, loss, federation, rule, like, kernel, loaded.population, spoil)
+    else:
+        federation = federation if spoil is None else spoil(federation, np.arange(len(ids)))
         loaded = replace(loaded, federation=federation)
-    kernel = experiment.engine.kernel if experiment.contest.game is None else "loop"
-    problem = SupervisedProblem(module, loss, federation, experiment.local.rule, like, kernel, traits.pooled)
+        problem = SupervisedProblem(module, loss, federation, rule, like, kernel, traits.pooled)
     if attackers is not None and traits.pooled:
         problem.score_only(~attackers)
     if spec.buffers == "local" and not problem.initial.buffers:
@@ -135,7 +159,7 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     if source.solvable and isinstance(spec, Linear) and not traits.regularised:
         mass = np.ones_like(problem.mass) if counts_clients_alike(experiment) else problem.mass
         if not traits.pooled:
-            mass = mass * ~np.isin(problem.ids, [str(name) for name in experiment.clients.exclude])
+            mass = mass * ~named(ids, experiment.clients.exclude, "clients.exclude")
             mass = mass if attackers is None else mass * ~attackers
         problem.solution = (
             None
@@ -150,6 +174,10 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     if spec.personal:
         played = PersonalProblem(problem, spec.personal, experiment.local.rule)
     return Setup(experiment, played, _predictor(federation, loss, shapes), loaded.remarks)
+
+
+def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints) -> Federation:
+    return with_flipped_labels(federation, attackers[clients], classes)
 
 
 def _classes(federation: Federation, loss: Loss, shapes: Shapes) -> int:

@@ -6,6 +6,7 @@ from typing import Any
 from fedkeel.core import streams
 from fedkeel.data import python, triples
 from fedkeel.data.federation import Pool
+from fedkeel.data.population import Population, panel_of
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError, blame
 
@@ -28,7 +29,7 @@ class OwnRows(RowSource):
         if isinstance(data, tuple) and len(data) == 2 and not python.is_one_holding(data):
             data, test = data
         if not python.is_one_holding(data):
-            return triples.pool_of(data, test)
+            return _pool_of(data, test, reading)
         pool = python.pool_of([data], test)
         return Pool(pool.examples, test=pool.test)
 
@@ -41,4 +42,8 @@ class GivenRows(RowSource):
     test: Any = field(repr=False)
 
     def read(self, reading: Reading) -> Pool:
-        return triples.pool_of(self.clients, self.test)
+        return _pool_of(self.clients, self.test, reading)
+
+
+def _pool_of(clients: Any, test: Any, reading: Reading) -> Pool:
+    return panel_of(clients, test, reading.seed) if isinstance(clients, Population) else triples.pool_of(clients, test)

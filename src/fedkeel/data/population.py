@@ -1,0 +1,135 @@
+"""Clients whose rows are made when they train, and dropped afterwards."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Ints
+from fedkeel.data import python
+from fedkeel.data.examples import TensorExamples, tensor_examples
+from fedkeel.data.federation import Federation, Pool, hold_out, kept_for_training
+from fedkeel.errors import DataError, blame
+
+MOST_CLIENTS = 10_000_000
+MOST_ROWS_A_CLIENT = 10**9
+
+PANEL_CLIENTS, PANEL_BYTES = 1000, 256 << 20
+"""The most that is kept in memory, to set a run up and to score it."""
+
+
+class Population:
+    """Clients that are made on demand, for a federation that is too large to hold.
+
+    Args:
+        make: Gives the `(x, y)` arrays of the client with an index, and the same ones at every call. That index
+            is also the client's id.
+        sizes: How many rows each client has. The server samples, weights and plans with them.
+    """
+
+    def __init__(self, make: Callable[[int], Any], sizes: Sequence[int] | np.ndarray[Any, Any]) -> None:
+        if not callable(make):
+            raise DataError(f"A Population's make should be a function, not a {type(make).__name__}.")
+        with blame(DataError, "A Population's sizes cannot be read"):
+            counts = np.asarray(sizes)
+        if counts.ndim != 1 or counts.dtype.kind not in "iu" or not len(counts):
+            raise DataError("A Population's sizes should have a whole number for each client, as in [20] * 1000.")
+        if len(counts) > MOST_CLIENTS:
+            raise DataError(f"This Population has {len(counts):,} clients, and the limit is {MOST_CLIENTS:,}.")
+        if len(wrong := np.flatnonzero((counts < 1) | (counts > MOST_ROWS_A_CLIENT))):
+            raise DataError(f"Client {wrong[0]} has the size {counts[wrong[0]]}. It needs 1 to a billion rows.")
+        self._make, self._sizes = make, counts.astype(np.int64)
+
+
+def _form(rows: TensorExamples) -> tuple[Any, ...]:
+    return rows.x.shape[1:], rows.x.is_floating_point(), rows.y.shape[1:], rows.y.is_floating_point()
+
+
+def _in_words(rows: TensorExamples) -> str:
+    return f"x of {rows.x.dtype} {list(rows.x.shape[1:])} and y of {rows.y.dtype} {list(rows.y.shape[1:])}"
+
+
+class Maker:
+    """Calls the user's function, from one thread at a time, and checks what it gives.
+
+    Attributes:
+        panel: A fixed random few of the clients, in order, which stand for all of them in the scores.
+        row_bytes: What one row takes.
+    """
+
+    def __init__(self, population: Population, seed: int) -> None:
+        self._make, self.sizes, self._seed = population._make, population._sizes, seed
+        self._draws_globally = False
+        first, again = self._made([0, 0])
+        if first.fingerprint() != again.fingerprint():
+            raise DataError(
+                "A Population's function must give the same rows at every call, and for client 0 it does not. "
+                "Seed its generator with the client's index."
+            )
+        self._first = TensorExamples(*first.take(np.zeros(1, np.int64)))
+        self.row_bytes = self._first.x.nbytes + self._first.y.nbytes
+        drawn = streams.generator(0, "panel").choice(len(self.sizes), min(PANEL_CLIENTS, len(self.sizes)), False)
+        fitting = np.count_nonzero(self.sizes[drawn].cumsum() <= PANEL_BYTES // self.row_bytes)
+        self.panel: Ints = np.sort(drawn[: max(1, fitting)])
+
+    def _one(self, client: int) -> TensorExamples:
+        with blame(DataError, f"Making client {client} failed"):
+            pair = self._make(client)
+        if not isinstance(pair, tuple | list) or len(pair) != 2:
+            raise DataError(f"Making client {client} should give a pair of arrays (x, y), and nothing else.")
+        rows = tensor_examples(pair[0], pair[1], f"Client {client}")
+        if len(rows) != self.sizes[client]:
+            raise DataError(f"Client {client} has {len(rows)} rows, but its size was given as {self.sizes[client]}.")
+        # The function may fill the same arrays again for the next client.
+        return replace(rows, x=rows.x.clone(), y=rows.y.clone())
+
+    def _made(self, clients: list[int]) -> list[TensorExamples]:
+        """Seeding the global generators can cost more than a client, so it is done only once they have been used."""
+        with streams.global_streams(0):
+            if not self._draws_globally:
+                before, made = streams.global_streams_mark(), [self._one(client) for client in clients]
+                if streams.global_streams_mark() == before:
+                    return made
+                self._draws_globally = True
+            made = []
+            for client in clients:
+                with streams.global_streams(streams.key(self._seed, "data", client)):
+                    made.append(self._one(client))
+            return made
+
+    def pool(self, clients: Ints) -> Pool:
+        ids, made, form = [*map(str, clients.tolist())], self._made(clients.tolist()), _form(self._first)
+        for name, rows in zip(ids, made, strict=True):
+            if _form(rows) != form:
+                raise DataError(f"Client {name} has {_in_words(rows)}, but client 0 has {_in_words(self._first)}.")
+        x, y = torch.cat([rows.x for rows in made]), torch.cat([rows.y for rows in made])
+        owner = np.repeat(np.arange(len(clients)), self.sizes[clients])
+        return Pool(TensorExamples(x, y, column=made[0].column), owner, ids, maker=self)
+
+
+def panel_of(population: Population, test: Any, seed: int) -> Pool:
+    """The clients that are kept, with the means to make the others."""
+    if test is not None and not python.is_one_holding(test):
+        raise DataError("A Population's test set is one (x, y) or Dataset. data.test_fraction holds out clients' rows.")
+    maker = Maker(population, seed)
+    pool = maker.pool(maker.panel)
+    return pool if test is None else replace(pool, test=python.join([test], ["the test set"])[0])
+
+
+@dataclass(frozen=True)
+class OnDemand:
+    """A population whose clients hold out the rows that they would if all were in memory."""
+
+    maker: Maker
+    test_fraction: float
+    validation_fraction: float
+    seed: int
+
+    def training_rows(self) -> Ints:
+        return kept_for_training(self.maker.sizes, self.test_fraction, self.validation_fraction)
+
+    def federation(self, clients: Ints) -> Federation:
+        return hold_out(self.maker.pool(clients), self.test_fraction, self.validation_fraction, self.seed)
