@@ -9,7 +9,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer
+from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Keys
@@ -18,16 +18,26 @@ from fedkeel.errors import ModelError
 from fedkeel.kernels.dropout import KeyedStep
 from fedkeel.kernels.losses import Loss
 
+SMALLEST_HELD_ONCE = 1 << 20
+
+
+def held_once(module: nn.Module) -> dict[int, nn.Parameter]:
+    """By their ids, the frozen parameters that are too large to copy. Nothing may write to them."""
+    # With max_norm an embedding rescales its own rows.
+    rescaled = {id(p) for part in module.modules() if getattr(part, "max_norm", None) for p in part.parameters()}
+    frozen = (p for p in module.parameters() if not (p.requires_grad or is_lazy(p) or id(p) in rescaled))
+    return {id(p): p for p in frozen if p.nbytes >= SMALLEST_HELD_ONCE}
+
 
 def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
-    """A deep copy that keeps ties. With `share`, its parameters use the original's memory."""
+    """A deep copy that keeps ties. Parameters use the original's memory: with `share` all, and else those held once."""
     memo: dict[int, Any] = {}
     for part in module.modules():
         # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
         memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
     memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
-    if share:
-        memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in module.parameters()}
+    shared = module.parameters() if share else held_once(module).values()
+    memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
     copied = copy.deepcopy(module, memo)
     # Copying a tensor leaves its gradient hooks behind, and they are part of how the model trains.
     for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
@@ -56,6 +66,21 @@ def _parameters_behind(loss: Tensor) -> set[int]:
             waiting += [earlier for earlier, _ in node.next_functions]
     leaves = (getattr(node, "variable", None) for node in seen)
     return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
+
+
+def _watch_outputs(module: nn.Module) -> list[int]:
+    """A list that fills with the bytes of each new tensor that an innermost layer gives."""
+    sizes: list[int] = []
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
+        for output in outputs if isinstance(outputs, tuple) else [outputs]:
+            if isinstance(output, Tensor) and not any(output is given or output._base is given for given in inputs):
+                sizes.append(output.numel() * output.element_size())
+
+    for layer in module.modules():
+        if next(layer.children(), None) is None:
+            layer.register_forward_hook(note)
+    return sizes
 
 
 class Replica:
@@ -102,6 +127,7 @@ class Network:
             this model and loss from others that have the same weights.
         recomputes: Its backward pass runs layers again, as activation checkpointing does.
         has_special_embedding: It has one with options that `vmap` would apply to only the first client.
+        activation_bytes: About what a training step holds for each row: the outputs of all its layers.
     """
 
     def __init__(self, template: nn.Module, loss: Loss) -> None:
@@ -110,6 +136,7 @@ class Network:
         self.has_batch_norm = self.draws_globally = self.recomputes = self.has_special_embedding = False
         self._has_dropout = self._gives_rows = False
         self.signature: list[float] = []
+        self.activation_bytes = 0
         self._threads = threading.local()
 
     @property
@@ -124,10 +151,12 @@ class Network:
     def observe(self, x: Tensor, y: Tensor) -> None:
         """Take one trial step, to learn what later steps must guard against."""
         module = copy_module(self.template, share=False).train()
+        sizes = _watch_outputs(module)
         with streams.global_streams(0, x.device), torch.enable_grad():
             before = streams.global_streams_mark(x.device)
             with KeyedStep(streams.derive(0), 0) as mode:
                 loss = self.loss(outputs := module(x), y)
+            self.activation_bytes = sum(sizes) // len(x)
             self.draws_globally = streams.global_streams_mark(x.device) != before
             if _parameters_behind(loss) - {id(parameter) for parameter in module.parameters()}:
                 raise ModelError(

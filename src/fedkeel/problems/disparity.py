@@ -61,7 +61,7 @@ class Disparity:
         self._network, self._scorer, self._groups, self.word = problem.network, problem.scorer, groups, word
         self.totals: dict[str, dict[str, Floats]] = {}
         self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
-        self._chunk = 8 * rows_in_a_chunk(problem.train)
+        self._chunk = 8 * rows_in_a_chunk(problem.train, problem.network.activation_bytes)
 
     @property
     def training_keys(self) -> frozenset[str]:

@@ -77,7 +77,7 @@ class RowExaminer:
         if (validation := federation.validation) is None:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
         self._network, self._split, self._kernel = network, validation, examination.kernel
-        self._chunk = rows_in_a_chunk(validation)
+        self._chunk = rows_in_a_chunk(validation, network.activation_bytes)
         self._threads, self._train = threading.local(), federation.train
         self._coverage: dict[int, float] = {}
         x, y = validation.examples.take(validation.rows[:1])

@@ -113,7 +113,8 @@ def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Te
     if not any(parameter.requires_grad for parameter in template.parameters()):
         raise ModelError("The model has no parameter to train.")
     for name, parameter in template.named_parameters():
-        if not parameter.isfinite().all():
+        # The sum comes first because it needs no memory.
+        if not (parameter.detach().sum().isfinite() or parameter.isfinite().all()):
             raise ModelError(f"The model's parameter {name} is not finite before training.")
     return template, federation.to(Form(like.device, x_type, y_type))
 

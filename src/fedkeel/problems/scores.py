@@ -24,6 +24,7 @@ MOST_SCORES_RANKED = 20_000_000
 
 _INPUT_NUMBERS_IN_A_CHUNK = 1 << 18
 _MOST_ROWS_IN_A_CHUNK = 1024
+_ACTIVATION_BYTES_IN_A_CHUNK = 256 << 20
 
 Sums = dict[str, Floats]
 """For each measure, its sum over each client's rows. Sums can be added across chunks, and across sites."""
@@ -45,9 +46,11 @@ class _Chunk:
     ranked: tuple[Ints, NDArray[np.floating]] | None = None
 
 
-def rows_in_a_chunk(split: Split) -> int:
+def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
+    """How many go through the model at once. `activation_bytes` are those of one row."""
     width = split.examples.take(split.rows[:1])[0].numel()
-    return max(1, min(_MOST_ROWS_IN_A_CHUNK, _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1)))
+    limits = _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1), _ACTIVATION_BYTES_IN_A_CHUNK // max(activation_bytes, 1)
+    return max(1, min(_MOST_ROWS_IN_A_CHUNK, *limits))
 
 
 def as_classes(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
@@ -85,7 +88,7 @@ class Scorer:
         self.scored = np.ones(len(federation.ids), np.bool_)
         self.by_client: dict[str, tuple[Ints, Floats]] = {}
         self.sums: dict[str, Sums] = {}
-        self._chunk = rows_in_a_chunk(federation.train)
+        self._chunk = rows_in_a_chunk(federation.train, network.activation_bytes)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
     def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:

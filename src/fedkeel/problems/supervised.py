@@ -26,11 +26,12 @@ from fedkeel.kernels.kernel import Block, cut_into_blocks
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
-from fedkeel.kernels.replica import Network, cast, copy_module
+from fedkeel.kernels.replica import Network, copy_module
 from fedkeel.problems.examiner import RowExaminer
 from fedkeel.problems.fitting import fit_together, sample_rows
 from fedkeel.problems.scores import Scorer, rows_in_a_chunk
 from fedkeel.problems.solutions import distance
+from fedkeel.problems.weights import weights_of, with_weights
 
 POOLED_ID = "all"
 _CHUNKS_IN_ONE_STEP = 4
@@ -66,14 +67,14 @@ class SupervisedProblem(Problem):
         x = self.layout.join(template.get_parameter(name).detach() for name in self.layout.names)
         self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
         self.solution: Tensor | None = None
-        self._chunk = rows_in_a_chunk(self.train)
-        self.scorer = Scorer(self.network, federation)
 
         self._sample = sample_rows(self.train)
         inputs, targets = self.train.examples.take(self._sample)
         with blame(ModelError, "A trial step of training failed"):
             self.network.observe(inputs.clone(), targets)
+            self._chunk = rows_in_a_chunk(self.train, self.network.activation_bytes)
             self._kernel, self.kernel = choose(self.network, kernel, self.train, inputs, self._trial_block, rule)
+        self.scorer = Scorer(self.network, federation)
         self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.signature]
         self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
 
@@ -158,12 +159,16 @@ class SupervisedProblem(Problem):
     def fresh(self, key: int) -> Tensor:
         """Layers are reset as they were built. A parameter that none resets gets noise of its initial size."""
         module = copy_module(self.network.template, share=False)
+        trained = [layer for layer in module.modules() if any(p.requires_grad for p in layer.parameters())]
+        resetting = [layer for layer in trained if callable(getattr(layer, "reset_parameters", None))]
+        # A frozen parameter may share its memory, so one that will be reset gets its own first.
+        written = {id(parameter) for layer in resetting for parameter in layer.parameters()}
         with streams.global_streams(key, self.device):
             for parameter in module.parameters():
-                parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
-            for layer in module.modules():
-                if callable(reset := getattr(layer, "reset_parameters", None)):
-                    reset()
+                if parameter.requires_grad or id(parameter) in written:
+                    parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
+            for layer in resetting:
+                layer.reset_parameters()  # type: ignore[operator]
         return self.layout.join(module.get_parameter(name).detach() for name in self.layout.names)
 
     def examiner(self, examination: Examination, clients: Ints) -> Examiner:
@@ -199,31 +204,3 @@ class SupervisedProblem(Problem):
             "initial model": initial.hex(),
             "set of frozen parameters": trained,
         }
-
-
-def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
-    current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
-    trained = zip(layout.names, layout.split(model.x), strict=True)
-    current |= {id(template.get_parameter(name)): value for name, value in trained}
-    weights, seen = {}, set()
-    for name, tensor in template.state_dict(keep_vars=True).items():
-        if isinstance(tensor, Tensor) and id(tensor) not in seen:
-            seen.add(id(tensor))
-            value = current.get(id(tensor), tensor).detach()
-            weights[name] = value.to("cpu", copy=True, memory_format=torch.contiguous_format)
-    return weights
-
-
-def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
-    """A copy of `module` on the CPU, in evaluation mode, that holds the tensors of a model file."""
-    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
-    copied = cast(copy_module(module, share=False), dtype, torch.device("cpu"))
-    own = copied.state_dict(keep_vars=True)
-    by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
-    # A file has one name for each tied weight, and a module asks for all of them.
-    complete = {
-        name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)
-    }
-    with blame(ModelError, "The saved weights do not fit this model"):
-        copied.load_state_dict(weights | complete)
-    return copied.eval()

@@ -149,7 +149,8 @@ class Mesh:
                 part.enter(np.flatnonzero(finite)[judgement.shown], judgement.trust)
         ledger.set_aside |= engine.set_aside()
         links = ledger.links = Links.joined(parts)
-        ledger.bytes_up = ledger.bytes_down = int(links.bytes.sum())
+        # Each model crosses one link, so it counts once, and up and down add to the traffic as they do with a server.
+        ledger.bytes_up = int(links.bytes.sum())
         return {"links": len(links.client), "links_accepted": int(links.accepted.sum())}
 
     def _gather(self, arrivals: list[Arrival], ledger: Ledger) -> _Sent:

@@ -9,6 +9,7 @@ import tempfile
 import threading
 import zlib
 from collections.abc import Mapping, Sequence
+from functools import reduce
 from pathlib import Path
 from typing import BinaryIO
 
@@ -29,6 +30,10 @@ DEFAULT_MEMORY_MB = 2000
 
 def _bytes_by_client(rows: Tensor) -> Bytes:
     return rows.reshape(len(rows), -1).view(torch.uint8).numpy()
+
+
+def _checksum(parts: Sequence[Bytes]) -> int:
+    return reduce(lambda running, part: zlib.crc32(part.data, running), parts, 0)
 
 
 class ClientStore:
@@ -78,9 +83,11 @@ class ClientStore:
                 for name, rows in block.items():
                     rows[i] = fresh.get(name, 0)
                 continue
-            record = self._memory[self._row[client]] if self._row[client] >= 0 else self._read(client)
+            if self._row[client] < 0:
+                self._read(client, [field[i] for field in fields])
+                continue
             for field, begin, end in zip(fields, self._edges, self._edges[1:], strict=False):
-                field[i] = record[begin:end]
+                field[i] = self._memory[self._row[client], begin:end]
         return State(**{name: rows.to(device) for name, rows in block.items()})
 
     def commit(self, clients: Ints, block: State, positions: Ints) -> None:
@@ -101,7 +108,7 @@ class ClientStore:
                 np.concatenate([field[i] for field in fields], out=self._memory[self._row[client]])
                 self._unwritten[client] = True
             else:
-                self._write(client, np.concatenate([field[i] for field in fields]))
+                self._write(client, [field[i] for field in fields])
 
     def _open(self) -> BinaryIO:
         if self._file is None:
@@ -111,31 +118,29 @@ class ClientStore:
                 self._file = self._path.open("r+b" if self._path.exists() else "w+b")
         return self._file
 
-    def _read(self, client: int) -> Bytes:
-        record = np.empty(self._edges[-1], np.uint8)
+    def _read(self, client: int, parts: Sequence[Bytes]) -> None:
         with self._lock:
             file = self._open()
-            file.seek(self._slot[client] * len(record))
-            complete = file.readinto(record.data) == len(record)  # type: ignore[attr-defined]
-        if not complete or zlib.crc32(record.data) != self._checksum[client]:
+            file.seek(self._slot[client] * self._edges[-1])
+            complete = all(file.readinto(part.data) == len(part) for part in parts)  # type: ignore[attr-defined]
+        if not complete or _checksum(parts) != self._checksum[client]:
             raise RunFolderError(f"{self._path} is corrupt: client {self._ids[client]}'s state fails its checksum.")
-        return record
 
-    def _write(self, client: int, record: Bytes) -> None:
-        self._checksum[client] = zlib.crc32(record.data)
+    def _write(self, client: int, parts: Sequence[Bytes]) -> None:
+        self._checksum[client] = _checksum(parts)
         with self._lock:
             if self._slot[client] == self._saved_slot[client]:
                 self._slot[client] = self._free_slots.pop() if self._free_slots else self._slots_used
                 self._slots_used = max(self._slots_used, int(self._slot[client]) + 1)
             file = self._open()
-            file.seek(self._slot[client] * len(record))
-            file.write(record.data)
+            file.seek(self._slot[client] * self._edges[-1])
+            file.writelines(part.data for part in parts)
         self._unwritten[client] = False
 
     def snapshot(self) -> State:
         """Bring the file up to date, and return the index that a checkpoint needs to read it."""
         for client in np.flatnonzero(self._unwritten).tolist():
-            self._write(client, self._memory[self._row[client]])
+            self._write(client, [self._memory[self._row[client]]])
         if self._file is not None:
             self._file.flush()
             os.fsync(self._file.fileno())
@@ -160,8 +165,9 @@ class ClientStore:
         if self._slots_used and not (self._path and self._path.exists()):
             raise RunFolderError(f"{self._path} is missing. It held the clients' state.")
         # Find damage now, and not hours into the run.
+        record = np.empty(self._edges[-1], np.uint8)
         for client in np.flatnonzero(self._slot >= 0).tolist():
-            self._read(client)
+            self._read(client, [record])
 
 
 def _describe(state: State, leading: int) -> dict[str, str]:

@@ -29,9 +29,8 @@ def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
 
 def on_settings(experiment: Experiment, simulation: Simulation) -> list[str]:
     roster, notices = simulation.roster, []
-    if (caution := experiment.algorithm.traits().caution_if_short) and roster.plan(roster.present, 1)[
-        0
-    ].steps.max() < 3:
+    caution = experiment.algorithm.traits().caution_if_short
+    if caution and roster.plan(roster.present, 1)[0].steps.max() < 3:
         notices.append(caution)
     if (privacy := experiment.privacy) is not None and privacy.delta >= 1 / len(roster.present):
         notices.append(

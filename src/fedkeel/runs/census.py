@@ -10,13 +10,10 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.errors import RunFolderError
-from fedkeel.problems.games.problem import GameProblem
-from fedkeel.problems.personal import PersonalProblem
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.inner import supervised_in
 from fedkeel.runs.folder import write_whole
 from fedkeel.runs.run import Run
 
@@ -68,19 +65,11 @@ def count_labels(federation: Federation) -> dict[str, Ints]:
     return named | ({_OTHER_LABELS: table[-1] + named.get(_OTHER_LABELS, 0)} if table[-1].any() else {})
 
 
-def _on_rows(problem: Problem) -> SupervisedProblem | None:
-    if isinstance(problem, PersonalProblem):
-        return problem.whole
-    if isinstance(problem, GameProblem):
-        return problem.supervised
-    return problem if isinstance(problem, SupervisedProblem) else None
-
-
 def write_census(run: Run, folder: Path, scored: bool) -> None:
     """`scored` is for a run that has just finished, whose last scoring was of the saved model."""
     if run.experiment.privacy is not None:
         return
-    if (problem := _on_rows(run.problem)) is not None:
+    if (problem := supervised_in(run.problem)) is not None:
         data, by_client = problem.given_data, problem.scorer.by_client
         census = Census(list(data.ids), data.train.counts, count_labels(data), {})
     elif by_client := run.problem.scores_by_client():
@@ -90,8 +79,7 @@ def write_census(run: Run, folder: Path, scored: bool) -> None:
     for key, (clients, values) in by_client.items() if scored else ():
         census.scores[key] = np.full(len(census.ids), np.nan)
         census.scores[key][clients] = values
-    columns = census.columns
-    table = pa.table({name: pa.array(values, from_pandas=True) for name, values in columns.items()})
+    table = pa.table({name: pa.array(values, from_pandas=True) for name, values in census.columns.items()})
     parquet.write_table(table, content := io.BytesIO())
     write_whole(folder / FILE, content.getvalue())
 

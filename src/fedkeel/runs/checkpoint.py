@@ -1,9 +1,11 @@
 """The checkpoint file, when to write it, and what may change when a run resumes from it."""
 
 import hashlib
+import inspect
 import json
 import time
 from collections.abc import Mapping
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -12,9 +14,11 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import usercode
+from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.errors import RunFolderError
-from fedkeel.runs.folder import write_whole
+from fedkeel.runs.experiment import GIVEN, Experiment
+from fedkeel.runs.folder import write_tensors
 from fedkeel.runs.tables import flatten
 
 _FREE_TO_CHANGE = {
@@ -28,6 +32,7 @@ _FREE_TO_CHANGE = {
     "engine.quorum",
     "engine.attempts",
     "engine.workers",
+    "engine.memory_mb",
     "engine.state_memory_mb",
     "data.path",
     "data.test_path",
@@ -53,7 +58,7 @@ def _as_tensor(content: bytes) -> Tensor:
 def save(path: Path, state: State, notes: Mapping[str, Any]) -> None:
     tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
     tensors["notes"] = _as_tensor(json.dumps(notes).encode())
-    write_whole(path, safetensors.torch.save(tensors | {"sha256": _as_tensor(_digest(tensors))}))
+    write_tensors(path, tensors | {"sha256": _as_tensor(_digest(tensors))})
 
 
 def load(path: Path) -> tuple[State, dict[str, Any]]:
@@ -67,6 +72,19 @@ def load(path: Path) -> tuple[State, dict[str, Any]]:
     except (OSError, KeyError, ValueError, TypeError, RuntimeError, safetensors.SafetensorError) as failure:
         raise RunFolderError(f"The checkpoint {path} is corrupt ({failure}), so this run cannot be resumed.") from None
     return State(**tensors), notes
+
+
+def hashes_of(experiment: Experiment, problem: Problem) -> dict[str, str]:
+    """Of all that a run's result depends on beside its settings."""
+    hashes = problem.fingerprint() | {"device": problem.device.type}
+    for path, source in experiment.code.sources.items():
+        hashes[f"file {path.name}"] = hashlib.sha256(source).hexdigest()
+    if experiment.algorithm_name.startswith(f"{GIVEN}:"):
+        # A class that was typed at a prompt has no source to compare.
+        with suppress(OSError, TypeError):
+            code = inspect.getsource(type(experiment.algorithm))
+            hashes["algorithm's code"] = hashlib.sha256(code.encode()).hexdigest()
+    return hashes
 
 
 def identity(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, Any]:

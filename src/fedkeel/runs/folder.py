@@ -31,18 +31,36 @@ def strict(value: Any) -> Any:
     return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
-def write_whole(path: Path, content: bytes) -> None:
-    """After this, or a crash during it, the file has either all of its old content or all of the new."""
+@contextmanager
+def _replacing(path: Path) -> Iterator[Path]:
+    """After the block, or a crash during it, the file has either all of its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}{_PARTIAL}")
     try:
-        with partial.open("wb") as file:
-            file.write(content)
-            file.flush()
+        yield partial
+        with partial.open("ab") as file:
             os.fsync(file.fileno())
         partial.replace(path)
     finally:
         partial.unlink(missing_ok=True)
+
+
+def write_whole(path: Path, content: bytes) -> None:
+    with _replacing(path) as partial:
+        partial.write_bytes(content)
+
+
+def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+    """Straight from their own memory, so that a large model is not copied."""
+    with _replacing(path) as partial:
+        partial.touch()
+        # The library makes a file that only its owner can read.
+        mode = partial.stat().st_mode
+        try:
+            safetensors.torch.save_file(tensors, partial)
+        except safetensors.SafetensorError as failure:
+            raise OSError(None, str(failure), path) from None
+        partial.chmod(mode)
 
 
 def experiment_text(tables: Mapping[str, Any]) -> str:
@@ -58,6 +76,7 @@ class RunFolder:
         self.experiment, self.summary = path / "experiment.toml", path / "summary.json"
         self.metrics, self.records = path / "metrics.jsonl", path / "records"
         self.model, self.models = path / "model.safetensors", path / "models"
+        self.adversary = path / "adversary.safetensors"
         self.probes = self.records / "probes"
         self.preprocessing = path / "preprocessing.json"
         self.checkpoint = path / "checkpoint" / "state.safetensors"
@@ -158,15 +177,13 @@ class RunFolder:
         return sorted(unquote(path.name.removesuffix(".safetensors")) for path in self.models.glob("*.safetensors"))
 
     def write_model(self, weights: dict[str, Tensor], client: str | None = None) -> None:
-        write_whole(self.model_path(client), safetensors.torch.save(weights))
+        write_tensors(self.model_path(client), weights)
 
     def read_model(self, client: str | None = None) -> dict[str, Tensor]:
+        if not self.model_path(client).exists() and self.read_summary()["status"] == "running":
+            raise RunFolderError(f"{self.path} gets its model when the run ends or is stopped. Wait, or resume it.")
         with self._reading(self.model_path(client)):
             return safetensors.torch.load(self.model_path(client).read_bytes())
-
-    @property
-    def adversary(self) -> Path:
-        return self.path / "adversary.safetensors"
 
     def read_adversary(self) -> dict[str, Tensor]:
         with self._reading(self.adversary):

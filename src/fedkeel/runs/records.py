@@ -30,12 +30,16 @@ _MOST_ROWS_HELD = 50_000
 
 
 class Records:
-    """Rounds wait in memory for the next checkpoint, so that no file has rounds from both sides of one."""
+    """Rounds wait in memory for the next checkpoint, so that no file has rounds from both sides of one.
+
+    Attributes:
+        files: How many have been written since the run began.
+    """
 
     def __init__(self, problem: Problem, folder: Path | None) -> None:
         self._problem, self._folder = problem, folder
         self._held: list[tuple[int, Ledger]] = []
-        self._rows_held = 0
+        self._rows_held = self.files = 0
         self._tables: dict[str, list[pa.Table]] = {"": [], LINKS: []}
 
     def add(self, round: int, ledger: Ledger) -> None:
@@ -62,6 +66,7 @@ class Records:
         content = pa.BufferOutputStream()
         parquet.write_table(table, content)
         write_whole(self._folder / kind / f"{self._held[0][0]:010}.parquet", content.getvalue().to_pybytes())
+        self.files += 1
 
     def _named(self, clients: Ints) -> NDArray[np.object_]:
         return np.array([self._problem.ids[client] for client in clients.tolist()], object)
@@ -94,11 +99,13 @@ class Records:
         }
         return _as_table(columns, SCHEMA)
 
-    def cut(self, round: int) -> None:
-        """Forget the rounds after this one, which are about to be run again."""
-        for path in [*_parts(self._folder), *_parts(self._folder / LINKS)] if self._folder else []:
-            if int(path.stem) > round:
-                path.unlink()
+    def cut(self, round: int) -> int:
+        """Forget the rounds after this one, which are about to be run again. Returns how many files are left."""
+        paths = [*_parts(self._folder), *_parts(self._folder / LINKS)] if self._folder else []
+        later = [path for path in paths if int(path.stem) > round]
+        for path in later:
+            path.unlink()
+        return len(paths) - len(later)
 
     def table(self) -> pa.Table:
         self.flush()

@@ -17,7 +17,7 @@ from fedkeel.data.files import some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import Error, RunFolderError, RunWarning
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.supervised import with_weights
+from fedkeel.problems.weights import with_weights
 from fedkeel.runs import export
 from fedkeel.runs.experiment import APP, GIVEN
 from fedkeel.runs.folder import RunFolder

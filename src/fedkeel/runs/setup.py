@@ -35,7 +35,7 @@ from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.rounds.rules import check_problem
-from fedkeel.runs import disclosure, games
+from fedkeel.runs import disclosure, games, memory
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
 from fedkeel.runs.parse import parse
@@ -130,7 +130,7 @@ def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) ->
 
 
 def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> Setup:
-    source, spec, seed = experiment.data, experiment.model, experiment.general.seed
+    source, spec = experiment.data, experiment.model
     assert isinstance(source, RowSource) and spec is not None
     federation, fitted = loaded.federation, loaded.federation.preprocessing
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
@@ -139,7 +139,7 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     loss = _loss(experiment, spec, federation, like)
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
-    module = spec.seeded(shapes, experiment.code, seed)
+    module = _built(experiment, spec, shapes, like)
     ids = federation.ids if loaded.population is None else Numbered(len(loaded.population.maker.sizes))
     attackers, spoil = None if experiment.attack is None else experiment.attack.among(ids), None
     if experiment.attack is not None and attackers is not None and experiment.attack.flips_labels:
@@ -174,6 +174,17 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     if spec.personal:
         played = PersonalProblem(problem, spec.personal, experiment.local.rule)
     return Setup(experiment, played, _predictor(federation, loss, shapes), loaded.remarks)
+
+
+def _built(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: torch.Tensor) -> torch.nn.Module:
+    """A built-in model's size is known before it takes any memory."""
+    if isinstance(spec, BuiltIn):
+        with torch.device("meta"):
+            outline = spec.build(shapes, experiment.code)
+        memory.check_model(experiment, outline, like)
+    module = spec.seeded(shapes, experiment.code, experiment.general.seed)
+    memory.check_model(experiment, module, like)
+    return module
 
 
 def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints) -> Federation:

@@ -1,0 +1,41 @@
+"""Between a module and the tensors of its model file. Large frozen parameters are shared, never copied."""
+
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core.layout import Layout
+from fedkeel.core.problem import Model
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.replica import cast, copy_module, held_once
+
+
+def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
+    current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
+    trained = zip(layout.names, layout.split(model.x), strict=True)
+    current |= {id(template.get_parameter(name)): value for name, value in trained}
+    weights, seen, shared = {}, set(), held_once(template)
+    for name, tensor in template.state_dict(keep_vars=True).items():
+        if isinstance(tensor, Tensor) and id(tensor) not in seen:
+            seen.add(id(tensor))
+            value = current.get(id(tensor), tensor).detach()
+            weights[name] = value.to("cpu", copy=id(tensor) not in shared, memory_format=torch.contiguous_format)
+    return weights
+
+
+def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
+    """A copy of `module` on the CPU, in evaluation mode, that holds the tensors of a model file."""
+    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
+    copied = cast(copy_module(module, share=False), dtype, torch.device("cpu"))
+    own = copied.state_dict(keep_vars=True)
+    by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
+    # Loading writes in place, and the memory of these is still the original's.
+    for key, parameter in held_once(copied).items():
+        if key in by_identity and by_identity[key].shape == parameter.shape:
+            parameter.data = by_identity[key].to(parameter.dtype)
+    # A file has one name for each tied weight, and a module asks for all of them.
+    complete = {
+        name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)
+    }
+    with blame(ModelError, "The saved weights do not fit this model"):
+        copied.load_state_dict(weights | complete)
+    return copied.eval()
