@@ -262,3 +262,12 @@ def test_a_newer_format_is_refused(tmp_path):
     (tmp_path / "summary.json").write_text(json.dumps({"format": 99, "status": "finished"}))
     with pytest.raises(fedkeel.Error, match="needs a newer fedkeel"):
         fedkeel.load(tmp_path)
+
+
+def test_missing_records_are_told_and_do_not_stop_the_run(tmp_path):
+    experiment = experiment_in(tmp_path, rounds=2, horizon=6, checkpoint_every=1)
+    fedkeel.run(experiment, tmp_path / "run")
+    (tmp_path / "run" / "records" / "0000000002.parquet").unlink()
+    with pytest.warns(fedkeel.RunWarning, match="1 of the 2 files in records/ are missing"):
+        resumed = fedkeel.run(experiment | {"rounds": 3}, tmp_path / "run", resume=True)
+    assert set(resumed.records["round"].to_pylist()) == {1, 3}

@@ -13,7 +13,6 @@ from torch import Tensor, nn
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys
-from fedkeel.core.layout import Layout
 from fedkeel.core.peers import Examination
 from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
 from fedkeel.core.state import State

@@ -13,7 +13,8 @@ def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, T
     current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
     trained = zip(layout.names, layout.split(model.x), strict=True)
     current |= {id(template.get_parameter(name)): value for name, value in trained}
-    weights, seen, shared = {}, set(), held_once(template)
+    # A file cannot take two tensors in the same memory, so only one of those is shared.
+    weights, seen, shared = {}, set(), {p.data_ptr(): key for key, p in held_once(template).items()}.values()
     for name, tensor in template.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:
             seen.add(id(tensor))

@@ -13,6 +13,7 @@ from rich.filesize import decimal
 from torch import nn
 
 from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.ids import Numbered
 from fedkeel.core.state import size_in_bytes
 from fedkeel.engines.local import LocalEngine
 from fedkeel.errors import ExperimentError
@@ -41,7 +42,7 @@ def check_model(experiment: Experiment, module: nn.Module, like: torch.Tensor) -
     trained = sum(p.numel() for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
     plain = experiment.engine.kernel == "loop"
     size = trained * like.element_size() * _COPIES_IN_A_TRIAL["loop" if plain else "other"]
-    remedy = "use a smaller model, or freeze more of it" + ('' if plain else ', or set engine.kernel = "loop"')
+    remedy = "use a smaller model, or freeze more of it" + ("" if plain else ', or set engine.kernel = "loop"')
     _refuse_excess(experiment, [Part(f"trial steps on {trained:,} parameters", size, remedy)], like.device)
 
 
@@ -53,7 +54,10 @@ def check_run(experiment: Experiment, simulation: Simulation, has_folder: bool) 
 def parts(experiment: Experiment, simulation: Simulation, has_folder: bool) -> Iterator[Part]:
     """What the rounds will add to what the process holds now."""
     problem, traits, settings = simulation.problem, experiment.algorithm.traits(), experiment.round_settings
-    model, population = problem.initial.x.nbytes + size_in_bytes(problem.initial.buffers), len(simulation.roster.present)
+    model, population = (
+        problem.initial.x.nbytes + size_in_bytes(problem.initial.buffers),
+        len(simulation.roster.present),
+    )
     cohort, fewer = experiment.clients.per_round or population, "lower clients.per_round"
     state = model * (type(experiment.algorithm).init_client is not Algorithm.init_client)
     state += size_in_bytes(simulation.site.own_buffers) + model * (settings.uplink.compress == "topk")
@@ -70,8 +74,9 @@ def parts(experiment: Experiment, simulation: Simulation, has_folder: bool) -> I
     visits = cohort * experiment.general.rounds
     held = min(min(visits, population) * state, int(experiment.engine.state_memory_mb * 1e6))
     yield Part("the clients' state", held, "lower engine.state_memory_mb", on_device=False)
-    if traits.own_models and not has_folder:
-        yield Part("each client's final model", min(visits, population) * model, "name a run folder", on_device=False)
+    if not (simulation.has_one_model or has_folder):
+        owners = min(visits, population) if isinstance(problem.ids, Numbered) else population
+        yield Part("each client's final model", owners * model, "name a run folder", on_device=False)
 
 
 def _in_workers(experiment: Experiment, simulation: Simulation, workers: int, model: int, state: int) -> Iterator[Part]:
