@@ -51,7 +51,7 @@ def test_nothing_writes_to_the_shared_tensor(tmp_path):
     model = seeded(Adapted)
     model.base.bias.requires_grad_()
     before = copied(model)
-    fedkeel.fit(model, CLIENTS, rounds=1, attack_name="random_weights", out=tmp_path)
+    fedkeel.fit(model, CLIENTS, rounds=1, attack_name="random", out=tmp_path)
     assert_same_bits(model.state_dict(), before)
     other = Adapted()
     before = copied(other)

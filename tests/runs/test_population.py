@@ -36,7 +36,7 @@ def slow(*values):
         ("scaffold", {}),
         ("fedavg", {"model_personal": ["2"], "attack_name": "label_flip", "attack_clients": [1, 4]}),
         slow("ditto", {"engine_kernel": "stack"}),
-        slow("admm", {"algorithm_solver": "lbfgs", "engine_kernel": "batched"}),
+        slow("admm", {"algorithm_solver": "lbfgs", "algorithm_local_tolerance": 3.0, "engine_kernel": "batched"}),
         slow("extragradient", {"engine_kernel": "loop", "clients_exclude": [2]}),
         slow("ssf", {"clients_sampling": "size", "data_validation_fraction": 0.2, "early_stopping_patience": 1}),
         slow("fedadam", {"aggregator_name": "median", "attack_name": "sign_flip", "updates_compress": "topk"}),
@@ -54,6 +54,7 @@ def test_it_gives_the_bits_of_the_same_clients_in_memory(algorithm, settings):
         assert_same_bits(ours.state_dict(), theirs.state_dict())
 
 
+@pytest.mark.slow
 def test_only_the_panel_and_the_cohorts_are_made_or_saved(tmp_path, small_panel):
     calls = []
 
@@ -136,12 +137,13 @@ def test_refusals(make, sizes, settings, message):
         fedkeel.fit(mlp(), fedkeel.Population(make, sizes), rounds=1, **settings)
 
 
-def test_many_synthetic_clients_are_made_on_demand(small_panel):
+def test_many_synthetic_clients_are_made_on_demand(monkeypatch):
+    monkeypatch.setattr("fedkeel.data.population.PANEL_CLIENTS", 30)
     data = {"name": "synthetic", "clients": 20_000}
     result = fedkeel.run({"rounds": 2, "data": data, "clients": {"per_round": 5}, "local": {"steps": 1}})
     assert result.summary["clients"] == 20_000
     assert min(result.records["rows"].to_pylist()) >= 40
-    assert len(fedkeel.describe({"rounds": 1, "data": data})["clients"]) == 4
+    assert len(fedkeel.describe({"rounds": 1, "data": data})["clients"]) == 30
 
 
 @given(st.integers(1, 30), st.slices(30))

@@ -194,7 +194,10 @@ class Simulation:
         """The global model, or a function that gives each client's own."""
         if self.has_one_model:
             return Model(self.server.x, self.buffers)
-        fresh = self.site.fresh(self.server, self.site.context(self.round))
+        # An algorithm with one model may start its clients from a message that is not its server's state.
+        fresh = nest(buffer=self.site.own_buffers)
+        if self.algorithm.traits().own_models:
+            fresh = self.site.fresh(self.server, self.site.context(self.round))
 
         def own(client: int) -> Model:
             held = self.store.load(np.array([client]), fresh, self.problem.device)
