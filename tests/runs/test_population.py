@@ -9,6 +9,7 @@ from torch import nn
 
 import fedkeel
 from fedkeel.core.ids import Numbered
+from fedkeel.data.population import Population
 from fedkeel.runs.census import read_census
 from support import assert_same_bits, mlp, untimed
 
@@ -46,7 +47,7 @@ def slow(*values):
 def test_it_gives_the_bits_of_the_same_clients_in_memory(algorithm, settings):
     held, made = (
         fedkeel.fit(mlp(), clients, algorithm, rounds=4, clients_per_round=6, data_test_fraction=0.25, **settings)
-        for clients in ([rows_of(i) for i in range(8)], fedkeel.Population(rows_of, SIZES))
+        for clients in ([rows_of(i) for i in range(8)], Population(rows_of, SIZES))
     )
     assert untimed(made.history) == untimed(held.history)
     assert made.records.equals(held.records)
@@ -64,7 +65,7 @@ def test_only_the_panel_and_the_cohorts_are_made_or_saved(tmp_path, small_panel)
 
     def fit(rounds, **more):
         settings = {"clients_per_round": 3, "data_test_fraction": 0.25, "model_personal": ["2"], "evaluate_every": 1}
-        return fedkeel.fit(mlp(), fedkeel.Population(make, [8] * 30_000), "scaffold", rounds=rounds, **settings, **more)
+        return fedkeel.fit(mlp(), Population(make, [8] * 30_000), "scaffold", rounds=rounds, **settings, **more)
 
     fit(2, out=tmp_path, engine_state_memory_mb=0.002)
     assert len(calls) == 2 + 4 + 2 * 3
@@ -78,7 +79,7 @@ def test_only_the_panel_and_the_cohorts_are_made_or_saved(tmp_path, small_panel)
 
 
 def test_a_panel_client_is_scored_with_its_own_model(small_panel):
-    population = fedkeel.Population(rows_of, SIZES)
+    population = Population(rows_of, SIZES)
     test = rows_of(99, 50)
     result = fedkeel.fit(mlp(), population, "local", rounds=3, test=test)
     own = result.models[result.final["test_worst_client"]]
@@ -92,9 +93,9 @@ def test_a_function_may_use_global_generators_and_reuse_its_arrays(monkeypatch):
     def make(index):
         return x.normal_(), x[:, :3].argmax(1)
 
-    whole = fedkeel.fit(mlp(), fedkeel.Population(make, [8] * 6), rounds=2)
+    whole = fedkeel.fit(mlp(), Population(make, [8] * 6), rounds=2)
     monkeypatch.setattr("fedkeel.problems.on_demand.BLOCK_ROW_BYTES", 1)
-    one_by_one = fedkeel.fit(mlp(), fedkeel.Population(make, [8] * 6), rounds=2, engine_workers=2)
+    one_by_one = fedkeel.fit(mlp(), Population(make, [8] * 6), rounds=2, engine_workers=2)
     assert len(set(whole.records["loss"].to_pylist())) == 12
     np.testing.assert_allclose(one_by_one.records["loss"], whole.records["loss"], rtol=1e-5)
 
@@ -112,7 +113,7 @@ def test_a_function_may_use_global_generators_and_reuse_its_arrays(monkeypatch):
     ],
 )
 def test_a_bad_client_is_named_when_it_is_made(small_panel, spoil, message):
-    population = fedkeel.Population(lambda i: spoil(*rows_of(i, 8)) if i == 13 else rows_of(i, 8), [8] * 20)
+    population = Population(lambda i: spoil(*rows_of(i, 8)) if i == 13 else rows_of(i, 8), [8] * 20)
     with pytest.raises(fedkeel.Error, match=message):
         fedkeel.fit(nn.Linear(6, 3), population, rounds=1)
 
@@ -134,7 +135,7 @@ def test_a_bad_client_is_named_when_it_is_made(small_panel, spoil, message):
 )
 def test_refusals(make, sizes, settings, message):
     with pytest.raises(fedkeel.Error, match=message):
-        fedkeel.fit(mlp(), fedkeel.Population(make, sizes), rounds=1, **settings)
+        fedkeel.fit(mlp(), Population(make, sizes), rounds=1, **settings)
 
 
 def test_many_synthetic_clients_are_made_on_demand(monkeypatch):

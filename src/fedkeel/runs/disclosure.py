@@ -12,10 +12,6 @@ from fedkeel.runs.experiment import Experiment
 def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None) -> None:
     if (privacy := experiment.privacy) is None:
         return
-    if experiment.early_stopping is not None:
-        raise OptionError(
-            "early_stopping", "cannot be used with privacy: it would choose by scores that have no noise."
-        )
     if fitted is not None and not privacy.public_summaries:
         raise OptionError(
             "privacy",

@@ -7,7 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedkeel.core.options import Count, File, NonNegative, OptionError, Options
+from fedkeel.core.options import Count, File, NonNegative, OptionError, Options, Positive
 from fedkeel.kernels.choose import Choice
 from fedkeel.rounds.store import DEFAULT_MEMORY_MB
 
@@ -20,12 +20,15 @@ class EngineSettings(Options):
         kernel: How clients are trained. `loop` is plain autograd, a client at a time, and `auto` the fastest that
             fits the model.
         workers: Threads: by default the cores, at most 8, and 1 on a GPU. The result does not depend on it.
+        memory_mb: The most memory that the run may use. A run whose estimate is higher is refused at the start. By
+            default, what the system reports as available, which ignores a container's limit.
         state_memory_mb: Client state beyond this many megabytes goes to disk.
     """
 
     name = "local"
     kernel: Choice = "auto"
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    memory_mb: Positive | None = None
     state_memory_mb: NonNegative = DEFAULT_MEMORY_MB
 
 

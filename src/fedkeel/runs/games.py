@@ -51,7 +51,7 @@ def around_model(experiment: Experiment, supervised: SupervisedProblem, loaded: 
         return _game(experiment, loaded, supervised.network.template, supervised, supervised.initial.x[:0], alike)
     constrain(experiment, supervised)
     if experiment.algorithm.traits().solves_games or contest.constraints:
-        _measure(experiment, supervised, alike, lambda: supervised.scorer.scored)
+        _measure(experiment, supervised, alike, lambda: supervised.scored)
     return supervised
 
 

@@ -100,10 +100,6 @@ class Run:
         self._patience = None
         if self.experiment.early_stopping is not None:
             self._patience = Patience(self.experiment.early_stopping)
-            if not simulation.has_one_model:
-                raise OptionError(
-                    "early_stopping", "keeps the best global model, and this run has one for each client."
-                )
             if self._patience.key not in self._scores():
                 raise OptionError("early_stopping.metric", f"cannot be used: this run has no {self._patience.key}.")
 

@@ -27,7 +27,8 @@ from fedkeel.problems.games.evaluator import Evaluator
 from fedkeel.problems.games.play import Point, Rows
 from fedkeel.problems.games.spec import Staged
 from fedkeel.problems.scores import rows_in_a_chunk
-from fedkeel.problems.supervised import POOLED_ID, SupervisedProblem, weights_of, with_weights
+from fedkeel.problems.supervised import POOLED_ID, SupervisedProblem
+from fedkeel.problems.weights import weights_of, with_weights
 
 Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
 
