@@ -60,7 +60,7 @@ class Journal:
     """
 
     def __init__(self, folder: RunFolder, server: Server, initial: Arrays) -> None:
-        self._folder, self._server, problem = folder, server, server.population.as_problem
+        self._folder, self._server, problem = folder, server, server.nodes.as_problem
         self._records, self._probes = Records(problem, folder.records), Probes(problem, folder.probes)
         self._totals = dict.fromkeys(("rounds", "model_round", "seconds", "bytes_up", "bytes_down"), 0)
         self._line: dict[str, Any] = {}
@@ -116,7 +116,7 @@ class Journal:
             "final": self._final,
             "warnings": self._warnings(),
             "algorithm": self._server.experiment.algorithm_name,
-            "clients": len(self._server.population.ids),
+            "clients": len(self._server.nodes.ids),
             "parameters": self._server.form.layout.size,
             "code": {},
             "versions": {"fedkeel": fedkeel.__version__, **versions, "python": platform.python_version()},

@@ -25,7 +25,7 @@ from fedkeel.strategy.arrays import Arrays, Form
 
 
 @dataclass
-class Population:
+class Nodes:
     """The nodes that have been asked so far. It is all that rules and records need of a `Problem`."""
 
     layout: Layout
@@ -69,7 +69,7 @@ class Round(Cohort):
         self._server, self._settings, self._sent, self.nodes = server, server.experiment.round_settings, sent, nodes
         where = server.form.layout, sent.x.dtype, sent.x.device
         self.context = Context(number, self._settings.seed, *where, self._settings.horizon)
-        clients, n = server.population.positions(nodes), len(nodes)
+        clients, n = server.nodes.positions(nodes), len(nodes)
         self.ledger = Ledger(Work(clients, np.full(n, local_lr), np.zeros(n, np.int64), np.zeros(n, np.uint64)))
         self._place, self._examples = {node: place for place, node in enumerate(nodes)}, np.zeros(n)
         self._arrivals: list[Arrival] = []
@@ -105,7 +105,7 @@ class Round(Cohort):
             pending=State(),
         )
         self.ledger.enter(at, delivery, np.array([finite]))
-        self._server.population.rows[self.ledger.work.clients[at]] = round(trained.examples)
+        self._server.nodes.rows[self.ledger.work.clients[at]] = round(trained.examples)
         if finite:
             self._examples[at] = trained.examples
             self._arrivals.append(Arrival(at, delivery, lambda: None))
@@ -118,7 +118,7 @@ class Round(Cohort):
         if (rule := self._settings.rule) is None:
             pooled = pool.mean(map(pool.sums, self._arrivals))
         else:
-            problem = self._server.population.as_problem
+            problem = self._server.nodes.as_problem
             pooled, self.memory = pool.by_rule(self._arrivals, rule, self.memory, message.x, problem, False, map)
         self.buffers, self.uploads = self.buffers.replace(**pooled.buffers), pooled.firsts
         self.note(update_norm=pooled.updates["dx"].norm())
@@ -146,7 +146,7 @@ class Server:
     """The optimiser's and the rule's state. The model is whatever Flower sends out, which its caller may change."""
 
     def __init__(self, experiment: Experiment, form: Form, initial: Arrays) -> None:
-        self.experiment, self.form, self.population = experiment, form, Population(form.layout)
+        self.experiment, self.form, self.nodes = experiment, form, Nodes(form.layout)
         self._state, self.memory = experiment.algorithm.init(form.model(initial).x), State()
 
     @torch.no_grad()

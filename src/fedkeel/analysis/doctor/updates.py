@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
+from statistics import median
 
 import numpy as np
 
@@ -68,7 +69,7 @@ def oversized(visits: Visits, gap: float, late: bool = False) -> list[Suspicion]
         for client, ratio in zip(visits.client[cohort[counted]].tolist(), ratios[counted], strict=True):
             excess.setdefault(client, []).append(ratio)
     # A fault that wrecks the model in the first round shows in that round alone.
-    typical = np.array([np.median(found) if late else max(found[0], np.median(found)) for found in excess.values()])
+    typical = np.array([median(found) if late else max(found[0], median(found)) for found in excess.values()])
     if not (apart := beyond_a_gap(typical, gap)).any():
         return []
     clients = [visits.ids[client] for client in np.array(list(excess))[apart]]
