@@ -7,12 +7,13 @@ It prints Markdown tables of the honest clients' test score.
 """
 
 import argparse
-import gzip
 import tempfile
 import warnings
 from pathlib import Path
 
 import numpy as np
+from figures import percent
+from mnist_files import read_mnist
 
 import fedkeel
 from fedkeel.examples.study import print_header, print_row
@@ -53,11 +54,8 @@ def finals(experiment, variants, attack, faulty, seeds, ids):
     return {label: [run.final for run in runs] for label, runs in found.runs.items()}
 
 
-def percent(runs, key="test_accuracy"):
-    values = [100 * run[key] for run in runs if run.get(key) is not None]
-    if len(values) < 2:
-        return f"{values[0]:.1f}" if values else "-"
-    return f"{np.mean(values):.1f} ± {np.std(values, ddof=1):.1f}"
+def scores(runs, key):
+    return [run[key] for run in runs if run.get(key) is not None]
 
 
 def table(title, experiment, variants, cells, seeds=1, key="test_accuracy", ids=None):
@@ -67,18 +65,15 @@ def table(title, experiment, variants, cells, seeds=1, key="test_accuracy", ids=
     found = {}
     for attack, faulty in cells:
         found[attack, faulty] = runs = finals(experiment, variants, attack, faulty, seeds, ids or [*range(CLIENTS)])
-        print_row([attack, faulty, *(percent(each, key) for each in runs.values())])
+        print_row([attack, faulty, *(percent(scores(each, key)) for each in runs.values())])
     return found
 
 
 def write_mnist(folder, scratch):
     """Rows drawn at random and halved in size, once with and once without a test set that all clients share."""
 
-    def idx(name, header):
-        return np.frombuffer(gzip.decompress((folder / f"train-{name}-ubyte.gz").read_bytes()), np.uint8, offset=header)
-
-    x = (idx("images-idx3", 16).reshape(-1, 14, 2, 14, 2).mean((2, 4)) / 255).astype(np.float32)
-    y = idx("labels-idx1", 8).astype(np.int64)
+    x, y = read_mnist(folder, "train")
+    x = (x.reshape(-1, 14, 2, 14, 2).mean((2, 4)) / 255).astype(np.float32)
     writer = np.unique(np.load(folder / "writers.npz")["train_writer"], return_inverse=True)[1]
     own, common, _ = np.split(
         np.random.default_rng(0).permutation(len(y)), np.cumsum([CLIENTS * ROWS_EACH, COMMON_TEST_ROWS])
@@ -110,19 +105,23 @@ def mnist(folder, scratch, seeds):
     print_header("Defence", "Precision", "Recall")
     for label in OURS | BASELINES:
         runs = [run for (_, faulty), cell in grid.items() for run in cell[label] if faulty]
-        scores = [[run[key] for run in runs if key in run] for key in ("defence_precision", "defence_recall")]
-        if all(scores):
-            print_row([label, *(f"{np.mean(values):.2f}" for values in scores)])
+        columns = [scores(runs, key) for key in ("defence_precision", "defence_recall")]
+        if all(columns):
+            print_row([label, *(f"{np.mean(values):.2f}" for values in columns)])
 
 
-def axons(folder, seeds):
-    experiment = {
+def axon_experiment(folder):
+    return {
         "rounds": 12,
         "evaluate_every": 12,
         "data": {"name": "images", "path": folder, "tile": 64, "channels": 1, "validation_fraction": 0.1},
         "model": {"name": "unet", "loss": "cross_entropy_dice"},
         "local": {"lr": 0.005, "batch_size": 4, "steps": 10, "optimizer": "adam"},
     }
+
+
+def axons(folder, seeds):
+    experiment = axon_experiment(folder)
     ids = [client["id"] for client in fedkeel.describe(experiment)["clients"]]
     variants = {"Guarded": LIGHTYEAR, "Published": OURS["Published"], "Alone": OURS["Alone"], "fedavg": {}}
     table("Dice", experiment, variants, [("noise", 5)], seeds, "test_dice", ids)

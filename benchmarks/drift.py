@@ -7,6 +7,7 @@ import argparse
 from pathlib import Path
 
 import fedkeel
+from fedkeel.examples.study import print_header, print_row
 
 # Name: (changes to the experiment, rounds as a multiple of SCAFFOLD's). Those that upload less get more
 # rounds, up to the five times that SSF needs for the same upload.
@@ -71,14 +72,14 @@ def main():
     unit = fedkeel.run(experiment(options) | {"rounds": 1, "algorithm": {"name": "scaffold"}}).history[0]["bytes_up"]
     titles = ["Method", "Rate", "MB up a round", "MB down", *(f"Round {r}" for r in rounds)]
     titles += [f"{budget * unit / 1e6:.0f} MB up" for budget in budgets]
-    print(f"| {' | '.join(titles)} |\n|{' --- |' * len(titles)}")
+    print_header(*titles)
     for name, (_, lr, result) in tuned(options).items():
         history, label = result.history, f"{name} (diverged)" if result.status == "diverged" else name
         up, down = history[1]["bytes_up"], history[1]["bytes_down"]
         cells = [label, str(lr), f"{up / 1e6:.2f}", f"{down / 1e6:.2f}", *(accuracy(history, r) for r in rounds)]
         # The evaluated round whose total upload is nearest to each budget.
         cells += [accuracy(history, 20 * round(budget * unit / up / 20)) if up else "" for budget in budgets]
-        print(f"| {' | '.join(cells)} |", flush=True)
+        print_row(cells)
 
 
 if __name__ == "__main__":

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 
 import fedkeel
-from fedkeel.algorithms.lightyear import Alignment
+from fedkeel.algorithms.alignment import Alignment
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.models.spec import Shapes
 from fedkeel.runs import catalogue

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedkeel
-from fedkeel.algorithms.lightyear import Alignment
+from fedkeel.algorithms.alignment import Alignment
 from fedkeel.core.peers import Exam, Peers
 from fedkeel.kernels.losses import CrossEntropy
 from fedkeel.problems.exam_scores import Tally

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fedkeel
 from fedkeel.aggregation.rule import Replies, Rule
-from fedkeel.aggregation.rules import stack
+from fedkeel.aggregation.rules import robust, stack
 from fedkeel.core.options import discover
 from fedkeel.core.state import State
 from fedkeel.engines.local import LocalEngine
@@ -133,6 +133,18 @@ def test_fewest_replies(name, keys, fewest):
 def test_impossible_trimming_is_refused(keys, complaint):
     with pytest.raises(fedkeel.Error, match=complaint):
         RULES["trimmed_mean"](**keys)
+
+
+@every_rule
+@pytest.mark.parametrize("keys", PREPARATIONS)
+def test_most_replies_is_where_a_round_would_be_refused(name, keys, monkeypatch):
+    for module in (stack, robust):
+        monkeypatch.setattr(module, "MOST_PAIRED", 6)
+    most, rows = RULES[name](**keys).most_replies(), np.arange(1.0, 20)
+    assert combine(name, rows[: int(min(most, len(rows)))], **keys).update.isfinite().all()
+    if most < len(rows):
+        with pytest.raises(fedkeel.Error, match="at most 6, not 7"):
+            combine(name, rows[: most + 1], **keys)
 
 
 def test_too_many_pairs_are_refused():

@@ -1,5 +1,6 @@
 """The `[aggregator]` table: what a rule for combining updates is given, and what it gives back."""
 
+import math
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, field
 
@@ -56,6 +57,10 @@ class Rule(Options, ABC):
     def fewest_replies(self) -> int:
         """With fewer, its tolerance does not hold."""
         return 1
+
+    def most_replies(self) -> float:
+        """With more, it would take too much memory."""
+        return math.inf
 
     @abstractmethod
     def combine(self, replies: Replies, memory: State) -> Verdict:

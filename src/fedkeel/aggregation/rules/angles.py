@@ -31,6 +31,8 @@ class Directions:
 
 @dataclass(frozen=True, kw_only=True)
 class _AngleRule(RobustRule):
+    compares_pairs = True
+
     @abstractmethod
     def choose(self, models: Directions) -> Bools:
         """Which to average, of two or more."""

@@ -16,6 +16,8 @@ from fedkeel.core.state import State
 class _Scored(RobustRule):
     """A row's score is the sum of its squared distances to the n - f - 2 nearest others. The lowest are kept."""
 
+    compares_pairs = True
+
     @abstractmethod
     def kept(self, count: int) -> int: ...
 

@@ -1,14 +1,16 @@
 """What all robust rules share: a tolerance, and bucketing and nearest-neighbour mixing before the rule itself."""
 
+import math
 from abc import abstractmethod
 from dataclasses import dataclass, replace
+from typing import ClassVar
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.aggregation.rule import Replies, Rule, Verdict
-from fedkeel.aggregation.rules.stack import Stack
+from fedkeel.aggregation.rules.stack import MOST_PAIRED, Stack
 from fedkeel.core import streams
 from fedkeel.core.options import Count, Whole
 from fedkeel.core.state import State
@@ -23,6 +25,8 @@ class RobustRule(Rule):
         bucket_size: Average random groups of this many replies first (Karimireddy, He and Jaggi, 2022).
         mix_nearest: Then replace each by the mean of the n - faulty nearest to it (Allouah et al., 2023).
     """
+
+    compares_pairs: ClassVar[bool] = False
 
     faulty: Whole | None = None
     bucket_size: Count = 1
@@ -43,6 +47,9 @@ class RobustRule(Rule):
         # Each faulty reply may spoil a bucket of its own, and the last bucket needs only one member.
         # Of fewer than three buckets none can be outvoted, and the rule would quietly be the mean.
         return (max(self.fewest_rows(), 3 * (self.bucket_size > 1)) - 1) * self.bucket_size + 1
+
+    def most_replies(self) -> float:
+        return MOST_PAIRED * self.bucket_size if self.compares_pairs or self.mix_nearest else math.inf
 
     def combine(self, replies: Replies, memory: State) -> Verdict:
         rows = replies.rows

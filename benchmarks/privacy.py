@@ -1,13 +1,11 @@
-"""Accuracy against epsilon on the `mnist-private` example, with the noise added at the server or by each client.
-
-Run it as `python -m fedkeel.examples.privacy_study`.
-"""
+"""Accuracy against epsilon on the `mnist-private` example, with the noise added at the server or by each client."""
 
 import argparse
-import statistics
 import warnings
 from pathlib import Path
 from typing import Any
+
+from figures import percent
 
 import fedkeel
 from fedkeel.examples.study import print_header, print_row
@@ -33,12 +31,11 @@ def main() -> None:
         comparison = fedkeel.compare("mnist-private", variants, seeds=options.seeds, workers=1)
     print_header("Noise added by", "Epsilon", "Noise multiplier", "Test accuracy")
     for runs in comparison.runs.values():
-        privacy, scores = runs[0].summary["privacy"], [100 * run.final["test_accuracy"] for run in runs]
-        spread = f" ± {statistics.stdev(scores):.1f}" if len(scores) > 1 else ""
+        privacy, scores = runs[0].summary["privacy"], [run.final["test_accuracy"] for run in runs]
         facts = (
             [privacy["at"], f"{privacy['epsilon']:.3g}", f"{privacy['noise']:.2f}"] if privacy else ["nobody", "", 0]
         )
-        print_row([*facts, f"{statistics.mean(scores):.1f}{spread}"])
+        print_row([*facts, percent(scores)])
 
 
 if __name__ == "__main__":

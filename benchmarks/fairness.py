@@ -1,6 +1,6 @@
 """What a bound on the gap between the sexes' false-negative rates costs in accuracy, on UCI Adult.
 
-Run it as `python -m fedkeel.examples.fairness_study`. Figures are in percent, on the published test rows.
+Figures are in percent, on the published test rows.
 """
 
 import argparse

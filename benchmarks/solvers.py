@@ -1,7 +1,7 @@
 """Every solver on the same games, each with its local rate tuned in the same way, by rounds, operator calls and bytes.
 
-Run it as `python -m fedkeel.examples.solver_study PART`. For each seed, the rate is the one that is soonest
-at the target residual and also ends there, or failing that ends lowest. Figures are means over seeds.
+For each seed, the rate is the one that is soonest at the target residual and also ends there, or failing that ends
+lowest. Figures are means over seeds.
 """
 
 import argparse
@@ -11,6 +11,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cache
 from typing import Any
+
+from rates import best_rate
 
 from fedkeel.analysis.compare import compare
 from fedkeel.analysis.measure import Measure
@@ -22,7 +24,7 @@ from fedkeel.runs.tables import read_tables
 Settings = Mapping[str, Any]
 
 RESIDUAL = Measure("residual")
-_FIRST_RATE, _RATES = 0.1, (0.01, 10.0)
+FIRST_RATE = 0.1
 _CORRECTED = {"algorithm.correct_drift": True}
 _ADAPTIVE = {"algorithm.name": "lippax_adaptive"}
 SOLVERS: dict[str, Settings] = {
@@ -43,12 +45,12 @@ class Trial:
     example: str
     changes: Settings
     target: float
+    rates: tuple[float, float] = 0.01, 10.0
 
     def but(self, changes: Settings) -> "Trial":
         return replace(self, changes={**self.changes, **changes})
 
     def best_run(self, solver: Settings, seed: int) -> Outcome:
-        """Halve or double the rate for as long as that helps."""
         tables = with_values(read_tables(self.example), {"algorithm": None, "seed": seed, **self.changes})
 
         @cache
@@ -62,21 +64,17 @@ class Trial:
         def rank(rate: float) -> tuple[float, float, float]:
             return run(rate).reached or math.inf, last_residual(run(rate)), rate
 
-        rate = _FIRST_RATE
-        for factor in (0.5, 2):
-            while _RATES[0] <= rate * factor <= _RATES[1] and rank(rate * factor) < rank(rate):
-                rate *= factor
-        return run(rate)
+        return run(best_rate(rank, FIRST_RATE, *self.rates))
 
 
 def last_residual(run: Outcome) -> float:
     return math.inf if run.status == "diverged" else RESIDUAL.cost(run.final)
 
 
-_DIGITS = Trial(
+DIGITS = Trial(
     "worst-digit", {"data.test_fraction": 0.0, "local.weight_decay": 0.05, "rounds": 40, "evaluate_every": 2}, 0.2
 )
-_MONOTONE = Trial(
+MONOTONE = Trial(
     "bilinear", {"data.name": "strongly_monotone", "local.steps": 5, "rounds": 80, "evaluate_every": 1}, 1e-2
 )
 _FLEET = [
@@ -85,15 +83,15 @@ _FLEET = [
 ]
 PARTS = {
     "digits": {
-        **{f"Dirichlet {alpha}": _DIGITS.but({"partition.alpha": alpha}) for alpha in (0.1, 0.3, 0.5)},
-        "Dirichlet 0.3, 20% lost": _DIGITS.but({"partition.alpha": 0.3, "clients.failure_rate": 0.2}),
+        **{f"Dirichlet {alpha}": DIGITS.but({"partition.alpha": alpha}) for alpha in (0.1, 0.3, 0.5)},
+        "Dirichlet 0.3, 20% lost": DIGITS.but({"partition.alpha": 0.3, "clients.failure_rate": 0.2}),
     },
     "affine": {
-        "Bilinear, clients alike": _MONOTONE.but({"data.name": "bilinear", "data.heterogeneity": 0.0}),
-        "Strongly monotone, clients differ": _MONOTONE.but({"data.heterogeneity": 0.5}),
+        "Bilinear, clients alike": MONOTONE.but({"data.name": "bilinear", "data.heterogeneity": 0.0}),
+        "Strongly monotone, clients differ": MONOTONE.but({"data.heterogeneity": 0.5}),
     },
     "fleet": {
-        f"Mixed fleet, heterogeneity {h:g}": replace(_MONOTONE, target=0.1).but(
+        f"Mixed fleet, heterogeneity {h:g}": replace(MONOTONE, target=0.1).but(
             {"data.heterogeneity": h, "clients.groups": _FLEET}
         )
         for h in (0.0, 0.5)
