@@ -1,6 +1,5 @@
 """The labelled variants of a study, each checked by two rounds of training, and all on the same rows."""
 
-import hashlib
 import re
 import time
 from collections.abc import Iterable, Iterator, Mapping, Sequence
@@ -17,6 +16,7 @@ from fedkeel.core.options import OptionError, nearest
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
 from fedkeel.errors import Error, ExperimentError
 from fedkeel.runs import catalogue
+from fedkeel.runs.checkpoint import hashes_of
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.run import open_run
@@ -37,7 +37,7 @@ class Entrant:
     Attributes:
         settings: What makes it differ from the experiment. Tuning leaves these alone.
         scores: The keys of its numeric scores.
-        hashes: Of its data, initial model and code.
+        hashes: Of its data, initial model, device and code.
         seconds: A rough guess at one run's length, good only for deciding how many processes to start.
         remarks: Warnings about its data.
     """
@@ -135,8 +135,7 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
             clock = [time.process_time(), *(time.process_time() for _ in islice(run.rounds(), 2))]
             facts["seconds"] = (clock[-1] - clock[-2]) * run.experiment.general.rounds
             facts["scores"] = [key for key, value in run.finish().final.items() if not isinstance(value, str | list)]
-            code = {f"file {p.name}": hashlib.sha256(s).hexdigest() for p, s in run.experiment.code.sources.items()}
-            facts.update(hashes=run.problem.fingerprint() | code, device=run.problem.device.type)
+            facts.update(hashes=hashes_of(run.experiment, run.problem), device=run.problem.device.type)
             facts["remarks"] = list(run.remarks.warnings)
             return run.experiment
 

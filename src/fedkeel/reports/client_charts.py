@@ -24,6 +24,13 @@ def _sampled(count: int) -> str:
     return f" Of {count:,} clients, {MOST_CLIENTS_DRAWN:,} are drawn, evenly spaced in this order."
 
 
+def _of_a_panel(run: Recorded) -> str:
+    """Of clients that are made on demand, a run keeps and scores only a few."""
+    if run.census is None or len(run.census.ids) >= (clients := run.summary.get("clients", 0)):
+        return ""
+    return f" These are a random {len(run.census.ids):,} of the {clients:,} clients."
+
+
 def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, descending: bool) -> Chart:
     """Bars while the names fit, and then a curve."""
     ranked = sorted(values, key=values.__getitem__, reverse=descending)
@@ -50,7 +57,7 @@ def _scores(census: Census | None, key: str) -> dict[str, float]:
 def scores_by_client(run: Recorded, losses: Mapping[str, float]) -> Iterator[Chart]:
     key = main_score(run.census.scores) if run.census else None
     if key is not None and (scores := _scores(run.census, key)):
-        caption = "The saved model on each client's own held-out rows, worst first."
+        caption = f"The saved model on each client's own held-out rows, worst first.{_of_a_panel(run)}"
         yield ranking(run, key, scores, caption, descending=not higher_is_better(key))
     elif len(losses) > 1:
         caption = "In the last round that each took part in, worst first. There are no held-out scores by client."
@@ -65,18 +72,19 @@ def label_mix(run: Recorded) -> Iterator[Chart]:
     if labels and few:
         bars = [Bars(label, heights, colour) for label, heights, colour in zip(labels, counts, COLOURS, strict=False)]
         y = Axis("training rows" if counts.sum() == census.rows.sum() else "training labels", whole=True)
-        yield Chart("label_mix", "Label mix", "Each colour is a label.", client_axis(run, census.ids), y, bars=bars)
+        caption = f"Each colour is a label.{_of_a_panel(run)}"
+        yield Chart("label_mix", "Label mix", caption, client_axis(run, census.ids), y, bars=bars)
         return
     if labels:
         shares = counts / np.maximum(1, counts.sum(0))
         order = np.lexsort((-shares.max(0), shares.argmax(0)))[evenly(len(census.ids), MOST_CLIENTS_DRAWN)]
-        caption = f"Clients are grouped by their commonest label.{_sampled(len(census.ids))}"
+        caption = f"Clients are grouped by their commonest label.{_of_a_panel(run)}{_sampled(len(census.ids))}"
         x, y = client_axis(run, [census.ids[i] for i in order]), Axis("label", whole=True, names=labels)
         grid = Grid("share of its labels", shares[:, order], (0, float(shares.max()) or 1))
         yield Chart("label_mix", "Label mix", caption, x, y, grid=grid)
     if census.rows.min() < census.rows.max():
         rows = dict(zip(census.ids, census.rows.tolist(), strict=True))
-        yield ranking(run, "train_rows", rows, "Largest first.", descending=True)
+        yield ranking(run, "train_rows", rows, f"Largest first.{_of_a_panel(run)}", descending=True)
 
 
 def scores_of_several(groups: Groups) -> Iterator[Chart]:

@@ -26,7 +26,9 @@ def _subtitle(run: Recorded) -> str:
 
 def _details(run: Recorded) -> list[Table]:
     summary = run.summary
-    facts: dict[str, object] = {key: summary[key] for key in ("model_round", "device", "kernel") if key in summary}
+    facts: dict[str, object] = {
+        key: summary[key] for key in ("model_round", "device", "kernel") if summary.get(key) is not None
+    }
     facts |= {f"privacy: {key}": value for key, value in (summary.get("privacy") or {}).items() if key != "not_covered"}
     facts |= summary.get("versions", {})
     return [

@@ -68,7 +68,7 @@ def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:
             if own and own.keys() != by_site.keys():
                 raise OptionError("data.test_path", "should have a file for each site: no site sees another's rows.")
             return {site: paths | ({"test_path": own[site]} if own else {}) for site, paths in by_site.items()}
-    if (loaded := load_rows(experiment)).partition is not None or len(loaded.federation.ids) < 2:
+    if (loaded := load_rows(experiment)).partition or loaded.population or len(loaded.federation.ids) < 2:
         raise OptionError("data", "has no clients of its own to make sites of. Name the sites with --sites.")
     paths = {key: path for key in _PATHS if (path := getattr(source, key, None)) is not None}
     return dict.fromkeys(loaded.federation.ids, paths)

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedkeel.analysis.doctor import costs, rows
 from fedkeel.analysis.doctor.past_run import Course, Past
 from fedkeel.analysis.doctor.remedies import Current
-from fedkeel.analysis.doctor.row_yardstick import RowYardstick, predicting
+from fedkeel.analysis.doctor.row_yardstick import RowYardstick
 from fedkeel.analysis.doctor.yardstick import Marks, ResidualYardstick, Yardstick
 from fedkeel.analysis.settings import Settings
 from fedkeel.analysis.variants import vary, with_values
@@ -22,6 +22,7 @@ from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
 from fedkeel.errors import Error, ExperimentError
+from fedkeel.problems.inner import supervised_in
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.probes import Probe
@@ -79,12 +80,14 @@ class Lab:
         experiment = parse(tables, given)
         self.original, self.seed = _plan(tables, experiment), experiment.general.seed
         self.loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None
+        if self.loaded is not None and self.loaded.population is not None:
+            raise NoControls("Its clients are made on demand, and controls rearrange all their rows.")
         self.federation = whole = self.loaded.federation if self.loaded else None
         with self.opened(self.original) as run:
             if run.problem.fingerprint()["data"] != past.summary.get("data_sha256"):
                 raise NoControls("The data is no longer what the run trained on.")
         self.shares_test_rows = whole is not None and whole.test is not None and whole.test.shared
-        if whole is not None and predicting(run.problem) is not None:
+        if whole is not None and supervised_in(run.problem) is not None:
             self.federation = rows.with_validation(whole, self.seed)
         with self.opened(self.original) as run:
             self.problem, self.has_one_model = run.problem, run.simulation.has_one_model
@@ -98,7 +101,7 @@ class Lab:
         self.checks: list[str] = []
 
     def _yardstick(self) -> Yardstick:
-        if (whole := predicting(self.problem)) is None or self.federation is None:
+        if (whole := supervised_in(self.problem)) is None or self.federation is None:
             residual = self.problem.score(self.problem.initial, map).get("residual") or 0
             # A network's residual also vanishes when the network dies.
             if not (self.past.is_operator and 0 < residual < math.inf):

@@ -11,9 +11,9 @@ from torch.utils.flop_counter import FlopCounterMode
 
 from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.doctor.remedies import Current
-from fedkeel.analysis.doctor.row_yardstick import predicting
 from fedkeel.core.problem import Problem
 from fedkeel.problems.affine import AffineProblem
+from fedkeel.problems.inner import supervised_in
 
 SETTING_UP = 40.0
 _ROUND, _CLIENT = 3.0, 0.08
@@ -72,7 +72,7 @@ def prices(past: Past, problem: Problem) -> Prices:
 def _operations(problem: Problem) -> float:
     """Of one row's forward pass. The counter misses some layers, which use each weight at least once."""
     least = 2.0 * problem.layout.size
-    if (whole := predicting(problem)) is None or all(len(shape) <= 2 for shape in whole.layout.shapes):
+    if (whole := supervised_in(problem)) is None or all(len(shape) <= 2 for shape in whole.layout.shapes):
         return least
     with FlopCounterMode(display=False) as counter, torch.no_grad():
         whole.scorer.by_row(whole.train, whole.train.rows[:1], whole.initial)

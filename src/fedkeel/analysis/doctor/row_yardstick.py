@@ -16,9 +16,8 @@ from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.problem import Model, Problem
 from fedkeel.core.state import State
 from fedkeel.data.federation import Split
-from fedkeel.problems.games.problem import GameProblem
+from fedkeel.problems.inner import supervised_in
 from fedkeel.problems.measures import mean_overlap
-from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.supervised import SupervisedProblem
 
 MATERIAL = 0.05
@@ -29,13 +28,6 @@ _MATERIAL_LOSS = 0.2
 _STANDARD_ERRORS = 2.0
 _WORST_LOSS = 1e4
 _MODELS_SCORED_ON_SHARED_ROWS = 6
-
-
-def predicting(problem: Problem) -> SupervisedProblem | None:
-    """The part of a problem that predicts targets, if any does."""
-    if isinstance(problem, PersonalProblem | GameProblem):
-        return problem.whole if isinstance(problem, PersonalProblem) else problem.supervised
-    return problem if isinstance(problem, SupervisedProblem) else None
 
 
 def _holding(problem: SupervisedProblem, weights: dict[str, Tensor]) -> Model:
@@ -93,7 +85,7 @@ class RowYardstick(Yardstick):
         return replace(self, counted=counted) if (counted & self.held).any() and (counted & ~self.held).any() else self
 
     def marks(self, problem: Problem, models: Models) -> Marks:
-        whole = predicting(problem)
+        whole = supervised_in(problem)
         assert whole is not None
 
         def complete(model: Model) -> Model:
@@ -102,7 +94,7 @@ class RowYardstick(Yardstick):
         return self._of(whole, complete(models) if isinstance(models, Model) else lambda i: complete(models(i)))
 
     def saved(self, past: Past, problem: Problem) -> Marks:
-        whole, read = predicting(problem), past.folder.read_model
+        whole, read = supervised_in(problem), past.folder.read_model
         assert whole is not None
         if not past.folder.models.is_dir():
             return self._of(whole, _holding(whole, read()))

@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fedkeel.core.options import OptionError
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
@@ -25,6 +26,8 @@ class ArrayHolding(Holding[RowSource]):
     def __init__(self, source: RowSource, site: str, reading: Reading) -> None:
         super().__init__(source, site, reading)
         pool = source.read(reading)
+        if pool.maker is not None:
+            raise OptionError("data", "makes its clients on demand, and a site holds one client's rows.")
         if len(pool.ids) <= 1:
             self._loaded = self._dealt(pool)
             return
