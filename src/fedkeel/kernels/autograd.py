@@ -14,12 +14,17 @@ Gradients = tuple[Tensor, list[Tensor | None]]
 
 
 class LoopKernel(Kernel):
-    """Plain autograd. It runs any model, and is what the other kernels are checked against."""
+    """Plain autograd. It runs any model, and is what the other kernels are checked against.
+
+    Args:
+        channels_last: Whether to hand it images with their channels last in memory. Convolutions then keep that
+            layout, in which a CPU runs them about a fifth faster.
+    """
 
     name = "loop"
 
-    def __init__(self, network: Network) -> None:
-        self._network = network
+    def __init__(self, network: Network, channels_last: bool = False) -> None:
+        self._network, self._channels_last = network, channels_last
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         return Capacity(1)
@@ -45,7 +50,9 @@ class LoopKernel(Kernel):
         i = who.start
         buffers = {name: buffer[i] for name, buffer in block.buffers.items()}
         own = [value[i] for value in values]
-        loss, gradients = self._network.gradients(own, buffers, x[0], y[0], block.work.keys[who], step)
+        # With one channel the layouts differ only in their strides, which `contiguous` would leave as they are.
+        inputs = x[0].clone(memory_format=torch.channels_last) if self._channels_last else x[0]
+        loss, gradients = self._network.gradients(own, buffers, inputs, y[0], block.work.keys[who], step)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 

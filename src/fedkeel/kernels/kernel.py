@@ -5,6 +5,7 @@ from abc import ABC, abstractmethod
 from dataclasses import dataclass
 
 import numpy as np
+import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Ints, offsets_of
@@ -31,7 +32,7 @@ class Block:
 
     def outcome(self, moves: Moves, loss_sums: Tensor) -> Outcome:
         steps = np.count_nonzero(self.batches.sizes, axis=0)
-        return Outcome(moves, loss_sums / loss_sums.new_tensor(steps), steps)
+        return Outcome(moves, loss_sums / torch.from_numpy(steps).to(loss_sums), steps)
 
 
 @dataclass(frozen=True)

@@ -1,6 +1,7 @@
 """The local optimiser for a block of clients. Every kernel steps through it, so there is one rule."""
 
 from collections.abc import Mapping, Sequence
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -33,13 +34,28 @@ class Descent:
         if objective.subspace is not None and objective.pull:
             raise ValueError("descend cannot combine a subspace with a pull")
         self.rule, self.objective, self.k = rule, objective, len(lr)
-        self.lr = torch.tensor(lr, dtype=objective.start.dtype, device=objective.start.device)
+        self._layout, self._rates = layout, lr
         self.shared_lr = float(lr[0]) if objective.tolerance is None and np.all(lr == lr[0]) else None
-        self.starts = layout.split(objective.start.expand(self.k, -1))
-        shift, anchor = objective.shift, objective.anchor if objective.pull else None
-        coordinates = layout if objective.subspace is None else objective.subspace.narrow
-        self._shifts = None if shift is None else coordinates.split(shift.expand(self.k, -1))
-        self._anchors = None if anchor is None else layout.split(anchor.expand(self.k, -1))
+
+    # The compiled kernel needs none of these four, and for a small model making them would show in a round's time.
+    @cached_property
+    def lr(self) -> Tensor:
+        return torch.from_numpy(self._rates).to(self.objective.start, copy=True)
+
+    @cached_property
+    def starts(self) -> list[Tensor]:
+        return self._layout.split(self.objective.start.expand(self.k, -1))
+
+    @cached_property
+    def _shifts(self) -> list[Tensor] | None:
+        shift, subspace = self.objective.shift, self.objective.subspace
+        coordinates = self._layout if subspace is None else subspace.narrow
+        return None if shift is None else coordinates.split(shift.expand(self.k, -1))
+
+    @cached_property
+    def _anchors(self) -> list[Tensor] | None:
+        anchor = self.objective.anchor if self.objective.pull else None
+        return None if anchor is None else self._layout.split(anchor.expand(self.k, -1))
 
     def pull(self, index: int) -> float:
         return 0.0 if index in self.objective.unpulled else self.objective.pull

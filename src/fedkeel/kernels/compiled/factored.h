@@ -7,7 +7,7 @@
 
 #include "parameters.h"
 
-#define MOVE_ROWS 16 /* how many rows of the move are formed at a time, so that they stay in the cache */
+#define MOVE_ROWS 32 /* how many rows of the move are formed at a time, so that they stay in the cache */
 
 typedef struct {
     Matrix rows, unmoved_outputs, deltas; /* one row for each that the client sees, in order */
@@ -44,10 +44,15 @@ TUNED static void factored_learn(Factored *f, Matrix deltas, int64_t batch) {
 TUNED static void factored_finish(const Factored *f, const Held *weight, const Job *job, int64_t client) {
     const Parameter is = weight->is;
     float *move = job->moves + client * job->moves_stride + is.narrow_at;
+    if (is.columns == f->rows.stride) {
+        sparse_blend((Blend){{move, is.columns}, {0}, f->rows, by_columns(f->deltas), is.rows, f->seen, 0, -weight->lr});
+        return;
+    }
+    /* Rows that end within a vector need room for their padding. */
     for (int64_t first = 0; first < is.rows; first += MOVE_ROWS) {
         const int64_t count = is.rows - first < MOVE_ROWS ? is.rows - first : MOVE_ROWS;
         const Factors deltas = {f->deltas.at + first, 1, f->deltas.stride};
-        blend((Blend){f->move, {0}, f->rows, deltas, count, f->seen, 0, -weight->lr});
+        sparse_blend((Blend){f->move, {0}, f->rows, deltas, count, f->seen, 0, -weight->lr});
         for (int64_t r = 0; r < count; r++)
             memcpy(move + (first + r) * is.columns, from_row(f->move, r).at, is.columns * sizeof(float));
     }

@@ -86,7 +86,8 @@ class CompiledKernel(Kernel):
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
-        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 1), self._like)
+        # Results that are only summed are read twice at most, so half of them may leave it.
+        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 0.5), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> Outcome:

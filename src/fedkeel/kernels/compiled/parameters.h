@@ -5,7 +5,7 @@
 #include <string.h>
 
 #include "job.h"
-#include "products.h"
+#include "sparse.h"
 
 /* One client's copy of a parameter. Within a subspace it is `value + point basis`; otherwise point is value. */
 typedef struct {
@@ -97,5 +97,5 @@ TUNED static void multiply(const Held *held, Factors factors, Matrix out, int64_
 /* One step, for a gradient of factors times inputs. Within a subspace the inputs have been projected. */
 TUNED static void learn(const Held *held, Factors factors, Matrix inputs, int64_t batch) {
     const Matrix b = held->is.basis ? held->narrow_inputs : inputs;
-    blend((Blend){held->point, held->drift, b, factors, held->is.rows, batch, held->retained, -held->lr});
+    sparse_blend((Blend){held->point, held->drift, b, factors, held->is.rows, batch, held->retained, -held->lr});
 }

@@ -8,7 +8,7 @@
 #include <stdint.h>
 
 #define LANES 8
-typedef float Vector __attribute__((vector_size(4 * LANES), may_alias));
+typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef float Quad __attribute__((vector_size(16)));
 
 #if defined(__x86_64__)

@@ -71,16 +71,16 @@ TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t b
     else linear_backward(s, below, batch);
 }
 
+/* The rows are scattered in memory, so each is asked for a little before it is copied. */
 TUNED static void gather(const Job *job, Matrix inputs, const int64_t *rows, int64_t batch) {
-    const int64_t width = job->layers->inputs;
+    const int64_t width = job->layers->inputs, bytes = width * (job->x_is_bytes ? 1 : sizeof(float));
+    const uint8_t *x = job->x;
     for (int64_t i = 0; i < batch; i++) {
         float *restrict row = inputs.at + i * inputs.stride;
-        if (job->x_is_bytes) {
-            const uint8_t *pixels = (const uint8_t *)job->x + rows[i] * width;
-            for (int64_t c = 0; c < width; c++) row[c] = pixels[c] / 255.0f;
-        } else {
-            memcpy(row, (const float *)job->x + rows[i] * width, width * sizeof(float));
-        }
+        const uint8_t *restrict given = x + rows[i] * bytes;
+        for (int64_t at = 0; i + 2 < batch && at < bytes; at += 64) __builtin_prefetch(x + rows[i + 2] * bytes + at);
+        if (job->x_is_bytes) for (int64_t c = 0; c < width; c++) row[c] = given[c] * (1 / 255.0f);
+        else memcpy(row, given, bytes);
     }
 }
 
