@@ -26,7 +26,7 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/speed.py
 
-.venv/installed: pyproject.toml constraints.txt $(wildcard src/fedkeel/kernels/compiled/*.[ch])
+.venv/installed: pyproject.toml constraints.txt $(wildcard src/fedkeel/kernels/*/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(BIN)/pip install --quiet -c constraints.txt -e '.[test]'
 	touch $@

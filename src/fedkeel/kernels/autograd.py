@@ -47,12 +47,14 @@ class LoopKernel(Kernel):
 
     def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
         x, y = block.batches.take(step, who)
-        i = who.start
-        buffers = {name: buffer[i] for name, buffer in block.buffers.items()}
-        own = [value[i] for value in values]
+        return self._of_one(block, values, step, who.start, x[0], y[0])
+
+    def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
+        buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
+        own, keys = [value[client] for value in values], block.work.keys[client : client + 1]
         # With one channel the layouts differ only in their strides, which `contiguous` would leave as they are.
-        inputs = x[0].clone(memory_format=torch.channels_last) if self._channels_last else x[0]
-        loss, gradients = self._network.gradients(own, buffers, inputs, y[0], block.work.keys[who], step)
+        x = x.clone(memory_format=torch.channels_last) if self._channels_last else x
+        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 

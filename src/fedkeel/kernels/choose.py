@@ -13,15 +13,17 @@ from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.data.federation import Split
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
-from fedkeel.kernels.compiled.kernel import CompiledKernel
+from fedkeel.kernels.compiled.kernel import CompiledKernel, usable_library
+from fedkeel.kernels.graph.kernel import GraphKernel
+from fedkeel.kernels.graph.trace import trace as trace_graph
 from fedkeel.kernels.kernel import Block, Kernel, Unfit
 from fedkeel.kernels.replica import Network, copy_module
 from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.kernels.stack.trace import trace
 
-Choice = Literal["auto", "compiled", "stack", "batched", "loop"]
+Choice = Literal["auto", "compiled", "stack", "graph", "batched", "loop"]
 
-_FASTEST_FIRST = ("compiled", "stack", "batched")
+_FASTEST_FIRST = ("compiled", "stack", "graph", "batched")
 _FEWEST_CLIENTS_WORTH_BATCHING = 4
 
 
@@ -43,6 +45,9 @@ def choose(
 
     def build(name: str) -> Kernel:
         check_observable(network)
+        if name == "graph":
+            usable_library(next(network.template.parameters()))
+            return GraphKernel(network, trace_graph(network, x, batch), x, batch, wanted == "auto")
         if name == "batched":
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:

@@ -40,6 +40,14 @@ def library() -> ctypes.CDLL | None:
     return loaded if loaded is not None and loaded.is_supported() else None
 
 
+def usable_library(like: Tensor) -> ctypes.CDLL:
+    if (loaded := library()) is None:
+        raise Unfit("this installation has no compiled code for this processor")
+    if not like.is_cpu or like.dtype != torch.float32:
+        raise Unfit("the run is not in float32 on the CPU")
+    return loaded
+
+
 @lru_cache(maxsize=2)
 def _basis_matrices(subspace: Subspace) -> list[Tensor]:
     return [basis.lift(torch.eye(basis.rank, dtype=torch.float32)).contiguous() for basis in subspace.bases]
@@ -66,10 +74,7 @@ class CompiledKernel(Kernel):
         network, like = stack.network, next(stack.network.template.parameters())
         self._stack, self._layout = stack, network.layout
         self._stages = stages_of(stack.links, stack.input_shape, network.template)
-        if (loaded := library()) is None:
-            raise Unfit("this installation has no compiled code for this processor")
-        if not like.is_cpu or like.dtype != torch.float32:
-            raise Unfit("the run is not in float32 on the CPU")
+        loaded = usable_library(like)
         if not rule.plain:
             raise Unfit("the local optimiser is not plain SGD")
         if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:

@@ -4,37 +4,37 @@ import ctypes
 from ctypes import c_double, c_int64, c_void_p
 
 
-def _fields(kind: type, names: str) -> list[tuple[str, type]]:
+def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
 class Parameter(ctypes.Structure):
-    _fields_ = (*_fields(c_int64, "rows columns wide_at narrow_at rank"), ("basis", c_void_p), ("rate", c_double))
+    _fields_ = (*fields(c_int64, "rows columns wide_at narrow_at rank"), ("basis", c_void_p), ("rate", c_double))
 
 
 class Geometry(ctypes.Structure):
     _fields_ = (
         ("channels", c_int64),
-        *_fields(c_int64 * 2, "image filter stride padding dilation convolved window window_stride pooled"),
+        *fields(c_int64 * 2, "image filter stride padding dilation convolved window window_stride pooled"),
     )
 
 
 class Layer(ctypes.Structure):
-    _fields_ = (*_fields(Parameter, "weight bias"), *_fields(c_int64, "inputs outputs relu"), ("geometry", Geometry))
+    _fields_ = (*fields(Parameter, "weight bias"), *fields(c_int64, "inputs outputs relu"), ("geometry", Geometry))
 
 
 class Job(ctypes.Structure):
     _fields_ = (
         ("layers", ctypes.POINTER(Layer)),
-        *_fields(c_int64, "depth loss"),
-        *_fields(c_void_p, "x y"),
+        *fields(c_int64, "depth loss"),
+        *fields(c_void_p, "x y"),
         ("x_is_bytes", c_int64),
-        *_fields(c_void_p, "order begins sizes"),
-        *_fields(c_int64, "clients steps widest_batch most_factored_rows"),
+        *fields(c_void_p, "order begins sizes"),
+        *fields(c_int64, "clients steps widest_batch most_factored_rows"),
         ("lr", c_void_p),
-        *_fields(c_double, "pull weight_decay"),
-        *_fields(c_void_p, "start anchor shift"),
-        *_fields(c_int64, "start_stride anchor_stride shift_stride"),
-        *_fields(c_void_p, "moves loss_sums"),
+        *fields(c_double, "pull weight_decay"),
+        *fields(c_void_p, "start anchor shift"),
+        *fields(c_int64, "start_stride anchor_stride shift_stride"),
+        *fields(c_void_p, "moves loss_sums"),
         ("moves_stride", c_int64),
     )

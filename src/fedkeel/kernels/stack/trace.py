@@ -9,11 +9,11 @@ from torch import Tensor
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
+from fedkeel.kernels import calls
 from fedkeel.kernels.dropout import DROPOUTS
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.replica import Network, copy_module
 
-_RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
 _POINTWISE = {
     *(functional.leaky_relu, functional.gelu, functional.silu, functional.elu, functional.selu),
     *(functional.softplus, functional.hardtanh, functional.relu6, functional.hardswish, functional.mish),
@@ -22,12 +22,6 @@ _POINTWISE = {
 }
 _BY_CHANNEL = {functional.avg_pool2d, functional.adaptive_avg_pool2d, functional.adaptive_max_pool2d}
 _SOFTMAXES = {functional.log_softmax, functional.softmax, torch.log_softmax, torch.softmax}
-_RESHAPES = {
-    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
-    *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze, Tensor.contiguous),
-}
-_CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.type_as}
-_QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
 
 
 @dataclass(frozen=True)
@@ -49,10 +43,6 @@ class Link:
     kwargs: dict[str, Any] = field(default_factory=dict)
 
 
-def _named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
-    return dict(zip(names, args, strict=False)) | kwargs
-
-
 class _Recorder(TorchFunctionMode):
     def __init__(self, x: Tensor, parameter_names: dict[int, str]) -> None:
         super().__init__()
@@ -66,7 +56,7 @@ class _Recorder(TorchFunctionMode):
         kwargs = kwargs or {}
         name = getattr(function, "__name__", str(function))
         result = function(*args, **kwargs)
-        if name in _QUERIES and not isinstance(result, Tensor):
+        if name in calls.QUERIES and not isinstance(result, Tensor):
             return result
         if not args or args[0] is not self.current or not isinstance(result, Tensor):
             raise Unfit(f"its call to {name} is not a step in one chain of layers")
@@ -84,34 +74,34 @@ class _Recorder(TorchFunctionMode):
     ) -> Link | None:
         shape, dimensions = tuple(result.shape[1:]), self.current.dim()
         if function is functional.linear and dimensions == 2:
-            given = _named(("weight", "bias"), args, kwargs)
+            given = calls.named(("weight", "bias"), args, kwargs)
             return Link("linear", shape, self._claim(given["weight"]), self._claim(given.get("bias")))
         if function is functional.conv2d and dimensions == 4:
-            given = _named(("weight", "bias", "stride", "padding", "dilation", "groups"), args, kwargs)
+            given = calls.named(("weight", "bias", "stride", "padding", "dilation", "groups"), args, kwargs)
             weight, bias = given.pop("weight"), given.pop("bias", None)
-            geometry = _convolution_geometry(given, weight)
+            geometry = calls.convolution_geometry(given, weight)
             return Link("conv", shape, self._claim(weight), self._claim(bias), kwargs=geometry)
         if any(isinstance(value, Tensor) for value in (*args, *kwargs.values())):
             raise Unfit(f"it calls {name}, which has no tuned form")
-        if function in _RESHAPES and result.dtype == self.current.dtype:
+        if function in calls.RESHAPES and result.dtype == self.current.dtype:
             return Link("reshape", shape)
-        if function in _CASTS and result is self.current:
+        if function in calls.CASTS and result is self.current:
             return None
         if function in DROPOUTS:
             active = kwargs["training"] and kwargs["p"] > 0
             return Link("dropout", shape, function=function, kwargs={"p": kwargs["p"]}) if active else None
-        if function in _RELUS:
+        if function in calls.RELUS:
             return Link("relu", shape)
         if function in (functional.max_pool2d, torch.max_pool2d) and dimensions == 4:
-            given = _named(("kernel_size", "stride", "padding", "dilation", "ceil_mode"), args, kwargs)
-            return Link("max_pool", shape, kwargs=_pooling_geometry(given))
+            given = calls.named(("kernel_size", "stride", "padding", "dilation", "ceil_mode"), args, kwargs)
+            return Link("max_pool", shape, kwargs=calls.pooling_geometry(given))
         if "inplace" in kwargs:
             kwargs = kwargs | {"inplace": False}
         if function in _POINTWISE:
             return Link("pointwise", shape, function=function, args=args, kwargs=kwargs)
         if function in _BY_CHANNEL and dimensions == 4:
             return Link("by_channel", shape, function=function, args=args, kwargs=kwargs)
-        if function in _SOFTMAXES and dimensions == 2 and _named(("dim",), args, kwargs)["dim"] in (1, -1):
+        if function in _SOFTMAXES and dimensions == 2 and calls.named(("dim",), args, kwargs)["dim"] in (1, -1):
             return Link("pointwise", shape, function=function, args=(-1,))
         raise Unfit(f"it calls {name}, which has no tuned form")
 
@@ -125,35 +115,8 @@ class _Recorder(TorchFunctionMode):
         return self._unused.pop(id(parameter))
 
 
-def _pair(value: Any) -> list[int]:
-    values = [value] if isinstance(value, int) else list(value)
-    return values * 2 if len(values) == 1 else values
-
-
-def _convolution_geometry(given: dict[str, Any], weight: Tensor) -> dict[str, Any]:
-    padding, dilation = given.get("padding", 0), _pair(given.get("dilation", 1))
-    if isinstance(padding, str):
-        reach = [gap * (side - 1) * (padding == "same") for gap, side in zip(dilation, weight.shape[2:], strict=True)]
-        if any(total % 2 for total in reach):
-            raise Unfit("a convolution pads one side more than the other")
-        padding = [total // 2 for total in reach]
-    stride = _pair(given.get("stride", 1))
-    return {"stride": stride, "padding": _pair(padding), "dilation": dilation, "groups": given.get("groups", 1)}
-
-
-def _pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
-    return {
-        "kernel_size": _pair(given["kernel_size"]),
-        "stride": _pair(given.get("stride") or given["kernel_size"]),
-        "padding": _pair(given.get("padding", 0)),
-        "dilation": _pair(given.get("dilation", 1)),
-        "ceil_mode": given.get("ceil_mode", False),
-    }
-
-
 def _record(network: Network, x: Tensor) -> list[Link]:
     module = copy_module(network.template, share=True).train()
-    x = x.clone()
     recorder = _Recorder(x, {id(parameter): name for name, parameter in module.named_parameters()})
     with torch.enable_grad(), recorder:
         outputs = module(x)
@@ -166,11 +129,7 @@ def trace(network: Network, x: Tensor, batch_size: int) -> list[Link]:
     """The module's layers in order, given a few of its inputs."""
     if not x.is_floating_point():
         raise Unfit("its inputs are integers")
-    # Python code may branch on the size of the batch, so try the sizes at which it is likely to.
-    first, *others = (_record(network, x[torch.arange(rows) % len(x)]) for rows in (2, 3, min(batch_size, 256)))
-    if batch_size > 1 and any(links != first for links in others):
-        raise Unfit("its layers depend on the size of the batch")
-    links = list(first)
+    links = calls.same_for_any_batch(lambda rows: _record(network, rows), x, batch_size)
     for i in range(len(links) - 1):
         if (links[i].kind, links[i + 1].kind) == ("relu", "max_pool"):
             # The two commute, and pooling first leaves a quarter of the numbers to rectify.

@@ -1,0 +1,63 @@
+"""Reading the calls to PyTorch that a module makes, for the kernels that trace a forward pass."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.kernels.kernel import Unfit
+
+Trace = TypeVar("Trace")
+
+RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
+RESHAPES = {
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
+    *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze, Tensor.contiguous),
+}
+CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.type_as}
+QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
+
+
+def named(names: tuple[str, ...], args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(names, args, strict=False)) | kwargs
+
+
+def _pair(value: Any) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * 2 if len(values) == 1 else values
+
+
+def convolution_geometry(given: dict[str, Any], weight: Tensor) -> dict[str, Any]:
+    padding, dilation = given.get("padding", 0), _pair(given.get("dilation", 1))
+    if isinstance(padding, str):
+        reach = [gap * (side - 1) * (padding == "same") for gap, side in zip(dilation, weight.shape[2:], strict=True)]
+        if any(total % 2 for total in reach):
+            raise Unfit("a convolution pads one side more than the other")
+        padding = [total // 2 for total in reach]
+    stride = _pair(given.get("stride", 1))
+    return {"stride": stride, "padding": _pair(padding), "dilation": dilation, "groups": given.get("groups", 1)}
+
+
+def pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "kernel_size": _pair(given["kernel_size"]),
+        "stride": _pair(given.get("stride") or given["kernel_size"]),
+        "padding": _pair(given.get("padding", 0)),
+        "dilation": _pair(given.get("dilation", 1)),
+        "ceil_mode": given.get("ceil_mode", False),
+    }
+
+
+def tensors_among(values: Iterable[Any]) -> list[Tensor]:
+    nested = (tensors_among(value) if isinstance(value, tuple | list) else [value] for value in values)
+    return [value for each in nested for value in each if isinstance(value, Tensor)]
+
+
+def same_for_any_batch(record: Callable[[Tensor], Trace], x: Tensor, batch_size: int) -> Trace:
+    """Python code may branch on the size of the batch, so this tries the sizes at which it is likely to."""
+    first, *others = (record(x[torch.arange(rows) % len(x)]) for rows in (2, 3, min(batch_size, 256)))
+    if batch_size > 1 and any(other != first for other in others):
+        raise Unfit("its layers depend on the size of the batch")
+    return first
