@@ -107,6 +107,15 @@ ZOO = {
         (2, 9, 22),
         "compiled",
     ),
+    "pooled cnn with dropout": (
+        lambda: nn.Sequential(
+            *(nn.Conv2d(1, 16, 2), nn.ReLU(), nn.Dropout(0.1), nn.Conv2d(16, 11, (2, 5), (2, 1), 1), nn.ReLU()),
+            *(nn.MaxPool2d(3, 2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(66, 7), nn.ReLU(), nn.Dropout(0.5)),
+            nn.Linear(7, 3),
+        ),
+        (1, 10, 11),
+        "compiled",
+    ),
     "activations": (chain(nn.GELU, lambda: nn.LeakyReLU(0.1, inplace=True), nn.Tanh, nn.Sigmoid), (6,), "stack"),
     "dropout": (chain(nn.ReLU, lambda: nn.Dropout(0.3), lambda: nn.Dropout(0.2)), (6,), "stack"),
     "frozen": (lambda: nn.Sequential(nn.Linear(6, 8), frozen(nn.Linear(8, 8)), nn.Linear(8, 3)), (6,), "stack"),

@@ -71,6 +71,7 @@ OPTIMISERS = {
     [
         pytest.param("compiled", "wide mlp", marks=needs_compiled),
         pytest.param("compiled", "small cnn", marks=needs_compiled),
+        pytest.param("compiled", "pooled cnn with dropout", marks=needs_compiled),
         ("stack", "wide mlp"),
         ("stack", "convolutions"),
         ("batched", "batch norm"),
@@ -126,7 +127,15 @@ CONVOLUTIONS = st.tuples(st.integers(1, 9), pairs(1, 3), pairs(1, 2), pairs(0, 2
 
 
 @pytest.mark.parametrize("kernel", [COMPILED, "stack"])
-@given(pairs(19, 30), st.integers(1, 3), CONVOLUTIONS, CONVOLUTIONS, pairs(1, 3), pairs(1, 2), st.booleans())
+@given(
+    pairs(19, 30),
+    st.sampled_from([1, 2, 3, 8, 16]),
+    CONVOLUTIONS,
+    CONVOLUTIONS,
+    pairs(1, 3),
+    pairs(1, 2),
+    st.booleans(),
+)
 def test_any_geometry(kernel, image, channels, first, second, window, window_stride, subspace):
     def build():
         pooled = nn.Conv2d(channels, *first), nn.MaxPool2d(window, window_stride), nn.ReLU()

@@ -39,6 +39,10 @@ class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict)
     _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
 
+    def hashes(self) -> dict[str, str]:
+        """Of the files that have been run so far, by their names."""
+        return {path.name: hashlib.sha256(source).hexdigest() for path, source in self.sources.items()}
+
     def load(self, reference: str) -> Any:
         file, thing = _split(reference)
         if file not in self._namespaces:

@@ -29,11 +29,15 @@ def mask_shape(function: Callable[..., Tensor], shape: Sequence[int]) -> tuple[i
     return (*shape[:kept], *[1] * (len(shape) - kept))
 
 
+def generators(keys: Keys, step: int, call: int) -> list[np.random.SFC64]:
+    return [np.random.SFC64(key) for key in streams.derive(keys, "dropout", step, call).tolist()]
+
+
 def masks(keys: Keys, step: int, call: int, shape: Sequence[int], p: float, like: Tensor) -> Tensor:
     """A scaled mask for each client, `[k, *shape]`. Rows added as padding leave earlier rows' as they were."""
     draws = np.empty((len(keys), int(np.prod(shape))), np.float32)
-    for row, key in zip(draws, streams.derive(keys, "dropout", step, call).tolist(), strict=True):
-        np.random.Generator(np.random.SFC64(key)).random(out=row, dtype=np.float32)
+    for row, generator in zip(draws, generators(keys, step, call), strict=True):
+        np.random.Generator(generator).random(out=row, dtype=np.float32)
     kept = torch.from_numpy(draws >= p).to(like.device, like.dtype).view(len(keys), *shape)
     return kept / (1 - p) if p < 1 else kept
 

@@ -9,6 +9,8 @@ from torch import Tensor, nn
 from fedkeel.core.options import Count, OptionError
 from fedkeel.models.spec import BuiltIn, Shapes, head
 
+MOST_TOKENS = 1 << 22
+
 
 class Recurrence(nn.Module):
     """An LSTM's output at every position, or at the last."""
@@ -52,6 +54,9 @@ class Lstm(BuiltIn):
                 "model.name",
                 f'= "lstm" needs text, integer tokens or rows of shape [steps, features], not {list(shapes.inputs)}.',
             )
+        if tokens and shapes.symbols > MOST_TOKENS:
+            reason = f"takes tokens below {MOST_TOKENS:,}, and one is {shapes.symbols - 1:,}. Number them from 0."
+            raise OptionError("model.name", f'= "lstm" {reason}')
         every_position = shapes.outputs[1:] == shapes.inputs[:1]
         layers: list[nn.Module] = [nn.Embedding(shapes.symbols, self.embedding)] if tokens else []
         layers.append(

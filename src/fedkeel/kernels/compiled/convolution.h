@@ -6,8 +6,6 @@
 
 #include "parameters.h"
 
-typedef float LooseVector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
-
 typedef struct {
     Matrix padded, padded_deltas; /* the image with its border */
     Matrix patches, patch_deltas; /* a row for each number of a filter, a column for each position */
@@ -17,6 +15,10 @@ typedef struct {
 } Workspace;
 
 static int64_t padded_side(const Geometry *g, int axis) { return g->image[axis] + 2 * g->padding[axis]; }
+
+static int is_unpooled(const Geometry *g) {
+    return g->window[0] * g->window[1] * g->window_stride[0] * g->window_stride[1] == 1;
+}
 
 static Workspace workspace(Arena *arena, const Layer *layer, int64_t batch) {
     const Geometry *g = &layer->geometry;
@@ -30,7 +32,7 @@ static Workspace workspace(Arena *arena, const Layer *layer, int64_t batch) {
     space.patch_deltas = allocate(arena, length, positions);
     space.convolved = allocate(arena, filters, positions);
     space.convolved_deltas = allocate(arena, filters, positions);
-    space.winners = allocate(arena, batch, layer->outputs);
+    space.winners = allocate(arena, is_unpooled(g) ? 0 : batch, layer->outputs);
     space.filters = allocate(arena, filters, length);
     space.filter_gradient = allocate(arena, filters, length);
     space.biases = allocate(arena, 1, filters);
@@ -61,8 +63,8 @@ TILE void walk_patches(const Geometry geometry, float *padded, Matrix patches, i
                 float *line = patches.at + row * patches.stride;
                 UNROLLED for (int64_t y = 0; y < g->convolved[0]; y++, line += across, pixels += g->stride[0] * width) {
                     for (int64_t v = 0; v < vectors; v++) {
-                        if (adding) ((LooseVector *)pixels)[v] += ((LooseVector *)line)[v];
-                        else ((LooseVector *)line)[v] = ((LooseVector *)pixels)[v];
+                        if (adding) ((Vector *)pixels)[v] += ((Vector *)line)[v];
+                        else ((Vector *)line)[v] = ((Vector *)pixels)[v];
                     }
                     for (int64_t x = vectors * LANES; rest && x < across; x++) {
                         if (adding) pixels[x * g->stride[1]] += line[x];
@@ -130,9 +132,19 @@ TUNED static void convolve(const Layer *layer, const Workspace *space, const Hel
             float *out = outputs.at + n * outputs.stride + f * area;
             int32_t *winners = (int32_t *)space->winners.at + n * space->winners.stride + f * area;
             if (is_usual) pool(g, plane, offset, out, winners, 2, 2, 2);
+            else if (is_unpooled(g)) for (int64_t i = 0; i < area; i++) out[i] = plane[i] + offset;
             else pool(g, plane, offset, out, winners, g->window[0], g->window[1], g->window_stride[1]);
         }
     }
+}
+
+TUNED static void learn_filters(const Workspace *space, const Held *weight, const Held *bias) {
+    const int64_t filters = weight->is.rows;
+    project(weight, space->filter_gradient, filters);
+    learn(weight, by_rows(space->identity), space->filter_gradient, filters);
+    if (!bias->is.rows) return;
+    project(bias, space->bias_gradient, 1);
+    learn(bias, ONES, space->bias_gradient, 1);
 }
 
 TUNED static void convolve_back(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
@@ -145,6 +157,13 @@ TUNED static void convolve_back(const Layer *layer, const Workspace *space, cons
         memset(spread.at, 0, filters * spread.stride * sizeof(float));
         for (int64_t f = 0; f < filters; f++) {
             const float *pooled = deltas.at + n * deltas.stride + f * area;
+            if (is_unpooled(g)) {
+                memcpy(from_row(spread, f).at, pooled, area * sizeof(float));
+                Vector sums = {0};
+                for (int64_t i = 0; i < area; i += LANES) sums += *vector_at(spread, f, i);
+                for (int i = 0; i < LANES; i++) space->bias_gradient.at[f] += sums[i];
+                continue;
+            }
             const int32_t *winners = (int32_t *)space->winners.at + n * space->winners.stride + f * area;
             float total = 0;
             for (int64_t i = 0; i < area; i++) {
@@ -159,9 +178,5 @@ TUNED static void convolve_back(const Layer *layer, const Workspace *space, cons
         blend((Blend){space->patch_deltas, {0}, spread, by_columns(space->filters), length, filters, 0, 1});
         uncut(g, space, below.at + n * below.stride);
     }
-    project(weight, space->filter_gradient, filters);
-    learn(weight, by_rows(space->identity), space->filter_gradient, filters);
-    if (!bias->is.rows) return;
-    project(bias, space->bias_gradient, 1);
-    learn(bias, ONES, space->bias_gradient, 1);
+    learn_filters(space, weight, bias);
 }

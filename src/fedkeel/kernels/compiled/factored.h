@@ -26,8 +26,6 @@ static Factored factored_space(Arena *arena, const Job *job) {
     return f;
 }
 
-static inline Matrix from_row(Matrix m, int64_t row) { return (Matrix){m.at + row * m.stride, m.stride}; }
-
 /* The weight's part of the next batch's outputs, added to what is there if `keep`. */
 TUNED static void factored_forward(const Factored *f, float lr, Matrix outputs, int64_t batch, int keep) {
     const Matrix unmoved = from_row(f->unmoved_outputs, f->seen);

@@ -15,6 +15,7 @@ from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.data.examples import Examples, TensorExamples
+from fedkeel.kernels import dropout
 from fedkeel.kernels.compiled.stages import stages_of
 from fedkeel.kernels.compiled.structs import Job, Layer, Parameter
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unfit, clients_that_fit
@@ -22,7 +23,7 @@ from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, SquaredErro
 from fedkeel.kernels.stack.factored import most_factored_rows
 from fedkeel.kernels.stack.kernel import StackKernel
 
-MOST_PARAMETERS = 1 << 20
+MOST_PARAMETERS = 1 << 21
 LARGEST_BATCH = 128
 """Past either of these a client's step leaves the cache, and PyTorch's own matrix products do better."""
 
@@ -113,12 +114,14 @@ class CompiledKernel(Kernel):
         assert isinstance(examples, TensorExamples)
         arrays = {"order": batches.order, "begins": batches.begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
+        generators = self._dropout_generators(block)
         layers = [
             Layer(
                 *(self._parameter(name, block, bases) for name in (stage.weight, stage.bias)),
                 *(math.prod(stage.inputs), math.prod(stage.outputs), stage.relu, stage.geometry),
+                *(stage.dropout, states.ctypes.data),
             )
-            for stage in self._stages
+            for stage, states in zip(self._stages, generators, strict=True)
         ]
         tensors = vectors | {
             "x": examples.x.contiguous(),
@@ -145,6 +148,15 @@ class CompiledKernel(Kernel):
         if self._library.train(ctypes.byref(job)):
             raise MemoryError
         return block.outcome(Moves.of(moves), loss_sums)
+
+    def _dropout_generators(self, block: Block) -> list[NDArray[np.uint64]]:
+        """For each stage, the states that its masks are drawn from, `[steps, clients, 4]`."""
+        steps, found, calls = range(len(block.batches.sizes)), [], 0
+        for stage in self._stages:
+            generators = [dropout.generators(block.work.keys, step, calls) for step in steps if stage.dropout]
+            found.append(np.array([[each.state["state"]["state"] for each in row] for row in generators], np.uint64))
+            calls += bool(stage.dropout)
+        return found
 
     def _most_factored_rows(self, block: Block) -> int:
         objective, first = block.descent.objective, self._stages[0]

@@ -9,6 +9,7 @@
 
 #define LANES 8
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
+typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
 typedef float Quad __attribute__((vector_size(16)));
 
 #if defined(__x86_64__)
@@ -23,8 +24,7 @@ typedef float Quad __attribute__((vector_size(16)));
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-typedef int32_t Positions __attribute__((vector_size(4 * LANES)));
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Positions){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Integers){__VA_ARGS__})
 #endif
 
 typedef struct {
@@ -38,11 +38,16 @@ typedef struct {
     int64_t row_step, column_step;
 } Factors;
 
+static inline Matrix from_row(Matrix m, int64_t row) { return (Matrix){m.at + row * m.stride, m.stride}; }
 static inline Factors by_rows(Matrix m) { return (Factors){m.at, m.stride, 1}; }
 static inline Factors by_columns(Matrix m) { return (Factors){m.at, 1, m.stride}; }
 
 TILE Vector *vector_at(Matrix m, int64_t row, int64_t column) {
     return (Vector *)(m.at + row * m.stride + column);
+}
+
+TILE Vector where(Integers condition, Vector chosen, Vector otherwise) {
+    return (Vector)((condition & (Integers)chosen) | (~condition & (Integers)otherwise));
 }
 
 TILE Vector add_neighbours(Vector a, Vector b) {

@@ -1,6 +1,4 @@
-/* The product of `blend` for a left factor that is mostly zeros, as the deltas behind a ReLU are.
- *
- * It adds the same terms in the same order and leaves out only the zeros, so the bits are the same. */
+/* The product of `blend` for a left factor that is mostly zeros, as the deltas behind a ReLU are. */
 
 #pragma once
 

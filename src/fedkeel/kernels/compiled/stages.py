@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass, field
 
 from torch import nn
+from torch.nn import functional
 
 from fedkeel.kernels.compiled.structs import Geometry
 from fedkeel.kernels.kernel import Unfit
@@ -14,13 +15,14 @@ MOST_PATCH_NUMBERS = 1 << 18
 
 @dataclass
 class Stage:
-    """A Linear layer, or a convolution and its max pooling; then perhaps a ReLU."""
+    """A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and after that dropout."""
 
     weight: str | None
     bias: str | None
     inputs: tuple[int, ...]
     outputs: tuple[int, ...]
     relu: bool = False
+    dropout: float = 0.0
     geometry: Geometry = field(default_factory=Geometry)
 
 
@@ -38,10 +40,18 @@ def stages_of(links: list[Link], shape: tuple[int, ...], module: nn.Module) -> l
             stages[-1].relu = True
         elif link.kind == "max_pool" and can_pool:
             _add_pooling(stages[-1], link)
+        elif link.kind == "dropout" and stages and _can_drop(stages[-1], link):
+            stages[-1].dropout = link.kwargs["p"]
         elif link.kind != "reshape":
-            raise Unfit("it has layers other than Linear, Conv2d, ReLU and max pooling after a convolution")
+            raise Unfit(
+                "it has layers other than Linear, Conv2d, max pooling after a convolution, ReLU and its dropout"
+            )
         shape, can_pool = link.shape, link.kind == "conv"
     return stages
+
+
+def _can_drop(stage: Stage, link: Link) -> bool:
+    return stage.relu and not stage.dropout and link.function is functional.dropout and 0 < link.kwargs["p"] < 1
 
 
 def _convolution(link: Link, image: tuple[int, ...], weight: tuple[int, ...]) -> Geometry:

@@ -8,13 +8,16 @@
 #include <string.h>
 
 #include "convolution.h"
+#include "dropout.h"
 #include "factored.h"
 #include "parameters.h"
+#include "pooled.h"
 
 typedef struct {
     Held weight, bias;
     Matrix inputs, outputs, deltas;
     Workspace space;
+    Pooled pooled;
     Factored factored;
     int is_factored; /* for this client; the weight then keeps the start, for the next one too */
 } Stage;
@@ -30,6 +33,7 @@ static void lay_out(Arena *arena, const Job *job, Stage *stages) {
         stages[l].outputs = inputs = allocate(arena, job->widest_batch, layer->outputs);
         stages[l].deltas = allocate(arena, job->widest_batch, layer->outputs);
         if (is_convolution) stages[l].space = workspace(arena, layer, job->widest_batch);
+        if (is_pooled(&layer->geometry)) stages[l].pooled = pooled_space(arena, layer);
         stages[l].is_factored = 0;
     }
     stages->factored = factored_space(arena, job);
@@ -55,19 +59,28 @@ TUNED static void linear_backward(Stage *stage, Matrix below, int64_t batch) {
     learn(&stage->bias, ONES, deltas, batch);
 }
 
-TUNED static void forward(const Layer *layer, const Stage *s, int64_t batch) {
-    if (layer->geometry.channels) convolve(layer, &s->space, &s->weight, &s->bias, s->inputs, s->outputs, batch);
+TUNED static void forward(const Layer *layer, const Stage *s, int64_t batch, int64_t step_and_client) {
+    if (is_pooled(&layer->geometry))
+        convolve_pooled(layer, &s->space, &s->pooled, &s->weight, &s->bias, s->inputs, s->outputs, batch);
+    else if (layer->geometry.channels) convolve(layer, &s->space, &s->weight, &s->bias, s->inputs, s->outputs, batch);
     else linear_forward(s, batch);
     float *outputs = s->outputs.at;
     if (layer->relu) for (int64_t i = 0; i < batch * s->outputs.stride; i++) outputs[i] = outputs[i] < 0 ? 0 : outputs[i];
+    if (layer->dropout) drop(layer->generators + 4 * step_and_client, layer->dropout, s->outputs, batch, layer->outputs);
 }
 
 /* It fills `below`, the deltas of the layer underneath if there is one, and then steps. */
 TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t batch) {
     float *deltas = s->deltas.at;
     const float *outputs = s->outputs.at;
-    if (layer->relu) for (int64_t i = 0; i < batch * s->deltas.stride; i++) deltas[i] = outputs[i] <= 0 ? 0 : deltas[i];
-    if (layer->geometry.channels) convolve_back(layer, &s->space, &s->weight, &s->bias, s->inputs, s->deltas, below, batch);
+    /* What was dropped is zero, as is what the ReLU cut off, so the mask is not needed again. */
+    const float scale = 1 / (1 - layer->dropout);
+    const int64_t count = batch * s->deltas.stride;
+    if (layer->relu) for (int64_t i = 0; i < count; i++) deltas[i] = outputs[i] <= 0 ? 0 : deltas[i];
+    if (layer->dropout) for (int64_t i = 0; i < count; i++) deltas[i] *= scale;
+    if (is_pooled(&layer->geometry))
+        convolve_pooled_back(layer, &s->space, &s->pooled, &s->weight, &s->bias, s->inputs, s->deltas, below, batch);
+    else if (layer->geometry.channels) convolve_back(layer, &s->space, &s->weight, &s->bias, s->inputs, s->deltas, below, batch);
     else linear_backward(s, below, batch);
 }
 
@@ -133,7 +146,7 @@ TUNED static float train_client(const Job *job, Stage *stages, int64_t client) {
     for (int64_t at = client; at < job->steps * job->clients && job->sizes[at]; at += job->clients) {
         const int64_t batch = job->sizes[at], *rows = job->order + job->begins[at];
         if (!stages->is_factored) gather(job, stages->inputs, rows, batch);
-        for (int64_t l = 0; l < job->depth; l++) forward(job->layers + l, stages + l, batch);
+        for (int64_t l = 0; l < job->depth; l++) forward(job->layers + l, stages + l, batch, at);
         float loss = 0;
         for (int64_t i = 0, row = 0; i < batch; i++, row += last->outputs.stride)
             loss += row_loss(job, rows[i], last->outputs.at + row, last->deltas.at + row, 1.0f / batch);

@@ -20,7 +20,13 @@ class Geometry(ctypes.Structure):
 
 
 class Layer(ctypes.Structure):
-    _fields_ = (*fields(Parameter, "weight bias"), *fields(c_int64, "inputs outputs relu"), ("geometry", Geometry))
+    _fields_ = (
+        *fields(Parameter, "weight bias"),
+        *fields(c_int64, "inputs outputs relu"),
+        ("geometry", Geometry),
+        ("dropout", c_double),
+        ("generators", c_void_p),
+    )
 
 
 class Job(ctypes.Structure):

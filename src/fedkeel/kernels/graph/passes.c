@@ -35,9 +35,9 @@ TUNED static void max_pool(Node *node, const Node *source, int64_t batch) {
                 const int32_t at = (row / node->positions * source->positions + y * w.image[1] + x) * stride;
                 for (int64_t v = 0; v < stride / LANES; v++) {
                     const Vector value = ((Vector *)(source->values + at))[v];
-                    const Bits wins = (value > best[v]) | (value != value) | -first;
+                    const Integers wins = (value > best[v]) | (value != value) | -first;
                     best[v] = where(wins, value, best[v]);
-                    winners[v] = where(wins, (Vector)((Bits){0} + at), winners[v]);
+                    winners[v] = where(wins, (Vector)((Integers){0} + at), winners[v]);
                 }
             }
     }

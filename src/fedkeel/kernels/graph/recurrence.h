@@ -4,8 +4,6 @@
 
 #include "filter.h"
 
-typedef int32_t Bits __attribute__((vector_size(4 * LANES)));
-
 typedef struct {
     Filter filter; /* whose input is, at each position, the output of the one before */
     float *gates, *cells, *squashed_cells, *carried;
@@ -21,10 +19,6 @@ static Recurrence recurrence_space(Room *room, const Node *node, int64_t batch) 
     return r;
 }
 
-TILE Vector where(Bits condition, Vector chosen, Vector otherwise) {
-    return (Vector)((condition & (Bits)chosen) | (~condition & (Bits)otherwise));
-}
-
 /* exp(-x) is 2^n exp(rest), and the rest is small enough for seven terms of Taylor's series. NaN stays NaN. */
 TILE Vector sigmoid(Vector x) {
     const Vector limit = (Vector){0} + 80, rounder = (Vector){0} + 0x1.8p23f;
@@ -33,7 +27,7 @@ TILE Vector sigmoid(Vector x) {
     const Vector rest = x - n * 0.693359375f + n * 2.12194440e-4f;
     Vector series = rest * (1.0f / 720) + 1.0f / 120;
     series = (((series * rest + 1.0f / 24) * rest + 1.0f / 6) * rest + 0.5f) * rest + 1;
-    return 1 / (1 + (series * rest + 1) * (Vector)(((Bits)rounded - (Bits)rounder + 127) << 23));
+    return 1 / (1 + (series * rest + 1) * (Vector)(((Integers)rounded - (Integers)rounder + 127) << 23));
 }
 
 TILE Vector squash(Vector x) { return 2 * sigmoid(2 * x) - 1; }
