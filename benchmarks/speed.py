@@ -139,9 +139,8 @@ def compare(workload, peers, variants, repeats):
         speed, each = f"{ms[tool]:>11.1f}{ms[fastest] / ms[tool]:>15.2f}", " ".join(f"{t:.1f}" for t in times[tool])
         print(f"  {tool:<22}{speed}{median(tool, 'peak_mb'):>9.0f}{median(tool, 'accuracy'):>10.3f}  {each}")
     least = 1000 * floor["seconds"] * rows
-    print(
-        f"  At {floor['gflops']:.0f} GFLOP/s the floor is {least:.1f} ms; fedkeel takes {ms['fedkeel'] / least:.1f} times that."
-    )
+    distance = ms["fedkeel"] / least
+    print(f"  At {floor['gflops']:.0f} GFLOP/s the floor is {least:.1f} ms; fedkeel takes {distance:.1f} times that.")
     others = [median(peer, "accuracy") for peer in peers if peer != "flower"]
     gap = abs(median("fedkeel", "accuracy") - statistics.median(others)) if others else 0
     if gap > workload["tolerance"]:

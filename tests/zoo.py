@@ -134,6 +134,26 @@ ZOO = {
         (1, 6, 6),
         "stack",
     ),
+    "residual": (
+        lambda: Forward(
+            lambda m, x: m.out(F.adaptive_avg_pool2d(((y := m.stem(x).relu()) + m.inner(y)).relu(), 1).flatten(1)),
+            stem=nn.Conv2d(2, 4, 3, padding=1),
+            inner=nn.Sequential(nn.Conv2d(4, 4, 3, padding=1, bias=False), nn.BatchNorm2d(4)),
+            out=nn.Linear(4, 3),
+        ),
+        (2, 4, 5),
+        "graph",
+    ),
+    "characters": (
+        lambda: Forward(
+            lambda m, x: m.out(m.lstm(m.embed(x))[0][:, -1]),
+            embed=nn.Embedding(7, 4),
+            lstm=nn.LSTM(4, 16, batch_first=True),
+            out=nn.Linear(16, 3),
+        ),
+        TOKENS,
+        "graph",
+    ),
     "batch norm": (chain(lambda: nn.BatchNorm1d(8), nn.ReLU, lambda: nn.Dropout(0.2)), (6,), "batched"),
     "image norms": (
         lambda: nn.Sequential(

@@ -6,39 +6,31 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
+from agreement import assert_agrees, needs_compiled, pairs
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from zoo import ZOO, specimen
+from zoo import ZOO, Forward, specimen
 
 import fedkeel
 from fedkeel.kernels.compiled.kernel import library
 from fedkeel.kernels.kernel import MOST_CLIENTS
 from support import assert_same_bits, blobs, flat, mlp, seeded
 
-needs_compiled = pytest.mark.skipif(library() is None, reason="this installation has no C kernel")
 COMPILED = pytest.param("compiled", marks=needs_compiled)
-
-
-def assert_agrees(kernel, model, clients, algorithm="fedavg", **settings):
-    dtype, tolerance = ("float32", 2e-5) if kernel in ("compiled", "auto") else ("float64", 1e-10)
-    settings = {"rounds": 3, "local_batch_size": 4, "dtype": dtype} | settings
-    fast, loop = (fedkeel.fit(model, clients, algorithm, engine_kernel=each, **settings) for each in (kernel, "loop"))
-    for ours, theirs in zip(*(result.models.values() or [result.model] for result in (fast, loop)), strict=True):
-        torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=tolerance, atol=tolerance)
-    for column in ("steps", "loss", "update_norm", "cosine"):
-        found = [np.array(result.records[column].to_pylist(), float) for result in (fast, loop)]
-        np.testing.assert_allclose(*found, rtol=100 * tolerance, atol=10 * tolerance, err_msg=column)
-    return fast
 
 
 @pytest.mark.parametrize("name", ZOO)
 def test_each_model_gets_its_kernel_and_the_loops_result(name):
     model, clients = specimen(name)
     result = assert_agrees("auto", model, clients, local_epochs=2, test=clients)
-    expected = ZOO[name][2] if library() else ZOO[name][2].replace("compiled", "stack")
-    assert result.summary["kernel"].startswith(f"{expected}: ")
+    expected = (
+        ZOO[name][2]
+        if library()
+        else {"compiled": "stack", "graph": ("batched", "loop")}.get(ZOO[name][2], ZOO[name][2])
+    )
+    assert result.summary["kernel"].startswith(expected)
     assert result.summary["kernel"].count("because") >= (expected != "compiled")
     assert np.isfinite(result.final["test_loss"])
 
@@ -72,6 +64,7 @@ OPTIMISERS = {
         pytest.param("compiled", "wide mlp", marks=needs_compiled),
         pytest.param("compiled", "small cnn", marks=needs_compiled),
         pytest.param("compiled", "pooled cnn with dropout", marks=needs_compiled),
+        pytest.param("graph", "residual", marks=needs_compiled),
         ("stack", "wide mlp"),
         ("stack", "convolutions"),
         ("batched", "batch norm"),
@@ -82,7 +75,15 @@ def test_every_objective(kernel, model, objective):
 
 
 @pytest.mark.parametrize("optimiser", OPTIMISERS)
-@pytest.mark.parametrize(("kernel", "model"), [("stack", "wide mlp"), ("stack", "unused"), ("batched", "tied")])
+@pytest.mark.parametrize(
+    ("kernel", "model"),
+    [
+        ("stack", "wide mlp"),
+        ("stack", "unused"),
+        ("batched", "tied"),
+        pytest.param("graph", "characters", marks=needs_compiled),
+    ],
+)
 def test_every_optimiser(kernel, model, optimiser):
     assert_agrees(kernel, *specimen(model), **OPTIMISERS[optimiser])
 
@@ -119,8 +120,28 @@ def test_any_widths_and_sizes(kernel, widths, sizes, batch, algorithm):
     )
 
 
-def pairs(least, most):
-    return st.tuples(st.integers(least, most), st.integers(least, most))
+@needs_compiled
+@pytest.mark.parametrize("algorithm", ["fedavg", "scaffold", "fedprox"])
+@pytest.mark.parametrize("inputs", [200, 203])
+def test_wide_layers_whose_zero_deltas_are_skipped(inputs, algorithm):
+    model = seeded(
+        lambda: nn.Sequential(nn.Linear(inputs, 290), nn.ReLU(), nn.Linear(290, 70), nn.ReLU(), nn.Linear(70, 3))
+    )
+    assert_agrees(
+        "compiled", model, blobs([150, 40, 30], (inputs,)), algorithm, rounds=2, local_batch_size=32, local_lr=0.01
+    )
+
+
+def test_images_go_channels_last_unless_the_module_takes_a_view():
+    def kernel(flatten):
+        def forward(m, x):
+            return m.out(flatten(m.conv(x) if x.sum() > 0 else -m.conv(x)))
+
+        model = seeded(lambda: Forward(forward, conv=nn.Conv2d(2, 3, 3), out=nn.Linear(12, 3)))
+        return assert_agrees("auto", model, blobs([9, 5], (2, 4, 4))).summary["kernel"]
+
+    assert kernel(lambda x: x.flatten(1)).startswith("loop: with channels last")
+    assert kernel(lambda x: x.view(len(x), -1)).startswith("loop: not")
 
 
 CONVOLUTIONS = st.tuples(st.integers(1, 9), pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2))
@@ -184,7 +205,9 @@ def test_the_loop_is_torch_optim_on_each_client(name, make, settings):
     torch.testing.assert_close(dict(result.model.state_dict()), expected, rtol=0, atol=1e-7)
 
 
-@pytest.mark.parametrize("name", ["wide mlp", "convolutions", "batch norm", "lstm", "draws noise", "checkpointed"])
+@pytest.mark.parametrize(
+    "name", ["wide mlp", "convolutions", "batch norm", "residual", "lstm", "draws noise", "checkpointed"]
+)
 def test_bits_do_not_depend_on_the_workers_or_on_global_seeds(name, monkeypatch):
     monkeypatch.setitem(MOST_CLIENTS, "cpu", 4)
     model, clients = specimen(name, sizes=range(3, 20))

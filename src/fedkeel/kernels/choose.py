@@ -1,6 +1,5 @@
 """Picking the fastest kernel that gives the plain loop's result on the user's own model."""
 
-import warnings
 from collections.abc import Callable
 from contextlib import suppress
 from typing import Literal
@@ -9,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.problem import Outcome, StepRule
+from fedkeel.core.problem import StepRule
 from fedkeel.data.federation import Split
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
@@ -20,6 +19,7 @@ from fedkeel.kernels.kernel import Block, Kernel, Unfit
 from fedkeel.kernels.replica import Network, copy_module
 from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.kernels.stack.trace import trace
+from fedkeel.kernels.trial import Trial
 
 Choice = Literal["auto", "compiled", "stack", "graph", "batched", "loop"]
 
@@ -28,19 +28,18 @@ _FEWEST_CLIENTS_WORTH_BATCHING = 4
 
 
 def choose(
-    network: Network, wanted: Choice, train: Split, x: Tensor, trial: Callable[[], Block], rule: StepRule
+    network: Network, wanted: Choice, train: Split, x: Tensor, block: Callable[[], Block], rule: StepRule
 ) -> tuple[Kernel, str]:
     """A kernel, and a sentence on why it was taken.
 
     Args:
         x: A few inputs.
-        trial: Makes a small block of unequal clients, the same at every call.
+        block: Makes a small block of unequal clients, the same at every call.
     """
     loop = LoopKernel(network)
     if wanted == "loop":
         return loop, "loop: as asked"
-    block = trial()
-    expected = loop.train(block), block.buffers
+    trial = Trial(network, block)
     batch = min(rule.batch_size, int(train.counts.max()))
 
     def build(name: str) -> Kernel:
@@ -60,7 +59,7 @@ def choose(
     for name in _FASTEST_FIRST if wanted == "auto" else (wanted,):
         try:
             kernel = build(name)
-            _check_agrees(network, kernel, trial(), *expected)
+            trial.check(kernel)
         except Unfit as obstacle:
             obstacles.setdefault(str(obstacle), []).append(name)
         except Exception as failure:
@@ -72,7 +71,7 @@ def choose(
     if x.is_cpu and x.dim() == 4 and x.is_floating_point():
         # A module that takes a `view` of its feature maps fails here, and keeps the usual layout.
         with suppress(Exception):
-            _check_agrees(network, relaid := LoopKernel(network, channels_last=True), trial(), *expected)
+            trial.check(relaid := LoopKernel(network, channels_last=True))
             return relaid, f"loop: {'; '.join(['with channels last', *_excuses(obstacles)])}"
     return loop, f"loop: {'; '.join(_excuses(obstacles))}"
 
@@ -109,30 +108,3 @@ def _activations_per_row(network: Network, x: Tensor) -> int:
     with torch.enable_grad(), keyed, torch.autograd.graph.saved_tensors_hooks(count, lambda saved: saved):
         module(x.clone())
     return sum(kept.values()) // len(x)
-
-
-def _check_agrees(
-    network: Network, kernel: Kernel, block: Block, expected: Outcome, expected_buffers: dict[str, Tensor]
-) -> None:
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*performance drop.*")
-        try:
-            found = kernel.train(block)
-        except UserWarning:
-            raise Unfit("PyTorch cannot batch one of its operations") from None
-    assert found.loss is not None and expected.loss is not None
-    moves = [network.layout.split(outcome.moves.dense()) for outcome in (found, expected)]
-    # Rounding differs between kernels, by an amount that scales with the weights and with the whole move.
-    rounding = 16 * torch.finfo(found.loss.dtype).eps
-    whole_move = float(expected.moves.norms().max())
-    pairs = [
-        (ours, theirs, rounding * (float(start.norm()) + 100 * whole_move))
-        for ours, theirs, start in zip(*moves, block.descent.starts, strict=True)
-    ]
-    pairs += [(found.loss, expected.loss, rounding)]
-    pairs += [(block.buffers[name], buffer, rounding) for name, buffer in expected_buffers.items()]
-    for ours, theirs, slack in pairs:
-        if not torch.equal(ours, theirs):
-            ours, theirs = ours.to(found.loss.dtype), theirs.to(found.loss.dtype)
-            if not (ours - theirs).norm() <= 0.01 * theirs.norm() + slack:
-                raise Unfit("its result differed from the plain loop's in a trial")

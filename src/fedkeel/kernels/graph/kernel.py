@@ -18,7 +18,7 @@ from fedkeel.kernels.replica import Network
 
 MOST_PARAMETERS = 1 << 21
 """Past this the weights, which are repacked at every step, leave the cache."""
-FEWEST_USES_OF_A_WEIGHT = 50
+FEWEST_USES_OF_A_WEIGHT = 15
 """In a batch's forward pass, on average. With fewer, repacking costs more than the products gain."""
 MOST_FLOATS = 1 << 27
 """In one worker's memory. It also keeps every offset within 32 bits."""

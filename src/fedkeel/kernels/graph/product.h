@@ -39,7 +39,7 @@ TILE void product_tile(const Product *p, const int64_t *a_columns, const Vector 
     Vector sums[TALLEST_TILE][2] = {0};
     const float *a[TALLEST_TILE];
     EACH_ROW a[r] = p->a + offset(p->a_rows, i + r);
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < depth; k++) {
         const Vector low = b[2 * k], high = b[2 * k + 1];
         EACH_ROW sums[r][0] += a[r][a_columns[k]] * low, sums[r][1] += a[r][a_columns[k]] * high;
     }
@@ -49,7 +49,7 @@ TILE void product_tile(const Product *p, const int64_t *a_columns, const Vector 
     else EACH_ROW out[r][0] = sums[r][0], out[r][1] = sums[r][1];
 }
 
-TUNED static void product(Product p) {
+TUNED __attribute__((noinline)) static void product(Product p) {
     int64_t a_columns[DEPTH_AT_ONCE];
     _Alignas(64) Vector packed[2 * DEPTH_AT_ONCE];
     const int64_t parts = (p.depth + DEPTH_AT_ONCE - 1) / DEPTH_AT_ONCE, part = (p.depth + parts - 1) / parts;
@@ -64,10 +64,14 @@ TUNED static void product(Product p) {
                 for (int half = 0; half < 2; half++) packed[2 * k + half] = ((const Vector *)(strip + k * p.b_row))[half];
             const Vector *b = p.b_row == STRIP ? (const Vector *)strip : packed;
             int64_t i = 0;
-            for (; p.rows - i >= 6; i += 6) product_tile(&p, a_columns, b, depth, i, j, 6, keep);
-#define LAST(m) if (p.rows - i == m) product_tile(&p, a_columns, b, depth, i, j, m, keep)
-            LAST(1); LAST(2); LAST(3); LAST(4); LAST(5);
-#undef LAST
+            for (; p.rows - i > 10 || p.rows - i == 6; i += 6) product_tile(&p, a_columns, b, depth, i, j, 6, keep);
+            /* Seven to ten rows go in two halves, because a tile of few rows leaves the multipliers idle. */
+            for (int64_t m; i < p.rows; i += m) {
+                m = p.rows - i > 6 ? (p.rows - i) / 2 : p.rows - i;
+#define TILE_OF(rows) if (m == rows) product_tile(&p, a_columns, b, depth, i, j, rows, keep)
+                TILE_OF(1); TILE_OF(2); TILE_OF(3); TILE_OF(4); TILE_OF(5);
+#undef TILE_OF
+            }
         }
     }
 }

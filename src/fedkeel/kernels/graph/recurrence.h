@@ -30,7 +30,11 @@ TILE Vector sigmoid(Vector x) {
     return 1 / (1 + (series * rest + 1) * (Vector)(((Integers)rounded - (Integers)rounder + 127) << 23));
 }
 
-TILE Vector squash(Vector x) { return 2 * sigmoid(2 * x) - 1; }
+/* tanh. Near zero the subtraction would lose digits, so there it is a series. */
+TILE Vector squash(Vector x) {
+    const Vector square = x * x;
+    return where(square < 0.01f, x + x * square * (square * (2.0f / 15) - 1.0f / 3), 2 * sigmoid(2 * x) - 1);
+}
 
 #define EACH_CELL \
     for (int64_t n = 0; n < batch; n++) for (int64_t v = 0, row = n * length + t, at = row * width; v < width; v++, at++)

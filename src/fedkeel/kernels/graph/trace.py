@@ -11,8 +11,8 @@ from torch.overrides import TorchFunctionMode
 
 from fedkeel.kernels import calls
 from fedkeel.kernels.dropout import DROPOUTS
-from fedkeel.kernels.graph.places import Places
 from fedkeel.kernels.graph.nodes import STRIP, Kind, Layer, simplified, window
+from fedkeel.kernels.graph.places import Places
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.replica import Network, copy_module
 
