@@ -69,6 +69,8 @@ class Moves:
     them as a `[k, d]` tensor.
     """
 
+    _pieces: Sequence[Piece] = ()
+
     def __init__(self, pieces: Sequence[Piece], scale: Tensor | None = None) -> None:
         self._pieces = pieces
         self._scale = scale
@@ -91,6 +93,12 @@ class Moves:
         formed = [piece.form() for piece in self._pieces]
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
+
+    def rows(self, positions: list[int]) -> list[Tensor]:
+        """These rows, each `[d]`, to read. They are not copied if they are already formed."""
+        if len(self._pieces) == 1 and isinstance(piece := self._pieces[0], FormedPiece) and self._scale is None:
+            return [piece.rows[position] for position in positions]
+        return list(self.select(torch.tensor(positions, device=self.norms().device)).dense())
 
     def reduced(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function` of the dense rows, which an engine may apply where they are."""
