@@ -28,6 +28,10 @@ RUNNABLE = [
 @pytest.mark.slow
 @pytest.mark.parametrize("page", RUNNABLE, ids=lambda page: page.name)
 def test_a_pages_examples_run(page, tmp_path, monkeypatch):
+    if page.name == "fine-tuning.md":
+        pytest.importorskip("peft")
+        if "FEDKEEL_SHARED" not in os.environ:
+            pytest.skip("It needs the real data that FEDKEEL_SHARED names.")
     if shared := os.environ.get("FEDKEEL_SHARED"):
         monkeypatch.setenv("FEDKEEL_SHARED", str(Path(shared).absolute()))
     monkeypatch.setenv("PATH", f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}")

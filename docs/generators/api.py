@@ -96,6 +96,7 @@ def _title(thing: Any) -> str:
 def sections() -> dict[str, dict[Any, str]]:
     return {
         "Functions": {getattr(fedkeel, name): "()" for name in FUNCTIONS},
+        "Clients on demand": {fedkeel.Population: "()"},
         "Results and errors": RESULTS,
         "Writing an algorithm": OWN_ALGORITHM | {testing.check_algorithm: "()"},
         "Flower": {_strategy(): "()"},

@@ -28,9 +28,9 @@ from fedkeel.runs.tables import examples
 INTRODUCTION = """
 # Experiment keys
 
-[Write an experiment](experiments.md) explains the file. In a table with a `name`, the further keys depend on that name. An
-empty default means that the key is not set, or that its meaning says how the value is found. A count is at most a
-billion, unless a lower limit is given.
+[Write an experiment](experiments.md) explains the file. In a table with a `name`, the further keys depend on that
+name. An empty default means that the key is not set, or that its meaning says how the value is found. A count is at
+most a billion, unless a lower limit is given.
 """
 
 # For each table: the class of the keys that do not depend on a name, that of `file.py:thing`, and a remark.

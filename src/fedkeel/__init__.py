@@ -47,6 +47,7 @@ if TYPE_CHECKING:
     from fedkeel.core.peer_algorithm import PeerAlgorithm as PeerAlgorithm
     from fedkeel.core.peers import Trust as Trust
     from fedkeel.core.state import State as State
+    from fedkeel.data.population import Population as Population
     from fedkeel.errors import Error as Error
     from fedkeel.errors import RunWarning as RunWarning
     from fedkeel.reports.doctor import doctor as doctor

@@ -1,6 +1,5 @@
 """The functions that prepare, start and open runs."""
 
-import sys
 import warnings
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
@@ -13,6 +12,8 @@ from torch import Tensor, nn
 
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import keys_of, nearest
+from fedkeel.core.terminal import shows_progress
+from fedkeel.data.population import Population
 from fedkeel.errors import Error, ExperimentError, ModelError, RunWarning
 from fedkeel.reports.run import run_and_report
 from fedkeel.runs.experiment import General
@@ -27,7 +28,7 @@ Place = str | PathLike[str]
 
 def fit(
     model: nn.Module,
-    clients: Sequence[Any] | Mapping[Any, Any],
+    clients: Sequence[Any] | Mapping[Any, Any] | Population,
     algorithm: Algorithm | str = "fedavg",
     *,
     rounds: int,
@@ -43,7 +44,7 @@ def fit(
 
     Args:
         model: Any `nn.Module` but TorchScript. If its weights are float64, so is the run.
-        clients: A list, or a mapping from ids, of `(x, y)` arrays or `torch.utils.data.Dataset`s.
+        clients: A list, or a mapping from ids, of `(x, y)` arrays or `torch.utils.data.Dataset`s. Or a `Population`.
             No rows are held out unless you ask, or early stopping or LIGHTYEAR needs some.
         algorithm: Such as `fedkeel.FedAdam(lr=0.01)`, or a name.
         rounds: How many to run.
@@ -229,8 +230,10 @@ def _complete(
     log_to: str | Sequence[str],
     given: Given | None,
 ) -> Result:
-    show = sys.stderr is not None and sys.stderr.isatty() if progress is None else progress
-    result = run_and_report(tables, None if out is None else _path("out", out), resume, given, show, log_to)
+    if given is not None and out is None and "checkpoint_every" in tables.values:
+        _warn(["checkpoint_every has no effect without a run folder in out."], depth=2)
+    folder = None if out is None else _path("out", out)
+    result = run_and_report(tables, folder, resume, given, shows_progress(progress), log_to)
     _warn(result.summary["warnings"], depth=2)
     if result.status == "interrupted":
         raise KeyboardInterrupt

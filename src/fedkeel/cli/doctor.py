@@ -12,7 +12,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedkeel.cli.arguments import JsonOption
-from fedkeel.cli.output import harmless
+from fedkeel.core.terminal import harmless, progress_lines
 
 if TYPE_CHECKING:
     from fedkeel.analysis.doctor.findings import Diagnosis
@@ -34,7 +34,7 @@ def doctor(
 
     # The user's own files may print, and stdout is for the answer.
     with redirect_stdout(sys.stderr):
-        diagnosis = examine_and_report(run.expanduser(), fix, None, lambda line: print(harmless(line), file=sys.stderr))
+        diagnosis = examine_and_report(run.expanduser(), fix, None, progress_lines(True))
     if as_json:
         print(json.dumps(diagnosis.as_dict(), indent=2))
     else:
@@ -54,7 +54,7 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def _lines(diagnosis: "Diagnosis", run: Path, fix: bool) -> list[str]:
-    from fedkeel.reports.verdict import as_flags
+    from fedkeel.analysis.settings import as_flags
 
     lines = ["No fault found." if diagnosis.controls else "The records show no fault."] * diagnosis.healthy
     for number, finding in enumerate(diagnosis.findings, 1):

@@ -7,7 +7,8 @@ from pathlib import Path
 import typer
 
 from fedkeel.cli.arguments import read_names
-from fedkeel.cli.output import harmless, print_remarks
+from fedkeel.cli.output import print_remarks
+from fedkeel.core.terminal import harmless
 from fedkeel.data.words import fold_name
 from fedkeel.drafts.draft import write_draft
 from fedkeel.runs.tables import Tables, assign, with_settings

@@ -4,15 +4,12 @@ import sys
 from collections.abc import Mapping
 from typing import TYPE_CHECKING
 
+from fedkeel.core.terminal import harmless
+
 if TYPE_CHECKING:
     from fedkeel.data.preprocessing import Remarks
 
 _MOST_REMARKS = 20
-
-
-def harmless(text: str) -> str:
-    """Control characters, which a terminal would obey, written out."""
-    return "".join(c if c.isprintable() else c.encode("unicode_escape").decode() for c in text)
 
 
 def print_notice(title: str, text: object) -> None:

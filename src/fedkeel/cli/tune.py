@@ -60,7 +60,7 @@ def tune(
 
 
 def _print_findings(found: "Tuning", folder: Path) -> None:
-    from fedkeel.analysis.search import as_words
+    from fedkeel.analysis.settings import as_words
 
     counts, best = Counter(trial.status for trial in found.trials), found.best
     print(f"Trials: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")
