@@ -163,6 +163,11 @@ ZOO = {
         "batched",
     ),
     "skip connection": (two(lambda m, x: m.b(x + m.a(x).relu())), (6,), "batched"),
+    "one bias": (
+        two(lambda m, x: m.b(F.linear(x, m.a.weight, m.level)), level=lambda: nn.Parameter(torch.ones(1))),
+        (6,),
+        "batched",
+    ),
     "tied": (tied, (6,), "batched"),
     "weight used twice": (two(lambda m, x: m.b(m.a(x)) * m.a.weight.norm()), (6,), "batched"),
     "mixes rows": (two(lambda m, x: m.b(m.a(x - x.mean(0)))), (6,), "batched"),

@@ -109,11 +109,12 @@ def changes_a_view(m, x):
         (lambda m, x: m.b(torch.add(x, m.a(x), alpha=2)), "no tuned form"),
         (lambda m, x: m.b(m.a(x) + 1), "no tuned form"),
         (lambda m, x: m.b(m.a(x) if len(x) > 2 else x), "size of the batch"),
+        (lambda m, x: F.linear(x, m.b.weight, m.level), "one bias for each output"),
         (changes_a_view, "through a view"),
     ],
 )
 def test_what_it_cannot_follow_is_refused(forward, reason):
-    model = Forward(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 3))
+    model = Forward(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 3), level=nn.Parameter(torch.ones(1)))
     with pytest.raises(fedkeel.Error, match=f"cannot run this model, because .*{reason}"):
         fedkeel.fit(model, blobs([5, 5]), rounds=1, engine_kernel="graph")
 

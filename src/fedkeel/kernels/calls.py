@@ -50,6 +50,12 @@ def pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
     }
 
 
+def check_linear(weight: Tensor, bias: Tensor | None) -> None:
+    """PyTorch broadcasts other shapes, and C would read past their end."""
+    if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+        raise Unfit("a Linear layer has no matrix, or not one bias for each output")
+
+
 def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     nested = (tensors_among(value) if isinstance(value, tuple | list) else [value] for value in values)
     return [value for each in nested for value in each if isinstance(value, Tensor)]

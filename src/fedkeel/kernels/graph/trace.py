@@ -130,6 +130,7 @@ class _Recorder(TorchFunctionMode):
         self.places.put(result, self._filter(x, weight, bias))
 
     def _filter(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+        calls.check_linear(weight, bias)
         places, tensors = self.places, self._claim(weight=weight, bias=bias)
         channels = places.channels(x)
         flattened = x.dim() == 2 and x.shape[1] > channels

@@ -75,6 +75,7 @@ class _Recorder(TorchFunctionMode):
         shape, dimensions = tuple(result.shape[1:]), self.current.dim()
         if function is functional.linear and dimensions == 2:
             given = calls.named(("weight", "bias"), args, kwargs)
+            calls.check_linear(given["weight"], given.get("bias"))
             return Link("linear", shape, self._claim(given["weight"]), self._claim(given.get("bias")))
         if function is functional.conv2d and dimensions == 4:
             given = calls.named(("weight", "bias", "stride", "padding", "dilation", "groups"), args, kwargs)
