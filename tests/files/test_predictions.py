@@ -131,7 +131,7 @@ def test_a_run_on_arrays_predicts_from_arrays_and_images(tmp_path):
     with pytest.raises(fedkeel.Error, match=r"takes rows of shape \[1, 8, 8\]"):
         result.predict(np.zeros((3, 5)))
     np.save(tmp_path / "x.npy", np.array([{}]))
-    with pytest.raises(fedkeel.Error, match=r"not a whole \.npy file of numbers"):
+    with pytest.raises(fedkeel.Error, match=r"x\.npy holds Python objects"):
         result.predict(tmp_path / "x.npy")
 
 

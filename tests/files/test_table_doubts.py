@@ -1,5 +1,6 @@
 """What could be misread is read rightly, refused, or named in a warning."""
 
+import numpy as np
 import openpyxl
 import pyarrow as pa
 import pytest
@@ -7,6 +8,8 @@ from files.samples import as_text, load, table, tensors, train, write
 from pyarrow import parquet
 
 import fedkeel
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.survey import with_differences
 
 
 def read(path, **keys):
@@ -69,8 +72,31 @@ def test_codes_that_are_one_number_stay_apart_or_are_reported(tmp_path):
     path = write(tmp_path / "a.csv", "site,icd,sick\n" + "1.1,250.1,3.1\n1.10,250.10,3.10\n" * 2)
     loaded = read(path, client="site", categorical=["icd"], task="classification")
     assert loaded.federation.ids == ["1.1", "1.10"] and loaded.federation.preprocessing.labels == ["3.1", "3.10"]
+    assert feature(loaded, "icd").levels == ["250.1", "250.10"] and not loaded.remarks.warnings
+    assert "250.1 and 250.10" in loaded.remarks.notes[0]
+    # Two sites may well write one number in two ways.
+    write(path, "icd,sick\n250.1,no\n")
+    write(tmp_path / "b.csv", "icd,sick\n250.10,yes\n")
+    loaded = read(tmp_path, categorical=["icd"])
     (warning,) = loaded.remarks.warnings
-    assert '"icd"' in warning and "250.1 and 250.10" in warning
+    assert feature(loaded, "icd").levels == ["250.1"] and "250.1 and 250.10" in warning
+
+
+def test_a_code_keeps_its_category_in_a_file_that_has_only_it(tmp_path):
+    write(tmp_path / "sites/a.csv", "icd,sick\n" + "250.1,no\n250.10,yes\n3.5,no\n" * 3)
+    write(tmp_path / "sites/b.csv", "icd,sick\n250.10,yes\n")
+    loaded = read(tmp_path / "sites", categorical=["icd"])
+    x, _ = tensors(loaded)
+    assert x[-1].tolist() == x[1].tolist() != x[0].tolist()
+    given = loaded.federation.preprocessing.inputs({"icd": ["250.10", "3.5", "3.50"]}, Remarks())
+    assert given.take(np.arange(3)).tolist() == x[[1, 2, 2]].tolist()
+
+
+def test_sites_that_differ_are_noted_for_a_run(tmp_path):
+    for site, unit in {"a": 1, "b": 1, "c": 1000}.items():
+        write(tmp_path / f"{site}.csv", as_text([[(60 + i) * unit, i % 2] for i in range(40)], ["weight", "sick"]))
+    assert any(note.startswith('c: "weight" has mean 7.95e+04') for note in with_differences(read(tmp_path)).notes)
+    assert not with_differences(load(table(tmp_path), partition={"name": "iid", "clients": 3})).notes
 
 
 def test_an_unread_sheet_is_reported(tmp_path):

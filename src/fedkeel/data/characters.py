@@ -8,9 +8,11 @@ import torch
 from numpy.typing import NDArray
 
 from fedkeel.core.arrays import Ints, positions_within
+from fedkeel.core.phrases import counted, printable, quoted, some
+from fedkeel.data import leaf
+from fedkeel.data.contents import read_json, read_text, with_unix_line_ends
 from fedkeel.data.examples import NO_TARGET, TensorExamples
 from fedkeel.data.federation import Federation
-from fedkeel.data.files import counted, printable, quoted, read_json, read_text, some
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.errors import DataError
 
@@ -62,6 +64,14 @@ class TextEncoding(Preprocessing):
     def symbols(self) -> int:
         return len(self.alphabet) + 1
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (self.length,)
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        return (self.length,) if self.continues else ()
+
     def tokens(self, points: Points, padding: int = 0) -> Ints:
         token_of = np.zeros(_CODE_POINTS + 1, np.int64)
         token_of[code_points(self.alphabet)], token_of[PADDING] = np.arange(1, self.symbols), padding
@@ -74,21 +84,21 @@ class TextEncoding(Preprocessing):
 
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
         identity, texts = _texts(given)
-        points = padded(texts, self.length, at_start=not self.continues)
-        tokens = self.tokens(points)
-        if (unseen := (tokens == 0) & (points != PADDING)).any():
-            characters = some(quoted(chr(point)) for point in np.unique(points[unseen]).tolist())
+        ends, alphabet = [text[-self.length :] for text in texts], set(self.alphabet)
+        if unseen := [new for text in ends if (new := set(text) - alphabet)]:
             remarks.warnings.append(
-                f"Characters that training did not see, in {counted(int(unseen.any(1).sum()), 'row')}, "
-                f"are read as unknown: {characters}."
+                f"Characters that training did not see, in {counted(len(unseen), 'row')}, "
+                f"are read as unknown: {some(map(quoted, sorted(set().union(*unseen))))}."
             )
-        last = np.maximum((points != PADDING).sum(1) - 1, 0)
-        return Inputs(identity, TensorExamples(torch.from_numpy(tokens), torch.from_numpy(last)))
+
+        def take(rows: Ints) -> torch.Tensor:
+            points = padded([ends[row] for row in rows], self.length, at_start=not self.continues)
+            return torch.from_numpy(self.tokens(points))
+
+        return Inputs(identity, take, np.array([max(0, len(text) - 1) for text in ends]) if self.continues else None)
 
 
 def _texts(given: Any) -> tuple[dict[str, Any], list[str]]:
-    from fedkeel.data import leaf
-
     if (path := as_path(given)) is None:
         if not isinstance(given, list | tuple) or not given or not all(isinstance(text, str) for text in given):
             raise DataError("The input should be a path, or a list of texts.")
@@ -96,7 +106,7 @@ def _texts(given: Any) -> tuple[dict[str, Any], list[str]]:
     files, named = leaf.files_to_predict(path, (".json", ".txt")), []
     for file in files:
         if file.suffix.lower() != ".json":
-            lines = read_text(file)[0].replace("\r\n", "\n").replace("\r", "\n").split("\n")
+            lines = with_unix_line_ends(read_text(file)[0]).split("\n")
             named += [(file, "", number, line) for number, line in enumerate(lines, 1) if line]
         else:
             content = read_json(file)
@@ -105,7 +115,7 @@ def _texts(given: Any) -> tuple[dict[str, Any], list[str]]:
     if not named:
         raise DataError(f"{path} holds no text.")
     places, clients, rows, texts = zip(*named, strict=True)
-    identity: dict[str, Any] = {"file": [printable(str(file)) for file in places]} if len(files) > 1 else {}
+    identity: dict[str, Any] = {"file": [printable(file) for file in places]} if len(files) > 1 else {}
     return identity | ({"client": list(clients)} if any(clients) else {}) | {"row": list(rows)}, list(texts)
 
 
@@ -117,7 +127,7 @@ def speeches(content: Any, where: object) -> dict[str, list[str]]:
         texts = [said] if isinstance(said, str) else said
         if not isinstance(texts, list) or not all(isinstance(text, str) for text in texts):
             raise DataError(f"{where}: {quoted(speaker)} should have a text or a list of texts.")
-        found[speaker.encode(errors="replace").decode()] = texts
+        found[printable(speaker)] = texts
     return found
 
 

@@ -9,7 +9,9 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from fedkeel.data.files import quoted
+from fedkeel.core.extras import install_command
+from fedkeel.core.phrases import quoted
+from fedkeel.data.contents import read_bytes
 from fedkeel.data.images.folders import Picture
 from fedkeel.errors import DataError, blame
 
@@ -25,7 +27,7 @@ def _library(offline: bool) -> Iterator[Any]:
     try:
         import datasets
     except ImportError:
-        raise DataError('Hugging Face data sets need an extra: pip install "PATH/TO/fedkeel[datasets]".') from None
+        raise DataError(f"Hugging Face data sets need an extra: {install_command('datasets')}.") from None
     # Even for a local folder, the library would report each load to a download counter.
     config = datasets.config
     before = config.HF_UPDATE_DOWNLOAD_COUNTS, config.HF_HUB_OFFLINE
@@ -80,7 +82,7 @@ def pictures(split: Any, where: str, image: str, target: str, client: str | None
 
     def content(name: str, row: int) -> BinaryIO:
         cell = arrow[row][name][0].as_py() or {}
-        return io.BytesIO(cell.get("bytes") or (Path(cell["path"]).read_bytes() if cell.get("path") else b""))
+        return io.BytesIO(cell.get("bytes") or (read_bytes(Path(cell["path"])) if cell.get("path") else b""))
 
     def picture(
         name: str, row: int, site: str | None = None, label: str | None = None, mask: Picture | None = None

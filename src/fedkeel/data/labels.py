@@ -4,7 +4,7 @@ from collections import Counter
 from collections.abc import Mapping
 
 from fedkeel.core.options import OptionError
-from fedkeel.data.files import quoted
+from fedkeel.core.phrases import quoted
 from fedkeel.data.words import TRUTH, fold, in_order, is_boolean
 
 MOST_LABELS = 100_000

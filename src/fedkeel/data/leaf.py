@@ -10,9 +10,11 @@ from typing import Any, Literal
 import numpy as np
 import torch
 
-from fedkeel.data.examples import TensorExamples
-from fedkeel.data.files import find_files, printable, quoted, read_json, subfolders
+from fedkeel.core.phrases import printable, quoted
+from fedkeel.data.contents import read_json
+from fedkeel.data.files import find_files, subfolders
 from fedkeel.data.images.folders import SUFFIXES
+from fedkeel.data.npz import MOST_DIMENSIONS, Array
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
 from fedkeel.errors import DataError
@@ -33,6 +35,10 @@ class Users:
     def has_text(self) -> bool:
         return isinstance(self.x[0], str)
 
+    @property
+    def form(self) -> str:
+        return _form(self.x[0])
+
 
 def is_leaf(content: Any) -> bool:
     return isinstance(content, dict) and isinstance(content.get("user_data"), dict)
@@ -52,7 +58,7 @@ def files_to_predict(path: Path, suffixes: Collection[str]) -> list[Path]:
     return find_files(path, suffixes)
 
 
-def _inputs(held: Any, where: str) -> list[str] | np.ndarray[Any, Any]:
+def _inputs(held: Any, where: str) -> list[str] | Array:
     if not isinstance(held, dict) or not isinstance(rows := held.get("x"), list):
         raise DataError(f"{where} should have a list called x.")
     # Sent140 gives a tweet's id, date, query and author before its text.
@@ -61,23 +67,29 @@ def _inputs(held: Any, where: str) -> list[str] | np.ndarray[Any, Any]:
         if texts and all(text.lower().endswith((".jpg", ".png")) for text in texts):
             raise DataError(f'{where} lists image files. Put those in a folder for each user, and use name = "images".')
         return texts
+    arrays = list[Array]()
     for number, row in enumerate(rows, 1):
-        try:
-            values = np.asarray(row)
-            fits = values.dtype.kind in "biuf" and values.size and bool((np.abs(values) <= _LARGEST_NUMBER).all())
-        except ValueError:
-            fits = False
-        if not fits or (number > 1 and values.shape != rows[0].shape):
+        if (values := _numbers(row)) is None or (arrays and values.shape != arrays[0].shape):
             raise DataError(f"{where}, row {number}: x should hold finite numbers, as many as in every other row.")
-        rows[number - 1] = values.astype(np.float32)
-    return np.stack(rows).reshape(len(rows), *(rows[0].shape or (1,)))
+        arrays.append(values)
+    return np.stack(arrays)
+
+
+def _numbers(row: Any) -> Array | None:
+    try:
+        # Left to choose the type, NumPy would widen every number to the length of a stray text.
+        values = np.array(row, np.float64, ndmin=1)
+    except (ValueError, TypeError, OverflowError):
+        return None
+    fits = values.size and values.ndim < MOST_DIMENSIONS and (np.abs(values) <= _LARGEST_NUMBER).all()
+    return values.astype(np.float32) if fits else None
 
 
 def texts_by_user(content: Any, path: Path) -> dict[str, list[str]]:
     found = {user: _inputs(held, f"{path}, user {quoted(user)}") for user, held in content["user_data"].items()}
     if not all(isinstance(rows, list) for rows in found.values()):
         raise DataError(f"{path} holds numbers, and this model was trained on text.")
-    return {user: list(rows) for user, rows in found.items()}
+    return {printable(user): list(rows) for user, rows in found.items()}
 
 
 def read_users(files: list[Path], with_targets: bool, may_be_empty: bool, like: Users | None = None) -> Users:
@@ -86,39 +98,36 @@ def read_users(files: list[Path], with_targets: bool, may_be_empty: bool, like: 
     for path in files:
         if not is_leaf(content := read_json(path)):
             raise DataError(f'{path} is not a LEAF file: it has no "user_data".')
-        listed = content.get("users")
-        if (
-            absent := [user for user in listed if str(user) not in content["user_data"]]
-            if isinstance(listed, list)
-            else []
-        ):
-            raise DataError(f"{path} lists the user {quoted(str(absent[0]))}, who has no rows in user_data.")
+        listed = content["users"] if isinstance(content.get("users"), list) else []
+        if absent := [user for user in map(str, listed) if user not in content["user_data"]]:
+            raise DataError(f"{path} lists the user {quoted(absent[0])}, who has no rows in user_data.")
         for user, held in content["user_data"].items():
             x = _inputs(held, where := f"{path}, user {quoted(user)}")
             if not len(x) and not may_be_empty:
                 raise DataError(f"{where} has no rows.")
-            if (
-                len(x)
-                and (first := (like or users).x[:1])
-                and _form(x[0]) != _form(first[0][0] if len(first[0]) else "")
-            ):
-                raise DataError(f"{where} has rows of {_form(x[0])}, unlike the users before.")
+            pieces, before = x if isinstance(x, list) else [x], like or users
+            if pieces and before.x and _form(pieces[0]) != before.form:
+                raise DataError(f"{where} has rows of {_form(pieces[0])}, unlike the users before.")
             users.y += _targets(held, len(x), where) if with_targets else []
-            users.x += x if isinstance(x, list) else [x]
-            users.names += [user.encode(errors="replace").decode()] * len(x)
-            users.files += [printable(str(path))] * len(x)
+            users.x += pieces
+            users.names += [printable(user)] * len(x)
+            users.files += [printable(path)] * len(x)
     if not users.names:
         raise DataError(f"{files[0]} has no rows.")
     return users
 
 
-def _form(row: Any) -> str:
-    return "text" if isinstance(row, str) else f"shape {list(row.shape)}"
+def _form(piece: str | Array) -> str:
+    return "text" if isinstance(piece, str) else f"shape {list(piece.shape[1:])}"
 
 
 def _targets(held: dict[str, Any], rows: int, where: str) -> list[Any]:
     if not isinstance(y := held.get("y"), list) or len(y) != rows:
         raise DataError(f"{where} should have a list called y with a target for each of its {rows} rows.")
+    return check_targets(y, where)
+
+
+def check_targets(y: list[Any], where: str) -> list[Any]:
     for number, target in enumerate(y, 1):
         if not (isinstance(target, str) or (isinstance(target, int | float) and abs(target) <= _LARGEST_NUMBER)):
             raise DataError(f"{where}, row {number}: y should be one finite number or one label.")
@@ -131,13 +140,17 @@ class LeafEncoding(Preprocessing):
     kind: Literal["leaf"] = "leaf"
     shape: list[int]
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return tuple(self.shape)
+
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
         path = as_path(given)
         if path is None or path.suffix.lower() in (".npy", ".npz", *SUFFIXES):
-            return raw_inputs(given, tuple(self.shape), False, remarks)
+            return raw_inputs(given, self.row_shape, False, remarks)
         users = read_users(files := files_to_predict(path, [".json"]), with_targets=False, may_be_empty=True)
         if users.has_text or users.x[0][0].size != math.prod(self.shape):
-            raise DataError(f"{path} has rows of {_form(users.x[0][0])}, and the model takes shape {self.shape}.")
+            raise DataError(f"{path} has rows of {users.form}, and the model takes shape {self.shape}.")
         x, counts = torch.from_numpy(np.concatenate(users.x)).view(-1, *self.shape), Counter[tuple[str, str]]()
         rows = []
         for place in zip(users.files, users.names, strict=True):
@@ -145,4 +158,4 @@ class LeafEncoding(Preprocessing):
             rows.append(counts[place])
         identity: dict[str, Any] = {"file": users.files} if len(files) > 1 else {}
         identity |= {"client": users.names, "row": rows}
-        return Inputs(identity, TensorExamples(x, torch.zeros(len(x))))
+        return Inputs(identity, lambda rows: x[rows])

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedkeel.data.files import quoted, some
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data.summary import Summary, combine
 from fedkeel.data.words import in_order, spell
 
@@ -75,10 +75,8 @@ def _constant(site: Summary, total: Summary) -> tuple[str, str] | None:
         (value,) = site.levels
         alike = total.levels[value] - site.present
     elif site.measured and not site.deviation and not site.levels and not site.dates:
-        value, alike = (
-            spell(site.mean),
-            total.zeros - site.zeros if site.mean == 0 else 0 if total.deviation else others,
-        )
+        value = spell(site.mean)
+        alike = total.zeros - site.zeros if site.mean == 0 else 0 if total.deviation else others
     else:
         return None
     if not _never_by_chance(alike / others, site.present):

@@ -1,13 +1,15 @@
 """The fitted step between the user's files and a model's tensors, which a run folder keeps as JSON."""
 
+from collections.abc import Callable
 from dataclasses import dataclass, field
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from pydantic import BaseModel, ConfigDict
+from pydantic import BaseModel, ConfigDict, PositiveFloat
+from torch import Tensor
 
-from fedkeel.data.examples import Examples
+from fedkeel.core.arrays import Ints
 
 
 @dataclass
@@ -29,12 +31,16 @@ class Inputs:
 
     Attributes:
         identity: Columns that tell the user which row is which.
-        examples: Their targets are not used, except that for a model with an output at each position
-            they give the position to report.
+        take: Makes the model's inputs for some rows, so that they are never all held at once.
+        positions: For a model with an output at each position, the one to report for each row.
     """
 
     identity: dict[str, Any]
-    examples: Examples
+    take: Callable[[Ints], Tensor]
+    positions: Ints | None = None
+
+    def __len__(self) -> int:
+        return len(next(iter(self.identity.values())))
 
 
 class Stored(BaseModel):
@@ -52,12 +58,22 @@ class Preprocessing(Stored):
     kind: str
     labels: list[str] = []
     target_mean: float = 0.0
-    target_scale: float = 1.0
+    target_scale: PositiveFloat = 1.0
 
     @property
     def symbols(self) -> int:
         """How many different tokens the inputs are made of, or 0 if they are quantities."""
         return 0
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        """Of what the model gets for one row."""
+        raise NotImplementedError
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        """Of one row's target."""
+        return ()
 
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
         """Read a path, or objects in memory, as the training data was read."""

@@ -9,8 +9,8 @@ import torch
 from torch.utils.data import Dataset
 
 from fedkeel.data.examples import TensorExamples, as_tensor
-from fedkeel.data.files import reading
-from fedkeel.data.npz import read_npz
+from fedkeel.data.images.encoding import ImageEncoding
+from fedkeel.data.npz import read_npy, read_npz
 from fedkeel.data.preprocessing import Inputs, Remarks, as_path
 from fedkeel.errors import DataError, blame
 
@@ -25,7 +25,7 @@ def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remark
     if path is not None and path.suffix.lower() not in (".npy", ".npz"):
         return _images(path, shape, remarks)
     if path is not None:
-        given, where = _array(path), str(path)
+        given, where = read_npz(path, ["x"], [])["x"] if path.suffix.lower() == ".npz" else read_npy(path), str(path)
     if isinstance(given, Dataset):
         with blame(DataError, "Reading the Dataset failed"):
             items = (given[row] for row in range(len(given)))  # type: ignore[arg-type]
@@ -33,33 +33,23 @@ def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remark
                 [torch.as_tensor(item[0] if isinstance(item, tuple | list) else item) for item in items]
             )
     x = as_tensor(given, where)
-    if [side for side in x.shape[1:] if side != 1] != [side for side in shape if side != 1] and (
-        x.dim() != 2 or x.shape[1] != math.prod(shape)
-    ):
+    is_flat = x.shape[1:] == (math.prod(shape),)
+    if not is_flat and [side for side in x.shape[1:] if side != 1] != [side for side in shape if side != 1]:
         raise DataError(f"{where} has shape {list(x.shape)}, and the model takes rows of shape {list(shape)}.")
     if not len(x):
         raise DataError(f"{where} has no rows.")
     if len(unusable := (~x.reshape(len(x), -1).isfinite().all(1)).nonzero()):
         raise DataError(f"{where}, row {int(unusable[0])} (counting from 0) holds a number that is not finite.")
     scaled = torch.float32 if pixels and x.dtype == torch.uint8 else None
-    return Inputs({"row": np.arange(len(x))}, TensorExamples(x.reshape(len(x), *shape), torch.zeros(len(x)), scaled))
-
-
-def _array(path: Path) -> Any:
-    if path.suffix.lower() == ".npz":
-        return read_npz(path, ["x"], [])["x"]
-    with reading(path), path.open("rb") as file:
-        try:
-            return np.lib.format.read_array(file, allow_pickle=False)
-        except (ValueError, MemoryError) as failure:
-            raise DataError(f"{path} is not a whole .npy file of numbers: {failure}.") from None
+    examples = TensorExamples(x.reshape(len(x), *shape), torch.zeros(len(x)), scaled)
+    return Inputs({"row": np.arange(len(x))}, lambda rows: examples.take(rows)[0])
 
 
 def _images(path: Path, shape: tuple[int, ...], remarks: Remarks) -> Inputs:
-    from fedkeel.data.images.encoding import ImageEncoding
-
     channels, height, width = (1, *shape) if len(shape) == 2 else shape if len(shape) == 3 else (0, 0, 0)
     if channels not in (1, 3):
-        raise DataError(f"This model takes rows of shape {list(shape)}. Give an .npy file, or an .npz with x.")
+        raise DataError(
+            f"This model takes rows of shape {list(shape)}, so {path} should be an .npy, or an .npz with x."
+        )
     remarks.notes.append(f"Images are resized to {height} by {width} and scaled to 0..1, with 1 for white.")
     return ImageEncoding(channels=channels, height=height, width=width).inputs(path, remarks)

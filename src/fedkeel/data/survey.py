@@ -10,12 +10,15 @@ from fedkeel.core.arrays import Ints
 from fedkeel.data import oddities
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
+from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Profile
 from fedkeel.data.summary import Summary, combine
 
 _NUMBERS_AT_ONCE = 1 << 22
 _MOST_INPUTS_ONE_BY_ONE = 100
 _MOST_COLUMN_SUMMARIES = 100_000
+_MOST_SUMMARIES_UNASKED = 5_000
+_MOST_NOTED = 3
 
 
 def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
@@ -28,15 +31,7 @@ def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
     profiles = loaded.profile() if loaded.profile else _input_profiles(federation, held)
     labels, targets = _targets(federation, held)
-    found: list[oddities.Oddity] = []
-    if not dealt_out:
-        for column in profiles[0]:
-            found += oddities.in_column(column, federation.ids, [profile[column] for profile in profiles])
-        if labels and not (fitted and fitted.symbols and federation.train.examples.y.dim() > 1):
-            counts = [Counter(target.levels) for target in targets]
-            found += oddities.in_labels(federation.ids, counts, [len(rows) for rows in held])
-        elif not labels:
-            found += oddities.in_column(getattr(fitted, "target", "target"), federation.ids, targets)
+    found = [] if dealt_out else _oddities(federation, profiles, labels, targets, [len(rows) for rows in held])
     own = {name: split for name, split in federation.splits.items() if not split.shared}
     clients = [
         {
@@ -50,7 +45,7 @@ def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
         for i, client in enumerate(federation.ids)
     ]
     x, _ = federation.train.examples.take(federation.train.rows[:1])
-    read = [asdict(oddities.Oddity("reading", "", None, text)) | {"client": None} for text in loaded.remarks.warnings]
+    read = [{"kind": "reading", "client": None, "column": None, "message": text} for text in loaded.remarks.warnings]
     return {
         "labels": labels,
         "input_shape": list(x.shape[1:]),
@@ -62,10 +57,41 @@ def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
     }
 
 
+def _oddities(
+    federation: Federation, profiles: list[Profile], labels: list[str], targets: list[Summary], rows: list[int]
+) -> list[oddities.Oddity]:
+    ids, fitted = federation.ids, federation.preprocessing
+    found = [odd for name in profiles[0] for odd in oddities.in_column(name, ids, [own[name] for own in profiles])]
+    if not labels:
+        return [*found, *oddities.in_column(getattr(fitted, "target", "target"), ids, targets)]
+    # Speakers differ in the characters that they use.
+    if fitted and fitted.symbols and federation.train.examples.y.dim() > 1:
+        return found
+    return [*found, *oddities.in_labels(ids, [target.levels for target in targets], rows)]
+
+
+def _differences(loaded: Loaded) -> list[oddities.Oddity]:
+    """What the survey finds between sites that prepared their own tables or images, where that costs little."""
+    federation = loaded.federation
+    width = len(getattr(federation.preprocessing, "features", "x"))
+    if loaded.profile is None or loaded.partition is not None or len(federation.ids) * width > _MOST_SUMMARIES_UNASKED:
+        return []
+    held = [federation.own_rows(client) for client in range(len(federation.ids))]
+    return _oddities(federation, loaded.profile(), *_targets(federation, held), [len(rows) for rows in held])
+
+
+def with_differences(loaded: Loaded) -> Remarks:
+    """The remarks for a run. Sites often differ for good reasons, so these are notes and not warnings."""
+    notes = [oddity.message for oddity in _differences(loaded)]
+    if len(notes) > _MOST_NOTED:
+        notes[_MOST_NOTED:] = [f"fedkeel data lists these and {len(notes) - _MOST_NOTED:,} more between the sites."]
+    return Remarks([*notes, *loaded.remarks.notes], loaded.remarks.warnings)
+
+
 def label_warnings(federation: Federation) -> list[str]:
     """Only the part of the survey that compares the sites' labels, which costs little."""
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
-    counts = [Counter(target.levels) for target in _targets(federation, held)[1]]
+    counts = [target.levels for target in _targets(federation, held)[1]]
     return [oddity.message for oddity in oddities.in_labels(federation.ids, counts, [len(rows) for rows in held])]
 
 
@@ -95,11 +121,11 @@ def _targets(federation: Federation, held: list[Ints]) -> tuple[list[str], list[
 def _input_profiles(federation: Federation, held: list[Ints]) -> list[Profile]:
     """A few inputs are described one by one, and many all together. Tokens have no scale."""
     examples = federation.train.examples
-    width = examples.take(held[0][:1])[0].numel()
     if federation.preprocessing and federation.preprocessing.symbols:
         return [{} for _ in held]
-    apart = width <= _MOST_INPUTS_ONE_BY_ONE and width * len(held) <= _MOST_COLUMN_SUMMARIES
-    apart &= examples.take(held[0][:1])[0].dim() <= 2
+    first = examples.take(held[0][:1])[0]
+    width = first.numel()
+    apart = first.dim() <= 2 and width <= _MOST_INPUTS_ONE_BY_ONE and width * len(held) <= _MOST_COLUMN_SUMMARIES
     profiles = []
     for rows in held:
         profile = {name: Summary() for name in ([f"x[{i}]" for i in range(width)] if apart else ["x"])}

@@ -2,6 +2,7 @@
 
 import re
 import unicodedata
+from collections import defaultdict
 from collections.abc import Collection, Iterable
 
 from fedkeel.data.files import natural
@@ -10,6 +11,7 @@ TRUTH = {"0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0, "1": 1.0, "true"
 
 _NUMBER = re.compile(r"[+-]?((0|[1-9][0-9]*)(\.[0-9]*)?|\.[0-9]+)")
 _EXPONENT_FORM = re.compile(r"[+-]?[0-9]\.[0-9]+e[+-]?[0-9]{1,3}")
+_WITH_DECIMALS = re.compile(r"[0-9]+\.[0-9]+")
 _INVISIBLE = dict.fromkeys(map(ord, "\0\ufeff\u200b"))
 
 
@@ -24,6 +26,24 @@ def fold(text: str) -> str:
     if (_NUMBER.fullmatch(text) and "." in text) or _EXPONENT_FORM.fullmatch(text):
         return spell(float(text))
     return text.removesuffix(".") or text
+
+
+def is_code(text: str) -> bool:
+    """Whether it is written like 250.10, and so may be a name whose last zero matters."""
+    return _WITH_DECIMALS.fullmatch(text) is not None
+
+
+def alike_codes(texts: Iterable[str]) -> list[list[str]]:
+    """Groups such as 250.1 and 250.10, which are one number but may be different names."""
+    groups = defaultdict(set)
+    for text in filter(is_code, texts):
+        groups[fold(text)].add(text)
+    return [sorted(group) for group in groups.values() if len(group) > 1]
+
+
+def distinct_codes(texts: Iterable[str]) -> set[str]:
+    """Those of one file's `texts` that stand as written. A file writes a number in one way, so 1.1 and 1.10 are two."""
+    return {text for group in alike_codes(texts) for text in group if not float(text).is_integer()}
 
 
 def spell(number: float) -> str:

@@ -10,13 +10,14 @@ import numpy as np
 import pyarrow as pa
 
 from fedkeel.core.options import build, keys_of
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data import hub
-from fedkeel.data.files import find_files, quoted, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables import dates, numbers
-from fedkeel.data.tables.format import MISSING, SUFFIXES, FileKeys, Format
+from fedkeel.data.tables.finding import find_tables
+from fedkeel.data.tables.format import MISSING, FileKeys, Format
 from fedkeel.data.tables.readers import read_sheet
-from fedkeel.data.tables.sheet import Sheet, from_arrow
+from fedkeel.data.tables.sheet import Sheet, as_texts, from_arrow
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
@@ -34,6 +35,7 @@ class _Sample:
     name: str
     values: Counter[str]
     varies_in_a_file: bool
+    readable: bool
 
     def line(self) -> str:
         return f"{len(self.values):,} values, such as {some(quoted(value) for value, _ in self.values.most_common(3))}"
@@ -55,12 +57,11 @@ class _Sample:
 def _samples(sheets: list[Sheet]) -> dict[str, _Sample]:
     gaps, found = {"", *map(fold_name, MISSING)}, {}
     for key, name in sheets[0].names.items():
-        parts = [sheet.cells[key][:_SAMPLED_ROWS].to_pylist() for sheet in sheets if key in sheet.cells]
-        words = [
-            [text for c in cells if c is not None and (text := str(c).strip()).lower() not in gaps] for cells in parts
-        ]
+        parts = [as_texts(sheet.cells[key][:_SAMPLED_ROWS]) for sheet in sheets if key in sheet.cells]
+        cells = [[text.strip() for text in part.drop_null().to_pylist()] for part in parts if part is not None]
+        words = [[text for text in own if text.lower() not in gaps] for own in cells]
         varies = any(len(set(own)) > 1 for own in words)
-        found[key] = _Sample(name, Counter(word for own in words for word in own), varies)
+        found[key] = _Sample(name, Counter(word for own in words for word in own), varies, readable=bool(cells))
     return found
 
 
@@ -68,8 +69,8 @@ def for_table(data: Mapping[str, Any], ask: Ask | None, partitioned: bool) -> di
     """The keys that `data` lacks."""
     given = build(FileKeys, {key: data[key] for key in keys_of(FileKeys) if key in data}, "data")
     format = Format(**{key: getattr(given, key) for key in keys_of(FileKeys)})
-    tests = find_files(data["test_path"], SUFFIXES) if "test_path" in data else []
-    files = [file for file in find_files(data["path"], SUFFIXES) if file not in tests] or tests
+    own, tests = find_tables(data["path"], data.get("test_path"), Remarks())
+    files = own or tests
     target = fold_name(str(data.get("target", "")))
     expected, sheets = [target] if target and not target.isdecimal() else [], list[Sheet]()
     for file in files:
@@ -116,9 +117,8 @@ def _roles(
     if "client" not in data and not partitioned and not several_files and len(sites) == 1:
         guessed["client"] = free.pop(sites[0]).name
     # A column that only repeats its file's name would be of no use at a new site.
-    unused = [
-        s.name for key, s in free.items() if s.is_id or (several_files and key in sites and not s.varies_in_a_file)
-    ]
+    site_names = {key for key in sites if several_files and not samples[key].varies_in_a_file}
+    unused = [sample.name for key, sample in free.items() if sample.is_id or not sample.readable or key in site_names]
     return guessed | ({"drop": unused} if unused and "drop" not in data else {})
 
 

@@ -1,6 +1,7 @@
 """From a path to an experiment file. The data is read through it first, so that it runs as it is."""
 
 import math
+import os
 import re
 import tomllib
 from collections.abc import Mapping
@@ -8,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedkeel.data.contents import reading
 from fedkeel.data.federation import Federation
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.leaf import LeafEncoding
@@ -24,6 +26,7 @@ from fedkeel.runs.tables import Tables, flatten
 _CLIENTS_OF_ONE_POOL = 10
 _FEWEST_ROWS_A_CLIENT = 20
 _FEMNIST_SIDE = 28
+_SIZES = {"tile", "size"}
 
 
 @dataclass(frozen=True)
@@ -36,31 +39,20 @@ class Draft:
 def write_draft(data: Path, out: Path | None, wishes: Mapping[str, Any], ask: columns.Ask | None) -> Draft:
     """`wishes` are tables of the user's own settings, which win over any guess."""
     data = data.expanduser().absolute()
-    out = _default_name(data) if out is None else out.expanduser()
-    if out.exists():
+    with reading(data):
+        out = _default_name(data) if out is None else out.expanduser()
+    if os.path.lexists(out):
         raise Error(f"{out} exists. Remove it, or choose another name with --out.")
     for table in ("data", "model", "local", "algorithm", "clients"):
         if not isinstance(wishes.get(table, {}), Mapping):
             raise ExperimentError(f"{table} should be a table.")
-    source = layout.recognise(data) | wishes.get("data", {})
+    with reading(data):
+        source = layout.recognise(data) | wishes.get("data", {})
     source |= {key: Path(str(source[key])).resolve() for key in ("path", "test_path") if key in source}
     guess = {"table": columns.for_table, "huggingface": columns.for_hub}.get(str(source["name"]))
     source |= guess(source, ask, "partition" in wishes) if guess else {}
-    values: dict[str, Any] = {"rounds": 1, "data": source} | {
-        key: wishes[key] for key in ("partition",) if key in wishes
-    }
-    loaded = load_rows(parse(Tables(values, Path.cwd(), out.stem)))
-    one_file = source["name"] == "table" and len(loaded.federation.ids) == 1 and "client" not in source
-    if "partition" not in values and (one_file or loaded.partition is not None):
-        clients = max(1, min(_CLIENTS_OF_ONE_POOL, len(loaded.federation.train.rows) // _FEWEST_ROWS_A_CLIENT))
-        values["partition"] = {"name": "iid", "clients": clients}
-    settled = _settled(loaded)
-    values["data"] = source | {key: value for key, value in settled.items() if key not in source}
-    if "tile" in source or "size" in source:
-        values["data"] = {key: v for key, v in values["data"].items() if key in source or key not in ("tile", "size")}
-    if "partition" in values or "shape" in settled:
-        loaded = load_rows(parse(Tables(values, Path.cwd(), out.stem)))
-    loaded.remarks.warnings.extend(layout.left_out(data, source))
+    values, loaded = _read_through(source, wishes.get("partition"), out.stem)
+    layout.warn_of_the_rest(data, source, loaded.remarks)
     # Only in files that sites prepare by themselves are different labels likely to be a slip.
     fitted = loaded.federation.preprocessing
     if isinstance(fitted, TableEncoding | ImageEncoding) and fitted.labels and loaded.partition is None:
@@ -81,6 +73,23 @@ def write_draft(data: Path, out: Path | None, wishes: Mapping[str, Any], ask: co
     except OSError as failure:
         raise Error(f"Cannot write {out}: {failure.strerror}.") from None
     return Draft(out, _found(values["data"], loaded.federation), loaded.remarks)
+
+
+def _read_through(source: dict[str, Any], partition: Any, name: str) -> tuple[dict[str, Any], Loaded]:
+    """The tables that say what the data is, with all that reading it settles, and the data as they give it."""
+    values: dict[str, Any] = {"rounds": 1, "data": source} | ({} if partition is None else {"partition": partition})
+    loaded = load_rows(parse(Tables(values, Path.cwd(), name)))
+    one_file = source["name"] == "table" and len(loaded.federation.ids) == 1 and "client" not in source
+    needs_clients = partition is None and (one_file or loaded.partition is not None)
+    if needs_clients:
+        clients = max(1, min(_CLIENTS_OF_ONE_POOL, len(loaded.federation.train.rows) // _FEWEST_ROWS_A_CLIENT))
+        values["partition"] = {"name": "iid", "clients": clients}
+    chosen = source.keys() | (_SIZES if _SIZES & source.keys() else set())
+    settled = {key: value for key, value in _settled(loaded).items() if key not in chosen}
+    values["data"] = source | settled
+    if needs_clients or "shape" in settled:
+        loaded = load_rows(parse(Tables(values, Path.cwd(), name)))
+    return values, loaded
 
 
 def _default_name(data: Path) -> Path:

@@ -8,27 +8,31 @@ from collections.abc import Iterator
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core.phrases import some
 from fedkeel.data import hub, leaf
-from fedkeel.data.files import entries, find_files, read_json, read_text, root_of, some, subfolders, unread_tables, walk
+from fedkeel.data.contents import read_json, read_text
+from fedkeel.data.files import entries, find_files, root_of, subfolders, walk
 from fedkeel.data.images.folders import SPLITS, is_image
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.tables.finding import warn_of_unread
 from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.errors import DataError
 
 
-def recognise(path: Path) -> dict[str, Any]:
-    """The keys of `[data]` that say what to read."""
+def recognise(path: Path, splits: int = 2) -> dict[str, Any]:
+    """The keys of `[data]` that say what to read. `splits` is how many levels of train and test may follow."""
     if not path.is_dir():
         return _files(path, find_files(path, ()))
     if hub.is_saved(path):
         return {"name": "huggingface", "path": path}
     folders = subfolders(path)
-    if train := folders.get("train") or folders.get("training"):
-        found = recognise(train)
+    if splits and (train := folders.get("train") or folders.get("training")):
+        found = recognise(train, splits - 1)
         if found["name"] == "images" or (found["name"] == "leaf" and train.name.lower() == "train"):
             return {"name": found["name"], "path": path}
         tests = (folders.get(name) for name in ("test", "testing", "validation", "val", "valid"))
         if (test := next(filter(None, tests), None)) and "test_path" not in found:
-            found["test_path"] = recognise(test)["path"]
+            found["test_path"] = recognise(test, splits - 1)["path"]
         return found
     files = [file for file in entries(path) if file.is_file()]
     if any(file.name.startswith("train-images") and "idx3" in file.name for file in files):
@@ -68,13 +72,14 @@ def _files(path: Path, files: list[Path]) -> dict[str, Any]:
     return {"name": "arrays", "path": path} if suffix == ".npz" else {"name": "table"} | _split(path, files)
 
 
-def left_out(data: Path, source: dict[str, Any]) -> list[str]:
-    """A warning of the tables below the folder `data` that `source` neither reads nor will warn of."""
+def warn_of_the_rest(data: Path, source: dict[str, Any], remarks: Remarks) -> None:
+    """Of the tables below the folder `data` that `source` neither reads nor will warn of."""
     if source["name"] != "table" or not data.is_dir():
-        return []
+        return
     paths = [source[key] for key in ("path", "test_path") if key in source]
-    known = {file.resolve() for path in paths for file in (entries(path) if path.is_dir() else find_files(path, ()))}
-    return unread_tables(data, (file for file in walk(data) if file.resolve() not in known))
+    given = (file for path in paths for file in (entries(path) if path.is_dir() else find_files(path, ())))
+    known = {file.resolve() for file in given if file.is_file()}
+    warn_of_unread(data, (file for file in walk(data) if file.is_file() and file.resolve() not in known), remarks)
 
 
 def _role(file: Path, root: Path) -> str | None:

@@ -8,8 +8,8 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.federation import Federation
-from fedkeel.data.files import counted, quoted, some
 
 _WIDTH = 110
 _COMMENTS = {

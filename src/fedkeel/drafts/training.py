@@ -1,6 +1,5 @@
 """Settings that are a sound start for data of a given kind and size."""
 
-import math
 from typing import Any
 
 from fedkeel.data.federation import Federation
@@ -25,11 +24,9 @@ def starting_point(federation: Federation) -> dict[str, Any]:
     else:
         rounds, model = 50, {"name": "mlp", "hidden": [64]}
         local = {"lr": 0.01, "batch_size": 16, "clip": 5.0} if y.is_floating_point() else {"lr": 0.05, "batch_size": 16}
-    batch = local["batch_size"]
     if "steps" not in local:
-        local |= (
-            {"steps": _MOST_STEPS} if math.ceil(rows / len(federation.ids) / batch) > _MOST_STEPS else {"epochs": 1}
-        )
+        steps = rows / len(federation.ids) / local["batch_size"]
+        local |= {"steps": _MOST_STEPS} if steps > _MOST_STEPS else {"epochs": 1}
     many = len(federation.ids) > 2 * _MOST_CLIENTS_A_ROUND
     clients = {"clients": {"per_round": _MOST_CLIENTS_A_ROUND}} if many else {}
     return {"rounds": rounds, "model": model, **clients, "local": local, "algorithm": {"name": "fedavg"}}

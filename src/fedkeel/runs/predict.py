@@ -4,21 +4,18 @@ from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Any
 
 import numpy as np
 import pyarrow as pa
 import torch
-from pydantic import Field, TypeAdapter
 from torch import Tensor, nn
 
+from fedkeel.core.phrases import printable
 from fedkeel.data.characters import TextEncoding
-from fedkeel.data.files import printable, unread_in
 from fedkeel.data.images.encoding import ImageEncoding
-from fedkeel.data.leaf import LeafEncoding
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
-from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.models.spec import Shapes
 
@@ -32,11 +29,10 @@ Masks = Iterator[tuple[str, Mask]]
 
 
 def parse_preprocessing(content: bytes) -> Preprocessing:
-    from fedkeel.data.tables.encoding import TableEncoding
+    """Superseded by the one in `runs.saved`."""
+    from fedkeel.runs import saved
 
-    kinds = Annotated[TableEncoding | ImageEncoding | TextEncoding | LeafEncoding, Field(discriminator="kind")]
-    found: Preprocessing = TypeAdapter(kinds).validate_json(content)
-    return found
+    return saved.parse_preprocessing(content)
 
 
 @dataclass(frozen=True)
@@ -65,49 +61,45 @@ class Predictor:
             files = fitted.files(given, remarks)
             _check_distinct(files)
             return (
-                (name.as_posix(), fitted.segment(file, partial(self._answers, module, what=str(file))))
+                (name.as_posix(), fitted.segment(file, partial(self._answers, module, where=str(file))))
                 for file, name in files
             )
         inputs = (
             fitted.inputs(given, remarks) if fitted else raw_inputs(given, self.shapes.inputs, self.pixels, remarks)
         )
-        if getattr(fitted, "kind", None) == "table":
-            remarks.warnings.extend(unread_in([as_path(given)], SUFFIXES))
-        if self.classifies and not self.binary and self._has_one_output(module, inputs):
+        where = "these rows" if as_path(given) is None else str(given)
+        if self.classifies and not self.binary and self._has_one_output(module, inputs, where):
             # Only the user's own loss knows what a single score means, so it is given as it is.
-            return replace(self, classifies=False)._predict_rows(module, inputs)
-        return self._predict_rows(module, inputs)
+            return replace(self, classifies=False)._predict_rows(module, inputs, where)
+        return self._predict_rows(module, inputs, where)
 
-    def _has_one_output(self, module: nn.Module, inputs: Inputs) -> bool:
-        x = inputs.examples.take(np.arange(1))[0].reshape(1, *self.shapes.inputs)
-        return replace(self, classifies=False)._answers(module, x, "the first row").numel() == 1
+    def _has_one_output(self, module: nn.Module, inputs: Inputs, where: str) -> bool:
+        x = inputs.take(np.arange(1))
+        return replace(self, classifies=False)._answers(module, x, where).numel() == 1
 
-    def _predict_rows(self, module: nn.Module, inputs: Inputs) -> pa.Table | Masks:
+    def _predict_rows(self, module: nn.Module, inputs: Inputs, where: str) -> pa.Table | Masks:
         fitted = self.preprocessing
         if self.classifies and len(self.shapes.outputs) - (not self.binary) > 1:
-            return self._raw_masks(module, inputs)
-        chunks = [self._columns(answers) for answers in self._all_answers(module, inputs)]
+            return self._raw_masks(module, inputs, where)
+        chunks = [self._columns(answers) for answers in self._all_answers(module, inputs, where)]
         columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
         if self.classifies and fitted and fitted.labels:
             columns["prediction"] = pa.array(fitted.labels).take(columns["prediction"])
         identity = {f"{name} (input)" if name in columns else name: cells for name, cells in inputs.identity.items()}
         return pa.table(identity | columns)
 
-    def _all_answers(self, module: nn.Module, inputs: Inputs) -> Iterator[Tensor]:
-        rows = len(inputs.examples)
+    def _all_answers(self, module: nn.Module, inputs: Inputs, where: str) -> Iterator[Tensor]:
         chunk = max(1, min(4096, _NUMBERS_IN_A_CHUNK // max(self.shapes.input_size, self.shapes.output_size)))
-        for begin in range(0, rows, chunk):
-            x, position = inputs.examples.take(np.arange(begin, min(begin + chunk, rows)))
-            answers = self._answers(module, x.reshape(len(x), *self.shapes.inputs), "these rows")
-            if isinstance(self.preprocessing, TextEncoding) and self.preprocessing.continues:
-                answers = answers[torch.arange(len(x)), :, position]
-            yield answers
+        for begin in range(0, len(inputs), chunk):
+            rows = np.arange(begin, min(begin + chunk, len(inputs)))
+            answers = self._answers(module, inputs.take(rows), where)
+            yield answers if inputs.positions is None else answers[np.arange(len(rows)), :, inputs.positions[rows]]
 
-    def _answers(self, module: nn.Module, x: Tensor, what: str) -> Tensor:
+    def _answers(self, module: nn.Module, x: Tensor, where: str) -> Tensor:
         """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
         dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
         takes_tokens = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
-        with blame(ModelError, f"The model failed on {what}"), torch.no_grad():
+        with blame(ModelError, f"The model failed on {where}"), torch.no_grad():
             if x.is_floating_point():
                 outputs = module(x.to(dtype))
             else:
@@ -115,7 +107,7 @@ class Predictor:
         if not isinstance(outputs, Tensor):
             raise ModelError(f"The model returns a {type(outputs).__name__}, not a tensor. Call result.model yourself.")
         if not outputs.isfinite().all():
-            raise DataError(f"The model's outputs for {what} are not finite. Look for a huge value among the inputs.")
+            raise DataError(f"The model's outputs for {where} are not finite. Look for a huge value among the inputs.")
         outputs, fitted = outputs.double(), self.preprocessing
         if not self.classifies:
             return outputs * fitted.target_scale + fitted.target_mean if fitted else outputs
@@ -124,7 +116,9 @@ class Predictor:
             return torch.stack([(-logit).sigmoid(), logit.sigmoid()], 1)
         # A sequence model may put its classes last.
         classes_last = outputs.dim() > 2 and outputs.shape[2:] != self.shapes.outputs[1:]
-        return (outputs.movedim(-1, 1) if classes_last else outputs).softmax(1)
+        logits = outputs.movedim(-1, 1) if classes_last else outputs
+        # A model of the user's own may have outputs to spare, which are no label's.
+        return (logits[:, : len(fitted.labels)] if fitted and fitted.labels else logits).softmax(1)
 
     def _columns(self, answers: Tensor) -> dict[str, Any]:
         if not self.classifies:
@@ -134,19 +128,17 @@ class Predictor:
             return _numbered("prediction", classes) | _numbered("probability", answers[:, 1] if self.binary else best)
         fitted = self.preprocessing
         labels = fitted.labels if fitted and fitted.labels else range(answers.shape[1])
-        if len(labels) != answers.shape[1]:
-            # A model of the user's own may have outputs to spare, which are no label's.
-            answers = answers[:, : len(labels)] / answers[:, : len(labels)].sum(1, keepdim=True)
-            best, classes = answers.max(1)
+        if len(labels) > answers.shape[1]:
+            raise ModelError(f"The model gives {answers.shape[1]} scores a row, too few for {len(labels)} labels.")
         if len(labels) > MOST_PROBABILITY_COLUMNS or (isinstance(fitted, TextEncoding) and fitted.continues):
             return {"prediction": classes.numpy(), "probability": best.numpy()}
-        by_label = {f"probability_{label}": column for label, column in zip(labels, answers.T.numpy(), strict=True)}
+        by_label = {f"probability_{label}": column for label, column in zip(labels, answers.T.numpy(), strict=False)}
         return {"prediction": classes.numpy()} | by_label
 
-    def _raw_masks(self, module: nn.Module, inputs: Inputs) -> Masks:
+    def _raw_masks(self, module: nn.Module, inputs: Inputs, where: str) -> Masks:
         (names,) = inputs.identity.values()
         _check_distinct([(Path(str(name)), Path(Path(str(name)).name)) for name in names])
-        masks = (mask for answers in self._all_answers(module, inputs) for mask in answers.argmax(1).numpy())
+        masks = (mask for answers in self._all_answers(module, inputs, where) for mask in answers.argmax(1).numpy())
         dtype = np.uint8 if self.binary or self.shapes.outputs[0] <= 256 else np.uint16
         return ((Path(str(name)).name, mask.astype(dtype)) for name, mask in zip(names, masks, strict=True))
 
@@ -170,4 +162,4 @@ def _check_distinct(files: list[tuple[Path, Path]]) -> None:
     seen: dict[Path, Path] = {}
     for file, name in files:
         if (other := seen.setdefault(name.with_suffix(""), file)) != file:
-            raise DataError(f"The masks of {printable(str(other))} and {printable(str(file))} would have one name.")
+            raise DataError(f"The masks of {printable(other)} and {printable(file)} would have one name.")

@@ -1,20 +1,18 @@
 """How images reach a model, and how its answers become masks like the user's own."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Literal
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
 import torch
-from pydantic import Field
+from pydantic import Field, PositiveFloat, model_validator
 from torch import Tensor
 from torch.nn import functional
 
-from fedkeel.core.arrays import Ints, Keys
-from fedkeel.data.examples import Examples, Form
-from fedkeel.data.files import printable
+from fedkeel.core.phrases import printable
 from fedkeel.data.images.folders import Picture, pictures_to_predict
+from fedkeel.data.images.pixels import COLOURED, mirrored_to, read_header, read_image
 from fedkeel.data.images.stored import standardised
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.errors import DataError
@@ -36,8 +34,24 @@ class ImageEncoding(Preprocessing):
     width: int
     tiled: bool = False
     mean: list[float] = Field(default=[0.0])
-    scale: list[float] = Field(default=[1.0])
-    mask_values: list[int] = Field(default=[])
+    scale: list[PositiveFloat] = Field(default=[1.0])
+    mask_values: list[Annotated[int, Field(ge=0, lt=2 * COLOURED)]] = Field(default=[])
+
+    @model_validator(mode="after")
+    def _is_whole(self) -> Self:
+        if self.channels not in (1, 3) or not {len(self.mean), len(self.scale)} <= {1, self.channels}:
+            raise ValueError("it should have 1 or 3 channels, and a mean and a scale for each")
+        if (self.tiled and self.height != self.width) or len(self.mask_values) not in (0, len(self.labels)):
+            raise ValueError("tiles should be square, and each label should have a value in masks")
+        return self
+
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return self.channels, self.height, self.width
+
+    @property
+    def target_shape(self) -> tuple[int, ...]:
+        return (self.height, self.width) if self.mask_values else ()
 
     def files(self, given: Any, remarks: Remarks) -> list[tuple[Path, Path]]:
         paths = [as_path(item) for item in (given if isinstance(given, list | tuple) else [given])]
@@ -47,18 +61,15 @@ class ImageEncoding(Preprocessing):
 
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
         files = [file for file, _ in self.files(given, remarks)]
-        return Inputs({"file": [printable(str(file)) for file in files]}, _Unread(self, files, torch.zeros(len(files))))
+        identity = {"file": [printable(file) for file in files]}
+        return Inputs(identity, lambda rows: torch.stack([self.row(files[row]) for row in rows]))
 
     def row(self, file: Path) -> Tensor:
-        from fedkeel.data.images.pixels import read_image
-
         pixels = read_image(Picture(str(file)), self.channels, (self.height, self.width))
         return standardised(pixels, self.mean, self.scale, torch.float32)
 
     def segment(self, file: Path, probabilities: Callable[[Tensor], Tensor]) -> np.ndarray[Any, Any]:
         """A mask of the image's own size: grey values, or `[height, width, 3]` if the training masks had colours."""
-        from fedkeel.data.images.pixels import COLOURED, read_header
-
         if self.tiled:
             classes = self._by_tiles(file, probabilities)
         else:
@@ -67,15 +78,12 @@ class ImageEncoding(Preprocessing):
             classes = functional.interpolate(found, (header.height, header.width), mode="bilinear")[0].argmax(0)
         values = np.array(self.mask_values)
         if values.max() >= COLOURED:
-            values = (
-                np.where(values[:, None] >= COLOURED, values[:, None] >> np.array([16, 8, 0]), values[:, None]) & 255
-            )
+            coloured = values[:, None] >= COLOURED
+            values = np.where(coloured, values[:, None] >> np.array([16, 8, 0]), values[:, None]) & 255
         return np.asarray(values.astype(np.uint8 if values.max() < 256 else np.uint16)[classes.numpy()])
 
     def _by_tiles(self, file: Path, probabilities: Callable[[Tensor], Tensor]) -> Tensor:
         """Tiles overlap by a quarter, and each counts most at its centre, so that no seams show."""
-        from fedkeel.data.images.pixels import mirrored_to, read_image
-
         side, whole = self.height, read_image(Picture(str(file)), self.channels, None)
         pixels = mirrored_to(whole, side, side)
         ramp = torch.minimum(torch.arange(side), torch.arange(side).flip(0)) + 1.0
@@ -92,21 +100,3 @@ def _corners(shape: tuple[int, ...], side: int) -> Iterator[list[tuple[int, int]
     tops, lefts = ([*range(0, length - side, side - side // 4), length - side] for length in shape)
     corners, batch = [(top, left) for top in tops for left in lefts], max(1, _PIXELS_AT_ONCE // side**2)
     return (corners[begin : begin + batch] for begin in range(0, len(corners), batch))
-
-
-@dataclass(frozen=True)
-class _Unread(Examples):
-    """Files that are decoded as they are taken, for a single pass."""
-
-    encoding: ImageEncoding
-    files: list[Path]
-    y: Tensor
-
-    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
-        return torch.stack([self.encoding.row(self.files[row]) for row in rows]), self.y[rows]
-
-    def to(self, form: Form) -> Examples:
-        raise NotImplementedError
-
-    def fingerprint(self) -> bytes:
-        raise NotImplementedError

@@ -1,12 +1,17 @@
 """Which image files a folder holds, and whose and of what they are."""
 
+import re
+import warnings
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache
 from pathlib import Path
 from typing import BinaryIO
 
-from fedkeel.data.files import counted, entries, find_files, printable, root_of, some, subfolders, walk
+from fedkeel.core.phrases import counted, printable, some
+from fedkeel.data.contents import GIB, size_of
+from fedkeel.data.files import entries, find_files, root_of, subfolders, walk
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
@@ -19,20 +24,7 @@ SPLITS = dict.fromkeys(("train", "training"), "train") | dict.fromkeys(("test", 
 SPLITS |= dict.fromkeys(("val", "valid", "validation"), "validation")
 _ROLES = dict.fromkeys(("images", "image", "imgs"), "images")
 _ROLES |= dict.fromkeys(("masks", "mask", "labels", "annotations"), "masks")
-_UNREAD_IMAGES = (
-    ".heic",
-    ".heif",
-    ".avif",
-    ".jp2",
-    ".jxl",
-    ".dcm",
-    ".dicom",
-    ".nii",
-    ".nii.gz",
-    ".svs",
-    ".dng",
-    ".psd",
-)
+_UNREAD_IMAGE = re.compile(r"\.(hei[cf]|avif|jp2|jxl|dcm|dicom|nii|nii\.gz|svs|dng|psd)$", re.IGNORECASE)
 _MASK_ENDINGS = ("", "_mask", "-mask", "_seg", "-seg")
 _LAYOUTS = "site/class/file, class/file, or site/images with site/masks"
 
@@ -58,11 +50,12 @@ def is_image(path: Path) -> bool:
 def is_predicted_mask(path: Path) -> bool:
     from PIL import Image
 
-    try:
+    # Whatever is wrong with a file is reported when it is read as an input.
+    with suppress(Exception), warnings.catch_warnings(action="ignore"):
+        size_of(path, GIB)
         with Image.open(path, formats=["PNG"]) as image:
             return bool(image.info.get("Software") == MADE_BY)
-    except (OSError, ValueError, Image.DecompressionBombError):
-        return False
+    return False
 
 
 def _pairs_images_with_masks(folder: Path) -> bool:
@@ -92,13 +85,17 @@ def find_pictures(root: Path, remarks: Remarks) -> tuple[list[Picture], list[Pic
     own, test = (arrange(part) for part in _by_split(root, places, remarks))
     used = {part.where for picture in (*own, *test) for part in (picture, picture.mask or picture)}
 
+    shown = printable(root)
+
     def listed(paths: list[Path]) -> str:
-        return some(printable(str(file.relative_to(root))) for file in paths)
+        return some(file.relative_to(root) for file in paths)
 
     if strays := [file for file in files if file not in places]:
-        remarks.notes.append(f"{root}: passed over {counted(len(strays), 'file')} of other kinds: {listed(strays)}.")
+        remarks.notes.append(f"{shown}: passed over {counted(len(strays), 'file')} of other kinds: {listed(strays)}.")
     if loose := [file for file in places if str(file) not in used]:
-        remarks.warnings.append(f"{root}: left out {counted(len(loose), 'image')} outside the layout: {listed(loose)}.")
+        remarks.warnings.append(
+            f"{shown}: left out {counted(len(loose), 'image')} outside the layout: {listed(loose)}."
+        )
     if not own:
         raise DataError(f"The images in {root} should be laid out as {_LAYOUTS}.")
     sites = {picture.site for picture in own}
@@ -126,7 +123,7 @@ def _by_split(root: Path, places: Places, remarks: Remarks) -> tuple[Places, Pla
     own = {file: place for file, place in within.items() if split.get(file) != tested} or within
     if "validation" in present and len(own) < len(within):
         use = "trained on. data.validation_fraction holds rows out" if tested == "test" else "the test set"
-        remarks.notes.append(f"{root}: the images in validation folders are {use}.")
+        remarks.notes.append(f"{printable(root)}: the images in validation folders are {use}.")
     return own, {file: place for file, place in within.items() if file not in own}
 
 
@@ -173,9 +170,9 @@ def pictures_to_predict(path: Path, remarks: Remarks) -> list[tuple[Path, Path]]
     files = [file for file in found if file == path or (is_image(file) and not is_predicted_mask(file))]
     if not files:
         raise DataError(f"{path} holds no image. Images end in {', '.join(SUFFIXES)}.")
-    if unread := [printable(f.name) for f in found if f != path and f.name.lower().endswith(_UNREAD_IMAGES)]:
+    if unread := [file.name for file in found if file != path and _UNREAD_IMAGE.search(file.name)]:
         remarks.warnings.append(
-            f"{path}: left out {counted(len(unread), 'image')} of a kind that is not read: {some(unread)}. "
+            f"{printable(path)}: left out {counted(len(unread), 'image')} of a kind that is not read: {some(unread)}. "
             "Save them as PNG, JPEG or TIFF."
         )
     root = root_of(path)

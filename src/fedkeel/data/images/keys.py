@@ -13,6 +13,17 @@ Augmentation = Literal["flip", "turn", "shift", "brightness"]
 
 @dataclass(frozen=True, kw_only=True)
 class ImageKeys(Options):
+    """Shared by every source of images.
+
+    Args:
+        size: Resize to this side, or to `[height, width]`. By default it is the median size, shrunk to 64 a side.
+        tile: With masks, cut into squares of this side instead. It is 64 by default where the median side is over 128.
+        channels: By default 1 if all images are grey, and otherwise 3.
+        augment: `flip` mirrors left to right. `turn` adds all mirrorings and, for squares, quarter turns. `shift`
+            moves by up to an eighth of a side. `brightness` changes contrast by up to 20%, and level by up to 0.2
+            deviations.
+    """
+
     size: Side | Annotated[list[Side], Field(min_length=2, max_length=2)] | None = None
     tile: Side | None = None
     channels: Literal[1, 3] | None = None

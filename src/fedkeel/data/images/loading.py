@@ -12,8 +12,9 @@ import torch
 
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.options import OptionError
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.federation import FEWEST_HELD_OUT_WHOLE, Federation, Pool
-from fedkeel.data.files import counted, natural, quoted, some
+from fedkeel.data.files import natural
 from fedkeel.data.images import pixels as decoding
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.images.folders import Picture
@@ -56,7 +57,8 @@ def load_pictures(
         values, (labels, y) = [], _classes(pictures, groups)
     if not 2 <= len(labels) <= MOST_LABELS:
         raise DataError(
-            f"The images have {counted(len(labels), 'label')}: {some(labels)}. From 2 to {MOST_LABELS:,} are needed."
+            f"The images, such as {own[0].where}, have {counted(len(labels), 'label')}: {some(labels)}. "
+            f"From 2 to {MOST_LABELS:,} are needed."
         )
     pixels, moments = decode(pictures, len(origin), encoding, any(header.deep for header in headers))
     stored = StoredImages(pixels[:count], torch.from_numpy(y[:count]))
@@ -133,12 +135,7 @@ def masks_of(
     masks, first_seen = allocate((rows, *size), np.uint8), dict[int, str]()
     for picture, header in zip(pictures, headers, strict=True):
         assert picture.mask is not None
-        mask = decoding.read_mask(picture.mask)
-        if mask.shape != (header.height, header.width):
-            raise DataError(
-                f"The mask {picture.mask.where} is {mask.shape[0]} by {mask.shape[1]} pixels, "
-                f"but its image is {header.height} by {header.width}."
-            )
+        mask = decoding.read_mask(picture.mask, header)
         values = np.unique(mask)
         first_seen |= {
             value: picture.mask.where for value in values[: MOST_MASK_VALUES + 1].tolist() if value not in first_seen
@@ -159,10 +156,8 @@ def masks_of(
     written = {class_of[names[value]]: value for value in sorted(names, reverse=True)}
     if unused := [label for i, label in enumerate(labels) if i not in written]:
         raise OptionError("data.labels", f"lists {unused[0]}, whose values are in no mask.")
-    classes, step = (
-        np.array([class_of[name] for name in names.values()], np.uint8),
-        _BYTES_AT_ONCE // math.prod(size) + 1,
-    )
+    classes = np.array([class_of[name] for name in names.values()], np.uint8)
+    step = _BYTES_AT_ONCE // math.prod(size) + 1
     for begin in range(0, rows, step):
         masks[begin : begin + step] = classes[masks[begin : begin + step]]
     return labels, [written[i] for i in range(len(labels))], masks

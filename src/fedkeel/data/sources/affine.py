@@ -32,7 +32,11 @@ class OperatorSource(Source):
 
 @dataclass(frozen=True, kw_only=True)
 class Affine(OperatorSource):
-    """An .npz with A [n, d, d] and b [n, d], and optionally x0 and weights."""
+    """An .npz with A [n, d, d] and b [n, d], and optionally x0 and weights.
+
+    Args:
+        path: The file. Client i's operator is `A[i] @ x + b[i]`.
+    """
 
     name = "affine"
     path: File

@@ -29,6 +29,14 @@ class MatrixRegression(RowSource):
 
     Client i has `rows` inputs `a ~ N(h m_i, I)`, for a random m_i of norm about 1, and targets
     `(W + h W_i) a + noise`. The heterogeneity h is 0.1, 0.5 or 2.
+
+    Args:
+        heterogeneity: How far the clients' inputs and true matrices lie apart.
+        clients: How many clients there are.
+        rows: How many rows each client has.
+        features: The inputs in a row.
+        outputs: The targets in a row.
+        noise: The deviation of the noise in the targets.
     """
 
     name = "matrix_regression"
@@ -61,6 +69,12 @@ class TwoGaussians(RowSource):
     """Logistic regression on two Gaussian classes, with some labels flipped.
 
     Every feature has mean `separation` in one class and minus that in the other, and variance 1.
+
+    Args:
+        rows: How many rows there are in all.
+        features: The inputs in a row.
+        separation: The distance of a class's mean from 0, in each feature.
+        flipped: The share of labels that are wrong.
     """
 
     name = "two_gaussians"

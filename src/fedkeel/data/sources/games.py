@@ -19,6 +19,11 @@ class _TwoPlayers(OperatorSource):
     """Client i's game is min over u and max over v of `u'P u / 2 + u'B v - v'Q v / 2 + <b, (u, -v)>`, for x = (u, v).
 
     The clients' differences sum to zero, so `heterogeneity` changes neither the mean game nor its equilibrium.
+
+    Args:
+        clients: How many clients there are.
+        size: How many numbers each player has.
+        heterogeneity: The size of the clients' differences from the mean game.
     """
 
     clients: Count = 20
@@ -53,7 +58,7 @@ class _TwoPlayers(OperatorSource):
 
 @dataclass(frozen=True, kw_only=True)
 class Bilinear(_TwoPlayers):
-    """A bilinear game, on which plain gradient steps spiral outwards. Each player has `size` numbers."""
+    """A bilinear game, on which plain gradient steps spiral outwards."""
 
     name = "bilinear"
 
@@ -63,7 +68,11 @@ class Bilinear(_TwoPlayers):
 
 @dataclass(frozen=True, kw_only=True)
 class StronglyMonotone(_TwoPlayers):
-    """That game, with a quadratic cost of mean `curvature` for each player."""
+    """The bilinear game with a quadratic cost for each player.
+
+    Args:
+        curvature: The mean second derivative of that cost.
+    """
 
     name = "strongly_monotone"
     curvature: Annotated[Positive, Field(le=1e6)] = 0.1

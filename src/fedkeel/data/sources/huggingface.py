@@ -1,13 +1,14 @@
 """Rows from a Hugging Face data set: a table, images or texts."""
 
+from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
 from fedkeel.core.options import File, OptionError, keys_of, nearest
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data import hub
-from fedkeel.data.files import quoted, some
 from fedkeel.data.images.keys import ImageKeys
-from fedkeel.data.leaf import Users
+from fedkeel.data.leaf import Users, check_targets
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.sources.leaf import load_labelled_texts
@@ -15,12 +16,22 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
-_TABLE_KEYS = ("task", "drop", "categorical", "missing", "not_missing", "missing_in")
+_TABLE_KEYS = ("group", "task", "drop", "categorical", "missing", "not_missing", "missing_in")
 
 
 @dataclass(frozen=True, kw_only=True)
 class HuggingFace(RowSource, ImageKeys, ColumnKeys):
-    """A Hugging Face data set of tables, images or texts, from a folder or by name. It needs the datasets extra."""
+    """A Hugging Face data set of tables, images or texts, from a folder or by name. It needs the datasets extra.
+
+    Args:
+        path: A folder from `save_to_disk`, or of data files. It is read without any network call.
+        dataset: Instead of `path`, a name on the Hub, which is downloaded.
+        subset: The data set's configuration.
+        split: The split to train on.
+        test_split: The split to test on. By default it is `test`, if there is one and no `test_fraction`.
+        input: The column of images or texts to learn from. By default it is the image column, and without one the
+            data set is a table. A target that is an image is a mask.
+    """
 
     name = "huggingface"
     path: File | None = None
@@ -79,7 +90,7 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
             raise DataError(f"{where} has no column {quoted(name)}, which data.{key} names.{known}")
         return None if name is None else names[fold_name(name)]
 
-    def _refuse(self, keys: Any, what: str) -> None:
+    def _refuse(self, keys: Collection[str], what: str) -> None:
         for field in fields(self):
             default = field.default_factory() if callable(field.default_factory) else field.default
             if field.name in keys and getattr(self, field.name) != default:
@@ -103,10 +114,7 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
             if getattr(split.features[source], "dtype", "") not in ("string", "large_string"):
                 raise OptionError("data.input", f"names {quoted(source)}, which holds neither images nor texts.")
             y: list[Any] = hub.words(split, target, where)
-            y = (
-                [float(value) for value in y]
-                if str(getattr(split.features[target], "dtype", "")).startswith("float")
-                else y
-            )
+            if str(getattr(split.features[target], "dtype", "")).startswith("float"):
+                y = check_targets([float(value) for value in y], where)
             held.append(Users(hub.words(split, client, where) if client else [], hub.words(split, source, where), y))
         return load_labelled_texts(held[0], held[1] if held[1:] else None, client is not None, self, reading)

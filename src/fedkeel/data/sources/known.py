@@ -1,10 +1,5 @@
 """Well-known image sets, as `[C, H, W]` scaled to 0..1."""
 
-import gzip
-import math
-import struct
-import tarfile
-import zlib
 from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
@@ -15,15 +10,15 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.options import File, OptionError
+from fedkeel.data.binary import cifar_records, from_tar, read_idx
+from fedkeel.data.contents import read_bytes
 from fedkeel.data.download import Published, fetch, find
-from fedkeel.data.examples import TensorExamples
+from fedkeel.data.examples import TensorExamples, check_alike
 from fedkeel.data.federation import Pool
 from fedkeel.data.npz import read_npz
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError
 
-LARGEST_FILE = 2 << 30
-_UNREADABLE = (OSError, EOFError, zlib.error, tarfile.TarError)
 _DIGITS = "sklearn/datasets/data/digits.csv.gz"
 _QMNIST = Published(
     "https://raw.githubusercontent.com/facebookresearch/qmnist/master/",
@@ -46,6 +41,12 @@ class Digits(RowSource):
 
 @dataclass(frozen=True, kw_only=True)
 class _Downloadable(RowSource):
+    """A set that is fetched from its publisher.
+
+    Args:
+        path: A folder that holds the set's files. Without it they are downloaded once.
+    """
+
     published: ClassVar[Published]
     path: File | None = None
 
@@ -53,35 +54,18 @@ class _Downloadable(RowSource):
         return self.path or fetch(self.name, self.published)
 
 
-def _read_idx(path: Path, dimensions: int, width: int = 1) -> Tensor:
-    """Of bytes, or of integers that are 4 bytes wide."""
-    try:
-        with gzip.open(path) if path.suffix == ".gz" else path.open("rb") as stream:
-            header = stream.read(4 + 4 * dimensions)
-            if len(header) < 4 + 4 * dimensions or header[:4] != bytes([0, 0, 8 if width == 1 else 12, dimensions]):
-                raise DataError(f"{path} is not an IDX file of {8 * width}-bit numbers in {dimensions} dimensions.")
-            shape = struct.unpack(f">{dimensions}I", header[4:])
-            if not 0 < (size := math.prod(shape) * width) <= LARGEST_FILE:
-                raise DataError(f"{path} claims shape {list(shape)}; the limit is {LARGEST_FILE >> 30} GiB.")
-            content = bytearray(stream.read(size + 1))
-    except _UNREADABLE as failure:
-        raise DataError(f"Cannot read {path}: {failure}.") from None
-    if len(content) != size:
-        raise DataError(f"{path} does not hold the {size} bytes that its header promises.")
-    numbers = np.frombuffer(content, np.uint8) if width == 1 else np.frombuffer(content, ">i4").astype(np.int64)
-    return torch.from_numpy(numbers).view(shape)
-
-
 @dataclass(frozen=True, kw_only=True)
 class _Idx(_Downloadable):
     def read(self, reading: Reading) -> Pool:
         folder = self._folder()
-        return Pool(self._part(folder, "train"), test=self._part(folder, "t10k"))
+        train, test = self._part(folder, "train"), self._part(folder, "t10k")
+        check_alike([train, test], [f"the train files in {folder}", "the t10k files"])
+        return Pool(train, test=test)
 
     def _part(self, folder: Path, part: str) -> TensorExamples:
         def read(kind: str, dimensions: int) -> Tensor:
             name = f"{part}-{kind}-idx{dimensions}-ubyte"
-            return _read_idx(find(folder, f"{name}.gz", name, name.replace("-idx", ".idx")), dimensions)
+            return read_idx(find(folder, f"{name}.gz", name, name.replace("-idx", ".idx")), dimensions)
 
         images, labels = read("images", 3), read("labels", 1)
         if len(images) != len(labels):
@@ -91,7 +75,11 @@ class _Idx(_Downloadable):
 
 @dataclass(frozen=True, kw_only=True)
 class Mnist(_Idx):
-    """70,000 handwritten digits of 28 by 28 pixels. With client = "writer", a client for each writer."""
+    """70,000 handwritten digits of 28 by 28 pixels.
+
+    Args:
+        client: `writer` makes a client of each of the 539 writers of the training images.
+    """
 
     name = "mnist"
     client: Literal["writer"] | None = None
@@ -116,7 +104,7 @@ class Mnist(_Idx):
             writers, fits = read_npz(path, ["train_writer"], [])["train_writer"], True
         else:
             # QMNIST has the same rows in the same order. Its columns start: label, series, writer.
-            table = _read_idx(path, 2, width=4)
+            table = read_idx(path, 2, code=12)
             writers, fits = table[:, 2:3].flatten().numpy(), torch.equal(table[:, 0], pool.examples.y)
         if not fits or writers.shape != (len(pool.examples),):
             raise DataError(f"{path} does not describe these {len(pool.examples):,} training images.")
@@ -143,50 +131,29 @@ class FashionMnist(_Idx):
 
 @dataclass(frozen=True, kw_only=True)
 class _Cifar(_Downloadable):
-    """The binary edition, whose records are label bytes followed by three planes of 32 by 32."""
+    """The binary edition, packed or not."""
 
     subfolder: ClassVar[str]
     train_files: ClassVar[tuple[str, ...]]
     test_file: ClassVar[str]
     label_bytes: ClassVar[int]
+    classes: ClassVar[int]
 
     def read(self, reading: Reading) -> Pool:
-        files = self._contents(self._folder(), (*self.train_files, self.test_file))
-        records = [self._records(where, content) for where, content in files]
-        train, test = (
-            TensorExamples(
-                part[:, self.label_bytes :].reshape(-1, 3, 32, 32).contiguous(),
-                part[:, self.label_bytes - 1].long(),
-                pixels=torch.float32,
-            )
-            for part in (torch.cat(records[:-1]), records[-1])
-        )
-        return Pool(train, test=test)
+        names, (archive,) = (*self.train_files, self.test_file), self.published.checksums
+        place = find(self._folder(), names[0], f"{self.subfolder}/{names[0]}", archive)
+        if place.name == archive:
+            files = zip((f"{name} in {place}" for name in names), from_tar(place, names), strict=True)
+        else:
+            paths = [find(place.parent, name) for name in names]
+            files = zip(map(str, paths), map(read_bytes, paths), strict=True)
+        *own, test = (cifar_records(where, content, self.label_bytes, self.classes) for where, content in files)
+        return Pool(_joined(own), test=_joined([test]))
 
-    def _contents(self, folder: Path, names: tuple[str, ...]) -> list[tuple[str, bytes]]:
-        (archive_name,) = self.published.checksums
-        place = find(folder, names[0], f"{self.subfolder}/{names[0]}", archive_name)
-        try:
-            if place.name != archive_name:
-                return [(str(path), path.read_bytes()) for path in (find(place.parent, name) for name in names)]
-            found = {}
-            with tarfile.open(place, "r|gz") as archive:
-                for member in archive:
-                    if member.size > LARGEST_FILE:
-                        raise DataError(f"{member.name} in {place} is over the limit of {LARGEST_FILE >> 30} GiB.")
-                    if member.isfile() and Path(member.name).name in names and (stream := archive.extractfile(member)):
-                        found[Path(member.name).name] = stream.read()
-        except _UNREADABLE as failure:
-            raise DataError(f"Cannot read {place}: {failure}.") from None
-        if missing := [name for name in names if name not in found]:
-            raise DataError(f"{place} holds no {missing[0]}.")
-        return [(f"{name} in {place}", found[name]) for name in names]
 
-    def _records(self, where: str, content: bytes) -> Tensor:
-        size = self.label_bytes + 3 * 32 * 32
-        if not content or len(content) % size:
-            raise DataError(f"{where} is not a whole number of CIFAR records of {size} bytes.")
-        return torch.frombuffer(bytearray(content), dtype=torch.uint8).view(-1, size)
+def _joined(parts: list[tuple[Tensor, Tensor]]) -> TensorExamples:
+    images, labels = zip(*parts, strict=True)
+    return TensorExamples(torch.cat(images), torch.cat(labels), pixels=torch.float32)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -201,6 +168,7 @@ class Cifar10(_Cifar):
     train_files = tuple(f"data_batch_{number}.bin" for number in range(1, 6))
     test_file = "test_batch.bin"
     label_bytes = 1
+    classes = 10
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -215,3 +183,4 @@ class Cifar100(_Cifar):
     train_files = ("train.bin",)
     test_file = "test.bin"
     label_bytes = 2
+    classes = 100

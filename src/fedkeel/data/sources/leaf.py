@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from fedkeel.core.options import Count, File, OptionError
+from fedkeel.core.phrases import printable
 from fedkeel.data.characters import TextEncoding, padded, with_alphabet
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
@@ -20,16 +21,20 @@ from fedkeel.data.words import in_order, spell
 LONGEST_TEXT = 2000
 """Of a longer row of text, the end is used."""
 
+_MOST_PADDING = 20
+"""Rows are padded to one length. It is at most this many times their mean, so that memory follows the text."""
+
 
 def load_labelled_texts(own: Users, test: Users | None, by_user: bool, source: RowSource, reading: Reading) -> Loaded:
     labels, targets = _targets(own.y + (test.y if test else []))
-    length = min(LONGEST_TEXT, max(1, *map(len, own.x)))
+    sizes = np.fromiter(map(len, own.x), np.int64)
+    length = int(max(1, min(LONGEST_TEXT, sizes.max(), _MOST_PADDING * (sizes.mean() + 5))))
     pairs = [(padded(own.x, length, at_start=True), targets[: len(own.y)])]
     pairs += [(padded(test.x, length, at_start=True), targets[len(own.y) :])] if test else []
     examples = [TensorExamples(torch.from_numpy(x), torch.from_numpy(y)) for x, y in pairs]
     pool = Pool(examples[0], test=examples[1] if test else None)
     loaded = source.deal(_with_users(pool, own, test) if by_user else pool, reading)
-    if cut := sum(len(text) > length for text in own.x):
+    if cut := np.count_nonzero(sizes > length):
         loaded.remarks.warnings.append(f"Only the last {length:,} characters are used of {cut:,} longer texts.")
     encoding = TextEncoding(alphabet="", length=length, continues=False, labels=labels)
     return replace(loaded, federation=with_alphabet(loaded.federation, encoding, pairs[0], pairs[1] if test else None))
@@ -43,9 +48,7 @@ def _targets(y: list[Any]) -> tuple[list[str], np.ndarray[Any, Any]]:
             return [], values
         if 0 <= values.min() <= values.max() < MOST_LABELS:
             return [str(label) for label in range(max(2, int(values.max()) + 1))], values.astype(np.int64)
-    written = [
-        target.encode(errors="replace").decode() if isinstance(target, str) else spell(float(target)) for target in y
-    ]
+    written = [printable(target) if isinstance(target, str) else spell(float(target)) for target in y]
     position = {label: i for i, label in enumerate(in_order(set(written)))}
     return list(position), np.array([position[label] for label in written])
 
@@ -61,7 +64,13 @@ def _with_users(pool: Pool, own: Users, test: Users | None) -> Pool:
 
 @dataclass(frozen=True, kw_only=True)
 class Leaf(RowSource):
-    """Files in LEAF's JSON format, or a folder with train and test folders of them. Each user is a client."""
+    """Files in LEAF's JSON format, or a folder with train and test folders of them. Each user is a client.
+
+    Args:
+        path: A `.json` file, a pattern, a folder of them, or a folder with `train` and `test`.
+        test_path: Test files.
+        shape: The shape of one row, such as `[1, 28, 28]`. By default it is as in the file.
+    """
 
     name = "leaf"
     path: File

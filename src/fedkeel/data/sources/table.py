@@ -5,12 +5,14 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 
 from fedkeel.core.options import File, OptionError, keys_of
+from fedkeel.core.phrases import some
 from fedkeel.data.download import Published, fetch, find
-from fedkeel.data.files import find_files, site_names, some
+from fedkeel.data.files import site_names
 from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
-from fedkeel.data.tables.format import SUFFIXES, ColumnKeys, FileKeys, Format
+from fedkeel.data.tables.finding import find_tables
+from fedkeel.data.tables.format import ColumnKeys, FileKeys, Format
 from fedkeel.data.words import fold_name
 
 _KINDS_OF_FILE = {"separator": {"text"}, "encoding": {"text"}, "sheet": {"workbook"}, "columns": {"text", "workbook"}}
@@ -20,7 +22,14 @@ _SPLIT = re.compile(r"[-_. ]*(?<![^\W\d_])(train|test)(ing)?(?![^\W\d_])[-_. ]*"
 
 @dataclass(frozen=True, kw_only=True)
 class Table(RowSource, FileKeys, ColumnKeys):
-    """Your own CSV, TSV, Parquet or xlsx files: one for each client, or with a client column."""
+    """Your own CSV, TSV, Parquet or xlsx files: one for each client, or with a client column.
+
+    Args:
+        path: A file, a pattern, or a folder of `.csv`, `.tsv`, `.tab`, `.data`, `.parquet`, `.pq`, `.xlsx` and
+            `.xlsm` files. Other tables in the folder, such as `.xls`, are left out with a warning.
+        test_path: Test files, likewise. One with the stem of a training file belongs to that client, and so does
+            `a_test` to `a_train`.
+    """
 
     name = "table"
     default_model = {"name": "mlp", "hidden": [64]}  # noqa: RUF012
@@ -35,14 +44,21 @@ class Table(RowSource, FileKeys, ColumnKeys):
     def file_format(self) -> Format:
         return self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
 
-    def load(self, reading: Reading) -> Loaded:
-        tests = find_files(self.test_path, SUFFIXES) if self.test_path else []
-        files = [file for file in find_files(self.path, SUFFIXES) if file not in tests]
+    def files(self, remarks: Remarks) -> tuple[list[Path], list[Path]]:
+        """Those to train on, and those to test on."""
+        files, tests = find_tables(self.path, self.test_path, remarks)
         if not files:
             raise OptionError("data.test_path", "names every file of data.path, which leaves none to train on.")
-        return self.load_files(files, site_names(files), tests, reading)
+        return files, tests
 
-    def load_files(self, files: list[Path], sites: list[str], tests: list[Path], reading: Reading) -> Loaded:
+    def load(self, reading: Reading) -> Loaded:
+        remarks = Remarks()
+        files, tests = self.files(remarks)
+        return self.load_files(files, site_names(files), tests, reading, remarks)
+
+    def load_files(
+        self, files: list[Path], sites: list[str], tests: list[Path], reading: Reading, remarks: Remarks
+    ) -> Loaded:
         from fedkeel.data.tables.loading import load_tables
         from fedkeel.data.tables.readers import kind_of, read_sheet
 
@@ -51,7 +67,6 @@ class Table(RowSource, FileKeys, ColumnKeys):
             if getattr(self, key) is not None and not kinds & users:
                 raise OptionError(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
         format = self.file_format()
-        remarks = Remarks()
         if held_out := [file for file in files if _TEST.search(file.name)]:
             remarks.warnings.append(
                 f'Files with "test" in their names are trained on: {some(held_out)}. '
@@ -84,7 +99,11 @@ _HEART_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slo
 
 @dataclass(frozen=True, kw_only=True)
 class Heart(RowSource):
-    """UCI Heart Disease: 920 patients of four hospitals, with disease or none."""
+    """UCI Heart Disease: 920 patients of four hospitals, with disease or none.
+
+    Args:
+        path: A folder with the four `processed.*.data` files. Without it they are downloaded once.
+    """
 
     name = "heart"
     default_model = {"name": "linear"}  # noqa: RUF012
@@ -97,7 +116,7 @@ class Heart(RowSource):
 
     def load(self, reading: Reading) -> Loaded:
         files = self.files()
-        return self.table().load_files(list(files.values()), list(files), [], reading)
+        return self.table().load_files(list(files.values()), list(files), [], reading, Remarks())
 
     def table(self) -> Table:
         return Table(
@@ -125,7 +144,12 @@ _ADULT_COLUMNS = (
 
 @dataclass(frozen=True, kw_only=True)
 class Adult(RowSource):
-    """UCI Adult: 48,842 people of a census, with an income over $50,000 or not. Scores are also by `group`."""
+    """UCI Adult: 48,842 people of a census, with an income over $50,000 or not.
+
+    Args:
+        path: A folder with `adult.data` and `adult.test`. Without it they are downloaded once.
+        group: The column by whose values scores are also given.
+    """
 
     name = "adult"
     default_model = {"name": "linear"}  # noqa: RUF012
@@ -148,4 +172,4 @@ class Adult(RowSource):
         )
         if reading.partition is None:
             reading = replace(reading, partition=Iid())
-        return table.load_files([own], ["adult"], [test], reading)
+        return table.load_files([own], ["adult"], [test], reading, Remarks())

@@ -9,17 +9,24 @@ import torch
 from pydantic import Field
 
 from fedkeel.core.options import File
+from fedkeel.core.phrases import quoted
 from fedkeel.data.characters import PADDING, Points, TextEncoding, code_points, speeches, with_alphabet
+from fedkeel.data.contents import read_json, read_text, with_unix_line_ends
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import find_files, quoted, read_json, read_text, site_names
+from fedkeel.data.files import find_files, site_names
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.errors import DataError
 
 
 @dataclass(frozen=True, kw_only=True)
 class Text(RowSource):
-    """Your own text by speaker, as JSON or a .txt file each. The task is to predict the next character."""
+    """Your own text by speaker, as JSON or a .txt file each. The task is to predict the next character.
+
+    Args:
+        path: JSON that maps each speaker to a text or a list of texts, or a folder with a `.txt` file for each.
+        length: The characters in a row.
+    """
 
     name = "text"
     default_model = {"name": "lstm"}  # noqa: RUF012
@@ -47,7 +54,7 @@ class Text(RowSource):
 
     def _windows(self, speaker: str, texts: list[str]) -> tuple[Points, Points]:
         """Every character but the first is a target exactly once, so that none is both trained and tested on."""
-        points = code_points("\n".join(texts).replace("\r\n", "\n").replace("\r", "\n"))
+        points = code_points(with_unix_line_ends("\n".join(texts)))
         if len(points) < 2:
             raise DataError(
                 f"{self.path}: {quoted(speaker)} has no text to learn from. Add some, or remove the speaker."

@@ -6,9 +6,9 @@ turn out to hold categories, with how often each occurs.
 
 from typing import Literal
 
-from pydantic import Field
+from pydantic import Field, PositiveFloat
 
-from fedkeel.data.files import quoted
+from fedkeel.core.phrases import quoted
 from fedkeel.data.preprocessing import Remarks, Stored
 from fedkeel.data.summary import Summary
 from fedkeel.data.tables.numbers import has_unit
@@ -33,7 +33,7 @@ class Feature(Stored):
     name: str
     kind: Kind
     mean: float = 0.0
-    scale: float = 1.0
+    scale: PositiveFloat = 1.0
     flagged: bool = False
     levels: list[str] = Field(default=[])
 
@@ -63,8 +63,8 @@ def _mostly_quantities(total: Summary) -> bool:
     return 2 * (with_unit + total.numbers) > total.present
 
 
-def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remarks) -> Feature:
-    """`declared` says that the user listed the column as categorical."""
+def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remarks, where: str = "") -> Feature:
+    """`declared` says that the user listed the column as categorical, and `where` is a file that has it."""
     flagged, column = total.missing > 0, f"Column {quoted(name)}"
     if not total.present:
         remarks.warnings.append(f"{column} has no value in any training row, so the model cannot use it.")
@@ -77,8 +77,8 @@ def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remark
         return Feature(name=name, kind=kind, mean=total.mean, scale=total.deviation or 1.0, flagged=flagged)
     if len(total.levels) > MOST_CATEGORIES:
         raise DataError(
-            f"{column} has {len(total.levels):,} different values, such as {quoted(next(iter(total.levels)))}; "
-            f"the limit for a category is {MOST_CATEGORIES:,}. List it in data.drop."
+            f"{column} of {where or 'the sites'} has {len(total.levels):,} different values, such as "
+            f"{quoted(next(iter(total.levels)))}. The limit is {MOST_CATEGORIES:,}, so list it in data.drop."
         )
     if not declared and total.measured:
         remarks.warnings.append(

@@ -1,22 +1,20 @@
 """Rows and values that can be read, but probably not as their author meant them."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Sequence
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import pyarrow as pa
 import pyarrow.compute as pc
 
-from fedkeel.data.files import counted, quoted, some
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.columns import Part
 from fedkeel.data.tables.sheet import Sheet
-from fedkeel.data.words import TRUTH, fold, is_boolean
+from fedkeel.data.words import TRUTH, alike_codes, fold, is_boolean
 
 _TOTAL = re.compile(r"(grand )?(totals?|sum):?")
-_WITH_DECIMALS = re.compile(r"[0-9]+\.[0-9]+")
 _MOST_STRAYS = 0.1
 """A third answer that is more common than this is no slip."""
 
@@ -55,19 +53,17 @@ def warn_of_swallowed_rows(sheet: Sheet, remarks: Remarks) -> None:
             )
 
 
-def alike_codes(texts: Iterable[str]) -> list[list[str]]:
-    """Groups such as 250.1 and 250.10, which are one number but may be different codes."""
-    groups = defaultdict(set)
-    for text in filter(_WITH_DECIMALS.fullmatch, texts):
-        groups[fold(text)].add(text)
-    return [sorted(group) for group in groups.values() if len(group) > 1]
-
-
-def warn_of_merged_codes(parts: Sequence[Part], key: str, remarks: Remarks) -> None:
-    if groups := alike_codes(text for part in parts for text in part.columns[key].texts):
+def remark_on_codes(parts: Sequence[Part], key: str, levels: Sequence[str], remarks: Remarks) -> None:
+    """Say what became of codes such as 250.1 and 250.10."""
+    column, known = f"Column {quoted(parts[0].names[key])} has codes that are one number", set(levels)
+    merged, apart = list[str](), list[str]()
+    for group in alike_codes(text for part in parts for text in part.columns[key].texts):
+        (apart if sum(text in known for text in group) > 1 else merged).append(" and ".join(group))
+    if apart:
+        remarks.notes.append(f"{column}. One file has both, so they are different categories: {some(apart)}.")
+    if merged:
         remarks.warnings.append(
-            f"Column {quoted(parts[0].names[key])} has codes that are one number, and so are read as one category: "
-            f"{some(' and '.join(group) for group in groups)}. If they differ, put a letter before each."
+            f"{column}, and so are read as one category: {some(merged)}. If they differ, put a letter before each."
         )
 
 

@@ -10,15 +10,18 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.examples import Examples, Form, TensorExamples, fingerprint
-from fedkeel.data.files import counted, find_files, printable, quoted, some
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.tables.agreement import Feature, Kind
-from fedkeel.data.tables.columns import Part, parse
-from fedkeel.data.tables.format import SUFFIXES, Format
-from fedkeel.data.tables.readers import as_text, read_sheet
+from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.finding import find_tables
+from fedkeel.data.tables.format import Format
+from fedkeel.data.tables.parsing import parse
+from fedkeel.data.tables.readers import read_sheet
 from fedkeel.data.tables.sheet import Sheet, from_arrow
-from fedkeel.data.words import TRUTH, fold_name
+from fedkeel.data.tables.workbook import as_text
+from fedkeel.data.words import TRUTH, fold_name, is_code
 from fedkeel.errors import DataError, blame
 
 LARGEST_NUMBER = 1e38
@@ -114,7 +117,11 @@ def _look_up(
 ) -> Floats:
     """A value for each of the column's codes."""
     column = part.columns[fold_name(feature.name)]
-    is_new = np.array([key not in known for key in column.keys] + [False])
+    # 250.10 is itself where training kept it apart from 250.1, whatever else this file has.
+    keys = [
+        text if text in known and is_code(text) else key for text, key in zip(column.texts, column.keys, strict=True)
+    ]
+    is_new = np.array([key not in known for key in keys] + [False])
     if remarks is not None and len(rows := np.flatnonzero(is_new[column.row_codes])):
         words = some(quoted(column.texts[code]) for code in np.unique(column.row_codes[rows]))
         remarks.warnings.append(
@@ -122,7 +129,7 @@ def _look_up(
             f"{counted(len(rows), 'row')}, first in row {part.rows[rows[0]]}: {words}. "
             "The model is told of no category there."
         )
-    return np.array([known.get(key, unknown) for key in column.keys] + [absent], np.float64)
+    return np.array([known.get(key, unknown) for key in keys] + [absent], np.float64)
 
 
 def _of_one_type(values: Any) -> Any:
@@ -131,7 +138,7 @@ def _of_one_type(values: Any) -> Any:
         return values
     try:
         return pa.array(values)
-    except (pa.ArrowException, TypeError):
+    except (pa.ArrowException, TypeError, OverflowError):
         return pa.array([as_text(value) for value in values])
 
 
@@ -144,12 +151,16 @@ class TableEncoding(Preprocessing):
     carried: list[str]
     format: Format
 
+    @property
+    def row_shape(self) -> tuple[int, ...]:
+        return (sum(feature.width for feature in self.features),)
+
     def inputs(self, given: Any, remarks: Remarks) -> Inputs:
         parts, identities = [], []
         sheets = self._sheets(given, remarks)
         for sheet in sheets:
             parts.append(self._part(sheet, remarks))
-            identity = {"file": pa.repeat(printable(sheet.where), len(sheet.rows))} if len(sheets) > 1 else {}
+            identity = {"file": pa.repeat(sheet.where, len(sheet.rows))} if len(sheets) > 1 else {}
             identity["row"] = pa.array(sheet.rows)
             for name in self.carried:
                 if (cells := sheet.cells.get(fold_name(name))) is not None and not pa.types.is_nested(cells.type):
@@ -158,12 +169,12 @@ class TableEncoding(Preprocessing):
             identities.append(pa.table(identity))
         joined = pa.concat_tables(identities, promote_options="default")
         examples = encode(self.features, parts, torch.zeros(joined.num_rows), remarks)
-        return Inputs(dict(zip(joined.column_names, joined.columns, strict=True)), examples)
+        return Inputs(dict(zip(joined.column_names, joined.columns, strict=True)), lambda rows: examples.take(rows)[0])
 
     def _sheets(self, given: Any, remarks: Remarks) -> list[Sheet]:
         if (path := as_path(given)) is not None:
             expected = [fold_name(name) for name in (self.target, *(feature.name for feature in self.features))]
-            return [read_sheet(file, self.format, expected, remarks) for file in find_files(path, SUFFIXES)]
+            return [read_sheet(file, self.format, expected, remarks) for file in find_tables(path, None, remarks)[0]]
         with blame(DataError, "The input should be a path, a data frame, a dict of columns or a list of dicts"):
             if isinstance(given, list):
                 names = dict.fromkeys(name for row in given for name in row)

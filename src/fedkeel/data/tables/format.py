@@ -3,7 +3,7 @@
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
-from pydantic import Field
+from pydantic import AfterValidator, Field
 
 from fedkeel.core.options import OptionError, Options
 from fedkeel.data.labels import Value
@@ -12,6 +12,17 @@ from fedkeel.data.words import fold_name
 
 MISSING = ("?", "NA", "N/A", "NaN", "null", "#N/A")
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq", ".xlsx", ".xlsm")
+
+Separator = Annotated[str, Field(pattern='^[^"\r\n]$')]
+Mark = Literal[".", ","]
+
+
+def _known_encoding(name: str) -> str:
+    try:
+        "a".encode(name)
+    except LookupError as failure:
+        raise ValueError(failure) from None
+    return name
 
 
 class Format(Stored):
@@ -22,9 +33,9 @@ class Format(Stored):
     """
 
     columns: list[str] | None = None
-    separator: str | None = None
-    decimal: Literal[".", ","] | None = None
-    encoding: str | None = None
+    separator: Separator | None = None
+    decimal: Mark | None = None
+    encoding: Annotated[str, AfterValidator(_known_encoding)] | None = None
     day_first: bool | None = None
     sheet: str | None = None
     missing: list[str] = Field(default=list(MISSING))
@@ -34,7 +45,23 @@ class Format(Stored):
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnKeys(Options):
-    """Shared by every source that has named columns."""
+    """Shared by every source that has named columns.
+
+    Args:
+        target: The column to predict.
+        client: The column that names each row's client. Without it each file is a client, named by its stem, or by
+            its folder where stems repeat.
+        group: The column of groups that cut across clients, such as the sexes, for scores by group and for games.
+        task: By default `classification` for words, two values or up to 20 whole numbers, and otherwise
+            `regression`. Test files have no say.
+        labels: Classes and the values of each, as in `{ none = [0], disease = [1, 2] }`. Any other value is an error.
+        drop: Columns not to learn from. They need be in only one file, and predictions repeat them.
+        categorical: Columns to read as categories, whatever they hold.
+        missing: What means missing besides an empty cell, `?`, `NA`, `N/A`, `NaN`, `null` and `#N/A`, in any letter
+            case.
+        not_missing: Those of the six that are real values, such as `NA` for Namibia.
+        missing_in: Further values that mean missing, by column, as in `{ chol = [0] }`.
+    """
 
     target: str
     client: str | None = None
@@ -71,9 +98,21 @@ class ColumnKeys(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class FileKeys(Options):
+    """How the files are written. What is not given is worked out for each file.
+
+    Args:
+        columns: The names, for files without a header.
+        separator: Any one character. Comma, semicolon, tab and bar are found by themselves.
+        decimal: The decimal mark, for a column in which numbers such as `1,234` could have either.
+        encoding: UTF-8, UTF-16 or UTF-32 with a byte-order mark, and Windows-1252 are found by themselves. Name any
+            other, such as `cp1251`.
+        day_first: For a column in which dates such as `01/02/2024` could have either order.
+        sheet: Needed if several sheets of a workbook hold a table with the target.
+    """
+
     columns: Annotated[list[str], Field(min_length=2)] | None = None
-    separator: Annotated[str, Field(pattern='^[^"\r\n]$')] | None = None
-    decimal: Literal[".", ","] | None = None
+    separator: Separator | None = None
+    decimal: Mark | None = None
     encoding: str | None = None
     day_first: bool | None = None
     sheet: str | None = None
@@ -82,6 +121,6 @@ class FileKeys(Options):
         if self.columns is not None and len({fold_name(name) for name in self.columns} - {""}) < len(self.columns):
             raise OptionError("columns", "should give each column a name of its own.")
         try:
-            "a".encode(self.encoding or "utf-8")
-        except (LookupError, ValueError):
+            _known_encoding(self.encoding or "utf-8")
+        except ValueError:
             raise OptionError("encoding", f"cannot be {self.encoding!r}. Try utf-8, cp1252 or cp1251.") from None

@@ -9,26 +9,26 @@ import torch
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError, nearest
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data.examples import Examples, TensorExamples
-from fedkeel.data.federation import Federation, Pool
-from fedkeel.data.files import quoted, some
+from fedkeel.data.federation import Pool
 from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.source import Loaded, Profile
+from fedkeel.data.source import Loaded
 from fedkeel.data.summary import Summary, combine
-from fedkeel.data.tables import agreement, doubts
+from fedkeel.data.tables import doubts
 from fedkeel.data.tables.agreement import Feature
-from fedkeel.data.tables.columns import Part, parse
-from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
+from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.encoding import TableEncoding, encode
+from fedkeel.data.tables.features import fit_column, profiles_of, warn_of_words
 from fedkeel.data.tables.format import ColumnKeys, Format
-from fedkeel.data.tables.rows import Rows, read_targets, summarise, with_targets
+from fedkeel.data.tables.parsing import parse
+from fedkeel.data.tables.rows import Rows, read_targets, with_targets
 from fedkeel.data.tables.sheet import Sheet
-from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean, is_number
+from fedkeel.data.words import TRUTH, fold, fold_name, is_number
 from fedkeel.errors import DataError
 
 MOST_INPUTS = 200_000
-_MOST_CODES = 12
-"""A column of numbers with no more values than this may be a coding, which sites can differ in."""
 
 
 def load_tables(
@@ -55,7 +55,13 @@ def load_tables(
     declared = {fold_name(name) for name in keys.categorical}
 
     def fit(clients: Iterable[Ints], remarks: Remarks) -> list[Feature]:
-        return _fit([own.pieces(rows) for rows in clients], parts, names, declared, remarks)
+        pieces = [own.pieces(rows) for rows in clients]
+        features = [fit_column(pieces, parts, key, name, key in declared, remarks) for key, name in names.items()]
+        if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
+            raise DataError(
+                f"The columns of {parts[0].where} make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}."
+            )
+        return features
 
     def pooled_inputs() -> Examples:
         return encode(fit([np.arange(count)], Remarks()), own.parts, y[:count], None)
@@ -68,7 +74,7 @@ def load_tables(
     dealt = loaded.federation
     training = [dealt.train.of(client) for client in range(len(dealt.ids))]
     features = fit(training, remarks)
-    _warn_of_words(parts, features, declared, remarks)
+    warn_of_words(parts, features, declared, remarks)
     if len(labels) > 2 and keys.labels is None:
         outcome = "which makes another class. Correct it, or list the classes in data.labels."
         if not all(map(is_number, labels)) and any(fold(label) in TRUTH for label in labels):
@@ -95,7 +101,7 @@ def load_tables(
     if keys.group:
         group_names, group_of = groups_of(everything, keys.group)
         loaded = replace(loaded, groups=Groups(group_names, group_of[:count], group_of[count:] if test_sites else None))
-    return replace(loaded, federation=federation, remarks=remarks, profile=partial(_profile, own, federation))
+    return replace(loaded, federation=federation, remarks=remarks, profile=partial(profiles_of, own, federation))
 
 
 def as_shown(format: Format, parts: list[Part]) -> Format:
@@ -108,18 +114,6 @@ def as_shown(format: Format, parts: list[Part]) -> Format:
         marks.setdefault(part.separator, set()).update(part.marks)
     agreed = {separator: min(shown) for separator, shown in marks.items() if len(shown) == 1}
     return format.model_copy(update={"decimal_by_separator": agreed})
-
-
-def _warn_of_words(parts: list[Part], features: list[Feature], declared: set[str], remarks: Remarks) -> None:
-    advice = "Correct it, list the word in data.missing, or list the column in data.categorical."
-    for feature in features:
-        key = fold_name(feature.name)
-        if feature.kind == "boolean":
-            doubts.warn_of_strays(parts, key, True, f"which is read as a gap. {advice}", remarks)
-        elif key not in declared and not TRUTH.keys().isdisjoint(feature.levels):
-            doubts.warn_of_strays(parts, key, False, f"so it is read as categories. {advice}", remarks)
-        if feature.levels:
-            doubts.warn_of_merged_codes(parts, key, remarks)
 
 
 def _without_inputs(y: torch.Tensor) -> Examples:
@@ -192,53 +186,3 @@ def groups_of(rows: Rows, name: str) -> tuple[list[str], Ints]:
         raise OptionError("partition.column", f"is {quoted(name)}, which is no column in use.{nearest(key, columns)}")
     ids, owner = rows.groups(key)
     return ([*ids, "(missing)"], np.where(owner < 0, len(ids), owner)) if (owner < 0).any() else (ids, owner)
-
-
-def _fit(
-    clients: list[list[tuple[Part, Ints]]],
-    parts: list[Part],
-    names: dict[str, str],
-    declared: set[str],
-    remarks: Remarks,
-) -> list[Feature]:
-    features = []
-    for key, name in names.items():
-        total = combine(summarise(pieces, key) for pieces in clients)
-        kind = "category" if key in declared else agreement.kind_of(total)
-        # Words among numbers may be a site's "yes" for another's 1.
-        if kind == "category" or (total.words and all(is_boolean(part.columns[key].keys) for part in parts)):
-            for pieces in clients:
-                for part, rows in pieces:
-                    total.levels.update(part.columns[key].levels(rows))
-        if kind != "category" and total.present and not (total.levels and is_boolean(total.levels)):
-            advice = "Correct it, list the word in data.missing, or list the column in data.categorical."
-            for part in parts:
-                check_cells(part, key, kind, advice)
-        elif key not in declared and agreement.has_units(total):
-            for part in parts:
-                check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
-        features.append(agreement.agree(name, kind, total, key in declared, remarks))
-    if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
-        raise DataError(f"These columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
-    return features
-
-
-def _profile(rows: Rows, federation: Federation) -> list[Profile]:
-    encoding = federation.preprocessing
-    assert isinstance(encoding, TableEncoding)
-    held = [rows.pieces(federation.own_rows(client)) for client in range(len(federation.ids))]
-    profiles: list[Profile] = [{} for _ in held]
-    for feature in encoding.features:
-        key = fold_name(feature.name)
-        coded = feature.kind != "date" and (
-            feature.kind != "number" or len(np.unique(rows.numbers(key))) <= _MOST_CODES
-        )
-        for profile, pieces in zip(profiles, held, strict=True):
-            summary = summarise(pieces, key, coded)
-            if feature.kind in ("category", "boolean"):
-                written, summary = summary.levels, Summary(summary.rows, summary.missing)
-                for level, count in written.items():
-                    is_truth = feature.kind == "boolean" and level in TRUTH
-                    summary.levels[("no", "yes")[int(TRUTH[level])] if is_truth else level] += count
-            profile[feature.name] = summary
-    return profiles

@@ -12,6 +12,7 @@ from fedkeel.core.arrays import Floats
 MARKS = (".", ",")
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
 
+_SWAP_MARKS = bytes.maketrans(b",.", b".,")
 _WITH_UNIT = re.compile(r"[$€£¥] ?-?[\d.,]+|-?\d[\d., ]*(?!(st|nd|rd|th)$)[^\d\s.,+-][^\s\d]{0,6}\d?")
 
 
@@ -24,12 +25,17 @@ def as_floats(cells: Cells) -> Floats:
     return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
-def plainly(cells: Cells, mark: str) -> Floats | None:
+def _with_points(cells: pa.StringArray) -> pa.StringArray:
+    """Commas and points change places, in all the cells' bytes at once. A point then makes its cell no number."""
+    valid, offsets, text = cells.buffers()
+    swapped = pa.py_buffer((text.to_pybytes() if text else b"").translate(_SWAP_MARKS))
+    return pa.StringArray.from_buffers(len(cells), offsets, swapped, valid, cells.null_count, cells.offset)
+
+
+def plainly(cells: pa.ChunkedArray, mark: str) -> Floats | None:
     """The quick way, for a column in which every cell is a number without marks between thousands."""
     if mark == ",":
-        if pc.any(pc.match_substring(cells, ".")).as_py():
-            return None
-        cells = pc.replace_substring(cells, ",", ".")
+        cells = pa.chunked_array(map(_with_points, cells.chunks), pa.string())
     try:
         # A failed cast costs far more than one that works, so a few cells go first.
         as_floats(cells[:100])

@@ -1,141 +1,82 @@
-"""Delimited text, Parquet and workbooks, each read into a `Sheet`."""
+"""Reading a file of any kind into a `Sheet`, and delimited text in particular."""
 
 import csv
-import datetime
 import itertools
 import re
-import warnings
-import zipfile
 from collections.abc import Collection, Iterator
-from contextlib import closing
 from pathlib import Path
-from typing import Any
 
-from fedkeel.data.files import LARGEST_TEXT, check_size, quoted, read_text, reading, some
+from fedkeel.core.phrases import printable
+from fedkeel.data.contents import read_text, reading
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.doubts import warn_of_swallowed_rows
 from fedkeel.data.tables.format import Format
-from fedkeel.data.tables.sheet import HEAD_ROWS, Row, Sheet, filled, from_arrow, from_rows
-from fedkeel.data.words import fold_name
+from fedkeel.data.tables.parquet import read_parquet
+from fedkeel.data.tables.sheet import Row, Sheet, from_arrow, from_rows
+from fedkeel.data.tables.workbook import read_workbook
 from fedkeel.errors import DataError, blame
 
-MOST_CELLS = 10**9
-LARGEST_UNPACKED_WORKBOOK = 2 << 30
-
 _SNIFFED_CHARACTERS, _SNIFFED_LINES = 100_000, 30
-_OTHER_FORMATS = (".xls", ".xlsb", ".ods", ".numbers", ".json", ".npz", ".npy", ".gz", ".zip", ".png", ".jpg")
-_LIKE_THOUSANDS = re.compile(r"-?\d{1,3}\.\d{3}")
+_SEPARATORS = ",;\t|"
+_BETWEEN_MARKS = re.compile(f'[^{_SEPARATORS}"\n]+')
+_SHORT_FIGURES = re.compile(r"[-0-9. ]{1,12}")
+_KINDS = {".parquet": "parquet", ".pq": "parquet", ".xlsx": "workbook", ".xlsm": "workbook"}
+_OTHER_FORMATS = ".xls .xlsb .ods .numbers .json .jsonl .ndjson .feather .npz .npy .gz .bz2 .xz .zip .png .jpg"
 
 
 def kind_of(path: Path) -> str:
-    kinds = {".parquet": "parquet", ".pq": "parquet", ".xlsx": "workbook", ".xlsm": "workbook"}
-    return kinds.get(path.suffix.lower(), "text")
+    return _KINDS.get(path.suffix.lower(), "text")
 
 
 def read_sheet(path: Path, format: Format, expected: Collection[str], remarks: Remarks) -> Sheet:
     """`expected` is as for `from_rows`."""
-    if path.suffix.lower() in _OTHER_FORMATS:
+    if path.suffix.lower() in _OTHER_FORMATS.split():
         raise DataError(f"{path} cannot be read as a table. Save it as CSV, TSV, Parquet or xlsx.")
-    with reading(path):
-        if kind_of(path) == "parquet":
-            return _read_parquet(path, remarks)
-        if kind_of(path) == "workbook":
-            return _read_workbook(path, format, expected, remarks)
-        return _read_delimited(path, format, expected, remarks)
+    if kind_of(path) == "parquet":
+        return from_arrow(printable(path), read_parquet(path), remarks)
+    read = read_workbook if kind_of(path) == "workbook" else _read_delimited
+    return read(path, format, expected, remarks)
 
 
 def _read_delimited(path: Path, format: Format, expected: Collection[str], remarks: Remarks) -> Sheet:
-    import clevercsv
-
-    text, encoding = read_text(path, format.encoding)
+    (text, encoding), where = read_text(path, format.encoding), printable(path)
     if format.encoding is None and not encoding.startswith("utf"):
-        remarks.notes.append(f"{path} is read as {encoding}. If its letters look wrong, set data.encoding.")
-    start, text = text[:_SNIFFED_CHARACTERS].replace("\0", ""), ""
-    sample = "\n".join([line for line in start.splitlines() if line.strip()][:_SNIFFED_LINES])
-    separator = format.separator
-    if separator is None:
-        dialect = clevercsv.Detector().detect(sample, delimiters=[",", ";", "\t", "|"])
-        if dialect is None:
-            raise DataError(f"Cannot tell what separates the cells of {path}. Set data.separator.")
-        separator = dialect.delimiter or ","
-    with path.open(encoding=encoding, errors="replace", newline="") as file:
-        lines = itertools.chain([file.readline().removeprefix("\ufeff")], file)
-        rows = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
-        sheet = from_rows(str(path), filled(_naming_faults(path, rows)), format, expected, remarks, separator)
+        remarks.notes.append(f"{where} is read as {encoding}. If its letters look wrong, set data.encoding.")
+    separator = format.separator or _separator_in(text[:_SNIFFED_CHARACTERS], where)
+    # The rows are streamed, so that the whole text is not held beside the table.
+    del text
+    with reading(path), path.open(encoding=encoding, errors="replace", newline="") as file:
+        rows = csv.reader(_lines(file, where), delimiter=separator, skipinitialspace=True, strict=True)
+        sheet = from_rows(where, _numbered(rows, where), format, expected, remarks, separator)
     # Only a file with more lines than rows can have a line break in a cell.
     if rows.line_num > sheet.rows[-1]:
         warn_of_swallowed_rows(sheet, remarks)
     return sheet
 
 
-def _naming_faults(path: Path, rows: Iterator[list[str]]) -> Iterator[list[str]]:
-    done = 0
+def _separator_in(start: str, where: str) -> str:
+    import clevercsv
+
+    lines = [line for line in start.replace("\0", "").splitlines() if line.strip()][:_SNIFFED_LINES]
+    # The detector's patterns take minutes over a long or odd cell, so it sees only short figures and the word "a".
+    outline = _BETWEEN_MARKS.sub(lambda text: text[0] if _SHORT_FIGURES.fullmatch(text[0]) else "a", "\n".join(lines))
+    dialect = clevercsv.Detector().detect(outline, delimiters=list(_SEPARATORS))
+    if dialect is None:
+        raise DataError(f"Cannot tell what separates the cells of {where}. Set data.separator.")
+    return dialect.delimiter or ","
+
+
+def _lines(file: Iterator[str], where: str) -> Iterator[str]:
+    with blame(DataError, f"{where} cannot be read in the encoding that data.encoding names"):
+        return itertools.chain([next(file, "").removeprefix("\ufeff")], file)
+
+
+def _numbered(rows: Iterator[list[str]], where: str) -> Iterator[Row]:
+    """Those that are not empty."""
+    number = 0
     try:
-        for done, cells in enumerate(rows, 1):  # noqa: B007
-            yield cells
+        for number, cells in enumerate(rows, 1):
+            if any(map(str.strip, cells)):
+                yield number, cells
     except csv.Error as failure:
-        raise DataError(f"{path}, row {done + 1}: a quote is out of place or a cell too long ({failure}).") from None
-
-
-def _read_parquet(path: Path, remarks: Remarks) -> Sheet:
-    from pyarrow import parquet
-
-    check_size(path, LARGEST_TEXT)
-    with blame(DataError, f"{path} is not a whole Parquet file"), parquet.ParquetFile(path) as file:
-        if (cells := file.metadata.num_rows * file.metadata.num_columns) > MOST_CELLS:
-            raise DataError(f"{path} has {cells:,} cells; the limit is {MOST_CELLS:,}.")
-        # pandas stores its row numbers under such names.
-        table = file.read([name for name in file.schema_arrow.names if not name.startswith("__index_level_")])
-    return from_arrow(str(path), table, remarks)
-
-
-def _read_workbook(path: Path, format: Format, expected: Collection[str], remarks: Remarks) -> Sheet:
-    import openpyxl
-
-    with blame(DataError, f"{path} is not a whole xlsx workbook"), warnings.catch_warnings():
-        # They concern styles and drawings.
-        warnings.filterwarnings("ignore", module="openpyxl")
-        with zipfile.ZipFile(path) as archive:
-            if sum(member.file_size for member in archive.infolist()) > LARGEST_UNPACKED_WORKBOOK:
-                raise DataError(f"{path} unpacks to more than the limit of {LARGEST_UNPACKED_WORKBOOK >> 30} GiB.")
-        with closing(openpyxl.load_workbook(path, read_only=True, data_only=True)) as book:
-            sheet = _choose_sheet(path, book.worksheets, format.sheet, expected, remarks)
-            where = f"{path} (sheet {sheet.title})" if len(book.worksheets) > 1 else str(path)
-            return from_rows(where, _rows_of(sheet), format, expected, remarks)
-
-
-def _choose_sheet(
-    path: Path, sheets: list[Any], wanted: str | None, expected: Collection[str], remarks: Remarks
-) -> Any:
-    titles = some((sheet.title for sheet in sheets), 20)
-    if wanted is not None:
-        if found := [sheet for sheet in sheets if fold_name(sheet.title) == fold_name(wanted)]:
-            return found[0]
-        # Where a workbook has a single sheet there is nothing to choose, whatever it is called.
-        if len(sheets) > 1:
-            raise DataError(f"{path} has no sheet {quoted(wanted)}. Its sheets are: {titles}.")
-    heads = [(sheet, [cells for _, cells in itertools.islice(_rows_of(sheet), HEAD_ROWS)]) for sheet in sheets]
-    tables = [(sheet, head) for sheet, head in heads if sum(len(cells) > 1 for cells in head) > 1]
-    matching = [s for s, head in tables if any(fold_name(cell) in expected for cells in head for cell in cells)]
-    if len(candidates := matching or [sheet for sheet, _ in tables] or sheets[:1]) > 1:
-        raise DataError(f"{path} has tables on several sheets: {titles}. Name one in data.sheet.")
-    if unread := [quoted(sheet.title) for sheet, _ in tables if sheet is not candidates[0]]:
-        remarks.warnings.append(
-            f"{path}: only the sheet {quoted(candidates[0].title)} is read. There is also a table, without the "
-            f"target, on {some(unread)}. Name the sheet in data.sheet if that is right."
-        )
-    return candidates[0]
-
-
-def _rows_of(sheet: Any) -> Iterator[Row]:
-    # The size that a sheet declares is often wrong.
-    sheet.reset_dimensions()
-    return filled([as_text(value) for value in values] for values in sheet.iter_rows(values_only=True))
-
-
-def as_text(value: Any) -> str:
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return value.date().isoformat()
-    text = "" if value is None else str(value)
-    # A stored number is never in doubt, and a fourth decimal keeps it from looking like thousands.
-    return f"{text}0" if isinstance(value, float) and _LIKE_THOUSANDS.fullmatch(text) else text
+        raise DataError(f"{where}, row {number + 1}: a quote is out of place or a cell too long ({failure}).") from None

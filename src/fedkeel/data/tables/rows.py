@@ -8,16 +8,15 @@ from functools import cached_property
 import numpy as np
 
 from fedkeel.core.arrays import Bools, Floats, Ints, offsets_of
-from fedkeel.data.files import counted, quoted, some
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.labels import MOST_LABELS, agree_labels, usual_spellings
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary, combine
 from fedkeel.data.tables import agreement
 from fedkeel.data.tables.columns import Column, Part
-from fedkeel.data.tables.doubts import alike_codes
 from fedkeel.data.tables.encoding import check_cells
 from fedkeel.data.tables.format import ColumnKeys
-from fedkeel.data.words import fold_name, in_order
+from fedkeel.data.words import distinct_codes, fold_name, in_order
 from fedkeel.errors import DataError
 
 
@@ -55,9 +54,8 @@ class Rows:
             used = column.levels(np.arange(len(column.row_codes)), as_written=True)
             written.update(used)
             keys |= {text: key for text, key in zip(column.texts, column.keys, strict=True) if text in used}
-            # One file writes a number in one way, so its 1.1 and 1.10 are two names.
-            apart.update(text for group in alike_codes(used) for text in group)
-        return written, keys | {text: text for text in apart if not float(text).is_integer()}
+            apart |= distinct_codes(used)
+        return written, keys | {text: text for text in apart}
 
     def coded(self, key: str, code_of: dict[str, int]) -> Ints:
         """Each row's code by its spelling, or -1."""
@@ -72,13 +70,10 @@ class Rows:
         return [names[key] for key in position], self.coded(key, {text: position[key] for text, key in keys.items()})
 
     def fault(self, key: str, row: int, complaint: str) -> DataError:
-        ((part, rows),) = self.pieces(np.array([row]))
-        return part.fault(key, int(rows[0]), complaint.replace("{}", quoted(self._text(part, key, int(rows[0]))), 1))
-
-    @staticmethod
-    def _text(part: Part, key: str, row: int) -> str:
-        column = part.columns[key]
-        return "" if column.gaps()[row] else column.text(row)
+        """A {} in `complaint` stands for the cell."""
+        ((part, (within,)),) = self.pieces(np.array([row]))
+        text = "" if part.columns[key].gaps()[within] else part.columns[key].text(within)
+        return part.fault(key, int(within), complaint.replace("{}", quoted(text), 1))
 
 
 def summarise(pieces: Sequence[tuple[Part, Ints]], key: str, levels: bool = False) -> Summary:
@@ -118,7 +113,7 @@ def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks)
     in the task.
     """
     key = fold_name(keys.target)
-    total = combine(part.columns[key].summary(np.arange(len(part.rows))) for part in training.parts)
+    total = summarise(training.pieces(np.arange(len(training))), key)
     numeric = keys.task is None and keys.labels is None and 2 * total.numbers > total.present
     if keys.task == "regression" or numeric:
         advice = 'Correct it, or list it in data.missing. If these are classes, set data.task = "classification".'
@@ -137,7 +132,7 @@ def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks)
     labels, class_of = agree_labels(written, folded, keys.labels)
     if not 2 <= len(labels) <= MOST_LABELS:
         raise DataError(
-            f"The target {quoted(keys.target)} has {counted(len(labels), 'different value')}: "
+            f"{rows.parts[0].where}: the target {quoted(keys.target)} has {counted(len(labels), 'different value')}: "
             f"{some(map(quoted, labels))}. Classification needs from 2 to {MOST_LABELS:,}."
         )
     y = rows.coded(key, class_of)
