@@ -36,6 +36,10 @@ class OptionError(ExperimentError):
         super().__init__(f"{key} {complaint}")
         self.key, self.complaint = key, complaint
 
+    def __reduce__(self) -> tuple[Any, ...]:
+        """To cross between processes, an exception is rebuilt from these."""
+        return type(self), (self.key, self.complaint)
+
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
 class Options:

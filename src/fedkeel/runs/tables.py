@@ -1,12 +1,11 @@
 """An experiment as plain nested tables: reading them, and changing single keys."""
 
-import copy
 import itertools
 import re
 import reprlib
 import tomllib
 from collections.abc import Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -136,16 +135,25 @@ def assign(values: dict[str, Any], key: str, value: Any) -> None:
         values[last] = value
 
 
+def with_values(tables: Tables, settings: Mapping[str, Any]) -> Tables:
+    """A copy with dotted keys set, in order. None removes a key or a whole table."""
+    values = _copied(tables.values)
+    # Either of these replaces the experiment's choice of the other.
+    if any(settings.get(key) is not None for key in ("local.steps", "local.epochs")):
+        assign(values, "local.steps", None)
+        assign(values, "local.epochs", None)
+    for key, value in settings.items():
+        assign(values, key, _copied({key: value}).get(key))
+    return replace(tables, values=_copied(values))
+
+
 def with_settings(tables: Tables, settings: Iterable[str]) -> Tables:
     """Apply `KEY=VALUE` pairs. A value is TOML or a bare word, and none at all removes the key."""
-    values = copy.deepcopy(tables.values)
-    pairs = [_parse_setting(setting) for setting in settings]
-    # Either of these replaces the file's choice of the other.
-    if {"local.steps", "local.epochs"} & {key for key, value in pairs if value is not None}:
-        pairs = [("local.steps", None), ("local.epochs", None), *pairs]
-    for key, value in pairs:
-        assign(values, key, value)
-    return Tables(_copied(values), tables.folder, tables.title)
+    latest: dict[str, Any] = {}
+    for key, value in map(_parse_setting, settings):
+        latest.pop(key, None)
+        latest[key] = value
+    return with_values(tables, latest)
 
 
 def _parse_setting(setting: str) -> tuple[str, Any]:
