@@ -5,7 +5,6 @@ from fedkeel.core.options import OptionError, as_table
 from fedkeel.core.problem import Problem
 from fedkeel.rounds.settings import RoundSettings
 
-MOST_STACKED_BYTES = 8 << 30
 MOST_ROUNDS_FORESEEN = 10_000
 
 
@@ -117,11 +116,3 @@ def _check_privacy(name: str, traits: Traits, settings: RoundSettings) -> None:
 def check_problem(name: str, traits: Traits, settings: RoundSettings, problem: Problem) -> None:
     """What can be told only once the problem is built."""
     check_combination(name, traits, settings, len(problem.ids))
-    cohort = settings.clients.per_round or len(problem.ids)
-    stacks = settings.rule is not None or traits.peer_to_peer or (settings.attack and settings.attack.colludes)
-    if stacks and (needed := cohort * problem.initial.x.nbytes) > MOST_STACKED_BYTES:
-        raise OptionError(
-            "clients.per_round",
-            f"is too large: this run holds all {cohort:,} models of a round at once, which takes {needed / 2**30:.1f} "
-            f"GiB, and the limit is {MOST_STACKED_BYTES >> 30}.",
-        )

@@ -28,8 +28,8 @@ class EngineSettings(Options):
     name = "local"
     kernel: Choice = "auto"
     workers: Annotated[int, Field(ge=1, le=1024)] | None = None
-    memory_mb: Positive | None = None
-    state_memory_mb: NonNegative = DEFAULT_MEMORY_MB
+    memory_mb: Annotated[Positive, Field(le=1e12)] | None = None
+    state_memory_mb: Annotated[NonNegative, Field(le=1e12)] = DEFAULT_MEMORY_MB
 
 
 @dataclass(frozen=True, kw_only=True)
