@@ -27,13 +27,18 @@ class Adversary:
         self._caught = self._wronged = self._missed = 0
 
     def overhear(self, arrivals: Sequence[tuple[Work, Delivery]]) -> Honest:
-        clients = np.concatenate([work.clients for work, _ in arrivals])
-        honest = np.flatnonzero(~self.members[clients])
-        order = torch.from_numpy(honest[np.argsort(self._problem.keys[clients[honest]])]).to(self._problem.device)
+        places = [
+            (block, row)
+            for block, (work, _) in enumerate(arrivals)
+            for row in np.flatnonzero(~self.members[work.clients])
+        ]
+        places.sort(key=lambda place: self._problem.keys[arrivals[place[0]][0].clients[place[1]]])
         heard = {}
         for name in arrivals[0][1].uploads:
-            rows = torch.cat([delivery.uploads[name].dense() for _, delivery in arrivals])[order]
-            heard[name] = rows[rows.norm(dim=1).isfinite()]
+            blocks = [delivery.uploads[name].dense() for _, delivery in arrivals]
+            finite = [block.norm(dim=1).isfinite().tolist() for block in blocks]
+            rows = [blocks[block][row] for block, row in places if finite[block][row]]
+            heard[name] = torch.stack(rows) if rows else blocks[0][:0]
         return heard
 
     def tamper(self, work: Work, delivery: Delivery, message: State, honest: Honest, attackers: int) -> Delivery:

@@ -51,14 +51,14 @@ def _digest(tensors: Mapping[str, Tensor]) -> bytes:
     return digest.digest()
 
 
-def _as_tensor(content: bytes) -> Tensor:
+def byte_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
 def save(path: Path, state: State, notes: Mapping[str, Any]) -> None:
     tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
-    tensors["notes"] = _as_tensor(json.dumps(notes).encode())
-    write_tensors(path, tensors | {"sha256": _as_tensor(_digest(tensors))})
+    tensors["notes"] = byte_tensor(json.dumps(notes).encode())
+    write_tensors(path, tensors | {"sha256": byte_tensor(_digest(tensors))})
 
 
 def load(path: Path) -> tuple[State, dict[str, Any]]:

@@ -101,7 +101,7 @@ class Records:
 
     def cut(self, round: int) -> int:
         """Forget the rounds after this one, which are about to be run again. Returns how many files are left."""
-        paths = [*_parts(self._folder), *_parts(self._folder / LINKS)] if self._folder else []
+        paths = [*record_files(self._folder), *record_files(self._folder / LINKS)] if self._folder else []
         later = [path for path in paths if int(path.stem) > round]
         for path in later:
             path.unlink()
@@ -124,8 +124,16 @@ def _joined(schema: pa.Schema, tables: Sequence[pa.Table]) -> pa.Table:
     return pa.concat_tables([schema.empty_table(), *tables], promote_options="default")
 
 
-def _parts(folder: Path) -> list[Path]:
+def record_files(folder: Path) -> list[Path]:
+    """In the order of their rounds."""
     return sorted(folder.glob(f"{'[0-9]' * 10}.parquet"))
+
+
+def read_part(path: Path) -> pa.Table:
+    try:
+        return parquet.ParquetFile(path).read()
+    except (OSError, pa.ArrowException) as failure:
+        raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
 
 
 def read_records(folder: Path) -> pa.Table:
@@ -138,10 +146,4 @@ def read_links(folder: Path) -> pa.Table:
 
 
 def _read(folder: Path, schema: pa.Schema) -> pa.Table:
-    tables = []
-    for path in _parts(folder):
-        try:
-            tables.append(parquet.ParquetFile(path).read())
-        except (OSError, pa.ArrowException) as failure:
-            raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
-    return _joined(schema, tables)
+    return _joined(schema, [read_part(path) for path in record_files(folder)])
