@@ -110,7 +110,7 @@ class Visit(Local):
         self._runs: list[_DeviceOperators | None] = []
 
     def _column(self, values: Floats) -> Tensor:
-        return torch.tensor(values[:, None], dtype=self.context.dtype, device=self.context.device)
+        return torch.from_numpy(values[:, None].copy()).to(self.context.device, self.context.dtype)
 
     def setting(self, key: str, default: float) -> Tensor:
         return self._column(np.nan_to_num(self._work.devices.get(key, np.full(len(self._work), np.nan)), nan=default))

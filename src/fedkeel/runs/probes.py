@@ -11,13 +11,14 @@ from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Floats
-from fedkeel.core.problem import Problem
+from fedkeel.core.problem import Map, Problem
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.ledger import Ledger, Uploads
 from fedkeel.runs.folder import write_whole
 
 MOST_CLIENTS = 48
 WHOLE = "all"
+_COLUMNS = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -43,6 +44,16 @@ def is_probed(round: int) -> bool:
     return round & (round - 1) == 0
 
 
+def _products(rows: list[Tensor], sizes: list[int], map_: Map) -> Floats:
+    """A few columns at a time, because copying all the rows into one matrix could take longer than the round did."""
+    cuts = [(layer, min(_COLUMNS, size - at)) for layer, size in enumerate(sizes) for at in range(0, size, _COLUMNS)]
+    parts = zip(*(row.split([width for _, width in cuts]) for row in rows), strict=True)
+    products = np.zeros((len(sizes), len(rows), len(rows)))
+    for (layer, _), part in zip(cuts, map_(lambda each: (block := torch.stack(each)) @ block.T, parts), strict=True):
+        products[layer] += part.cpu().numpy()
+    return products
+
+
 class Probes:
     """Without a folder they are kept in `taken`."""
 
@@ -50,30 +61,24 @@ class Probes:
         self._problem, self._folder = problem, folder
         self.taken: list[Probe] = []
 
-    def add(self, round: int, ledger: Ledger, uploads: Uploads) -> None:
+    def add(self, round: int, ledger: Ledger, uploads: Uploads, map_: Map = map) -> None:
         if not (uploads and is_probed(round)):
             return
         replied = np.concatenate([positions for positions, _ in uploads])
         # The same clients every time, as far as they take part.
         chosen = replied[np.argsort(self._problem.keys[ledger.work.clients[replied]])[:MOST_CLIENTS]]
-        rows, order = [], []
+        rows: dict[int, Tensor] = {}
         for positions, upload in uploads:
-            if len(wanted := np.flatnonzero(np.isin(positions, chosen))):
-                at = torch.from_numpy(wanted).to(self._problem.device)
-                rows.append(upload.folded[at] if isinstance(upload, Sketch) else upload.select(at).dense())
-                order += positions[wanted].tolist()
-        if len({block.shape[1] for block in rows}) > 1:
+            if wanted := np.flatnonzero(np.isin(positions, chosen)).tolist():
+                found = list(upload.folded[wanted]) if isinstance(upload, Sketch) else upload.rows(wanted)
+                rows.update(zip(positions[wanted].tolist(), found, strict=True))
+        order, widths, layout = sorted(rows), {len(row) for row in rows.values()}, self._problem.layout
+        if len(widths) > 1:
             return
-        layers, by_position = self._by_layer(torch.cat(rows)), np.argsort(order)
-        products = torch.stack([part @ part.T for part in layers.values()]).cpu().double().numpy()
-        clients = [self._problem.ids[client] for client in ledger.work.clients[np.sort(order)]]
-        self._keep(Probe(round, clients, list(layers), products[:, by_position][:, :, by_position]))
-
-    def _by_layer(self, rows: Tensor) -> dict[str, Tensor]:
-        layout = self._problem.layout
-        if rows.shape[1] != layout.size:
-            return {WHOLE: rows}
-        return dict(zip(layout.names, rows.split(layout.sizes, 1), strict=True))
+        layers = dict(zip(layout.names, layout.sizes, strict=True)) if widths == {layout.size} else {WHOLE: max(widths)}
+        products = _products([rows[position] for position in order], list(layers.values()), map_)
+        clients = [self._problem.ids[client] for client in ledger.work.clients[order]]
+        self._keep(Probe(round, clients, list(layers), products))
 
     def _keep(self, probe: Probe) -> None:
         if self._folder is None:

@@ -135,7 +135,7 @@ class Run:
         simulation, general, began = self.simulation, self.experiment.general, time.perf_counter()
         report = simulation.step()
         self._records.add(simulation.round, report.ledger)
-        self.probes.add(simulation.round, report.ledger, report.uploads)
+        self.probes.add(simulation.round, report.ledger, report.uploads, simulation.engine.map)
         report.uploads.clear()
         line = {"round": simulation.round, "seconds": time.perf_counter() - began} | report.metrics
         if report.divergence is not None:
