@@ -34,7 +34,7 @@ from fedkeel.problems.on_demand import OnDemandProblem
 from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
-from fedkeel.rounds.rules import check_problem
+from fedkeel.rounds.rules import check_combination
 from fedkeel.runs import disclosure, games, memory
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
@@ -92,7 +92,7 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
         else:
             setup = _supervised(experiment, data, like)
     traits = experiment.algorithm.traits()
-    check_problem(experiment.algorithm_name, traits, experiment.round_settings, setup.problem)
+    check_combination(experiment.algorithm_name, traits, experiment.round_settings, len(setup.problem.ids))
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
     return setup
 
