@@ -24,7 +24,7 @@ def little_memory(monkeypatch):
     ("rows", "settings", "message"),
     [
         ([2] * 200, {"aggregator_name": "median"}, r"for all 200 updates of a round at once \(lower clients.per_round"),
-        ([2] * 50, {"algorithm": "gossip"}, "for the models of 50 peers"),
+        ([2] * 60, {"algorithm": "gossip"}, "for the models of 60 peers"),
         (
             [2] * 400,
             {"algorithm": "scaffold", "clients_per_round": 4},
@@ -43,6 +43,13 @@ def test_the_remedy_lets_it_run(little_memory):
     settings = {"rounds": 100, "clients_per_round": 4, "engine_state_memory_mb": 10, "early_stopping_patience": 1}
     result = fedkeel.fit(mlp(width=5000), blobs([10] * 400), "scaffold", early_stopping_min_delta=9, **settings)
     assert len(result.history) == 2
+
+
+def test_too_many_pairs_are_refused_before_training(tmp_path, monkeypatch):
+    monkeypatch.setattr("fedkeel.aggregation.rules.robust.MOST_PAIRED", 3)
+    with pytest.raises(fedkeel.Error, match="takes at most 3, not 4"):
+        fedkeel.run(experiment_in(tmp_path, aggregator={"name": "krum"}), tmp_path / "run")
+    assert not (tmp_path / "run").exists()
 
 
 def test_a_built_in_model_is_refused_before_it_is_built(tmp_path):

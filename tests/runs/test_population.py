@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedkeel
+from fedkeel import Population
 from fedkeel.core.ids import Numbered
-from fedkeel.data.population import Population
 from fedkeel.runs.census import read_census
 from support import assert_same_bits, mlp, untimed
 

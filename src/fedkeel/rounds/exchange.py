@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.algorithm import Cohort
-from fedkeel.core.arrays import Floats
+from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.engine import Engine
 from fedkeel.core.problem import Work
 from fedkeel.core.state import State, size_in_bytes
@@ -66,14 +66,14 @@ class Exchange(Cohort):
 
     @cached_property
     def steps(self) -> Tensor:  # type: ignore[override]
-        return self._tensor(self._shown.steps.astype(np.float64))
+        return self._tensor(self._shown.steps)
 
     @cached_property
     def last_round(self) -> Tensor:  # type: ignore[override]
         return torch.from_numpy(self._parties.roster.last_round[self._shown.clients])
 
-    def _tensor(self, values: Floats | float) -> Tensor:
-        return torch.tensor(values, dtype=self.context.dtype, device=self.context.device)
+    def _tensor(self, values: Floats | Ints | float) -> Tensor:
+        return torch.from_numpy(np.array(values, np.float64)).to(self.context.device, self.context.dtype)
 
     def scheduled(self, lr: float) -> float:
         settings = self._parties.site.settings

@@ -54,7 +54,7 @@ class Pool:
     buffers: State
 
     def _tensor(self, values: Floats) -> Tensor:
-        return torch.tensor(values, dtype=self.context.dtype, device=self.context.device)
+        return torch.from_numpy(values).to(self.context.device, self.context.dtype)
 
     def _first(self, arrival: Arrival) -> Uploads:
         if (moves := next(iter(arrival.delivery.uploads.values()), None)) is None:

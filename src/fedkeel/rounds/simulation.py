@@ -16,6 +16,7 @@ from fedkeel.core.state import State, nest, unnest
 from fedkeel.errors import ModelError, blame
 from fedkeel.rounds.adversary import Adversary
 from fedkeel.rounds.budget import Budget
+from fedkeel.rounds.divergence import Watch
 from fedkeel.rounds.exchange import Exchange, Parties
 from fedkeel.rounds.gossip import Mesh
 from fedkeel.rounds.ledger import Ledger, Uploads
@@ -25,10 +26,8 @@ from fedkeel.rounds.settings import RoundSettings
 from fedkeel.rounds.site import Site
 from fedkeel.rounds.store import ClientStore
 
-RUNAWAY_LOSS = 1e6
 RUNAWAY_NORM = 1e12
 _BY_CLIENT = ("_mean", "_std", "_worst", "worst_client")
-FEW_FAILURES, MANY_FAILURES = 5, 20
 
 
 @dataclass(frozen=True)
@@ -63,7 +62,7 @@ class Simulation:
         with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
             self.server = self._checked(algorithm.init(problem.domain.project(problem.initial.x.clone())))
         self.buffers = State(**{n: b for n, b in problem.initial.buffers.items() if n not in self.site.own_buffers})
-        self._failing: set[int] = set()
+        self._watch = Watch(problem, self.roster, traits.peer_to_peer)
         self._largest_norm = RUNAWAY_NORM * max(1.0, float(problem.initial.x.norm()))
 
     def _checked(self, server: object) -> State:
@@ -91,7 +90,7 @@ class Simulation:
             metrics = {"bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down} | exchange.metrics
             metrics["epsilon"] = self.budget.spent(self.round)
             return Report(metrics, Ledger(ledger.work[:0]), [], exchange.has_converged, divergence)
-        divergence = divergence or self._divergence_among_clients(ledger)
+        divergence = divergence or self._watch.divergence(ledger)
         return Report(self._metrics(exchange), ledger, exchange.uploads, exchange.has_converged, divergence)
 
     def _tally(self, ledger: Ledger) -> None:
@@ -125,42 +124,6 @@ class Simulation:
             exchange.metrics["step_norm"] = float(torch.dist(server.x, self.server.x))
         self.server, self.buffers, self._memory = server, exchange.buffers, exchange.memory
         return f"the model's norm grew to {norm:.2g}" if norm > self._largest_norm else None
-
-    def _divergence_among_clients(self, ledger: Ledger) -> str | None:
-        if (ledger.accepted | ledger.too_few).any():
-            self._failing.clear()
-        else:
-            self._failing.update(ledger.work.clients[ledger.spoilt].tolist())
-        if self._parties.mesh is not None:
-            return self._divergence_of_every_peer(ledger)
-        if self._failing and self._model_is_at_fault():
-            return "no client's update was finite"
-        # The lower median, so that one site with unscaled data cannot end the run.
-        losses = np.sort(ledger.loss[ledger.accepted & np.isfinite(ledger.loss)])
-        enough = np.count_nonzero(ledger.accepted | ledger.spoilt) >= min(3, len(self.problem.ids))
-        limit = RUNAWAY_LOSS * max(1.0, self.problem.initial_loss)
-        if enough and len(losses) and (typical := losses[(len(losses) - 1) // 2]) > limit:
-            return f"the training loss grew to {typical:.2g}"
-        return None
-
-    def _divergence_of_every_peer(self, ledger: Ledger) -> str | None:
-        """Peers have no model in common, so however many fail, the rest can go on."""
-        if len(self._failing) == len(self.roster.present):
-            return "no client's update was finite"
-        losses = ledger.loss[ledger.accepted]
-        heard_all = np.count_nonzero(ledger.accepted | ledger.spoilt) == len(self.roster.present)
-        if heard_all and len(losses) and losses.min() > RUNAWAY_LOSS * max(1.0, self.problem.initial_loss):
-            return f"every client's training loss grew past {losses.min():.2g}"
-        return None
-
-    def _model_is_at_fault(self) -> bool:
-        """Whether too many clients have failed, with no good reply between them, for their data to be the cause.
-
-        It takes fewer if those clients used to be fine, or if nobody has been yet.
-        """
-        proven = self.roster.accepted > 0
-        telling = int(proven[list(self._failing)].sum()) if proven.any() else len(self._failing)
-        return telling >= FEW_FAILURES or len(self._failing) >= min(MANY_FAILURES, len(proven))
 
     def _metrics(self, exchange: Exchange) -> dict[str, Any]:
         ledger, pooled = exchange.ledger, self.algorithm.traits().pooled
@@ -217,7 +180,7 @@ class Simulation:
             adversary=self.adversary.snapshot() if self.adversary else {},
         )
         return state.replace(
-            round=torch.tensor(self.round), failing=torch.tensor(sorted(self._failing), dtype=torch.int64)
+            round=torch.tensor(self.round), failing=torch.tensor(sorted(self._watch.failing), dtype=torch.int64)
         )
 
     def restore(self, saved: State) -> None:
@@ -226,7 +189,7 @@ class Simulation:
             return State(**{name: found[name].to(self.problem.device, copy=True) for name in {**order, **found}})
 
         self.server, self.buffers = placed("server", self.server), placed("buffer", self.buffers)
-        self.round, self._failing = int(saved["round"]), set(saved["failing"].tolist())
+        self.round, self._watch.failing = int(saved["round"]), set(saved["failing"].tolist())
         self._memory = placed("memory", State())
         for name, part in (("budget", self.budget), ("adversary", self.adversary)):
             if part is not None:

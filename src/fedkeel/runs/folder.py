@@ -17,7 +17,7 @@ from torch import Tensor
 
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.errors import ExperimentError, RunFolderError
-from fedkeel.runs.predict import parse_preprocessing
+from fedkeel.runs.saved import check_history, check_summary, parse_preprocessing
 
 FORMAT = 1
 _PARTIAL = ".partial"
@@ -128,8 +128,9 @@ class RunFolder:
             summary = json.loads(self.summary.read_bytes())
             if not isinstance(summary, dict) or not {"format", "status"} <= summary.keys():
                 raise ValueError("it has no format or no status")
-        if summary["format"] != FORMAT:
-            raise RunFolderError(f"{self.path} has format {summary['format']}, and needs a newer fedkeel to read it.")
+            if (found := summary["format"]) != FORMAT:
+                raise RunFolderError(f"{self.path} has format {found}, and needs a newer fedkeel to read it.")
+            check_summary(summary)
         return summary
 
     def read_preprocessing(self) -> Preprocessing:
@@ -143,6 +144,7 @@ class RunFolder:
         """All whole lines, or the first `rounds`. A last line without its end was cut off by a crash."""
         with self._reading(self.metrics):
             history = [json.loads(line) for line in self.metrics.read_bytes().split(b"\n")[:-1][:rounds]]
+            check_history(history, resumed=rounds is not None)
             if rounds is not None and len(history) < rounds:
                 raise ValueError(f"it has {len(history)} lines, but the checkpoint is at round {rounds}")
         return history

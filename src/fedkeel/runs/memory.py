@@ -14,6 +14,7 @@ from torch import nn
 
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.ids import Numbered
+from fedkeel.core.options import OptionError
 from fedkeel.core.state import size_in_bytes
 from fedkeel.engines.local import LocalEngine
 from fedkeel.errors import ExperimentError
@@ -22,8 +23,8 @@ from fedkeel.rounds.pooling import KEPT_UPDATES_BYTES
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.experiment import Experiment
 
-_COPIES_IN_A_TRIAL = {"loop": 6, "other": 20}
-_COPIES_OF_A_PEER = 7
+_COPIES_IN_ONE_TRIAL, _COPIES_IN_ALL_TRIALS = 4, 14
+_COPIES_OF_A_PEER = 5
 _MOST_PARTS_NAMED = 3
 
 
@@ -41,13 +42,20 @@ def check_model(experiment: Experiment, module: nn.Module, like: torch.Tensor) -
     """Before a model is copied for its trial steps. Its parameters may be on the meta device."""
     trained = sum(p.numel() for p in module.parameters() if p.requires_grad and not nn.parameter.is_lazy(p))
     plain = experiment.engine.kernel == "loop"
-    size = trained * like.element_size() * _COPIES_IN_A_TRIAL["loop" if plain else "other"]
+    size = trained * like.element_size() * (_COPIES_IN_ONE_TRIAL if plain else _COPIES_IN_ALL_TRIALS)
     remedy = "use a smaller model, or freeze more of it" + ("" if plain else ', or set engine.kernel = "loop"')
     _refuse_excess(experiment, [Part(f"trial steps on {trained:,} parameters", size, remedy)], like.device)
 
 
 def check_run(experiment: Experiment, simulation: Simulation, has_folder: bool) -> None:
     """Before the first round."""
+    rule, cohort = experiment.round_settings.rule, experiment.clients.per_round or len(simulation.roster.present)
+    if rule is not None and cohort > rule.most_replies():
+        raise OptionError(
+            f'aggregator.name = "{rule.name}"',
+            f"compares every pair of updates here, and takes at most {rule.most_replies():,}, not {cohort:,}. "
+            "Lower clients.per_round, raise aggregator.bucket_size, or use median.",
+        )
     _refuse_excess(experiment, list(parts(experiment, simulation, has_folder)), simulation.problem.device)
 
 
@@ -62,7 +70,7 @@ def parts(experiment: Experiment, simulation: Simulation, has_folder: bool) -> I
     state = model * (type(experiment.algorithm).init_client is not Algorithm.init_client)
     state += size_in_bytes(simulation.site.own_buffers) + model * (settings.uplink.compress == "topk")
 
-    yield Part("the server's step", 2 * size_in_bytes(simulation.server) + 2 * model, "use a smaller model")
+    yield Part("the server's step", size_in_bytes(simulation.server) + model, "use a smaller model")
     if isinstance(simulation.engine, LocalEngine):
         yield from _in_workers(experiment, simulation, simulation.engine.workers, model, state)
     if traits.peer_to_peer:
@@ -85,7 +93,7 @@ def _in_workers(experiment: Experiment, simulation: Simulation, workers: int, mo
     busy = sorted(map(len, problem.blocks(work, formed=bool(state))))[-workers:]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"
     moments = 4 if local.optimizer == "adam" else bool(local.momentum)
-    yield Part("the clients in training", sum(busy) * ((3 + moments) * model + 3 * state), remedy)
+    yield Part("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)
     if (inner := supervised_in(problem)) is not None:
         batch = min(local.batch_size, int(np.max(problem.rows[work.clients])))
         remedy = "lower local.batch_size" + " or engine.workers" * (len(busy) > 1)

@@ -11,7 +11,8 @@ from numpy.typing import NDArray
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.problem import Problem
-from fedkeel.errors import RunFolderError
+from fedkeel.data.tables.parquet import read_parquet
+from fedkeel.errors import DataError, RunFolderError
 from fedkeel.rounds.ledger import Ledger, Links
 from fedkeel.runs.folder import write_whole
 
@@ -129,10 +130,10 @@ def record_files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{'[0-9]' * 10}.parquet"))
 
 
-def read_part(path: Path) -> pa.Table:
+def read_part(path: Path, schema: pa.Schema = SCHEMA) -> pa.Table:
     try:
-        return parquet.ParquetFile(path).read()
-    except (OSError, pa.ArrowException) as failure:
+        return _joined(schema, [read_parquet(path)])
+    except (DataError, pa.ArrowException) as failure:
         raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
 
 
@@ -146,4 +147,4 @@ def read_links(folder: Path) -> pa.Table:
 
 
 def _read(folder: Path, schema: pa.Schema) -> pa.Table:
-    return _joined(schema, [read_part(path) for path in record_files(folder)])
+    return _joined(schema, [read_part(path, schema) for path in record_files(folder)])

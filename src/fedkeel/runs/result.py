@@ -3,7 +3,7 @@
 import warnings
 from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, field
-from functools import cached_property
+from functools import cached_property, partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -15,8 +15,8 @@ from fedkeel.core.options import nearest
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.files import some
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.errors import Error, RunFolderError, RunWarning
-from fedkeel.models.spec import Shapes
+from fedkeel.errors import Error, ExperimentError, RunFolderError, RunWarning
+from fedkeel.models.spec import BuiltIn
 from fedkeel.problems.weights import with_weights
 from fedkeel.runs import export
 from fedkeel.runs.experiment import APP, GIVEN
@@ -24,6 +24,7 @@ from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import parse_model
 from fedkeel.runs.predict import Masks, Predictor
 from fedkeel.runs.records import read_links, read_records
+from fedkeel.runs.saved import check_outline, saved_predictor, saved_shapes
 
 Weights = dict[str, Tensor]
 
@@ -159,26 +160,13 @@ def predictions(result: Result, given: Any, client: str | int | None, remarks: R
     return predictor.predict(owners[str(client)], given, remarks)
 
 
-def _shapes(summary: Mapping[str, Any]) -> Shapes:
-    saved = summary["shapes"]
-    return Shapes(tuple(saved["inputs"]), tuple(saved["outputs"]), saved["symbols"])
-
-
-def _saved_predictor(folder: RunFolder) -> Predictor | None:
-    summary = folder.read_summary()
-    if (facts := summary["prediction"]) is None:
-        return None
-    fitted = folder.read_preprocessing() if facts["preprocessed"] else None
-    return Predictor(_shapes(summary), facts["classifies"], facts["binary"], facts["pixels"], fitted)
-
-
 def folder_contents(folder: RunFolder, assemble: Callable[[Weights], Any]) -> Contents:
     return Contents(
         folder.clients_with_models(),
         folder.read_model,
         assemble,
         lambda: read_records(folder.records),
-        lambda: _saved_predictor(folder),
+        lambda: saved_predictor(folder.read_summary(), folder.path, folder.read_preprocessing),
         folder.read_adversary,
         lambda: read_links(folder.records),
     )
@@ -194,15 +182,26 @@ def load_result(path: Path, module: nn.Module | None) -> Result:
         if module is not None:
             return with_weights(module, weights)
         if (table := folder.read_experiment().get("model")) is None:
+            if "x" not in weights:
+                raise RunFolderError(f"{folder.experiment} names no model for the weights beside it.")
             return weights["x"]
+        if not isinstance(table, dict) or not isinstance(table.get("name"), str):
+            raise RunFolderError(f"{folder.experiment} does not name its model.")
         if maker := {GIVEN: "fedkeel.fit", APP: "a Flower app"}.get(table["name"]):
             raise Error(
                 f"{path} was made by {maker}, so it has the weights but not the module's class. "
                 "Pass the module as fedkeel.load(path, model=...), or use result.weights."
             )
         file, _, thing = table["name"].rpartition(":")
-        if file in summary["code"]:
+        if file in summary.get("code", {}):
             table["name"] = f"{summary['code'][file]}:{thing}"
-        return with_weights(parse_model(table, folder.path).seeded(_shapes(summary), UserCode(), 0), weights)
+        try:
+            spec = parse_model(table, folder.path)
+        except ExperimentError as failure:
+            raise RunFolderError(f"{folder.experiment}: {failure}") from None
+        build = partial(spec.seeded, saved_shapes(summary, folder.path), UserCode(), 0)
+        if isinstance(spec, BuiltIn):
+            check_outline(build, weights, folder.path)
+        return with_weights(build(), weights)
 
     return Result(summary, folder.read_history(), path, folder_contents(folder, assemble))

@@ -12,22 +12,15 @@ from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.ids import Numbered, named
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
-from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
-from fedkeel.data.files import unread_in
 from fedkeel.data.flipping import with_flipped_labels
 from fedkeel.data.partitions import ByColumn
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.sources.affine import Operators, OperatorSource
-from fedkeel.data.sources.table import Table
-from fedkeel.data.survey import survey
-from fedkeel.data.tables.format import SUFFIXES
-from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
-from fedkeel.kernels.replica import cast, copy_module
+from fedkeel.data.survey import survey, with_differences
 from fedkeel.models.dense import Linear
-from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
+from fedkeel.models.spec import BuiltIn
 from fedkeel.problems import fitting
 from fedkeel.problems.affine import AffineProblem, mean_operator
 from fedkeel.problems.on_demand import OnDemandProblem
@@ -35,7 +28,7 @@ from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.rounds.rules import check_combination
-from fedkeel.runs import disclosure, games, memory
+from fedkeel.runs import disclosure, games, modelling
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
 from fedkeel.runs.parse import parse
@@ -94,7 +87,7 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
     traits = experiment.algorithm.traits()
     check_combination(experiment.algorithm_name, traits, experiment.round_settings, len(setup.problem.ids))
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
-    return setup
+    return replace(setup, remarks=with_differences(data)) if isinstance(data, Loaded) else setup
 
 
 def _check_on_demand(experiment: Experiment) -> None:
@@ -136,14 +129,14 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
         raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
     spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
-    loss = _loss(experiment, spec, federation, like)
+    loss = modelling.loss_for(experiment, spec, federation, like)
     fitting.check_labels(federation, loss)
     shapes, traits = fitting.shapes_for(federation, loss), experiment.algorithm.traits()
-    module = _built(experiment, spec, shapes, like)
+    module = modelling.module_for(experiment, spec, shapes, like)
     ids = federation.ids if loaded.population is None else Numbered(len(loaded.population.maker.sizes))
     attackers, spoil = None if experiment.attack is None else experiment.attack.among(ids), None
     if experiment.attack is not None and attackers is not None and experiment.attack.flips_labels:
-        spoil = partial(_flip, attackers, _classes(federation, loss, shapes))
+        spoil = partial(_flip, attackers, modelling.classes_to_flip(federation, loss, shapes))
     kernel, rule = experiment.engine.kernel if experiment.contest.game is None else "loop", experiment.local.rule
     problem: SupervisedProblem
     if loaded.population is not None:
@@ -161,11 +154,8 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
         if not traits.pooled:
             mass = mass * ~named(ids, experiment.clients.exclude, "clients.exclude")
             mass = mass if attackers is None else mass * ~attackers
-        problem.solution = (
-            None
-            if not mass.any()
-            else linear_solution(problem.train, mass, loss.name, spec.bias, experiment.local.weight_decay)
-        )
+        if mass.any():
+            problem.solution = linear_solution(problem.train, mass, loss.name, spec.bias, rule.weight_decay)
     if experiment.early_stopping is not None and federation.validation is None:
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     source = replace(source, test_fraction=loaded.test_fraction)
@@ -173,30 +163,11 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     played = games.around_model(experiment, problem, loaded, counts_clients_alike(experiment))
     if spec.personal:
         played = PersonalProblem(problem, spec.personal, experiment.local.rule)
-    return Setup(experiment, played, _predictor(federation, loss, shapes), loaded.remarks)
-
-
-def _built(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: torch.Tensor) -> torch.nn.Module:
-    """A built-in model's size is known before it takes any memory."""
-    if isinstance(spec, BuiltIn):
-        with torch.device("meta"):
-            outline = spec.build(shapes, experiment.code)
-        memory.check_model(experiment, outline, like)
-    module = spec.seeded(shapes, experiment.code, experiment.general.seed)
-    memory.check_model(experiment, module, like)
-    return module
+    return Setup(experiment, played, modelling.predictor_for(federation, loss, shapes), loaded.remarks)
 
 
 def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints) -> Federation:
     return with_flipped_labels(federation, attackers[clients], classes)
-
-
-def _classes(federation: Federation, loss: Loss, shapes: Shapes) -> int:
-    if isinstance(loss, BinaryCrossEntropy):
-        return 2
-    if not fitting.has_labels(federation) or (isinstance(loss, RowLoss) and not isinstance(loss, CrossEntropy)):
-        raise OptionError('attack.name = "label_flip"', "shifts class labels, and these targets are quantities.")
-    return shapes.outputs[0]
 
 
 def load_rows(experiment: Experiment) -> Loaded:
@@ -208,39 +179,9 @@ def _read_rows(experiment: Experiment) -> Loaded:
         raise OptionError('engine.name = "flower"', "leaves the rows at their sites, and this needs them all here.")
     if not isinstance(experiment.data, RowSource):
         raise OptionError("data.name", f'is "{experiment.data.name}", whose clients are operators and hold no rows.')
-    loaded = experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))
-    if isinstance(experiment.data, Table):
-        loaded.remarks.warnings.extend(unread_in([experiment.data.path, experiment.data.test_path], SUFFIXES))
-    return loaded
+    return experiment.data.load(Reading(experiment.general.seed, experiment.code, experiment.partition))
 
 
 def describe_data(tables: Tables) -> dict[str, Any]:
     loaded = load_rows(parse(tables))
     return survey(loaded, dealt_out=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))
-
-
-def _predictor(federation: Federation, loss: Loss, shapes: Shapes) -> Predictor:
-    binary, examples = isinstance(loss, BinaryCrossEntropy), federation.train.examples
-    classifies = (
-        binary or isinstance(loss, CrossEntropy) if isinstance(loss, RowLoss) else fitting.has_labels(federation)
-    )
-    pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
-    return Predictor(shapes, classifies, binary, pixels, federation.preprocessing)
-
-
-def _loss(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:
-    assert spec.loss is not None
-    if spec.loss in LOSSES:
-        return LOSSES[spec.loss]()
-    function = spec.function if isinstance(spec, GivenModel) and spec.function else experiment.code.load(spec.loss)
-    skips_labels = fitting.has_labels(federation) and fitting.label_range(federation)[0] < 0
-    with blame(ModelError, "The loss cannot be set up"):
-        function = function() if isinstance(function, type) else function
-        if isinstance(function, torch.nn.Module):
-            function = cast(copy_module(function, share=False), like.dtype, like.device)
-    loss = as_loss(function, skips_labels)
-    refuses_a_column = isinstance(loss, RowLoss) or isinstance(function, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)
-    if federation.train.examples.column and not refuses_a_column:
-        # Against [n] labels, outputs of [n, 1] would broadcast.
-        return Loss(lambda outputs, targets: loss(outputs, targets.unsqueeze(1)))
-    return loss
