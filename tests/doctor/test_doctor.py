@@ -11,11 +11,10 @@ from typer.testing import CliRunner
 import fedkeel
 from fedkeel.analysis.doctor.examination import examine
 from fedkeel.analysis.doctor.screening import verdict
-from fedkeel.analysis.variants import with_values
 from fedkeel.cli import app
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables, with_settings
+from fedkeel.runs.tables import read_tables, with_settings, with_values
 from support import QUADRATICS, blobs, mlp
 
 SITES = ["ash", "elm", "fir", "oak", "yew"]

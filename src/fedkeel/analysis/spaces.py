@@ -9,12 +9,12 @@ from optuna.distributions import BaseDistribution, CategoricalDistribution, Floa
 from pydantic import TypeAdapter
 
 from fedkeel.analysis.entrants import Entrant
-from fedkeel.analysis.variants import THE_QUESTION, with_values
+from fedkeel.analysis.variants import THE_QUESTION
 from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
 from fedkeel.runs.experiment import SERVER_KEYS, Experiment
 from fedkeel.runs.parse import parse
-from fedkeel.runs.tables import flatten
+from fedkeel.runs.tables import flatten, with_values
 
 Space = dict[str, BaseDistribution]
 Ranges = Mapping[str, tuple[float, float] | list[Any] | None]

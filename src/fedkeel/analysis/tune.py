@@ -12,12 +12,11 @@ from fedkeel.analysis.search import Search, batch_of, carry_out
 from fedkeel.analysis.spaces import Ranges, at_an_edge, search_spaces
 from fedkeel.analysis.study import DEFAULT_TRIALS, Place, open_study, run_to_end
 from fedkeel.analysis.trials import Trial
-from fedkeel.analysis.variants import with_values
 from fedkeel.errors import RunWarning
 from fedkeel.runs.folder import experiment_text, write_whole
 from fedkeel.runs.parse import parse
 from fedkeel.runs.result import Result
-from fedkeel.runs.tables import Tables, read_tables
+from fedkeel.runs.tables import Tables, read_tables, with_values
 
 
 @dataclass(frozen=True)

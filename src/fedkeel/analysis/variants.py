@@ -1,16 +1,15 @@
 """Variations of an experiment: other settings or another algorithm, without the keys that then no longer apply."""
 
-import copy
 import re
 from collections.abc import Callable, Mapping
 from contextlib import suppress
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import Any
 
 from fedkeel.core.options import OptionError, defaults_of
 from fedkeel.runs.experiment import SERVER_KEYS, Experiment
 from fedkeel.runs.parse import Given, parse
-from fedkeel.runs.tables import Tables, assign, flatten
+from fedkeel.runs.tables import Tables, flatten, with_values
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
 THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "privacy", "rounds", "horizon", "seed")
@@ -23,18 +22,6 @@ class Variant:
     tables: Tables
     experiment: Experiment
     dropped: dict[str, str]
-
-
-def with_values(tables: Tables, settings: Mapping[str, Any]) -> Tables:
-    """A copy with dotted keys set, unchecked. None removes a key or a whole table."""
-    values = copy.deepcopy(tables.values)
-    # Either of these replaces the experiment's choice of the other.
-    if any(settings.get(key) is not None for key in ("local.steps", "local.epochs")):
-        settings = {"local.steps": None, "local.epochs": None, **settings}
-    for key, value in settings.items():
-        if value is not None or _has(values, key):
-            assign(values, key, copy.deepcopy(value))
-    return replace(tables, values=values)
 
 
 def vary(

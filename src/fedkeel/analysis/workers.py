@@ -13,8 +13,7 @@ from typing import TYPE_CHECKING, TypeVar
 
 import joblib
 
-from fedkeel.core.options import OptionError
-from fedkeel.errors import Error, ExperimentError
+from fedkeel.errors import Error
 
 if TYPE_CHECKING:
     from fedkeel.runs.reuse import KeptRows
@@ -44,12 +43,8 @@ def in_worker(study: str, number: int, job: Callable[[], Out]) -> tuple[int, Out
     # Workers outlive a study, and the files may have changed before the next one.
     if study not in _rows_by_study:
         _rows_by_study.clear()
-    try:
-        with _rows_by_study.setdefault(study, KeptRows()).in_use():
-            return number, job()
-    except OptionError as failure:
-        # This class cannot be rebuilt from its message, as an exception must be to cross between processes.
-        raise ExperimentError(str(failure)) from None
+    with _rows_by_study.setdefault(study, KeptRows()).in_use():
+        return number, job()
 
 
 @dataclass(frozen=True)

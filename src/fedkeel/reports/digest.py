@@ -14,6 +14,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.data.words import in_order
 from fedkeel.reports.chart import quantiles
 from fedkeel.reports.recorded import Recorded
+from fedkeel.runs.records import LINKS, record_files
 
 LEVELS = 0.1, 0.5, 0.9
 
@@ -42,7 +43,7 @@ def _column(values: pa.ChunkedArray) -> Any:
 
 
 def _parts(run: Recorded, folder: Path, names: Sequence[str]) -> Iterator[dict[str, Any]]:
-    for path in sorted(folder.glob("[0-9]*.parquet")):
+    for path in record_files(folder):
         try:
             with parquet.ParquetFile(path, read_dictionary=[name for name in names if name in _TEXTS]) as file:
                 table = file.read(names, use_threads=False)
@@ -126,7 +127,7 @@ def norms_of(run: Recorded, clients: Sequence[str]) -> dict[str, Floats]:
 
 def mean_links(run: Recorded, columns: Sequence[str], most: int) -> tuple[list[list[str]], dict[str, Floats]]:
     """The clients in at most `most` blocks, and each column's mean from those of one block to those of another."""
-    folder = run.folder.records / "links"
+    folder = run.folder.records / LINKS
     ids = in_order(
         {client for part in _parts(run, folder, _TEXTS[:2]) for texts in part.values() for client in texts.distinct}
     )

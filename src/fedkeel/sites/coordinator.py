@@ -13,7 +13,7 @@ from fedkeel.core.state import State, unnest
 from fedkeel.data.files import counted, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import RunFolderError, blame
-from fedkeel.rounds.rules import check_combination, check_problem
+from fedkeel.rounds.rules import check_combination
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs import checkpoint, disclosure
 from fedkeel.runs.engine_settings import FlowerSettings
@@ -46,7 +46,6 @@ def coordinate(experiment: Experiment, folder: RunFolder | None, line: Line) -> 
         shown = _on_made_up_rows(experiment, charter.agreement, caller)[0]
         weights = _weights(experiment, charter.sites)
         problem = SitesProblem(shown.problem, charter, weights, caller, private=experiment.privacy is not None)
-        check_problem(name, traits, experiment.round_settings, problem)
         disclosure.check(experiment, problem, shown.predictor.preprocessing if shown.predictor else None)
         simulation = Simulation(problem, experiment.algorithm, experiment.round_settings, engine, versions)
         engine.site = simulation.site

@@ -20,7 +20,6 @@ from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, write_whole
 from fedkeel.runs.setup import Setup
 from fedkeel.sites.messages import Refusal, Request
-from fedkeel.sites.wire import byte_tensor
 
 
 class Disk:
@@ -56,7 +55,9 @@ class Disk:
         return checkpoint.load(self._path(request.ticket))[0].answer.numpy().tobytes()
 
     def save(self, request: Request, state: State, answer: bytes) -> None:
-        checkpoint.save(self._path(request.ticket), nest(state=state).replace(answer=byte_tensor(answer)), {})
+        checkpoint.save(
+            self._path(request.ticket), nest(state=state).replace(answer=checkpoint.byte_tensor(answer)), {}
+        )
         for version in set(self._kept()) - {request.ticket, request.base, request.saved}:
             self._path(version).unlink()
 

@@ -6,9 +6,9 @@ from pathlib import Path
 
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError
-from fedkeel.data.files import find_files, site_names
+from fedkeel.data.files import site_names
+from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.sources.table import Heart, Table, paired
-from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
@@ -60,8 +60,7 @@ def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:
     if isinstance(source, Heart):
         return {site: {"path": file} for site, file in source.files().items()}
     if isinstance(source, Table) and not source.client:
-        tests = find_files(source.test_path, SUFFIXES) if source.test_path else []
-        files = [file for file in find_files(source.path, SUFFIXES) if file not in tests]
+        files, tests = source.files(Remarks())
         by_site = {site: {"path": file} for site, file in zip(site_names(files), files, strict=True)}
         if len(files) > 1:
             own = dict(zip(paired(site_names(tests), list(by_site)), tests, strict=True))

@@ -26,7 +26,7 @@ from fedkeel.problems.games.worst import Worst
 from fedkeel.rounds.settings import Clients
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.predict import parse_preprocessing
+from fedkeel.runs.saved import parse_preprocessing
 from fedkeel.runs.setup import Setup, set_up
 from fedkeel.sites.messages import Agreement, Outline, SiteError
 

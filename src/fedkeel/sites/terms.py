@@ -1,6 +1,5 @@
 """Which experiments can run across sites, how one is sent, and what a site insists on in it."""
 
-import hashlib
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from pathlib import Path
@@ -74,15 +73,10 @@ def _unplaced(reference: str) -> str:
     return Path(reference).name
 
 
-def code_hashes(experiment: Experiment) -> dict[str, str]:
-    """Of the files that have been run so far."""
-    return {path.name: hashlib.sha256(source).hexdigest() for path, source in experiment.code.sources.items()}
-
-
 def terms_of(experiment: Experiment, run: str) -> Terms:
     tables = map_references(experiment.table(), _unplaced)
     kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
-    return Terms(run=run, tables=tables | {"engine": kept}, code=code_hashes(experiment))
+    return Terms(run=run, tables=tables | {"engine": kept}, code=experiment.code.hashes())
 
 
 def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment:
@@ -121,7 +115,7 @@ def _fixed(experiment: Experiment) -> dict[str, Any]:
 def check_code(terms: Terms, experiment: Experiment) -> None:
     """A site's own loader is its own affair, and the coordinator never runs one."""
     loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
-    for name, digest in code_hashes(experiment).items():
+    for name, digest in experiment.code.hashes().items():
         if terms.code.get(name, digest) != digest and name != Path(loader).name:
             raise Refusal("other terms", f"This site's {name} differs from the coordinator's.")
 

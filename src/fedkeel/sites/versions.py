@@ -9,8 +9,9 @@ import torch
 from fedkeel.core.arrays import Ints
 from fedkeel.core.state import State
 from fedkeel.rounds.store import ClientStore
+from fedkeel.runs.checkpoint import byte_tensor
 from fedkeel.sites.messages import Agreement, Readiness
-from fedkeel.sites.wire import Said, byte_tensor
+from fedkeel.sites.wire import Said
 
 
 class Charter(Said):

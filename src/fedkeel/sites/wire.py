@@ -65,11 +65,6 @@ def conformed(tensors: Tensors, form: Tensors) -> dict[str, Tensor]:
     return {name: tensors[name].to(like.device) for name, like in form.items()}
 
 
-def byte_tensor(content: bytes) -> Tensor:
-    """For keeping a message in a checkpoint, which holds only tensors."""
-    return torch.frombuffer(bytearray(content), dtype=torch.uint8)
-
-
 def packed_size(form: Tensors) -> int:
     """No less than what tensors of this form take in a message."""
     return sum(like.nbytes + 6 * len(name) + _BYTES_TO_DESCRIBE_A_TENSOR for name, like in form.items())

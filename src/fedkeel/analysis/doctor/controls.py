@@ -17,7 +17,7 @@ from fedkeel.analysis.doctor.remedies import Current
 from fedkeel.analysis.doctor.row_yardstick import RowYardstick
 from fedkeel.analysis.doctor.yardstick import Marks, ResidualYardstick, Yardstick
 from fedkeel.analysis.settings import Settings
-from fedkeel.analysis.variants import vary, with_values
+from fedkeel.analysis.variants import vary
 from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
@@ -28,7 +28,7 @@ from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.probes import Probe
 from fedkeel.runs.run import Run, open_run
 from fedkeel.runs.setup import load_rows
-from fedkeel.runs.tables import Tables, flatten
+from fedkeel.runs.tables import Tables, flatten, with_values
 
 _FEWEST_VALIDATION_ROWS = 10
 _POINTS_ON_A_CURVE = 12

@@ -8,14 +8,13 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import pyarrow.parquet as parquet
 import safetensors
 
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.errors import RunFolderError
 from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.probes import Probe, read_probes
-from fedkeel.runs.records import SCHEMA
+from fedkeel.runs.records import SCHEMA, read_part, record_files
 from fedkeel.runs.tables import flatten
 
 _VISITS_AT_EACH_END = 50_000
@@ -117,13 +116,12 @@ class Past(Course):
     @cached_property
     def visits(self) -> Visits:
         """Of a long run, only its beginning and its end."""
-        files = sorted(self.folder.records.glob(f"{'[0-9]' * 10}.parquet"))
+        files = record_files(self.folder.records)
         early = _read_until_full(files)
         late = _read_until_full(files[len(early) :][::-1])[::-1]
         table = pa.concat_tables([SCHEMA.empty_table(), *early, *late], promote_options="default")
         clients = table["client"].combine_chunks().dictionary_encode()
-        columns = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
-        rows, steps, loss, norm = columns
+        rows, steps, loss, norm = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
         spoilt = np.array([reason == "non-finite" for reason in table["reason"].to_pylist()], bool)
         ids, positions = clients.dictionary.to_pylist(), clients.indices.to_numpy()
         return Visits(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, spoilt)
@@ -132,10 +130,7 @@ class Past(Course):
 def _read_until_full(files: list[Path]) -> list[pa.Table]:
     tables, rows = [], 0
     for path in files:
-        try:
-            tables.append(parquet.ParquetFile(path).read())
-        except (OSError, pa.ArrowException) as failure:
-            raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
+        tables.append(read_part(path))
         if (rows := rows + len(tables[-1])) >= _VISITS_AT_EACH_END:
             break
     return tables

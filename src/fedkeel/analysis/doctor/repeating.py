@@ -6,10 +6,9 @@ from typing import Any
 
 from fedkeel.analysis.doctor.controls import NoControls
 from fedkeel.analysis.doctor.past_run import Past
-from fedkeel.analysis.variants import with_values
 from fedkeel.runs.experiment import APP, GIVEN
 from fedkeel.runs.parse import Given
-from fedkeel.runs.tables import Tables, read_tables
+from fedkeel.runs.tables import Tables, read_tables, with_values
 
 
 @dataclass(frozen=True)

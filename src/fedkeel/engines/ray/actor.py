@@ -11,10 +11,9 @@ from torch import Tensor
 
 from fedkeel.core.engine import Delivery, Order
 from fedkeel.core.moves import Moves
-from fedkeel.core.options import OptionError
 from fedkeel.core.state import State
 from fedkeel.engines.ray.parcels import Parcel
-from fedkeel.errors import Error, ExperimentError, ModelError, blame
+from fedkeel.errors import Error, ModelError, blame
 
 Trainer = Callable[[Order, State], Delivery]
 """Carries out an order, from the state that the driver holds for its clients."""
@@ -35,19 +34,10 @@ class Receipt:
 
 
 @contextmanager
-def plain_errors() -> Iterator[None]:
-    try:
-        yield
-    except OptionError as failure:
-        # This class cannot be rebuilt from its message, as an exception must be to cross between processes.
-        raise ExperimentError(str(failure)) from None
-
-
-@contextmanager
 def _as_a_worker() -> Iterator[None]:
     """Each call may come on a new thread, and these settings are a thread's own."""
     torch.set_num_threads(1)
-    with plain_errors(), torch.no_grad():
+    with torch.no_grad():
         yield
 
 

@@ -7,7 +7,6 @@ from typing import Any, TypeVar
 import ray
 from ray.exceptions import NodeDiedError, RayError, WorkerCrashedError
 
-from fedkeel.engines.ray.actor import plain_errors
 from fedkeel.engines.ray.crew import LOSSES, MOST_LOSSES, as_error, too_many_losses
 from fedkeel.engines.ray.session import Room
 
@@ -15,8 +14,7 @@ Out = TypeVar("Out")
 
 
 def _perform(job: Callable[[], Out]) -> Out:
-    with plain_errors():
-        return job()
+    return job()
 
 
 def spread(jobs: Sequence[Callable[[], Out]], room: Room) -> Iterator[Out]:

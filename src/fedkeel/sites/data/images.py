@@ -15,7 +15,6 @@ from fedkeel.data.files import counted, quoted
 from fedkeel.data.images import loading
 from fedkeel.data.images import pixels as decoding
 from fedkeel.data.images.encoding import ImageEncoding
-from fedkeel.data.images.folders import find_pictures
 from fedkeel.data.images.stored import StoredImages
 from fedkeel.data.labels import MOST_LABELS, agree_labels
 from fedkeel.data.preprocessing import Remarks
@@ -49,9 +48,7 @@ class ImageHolding(Holding[Images]):
     def __init__(self, source: Images, site: str, reading: Reading) -> None:
         super().__init__(source, site, reading)
         self._remarks = Remarks()
-        own, test = find_pictures(source.path, self._remarks)
-        if source.test_path is not None:
-            test += [picture for part in find_pictures(source.test_path, self._remarks) for picture in part]
+        own, test = source.pictures(self._remarks)
         if len(named := sorted({picture.site or "" for picture in own})) > 1:
             self._own_place(named)
             own, test = ([p for p in side if p.site == site or p.site not in named] for side in (own, test))

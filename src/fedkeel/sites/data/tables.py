@@ -11,7 +11,7 @@ import torch
 from fedkeel.core.arrays import Ints
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import find_files, quoted, some
+from fedkeel.data.files import quoted, some
 from fedkeel.data.groups import Groups
 from fedkeel.data.labels import agree_labels
 from fedkeel.data.preprocessing import Remarks
@@ -22,7 +22,6 @@ from fedkeel.data.tables import agreement as rules
 from fedkeel.data.tables import loading
 from fedkeel.data.tables.columns import Part
 from fedkeel.data.tables.encoding import LARGEST_NUMBER, TableEncoding, check_cells, encode
-from fedkeel.data.tables.format import SUFFIXES
 from fedkeel.data.tables.readers import read_sheet
 from fedkeel.data.tables.rows import Rows, only, summarise
 from fedkeel.data.words import fold, fold_name, is_boolean
@@ -47,9 +46,7 @@ class TableHolding(Holding[Table | Heart]):
         super().__init__(source, site, reading)
         self._keys, self._remarks = (keys := _as_table(source)), Remarks()
         self._target, self._format = fold_name(keys.target), keys.file_format()
-        tests = find_files(keys.test_path, SUFFIXES) if keys.test_path else []
-        if not (files := [file for file in find_files(keys.path, SUFFIXES) if file not in tests]):
-            raise DataError(f"{keys.path} holds only the files that are for testing.")
+        files, tests = keys.files(self._remarks)
         sheets = (read_sheet(file, self._format, [self._target], self._remarks) for file in (*files, *tests))
         parts, self._names = loading.read_parts(keys, self._format, sheets, self._remarks)
         mine = self._own_parts(parts)
