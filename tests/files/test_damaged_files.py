@@ -4,6 +4,8 @@ import gzip
 import io
 import json
 import os
+import re
+import shutil
 import struct
 import tarfile
 import zipfile
@@ -14,7 +16,7 @@ import pyarrow as pa
 import pytest
 from capped import capped
 from files.damage import members, zipped
-from files.samples import load, table, tensors, write, write_image
+from files.samples import load, table, tensors, train, write, write_image
 from PIL import Image
 from pyarrow import parquet
 
@@ -136,6 +138,13 @@ def test_a_workbook_cannot_stand_for_endless_cells(rows, tmp_path, monkeypatch):
     refused(table(path), r"a\.xlsx unpacks to over")
 
 
+def test_sheets_cannot_share_their_cells(tmp_path):
+    files = members(book_with(path := tmp_path / "a.xlsx", [["x", "sick"], [1, 0], [2, 1]]).read_bytes())
+    files["xl/workbook.xml"] = re.sub(rb"<sheet .*?/>", rb"\g<0>" * 2, files["xl/workbook.xml"])
+    path.write_bytes(zipped(files))
+    refused(table(path), "two of its sheets are stored as one")
+
+
 def test_a_formula_counts_only_by_its_saved_value(tmp_path):
     rows = [["x", "twice", "sick"], [1, None, 0], [2, "=2*A3", 1], [3, 6, 1]]
     path = book_with(tmp_path / "a.xlsx", rows)
@@ -224,3 +233,43 @@ def test_pipes_and_links_cannot_hang_a_reader(tmp_path):
         (tmp_path / "11" / name).symlink_to(".")
     with pytest.raises(fedkeel.Error, match="holds nothing that fedkeel reads"):
         fedkeel.init(tmp_path / "11", tmp_path / "out.toml")
+
+
+@pytest.fixture(scope="module")
+def sound_run(tmp_path_factory):
+    path = write(tmp_path_factory.mktemp("sound") / "a.csv", "x,sick\n" + "1,no\n2,yes\n" * 5)
+    tables = {"data": table(path), "model": {"name": "linear"}, "engine": {"kernel": "loop"}}
+    return tables, train(out=path.parent / "run", rounds=1, **tables).folder
+
+
+@pytest.mark.parametrize(
+    ("name", "old", "new", "message"),
+    [
+        ("summary.json", '"inputs": [', '"inputs": [200000000, ', "are not of one model"),
+        ("summary.json", '"shapes": {', '"shapes": {"symbols": 0}, "old": {', "summary.json is corrupt.*shapes.inputs"),
+        ("summary.json", '"prediction"', '"other"', "summary.json does not say how its model predicts"),
+        (
+            "experiment.toml",
+            'name = "linear"\n',
+            'name = "mlp"\nhidden = [40000, 40000]\n[x]\n',
+            "do not fit the model",
+        ),
+        ("experiment.toml", "[model]", "[other]", "experiment.toml names no model"),
+        ("preprocessing.json", '"no",', '"no", "maybe",', "are not of one model"),
+        ("preprocessing.json", '"separator": null', '"separator": "ab"', "preprocessing.json is corrupt.*separator"),
+        ("preprocessing.json", '"encoding": null', '"encoding": "hex"', "preprocessing.json is corrupt.*encoding"),
+        ("metrics.jsonl", "{", "7\n{", "metrics.jsonl is corrupt.*line 1 is no JSON object"),
+        ("metrics.jsonl", '"seconds"', '"other"', "metrics.jsonl is corrupt.*seconds"),
+    ],
+)
+def test_a_run_folders_files_must_agree(name, old, new, message, sound_run, tmp_path):
+    tables, run = sound_run[0], shutil.copytree(sound_run[1], tmp_path / "run")
+    write(run / name, (run / name).read_text().replace(old, new, 1))
+    with pytest.raises(fedkeel.Error, match=message):
+        fedkeel.load(run).predict({"x": [1]})
+        train(out=run, rounds=2, resume=True, **tables)
+
+
+def test_a_name_may_start_with_a_tilde(sound_run, tmp_path, monkeypatch):
+    monkeypatch.chdir(write(tmp_path / "~old.csv", "x\n1\n").parent)
+    assert fedkeel.load(sound_run[1]).predict("~old.csv").num_rows == 1

@@ -1,8 +1,8 @@
 """The fitted step between the user's files and a model's tensors, which a run folder keeps as JSON."""
 
+import os
 from collections.abc import Callable
 from dataclasses import dataclass, field
-from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -81,4 +81,5 @@ class Preprocessing(Stored):
 
 
 def as_path(given: Any) -> Path | None:
-    return Path(given).expanduser() if isinstance(given, str | PathLike) else None
+    # Unlike Path's own method, this leaves a name such as ~old.csv as it is.
+    return Path(os.path.expanduser(given)) if isinstance(given, str | os.PathLike) else None  # noqa: PTH111

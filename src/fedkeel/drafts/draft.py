@@ -38,9 +38,9 @@ class Draft:
 
 def write_draft(data: Path, out: Path | None, wishes: Mapping[str, Any], ask: columns.Ask | None) -> Draft:
     """`wishes` are tables of the user's own settings, which win over any guess."""
-    data = data.expanduser().absolute()
+    data = Path(os.path.expanduser(data)).absolute()  # noqa: PTH111
     with reading(data):
-        out = _default_name(data) if out is None else out.expanduser()
+        out = _default_name(data) if out is None else Path(os.path.expanduser(out))  # noqa: PTH111
     if os.path.lexists(out):
         raise Error(f"{out} exists. Remove it, or choose another name with --out.")
     for table in ("data", "model", "local", "algorithm", "clients"):

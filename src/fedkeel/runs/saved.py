@@ -96,6 +96,8 @@ def saved_shapes(summary: Mapping[str, Any], folder: Path) -> Shapes:
 
 def saved_predictor(summary: Mapping[str, Any], folder: Path, read: Callable[[], Preprocessing]) -> Predictor | None:
     if (facts := summary.get("prediction")) is None:
+        if summary.get("shapes") is not None:
+            raise RunFolderError(f"{folder / 'summary.json'} does not say how its model predicts.")
         return None
     fitted = read() if facts["preprocessed"] else None
     predictor = Predictor(saved_shapes(summary, folder), facts["classifies"], facts["binary"], facts["pixels"], fitted)

@@ -19,7 +19,7 @@ from fedkeel.errors import DataError, blame
 _SNIFFED_CHARACTERS, _SNIFFED_LINES = 100_000, 30
 _SEPARATORS = ",;\t|"
 _BETWEEN_MARKS = re.compile(f'[^{_SEPARATORS}"\n]+')
-_SHORT_FIGURES = re.compile(r"[-0-9. ]{1,12}")
+_FIGURES = re.compile(r"[-0-9. ]+")
 _KINDS = {".parquet": "parquet", ".pq": "parquet", ".xlsx": "workbook", ".xlsm": "workbook"}
 _OTHER_FORMATS = ".xls .xlsb .ods .numbers .json .jsonl .ndjson .feather .npz .npy .gz .bz2 .xz .zip .png .jpg"
 
@@ -59,7 +59,7 @@ def _separator_in(start: str, where: str) -> str:
 
     lines = [line for line in start.replace("\0", "").splitlines() if line.strip()][:_SNIFFED_LINES]
     # The detector's patterns take minutes over a long or odd cell, so it sees only short figures and the word "a".
-    outline = _BETWEEN_MARKS.sub(lambda text: text[0] if _SHORT_FIGURES.fullmatch(text[0]) else "a", "\n".join(lines))
+    outline = _BETWEEN_MARKS.sub(lambda text: text[0][:12] if _FIGURES.fullmatch(text[0]) else "a", "\n".join(lines))
     dialect = clevercsv.Detector().detect(outline, delimiters=list(_SEPARATORS))
     if dialect is None:
         raise DataError(f"Cannot tell what separates the cells of {where}. Set data.separator.")

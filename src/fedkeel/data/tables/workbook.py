@@ -4,7 +4,6 @@ import datetime
 import itertools
 import re
 import warnings
-import zipfile
 from collections.abc import Collection, Iterator
 from contextlib import ExitStack, closing
 from pathlib import Path
@@ -36,12 +35,26 @@ def read_workbook(path: Path, format: Format, expected: Collection[str], remarks
         return from_rows(where, book.rows(chosen), format, expected, remarks)
 
 
+def _check_parts(path: Path) -> None:
+    from openpyxl.reader.excel import ExcelReader
+
+    reader = ExcelReader(path, read_only=True, keep_links=False)
+    with reader.archive:
+        check_members(path, reader.archive.infolist(), XML_LIMITS)
+        reader.read_manifest()
+        reader.read_workbook()
+    # Opening the workbook would read such a part once for each sheet.
+    if len(parts := [link.target for _, link in reader.parser.find_sheets()]) > len(set(parts)):
+        raise DataError(f"{path} is damaged: two of its sheets are stored as one.")
+
+
 class _Book:
+    """An open workbook, which counts the size of the cells that it gives out."""
+
     def __init__(self, path: Path, stack: ExitStack) -> None:
         self.path, self._stack = path, stack
         self._packed, self._unpacked = size_of(path, XML_LIMITS.most), 0
-        with zipfile.ZipFile(path) as archive:
-            check_members(path, archive.infolist(), XML_LIMITS)
+        _check_parts(path)
         self._sheets = {True: self._open(values=True)}
         self.titles: list[str] = [sheet.title for sheet in self._sheets[True]]
 
