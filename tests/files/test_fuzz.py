@@ -330,6 +330,7 @@ def fuzz(case, root, may_name=()):
     print(dict(outcomes))
     assert not failures, "\n".join(failures)
     assert outcomes["refused"], "No damage was noticed."
+    return outcomes["read"]
 
 
 READERS = {
@@ -352,7 +353,8 @@ READERS = {
 
 @pytest.mark.parametrize("reader", READERS)
 def test_data_files(reader, tmp_path):
-    fuzz(READERS[reader], tmp_path)
+    # JSON lines are no format of tables. Any other reader must get past its first checks.
+    assert fuzz(READERS[reader], tmp_path) or reader == "json_lines"
 
 
 SOUND = {
@@ -403,7 +405,7 @@ def test_inputs_of_predict(runs, tmp_path):
         yield
         results[kind].predict(given, out=out)
 
-    fuzz(case, tmp_path, may_name=["The input", "these rows", "There is no file", "holds no image"])
+    assert fuzz(case, tmp_path, may_name=["The input", "these rows", "There is no file", "holds no image"])
 
 
 @pytest.mark.parametrize("use", ["load", "resume"])
@@ -426,4 +428,4 @@ def test_run_folders(use, runs, tmp_path):
         result.predict(tables["data"]["path"])
 
     # Weights that are changed but whole can be told only by what they compute.
-    fuzz(case, tmp_path, may_name=["are not finite"])
+    assert fuzz(case, tmp_path, may_name=["are not finite"])

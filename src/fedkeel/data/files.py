@@ -89,11 +89,6 @@ def find_files(path: Path, suffixes: Collection[str]) -> list[Path]:
     return found
 
 
-def unread_in(paths: object, suffixes: object) -> list[str]:
-    """Superseded by `find_tables`, which warns by itself."""
-    return []
-
-
 def site_names(paths: list[Path]) -> list[str]:
     """Each file's stem, or as much more of its path as tells the files apart."""
     spellings = (

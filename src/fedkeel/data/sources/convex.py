@@ -16,6 +16,7 @@ MOST_NUMBERS = 10**8
 HETEROGENEITY = {"low": 0.1, "medium": 0.5, "high": 2.0}
 
 Features = Annotated[int, Field(ge=1, le=2000)]
+Spread = Annotated[NonNegative, Field(le=1e6)]
 
 
 def _check_size(numbers: int) -> None:
@@ -48,7 +49,7 @@ class MatrixRegression(RowSource):
     rows: Count = 50
     features: Features = 100
     outputs: Features = 10
-    noise: NonNegative = 0.01
+    noise: Spread = 0.01
     test_fraction: Share | None = 0.0
 
     def check(self) -> None:
@@ -83,7 +84,7 @@ class TwoGaussians(RowSource):
 
     rows: Count = 500
     features: Features = 20
-    separation: NonNegative = 0.8
+    separation: Spread = 0.8
     flipped: Share = 0.1
     test_fraction: Share | None = 0.0
 

@@ -43,8 +43,9 @@ def _check_parts(path: Path) -> None:
         check_members(path, reader.archive.infolist(), XML_LIMITS)
         reader.read_manifest()
         reader.read_workbook()
+        parts = [link.target for _, link in reader.parser.find_sheets()]
     # Opening the workbook would read such a part once for each sheet.
-    if len(parts := [link.target for _, link in reader.parser.find_sheets()]) > len(set(parts)):
+    if len(parts) > len(set(parts)):
         raise DataError(f"{path} is damaged: two of its sheets are stored as one.")
 
 
