@@ -8,11 +8,15 @@ from mnist_files import read_mnist
 from torch import nn
 
 import fedkeel
+from fedkeel.core.streams import text_key
 from papers.bench import Claim
 
 HONEST, ATTACKERS = 20, 5
 SCORED_ROUNDS = range(480, 601, 30)
 """The authors' figure is the mean of the test accuracies at these."""
+
+SEVENS, ONES = 14, 3
+"""The authors' attackers search for a worker that lies far from the others. With seed 0 their logs name the first."""
 
 _PIXEL_MEAN, _PIXEL_DEVIATION = 0.1307, 0.3081
 _LEAST_ALLOWANCE = 1.0
@@ -31,10 +35,13 @@ def rows(bench, part):
     return (x[:, None] / 255 - _PIXEL_MEAN) / _PIXEL_DEVIATION, y
 
 
-def workers(bench):
+def workers(bench, copied_shard):
     """The honest ones share all the rows. An attacker sends another's update, so one row is all that it needs."""
     x, y = rows(bench, "train")
     honest = [(x[shard], y[shard]) for shard in y.argsort(stable=True).chunk(HONEST)]
+    # Our attackers copy the client whose id has the lowest hash.
+    copied = min(range(HONEST), key=lambda client: text_key(str(client)))
+    honest[copied], honest[copied_shard] = honest[copied_shard], honest[copied]
     return honest + [(x[:1], y[:1])] * ATTACKERS
 
 
@@ -44,10 +51,11 @@ class Cell:
     mean: float
     deviation: float
     rule: dict
+    copied_shard: int = SEVENS
 
     def accuracies(self, bench):
         """Scoring costs as much as several rounds, so the run is extended from one scored round to the next."""
-        clients, test = workers(bench), rows(bench, "t10k")
+        clients, test = workers(bench, self.copied_shard), rows(bench, "t10k")
         settings = {"local_lr": 0.01, "local_steps": 1, "local_batch_size": 32, "clients_weighting": "uniform"}
         settings |= {"attack_name": "mimic", "attack_clients": ATTACKERS, "evaluate_every": 600, **self.rule}
         wanted, folder = bench.size(SCORED_ROUNDS, [1]), bench.out / "run"
@@ -71,4 +79,5 @@ PARTS = {
     "median": Cell("median", 64.3, 3.7, _MEDIAN),
     "median-buckets": Cell("median, buckets of 2", 78.6, 3.2, _MEDIAN | _BUCKETS),
     "mean": Cell("mean", 92.7, 0, {}),
+    "krum-buckets-ones": Cell("Krum, buckets of 2, with the ones copied", 53.2, 4.0, _KRUM | _BUCKETS, ONES),
 }
