@@ -105,9 +105,9 @@ def test_a_function_may_use_global_generators_and_reuse_its_arrays(monkeypatch):
     [
         (lambda x, y: (x, y + 3), "too few for the labels: client 13 has"),
         (lambda x, y: (x, y - 3), "class labels.*client 13 has"),
-        (lambda x, y: (x[:, :5], y), r"Client 13 has x of torch.float32 \[5\]"),
-        (lambda x, y: (x, y / 2), "Client 13 has .* y of torch.float64"),
-        (lambda x, y: (x[1:], y[1:]), "Client 13 has 7 rows, but its size was given as 8"),
+        (lambda x, y: (x[:, :5], y), r"Client 13 has x of float32 \[5\]"),
+        (lambda x, y: (x, y / 2), "Client 13 has .* y of float64"),
+        (lambda x, y: (x[1:], y[1:]), r"Client 13 has x of shape \[7, 6\].* size was given as 8"),
         (lambda x, y: x, r"client 13 should give a pair"),
         (lambda x, y: 1 / 0, "Making client 13 failed: ZeroDivisionError"),
     ],

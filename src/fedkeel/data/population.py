@@ -5,12 +5,12 @@ from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
-import torch
+from numpy.typing import NDArray
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
 from fedkeel.data import python
-from fedkeel.data.examples import TensorExamples, tensor_examples
+from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Federation, Pool, hold_out, kept_for_training
 from fedkeel.errors import DataError, blame
 
@@ -19,6 +19,8 @@ MOST_ROWS_A_CLIENT = 10**9
 
 PANEL_CLIENTS, PANEL_BYTES = 1000, 256 << 20
 """The most that is kept in memory, to set a run up and to score it."""
+
+Pair = tuple[NDArray[Any], NDArray[Any]]
 
 
 class Population:
@@ -30,7 +32,7 @@ class Population:
         sizes: How many rows each client has. The server samples, weights and plans with them.
     """
 
-    def __init__(self, make: Callable[[int], Any], sizes: Sequence[int] | np.ndarray[Any, Any]) -> None:
+    def __init__(self, make: Callable[[int], Any], sizes: Sequence[int] | NDArray[Any]) -> None:
         if not callable(make):
             raise DataError(f"A Population's make should be a function, not a {type(make).__name__}.")
         with blame(DataError, "A Population's sizes cannot be read"):
@@ -44,12 +46,12 @@ class Population:
         self._make, self._sizes = make, counts.astype(np.int64)
 
 
-def _form(rows: TensorExamples) -> tuple[Any, ...]:
-    return rows.x.shape[1:], rows.x.is_floating_point(), rows.y.shape[1:], rows.y.is_floating_point()
+def _form(pair: Pair) -> list[tuple[tuple[int, ...], bool, bool]]:
+    return [(part.shape[1:], part.dtype.kind == "f", part.dtype.kind in "biu") for part in pair]
 
 
-def _in_words(rows: TensorExamples) -> str:
-    return f"x of {rows.x.dtype} {list(rows.x.shape[1:])} and y of {rows.y.dtype} {list(rows.y.shape[1:])}"
+def _in_words(pair: Pair) -> str:
+    return " and ".join(f"{name} of {part.dtype} {list(part.shape[1:])}" for name, part in zip("xy", pair, strict=True))
 
 
 class Maker:
@@ -64,29 +66,30 @@ class Maker:
         self._make, self.sizes, self._seed = population._make, population._sizes, seed
         self._draws_globally = False
         first, again = self._made([0, 0])
-        if first.fingerprint() != again.fingerprint():
+        if len({tensor_examples(*pair, "Client 0").fingerprint() for pair in (first, again)}) > 1:
             raise DataError(
                 "A Population's function must give the same rows at every call, and for client 0 it does not. "
                 "Seed its generator with the client's index."
             )
-        self._first = TensorExamples(*first.take(np.zeros(1, np.int64)))
-        self.row_bytes = self._first.x.nbytes + self._first.y.nbytes
+        self._first = first[0][:1].copy(), first[1][:1].copy()
+        self.row_bytes = sum(part.nbytes for part in self._first)
         drawn = streams.generator(0, "panel").choice(len(self.sizes), min(PANEL_CLIENTS, len(self.sizes)), False)
         fitting = np.count_nonzero(self.sizes[drawn].cumsum() <= PANEL_BYTES // self.row_bytes)
         self.panel: Ints = np.sort(drawn[: max(1, fitting)])
 
-    def _one(self, client: int) -> TensorExamples:
+    def _one(self, client: int) -> Pair:
         with blame(DataError, f"Making client {client} failed"):
             pair = self._make(client)
-        if not isinstance(pair, tuple | list) or len(pair) != 2:
-            raise DataError(f"Making client {client} should give a pair of arrays (x, y), and nothing else.")
-        rows = tensor_examples(pair[0], pair[1], f"Client {client}")
-        if len(rows) != self.sizes[client]:
-            raise DataError(f"Client {client} has {len(rows)} rows, but its size was given as {self.sizes[client]}.")
-        # The function may fill the same arrays again for the next client.
-        return replace(rows, x=rows.x.clone(), y=rows.y.clone())
+            if not isinstance(pair, tuple | list) or len(pair) != 2:
+                raise DataError(f"Making client {client} should give a pair of arrays (x, y), and nothing else.")
+            # The function may fill the same arrays again for the next client.
+            x, y = (np.asarray(part).copy() for part in pair)
+        if not x.shape[:1] == y.shape[:1] == (size := self.sizes[client],):
+            shapes = f"x of shape {list(x.shape)} and y of shape {list(y.shape)}"
+            raise DataError(f"Client {client} has {shapes}, but its size was given as {size}.")
+        return x, y
 
-    def _made(self, clients: list[int]) -> list[TensorExamples]:
+    def _made(self, clients: list[int]) -> list[Pair]:
         """Seeding the global generators can cost more than a client, so it is done only once they have been used."""
         with streams.global_streams(0):
             if not self._draws_globally:
@@ -102,12 +105,12 @@ class Maker:
 
     def pool(self, clients: Ints) -> Pool:
         ids, made, form = [*map(str, clients.tolist())], self._made(clients.tolist()), _form(self._first)
-        for name, rows in zip(ids, made, strict=True):
-            if _form(rows) != form:
-                raise DataError(f"Client {name} has {_in_words(rows)}, but client 0 has {_in_words(self._first)}.")
-        x, y = torch.cat([rows.x for rows in made]), torch.cat([rows.y for rows in made])
+        for name, pair in zip(ids, made, strict=True):
+            if _form(pair) != form:
+                raise DataError(f"Client {name} has {_in_words(pair)}, but client 0 has {_in_words(self._first)}.")
+        x, y = (np.concatenate(side) for side in zip(*made, strict=True))
         owner = np.repeat(np.arange(len(clients)), self.sizes[clients])
-        return Pool(TensorExamples(x, y, column=made[0].column), owner, ids, maker=self)
+        return Pool(tensor_examples(x, y, "The population"), owner, ids, maker=self)
 
 
 def panel_of(population: Population, test: Any, seed: int) -> Pool:

@@ -14,6 +14,7 @@ from fedkeel.core.arrays import Floats
 from fedkeel.core.problem import Map, Problem
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.ledger import Ledger, Uploads
+from fedkeel.rounds.pooling import KEPT_UPDATES_BYTES
 from fedkeel.runs.folder import write_whole
 
 MOST_CLIENTS = 48
@@ -65,8 +66,11 @@ class Probes:
         if not (uploads and is_probed(round)):
             return
         replied = np.concatenate([positions for positions, _ in uploads])
+        # Updates that a kernel left in factors take their whole size here.
+        first = uploads[0][1]
+        fitting = MOST_CLIENTS if isinstance(first, Sketch) else KEPT_UPDATES_BYTES // (4 * first.width)
         # The same clients every time, as far as they take part.
-        chosen = replied[np.argsort(self._problem.keys[ledger.work.clients[replied]])[:MOST_CLIENTS]]
+        chosen = replied[np.argsort(self._problem.keys[ledger.work.clients[replied]])[: min(MOST_CLIENTS, max(2, fitting))]]
         rows: dict[int, Tensor] = {}
         for positions, upload in uploads:
             if wanted := np.flatnonzero(np.isin(positions, chosen)).tolist():
