@@ -24,9 +24,10 @@ def is_mostly_frozen(problem: Problem) -> bool:
 
 
 def _owners(simulation: Simulation) -> list[int]:
-    """Of a population that is made on demand, only the clients that have trained."""
+    """Of a population that is made on demand, only the clients that have trained, or one if none has."""
     roster = simulation.roster
-    return list(np.flatnonzero(roster.accepted if isinstance(simulation.problem.ids, Numbered) else roster.included))
+    chosen = roster.accepted if isinstance(simulation.problem.ids, Numbered) else roster.included
+    return [int(client) for client in (np.flatnonzero(chosen) if chosen.any() else roster.present[:1])]
 
 
 def keep(
@@ -41,7 +42,7 @@ def keep(
     problem, predictor = setup.problem, setup.predictor
     owners: dict[str | None, int] = {None: 0}
     if not isinstance(model, Model):
-        owners = {problem.ids[i]: int(i) for i in (_owners(simulation) if fetched is None else fetched)}
+        owners = {problem.ids[i]: i for i in (_owners(simulation) if fetched is None else fetched)}
         model = model if fetched is None else fetched.__getitem__
     weights = ((owner, problem.weights(model if isinstance(model, Model) else model(i))) for owner, i in owners.items())
     adversary = problem.adversary(model) if isinstance(model, Model) else {}
