@@ -28,13 +28,6 @@ Masks = Iterator[tuple[str, Mask]]
 """Each mask under its image's path from the input folder. They are made as they are asked for."""
 
 
-def parse_preprocessing(content: bytes) -> Preprocessing:
-    """Superseded by the one in `runs.saved`."""
-    from fedkeel.runs import saved
-
-    return saved.parse_preprocessing(content)
-
-
 @dataclass(frozen=True)
 class Predictor:
     """All that predicting needs besides the module.
