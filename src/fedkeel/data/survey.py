@@ -84,7 +84,7 @@ def with_differences(loaded: Loaded) -> Remarks:
     """The remarks for a run. Sites often differ for good reasons, so these are notes and not warnings."""
     notes = [oddity.message for oddity in _differences(loaded)]
     if len(notes) > _MOST_NOTED:
-        notes[_MOST_NOTED:] = [f"fedkeel data lists these and {len(notes) - _MOST_NOTED:,} more between the sites."]
+        notes[_MOST_NOTED:] = [f"The sites differ in {len(notes):,} ways in all, which fedkeel data lists."]
     return Remarks([*notes, *loaded.remarks.notes], loaded.remarks.warnings)
 
 
