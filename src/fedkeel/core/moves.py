@@ -24,8 +24,8 @@ class Piece(Protocol):
     def dots(self, vector: Tensor) -> Tensor:
         """Each row's inner product with `vector`, `[k]`."""
 
-    def combine(self, weights: Tensor) -> Tensor:
-        """The weighted sum of the rows, `[width]`."""
+    def combine(self, weights: Tensor, out: Tensor) -> None:
+        """Write the weighted sum of the rows, `[width]`."""
 
     def select(self, rows: Tensor) -> "Piece": ...
 
@@ -52,8 +52,8 @@ class FormedPiece:
     def dots(self, vector: Tensor) -> Tensor:
         return self.rows @ vector
 
-    def combine(self, weights: Tensor) -> Tensor:
-        return weights @ self.rows
+    def combine(self, weights: Tensor, out: Tensor) -> None:
+        torch.mv(self.rows.T, weights, out=out)
 
     def select(self, rows: Tensor) -> Piece:
         return FormedPiece(self.rows[rows])
@@ -117,7 +117,10 @@ class Moves:
 
     def combine(self, weights: Tensor) -> Tensor:
         weights = weights if self._scale is None else weights * self._scale
-        return torch.cat([piece.combine(weights) for piece in self._pieces])
+        total = weights.new_empty(self.width)
+        for piece, part in zip(self._pieces, total.split([piece.width for piece in self._pieces]), strict=True):
+            piece.combine(weights, part)
+        return total
 
     def scaled(self, factors: Tensor) -> "Moves":
         """Each row times its own factor, at no cost."""

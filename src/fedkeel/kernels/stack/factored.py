@@ -44,8 +44,9 @@ class FactoredPiece:
     def dots(self, vector: Tensor) -> Tensor:
         return functional.linear(self.inputs, vector.view(self.steps.shape[2], -1)).mul_(self.steps).sum((1, 2))
 
-    def combine(self, weights: Tensor) -> Tensor:
-        return ((self.steps * weights.view(-1, 1, 1)).flatten(0, 1).T @ self.inputs.flatten(0, 1)).view(-1)
+    def combine(self, weights: Tensor, out: Tensor) -> None:
+        steps = (self.steps * weights.view(-1, 1, 1)).flatten(0, 1)
+        torch.mm(steps.T, self.inputs.flatten(0, 1), out=out.view(steps.shape[1], -1))
 
     def select(self, rows: Tensor) -> Piece:
         return FactoredPiece(self.steps[rows], self.inputs[rows], self.known_squares[rows])

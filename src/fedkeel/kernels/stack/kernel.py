@@ -17,6 +17,8 @@ from fedkeel.kernels.replica import Network
 from fedkeel.kernels.stack import factored, layers, weights
 from fedkeel.kernels.stack.trace import Link
 
+_LARGEST_BLOCK_PAST_THE_CACHE = 128 << 20
+
 
 class StackKernel(Kernel):
     name = "stack"
@@ -35,15 +37,16 @@ class StackKernel(Kernel):
         self.first_matrix = first.weight if first is not None and first.weight in self._matrices else None
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        numbers, padded = self.network.layout.size * (2 if formed or not self._rule.plain else 1), False
+        numbers, shared, padded = self.network.layout.size * (2 if formed or not self._rule.plain else 1), 0, False
         for name, shape in self._matrices.items() if self._rule.plain else ():
             anywhere = not formed and not self._rule.weight_decay
             if rows_seen <= factored.most_factored_rows(shape) and (anywhere or name == self.first_matrix):
                 numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if formed else 2)) // 2
-                padded = padded or name == self.first_matrix
-        return Capacity(
-            clients_that_fit((numbers + batch * self._activations) * self._like.element_size(), self._like), padded
-        )
+                shared, padded = shared + math.prod(shape), padded or name == self.first_matrix
+        each, size = numbers + batch * self._activations, self._like.element_size()
+        # Factored clients read one shared matrix. Once that has left the cache, a block must be worth fetching it for.
+        worth = min(4 * shared, _LARGEST_BLOCK_PAST_THE_CACHE // size) // each
+        return Capacity(max(clients_that_fit(each * size, self._like), min(worth, 32)), padded)
 
     def train(self, block: Block) -> Outcome:
         stack = _Stack(self, block)
