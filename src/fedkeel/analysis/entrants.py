@@ -10,7 +10,7 @@ from typing import Any
 
 from fedkeel.analysis.measure import Measure, find_measure, no_measure
 from fedkeel.analysis.settings import Settings
-from fedkeel.analysis.variants import Variant, vary, with_values
+from fedkeel.analysis.variants import Variant, vary
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, nearest
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
@@ -20,7 +20,7 @@ from fedkeel.runs.checkpoint import hashes_of
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import Tables
+from fedkeel.runs.tables import Tables, with_values
 
 Algorithms = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
