@@ -123,6 +123,13 @@ def test_every_feature_even_if_actors_die(feature, cluster):
     assert any(life.dead for life in cluster.actors)
 
 
+def test_clients_that_are_made_on_demand(cluster):
+    population = fedkeel.Population(lambda index: blobs([12], seed=index)[0], [12] * 8)
+    settings = {"rounds": 2, "dtype": "float64", "clients_per_round": 6, "data_test_fraction": 0.25}
+    assert_same(*(fedkeel.fit(mlp(), population, "scaffold", engine_name=on, **settings) for on in ("ray", "local")))
+    assert "train" in cluster.calls
+
+
 def test_affine_clients():
     experiment = {"rounds": 3, "dtype": "float64", "data": {"name": "affine", "path": str(QUADRATICS)}}
     assert_same(fedkeel.run(experiment | ON_RAY), fedkeel.run(experiment))
