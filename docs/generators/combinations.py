@@ -78,8 +78,9 @@ Settings that would give a wrong answer together, or in which one would have no 
 written. In these tables ✓ means that the two go together, and that the run resumes bit for bit. A number is the
 [reason](#reasons) why they do not. Each cell is the answer of the checks that a run goes through.
 
-Every algorithm takes every model. Some refusals depend on the model or the data, and are not shown: for instance,
-under privacy BatchNorm needs `model.buffers = "local"`, and a robust rule needs enough replies for its `faulty`."""
+Refusals that depend on the model or the data are not shown. For instance, under privacy BatchNorm needs
+`model.buffers = "local"`, the default score of `lightyear` needs a hidden layer, and a robust rule needs enough replies
+for its `faulty`."""
 
 
 def with_settings(base: dict[str, Any], *changes: Settings) -> dict[str, Any]:

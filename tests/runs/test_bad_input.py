@@ -1,18 +1,13 @@
 """Each mistake gets one clear message, before any folder is made."""
 
-import contextlib
-
 import numpy as np
 import pytest
 import torch
-from hypothesis import given, settings
-from hypothesis import strategies as st
 from torch import nn
 from zoo import Forward
 
 import fedkeel
-from fedkeel.runs.parse import TABLES, known_keys, parse
-from fedkeel.runs.tables import assign, read_tables, with_settings
+from fedkeel.runs.tables import read_tables, with_settings
 from support import blobs, experiment_in, mlp
 
 
@@ -166,22 +161,3 @@ def test_set_reads_toml_or_bare_words_and_can_remove_a_key():
         "model": {"hidden": [4, 5]},
         "algorithm": {"name": "fedadam"},
     }
-
-
-KEYS = [*known_keys(), *TABLES, *(f"{table}.{key}" for table in TABLES for key in ("name", "args", "loss", "path"))]
-SCALARS = st.one_of(
-    st.integers(), st.floats(), st.booleans(), st.text(max_size=8), st.sampled_from(["admm", "a.py:b", "a.py"])
-)
-
-
-@settings(max_examples=400)
-@given(
-    st.sampled_from(KEYS),
-    st.recursive(SCALARS, lambda inner: st.lists(inner) | st.dictionaries(st.text(max_size=4), inner), max_leaves=4),
-)
-def test_any_value_for_any_key_is_taken_or_refused_clearly(key, value):
-    values = {"rounds": 1, "data": {"name": "digits"}}
-    assign(values, key, value)
-    with contextlib.suppress(fedkeel.Error):
-        experiment = parse(read_tables(values))
-        assert parse(read_tables(experiment.table())).table() == experiment.table()

@@ -1,65 +1,243 @@
-"""Features drawn at random: each draw trains and resumes exactly, or is refused before it writes anything."""
+"""Every pair of features either trains and resumes exactly, or is refused with a reason before anything is written.
 
-import random
+The slow suite runs a fixed part of the cases. With FEDKEEL_EVERY_PAIR=1 it runs them all.
+"""
 
+import itertools
+import os
+import runpy
+import shutil
+from functools import cache
+from pathlib import Path
+
+import numpy as np
 import pytest
+import torch
+from covering import covering, pairs_in
 
 import fedkeel
 from fedkeel.errors import ExperimentError
 from fedkeel.runs import catalogue
-from support import assert_same_bits, experiment_in, untimed
+from fedkeel.runs.run import open_run
+from fedkeel.runs.tables import read_tables
+from support import assert_same_bits, blobs, experiment_in, untimed
 
+PAGE = runpy.run_path(str(Path(__file__).parents[2] / "docs/generators/combinations.py"))
+ALGORITHMS = {name.replace("`", ""): settings for name, settings in PAGE["ALGORITHMS"].items()}
+FEATURES, refusal, with_settings = PAGE["FEATURES"], PAGE["refusal"], PAGE["with_settings"]
+EVERY = 1 if os.environ.get("FEDKEEL_EVERY_PAIR") else 7
+SIZES = [22, 17, 20, 16, 19, 24, 18, 21]
+
+NORMED_NAME = "normed.py:build"
 NORMED = """
 from torch import nn
 
-def build():
-    layers = nn.Linear(6, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.ReLU(), nn.Linear(8, 3)
-    layers[0].bias.requires_grad_(False)
+def build(inputs=16, outputs=3):
+    layers = nn.Flatten(), nn.Linear(inputs, 8), nn.BatchNorm1d(8), nn.Dropout(0.1), nn.ReLU(), nn.Linear(8, outputs)
+    layers[1].bias.requires_grad_(False)
     return nn.Sequential(*layers)
 """
 
+SMALL = {
+    "mlp": {"hidden": [8], "dropout": 0.1},
+    "cnn": {"channels": [2, 4], "width": 8},
+    "lstm": {"width": 4},
+    "resnet": {"width": 2},
+    "unet": {"width": 2, "depth": 1},
+}
+WITH_BATCH_NORM = "resnet", NORMED_NAME
 
-def features(rng, folder):
+
+def features(*labels):
+    return {"": {}} | {label: FEATURES[label] for label in labels}
+
+
+FACTORS = {
+    "algorithm": {"fedavg": ALGORITHMS["fedavg"]} | ALGORITHMS,
+    "model": {
+        name: {"model.name": name} | {f"model.{key}": value for key, value in SMALL.get(name, {}).items()}
+        for name in ["linear", "mlp", NORMED_NAME, *catalogue.models()]
+    },
+    "aggregator": {"": {}} | {name: {"aggregator.name": name} for name in catalogue.aggregators()},
+    "attack": {"": {}} | {name: {"attack.name": name} for name in catalogue.attacks()},
+    "privacy": features("Central privacy", "Local privacy"),
+    "updates": features("Update clip", "Normalize", "float16", "Top-k"),
+    "personal": features("Personal layers"),
+    "buffers": features("Local buffers"),
+    "sampling": features("Some clients", "Sampling by size", "Sampling by merit")
+    | {"reliability": {"clients.per_round": 5, "clients.sampling": "reliability"}},
+    "weighting": features("Weighting by merit") | {"uniform": {"clients.weighting": "uniform"}},
+    "lost": {"": {}, "Lost replies": {"clients.failure_rate": 0.15}},
+    "clients": {
+        "": {},
+        "exclude": {"clients.exclude": ["0"]},
+        "device": {"clients.groups": [{"ids": ["1"], "gradient_noise": 0.01, "precision": "float16", "steps": 3}]},
+    },
+    "local": features("Momentum", "Gradient clip") | {"adam": {"local.optimizer": "adam"}, "steps": {"local.steps": 2}},
+    "constraints": features("Rates")
+    | {"ball": {"constraints": [{"name": "ball", "radius": 3.0}]}}
+    | {"box": {"constraints": [{"name": "box", "lower": -0.3, "upper": 0.3}]}},
+    "game": features("Bounded game"),
+}
+
+
+def settings_of(case):
+    return [FACTORS[factor][value] for factor, value in case.items()]
+
+
+def suits_the_model(case):
+    """The rules that can be told only from the model, said again here."""
+    if (case.get("algorithm"), case.get("model")) == ("lightyear", "linear"):
+        return False
+    if case.get("model") not in WITH_BATCH_NORM:
+        return not case.get("buffers")
+    return not case.get("privacy") or bool(case.get("buffers")) or case.get("algorithm") == "ditto"
+
+
+def completed(part):
+    """Some pairs need a third feature: a model with buffers, buffers that stay, or a fixed number of steps."""
+    with_buffers = {"model": NORMED_NAME}
+    for needed in ({}, with_buffers, {"buffers": "Local buffers"}, {"algorithm": "ditto"}, {"local": "steps"}):
+        if suits_the_model(case := needed | part) and refusal(*settings_of(case)) is None:
+            return case
+    return None
+
+
+@cache
+def design():
+    return covering(FACTORS, completed, costly=["model", "game"])
+
+
+@pytest.fixture(scope="module")
+def folder(tmp_path_factory):
+    """Its rows are small images, which every model takes."""
+    folder, client = tmp_path_factory.mktemp("pairs"), np.repeat(np.arange(len(SIZES)), SIZES)
+    x, y = (np.concatenate(part) for part in zip(*blobs(SIZES, shape=(4, 4)), strict=True))
+    np.savez(folder / "labels.npz", x=x, y=y, client=client)
+    np.savez(folder / "masks.npz", x=x, y=np.digitize(x, [-0.5, 0.5]), client=client)
     (folder / "normed.py").write_text(NORMED)
-    normed = {"name": f"{folder / 'normed.py'}:build"}
-    models = [normed, normed | {"buffers": "local"}, normed | {"personal": ["1", "4.*"]}, {"personal": ["*.bias"]}]
-    device = {"ids": ["elm"], "gradient_noise": 0.01, "precision": "float16", "steps": 2}
-    return {
-        "model": rng.choice(models),
-        "aggregator": {"name": rng.choice(list(catalogue.aggregators()))},
-        "attack": {"name": rng.choice(list(catalogue.attacks()))},
-        "privacy": {"noise": 0.05, "at": rng.choice(["server", "client"])},
-        "updates": rng.choice([{"clip": 0.3}, {"compress": "float16"}, {"compress": "topk"}, {"normalize": 0.1}]),
-        "clients": rng.choice([{"per_round": 3, "failure_rate": 0.2}, {"exclude": ["ash"]}, {"groups": [device]}]),
-        "constraints": [{"name": "ball", "radius": 2.0}],
-    }
+    return folder
+
+
+@pytest.fixture(autouse=True)
+def short_exact_solves(monkeypatch):
+    """On a network a solve takes every iteration that it may, which would be most of these tests' time."""
+    monkeypatch.setattr("fedkeel.algorithms.admm.LBFGS_ITERATIONS", 3)
+
+
+def experiment_of(folder, *changes):
+    values = with_settings({"rounds": 3, "evaluate_every": 3, "model": {"name": "linear"}}, *changes)
+    rows = "masks.npz" if values["model"]["name"] == "unet" else "labels.npz"
+    values["data"] = {"name": "arrays", "path": folder / rows, "validation_fraction": 0.25}
+    if ".py:" in values["model"]["name"]:
+        values["model"]["name"] = str(folder / values["model"]["name"])
+    return values
+
+
+def run(experiment, out=None, resume=False, copy=None):
+    """As `fedkeel.run`, but without the report page. `copy` gets the folder as a crash after round 2 would leave it."""
+    with open_run(read_tables(experiment), out, resume) as opened:
+        for line in opened.rounds():
+            if copy and line["round"] == 2:
+                shutil.copytree(out, copy)
+        return opened.finish()
 
 
 def all_weights(result):
     models = result.models or {"": result.model}
-    return {f"{id} {name}": tensor for id, model in models.items() for name, tensor in model.state_dict().items()}
+    weights = {f"{id} {name}": tensor for id, model in models.items() for name, tensor in model.state_dict().items()}
+    return weights | {f"adversary {name}": tensor for name, tensor in result.adversary.items()}
+
+
+def differ(one, other):
+    one, other = all_weights(one), all_weights(other)
+    return one.keys() != other.keys() or not all(torch.equal(one[name], other[name]) for name in one)
+
+
+def assert_refused(experiment, out, *changes):
+    """The reason has to name each side: by its table, a key or a value."""
+    with pytest.raises(ExperimentError) as refused:
+        fedkeel.run(experiment, out)
+    assert not out.exists()
+    reason = str(refused.value)
+    for settings in filter(None, changes):
+        words = {word for key in settings for word in key.split(".")} - {"name"}
+        words |= {value for value in settings.values() if isinstance(value, str)}
+        assert any(word in reason for word in words), (reason, settings)
+
+
+def test_a_design_covers_the_allowed_pairs_in_few_cases():
+    factors = dict.fromkeys("abcd", range(3))
+    cases, refused = covering(factors, lambda part: None if (part.get("a"), part.get("b")) == (1, 2) else part)
+    allowed = [
+        dict(zip("abcd", row, strict=True)) for row in itertools.product(range(3), repeat=4) if row[:2] != (1, 2)
+    ]
+    assert set().union(*map(pairs_in, cases)) == set().union(*map(pairs_in, allowed))
+    assert refused == [(("a", 1), ("b", 2))] and len(cases) <= 14
 
 
 @pytest.mark.slow
 @pytest.mark.filterwarnings("ignore::fedkeel.RunWarning")
-@pytest.mark.parametrize("draw", range(3))
-@pytest.mark.parametrize("name", catalogue.algorithms())
-def test_a_combination_resumes_exactly_or_is_refused(tmp_path, name, draw):
-    rng = random.Random(f"{name} {draw}")
-    drawn = dict(rng.sample(list(features(rng, tmp_path).items()), 2 + draw % 2))
-    experiment = experiment_in(tmp_path, rounds=3, horizon=3, algorithm={"name": name}, **drawn)
-    experiment["model"] = ({} if "name" in experiment["model"] else {"hidden": [8]}) | experiment["model"]
-    experiment["data"]["validation_fraction"] = 0.25
-    try:
-        fedkeel.run(experiment | {"rounds": 1}, tmp_path / "run")
-    except ExperimentError as refusal:
-        assert any(table in str(refusal) for table in drawn), refusal
-        assert not (tmp_path / "run").exists()
-        return
-    resumed, unbroken = fedkeel.run(experiment, tmp_path / "run", resume=True), fedkeel.run(experiment)
-    assert_same_bits(all_weights(resumed), all_weights(unbroken))
-    assert untimed(resumed.history) == untimed(unbroken.history)
-    assert not [warning for warning in resumed.summary["warnings"] if "not written" in warning]
+def test_allowed_pairs_train_and_resume_exactly(folder, tmp_path, subtests):
+    for number, case in list(enumerate(design()[0]))[::EVERY]:
+        with subtests.test(", ".join(filter(None, case.values()))):
+            experiment, with_page = experiment_of(folder, {"checkpoint_every": 2}, *settings_of(case)), number % 35 == 0
+            unbroken = run(experiment, tmp_path / str(number), copy=(crashed := tmp_path / f"{number} crashed"))
+            resumed = (fedkeel.run if with_page else run)(experiment, crashed, resume=True)
+            assert not [warning for warning in resumed.summary["warnings"] if "not written" in warning]
+            # An earlier round that was run again would have another time.
+            assert resumed.history[:2] == unbroken.history[:2]
+            assert_same_bits(all_weights(resumed), all_weights(unbroken))
+            assert untimed(resumed.history) == untimed(unbroken.history)
+            assert unbroken.status == "finished", unbroken.summary["warnings"]
+            assert not all(line.get("skipped") for line in unbroken.history)
+            assert all(tensor.isfinite().all() for tensor in all_weights(unbroken).values())
+
+
+@pytest.mark.slow
+def test_other_pairs_are_refused_by_name(folder, tmp_path, subtests):
+    for pair in design()[1]:
+        with subtests.test(str(pair)):
+            changes = settings_of(dict(pair))
+            assert_refused(experiment_of(folder, *changes), tmp_path / "run", *changes)
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", list(ALGORITHMS)[::EVERY])
+def test_what_the_page_allows_changes_the_result(folder, name, subtests):
+    for label, feature in FEATURES.items():
+        if "engine.name" in feature or refusal(ALGORITHMS[name], feature):
+            continue
+        with subtests.test(label):
+            model = FACTORS["model"][NORMED_NAME if label == "Local buffers" or name == "lightyear" else "linear"]
+            without = FEATURES["Some clients"] if "clients.sampling" in feature else {}
+            plain = plain_run(folder, name, model["model.name"], tuple(without.items()))
+            every = {"evaluate_every": 1} if label == "Early stopping" else {}
+            changed = run(experiment_of(folder, ALGORITHMS[name], model, feature, every))
+            # The baselines have no attackers to fear, and only leave them out of the scores.
+            is_baseline = label == "Attack" and name in ("local", "centralized")
+            assert changed.final != plain.final if is_baseline else differ(changed, plain)
+
+
+@cache
+def plain_run(folder, algorithm, model, settings):
+    return run(experiment_of(folder, ALGORITHMS[algorithm], FACTORS["model"][model], dict(settings)))
+
+
+@pytest.mark.parametrize("label", ["Personal layers", "Local buffers"])
+def test_an_algorithm_whose_message_is_not_its_state_keeps_parts_with_the_clients(folder, label):
+    result = run(
+        experiment_of(folder, {"rounds": 1}, ALGORITHMS["fedsub"], FACTORS["model"][NORMED_NAME], FEATURES[label])
+    )
+    assert len(result.models) == len(SIZES)
+
+
+def test_a_generator_ignores_neither_an_attack_nor_local_buffers(folder):
+    gan = {"rounds": 1, "algorithm.name": "centralized"}, FEATURES["Free game"]
+    plain, attacked = (run(experiment_of(folder, *gan, attack)).final for attack in ({}, FEATURES["Attack"]))
+    assert plain["test_energy_distance"] != attacked["test_energy_distance"]
+    with pytest.raises(ExperimentError, match="this model has none"):
+        run(experiment_of(folder, FEATURES["Free game"], FEATURES["Local buffers"]))
 
 
 @pytest.mark.parametrize("at", ["server", "client"])

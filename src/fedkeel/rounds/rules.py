@@ -2,7 +2,6 @@
 
 from fedkeel.core.algorithm import Traits
 from fedkeel.core.options import OptionError, as_table
-from fedkeel.core.problem import Problem
 from fedkeel.rounds.settings import RoundSettings
 
 MOST_ROUNDS_FORESEEN = 10_000
@@ -111,8 +110,3 @@ def _check_privacy(name: str, traits: Traits, settings: RoundSettings) -> None:
     if draws_ahead and settings.horizon > MOST_ROUNDS_FORESEEN:
         reason = f"every cohort is drawn ahead to find it, for a horizon of at most {MOST_ROUNDS_FORESEEN:,} rounds"
         raise OptionError("privacy.noise", f'is required with privacy.at = "client" and clients.per_round: {reason}.')
-
-
-def check_problem(name: str, traits: Traits, settings: RoundSettings, problem: Problem) -> None:
-    """What can be told only once the problem is built."""
-    check_combination(name, traits, settings, len(problem.ids))
