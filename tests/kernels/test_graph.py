@@ -93,6 +93,19 @@ def test_a_nan_client_leaves_nothing_behind_for_the_next(name):
         assert_agrees("graph", model, clients, clients_groups=groups, engine_workers=1)
 
 
+def test_a_state_of_zeros_made_by_hand_and_pooling_by_size():
+    def remembers(m, x):
+        return m.out(m.lstm(x, (x.new_zeros(1, len(x), 16), torch.zeros(1, x.size(0), 16).to(x.device)))[0][:, -1])
+
+    def pools(m, x):
+        return m.out(F.avg_pool2d(m.conv(x), 3).view(x.size(0), -1))
+
+    recurrent = seeded(lambda: Forward(remembers, lstm=nn.LSTM(4, 16, batch_first=True), out=nn.Linear(16, 3)))
+    assert_agrees("graph", recurrent, blobs([6, 5], (3, 4)))
+    pooling = seeded(lambda: Forward(pools, conv=nn.Conv2d(1, 5, 3), out=nn.Linear(5, 3)))
+    assert_agrees("graph", pooling, blobs([6, 5], (1, 5, 5)))
+
+
 def changes_a_view(m, x):
     inner = m.a(x)
     inner[:, :3].relu_()

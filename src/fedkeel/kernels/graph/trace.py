@@ -53,6 +53,9 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **kwargs)
         if (name in calls.QUERIES and not isinstance(result, Tensor)) or not tensors:
             return result
+        # An LSTM's initial state may be made by hand. No other layer takes a tensor that the input did not lead to.
+        if function is Tensor.new_zeros or (function in calls.CASTS and args[0] not in self.places):
+            return result
         if function is Tensor.add_ and not read and args[1:] == (1,) and not result.is_floating_point():
             self.counters += self._claim(counter=result).values()
         elif not read or not args or tensors[0] is not args[0] or args[0] not in self.places:
@@ -90,7 +93,7 @@ class _Recorder(TorchFunctionMode):
         elif function in calls.CASTS:
             return result in places
         elif function is functional.linear:
-            self._linear(x, result, **named("weight bias"))
+            places.put(result, self._filter(x, **named("weight bias")))
         elif function is functional.conv2d and x.dim() == 4:
             given = named("weight bias stride padding dilation groups")
             moves = calls.convolution_geometry(given, weight := given["weight"])
@@ -114,7 +117,7 @@ class _Recorder(TorchFunctionMode):
         elif function is functional.group_norm:
             tensors = self._claim(weight=kwargs["weight"], bias=kwargs["bias"])
             places.add_planes(result, Kind.NORM, x, groups=args[0], epsilon=kwargs["eps"], tensors=tensors)
-        elif _is_mean_of_planes(function, x, named("dim"), result):
+        elif _is_mean_of_planes(function, x, args, kwargs, result):
             places.add_planes(result, Kind.MEAN, x)
         elif function is functional.embedding:
             source, (symbols, width) = places.source(x[..., None]), args[0].shape
@@ -126,10 +129,7 @@ class _Recorder(TorchFunctionMode):
             return False
         return True
 
-    def _linear(self, x: Tensor, result: Tensor, weight: Tensor, bias: Tensor | None = None) -> None:
-        self.places.put(result, self._filter(x, weight, bias))
-
-    def _filter(self, x: Tensor, weight: Tensor, bias: Tensor | None) -> Tensor:
+    def _filter(self, x: Tensor, weight: Tensor, bias: Tensor | None = None) -> Tensor:
         calls.check_linear(weight, bias)
         places, tensors = self.places, self._claim(weight=weight, bias=bias)
         channels = places.channels(x)
@@ -161,10 +161,19 @@ class _Recorder(TorchFunctionMode):
         self.places.put(result[1], torch.stack(lasts))
 
 
-def _is_mean_of_planes(function: Any, x: Tensor, given: dict[str, Any], result: Any) -> bool:
+def _is_mean_of_planes(function: Any, x: Tensor, args: tuple[Any, ...], kwargs: dict[str, Any], result: Any) -> bool:
+    if x.dim() != 4:
+        return False
     if function in (Tensor.mean, torch.mean):
-        return x.dim() == 4 and isinstance(given.get("dim"), tuple | list) and {d % 4 for d in given["dim"]} == {2, 3}
-    return function is functional.adaptive_avg_pool2d and x.dim() == 4 and math.prod(result.shape[2:]) == 1
+        dimensions = calls.named(("dim",), args, kwargs).get("dim")
+        return isinstance(dimensions, tuple | list) and {each % 4 for each in dimensions} == {2, 3}
+    if function is functional.avg_pool2d:
+        given = calls.named(
+            ("kernel_size", "stride", "padding", "ceil_mode", "with_padding", "divisor_override"), args, kwargs
+        )
+        pool = calls.pooling_geometry(given)
+        return pool["kernel_size"] == list(x.shape[2:]) and not (any(pool["padding"]) or given.get("divisor_override"))
+    return function is functional.adaptive_avg_pool2d and math.prod(result.shape[2:]) == 1
 
 
 def _record(network: Network, x: Tensor) -> Graph:
