@@ -103,7 +103,7 @@ def test_the_worst_loss_is_the_least_possible(over, tmp_path):
     [
         ({"name": "fair", "equal": ["false_negative", "positive"]}, {"name": "mlp", "hidden": [5], "dropout": 0.2}, 2),
         ({"name": "worst", "over": "class"}, {"name": "lenet"}, 2),
-        ({"name": "gan", "noise": 3, "hidden": [4]}, {"name": "mlp", "hidden": [5]}, 1),
+        ({"name": "gan", "latent": 3, "hidden": [4]}, {"name": "mlp", "hidden": [5]}, 1),
     ],
 )
 def test_every_kernel_gives_the_plain_loops_result(game, model, kernels, tmp_path):
@@ -118,7 +118,7 @@ def test_every_kernel_gives_the_plain_loops_result(game, model, kernels, tmp_pat
         assert other.final == pytest.approx(loop.final)
 
 
-@pytest.mark.parametrize("game", [{"name": "fair"}, {"name": "worst"}, {"name": "gan", "noise": 2}])
+@pytest.mark.parametrize("game", [{"name": "fair"}, {"name": "worst"}, {"name": "gan", "latent": 2}])
 def test_a_game_resumes_and_loads(game, tmp_path):
     tables = {"model": {"name": "mlp", "hidden": [4]}, "clients": {"per_round": 3, "failure_rate": 0.2}}
     experiment = on_rows(tmp_path, game, 4, local={"steps": 2}, horizon=4, **tables)
@@ -182,7 +182,7 @@ def test_the_energy_distance_of_two_pairs_of_points():
 def test_a_gan_learns_where_all_its_clients_rows_lie(tmp_path):
     x = RNG.standard_normal((240, 2)) * 0.5 + [2, -1]
     tables = {"local": {"lr": 0.1, "steps": 5, "batch_size": 30}, "algorithm": {"name": "extragradient"}}
-    result = fedkeel.run(on_rows(tmp_path, {"name": "gan", "noise": 2, "hidden": [16]}, 100, {"x": x}, **tables))
+    result = fedkeel.run(on_rows(tmp_path, {"name": "gan", "latent": 2, "hidden": [16]}, 100, {"x": x}, **tables))
     made = result.predict(RNG.standard_normal((500, 2))).to_pandas().to_numpy()[:, 1:]
     # The last generator circles the data, and the first stood near 0.
     assert np.allclose(made.mean(0), [2, -1], atol=0.4) and np.allclose(made.std(0), 0.5, atol=0.3)

@@ -76,15 +76,15 @@ class _Likeness:
 
 @dataclass(frozen=True, kw_only=True)
 class Gan(Game):
-    """The model turns `noise` normal numbers into an input, against a discriminator with `hidden` layers.
+    """The model turns `latent` normal numbers into an input, against a discriminator with `hidden` layers.
 
     Args:
-        noise: How many normal numbers the generator, which is `[model]`, takes.
+        latent: How many normal numbers the generator, which is `[model]`, takes.
         hidden: The widths of the discriminator's hidden layers.
     """
 
     name = "gan"
-    noise: Width = 16
+    latent: Width = 16
     hidden: Annotated[list[Width], Field(max_length=20)] = field(default_factory=lambda: [64])
 
     @property
@@ -94,11 +94,11 @@ class Gan(Game):
     def shapes(self, usual: Shapes) -> Shapes:
         if usual.input_size > MOST_NUMBERS_IN_A_ROW:
             raise OptionError("game.name", f'= "gan" makes rows of up to {MOST_NUMBERS_IN_A_ROW:,} numbers.')
-        return Shapes((self.noise,), usual.inputs or (1,))
+        return Shapes((self.latent,), usual.inputs or (1,))
 
     def staged(self, stage: Stage) -> Staged:
         assert stage.model is not None
-        federation, generator, width = stage.placed_rows(), stage.placed(stage.model, "model"), self.noise
+        federation, generator, width = stage.placed_rows(), stage.placed(stage.model, "model"), self.latent
         real = federation.train.examples.take(federation.train.rows[:1])[0]
         if not real.is_floating_point() or real.dim() < 2:
             raise OptionError("game.name", '= "gan" needs inputs that are rows of floats.')
