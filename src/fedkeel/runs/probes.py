@@ -70,7 +70,9 @@ class Probes:
         first = uploads[0][1]
         fitting = MOST_CLIENTS if isinstance(first, Sketch) else KEPT_UPDATES_BYTES // (4 * first.width)
         # The same clients every time, as far as they take part.
-        chosen = replied[np.argsort(self._problem.keys[ledger.work.clients[replied]])[: min(MOST_CLIENTS, max(2, fitting))]]
+        chosen = replied[
+            np.argsort(self._problem.keys[ledger.work.clients[replied]])[: min(MOST_CLIENTS, max(2, fitting))]
+        ]
         rows: dict[int, Tensor] = {}
         for positions, upload in uploads:
             if wanted := np.flatnonzero(np.isin(positions, chosen)).tolist():
