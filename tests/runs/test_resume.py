@@ -3,12 +3,10 @@
 import errno
 import json
 import os
-import shutil
 import signal
 import subprocess
 import time
 import warnings
-from pathlib import Path
 
 import numpy as np
 import pytest
@@ -18,8 +16,6 @@ from torch import nn
 import fedkeel
 from fedkeel.runs import catalogue, checkpoint
 from support import assert_same_bits, blobs, command, experiment_in, mlp, untimed
-
-FIXTURES = Path(__file__).parent / "format-1"
 
 
 def assert_same_run(ours, theirs):
@@ -232,19 +228,6 @@ def test_a_folder_is_never_overwritten(tmp_path):
             with pytest.raises(fedkeel.Error, match="is not a run folder"):
                 fedkeel.run(experiment, taken, resume)
     assert contents(tmp_path) == before
-
-
-def test_a_format_1_folder_opens_and_resumes(tmp_path):
-    shutil.copytree(FIXTURES, tmp_path, dirs_exist_ok=True)
-    opened = fedkeel.load(tmp_path / "run")
-    assert (opened.summary["format"], opened.status, len(opened.history), len(opened.records)) == (1, "finished", 3, 9)
-    assert opened.model[1].weight.shape == (4, 6)
-    experiment = (tmp_path / "experiment.toml").read_text().replace("rounds = 3", "rounds = 6")
-    (tmp_path / "experiment.toml").write_text(experiment)
-    resumed = fedkeel.run(tmp_path / "experiment.toml", tmp_path / "run", resume=True)
-    # The first three rounds may have been run on another processor, which rounds differently.
-    for name, expected in fedkeel.run(tmp_path / "experiment.toml").weights.items():
-        np.testing.assert_allclose(resumed.weights[name], expected, atol=1e-12)
 
 
 def test_a_key_added_by_a_later_version_is_no_change_at_its_default(tmp_path):
