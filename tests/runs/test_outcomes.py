@@ -207,3 +207,9 @@ def test_a_score_from_only_some_sites_neither_wins_nor_costs_patience():
     assert not patience.is_spent({"validation_loss": 1.0}, "first", 1)
     assert not patience.is_spent({"validation_loss": 0.1, "sites_unscored": 1}, "second", 2)
     assert patience.best == "first"
+
+
+def test_pooled_operators_are_scored_without_the_attackers(tmp_path):
+    path = scalars(tmp_path, [1.0, 1.0, 1.0], [-1.0, -3.0, -8.0])
+    result = affine(path, "centralized", rounds=20, lr=0.5, attack={"name": "sign_flip", "clients": 1})
+    assert (result.model.item(), result.final["residual"]) == pytest.approx((4, 4 - 2))

@@ -57,8 +57,12 @@ class AffineProblem(Problem):
         self.score_only(np.ones(n, np.bool_))
 
     def score_only(self, clients: Bools) -> None:
-        whole, kept = self._operators, slice(None) if clients.all() else torch.from_numpy(clients)
         self._counted = np.flatnonzero(clients)
+        self.score_on(self._operators, clients)
+
+    def score_on(self, whole: Operators, clients: Bools) -> None:
+        """These need not be the operators that train, which may have been pooled."""
+        kept = slice(None) if clients.all() else torch.from_numpy(clients)
         self._scored = Operators(whole.matrices[kept], whole.offsets[kept], whole.start, whole.weights[kept])
         self._mean = mean_operator(self._scored)
         self._mean.matrices[0].diagonal().add_(self._rule.weight_decay)

@@ -95,7 +95,7 @@ class Run:
         self._records = Records(setup.problem, folder.records if folder else None)
         self.probes = Probes(setup.problem, folder.probes if folder else None)
         self._summariser = Summariser(setup, simulation)
-        self._journal = folder and Journal(folder, setup, simulation, self._records, self._summariser)
+        self._journal = Journal(folder, setup, simulation, self._records, self._summariser) if folder else None
         self._scored: tuple[int, dict[str, Any]] = (-1, {})
         self._patience = None
         if self.experiment.early_stopping is not None:

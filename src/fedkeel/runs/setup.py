@@ -109,17 +109,19 @@ def counts_clients_alike(experiment: Experiment) -> bool:
 
 
 def _affine(experiment: Experiment, operators: Operators, like: torch.Tensor) -> Problem:
-    if (kernel := experiment.engine.kernel) in ("compiled", "stack"):
+    if (kernel := experiment.engine.kernel) in ("compiled", "stack", "graph"):
         raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')
     if counts_clients_alike(experiment):
         operators = replace(operators, weights=torch.ones_like(operators.weights))
     traits = experiment.algorithm.traits()
     if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
         raise OptionError("algorithm", "minimises a loss, and an affine operator has one only if A is symmetric.")
-    operators = mean_operator(operators) if traits.pooled else operators
-    return AffineProblem(
-        operators, experiment.local.rule, like, 1 if kernel == "loop" else None, not traits.regularised
-    )
+    trained, block_size = mean_operator(operators) if traits.pooled else operators, 1 if kernel == "loop" else None
+    problem = AffineProblem(trained, experiment.local.rule, like, block_size, not traits.regularised)
+    # As with rows: nobody sends an update to corrupt, and the attackers do not count in the scores.
+    if traits.pooled and experiment.attack is not None:
+        problem.score_on(operators, ~experiment.attack.among(Numbered(len(operators.offsets))))
+    return problem
 
 
 def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> Setup:
