@@ -45,7 +45,7 @@ class ProximalSolver:
         tolerance: The largest `Solution.error` to accept.
 
     Attributes:
-        lam: The value in use.
+        lam: As an attribute, it is the value in use.
         condition: The system's condition number at that value.
 
     >>> ProximalSolver([[1, 0], [0, 0]], lam=1).solve(v=[3, 3], u=[1, 0])

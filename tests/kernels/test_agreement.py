@@ -7,11 +7,12 @@ import numpy as np
 import pytest
 import torch
 from agreement import assert_agrees, needs_compiled, pairs
+from capped import capped
 from hypothesis import given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
-from zoo import ZOO, Forward, specimen
+from zoo import ZOO, specimen
 
 import fedkeel
 from fedkeel.kernels.compiled.kernel import library
@@ -132,16 +133,17 @@ def test_wide_layers_whose_zero_deltas_are_skipped(inputs, algorithm):
     )
 
 
-def test_images_go_channels_last_unless_the_module_takes_a_view():
-    def kernel(flatten):
-        def forward(m, x):
-            return m.out(flatten(m.conv(x) if x.sum() > 0 else -m.conv(x)))
+@pytest.mark.parametrize("channels", [2, 3, 6])
+def test_a_strided_single_pixel_filter_on_one_client(channels):
+    def train():
+        model = seeded(lambda: nn.Sequential(nn.Conv2d(channels, 8, 1, 2), nn.Tanh(), nn.Flatten(), nn.Linear(128, 3)))
+        found = [
+            fedkeel.fit(model, blobs([100], (channels, 8, 8)), rounds=3, engine_kernel=k) for k in ("stack", "loop")
+        ]
+        torch.testing.assert_close(found[0].weights, found[1].weights)
 
-        model = seeded(lambda: Forward(forward, conv=nn.Conv2d(2, 3, 3), out=nn.Linear(12, 3)))
-        return assert_agrees("auto", model, blobs([9, 5], (2, 4, 4))).summary["kernel"]
-
-    assert kernel(lambda x: x.flatten(1)).startswith("loop: with channels last")
-    assert kernel(lambda x: x.view(len(x), -1)).startswith("loop: not")
+    # If memory is overwritten, only the child dies.
+    capped(train)
 
 
 CONVOLUTIONS = st.tuples(st.integers(1, 9), pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2))

@@ -40,10 +40,12 @@ def test_every_copy_computes_with_the_one_tensor(tmp_path, with_folder):
     places.clear()
     out = tmp_path if with_folder else None
     result = fedkeel.fit(model, CLIENTS, rounds=2, data_test_fraction=0.2, engine_workers=2, out=out)
-    result.model(torch.zeros(1, WIDTH))
     assert places == {model.base.weight.data_ptr()} == {result.weights["base.weight"].data_ptr()}
     assert result.history[0]["bytes_up"] == result.history[0]["bytes_down"] == 4 * 4 * TRAINED
     assert not torch.equal(result.model.up.weight, model.up.weight)
+    # Merging an adapter changes the result's frozen weights in place.
+    assert torch.equal(result.model.base.weight, model.base.weight)
+    result.model.base.weight.add_(1)
     assert_same_bits(model.state_dict(), before)
 
 

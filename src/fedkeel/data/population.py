@@ -20,6 +20,8 @@ MOST_ROWS_A_CLIENT = 10**9
 PANEL_CLIENTS, PANEL_BYTES = 1000, 256 << 20
 """The most that is kept in memory, to set a run up and to score it."""
 
+_CLIENTS_MADE_TWICE = 10
+
 Pair = tuple[NDArray[Any], NDArray[Any]]
 
 
@@ -65,17 +67,23 @@ class Maker:
     def __init__(self, population: Population, seed: int) -> None:
         self._make, self.sizes, self._seed = population._make, population._sizes, seed
         self._draws_globally = False
-        first, again = self._made([0, 0])
-        if len({tensor_examples(*pair, "Client 0").fingerprint() for pair in (first, again)}) > 1:
-            raise DataError(
-                "A Population's function must give the same rows at every call, and for client 0 it does not. "
-                "Seed its generator with the client's index."
-            )
+        first = self._twice(0)
         self._first = first[0][:1].copy(), first[1][:1].copy()
         self.row_bytes = sum(part.nbytes for part in self._first)
         drawn = streams.generator(0, "panel").choice(len(self.sizes), min(PANEL_CLIENTS, len(self.sizes)), False)
         fitting = np.count_nonzero(self.sizes[drawn].cumsum() <= PANEL_BYTES // self.row_bytes)
         self.panel: Ints = np.sort(drawn[: max(1, fitting)])
+        for client in drawn[: min(fitting, _CLIENTS_MADE_TWICE)].tolist():
+            self._twice(client)
+
+    def _twice(self, client: int) -> Pair:
+        first, again = self._made([client, client])
+        if len({tensor_examples(*pair, f"Client {client}").fingerprint() for pair in (first, again)}) > 1:
+            raise DataError(
+                f"A Population's function must give the same rows at every call, and for client {client} it does not. "
+                "Seed its generator with the client's index."
+            )
+        return first
 
     def _one(self, client: int) -> Pair:
         with blame(DataError, f"Making client {client} failed"):
@@ -84,7 +92,8 @@ class Maker:
                 raise DataError(f"Making client {client} should give a pair of arrays (x, y), and nothing else.")
             # The function may fill the same arrays again for the next client.
             x, y = (np.asarray(part).copy() for part in pair)
-        if not x.shape[:1] == y.shape[:1] == (size := self.sizes[client],):
+        size = self.sizes[client]
+        if not x.shape[:1] == y.shape[:1] == (size,):
             shapes = f"x of shape {list(x.shape)} and y of shape {list(y.shape)}"
             raise DataError(f"Client {client} has {shapes}, but its size was given as {size}.")
         return x, y

@@ -59,7 +59,7 @@ class RowSource(Source):
 
     Args:
         test_fraction: The share held out within each client, which keeps at least one row to train on. By default
-            0.2, unless the data brings a test set.
+            0.2, unless the data brings a test set or has a default of its own.
         validation_fraction: Held out likewise, without changing the test rows. It is 0.1 by default if early
             stopping or `lightyear` needs some.
     """

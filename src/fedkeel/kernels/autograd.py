@@ -14,17 +14,12 @@ Gradients = tuple[Tensor, list[Tensor | None]]
 
 
 class LoopKernel(Kernel):
-    """Plain autograd. It runs any model, and is what the other kernels are checked against.
-
-    Args:
-        channels_last: Whether to hand it images with their channels last in memory. Convolutions then keep that
-            layout, in which a CPU runs them about a fifth faster.
-    """
+    """Plain autograd. It runs any model, and is what the other kernels are checked against."""
 
     name = "loop"
 
-    def __init__(self, network: Network, channels_last: bool = False) -> None:
-        self._network, self._channels_last = network, channels_last
+    def __init__(self, network: Network) -> None:
+        self._network = network
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         return Capacity(1)
@@ -52,8 +47,6 @@ class LoopKernel(Kernel):
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
         own, keys = [value[client] for value in values], block.work.keys[client : client + 1]
-        # With one channel the layouts differ only in their strides, which `contiguous` would leave as they are.
-        x = x.clone(memory_format=torch.channels_last) if self._channels_last else x
         loss, gradients = self._network.gradients(own, buffers, x, y, keys, step)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 

@@ -16,7 +16,7 @@ RESHAPES = {
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
     *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze, Tensor.contiguous),
 }
-CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.type_as}
+CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.long, Tensor.type_as}
 QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
 
 

@@ -1,7 +1,6 @@
 """Picking the fastest kernel that gives the plain loop's result on the user's own model."""
 
 from collections.abc import Callable
-from contextlib import suppress
 from typing import Literal
 
 import torch
@@ -68,11 +67,6 @@ def choose(
             return kernel, f"{name}: {'; '.join(['it matched the plain loop in a trial', *_excuses(obstacles)])}"
     if wanted != "auto":
         raise ExperimentError(f'engine.kernel = "{wanted}" cannot run this model, because {next(iter(obstacles))}.')
-    if x.is_cpu and x.dim() == 4 and x.is_floating_point():
-        # A module that takes a `view` of its feature maps fails here, and keeps the usual layout.
-        with suppress(Exception):
-            trial.check(relaid := LoopKernel(network, channels_last=True))
-            return relaid, f"loop: {'; '.join(['with channels last', *_excuses(obstacles)])}"
     return loop, f"loop: {'; '.join(_excuses(obstacles))}"
 
 

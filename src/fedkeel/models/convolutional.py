@@ -79,7 +79,7 @@ class ResidualBlock(nn.Module):
 
 @dataclass(frozen=True, kw_only=True)
 class ResNet(BuiltIn):
-    """A residual network for small images, in three stages. Its depth is 8, 14, 20, ... or 110.
+    """A residual network for small images, in three stages. Its depth is 6n + 2, such as 8, 20 or 110.
 
     Args:
         depth: Layers: 6n + 2.

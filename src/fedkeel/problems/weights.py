@@ -1,4 +1,4 @@
-"""Between a module and the tensors of its model file. Large frozen parameters are shared, never copied."""
+"""Between a module and the tensors of its model file. Large frozen parameters are copied only for a result's module."""
 
 import torch
 from torch import Tensor, nn
@@ -32,7 +32,7 @@ def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     # Loading writes in place, and the memory of these is still the original's.
     for key, parameter in held_once(copied).items():
         if key in by_identity and by_identity[key].shape == parameter.shape:
-            parameter.data = by_identity[key].to(parameter.dtype)
+            parameter.data = torch.empty_like(parameter, dtype=dtype)
     # A file has one name for each tied weight, and a module asks for all of them.
     complete = {
         name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)

@@ -155,7 +155,9 @@ def predictions(result: Result, given: Any, client: str | int | None, remarks: R
             raise Error("--client would be ignored: this run has one model, which all its clients share.")
         return predictor.predict(result.model, given, remarks)
     if client is None or str(client) not in list(owners):
-        problem = "Name one with --client." if client is None else f"None is {client}.{nearest(client, list(owners))}"
+        problem = "Name one with --client."
+        if client is not None:
+            problem = f"It has none for {client}, which is no client or has not trained.{nearest(client, list(owners))}"
         raise Error(f"This run has a model for each of its clients: {some(owners, 20)}. {problem}")
     return predictor.predict(owners[str(client)], given, remarks)
 

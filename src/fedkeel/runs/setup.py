@@ -93,9 +93,9 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
 def _check_on_demand(experiment: Experiment) -> None:
     traits, name = experiment.algorithm.traits(), experiment.algorithm_name
     obstacles = {
-        ("game", "a game is set up from all clients' rows"): experiment.contest.game is not None,
-        ("algorithm", f"{name} moves all rows to one place"): traits.pooled,
-        ("algorithm", f"{name} links and examines every client"): traits.peer_to_peer,
+        ("[game]", "a game is set up from all clients' rows"): experiment.contest.game is not None,
+        (f"The algorithm {name}", "it moves all rows to one place"): traits.pooled,
+        (f"The algorithm {name}", "it links and examines every client"): traits.peer_to_peer,
     }
     for (key, reason), applies in obstacles.items():
         if applies:

@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
+from fedkeel.data.population import Population
 from fedkeel.data.triples import is_triple
 from fedkeel.errors import DataError, ModelError
 from fedkeel.problems.games.own import GivenGame
@@ -23,6 +24,8 @@ def given_game(function: Any, start: Any, clients: Any, adversary: Any, solution
         raise ModelError("test would be ignored: it scores a module, and the first player is a tensor.")
     if is_model and isinstance(adversary, nn.Module) and set(start.parameters()) & set(adversary.parameters()):
         raise ModelError("The model and the adversary share a parameter, which cannot be both lowered and raised.")
+    if isinstance(clients, Population):
+        raise DataError("solve cannot take a Population: a game is set up from all clients' rows.")
     if not isinstance(clients, Mapping | list | tuple):
         raise DataError("clients should be a list or a mapping with an array, an (x, y) pair or a Dataset for each.")
     held = dict(clients.items() if isinstance(clients, Mapping) else enumerate(clients))

@@ -25,7 +25,7 @@ def reopen(past: Past, objects: Objects | None) -> tuple[Tables, Given | None]:
     if past.settings.get("data.name") == APP:
         raise NoControls("The run is of a Flower app, whose clients keep their rows and their code.")
     if (status := past.summary["status"]) in ("running", "interrupted"):
-        raise NoControls(f"The run is {status}. Let it finish, or resume it.")
+        raise NoControls(f"The run is {status}, or it ended in an error. Let it finish, or resume it.")
     if not past.visits.steps.any():
         raise NoControls("No client's training was recorded.")
     for original, copy in past.summary.get("code", {}).items():

@@ -16,7 +16,14 @@ from fedkeel.kernels.graph.places import Places
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.replica import Network, copy_module
 
-_VIEWS = calls.RESHAPES | {Tensor.permute, Tensor.transpose, Tensor.__getitem__, torch.permute, torch.transpose}
+_VIEWS = calls.RESHAPES | {
+    Tensor.t,
+    Tensor.permute,
+    Tensor.transpose,
+    Tensor.__getitem__,
+    torch.permute,
+    torch.transpose,
+}
 _SUMS = {Tensor.add, Tensor.add_, torch.add}
 
 

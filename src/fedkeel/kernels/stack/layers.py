@@ -74,7 +74,11 @@ class Convolution(Layer):
         return _by_client(torch.convolution(self._inputs, self._filters, bias, *self._geometry, self._groups), n)  # type: ignore[call-arg]
 
     def _gradients(self, deltas: Tensor, wanted: list[bool]) -> tuple[Tensor, Tensor, Tensor]:
-        operands = _grouped(deltas), self._inputs, self._filters, [len(self._filters)]
+        images = _grouped(deltas), self._inputs
+        # With channels last, PyTorch 2.13 writes past its memory for a strided 1x1 filter over a few channels.
+        if self._filters.shape[2:] == (1, 1) and max(self._link.kwargs["stride"]) > 1:
+            images = images[0].contiguous(), images[1].contiguous()
+        operands = *images, self._filters, [len(self._filters)]
         return aten.convolution_backward.default(*operands, *self._geometry, self._groups, wanted)  # type: ignore[no-any-return]
 
     def backward(self, deltas: Tensor) -> Tensor:
