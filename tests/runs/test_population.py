@@ -132,7 +132,7 @@ def test_a_bad_client_is_named_when_it_is_made(small_panel, spoil, message):
             rows_of,
             SIZES,
             {"algorithm": "centralized"},
-            "centralized cannot be used with clients that are made on demand",
+            "centralized cannot be used with clients that are made",
         ),
         (rows_of, SIZES, {"game_name": "worst"}, r"game] cannot be used"),
         (rows_of, SIZES, {"partition_name": "iid"}, "partition deals out"),

@@ -29,6 +29,9 @@ class Piece(Protocol):
 
     def select(self, rows: Tensor) -> "Piece": ...
 
+    def columns(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        """That part of `form()`."""
+
     def form(self) -> Tensor:
         """The rows themselves, `[k, width]`."""
 
@@ -58,6 +61,9 @@ class FormedPiece:
     def select(self, rows: Tensor) -> Piece:
         return FormedPiece(self.rows[rows])
 
+    def columns(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        return self.rows[:, start:stop].index_select(0, rows)
+
     def form(self) -> Tensor:
         return self.rows
 
@@ -68,8 +74,6 @@ class Moves:
     Upload it as it is and the rows may never be formed, which is the fastest path. `dense()` gives
     them as a `[k, d]` tensor.
     """
-
-    _pieces: Sequence[Piece] = ()
 
     def __init__(self, pieces: Sequence[Piece], scale: Tensor | None = None) -> None:
         self._pieces = pieces
@@ -94,11 +98,19 @@ class Moves:
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
 
-    def rows(self, positions: list[int]) -> list[Tensor]:
-        """These rows, each `[d]`, to read. They are not copied if they are already formed."""
-        if len(self._pieces) == 1 and isinstance(piece := self._pieces[0], FormedPiece) and self._scale is None:
-            return [piece.rows[position] for position in positions]
-        return list(self.select(torch.tensor(positions, device=self.norms().device)).dense())
+    def reader(self, rows: Tensor) -> Callable[[int, int], Tensor]:
+        """A function that forms the rows at these positions, but only from one column up to another."""
+
+        def read(start: int, stop: int) -> Tensor:
+            parts = []
+            for piece in self._pieces:
+                if start < piece.width and stop > 0:
+                    parts.append(piece.columns(rows, max(start, 0), min(stop, piece.width)))
+                start, stop = start - piece.width, stop - piece.width
+            found = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
+            return found if self._scale is None else found * self._scale[rows, None]
+
+        return read
 
     def reduced(self, function: Callable[[Tensor], Tensor]) -> Tensor:
         """`function` of the dense rows, which an engine may apply where they are."""

@@ -1,7 +1,9 @@
 """The inner products between clients' updates, layer by layer, in a few of a run's rounds."""
 
 import json
+from collections.abc import Callable
 from dataclasses import dataclass
+from itertools import accumulate, pairwise
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +13,7 @@ from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Floats
+from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Map, Problem
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.ledger import Ledger, Uploads
@@ -19,7 +22,7 @@ from fedkeel.runs.folder import write_whole
 
 MOST_CLIENTS = 48
 WHOLE = "all"
-_COLUMNS = 1 << 14
+_COLUMNS = 1 << 15
 
 
 @dataclass(frozen=True)
@@ -45,14 +48,18 @@ def is_probed(round: int) -> bool:
     return round & (round - 1) == 0
 
 
-def _products(rows: list[Tensor], sizes: list[int], map_: Map) -> Floats:
-    """A few columns at a time, because copying all the rows into one matrix could take longer than the round did."""
-    cuts = [(layer, min(_COLUMNS, size - at)) for layer, size in enumerate(sizes) for at in range(0, size, _COLUMNS)]
-    parts = zip(*(row.split([width for _, width in cuts]) for row in rows), strict=True)
-    products = np.zeros((len(sizes), len(rows), len(rows)))
-    for (layer, _), part in zip(cuts, map_(lambda each: (block := torch.stack(each)) @ block.T, parts), strict=True):
-        products[layer] += part.cpu().numpy()
-    return products
+def _products(readers: list[Callable[[int, int], Tensor]], sizes: list[int], map_: Map) -> Floats:
+    """A few columns at a time, because forming all the rows as one matrix could take longer than the round did."""
+
+    def part(cut: tuple[int, int, int]) -> Tensor:
+        block = torch.cat([read(*cut[1:]) for read in readers])
+        return (block @ block.T).cpu().double()
+
+    edges = enumerate(pairwise(accumulate(sizes, initial=0)))
+    cuts = [(layer, at, min(at + _COLUMNS, end)) for layer, (first, end) in edges for at in range(first, end, _COLUMNS)]
+    parts = torch.stack(list(map_(part, cuts)))
+    layers = torch.tensor([layer for layer, *_ in cuts])
+    return parts.new_zeros(len(sizes), *parts.shape[1:]).index_add_(0, layers, parts).numpy()
 
 
 class Probes:
@@ -66,24 +73,26 @@ class Probes:
         if not (uploads and is_probed(round)):
             return
         replied = np.concatenate([positions for positions, _ in uploads])
-        # Updates that a kernel left in factors take their whole size here.
+        # Forming the updates that a kernel left in factors takes time in proportion to their whole size.
         first = uploads[0][1]
         fitting = MOST_CLIENTS if isinstance(first, Sketch) else KEPT_UPDATES_BYTES // (4 * first.width)
         # The same clients every time, as far as they take part.
         chosen = replied[
             np.argsort(self._problem.keys[ledger.work.clients[replied]])[: min(MOST_CLIENTS, max(2, fitting))]
         ]
-        rows: dict[int, Tensor] = {}
+        readers, order, widths = [], [], set()
         for positions, upload in uploads:
-            if wanted := np.flatnonzero(np.isin(positions, chosen)).tolist():
-                found = list(upload.folded[wanted]) if isinstance(upload, Sketch) else upload.rows(wanted)
-                rows.update(zip(positions[wanted].tolist(), found, strict=True))
-        order, widths, layout = sorted(rows), {len(row) for row in rows.values()}, self._problem.layout
+            if len(wanted := np.flatnonzero(np.isin(positions, chosen))):
+                moves = Moves.of(upload.folded) if isinstance(upload, Sketch) else upload
+                readers.append(moves.reader(torch.from_numpy(wanted).to(self._problem.device)))
+                order += positions[wanted].tolist()
+                widths.add(moves.width)
         if len(widths) > 1:
             return
+        layout, by_position = self._problem.layout, np.argsort(order)
         layers = dict(zip(layout.names, layout.sizes, strict=True)) if widths == {layout.size} else {WHOLE: max(widths)}
-        products = _products([rows[position] for position in order], list(layers.values()), map_)
-        clients = [self._problem.ids[client] for client in ledger.work.clients[order]]
+        products = _products(readers, list(layers.values()), map_)[:, by_position][:, :, by_position]
+        clients = [self._problem.ids[client] for client in ledger.work.clients[np.sort(order)]]
         self._keep(Probe(round, clients, list(layers), products))
 
     def _keep(self, probe: Probe) -> None:

@@ -49,6 +49,10 @@ class KeptMoves(Moves):
         moves: Moves = self._ask(self._steps, ())
         return moves.dense()
 
+    def reader(self, rows: Tensor) -> Callable[[int, int], Tensor]:
+        moves: Moves = self._ask((*self._steps, ("select", rows)), ())
+        return moves.reader(torch.arange(len(rows), device=rows.device))
+
     def scaled(self, factors: Tensor) -> Moves:
         return self._after("scaled", factors, self.norms() * factors.reshape(-1).abs())
 

@@ -51,6 +51,14 @@ class FactoredPiece:
     def select(self, rows: Tensor) -> Piece:
         return FactoredPiece(self.steps[rows], self.inputs[rows], self.known_squares[rows])
 
+    def columns(self, rows: Tensor, start: int, stop: int) -> Tensor:
+        line = self.inputs.shape[2]
+        first, last = start // line, (stop - 1) // line
+        # Within one line of the matrix, the rest of that line is not needed either.
+        begin, end = (start % line, stop - first * line) if first == last else (0, line)
+        lines = torch.bmm(self.steps[rows, :, first : last + 1].mT, self.inputs[rows, :, begin:end]).flatten(1)
+        return lines.narrow(1, start - first * line - begin, stop - start)
+
     def form(self) -> Tensor:
         return torch.bmm(self.steps.mT, self.inputs).flatten(1)
 
