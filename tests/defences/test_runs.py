@@ -114,7 +114,10 @@ def test_a_huge_update_never_reaches_the_model(name, scale):
         ({"aggregator": {"name": "median", "faulty": 1, "bucket_size": 3}}, "needs 7 .* are 6"),
         ({"aggregator": {"name": "trimmed_mean", "fraction": 0.5}}, "aggregator.fraction should be less than 0.5"),
         ({"aggregator": {"name": "median"}, "clients": {"weighting": "size"}}, "buys nothing"),
-        ({"aggregator": {"name": "median"}, "clients": {"sampling": "size", "per_round": 3}}, "be asked in every round"),
+        (
+            {"aggregator": {"name": "median"}, "clients": {"sampling": "size", "per_round": 3}},
+            "be asked in every round",
+        ),
         ({"aggregator": {"name": "median"}, "algorithm": "scaffold"}, "cannot be used with scaffold"),
         ({"aggregator": {"name": "median"}, "algorithm": "fednova"}, "cannot be used with fednova"),
         ({"attack": {"name": "noise", "clients": 6}}, "no honest client"),

@@ -8,8 +8,8 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedkeel.core.phrases import counted, some
 from fedkeel.core.terminal import harmless
-from fedkeel.data.files import counted, some
 from fedkeel.runs.setup import describe_data
 from fedkeel.runs.tables import Tables
 

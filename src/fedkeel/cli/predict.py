@@ -6,7 +6,7 @@ from pathlib import Path
 import pyarrow as pa
 
 from fedkeel.cli.output import print_remarks
-from fedkeel.data.files import counted
+from fedkeel.core.phrases import counted
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.runs import export
 from fedkeel.runs.result import load_result, predictions

@@ -6,10 +6,7 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from fedkeel.core.phrases import counted as counted
 from fedkeel.core.phrases import printable
-from fedkeel.core.phrases import quoted as quoted
-from fedkeel.core.phrases import some as some
 from fedkeel.data.contents import reading
 from fedkeel.errors import DataError
 

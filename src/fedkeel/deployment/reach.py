@@ -5,7 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
 from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
 from fedkeel.rounds.simulation import Simulation

@@ -14,7 +14,7 @@ from torch import Tensor
 from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.options import OptionError, Options, Positive, nearest
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.problems.projections import Blocks, CutBall, CutSimplex
 
 ADVERSARY = "adversary"

@@ -6,7 +6,7 @@ from importlib.resources import files
 import jinja2
 
 import fedkeel
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.reports.content import Content
 from fedkeel.reports.on_screen import figure
 

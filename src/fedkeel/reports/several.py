@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from fedkeel.data.files import counted, some
+from fedkeel.core.phrases import counted, some
 from fedkeel.reports.client_charts import scores_of_several
 from fedkeel.reports.content import Content, Table, placed, setting
 from fedkeel.reports.curves import curves_of_several

@@ -2,7 +2,7 @@
 
 from fedkeel.analysis.doctor.findings import Diagnosis
 from fedkeel.analysis.settings import as_flags
-from fedkeel.data.files import counted
+from fedkeel.core.phrases import counted
 from fedkeel.reports import client_charts, update_charts
 from fedkeel.reports.content import Content, Table, placed, setting
 from fedkeel.reports.curves import curves_of_one

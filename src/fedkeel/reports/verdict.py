@@ -8,7 +8,7 @@ from rich.filesize import decimal
 from fedkeel.analysis.doctor import screening
 from fedkeel.analysis.doctor.findings import Diagnosis
 from fedkeel.analysis.settings import as_flags
-from fedkeel.data.files import counted
+from fedkeel.core.phrases import counted
 from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
 from fedkeel.reports.recorded import Recorded
 

@@ -4,7 +4,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.discovery import find_runs, read_comparison

@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.core.options import as_table
-from fedkeel.data.files import counted, some
+from fedkeel.core.phrases import counted, some
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.experiment import Experiment
 

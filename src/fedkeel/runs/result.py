@@ -12,8 +12,8 @@ import pyarrow as pa
 from torch import Tensor, nn
 
 from fedkeel.core.options import nearest
+from fedkeel.core.phrases import some
 from fedkeel.core.usercode import UserCode
-from fedkeel.data.files import some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import Error, ExperimentError, RunFolderError, RunWarning
 from fedkeel.models.spec import BuiltIn

@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import fedkeel
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.sites.messages import REFUSALS, Agreement, Answer, Request, SiteError, Terms, Topic
 from fedkeel.sites.versions import Versions

@@ -9,8 +9,8 @@ from dataclasses import replace
 import numpy as np
 
 from fedkeel.core.arrays import Floats
+from fedkeel.core.phrases import counted, some
 from fedkeel.core.state import State, unnest
-from fedkeel.data.files import counted, some
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import RunFolderError, blame
 from fedkeel.rounds.rules import check_combination

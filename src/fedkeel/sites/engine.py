@@ -8,9 +8,9 @@ import numpy as np
 import torch
 
 from fedkeel.core.engine import Delivery, Judgement, Order, Out, Parcel
+from fedkeel.core.phrases import some
 from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
-from fedkeel.data.files import some
 from fedkeel.engines.local import LocalEngine
 from fedkeel.rounds.gossip import travelling_buffers
 from fedkeel.rounds.site import Site

@@ -11,7 +11,7 @@ from typing import Any
 import torch
 
 import fedkeel
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.errors import RunFolderError
 from fedkeel.runs.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
 from fedkeel.runs.probes import Probes

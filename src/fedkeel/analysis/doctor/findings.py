@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.analysis.settings import Settings
-from fedkeel.data.files import some
+from fedkeel.core.phrases import some
 from fedkeel.runs.folder import write_whole
 
 FILE = "diagnosis.json"

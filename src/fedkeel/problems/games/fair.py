@@ -14,7 +14,7 @@ from pydantic import Field
 from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError, Share
-from fedkeel.data.files import quoted, some
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data.groups import HOW_TO_GIVE
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems.constraints import Orthant

@@ -9,8 +9,8 @@ import numpy as np
 from pydantic import Field, model_validator
 
 from fedkeel.core.arrays import Ints
+from fedkeel.core.phrases import quoted
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import quoted
 from fedkeel.data.groups import MOST_GROUPS
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.summary import Summary

@@ -10,8 +10,8 @@ import torch
 from pydantic import Field
 
 from fedkeel.core.options import OptionError
+from fedkeel.core.phrases import counted, quoted
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import counted, quoted
 from fedkeel.data.images import loading
 from fedkeel.data.images import pixels as decoding
 from fedkeel.data.images.encoding import ImageEncoding

@@ -6,7 +6,7 @@ from typing import Annotated
 
 from pydantic import Field
 
-from fedkeel.data.files import counted, quoted, some
+from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.labels import MOST_LABELS, agree_labels
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.sources.table import Table

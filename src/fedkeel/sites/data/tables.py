@@ -9,9 +9,9 @@ import numpy as np
 import torch
 
 from fedkeel.core.arrays import Ints
+from fedkeel.core.phrases import quoted, some
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Pool
-from fedkeel.data.files import quoted, some
 from fedkeel.data.groups import Groups
 from fedkeel.data.labels import agree_labels
 from fedkeel.data.preprocessing import Remarks
