@@ -36,11 +36,11 @@ class Workload:
 WORKLOADS = {
     "logreg": Workload("logreg", 1000, 100, 10, rounds=40, tolerance=0.02),
     "mlp": Workload("mlp", 1000, 100, 10, rounds=30, tolerance=0.06),
-    "cnn": Workload("cnn", 1000, 100, 10, rounds=20, tolerance=0.15),
+    "cnn": Workload("cnn", 1000, 100, 10, rounds=15, tolerance=0.15),
     "silo": Workload("mlp", 10, 10, 50, rounds=8, tolerance=0.02),
-    "resnet": Workload("resnet", 1000, 20, 10, rounds=12, tolerance=0.15),
-    "lstm": Workload("lstm", None, 20, 10, rounds=12, tolerance=0.05, lr=1.0, data="shakespeare"),
-    "writers": Workload("cnn", None, 50, 10, rounds=20, tolerance=0.15, data="mnist"),
+    "resnet": Workload("resnet", 1000, 20, 10, rounds=9, tolerance=0.15),
+    "lstm": Workload("lstm", None, 20, 10, rounds=10, tolerance=0.05, lr=1.0, data="shakespeare"),
+    "writers": Workload("cnn", None, 50, 10, rounds=15, tolerance=0.15, data="mnist"),
 }
 DATA_FILES = {"fashion": "train-images-idx3-ubyte.gz", "mnist": "writers.npz", "shakespeare": "by_role.json"}
 PEERS = {
@@ -49,7 +49,8 @@ PEERS = {
     "flower": ["torch==2.13.0", "flwr[simulation]==1.42.0"],
     "loop": [],
 }
-FLOWER_ROUNDS = 6
+FLOWER_ROUNDS = 5
+CLOSE = 1.3
 NO_CALLS = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
@@ -118,8 +119,11 @@ def one_turn(workload, peers):
 
 def compare(workload, peers, variants, repeats):
     """Print one workload's table, and return whether the accuracies agree."""
-    # The tools take turns, so that a slow minute on the machine falls on them all. Flower is too far off to repeat.
-    turns = [one_turn(workload, [p for p in peers if p != "flower" or not turn]) for turn in range(repeats)]
+    # The tools take turns, so that a slow minute on the machine falls on them all. Only close rivals go again.
+    turns = [one_turn(workload, peers)]
+    cost = {peer: turns[0][peer]["seconds"] / turns[0][peer]["rows"] for peer in peers}
+    rivals = [peer for peer in peers if cost[peer] <= CLOSE * min(cost.values())]
+    turns += [one_turn(workload, rivals) for _ in range(repeats - 1)]
     found = {tool: [turn[tool] for turn in turns if tool in turn] for tool in turns[0]}
     for name in variants:
         if workload["name"] in VARIANTS[name][0]:
@@ -154,11 +158,16 @@ def main():
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default all whose data is there")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
     parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="further fedkeel runs")
-    parser.add_argument("--repeats", type=int, default=1, help="report the median of this many turns")
+    parser.add_argument("--repeats", type=int, default=3, help="report the median of this many turns")
     debian = "/usr/share/datasets/fashion-mnist"
     parser.add_argument("--fashion", default=debian, help="Fashion-MNIST's .gz files; by default Debian's package")
-    parser.add_argument("--mnist", default="", help="MNIST's .gz files, and writers.npz with each row's train_writer")
-    parser.add_argument("--shakespeare", default="", help="a folder with by_role.json: each speaker's speeches")
+    shared = Path(os.environ.get("FEDKEEL_SHARED", ""), "data")
+    parser.add_argument(
+        "--mnist", default=shared / "mnist", help="MNIST's .gz files, and writers.npz with each row's train_writer"
+    )
+    parser.add_argument(
+        "--shakespeare", default=shared / "shakespeare", help="a folder with by_role.json: each speaker's speeches"
+    )
     options, agreed = parser.parse_args(), []
     for name in options.workloads or WORKLOADS:
         workload = WORKLOADS[name]

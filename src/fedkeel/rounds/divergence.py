@@ -24,7 +24,7 @@ class Watch:
             self.failing.clear()
         else:
             self.failing.update(ledger.work.clients[ledger.spoilt].tolist())
-        heard = np.count_nonzero(ledger.accepted | ledger.spoilt)
+        heard = int(np.count_nonzero(ledger.accepted | ledger.spoilt))
         if self._peer_to_peer:
             return self._of_every_peer(ledger, heard)
         if self.failing and self._model_is_at_fault():

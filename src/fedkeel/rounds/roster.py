@@ -89,7 +89,7 @@ class Roster:
                 return np.searchsorted(self._running_mass, rng.random(draws) * self._running_mass[-1])
             # No merit is above 1.
             tried = rng.integers(len(present), size=draws)
-            return tried[rng.random(draws) < self._merit(basis, present[tried])]
+            return np.extract(rng.random(draws) < self._merit(basis, present[tried]), tried)
 
         if len(present) > sampling.MOST_SCANNED and len(drawn := sampling.first_distinct(propose, count)) == count:
             return drawn

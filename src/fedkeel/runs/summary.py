@@ -37,7 +37,7 @@ class Summariser:
         setup, simulation = self._setup, self._simulation
         experiment, problem, predictor = setup.experiment, setup.problem, setup.predictor
         private, attack, adversary = experiment.privacy, experiment.attack, simulation.adversary
-        attackers = [problem.ids[client] for client in np.flatnonzero(adversary.members)] if adversary else []
+        attackers = [problem.ids[int(client)] for client in np.flatnonzero(adversary.members)] if adversary else []
         versions = {"fedkeel": fedkeel.__version__, "torch": str(torch.__version__), "numpy": np.__version__}
         return {
             "format": FORMAT,
