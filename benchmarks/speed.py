@@ -19,8 +19,8 @@ HERE = Path(__file__).absolute().parent
 
 @dataclass(frozen=True)
 class Workload:
-    """With no number of `clients`, the data has its own. The tools draw different initial weights and batches, so
-    their accuracies agree only within a `tolerance`, which is wider where a model is still leaving its first plateau.
+    """With no number of `clients`, the data has its own. The tools draw different batches, so their accuracies agree
+    only within a `tolerance`, which is wider where a model is still leaving its first plateau.
     """
 
     model: str

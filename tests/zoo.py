@@ -109,8 +109,8 @@ ZOO = {
     ),
     "pooled cnn with dropout": (
         lambda: nn.Sequential(
-            *(nn.Conv2d(1, 16, 2), nn.ReLU(), nn.Dropout(0.1), nn.Conv2d(16, 11, (2, 5), (2, 1), 1), nn.ReLU()),
-            *(nn.MaxPool2d(3, 2), nn.Dropout(0.25), nn.Flatten(), nn.Linear(66, 7), nn.ReLU(), nn.Dropout(0.5)),
+            *(nn.Conv2d(1, 16, 2), nn.ReLU(), nn.Dropout(0.1), nn.Conv2d(16, 11, (2, 5), (2, 1), 1)),
+            *(nn.MaxPool2d(3, 2), nn.Dropout2d(0.25), nn.Flatten(), nn.Linear(66, 7), nn.Dropout(0.5), nn.ReLU()),
             nn.Linear(7, 3),
         ),
         (1, 10, 11),

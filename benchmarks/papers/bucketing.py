@@ -15,17 +15,18 @@ HONEST, ATTACKERS = 20, 5
 SCORED_ROUNDS = range(480, 601, 30)
 """The authors' figure is the mean of the test accuracies at these."""
 
-SEVENS, ONES = 14, 3
-"""The authors' attackers search for a worker that lies far from the others. With seed 0 their logs name the first."""
+COPIED_SHARD = 14
+"""The authors' attackers search for a worker that lies far from the others. With seed 0 their logs name this one."""
 
 _PIXEL_MEAN, _PIXEL_DEVIATION = 0.1307, 0.3081
 _LEAST_ALLOWANCE = 1.0
 
 
 def network():
+    """As in the authors' code, the second convolution has no ReLU, and dropout after it takes whole channels."""
     torch.manual_seed(0)
     return nn.Sequential(
-        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.ReLU(), nn.MaxPool2d(2), nn.Dropout(0.25)),
+        *(nn.Conv2d(1, 32, 3), nn.ReLU(), nn.Conv2d(32, 64, 3), nn.MaxPool2d(2), nn.Dropout2d(0.25)),
         *(nn.Flatten(), nn.Linear(9216, 128), nn.ReLU(), nn.Dropout(0.5), nn.Linear(128, 10)),
     )
 
@@ -35,13 +36,13 @@ def rows(bench, part):
     return (x[:, None] / 255 - _PIXEL_MEAN) / _PIXEL_DEVIATION, y
 
 
-def workers(bench, copied_shard):
+def workers(bench):
     """The honest ones share all the rows. An attacker sends another's update, so one row is all that it needs."""
     x, y = rows(bench, "train")
     honest = [(x[shard], y[shard]) for shard in y.argsort(stable=True).chunk(HONEST)]
     # Our attackers copy the client whose id has the lowest hash.
     copied = min(range(HONEST), key=lambda client: text_key(str(client)))
-    honest[copied], honest[copied_shard] = honest[copied_shard], honest[copied]
+    honest[copied], honest[COPIED_SHARD] = honest[COPIED_SHARD], honest[copied]
     return honest + [(x[:1], y[:1])] * ATTACKERS
 
 
@@ -51,11 +52,10 @@ class Cell:
     mean: float
     deviation: float
     rule: dict
-    copied_shard: int = SEVENS
 
     def accuracies(self, bench):
         """Scoring costs as much as several rounds, so the run is extended from one scored round to the next."""
-        clients, test = workers(bench, self.copied_shard), rows(bench, "t10k")
+        clients, test = workers(bench), rows(bench, "t10k")
         settings = {"local_lr": 0.01, "local_steps": 1, "local_batch_size": 32, "clients_weighting": "uniform"}
         settings |= {"attack_name": "mimic", "attack_clients": ATTACKERS, "evaluate_every": 600, **self.rule}
         wanted, folder = bench.size(SCORED_ROUNDS, [1]), bench.out / "run"
@@ -79,5 +79,4 @@ PARTS = {
     "median": Cell("median", 64.3, 3.7, _MEDIAN),
     "median-buckets": Cell("median, buckets of 2", 78.6, 3.2, _MEDIAN | _BUCKETS),
     "mean": Cell("mean", 92.7, 0, {}),
-    "krum-buckets-ones": Cell("Krum, buckets of 2, with the ones copied", 53.2, 4.0, _KRUM | _BUCKETS, ONES),
 }

@@ -7,7 +7,6 @@ import workload as w
 
 
 def build():
-    torch.manual_seed(0)
     return getattr(nets, w.MODEL)().to(memory_format=torch.channels_last)
 
 

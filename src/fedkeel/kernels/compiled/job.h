@@ -21,13 +21,14 @@ typedef struct {
     int64_t window[2], window_stride[2], pooled[2];
 } Geometry;
 
-/* A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and after that dropout. */
+/* A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and perhaps dropout. */
 typedef struct {
     Parameter weight, bias;
     int64_t inputs, outputs; /* numbers for each row of a batch */
     int64_t relu;
     Geometry geometry;
     double dropout;
+    int64_t dropped_together;   /* how many neighbouring numbers share one draw */
     const uint64_t *generators; /* the four words of state for each step and client */
 } Layer;
 

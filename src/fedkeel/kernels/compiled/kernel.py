@@ -119,7 +119,7 @@ class CompiledKernel(Kernel):
             Layer(
                 *(self._parameter(name, block, bases) for name in (stage.weight, stage.bias)),
                 *(math.prod(stage.inputs), math.prod(stage.outputs), stage.relu, stage.geometry),
-                *(stage.dropout, states.ctypes.data),
+                *(stage.dropout, stage.dropped_together, states.ctypes.data),
             )
             for stage, states in zip(self._stages, generators, strict=True)
         ]

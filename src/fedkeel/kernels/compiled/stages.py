@@ -4,9 +4,9 @@ import math
 from dataclasses import dataclass, field
 
 from torch import nn
-from torch.nn import functional
 
 from fedkeel.kernels.compiled.structs import Geometry
+from fedkeel.kernels.dropout import mask_shape
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.stack.trace import Link
 
@@ -15,7 +15,7 @@ MOST_PATCH_NUMBERS = 1 << 18
 
 @dataclass
 class Stage:
-    """A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and after that dropout."""
+    """A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and perhaps dropout."""
 
     weight: str | None
     bias: str | None
@@ -23,6 +23,7 @@ class Stage:
     outputs: tuple[int, ...]
     relu: bool = False
     dropout: float = 0.0
+    dropped_together: int = 1
     geometry: Geometry = field(default_factory=Geometry)
 
 
@@ -40,18 +41,18 @@ def stages_of(links: list[Link], shape: tuple[int, ...], module: nn.Module) -> l
             stages[-1].relu = True
         elif link.kind == "max_pool" and can_pool:
             _add_pooling(stages[-1], link)
-        elif link.kind == "dropout" and stages and _can_drop(stages[-1], link):
-            stages[-1].dropout = link.kwargs["p"]
+        elif link.kind == "dropout" and stages and not stages[-1].dropout and link.kwargs["p"] < 1:
+            _add_dropout(stages[-1], link)
         elif link.kind != "reshape":
-            raise Unfit(
-                "it has layers other than Linear, Conv2d, max pooling after a convolution, ReLU and its dropout"
-            )
+            raise Unfit("it has layers other than Linear, Conv2d, max pooling after a convolution, ReLU and dropout")
         shape, can_pool = link.shape, link.kind == "conv"
     return stages
 
 
-def _can_drop(stage: Stage, link: Link) -> bool:
-    return stage.relu and not stage.dropout and link.function is functional.dropout and 0 < link.kwargs["p"] < 1
+def _add_dropout(stage: Stage, link: Link) -> None:
+    assert link.function is not None
+    draws = math.prod(mask_shape(link.function, (1, *link.shape)))
+    stage.dropout, stage.dropped_together = link.kwargs["p"], math.prod(link.shape) // draws
 
 
 def _convolution(link: Link, image: tuple[int, ...], weight: tuple[int, ...]) -> Geometry:

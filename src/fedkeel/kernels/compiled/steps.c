@@ -66,18 +66,16 @@ TUNED static void forward(const Layer *layer, const Stage *s, int64_t batch, int
     else linear_forward(s, batch);
     float *outputs = s->outputs.at;
     if (layer->relu) for (int64_t i = 0; i < batch * s->outputs.stride; i++) outputs[i] = outputs[i] < 0 ? 0 : outputs[i];
-    if (layer->dropout) drop(layer->generators + 4 * step_and_client, layer->dropout, s->outputs, batch, layer->outputs);
+    if (layer->dropout) drop(layer, step_and_client, s->outputs, batch);
 }
 
 /* It fills `below`, the deltas of the layer underneath if there is one, and then steps. */
-TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t batch) {
+TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t batch, int64_t step_and_client) {
     float *deltas = s->deltas.at;
     const float *outputs = s->outputs.at;
-    /* What was dropped is zero, as is what the ReLU cut off, so the mask is not needed again. */
-    const float scale = 1 / (1 - layer->dropout);
     const int64_t count = batch * s->deltas.stride;
     if (layer->relu) for (int64_t i = 0; i < count; i++) deltas[i] = outputs[i] <= 0 ? 0 : deltas[i];
-    if (layer->dropout) for (int64_t i = 0; i < count; i++) deltas[i] *= scale;
+    if (layer->dropout) drop(layer, step_and_client, s->deltas, batch);
     if (is_pooled(&layer->geometry))
         convolve_pooled_back(layer, &s->space, &s->pooled, &s->weight, &s->bias, s->inputs, s->deltas, below, batch);
     else if (layer->geometry.channels) convolve_back(layer, &s->space, &s->weight, &s->bias, s->inputs, s->deltas, below, batch);
@@ -152,7 +150,7 @@ TUNED static float train_client(const Job *job, Stage *stages, int64_t client) {
             loss += row_loss(job, rows[i], last->outputs.at + row, last->deltas.at + row, 1.0f / batch);
         loss_sum += loss / batch;
         for (int64_t l = job->depth - 1; l >= 0; l--)
-            backward(job->layers + l, stages + l, l ? stages[l - 1].deltas : (Matrix){0}, batch);
+            backward(job->layers + l, stages + l, l ? stages[l - 1].deltas : (Matrix){0}, batch, at);
     }
     for (Stage *stage = stages; stage <= last; stage++) {
         if (stage->is_factored) factored_finish(&stage->factored, &stage->weight, job, client);

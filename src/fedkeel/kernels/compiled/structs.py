@@ -25,6 +25,7 @@ class Layer(ctypes.Structure):
         *fields(c_int64, "inputs outputs relu"),
         ("geometry", Geometry),
         ("dropout", c_double),
+        ("dropped_together", c_int64),
         ("generators", c_void_p),
     )
 
