@@ -80,7 +80,7 @@ written. In these tables ✓ means that the two go together, and that the run re
 
 Refusals that depend on the model or the data are not shown. For instance, under privacy BatchNorm needs
 `model.buffers = "local"`, the default score of `lightyear` needs a hidden layer, and a robust rule needs enough replies
-for its `faulty`."""
+for its `faulty`. Clients that are made on demand have [refusals of their own](scale.md#a-million-clients)."""
 
 
 def with_settings(base: dict[str, Any], *changes: Settings) -> dict[str, Any]:

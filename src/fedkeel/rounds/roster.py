@@ -86,10 +86,11 @@ class Roster:
 
         def propose(draws: int) -> Ints:
             if basis == "size":
-                return np.searchsorted(self._running_mass, rng.random(draws) * self._running_mass[-1])
+                marks: Floats = rng.random(draws) * self._running_mass[-1]
+                return np.searchsorted(self._running_mass, marks)
             # No merit is above 1.
             tried = rng.integers(len(present), size=draws)
-            return np.extract(rng.random(draws) < self._merit(basis, present[tried]), tried)
+            return tried[rng.random(draws) < self._merit(basis, present[tried])]
 
         if len(present) > sampling.MOST_SCANNED and len(drawn := sampling.first_distinct(propose, count)) == count:
             return drawn
