@@ -3,7 +3,6 @@
 import warnings
 from collections.abc import Callable
 from dataclasses import replace
-from functools import cache
 
 import numpy as np
 import torch
@@ -23,8 +22,8 @@ class Trial:
     """`make` makes a small block of unequal clients, the same at every call."""
 
     def __init__(self, network: Network, make: Callable[[], Block]) -> None:
-        self._layout, self._make, loop = network.layout, make, LoopKernel(network)
-        self._expected = cache(lambda one_step, nudged: self._results(loop, one_step, nudged))
+        self._layout, self._make, self._loop = network.layout, make, LoopKernel(network)
+        self._known: dict[tuple[bool, bool], list[Tensor]] = {}
         # What the model itself raises must not pass for a kernel's failing.
         self._expected(False, False)
         self._sizes = [float(start.norm()) for start in make().descent.starts]
@@ -43,6 +42,11 @@ class Trial:
             return
         if not (self._agrees(found, False, True) and self._agrees(self._results(kernel, True), True, True)):
             raise Unfit("its result differed from the plain loop's in a trial")
+
+    def _expected(self, one_step: bool, nudged: bool) -> list[Tensor]:
+        if (one_step, nudged) not in self._known:
+            self._known[one_step, nudged] = self._results(self._loop, one_step, nudged)
+        return self._known[one_step, nudged]
 
     def _results(self, kernel: Kernel, one_step: bool = False, nudged: bool = False) -> list[Tensor]:
         """Each parameter's moves, then the losses, then each buffer."""
