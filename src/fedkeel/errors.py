@@ -5,6 +5,8 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
 
+_OUT_OF_MEMORY = "can't allocate memory", "out of memory"
+
 
 class Error(Exception):
     """A problem that the user can put right. Its message says what and where."""
@@ -57,4 +59,7 @@ def blame(kind: type[Error], what: str, spare: type[Exception] = Error) -> Itera
     except (Error, spare):
         raise
     except Exception as failure:
+        if isinstance(failure, MemoryError) or any(words in str(failure) for words in _OUT_OF_MEMORY):
+            remedy = "Use a smaller model, batch or cohort, or fewer engine.workers."
+            raise Error(f"The process ran out of memory ({describe_failure(failure)}). {remedy}") from failure
         raise kind(f"{what}: {describe_failure(failure)}") from failure

@@ -9,7 +9,7 @@ from torch import nn
 
 import fedkeel
 from fedkeel.kernels.losses import CrossEntropy
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.network import Network
 from support import blobs, experiment_in, mlp
 
 

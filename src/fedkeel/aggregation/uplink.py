@@ -82,6 +82,7 @@ class Uplink(Options):
         return max(1, round(self.keep * width))
 
     def _bound(self, moves: Moves) -> Moves:
+        moves = moves.formed() if self.clip is not None or self.normalize else moves
         if self.clip is not None:
             return moves.scaled((self.clip / moves.norms()).clamp_(max=1))
         if self.normalize:

@@ -31,7 +31,8 @@ class Ditto(Algorithm):
         return State(x=message.x)
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
-        dx = local.descend(message.x)
+        # The client's buffers, such as BatchNorm's statistics, are those of its personal model.
+        dx = local.descend(message.x, keep_buffers=False)
         own = local.descend(mine.x, pull=self.lam, anchor=message.x).dense().add_(mine.x)
         return Reply(State(x=own), updates={"dx": dx})
 

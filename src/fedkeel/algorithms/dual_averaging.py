@@ -83,7 +83,8 @@ class DualAveraging(Algorithm):
             _check_separable(cohort.context, reach > 0)
         got = cohort.aggregate(State(x=server.s, t=server.t, **({"z": server.z} if averaging else {})))
         lr = cohort.scheduled(self.lr)
-        s, t = server.s.add(got.ds, alpha=lr), server.t + lr * got.get("span", (cohort.lr * cohort.steps).mean())
+        span = got.span if "span" in got else (cohort.lr * cohort.steps).mean()
+        s, t = server.s.add(got.ds, alpha=lr), server.t + lr * span
         last = self._prox(cohort.context, s, t * reach)
         cohort.note(nonzeros=last.count_nonzero())
         return advanced(server, last, server.z + got.ahead if averaging else None).replace(s=s, t=t)

@@ -156,6 +156,7 @@ class Local(ABC):
         tolerance: float | None = None,
         subspace: Subspace | None = None,
         rates: list[float] | None = None,
+        keep_buffers: bool = True,
     ) -> Moves:
         """Run the local optimiser on `f_i(y) + <shift, y> + pull/2 |y - anchor|^2`; return `y - start`.
 
@@ -165,6 +166,7 @@ class Local(ABC):
             tolerance: A client stops after a step whose gradient had at most this norm.
             subspace: Move only within it. `shift` and the result are then in its r coordinates.
             rates: A factor on the learning rate for each parameter of `context.layout`.
+            keep_buffers: If false, the clients' buffers and personal layers are afterwards as they were before.
         """
 
     @abstractmethod

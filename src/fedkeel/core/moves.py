@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+_NUMBERS_IN_ONE_NORM = 1 << 18
+
 
 class Piece(Protocol):
     """Some consecutive columns of the block, in whatever form a kernel left them."""
@@ -49,8 +51,9 @@ class FormedPiece:
         return self.rows.nbytes
 
     def squares(self) -> Tensor:
-        squares: Tensor = torch.linalg.vector_norm(self.rows, dim=1).square_()
-        return squares
+        # PyTorch's norm adds one number after another, and over millions the later ones are lost to rounding.
+        parts = [torch.linalg.vector_norm(part, dim=1) for part in self.rows.split(_NUMBERS_IN_ONE_NORM, 1)]
+        return (parts[0] if len(parts) == 1 else torch.linalg.vector_norm(torch.stack(parts), dim=0)).square_()  # type: ignore[no-any-return]
 
     def dots(self, vector: Tensor) -> Tensor:
         return self.rows @ vector
@@ -97,6 +100,10 @@ class Moves:
         formed = [piece.form() for piece in self._pieces]
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
+
+    def formed(self) -> "Moves":
+        """The same rows, held as such. A bound needs that: the norm of a product of factors can be lost to rounding."""
+        return Moves([FormedPiece(piece.form()) for piece in self._pieces], self._scale)
 
     def reader(self, rows: Tensor) -> Callable[[int, int], Tensor]:
         """A function that forms the rows at these positions, but only from one column up to another."""

@@ -128,6 +128,9 @@ class Problem(ABC):
         kernel: Which way of training was chosen and why, in words.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
         learns_buffers: Whether training may change any buffer.
+        assigned: A trained parameter that the forward pass itself changes, if there is one.
+        shared_state: Something outside the module that one client's training leaves to the next, if there is any.
+        changes_when_run: Whether the module's tensors change even in evaluation mode.
         private: The names of the buffers that never leave a client, whatever becomes of the others.
         measures_training_rows: The keys of `score` that are computed from the clients' training data.
         has_descent: Whether `descend` is implemented. If not, local steps are taken through the oracle.
@@ -145,6 +148,9 @@ class Problem(ABC):
     has_descent: bool = True
     domain: Domain = EVERYWHERE
     learns_buffers: bool = True
+    assigned: str | None = None
+    shared_state: str | None = None
+    changes_when_run: bool = False
     private: frozenset[str] = frozenset()
     measures_training_rows: frozenset[str] = frozenset()
     measures: Sequence[Measure] = ()

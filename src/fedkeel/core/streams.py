@@ -6,9 +6,10 @@ Nothing here has state, so a checkpoint needs none and any client's draws can be
 import hashlib
 import random
 import threading
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import lru_cache
+from typing import Any
 
 import numpy as np
 import torch
@@ -62,38 +63,50 @@ def generator(parent: Part, *parts: Part) -> np.random.Generator:
     return np.random.Generator(np.random.SFC64(key(parent, *parts)))
 
 
-_global_streams = threading.RLock()
+one_at_a_time = threading.RLock()
+"""Held while the user's code uses anything that threads share, such as the process-wide generators."""
+
+
+def _accelerator(device: torch.device | None) -> Any:
+    return None if device is None or device.type == "cpu" else torch.get_device_module(device)
+
+
+def saved_global_streams(device: torch.device | None = None) -> Callable[[], None]:
+    """A function that puts the process-wide generators back as they are now."""
+    accelerator = _accelerator(device)
+    saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
+    saved_on_device = accelerator.get_rng_state(device) if accelerator else None
+
+    def restore() -> None:
+        torch.set_rng_state(saved[0])
+        random.setstate(saved[1])
+        np.random.set_state(saved[2])
+        if accelerator:
+            accelerator.set_rng_state(saved_on_device, device)
+
+    return restore
 
 
 @contextmanager
 def global_streams(stream_key: int, device: torch.device | None = None) -> Iterator[None]:
-    """Seed the process-wide generators for code that draws from them, then put them back.
-
-    Threads share those generators, so only one at a time may be inside.
-    """
-    accelerator = None if device is None or device.type == "cpu" else torch.get_device_module(device)
-    with _global_streams:
-        saved = torch.get_rng_state(), random.getstate(), np.random.get_state()
-        saved_on_device = accelerator.get_rng_state(device) if accelerator else None
+    """Seed the process-wide generators for code that draws from them, then put them back."""
+    with one_at_a_time:
+        restore = saved_global_streams(device)
         torch.default_generator.manual_seed(stream_key >> 1)
         random.seed(stream_key)
         np.random.seed(stream_key >> 32)
-        if accelerator:
+        if accelerator := _accelerator(device):
             accelerator.set_rng_state(torch.Generator(device).manual_seed(stream_key >> 1).get_state(), device)
         try:
             yield
         finally:
-            torch.set_rng_state(saved[0])
-            random.setstate(saved[1])
-            np.random.set_state(saved[2])
-            if accelerator:
-                accelerator.set_rng_state(saved_on_device, device)
+            restore()
 
 
 def global_streams_mark(device: torch.device | None = None) -> tuple[object, ...]:
     """A value that changes whenever anything draws from a process-wide generator."""
     states = [torch.get_rng_state()]
-    if device is not None and device.type != "cpu":
-        states.append(torch.get_device_module(device).get_rng_state(device))
+    if accelerator := _accelerator(device):
+        states.append(accelerator.get_rng_state(device))
     _, numpy_words, *numpy_position = np.random.get_state()
     return *(s.numpy().tobytes() for s in states), random.getstate(), bytes(np.asarray(numpy_words)), numpy_position

@@ -46,6 +46,10 @@ class Examples(ABC):
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
         """New tensors of these rows. `keys` has one key a row for augmentation, or is None when scoring."""
 
+    def varies(self, rows: Ints) -> bool:
+        """Whether these rows are changed at random even when they are scored."""
+        return False
+
     @abstractmethod
     def to(self, form: Form) -> "Examples":
         """The same rows, which `take` now gives in this form."""

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
+from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.core.randomness import Randomness, watch
 from fedkeel.data import python
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Federation, Pool, hold_out, kept_for_training
@@ -66,7 +68,8 @@ class Maker:
 
     def __init__(self, population: Population, seed: int) -> None:
         self._make, self.sizes, self._seed = population._make, population._sizes, seed
-        self._draws_globally = False
+        self._randomness = max(Randomness.TORCH, watch(lambda: self._one(0), 0).randomness)
+        self._draws = False
         first = self._twice(0)
         self._first = first[0][:1].copy(), first[1][:1].copy()
         self.row_bytes = sum(part.nbytes for part in self._first)
@@ -99,16 +102,18 @@ class Maker:
         return x, y
 
     def _made(self, clients: list[int]) -> list[Pair]:
-        """Seeding the global generators can cost more than a client, so it is done only once they have been used."""
-        with streams.global_streams(0):
-            if not self._draws_globally:
-                before, made = streams.global_streams_mark(), [self._one(client) for client in clients]
-                if streams.global_streams_mark() == before:
-                    return made
-                self._draws_globally = True
+        """Seeding can cost more than a client, so it is done for each only once the function has drawn a number."""
+        with streams.one_at_a_time:
+            if not self._draws:
+                with self._randomness.seeded(0) as seeded:
+                    before, made = streams.global_streams_mark(), [self._one(client) for client in clients]
+                    is_private = isinstance(seeded, PrivateGenerator)
+                    if not (seeded.draws if is_private else streams.global_streams_mark() != before):
+                        return made
+                self._draws = True
             made = []
             for client in clients:
-                with streams.global_streams(streams.key(self._seed, "data", client)):
+                with self._randomness.seeded(streams.key(self._seed, "data", client)):
                     made.append(self._one(client))
             return made
 

@@ -12,6 +12,8 @@ from torch.utils.data import Dataset, IterableDataset, TensorDataset
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys, offsets_of
+from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.core.randomness import Randomness, watch
 from fedkeel.data.examples import Examples, Form, TensorExamples, check_alike, fingerprint, tensor_examples
 from fedkeel.data.federation import Pool
 from fedkeel.errors import DataError, blame
@@ -21,6 +23,8 @@ LARGEST_COPIED_DATASETS = 2 << 30
 
 _READS_THAT_AGREE = 8
 """Two reads would miss an augmentation that is applied half of the time in half of all runs."""
+
+_ROWS_COMPARED = 64
 
 
 def _item(dataset: Any, row: int, where: str) -> tuple[Tensor, Tensor]:
@@ -41,6 +45,7 @@ class _Fetched(Examples):
     offsets: Ints
     y: Tensor
     digest: bytes
+    randomness: Randomness
     random: bool
     column: bool = False
     form: Form | None = None
@@ -51,13 +56,17 @@ class _Fetched(Examples):
         items = []
         for row, owner, key in zip((rows - self.offsets[owners]).tolist(), owners, keys.tolist(), strict=True):
             # Datasets were not written for threads, and this lock keeps them from being shared.
-            with streams.global_streams(key):
+            with streams.one_at_a_time, self.randomness.seeded(key):
                 items.append(_item(self.datasets[owner], row, self.names[owner]))
         x, y = torch.stack([x for x, _ in items]), torch.stack([y for _, y in items])
         y = y.view(len(y), *self.y.shape[1:])
         if self.form is None:
             return x, y.to(self.y.dtype)
         return x.to(self.form.x).to(self.form.device), y.to(self.form.y).to(self.form.device)
+
+    def varies(self, rows: Ints) -> bool:
+        some = rows[np.linspace(0, len(rows) - 1, _ROWS_COMPARED).astype(np.int64)]
+        return self.random and len({fingerprint(*self.take(some, streams.derive(n, some))) for n in (1, 2)}) > 1
 
     def to(self, form: Form) -> Examples:
         return replace(self, form=form)
@@ -95,12 +104,18 @@ def _as_dataset(holding: Any, where: str) -> Any:
     return TensorDataset(examples.x, examples.y[:, None] if examples.column else examples.y)
 
 
-def _is_random(dataset: Any, where: str) -> bool:
-    before = streams.global_streams_mark()
-    first = fingerprint(*_item(dataset, 0, where))
-    # A generator of the Dataset's own shows only in the rows that it gives.
-    again = (fingerprint(*_item(dataset, 0, where)) for _ in range(_READS_THAT_AGREE - 1))
-    return streams.global_streams_mark() != before or any(other != first for other in again)
+def _probe(dataset: Any, where: str) -> tuple[Randomness, bool, bool]:
+    """What it may draw from, and whether its first row and any of some later ones are random."""
+    found = []
+    for rows in ([0] * _READS_THAT_AGREE, [*np.linspace(0, len(dataset) - 1, _READS_THAT_AGREE).astype(int)] * 2):
+
+        def read(rows: list[int] = rows) -> bool:
+            # A generator of the Dataset's own shows only in the rows that it gives.
+            return len({(row, fingerprint(*_item(dataset, int(row), where))) for row in rows}) > len({*rows})
+
+        found.append(watch(read, 0))
+    first, later = (each.result or each.drew for each in found)
+    return max(each.randomness for each in found), first, later
 
 
 def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
@@ -108,21 +123,28 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
     datasets = [_as_dataset(holding, name) for holding, name in zip(holdings, names, strict=True)]
     counts = np.array([len(dataset) for dataset in datasets])
     unread = [(d, name) for d, name in zip(datasets, names, strict=True) if type(d) is not TensorDataset]
-    with streams.global_streams(0) if unread else nullcontext():
-        random = any(_is_random(dataset, name) for dataset, name in unread)
-        size = sum(len(dataset) * _item(dataset, 0, name)[0].nbytes for dataset, name in unread)
-        keep = not random and size <= LARGEST_COPIED_DATASETS
+    probes = [_probe(dataset, name) for dataset, name in unread]
+    randomness = max([Randomness.TORCH, *(probe[0] for probe in probes)])
+    with randomness.seeded(0) if unread else nullcontext() as seeded:
+        firsts = [_item(dataset, 0, name)[0] for dataset, name in unread]
+        size = sum(len(dataset) * first.nbytes for (dataset, _), first in zip(unread, firsts, strict=True))
+        keep = not any(probe[1] for probe in probes) and size <= LARGEST_COPIED_DATASETS
         parts, digests = zip(*(_read_once(d, n, keep) for d, n in zip(datasets, names, strict=True)), strict=True)
+    random = any(any(probe[1:]) for probe in probes) or (isinstance(seeded, PrivateGenerator) and seeded.draws > 0)
     check_alike(parts, names)
     y, owner = torch.cat([part.y for part in parts]), np.repeat(np.arange(len(counts)), counts)
-    column = all(part.column for part in parts)
+    column, digest = all(part.column for part in parts), b"".join(digests) + fingerprint(y)
     if keep:
-        return TensorExamples(torch.cat([part.x for part in parts]), y, column=column), owner
-    shapes = [list(_item(dataset, 0, name)[0].shape) for dataset, name in zip(datasets, names, strict=True)]
+        examples = TensorExamples(torch.cat([part.x for part in parts]), y, column=column)
+        if not random:
+            return examples, owner
+        digest = examples.fingerprint()
+    with randomness.seeded(0):
+        shapes = [list(_item(dataset, 0, name)[0].shape) for dataset, name in zip(datasets, names, strict=True)]
     for name, shape in zip(names, shapes, strict=True):
         if shape != shapes[0]:
             raise DataError(f"The inputs of {name} have shape {shape}, but those of {names[0]} have {shapes[0]}.")
-    return _Fetched(datasets, names, offsets_of(counts), y, b"".join(digests) + fingerprint(y), random, column), owner
+    return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, column), owner
 
 
 def is_one_holding(value: Any) -> bool:

@@ -3,18 +3,20 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import ExitStack
 from typing import Self
 
 import torch
 
 from fedkeel.core.engine import Engine, In, Out
+from fedkeel.core.torch_settings import set_own_threads, without_compiling
 
 MOST_DEFAULT_WORKERS = 8
 """Workers share the interpreter's lock between operations, so beyond some number they only queue for it."""
 
 
 def _start_worker() -> None:
-    torch.set_num_threads(1)
+    set_own_threads(1)
     torch.set_grad_enabled(False)
 
 
@@ -31,13 +33,14 @@ class LocalEngine(Engine):
         self._pool = ThreadPoolExecutor(self.workers, "fedkeel", _start_worker)
 
     def __enter__(self) -> Self:
-        self._threads_before = torch.get_num_threads()
-        torch.set_num_threads(1)
+        self._settings = ExitStack()
+        self._settings.callback(set_own_threads, set_own_threads(1))
+        self._settings.enter_context(without_compiling())
         return self
 
     def __exit__(self, *_: object) -> None:
         self._pool.shutdown(cancel_futures=True)
-        torch.set_num_threads(self._threads_before)
+        self._settings.close()
 
     def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
         items = list(items)

@@ -2,13 +2,13 @@
 
 import torch
 from torch import Tensor
-from torch.func import functional_call, vmap
+from torch.func import vmap
 
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.network import Network
 
 Gradients = tuple[Tensor, list[Tensor | None]]
 
@@ -47,7 +47,7 @@ class LoopKernel(Kernel):
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
         own, keys = [value[client] for value in values], block.work.keys[client : client + 1]
-        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step)
+        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.kept, client)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 
@@ -75,11 +75,10 @@ class BatchedKernel(LoopKernel):
         if who.stop - who.start == 1:
             return super()._gradients(block, values, step, who)
         network, keys = self._network, block.work.keys[who]
-        module = network.replica.in_mode(training=True)
 
         def client_loss(tensors: dict[str, Tensor], x: Tensor, y: Tensor, position: Tensor) -> Tensor:
-            with network.keyed(keys, step, len(x), position):
-                return network.loss(functional_call(module, tensors, (x,)), y)
+            with network.substituted(tensors) as replica, network.keyed(keys, step, len(x), position):
+                return network.loss(replica(x), y)
 
         x, y = block.batches.take(step, who)
         leaves = [value[who].detach().requires_grad_() for value in values]

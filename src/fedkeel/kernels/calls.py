@@ -1,7 +1,7 @@
 """Reading the calls to PyTorch that a module makes, for the kernels that trace a forward pass."""
 
 from collections.abc import Callable, Iterable
-from typing import Any, TypeVar
+from typing import Any, Generic, TypeVar
 
 import torch
 from torch import Tensor
@@ -61,9 +61,31 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return [value for each in nested for value in each if isinstance(value, Tensor)]
 
 
-def same_for_any_batch(record: Callable[[Tensor], Trace], x: Tensor, batch_size: int) -> Trace:
-    """Python code may branch on the size of the batch, so this tries the sizes at which it is likely to."""
-    first, *others = (record(x[torch.arange(rows) % len(x)]) for rows in (2, 3, min(batch_size, 256)))
-    if batch_size > 1 and any(other != first for other in others):
-        raise Unfit("its layers depend on the size of the batch")
-    return first
+def check_precision() -> None:
+    if torch._C._is_any_autocast_enabled():
+        raise Unfit("it computes under autocast")
+
+
+class Traces(Generic[Trace]):
+    """Python code may branch on the size of the batch, so each size is traced before a kernel takes it.
+
+    Args:
+        record: Traces a batch with this many rows.
+
+    Attributes:
+        usual: The trace that the kernel is made from.
+    """
+
+    def __init__(self, record: Callable[[int], Trace], batch_size: int) -> None:
+        self._record, self._agree = record, dict[int, bool]()
+        self.usual = record(2)
+        if batch_size > 1 and not all(map(self.holds_for, (3, min(batch_size, 256)))):
+            raise Unfit("its layers depend on the size of the batch")
+
+    def holds_for(self, rows: int) -> bool:
+        if rows not in self._agree:
+            try:
+                self._agree[rows] = self._record(rows) == self.usual
+            except Exception:
+                self._agree[rows] = False
+        return self._agree[rows]

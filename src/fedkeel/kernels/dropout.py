@@ -47,11 +47,12 @@ class KeyedStep(TorchFunctionMode):
 
     Args:
         position: Under `vmap`, the batched index of the client within `keys`.
+        masks: Without this, dropout is left to PyTorch.
     """
 
-    def __init__(self, keys: Keys, step: int, position: Tensor | None = None) -> None:
+    def __init__(self, keys: Keys, step: int, position: Tensor | None = None, masks: bool = True) -> None:
         super().__init__()
-        self._keys, self._step, self._position = keys, step, position
+        self._keys, self._step, self._position, self._masks = keys, step, position, masks
         self.dropout_calls = 0
         self.saw_batch_norm = self.saw_special_embedding = False
 
@@ -59,7 +60,7 @@ class KeyedStep(TorchFunctionMode):
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        if function in DROPOUTS and kwargs["training"] and kwargs["p"] > 0:
+        if self._masks and function in DROPOUTS and kwargs["training"] and kwargs["p"] > 0:
             x = args[0]
             drawn = masks(self._keys, self._step, self.dropout_calls, mask_shape(function, x.shape), kwargs["p"], x)
             self.dropout_calls += 1

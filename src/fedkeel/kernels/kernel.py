@@ -2,7 +2,7 @@
 
 import math
 from abc import ABC, abstractmethod
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -12,6 +12,7 @@ from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, Work
 from fedkeel.kernels.batches import Batches
+from fedkeel.kernels.network import Kept
 from fedkeel.kernels.optimizer import Descent
 
 MOST_CLIENTS = {"cpu": 256, "accelerator": 1024}
@@ -29,6 +30,7 @@ class Block:
     batches: Batches
     descent: Descent
     buffers: dict[str, Tensor]
+    kept: Kept = field(default_factory=dict)
 
     def outcome(self, moves: Moves, loss_sums: Tensor) -> Outcome:
         steps = np.count_nonzero(self.batches.sizes, axis=0)

@@ -1,6 +1,7 @@
 """Losses, with the hand-written gradients that the common ones allow."""
 
 from collections.abc import Callable
+from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
 import torch
@@ -11,15 +12,24 @@ from fedkeel.errors import ModelError
 
 
 class Loss:
-    """A user's own function from a batch of outputs and targets to one number, taken as a mean."""
+    """A user's own function from a batch of outputs and targets to one number, taken as a mean.
+
+    Args:
+        column: It gets labels as `[rows, 1]`, as they were given. Against `[rows]`, such outputs would broadcast.
+    """
 
     name = "custom"
 
-    def __init__(self, function: Callable[[Any, Tensor], Tensor]) -> None:
-        self._function = function
+    def __init__(self, function: Callable[[Any, Tensor], Tensor], column: bool = False) -> None:
+        self._function, self._column = function, column
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
-        return self._function(outputs, targets)
+        return self._function(outputs, targets.unsqueeze(1) if self._column else targets)
+
+    @property
+    def state(self) -> tuple[Any, ...]:
+        """The object behind it, if it is one that could remember earlier batches."""
+        return () if isinstance(self._function, FunctionType | BuiltinFunctionType) else (self._function,)
 
 
 class RowLoss(Loss):
@@ -49,7 +59,9 @@ class RowLoss(Loss):
 
     def _aligned(self, outputs: Tensor, targets: Tensor) -> Tensor:
         # Never broadcast: [n, 1] against [n] would silently compare every row with every other.
-        if outputs.numel() != targets.numel():
+        sides = [[size for size in each.shape[1:] if size > 1] for each in (outputs, targets)]
+        transposed = sides[0] != sides[1] and sorted(sides[0]) == sorted(sides[1])
+        if outputs.numel() != targets.numel() or transposed:
             raise ModelError(
                 f"The model gives outputs of shape {list(outputs.shape[1:])} for each row, but the targets "
                 f"have shape {list(targets.shape[1:])}, and the {self.name} loss needs one output for each."
@@ -161,20 +173,23 @@ _TORCH_TWINS: list[tuple[type[RowLoss], type[nn.Module], Callable[..., Tensor]]]
 ]
 
 
-def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool) -> Loss:
+def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool, column: bool = False) -> Loss:
     """Our own version of a PyTorch loss that has its default settings, or else the function as it is.
 
     Args:
         ignores_labels: Whether some labels are negative, which PyTorch's cross-entropy can skip.
+        column: Whether the labels were given as `[rows, 1]`.
     """
 
     def settings(module: Any) -> tuple[Any, ...]:
         public = {name: value for name, value in vars(module).items() if not name.startswith("_")}
-        return public | {"training": True}, list(module.buffers())
+        return public | {"training": True}, [*module.buffers(), *module._forward_hooks, *module._forward_pre_hooks]
 
     def is_default(module: type[nn.Module]) -> bool:
         default = module()
         return type(function) is module and settings(function) == settings(default)
 
     ours = next((kind() for kind, module, twin in _TORCH_TWINS if function is twin or is_default(module)), None)
-    return Loss(function) if ours is None or (ignores_labels and isinstance(ours, CrossEntropy)) else ours
+    if ours is not None and not (ignores_labels and isinstance(ours, CrossEntropy)):
+        return ours
+    return Loss(function, column and ours is None and not isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss))

@@ -14,6 +14,7 @@ from fedkeel.core.problem import Objective, Oracle, Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import Block
+from fedkeel.kernels.network import Kept
 
 
 class KernelOracle(Oracle):
@@ -23,12 +24,13 @@ class KernelOracle(Oracle):
         self, train: Callable[[Block], Outcome], layout: Layout, batches: Minibatches, buffers: dict[str, Tensor]
     ) -> None:
         self._train, self._layout, self._batches, self._buffers = train, layout, batches, buffers
+        self._kept: Kept = {}
 
     def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
         work, batches = self._batches.at(batch, len(points))
         descent = optimizer.Descent(self._layout, StepRule(self._batches.batch_size), Objective(points), work.lr)
         buffers = {name: rows[: len(points)] for name, rows in self._buffers.items()}
-        outcome = self._train(Block(work, batches, descent, buffers))
+        outcome = self._train(Block(work, batches, descent, buffers, self._kept))
         return outcome.loss, outcome.moves.dense().neg_()
 
 

@@ -1,208 +1,126 @@
-"""Each thread's own copy of the user's module, which computes with whatever tensors it is bound to."""
+"""A copy of the user's module that computes with whatever tensors it is bound to."""
 
-import copy
-import math
-import threading
-from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
+from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.parameter import UninitializedBuffer, is_lazy
 
-from fedkeel.core import streams
-from fedkeel.core.arrays import Keys
-from fedkeel.core.layout import Layout
+from fedkeel.core.dispatch import WriteWatch
 from fedkeel.errors import ModelError
-from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.behaviour import with_batch_dimension
+from fedkeel.kernels.copies import copy_module
 
-SMALLEST_HELD_ONCE = 1 << 20
-
-
-def held_once(module: nn.Module) -> dict[int, nn.Parameter]:
-    """By their ids, the frozen parameters that are too large to copy. Nothing may write to them."""
-    # With max_norm an embedding rescales its own rows.
-    rescaled = {id(p) for part in module.modules() if getattr(part, "max_norm", None) for p in part.parameters()}
-    frozen = (p for p in module.parameters() if not (p.requires_grad or is_lazy(p) or id(p) in rescaled))
-    return {id(p): p for p in frozen if p.nbytes >= SMALLEST_HELD_ONCE}
+_Place = tuple[nn.Module, str]
 
 
-def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
-    """A deep copy that keeps ties. Parameters use the original's memory: with `share` all, and else those held once."""
-    memo: dict[int, Any] = {}
+def _places(module: nn.Module) -> dict[int, list[_Place]]:
+    """By a tensor's id, where it is registered: in several places, if layers share it."""
+    found: dict[int, list[_Place]] = {}
     for part in module.modules():
-        # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
-        memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
-    memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
-    shared = module.parameters() if share else held_once(module).values()
-    memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
-    copied = copy.deepcopy(module, memo)
-    # Copying a tensor leaves its gradient hooks behind, and they are part of how the model trains.
-    for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
-        for hook in (original._backward_hooks or {}).values():
-            parameter.register_hook(hook)
-    return copied
+        for key, tensor in (*part._parameters.items(), *part._buffers.items()):
+            if tensor is not None:
+                found.setdefault(id(tensor), []).append((part, key))
+    return found
 
 
-def cast(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """In place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
-    return (module.double() if dtype == torch.float64 else module.float()).to(device)
-
-
-def _keep_batch_dimension(module: nn.Module, inputs: tuple[Tensor], outputs: Any) -> Any:
-    """Many modules end in `.squeeze()`, which for a batch of one row removes the batch too."""
-    squeezed = isinstance(outputs, Tensor) and len(inputs[0]) == 1 and outputs.shape[:1] != (1,)
-    return outputs.unsqueeze(0) if squeezed else None
-
-
-def _parameters_behind(loss: Tensor) -> set[int]:
-    """The ids of all parameters that the loss was computed from."""
-    waiting, seen = [loss.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
-    return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
-
-
-def _watch_outputs(module: nn.Module) -> list[int]:
-    """A list that fills with the bytes of each new tensor that an innermost layer gives."""
-    sizes: list[int] = []
-
-    def note(layer: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
-        for output in outputs if isinstance(outputs, tuple) else [outputs]:
-            if isinstance(output, Tensor) and not any(output is given or output._base is given for given in inputs):
-                sizes.append(output.numel() * output.element_size())
-
-    for layer in module.modules():
-        if next(layer.children(), None) is None:
-            layer.register_forward_hook(note)
-    return sizes
+def _is_view_of(tensor: Tensor, other: Tensor) -> bool:
+    return tensor.data_ptr() == other.data_ptr() and (tensor.shape, tensor.stride()) == (other.shape, other.stride())
 
 
 class Replica:
-    def __init__(self, template: nn.Module, layout: Layout) -> None:
-        self.module = copy_module(template, share=True)
-        self.parameters = [self.module.get_parameter(name) for name in layout.names]
-        # Where each buffer is registered: in several places, if modules share it.
-        names = {id(buffer): name for name, buffer in self.module.named_buffers()}
-        self._slots = [
-            (names[id(buffer)], part._buffers, key)
-            for part in self.module.modules()
-            for key, buffer in part._buffers.items()
-            if buffer is not None
-        ]
-        self.module.train()
-        self._training = True
+    """It shares the template's frozen parameters, apart from those in `copied`.
 
-    def in_mode(self, training: bool) -> nn.Module:
-        if training != self._training:
-            self.module.train(training)
-            self._training = training
-        return self.module
-
-    def bind(self, values: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
-        for parameter, value in zip(self.parameters, values, strict=True):
-            parameter.data = value
-        for name, table, key in self._slots:
-            table[key] = buffers[name]
-
-    def collect(self, buffers: Mapping[str, Tensor]) -> None:
-        """Copy back the buffers that the module replaced instead of changing in place."""
-        for name, table, key in self._slots:
-            if (current := table[key]) is not buffers[name] and current is not None:
-                buffers[name].copy_(current.detach())
-
-
-class Network:
-    """The user's module and loss, and what one trial step showed about them.
-
-    Attributes:
-        has_batch_norm: A last batch of one row is then merged with the batch before it.
-        draws_globally: It uses a process-wide random stream for something other than plain dropout.
-        signature: The trial's loss, and the norms of its gradient and of its change to the buffers. They tell
-            this model and loss from others that have the same weights.
-        recomputes: Its backward pass runs layers again, as activation checkpointing does.
-        has_special_embedding: It has one with options that `vmap` would apply to only the first client.
-        activation_bytes: About what a training step holds for each row: the outputs of all its layers.
+    Args:
+        trained: The names of the parameters that `bind` is given.
+        gives_rows: The module's outputs are one tensor with the rows first.
     """
 
-    def __init__(self, template: nn.Module, loss: Loss) -> None:
-        self.template, self.loss = template, loss
-        self.layout = Layout.of((name, p) for name, p in template.named_parameters() if p.requires_grad)
-        self.has_batch_norm = self.draws_globally = self.recomputes = self.has_special_embedding = False
-        self._has_dropout = self._gives_rows = False
-        self.signature: list[float] = []
-        self.activation_bytes = 0
-        self._threads = threading.local()
+    def __init__(
+        self, template: nn.Module, trained: Sequence[str], gives_rows: bool, copied: Collection[str] = ()
+    ) -> None:
+        self.module, self._gives_rows, self._trained = copy_module(template, share=True), gives_rows, trained
+        self._tensors: dict[str, Tensor] = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
+        places = _places(self.module)
+        self._places = {name: places[id(tensor)] for name, tensor in self._tensors.items()}
+        self.parameters = [self._tensors[name] for name in trained]
+        rest = {name: p for name, p in self.module.named_parameters() if name not in {*trained}}
+        for name in rest.keys() & {*copied}:
+            rest[name].data = rest[name].data.clone()
+        self._shared = {name: parameter.data for name, parameter in rest.items() if name not in copied}
 
-    @property
-    def replica(self) -> Replica:
-        if not hasattr(self._threads, "replica"):
-            self._threads.replica = Replica(self.template, self.layout)
-            if self._gives_rows:
-                self._threads.replica.module.register_forward_hook(_keep_batch_dimension)
-        replica: Replica = self._threads.replica
-        return replica
+    def __call__(self, x: Tensor, *more: Any) -> Any:
+        outputs = self.module(x, *more)
+        return with_batch_dimension(outputs, len(x)) if self._gives_rows else outputs
 
-    def observe(self, x: Tensor, y: Tensor) -> None:
-        """Take one trial step, to learn what later steps must guard against."""
-        module = copy_module(self.template, share=False).train()
-        sizes = _watch_outputs(module)
-        with streams.global_streams(0, x.device), torch.enable_grad():
-            before = streams.global_streams_mark(x.device)
-            with KeyedStep(streams.derive(0), 0) as mode:
-                loss = self.loss(outputs := module(x), y)
-            self.activation_bytes = sum(sizes) // len(x)
-            self.draws_globally = streams.global_streams_mark(x.device) != before
-            if _parameters_behind(loss) - {id(parameter) for parameter in module.parameters()}:
-                raise ModelError(
-                    "The loss uses parameters that are not being trained: its own, or those of the module that was "
-                    "passed in, of which each client trains a copy. Have the module return a penalty on its weights "
-                    "among its outputs, or use local.weight_decay."
-                )
-            for part in module.modules():
-                part.register_forward_pre_hook(lambda *_: setattr(self, "recomputes", True))
-            if loss.requires_grad:
-                loss.backward()
-        self.has_batch_norm, self.has_special_embedding = mode.saw_batch_norm, mode.saw_special_embedding
-        self._gives_rows = isinstance(outputs, Tensor) and outputs.shape[:1] == x.shape[:1]
-        # A recomputed dropout finds its mask again only in the global stream.
-        self._has_dropout = mode.dropout_calls > 0 and not self.recomputes
-        self.draws_globally |= mode.dropout_calls > 0 and self.recomputes
-        gradients = [p.grad.to_dense() for p in module.parameters() if p.grad is not None]
-        pairs = zip(module.buffers(), self.template.buffers(), strict=True)
-        changes = [(new - old).nan_to_num() for new, old in pairs if new.is_floating_point()]
-        norms = [math.hypot(*(float(t.detach().norm()) for t in each)) for each in (gradients, changes)]
-        self.signature = [float(loss.detach()), *norms]
+    def bind(self, values: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
+        """The module keeps its own tensors, which it may hold in other attributes too, and they get new memory."""
+        for parameter, value in zip(self.parameters, values, strict=True):
+            parameter.data = value
+        for name, buffer in buffers.items():
+            self._tensors[name].data = buffer
 
-    def keyed(self, keys: Keys, step: int, rows: int, position: Tensor | None = None) -> AbstractContextManager[Any]:
-        """Intercepting every call costs time, so it is done only for a step that needs it."""
-        needed = self._has_dropout or (self.has_batch_norm and rows == 1)
-        return KeyedStep(keys, step, position) if needed else nullcontext()
+    @contextmanager
+    def substituting(self, tensors: Mapping[str, Tensor]) -> Iterator[None]:
+        """Other tensors stand in the places of the module's own, as `vmap` needs."""
+        try:
+            self._place(tensors)
+            yield
+        finally:
+            self._place({name: self._tensors[name] for name in tensors})
 
-    def seeded(self, keys: Keys, step: int, device: torch.device) -> AbstractContextManager[None]:
-        if not self.draws_globally:
-            return nullcontext()
-        return streams.global_streams(streams.key(keys, "global", step), device)
+    def _place(self, tensors: Mapping[str, Tensor]) -> None:
+        for name, tensor in tensors.items():
+            for part, key in self._places[name]:
+                table: dict[str, Any] = part._parameters if key in part._parameters else part._buffers
+                table[key] = tensor
 
-    def gradients(
-        self, values: Sequence[Tensor], buffers: Mapping[str, Tensor], x: Tensor, y: Tensor, keys: Keys, step: int
-    ) -> tuple[Tensor, list[Tensor | None]]:
-        """One client's loss and gradients on one batch, by plain autograd."""
-        replica = self.replica
-        replica.bind(values, buffers)
-        with torch.enable_grad(), self.seeded(keys, step, x.device), self.keyed(keys, step, len(x)):
-            loss = self.loss(replica.in_mode(training=True)(x), y)
-        replica.collect(buffers)
-        if loss.requires_grad:
-            # Recomputation sets and restores the global stream, which other threads must not see.
-            with self.seeded(keys, step, x.device) if self.recomputes else nullcontext():
-                loss.backward()
-        found = [None if p.grad is None else p.grad.to_dense() for p in replica.parameters]
-        for parameter in replica.parameters:
+    def spoil(self, names: Iterable[str]) -> None:
+        """Make its own tensors NaN, so that a trial fails if it gets past their substitutes by another attribute."""
+        for own in (self._tensors[name] for name in names):
+            if own.is_floating_point():
+                own.data = own.new_full((), torch.nan).expand(own.shape)
+
+    def _current(self, name: str) -> Tensor | None:
+        """What stands in a tensor's place now."""
+        found = (getattr(part, key, None) for part, key in self._places[name])
+        return next((tensor for tensor in found if tensor is not self._tensors[name]), self._tensors[name])
+
+    def gradients(self) -> list[Tensor | None]:
+        """Takes them from the parameters."""
+        found = [None if p.grad is None else p.grad.to_dense() for p in self.parameters]
+        for parameter in self.parameters:
             parameter.grad = None
-        return loss.detach(), found
+        return found
+
+    def collect(self, values: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> list[bool]:
+        """Copy back what the module assigned instead of changing it in place. Returns which parameters it replaced."""
+        for name, held in (*zip(self._trained, values, strict=True), *buffers.items()):
+            if (current := self._current(name)) is None or _is_view_of(current, held):
+                continue
+            if current.shape == held.shape:
+                held.copy_(current.detach())
+            elif not any(key in part._non_persistent_buffers_set for part, key in self._places[name]):
+                raise ModelError(
+                    f"The model changes the shape of {name} as it trains, from {list(held.shape)} to "
+                    f"{list(current.shape)}, so the clients' copies could not be averaged. If it is only a cache, "
+                    "register it with persistent=False."
+                )
+        return [self._current(name) is not self._tensors[name] for name in self._trained]
+
+    @contextmanager
+    def guarding_frozen(self) -> Iterator[None]:
+        """All clients share the frozen parameters that no trial step changed, so a later change is refused."""
+
+        def refuse(name: str) -> None:
+            raise ModelError(
+                f"The model changes or unfreezes its frozen parameter {name} at some steps, but did not in a trial. "
+                "Register it as a buffer, or set its requires_grad before training."
+            )
+
+        with WriteWatch(self._shared, refuse) if self._shared else nullcontext():
+            yield
+        for name, memory in self._shared.items():
+            if (current := self._current(name)) is None or current.grad is not None or not _is_view_of(current, memory):
+                refuse(name)

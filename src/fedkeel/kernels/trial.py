@@ -10,12 +10,20 @@ from torch import Tensor
 
 from fedkeel.kernels.autograd import LoopKernel
 from fedkeel.kernels.kernel import Block, Kernel, Unfit
+from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
-from fedkeel.kernels.replica import Network
+
+TRIAL_SIZES = 2, 3
+"""Of the batches in a trial, unless the run's are smaller."""
 
 _TOLERANCE = 0.01
 _NUDGE = 100
 """In units of rounding."""
+
+
+def buffer_move(old: Tensor, new: Tensor) -> Tensor:
+    """A running mean may move by a thousandth of its value, so it is the move that must agree."""
+    return torch.where(new == old, 0, new - old) if new.is_floating_point() or new.is_complex() else new
 
 
 class Trial:
@@ -26,7 +34,9 @@ class Trial:
         self._known: dict[tuple[bool, bool], list[Tensor]] = {}
         # What the model itself raises must not pass for a kernel's failing.
         self._expected(False, False)
-        self._sizes = [float(start.norm()) for start in make().descent.starts]
+        block = make()
+        self._sizes = [float(start.norm()) for start in block.descent.starts]
+        self._buffer_sizes = [float((buffer * 1.0).nan_to_num(0, 0, 0).norm()) for buffer in block.buffers.values()]
 
     def check(self, kernel: Kernel) -> None:
         """In a deep network, rounding that tips one ReLU grows with every step. So a kernel that differs still passes
@@ -49,8 +59,9 @@ class Trial:
         return self._known[one_step, nudged]
 
     def _results(self, kernel: Kernel, one_step: bool = False, nudged: bool = False) -> list[Tensor]:
-        """Each parameter's moves, then the losses, then each buffer."""
+        """Each parameter's moves, then the losses, then each buffer's move."""
         block = self._make()
+        before = {name: buffer.clone() for name, buffer in block.buffers.items()}
         if one_step:
             block.batches.stop(0, slice(None), np.ones(len(block.work), np.bool_))
         if nudged:
@@ -60,14 +71,15 @@ class Trial:
             block = replace(block, descent=Descent(self._layout, block.descent.rule, objective, block.work.lr))
         outcome = kernel.train(block)
         assert outcome.loss is not None
-        return [*self._layout.split(outcome.moves.dense()), outcome.loss, *block.buffers.values()]
+        moves = [buffer_move(before[name], buffer) for name, buffer in block.buffers.items()]
+        return [*self._layout.split(outcome.moves.dense()), outcome.loss, *moves]
 
     def _agrees(self, found: list[Tensor], one_step: bool, nudged: bool) -> bool:
         expected, others = self._expected(one_step, False), self._expected(one_step, nudged)
         dtype, count = expected[0].dtype, len(self._sizes)
         # Rounding differs between kernels, by an amount that scales with the weights and with the whole move.
         whole_move = float(self._layout.join(moves[0] for moves in expected[:count]).norm())
-        scales = [size + 100 * whole_move for size in self._sizes] + [1.0] * (len(found) - count)
+        scales = [size + 100 * whole_move for size in self._sizes] + [1.0] + self._buffer_sizes
         for ours, theirs, other, scale in zip(found, expected, others, scales, strict=True):
             if not torch.equal(ours, theirs):
                 ours, theirs, other = ours.to(dtype), theirs.to(dtype), other.to(dtype)

@@ -10,10 +10,16 @@ from torch import nn
 
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError, Options
+from fedkeel.core.randomness import Randomness
+from fedkeel.core.torch_settings import single_precision_by_default
 from fedkeel.core.usercode import UserCode
 from fedkeel.errors import ModelError, blame
 
 MOST_PARAMETERS = 2 * 10**9
+
+StatedOutputs = Literal[
+    "logits", "probabilities", "multilabel_logits", "multilabel_probabilities", "quantities", "other"
+]
 
 
 @dataclass(frozen=True)
@@ -45,11 +51,18 @@ class ModelSpec(Options, ABC):
         loss: `cross_entropy`, `mse`, `mae`, `bce` (one logit), `dice`, `cross_entropy_dice` or `file.py:function`.
             By default `cross_entropy` for classes, `mse` for quantities, and `cross_entropy_dice` for the masks of
             `images`.
-        buffers: With `local` each client keeps its own buffers, such as BatchNorm's statistics (FedBN).
+        outputs: What the model gives, for its scores and predictions. By default that is worked out from the model and
+            the loss. With `other`, only the loss is scored.
+        buffers: With `local` each client keeps its own buffers, such as BatchNorm's statistics. Its scales and shifts
+            are still shared, unless `personal` names them.
         personal: Patterns, such as `"head.*"`, for the parameters that never leave a client.
     """
 
+    randomness: ClassVar[Randomness] = Randomness.GLOBAL
+    """What building it may draw from."""
+
     loss: str | None = None
+    outputs: StatedOutputs | None = None
     buffers: Literal["average", "local"] = "average"
     personal: list[str] = field(default_factory=list)
 
@@ -58,12 +71,13 @@ class ModelSpec(Options, ABC):
 
     def seeded(self, shapes: Shapes, code: UserCode, seed: int) -> nn.Module:
         """The model with the initial weights that `seed` gives."""
-        with streams.global_streams(streams.key(seed, "model")):
+        with self.randomness.seeded(streams.key(seed, "model")), single_precision_by_default():
             return self.build(shapes, code)
 
 
 @dataclass(frozen=True, kw_only=True)
 class BuiltIn(ModelSpec):
+    randomness: ClassVar[Randomness] = Randomness.TORCH
     takes_text: ClassVar[bool] = False
 
     @abstractmethod
@@ -117,6 +131,8 @@ class OwnModel(ModelSpec):
 @dataclass(frozen=True, kw_only=True)
 class GivenModel(ModelSpec):
     """The objects that were passed to `fedkeel.fit`."""
+
+    randomness: ClassVar[Randomness] = Randomness.NONE
 
     module: nn.Module = field(repr=False)
     function: Any = field(default=None, repr=False)

@@ -7,14 +7,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Split
 from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import Loss, RowLoss
-from fedkeel.problems.scores import as_classes, rows_in_a_chunk
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.scores import rows_in_a_chunk
 from fedkeel.problems.supervised import SupervisedProblem
 
 Rate = Literal["error", "false_negative", "false_positive", "positive"]
@@ -38,9 +38,9 @@ def decided(logits: Tensor) -> Tensor:
     return (logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)).to(logits.dtype)
 
 
-def classified(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
+def classified(kind: Outputs, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
     """Logits `[rows, classes]` and labels `[rows]`, if the model gives each row one class."""
-    found = as_classes(loss, outputs, y)
+    found = kind.classes(outputs, y)
     return found if found is not None and found[1].dim() == 1 else None
 
 
@@ -59,6 +59,7 @@ class Disparity:
         self, problem: SupervisedProblem, groups: Groups | None, splits: Collection[str], word: str = "group"
     ) -> None:
         self._network, self._scorer, self._groups, self.word = problem.network, problem.scorer, groups, word
+        self._outputs = problem.outputs
         self.totals: dict[str, dict[str, Floats]] = {}
         self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
         self._chunk = 8 * rows_in_a_chunk(problem.train, problem.network.activation_bytes)
@@ -113,16 +114,15 @@ class Disparity:
         """Each row's value in each measure, and whether the row counts towards it."""
         network, (x, y) = self._network, split.examples.take(rows)
         usable = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
-        network.replica.bind(network.layout.split(model.x.clone()), {n: b.clone() for n, b in model.buffers.items()})
-        seeded = network.seeded(streams.derive(int(rows[0])), 0, x.device)
-        with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), seeded:
-            outputs = network.replica.in_mode(training=False)(x)
+        evaluating = network.evaluating(model, [len(x)], int(rows[0]))
+        with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), evaluating as module:
+            outputs = module(x)
             if self._groups is None:
                 outputs, y, usable = outputs.reshape(-1, 1), y.reshape(-1, 1), usable.repeat_interleave(y[0].numel())
             measured = {"loss": (network.loss.rows(outputs, y), usable)} if isinstance(network.loss, RowLoss) else {}
-            if (found := classified(network.loss, outputs, y)) is not None:
+            if (found := classified(self._outputs, outputs, y)) is not None:
                 chances, labels = decided(found[0]), found[1]
                 for rate in RATES if chances.shape[1] == 2 else RATES[:1]:
-                    counts = counted(rate, labels) & usable & (labels >= 0)
-                    measured[rate] = events(rate, chances, labels.clamp(min=0)), counts
+                    counts = counted(rate, labels) & usable & (labels >= 0) & (labels < chances.shape[1])
+                    measured[rate] = events(rate, chances, labels.clamp(0, chances.shape[1] - 1)), counts
         return measured

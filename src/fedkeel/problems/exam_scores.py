@@ -10,16 +10,20 @@ from torch.nn import functional
 
 from fedkeel.kernels.losses import Loss, RowLoss
 from fedkeel.problems.measures import mean_overlap
-from fedkeel.problems.scores import as_classes
+from fedkeel.problems.outputs import Outputs
 
 _MOST_ROWS_FOR_SKILL = 4096
+
+
+def _are_labels(y: Tensor, classes: int) -> bool:
+    return bool(((y == 0) | (y == 1)).all() if y.is_floating_point() else (y < classes).all())
 
 
 class Tally:
     """Add the rows chunk by chunk."""
 
-    def __init__(self, loss: Loss) -> None:
-        self._loss_of = loss
+    def __init__(self, loss: Loss, outputs: Outputs | None = None) -> None:
+        self._loss_of, self._outputs = loss, outputs or Outputs.for_loss(loss)
         self._rows = self._right = self._labelled = 0
         self._loss_sum = 0.0
         self.losses: Tensor | None = None
@@ -35,7 +39,8 @@ class Tally:
             self._loss_sum += float(losses.sum())
         else:
             self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
-        if (classified := as_classes(self._loss_of, outputs, y)) is None:
+        classified = self._outputs.classes(outputs, y)
+        if classified is None or not (isinstance(self._loss_of, RowLoss) or _are_labels(y, classified[0].shape[1])):
             if isinstance(outputs, Tensor) and outputs.numel() == y.numel():
                 self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
             return

@@ -3,8 +3,8 @@
 import math
 import threading
 from collections.abc import Iterator
-from contextlib import nullcontext
-from functools import lru_cache
+from contextlib import ExitStack
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
@@ -18,9 +18,12 @@ from fedkeel.core.peers import Exam, Examination
 from fedkeel.core.problem import Model
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
-from fedkeel.kernels.replica import Network, copy_module
+from fedkeel.kernels.network import Network
+from fedkeel.kernels.replica import Replica
 from fedkeel.problems.exam_scores import Tally, coverage
-from fedkeel.problems.scores import as_classes, rows_in_a_chunk
+from fedkeel.problems.fitting import on_a_copy
+from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.scores import rows_in_a_chunk
 
 FEWEST_ROWS = 4
 """The kernels of two centred rows always agree, and those of three nearly always."""
@@ -42,18 +45,20 @@ def _is_head(module: nn.Module) -> bool:
 
 def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
     """The last layer with parameters to run in a trial, unless one is named."""
-    module = copy_module(network.template, share=True).eval()
     ran: dict[str, bool] = {}
-    layers = {name: layer for name, layer in module.named_modules() if list(layer.parameters(recurse=False))}
-    for name, layer in layers.items():
+    layers = {name: layer for name, layer in network.template.named_modules() if list(layer.parameters(recurse=False))}
 
-        def note(_: nn.Module, inputs: tuple[Any, ...], name: str = name) -> None:
-            ran.pop(name, None)
-            ran[name] = bool(inputs) and getattr(inputs[0], "requires_grad", False)
+    def note(name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        ran.pop(name, None)
+        ran[name] = bool(inputs) and getattr(inputs[0], "requires_grad", False)
 
-        layer.register_forward_pre_hook(note)
-    with torch.enable_grad():
-        module(x)
+    def run(module: nn.Module) -> None:
+        for name in layers:
+            module.get_submodule(name).register_forward_pre_hook(partial(note, name))
+        with torch.enable_grad():
+            module(x.clone())
+
+    on_a_copy(network.template, run, x.device)
     usable = [name for name in ran if _is_head(layers[name])]
     head = next(reversed(ran), "") if wanted is None else wanted
     if head not in usable:
@@ -73,10 +78,13 @@ def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
 class RowExaminer:
     """One forward pass gives both the score and the final layer's features."""
 
-    def __init__(self, network: Network, federation: Federation, examination: Examination, clients: Ints) -> None:
+    def __init__(
+        self, network: Network, outputs: Outputs, federation: Federation, examination: Examination, clients: Ints
+    ) -> None:
         if (validation := federation.validation) is None:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
         self._network, self._split, self._kernel = network, validation, examination.kernel
+        self._outputs = outputs
         self._chunk = rows_in_a_chunk(validation, network.activation_bytes)
         self._threads, self._train = threading.local(), federation.train
         self._coverage: dict[int, float] = {}
@@ -110,18 +118,19 @@ class RowExaminer:
 
     def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
         network, rows = self._network, self._split.of(client)
-        network.replica.bind(network.layout.split(model.x), {name: b.clone() for name, b in model.buffers.items()})
-        module, tally, features = network.replica.in_mode(training=False), Tally(network.loss), []
+        tally, features = Tally(network.loss, self._outputs), []
         heard: list[Tensor] = []
 
         def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
 
         listens = with_features and self._head is not None
-        hook = module.get_submodule(str(self._head)).register_forward_pre_hook(keep) if listens else nullcontext()
-        draws = network.draws_globally
-        seeded = network.seeded(streams.derive(int(rows[0])), 0, model.x.device) if draws else nullcontext()
-        with blame(ModelError, "Examining a model failed"), seeded, hook:
+        sizes = [min(len(rows), self._chunk), len(rows) % self._chunk or self._chunk, *[1] * (self._kernel == "full")]
+        with ExitStack() as stack:
+            stack.enter_context(blame(ModelError, "Examining a model failed"))
+            module = stack.enter_context(network.evaluating(model, sizes, int(rows[0])))
+            if listens:
+                stack.enter_context(module.module.get_submodule(str(self._head)).register_forward_pre_hook(keep))
             for x, y in self._chunks(client):
                 tally.add(module(x), y)
                 if heard:
@@ -134,18 +143,15 @@ class RowExaminer:
             self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], tally.classes)
         return Exam(tally.score, tally.loss, found, tally.skill, tally.losses, self._coverage[client])
 
-    def _jacobian_features(self, module: nn.Module, rows: Ints) -> Tensor:
+    def _jacobian_features(self, module: Replica, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
-        parameters, (x, y) = (
-            self._network.replica.parameters,
-            _usable(*self._split.examples.take(rows[:MOST_JACOBIAN_ROWS])),
-        )
+        parameters, (x, y) = module.parameters, _usable(*self._split.examples.take(rows[:MOST_JACOBIAN_ROWS]))
         each = MOST_JACOBIAN_ROWS // max(1, len(x))
         outputs: list[Tensor] = []
         with torch.enable_grad():
             for row in range(len(x)):
                 output = module(x[row : row + 1])
-                classified = as_classes(self._network.loss, output, y[row : row + 1])
+                classified = self._outputs.classes(output, y[row : row + 1])
                 logits = output.reshape(1, -1) if classified is None else classified[0].movedim(1, -1)
                 outputs += _sampled(logits, each).unbind()
             kernel = x.new_zeros((len(outputs), len(outputs)), dtype=parameters[0].dtype)

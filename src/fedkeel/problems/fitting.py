@@ -1,19 +1,31 @@
 """Checking, before any training, that a model, a loss and the data fit one another."""
 
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, TypeVar
+
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.nn.modules.lazy import LazyModuleMixin
+from torch.nn.parameter import is_lazy
 
+from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
+from fedkeel.core.python_state import digest
+from fedkeel.core.randomness import Randomness, watch
 from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
-from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.spec import Shapes
 
 MOST_CLASSES = 100_000
 _SAMPLE_ROWS = 12
+
+Result = TypeVar("Result")
 
 
 def has_labels(federation: Federation) -> bool:
@@ -85,14 +97,83 @@ def sample_rows(split: Split) -> Ints:
     return usable[np.linspace(0, len(usable) - 1, _SAMPLE_ROWS).astype(np.int64)]
 
 
-def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Tensor) -> tuple[nn.Module, Federation]:
-    """A private copy of the module and the data, both in the run's dtype and on its device."""
+def made_up_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """Rows of the same shapes and types that owe nothing to anyone's values: floats from 0 to 1, or 0 and 1."""
+    rng = streams.generator(0, "made-up rows")
+    inputs, targets = (torch.from_numpy(rng.random(part.shape, np.float32)) for part in (x, y))
+    return (inputs if x.is_floating_point() else inputs > 0.5).to(x), (
+        targets if y.is_floating_point() else targets > 0.5
+    ).to(y)
+
+
+def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: torch.device, key: int = 0) -> Result:
+    """Of what happens to a module in evaluation mode, nothing stays: it may keep the values that it sees."""
+
+    def tried() -> Result:
+        with sparing_the_original(copied := copy_module(template, share=False)):
+            return use(copied.eval())
+
+    return watch(tried, key, device).result
+
+
+def _first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module, dict[str, Any]]:
+    """The outputs, the copy that gave them, and the arguments that each lazy layer got, in the order that they ran."""
+
+    def run(module: nn.Module) -> tuple[Any, nn.Module, dict[str, Any]]:
+        arguments: dict[str, Any] = {}
+        for name, part in module.named_modules():
+            if isinstance(part, LazyModuleMixin) and part.has_uninitialized_params():
+                note = partial(lambda name, _, *given: arguments.setdefault(name, given) and None, name)
+                part.register_forward_pre_hook(note, prepend=True, with_kwargs=True)
+        with torch.no_grad():
+            return module(x.clone()), module, arguments
+
+    return on_a_copy(template, run, x.device, key)
+
+
+def with_shapes(template: nn.Module, x: Tensor) -> Any:
+    """The outputs for `x`. Lazy layers and empty buffers take their shapes from it, and nothing else changes."""
+    outputs, tried, arguments = _first_pass(template, x, 0)
+    with torch.no_grad():
+        for name, (args, kwargs) in arguments.items():
+            lazy: Any = template.get_submodule(name)
+            lazy._infer_parameters(lazy, args, kwargs)
+    filled = dict(tried.named_buffers())
+    for name, buffer in template.named_buffers():
+        if not is_lazy(buffer) and not buffer.numel() and name in filled:
+            buffer.data = filled[name].detach().clone()
+    return outputs
+
+
+def _needs_shapes(module: nn.Module) -> bool:
+    return any(map(is_lazy, module.parameters())) or any(is_lazy(b) or not b.numel() for b in module.buffers())
+
+
+@dataclass(frozen=True)
+class Fitted:
+    """A copy of the module in training mode, and the data, both in the run's dtype and on its device.
+
+    Attributes:
+        changes_when_run: Whether a forward pass in evaluation mode changes its tensors.
+    """
+
+    template: nn.Module
+    federation: Federation
+    changes_when_run: bool
+
+
+def fit_together(
+    module: nn.Module, loss: Loss, federation: Federation, like: Tensor, key: int, private: bool
+) -> Fitted:
+    """`key` seeds lazy layers. With `private`, no client's values take part in making the copy."""
     if isinstance(module, torch.jit.ScriptModule):
         raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
     if any(parameter.dtype.is_complex for parameter in module.parameters()):
         raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
     with blame(ModelError, "The model cannot be copied"):
         template = cast(copy_module(module, share=False), like.dtype, like.device)
+        with sparing_the_original(template):
+            template.train()
     x, y = federation.train.examples.take(sample_rows(federation.train))
     wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
     y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
@@ -100,30 +181,40 @@ def fit_together(module: nn.Module, loss: Loss, federation: Federation, like: Te
     x_types = [like.dtype] if x.is_floating_point() else [x.dtype if x.dtype == torch.bool else torch.int64, like.dtype]
     for x_type in x_types:
         try:
-            with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"), torch.no_grad():
-                # In evaluation mode no statistics move, and lazy layers still take their shapes.
-                outputs = template.eval()(x.to(x_type).to(like.device, copy=True))
+            with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"):
+                outputs, tried, _ = _first_pass(template, x.to(x_type).to(like.device), key)
             break
         except ModelError:
             if x_type == x_types[-1] or any(isinstance(m, nn.Embedding) for m in template.modules()):
                 raise
-    _check_outputs(outputs, y.to(y_type).to(like.device), loss, federation)
+    x, y = x.to(x_type).to(like.device), y.to(y_type).to(like.device)
+    watch(lambda: _check_outputs(outputs, y, loss, federation), key, like.device)
+    if _needs_shapes(template):
+        with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
+            with_shapes(template, made_up_rows(x, y)[0] if private else x)
     if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:
-        _check_classes_come_second(template, x.to(x_type).to(like.device), y.shape[1])
+        _check_classes_come_second(template, x, y.shape[1])
+    # A module may freeze a parameter in one of its modes only.
+    trains = {name for name, parameter in tried.named_parameters() if parameter.requires_grad}
+    for name, parameter in template.named_parameters():
+        if name in trains and not parameter.requires_grad:
+            parameter.requires_grad_()
     if not any(parameter.requires_grad for parameter in template.parameters()):
         raise ModelError("The model has no parameter to train.")
     for name, parameter in template.named_parameters():
+        if is_lazy(parameter):
+            raise ModelError(f"The model's lazy parameter {name} gets no shape in evaluation mode. Run the model once.")
         # The sum comes first because it needs no memory.
         if not (parameter.detach().sum().isfinite() or parameter.isfinite().all()):
             raise ModelError(f"The model's parameter {name} is not finite before training.")
-    return template, federation.to(Form(like.device, x_type, y_type))
+    changes = digest([*tried.state_dict().items()]) != digest([*template.state_dict().items()])
+    return Fitted(template, federation.to(Form(like.device, x_type, y_type)), changes)
 
 
 def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> None:
     """With as many classes as positions, the outputs' shape cannot say which is which. A shorter input can."""
     try:
-        with torch.no_grad():
-            shorter = template(x[:, :-1]).shape[1:]
+        shorter = _first_pass(template, x[:, :-1], 0)[0].shape[1:]
     except Exception:
         return
     if shorter == (length - 1, length):
@@ -141,8 +232,7 @@ def classes_scored(template: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> int
     """How many the model gives a score, if the loss picks among them by label."""
     if not isinstance(loss, CrossEntropy) or y.is_floating_point():
         return None
-    with torch.no_grad():
-        return _classes(template.eval()(x), y)
+    return _classes(_first_pass(template, x, 0)[0], y)
 
 
 def check_classes(federation: Federation, classes: int | None) -> None:

@@ -6,18 +6,16 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
-from torch import Tensor, nn
+from torch import nn
 
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.ids import Numbered
-from fedkeel.core.problem import Map, Model, StepRule, Work
+from fedkeel.core.problem import Map, Model, Work
 from fedkeel.data.examples import Form, fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.population import OnDemand
-from fedkeel.kernels.choose import Choice
-from fedkeel.kernels.losses import Loss
 from fedkeel.problems import fitting
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import SupervisedProblem, Training
 
 BLOCK_ROW_BYTES = 64 << 20
 """A block has about this much in rows at most, unless one client has more."""
@@ -30,23 +28,15 @@ class OnDemandProblem(SupervisedProblem):
     """It is set up and scored on the population's panel, which is its `federation`."""
 
     def __init__(
-        self,
-        module: nn.Module,
-        loss: Loss,
-        panel: Federation,
-        rule: StepRule,
-        like: Tensor,
-        kernel: Choice,
-        population: OnDemand,
-        spoil: Spoil | None = None,
+        self, module: nn.Module, panel: Federation, training: Training, population: OnDemand, spoil: Spoil | None = None
     ) -> None:
-        super().__init__(module, loss, panel, rule, like, kernel)
+        super().__init__(module, panel, training)
         self.population, self._spoil, self._panel = population, spoil, population.maker.panel
         self.rows = population.training_rows()
         self.ids, self.mass = Numbered(len(self.rows)), self.rows.astype(np.float64)
         x, y = self.train.examples.take(self.train.rows[:2])
-        self._form, self._threads = Form(like.device, x.dtype, y.dtype), threading.local()
-        self._classes = fitting.classes_scored(self.network.template, loss, x, y)
+        self._form, self._threads = Form(self.device, x.dtype, y.dtype), threading.local()
+        self._classes = fitting.classes_scored(self.network.template, training.loss, x, y)
 
     def holdings(self, work: Work) -> tuple[Split, Work]:
         """Each thread keeps its latest block, since some algorithms pass over the rows several times."""

@@ -57,7 +57,8 @@ class PersonalProblem(Problem):
         self.private = frozenset(name for name in held if name in self._personal or _owner(name) in owners)
         self.ids, self.rows, self.mass, self.kernel = whole.ids, whole.rows, whole.mass, whole.kernel
         self.initial_loss, self.signature = whole.initial_loss, whole.signature
-        self.learns_buffers = whole.learns_buffers
+        self.learns_buffers, self.changes_when_run = whole.learns_buffers, whole.changes_when_run
+        self.assigned, self.shared_state = whole.assigned, whole.shared_state
         self.measures_training_rows = whole.measures_training_rows
 
     def _widened(self, shared: Tensor, narrow: Layout, wide: Layout, own: dict[str, Tensor]) -> Tensor:

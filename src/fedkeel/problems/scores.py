@@ -1,23 +1,26 @@
 """Scoring models on held-out rows, overall and client by client."""
 
 import math
-from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Iterator, Sequence
+from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
+from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.kernels.network import Network
 from fedkeel.problems.measures import auroc, mean_overlap, overlap_counts
+from fedkeel.problems.output_checks import SkippedLabels
+from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.set_loss import Part, SetLoss
 
 MOST_SCORES_RANKED = 20_000_000
 """AUROC keeps a score for each row and class, and is left out beyond this many."""
@@ -25,6 +28,7 @@ MOST_SCORES_RANKED = 20_000_000
 _INPUT_NUMBERS_IN_A_CHUNK = 1 << 18
 _MOST_ROWS_IN_A_CHUNK = 1024
 _ACTIVATION_BYTES_IN_A_CHUNK = 256 << 20
+_OF_LABELS = "right", "labelled", "overlap"
 
 Sums = dict[str, Floats]
 """For each measure, its sum over each client's rows. Sums can be added across chunks, and across sites."""
@@ -38,12 +42,14 @@ class _Chunk:
         rows: Each measure, row by row.
         overlap: With one label a row, the counts for F1.
         ranked: With one label a row, the labels and each class's log-odds.
+        part: For a loss of the user's, the outputs and targets of the rows that count in it.
     """
 
     owners: Ints
     rows: dict[str, Floats]
     overlap: Floats | None = None
     ranked: tuple[Ints, NDArray[np.floating]] | None = None
+    part: Part | None = None
 
 
 def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
@@ -53,18 +59,21 @@ def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
     return max(1, min(_MOST_ROWS_IN_A_CHUNK, *limits))
 
 
-def as_classes(loss: Loss, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
-    """Logits as `[rows, classes, ...]` and labels as `[rows, ...]`, if the model is a classifier."""
-    if not isinstance(outputs, Tensor):
-        return None
-    if isinstance(loss, BinaryCrossEntropy):
-        y = y.squeeze(1) if y.dim() > 1 else y
-        logit = outputs.reshape(y.shape)
-        return torch.stack([torch.zeros_like(logit), logit], 1), (y > 0.5).long()
-    if isinstance(loss, CrossEntropy) or (not y.is_floating_point() and outputs.dim() == y.dim() + 1):
-        labels = y.argmax(1) if y.is_floating_point() else y
-        return classes_second(outputs, labels), labels
-    return None
+def _finite(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1).isfinite()
+
+
+def _finite_outputs(outputs: Any, rows: int, device: torch.device) -> Tensor:
+    finite = torch.ones(rows, dtype=torch.bool, device=device)
+    for leaf in pytree.tree_leaves(outputs):
+        if isinstance(leaf, Tensor):
+            finite &= _finite(leaf) if leaf.shape[:1] == (rows,) else leaf.isfinite().all()
+    return finite
+
+
+def _has_labels(sums: Sums) -> bool:
+    """Under the user's own loss, only the targets themselves show whether they are all labels."""
+    return "right" in sums and not np.any(sums.get("not_labels", 0))
 
 
 def _log_odds(logits: Tensor) -> Tensor:
@@ -83,8 +92,10 @@ class Scorer:
         sums: By split, those of the latest scoring. Its counts for F1 are under `classes`, in a single row.
     """
 
-    def __init__(self, network: Network, federation: Federation) -> None:
-        self._network, self._federation = network, federation
+    def __init__(self, network: Network, federation: Federation, outputs: Outputs, set_loss: SetLoss) -> None:
+        self._network, self._federation, self._outputs, self._set_loss = network, federation, outputs, set_loss
+        self._own_loss = not isinstance(network.loss, RowLoss)
+        self._skipped = SkippedLabels(network.loss, outputs)
         self.scored = np.ones(len(federation.ids), np.bool_)
         self.by_client: dict[str, tuple[Ints, Floats]] = {}
         self.sums: dict[str, Sums] = {}
@@ -124,7 +135,7 @@ class Scorer:
             )
         sums: Sums = {}
         overlap, ranked = None, []
-        for chunk in (chunk for chunks in results for chunk in chunks):
+        for chunk in self._with_set_losses((chunk for chunks in results for chunk in chunks), one_model):
             for key, values in chunk.rows.items():
                 if key not in sums:
                     sums[key] = np.zeros((clients, *values.shape[1:]))
@@ -133,63 +144,109 @@ class Scorer:
             ranked += [] if chunk.ranked is None else [chunk.ranked]
         self.sums[name] = sums if overlap is None else sums | {"classes": overlap[None]}
         summary = self.summary(sums, not (split.shared and one_model), self._federation.ids)
-        if summary and overlap is not None:
+        if "accuracy" in summary and overlap is not None:
             summary["f1"] = mean_overlap(overlap)
-        if ranked and (area := auroc(*(np.concatenate(side) for side in zip(*ranked, strict=True)))) is not None:
+        if (
+            "accuracy" in summary
+            and ranked
+            and (area := auroc(*(np.concatenate(side) for side in zip(*ranked, strict=True)))) is not None
+        ):
             summary["auroc"] = area
         return summary
+
+    def _with_set_losses(self, chunks: Iterable[_Chunk], one_model: bool) -> Iterator[_Chunk]:
+        """The same chunks, each with the loss of all the rows around it that the same model scored."""
+        waiting: list[_Chunk] = []
+
+        def settled() -> list[_Chunk]:
+            parts = [chunk.part for chunk in waiting if chunk.part is not None]
+            whole = self._set_loss(parts) if len(parts) > 1 else None
+            losses = [{} if whole is None else {"loss": whole * chunk.rows["rows"]} for chunk in waiting]
+            return [replace(chunk, rows=chunk.rows | loss) for chunk, loss in zip(waiting, losses, strict=True)]
+
+        for chunk in chunks:
+            is_full = (len(waiting) + 1) * self._chunk > self._set_loss.most_rows
+            if waiting and (is_full or not (one_model or waiting[0].owners[0] == chunk.owners[0])):
+                yield from settled()
+                waiting.clear()
+            waiting.append(chunk)
+        yield from settled()
 
     def by_row(self, split: Split, rows: Ints, model: Model) -> dict[str, Floats]:
         """Each measure for each of some rows of `split.examples`, whoever holds them."""
         parts = np.array_split(rows, math.ceil(len(rows) / self._chunk))
-        found = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
-        return {key: np.concatenate([part[key] for part in found]) for key in found[0]}
+        chunks = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
+        found = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+        return found if _has_labels(found) else {key: each for key, each in found.items() if key not in _OF_LABELS}
 
+    def _run(self, x: Tensor, y: Tensor, model: Model, key: int) -> tuple[Any, Tensor, Tensor, Part | None, list[int]]:
+        """The outputs, each row's loss, and which rows count. For the user's loss, its `Part` and skipped labels."""
+        loss, finite_inputs, usable = self._network.loss, _finite(x), _finite(y)
+        with blame(ModelError, "Scoring the model failed"), self._network.evaluating(model, [len(x)], key) as module:
+            outputs = module(x if finite_inputs.all() else x.clone())
+            # A row that holds NaN says nothing about the model, unless the model or the loss has a use for it.
+            if not (handled := finite_inputs.all() or finite_inputs | _finite_outputs(outputs, len(x), x.device)).all():
+                x[~handled] = 0
+                outputs = module(x)
+            if isinstance(loss, RowLoss):
+                return outputs, loss.rows(outputs, y), usable & handled, None, []
+            for counted in (torch.ones_like(usable) & handled, usable & handled):
+                part = self._set_loss.only(counted, outputs, y)
+                if (value := loss(*pytree.tree_map_only(Tensor, torch.clone, part))).isfinite() or usable.all():
+                    break
+            has_labels = self._outputs.classifies and not y.is_floating_point()
+            return outputs, value.expand(len(y)), counted, part, self._skipped.among(outputs, y) if has_labels else []
+
+    @torch.no_grad()
     def _measure(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> _Chunk:
         """`scored` is how many rows are scored in all."""
-        network, (x, y) = self._network, split.examples.take(rows)
-        # A row that holds NaN says nothing about the model, and would turn every mean into NaN.
-        usable = x.reshape(len(x), -1).sum(1).isfinite() & y.reshape(len(y), -1).sum(1).isfinite()
-        if not usable.all():
-            x[~usable], y[~usable] = 0, 0
-        # Copies, because a module may change its own weights or buffers as it runs.
-        buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
-        network.replica.bind(network.layout.split(model.x.clone()), buffers)
-        seeded, loss = network.seeded(streams.derive(int(rows[0])), 0, x.device), network.loss
-        with blame(ModelError, "Scoring the model failed"), torch.no_grad(), seeded:
-            outputs = network.replica.in_mode(training=False)(x)
-            losses = loss.rows(outputs, y) if isinstance(loss, RowLoss) else loss(outputs, y).expand(len(y))
-            classified = as_classes(loss, outputs, y)
-        kept, measures = usable.cpu().numpy(), {"loss": losses, "rows": usable}
-        if classified is None and isinstance(outputs, Tensor) and outputs.numel() == y.numel():
-            measures["squared_error"] = (outputs.reshape(y.shape) - y).square().reshape(len(y), -1).mean(1)
+        x, y = split.examples.take(rows)
+        outputs, losses, usable, part, skipped = self._run(x, y, model, int(rows[0]))
+        kept, measures, kind = usable.cpu().numpy(), {"loss": losses, "rows": usable}, self._outputs.kind
+        # Probabilities may be trained towards proportions, and are then scored as quantities.
+        may_be_proportions = self._own_loss and self._outputs.scale == "probabilities" and y.is_floating_point()
+        if kind == "quantities" or may_be_proportions:
+            errors = (outputs.reshape(y.shape) - y).square().masked_fill_(y.isnan(), 0).reshape(len(y), -1)
+            measures["squared_error"] = errors.mean(1)
+            if self._own_loss:
+                measures["targets"] = 1 - y.isnan().reshape(len(y), -1).to(errors.dtype).mean(1)
         by_row = {key: np.where(kept, value.cpu().double().numpy(), 0) for key, value in measures.items()}
-        if classified is None:
-            return _Chunk(owners, by_row)
+        if (classified := self._outputs.classes(outputs, y)) is None:
+            return _Chunk(owners, by_row, part=part)
 
         logits, classes = classified[0], classified[0].shape[1]
         best, guesses = logits.max(1)
         predicted, labels = guesses.masked_fill_(best.isnan(), -1).cpu().numpy(), classified[1].cpu().numpy()
+        true = labels.reshape(len(y), -1)
+        counts = kept[:, None] & ~np.isin(true, skipped)
+        if self._own_loss:
+            is_label = (y == 0) | (y == 1) | y.isnan() if y.is_floating_point() else (y >= 0) & (y < classes)
+            strays = ~is_label.reshape(len(y), -1).cpu().numpy() & (kept[:, None] if y.is_floating_point() else counts)
+            by_row["not_labels"] = strays.sum(1).astype(np.float64)
+            counts &= true < classes
         # A negative label marks a position that has no target, such as padding.
-        true = np.where(kept[:, None], labels.reshape(len(y), -1), -1)
+        true = np.where(counts, true, -1)
         by_row["right"] = ((predicted.reshape(true.shape) == true) & (true >= 0)).sum(1).astype(np.float64)
         by_row["labelled"] = (true >= 0).sum(1).astype(np.float64)
         if labels.ndim > 2:
-            by_row["overlap"] = overlap_counts(true, predicted, max(classes, int(true.max()) + 1))[:, :, 1:classes]
+            by_row["overlap"] = overlap_counts(true, predicted, classes)[:, :, 1:]
         if labels.ndim > 1:
-            return _Chunk(owners, by_row)
-        counted = true[:, 0] >= 0
-        overlap = overlap_counts(true.T, predicted[None], max(classes, int(true.max()) + 1))[0, :, :classes]
-        if scored * classes > MOST_SCORES_RANKED:
-            return _Chunk(owners, by_row, overlap)
-        return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]))
+            return _Chunk(owners, by_row, part=part)
+        counted, overlap = true[:, 0] >= 0, overlap_counts(true.T, predicted[None], classes)[0]
+        # Without a softmax, nothing says how one class's score compares between rows.
+        if scored * classes > MOST_SCORES_RANKED or (kind, self._outputs.scale) == ("classes", "scores"):
+            return _Chunk(owners, by_row, overlap, part=part)
+        return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]), part)
 
     def summary(self, sums: Sums, by_client: bool, ids: Sequence[str]) -> dict[str, Any]:
-        if not sums or not len(held := np.flatnonzero(sums["rows"] * sums.get("labelled", 1))):
+        if not sums:
             return {}
-        rows = sums["rows"][held]
-        summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / rows.sum())}
-        if "right" in sums:
+        counts = sums["labelled"] if _has_labels(sums) else sums.get("targets", sums["rows"])
+        if not len(held := np.flatnonzero(counts)):
+            return {}
+        rows = counts[held]
+        summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / sums["rows"].sum())}
+        if _has_labels(sums):
             name, each = "accuracy", sums["right"][held] / sums["labelled"][held]
             summary[name] = float(sums["right"].sum() / sums["labelled"].sum())
             if "overlap" in sums:

@@ -3,37 +3,67 @@
 import math
 from collections.abc import Callable
 from contextlib import AbstractContextManager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
+from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys
 from fedkeel.core.peers import Examination
 from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
-from fedkeel.core.state import State
-from fedkeel.data.examples import fingerprint
+from fedkeel.core.randomness import Randomness
+from fedkeel.core.torch_settings import without_compiling
+from fedkeel.data.examples import TensorExamples, fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
+from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.kernel import Block, cut_into_blocks
 from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.network import Kept, Network
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
-from fedkeel.kernels.replica import Network, copy_module
+from fedkeel.kernels.trial import TRIAL_SIZES
+from fedkeel.models.spec import StatedOutputs
+from fedkeel.problems import fitting
 from fedkeel.problems.examiner import RowExaminer
-from fedkeel.problems.fitting import fit_together, sample_rows
+from fedkeel.problems.output_checks import work_out
+from fedkeel.problems.outputs import Outputs
 from fedkeel.problems.scores import Scorer, rows_in_a_chunk
+from fedkeel.problems.set_loss import SetLoss
 from fedkeel.problems.solutions import distance
 from fedkeel.problems.weights import weights_of, with_weights
 
 POOLED_ID = "all"
 _CHUNKS_IN_ONE_STEP = 4
+LARGEST_PRIVATE_BATCH = 1024
+"""What a kernel is chosen for at most, where the clients' numbers of rows may not decide that."""
+
+
+@dataclass(frozen=True)
+class Training:
+    """How a module is to be trained and scored.
+
+    Attributes:
+        like: Has the run's dtype and device.
+        key: Seeds the module's lazy layers.
+        private: The clients' values may decide nothing that the run releases, such as its kernel.
+    """
+
+    loss: Loss
+    rule: StepRule
+    like: Tensor
+    kernel: Choice = "auto"
+    key: int = 0
+    private: bool = False
+    outputs: StatedOutputs | None = None
+    unused_outputs: Callable[[int], tuple[int, ...]] = lambda classes: ()
 
 
 class SupervisedProblem(Problem):
@@ -41,52 +71,74 @@ class SupervisedProblem(Problem):
 
     Attributes:
         solution: The exact minimiser, for the few problems that know theirs.
+        output_shape: For one row, if the outputs are a tensor.
     """
 
     measures_training_rows = frozenset({"distance"})
 
-    def __init__(
-        self,
-        module: nn.Module,
-        loss: Loss,
-        federation: Federation,
-        rule: StepRule,
-        like: Tensor,
-        kernel: Choice = "auto",
-        pooled: bool = False,
-    ) -> None:
-        self.given_data, self._rule = federation, rule
-        template, federation = fit_together(module, loss, federation, like)
-        self.network = Network(template, loss)
-        self.federation = federation
-        self.train = federation.train.merged() if pooled else federation.train
+    def __init__(self, module: nn.Module, federation: Federation, training: Training, pooled: bool = False) -> None:
+        self.given_data, self._rule = federation, training.rule
+        fitted = fitting.fit_together(module, training.loss, federation, training.like, training.key, training.private)
+        self.network, self.federation = Network(fitted.template, training.loss), fitted.federation
+        self.changes_when_run = fitted.changes_when_run
+        self.train = self.federation.train.merged() if pooled else self.federation.train
         self.ids = [POOLED_ID] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
         self.layout = self.network.layout
-        x = self.layout.join(template.get_parameter(name).detach() for name in self.layout.names)
-        self.initial = Model(x, State(**{name: b.detach().clone() for name, b in template.named_buffers()}))
         self.solution: Tensor | None = None
 
-        self._sample = sample_rows(self.train)
-        inputs, targets = self.train.examples.take(self._sample)
-        with blame(ModelError, "A trial step of training failed"):
-            self.network.observe(inputs.clone(), targets)
+        rows = fitting.sample_rows(self.train)
+        real = self.train.examples.take(rows)
+        made_up = fitting.made_up_rows(*real)
+        with blame(ModelError, "A trial step of training failed"), without_compiling():
+            self.network.observe(*real)
+            self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.trial.signature]
+            self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
+            self.shared_state = self.network.trial.behaviour.carried
+            self._trial_rows = self.train.examples, rows
+            if training.private:
+                self.network.observe_made_up(*made_up)
+                self._trial_rows = TensorExamples(*made_up), np.arange(len(rows))
+            x = self.layout.join(fitted.template.get_parameter(name).detach() for name in self.layout.names)
+            self.initial = Model(x, self.network.initial_buffers())
             self._chunk = rows_in_a_chunk(self.train, self.network.activation_bytes)
-            self._kernel, self.kernel = choose(self.network, kernel, self.train, inputs, self._trial_block, rule)
-        self.scorer = Scorer(self.network, federation)
-        self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.signature]
-        self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
+            batch = min(self._rule.batch_size, LARGEST_PRIVATE_BATCH if training.private else int(self.rows.max()))
+            self._kernel, self.kernel = choose(
+                self.network, training.kernel, self.train.examples, batch, self._trial_block, self._rule
+            )
+        self.assigned = next((name for name in self.layout.names if name in self.network.trial.behaviour.written), None)
+        try:
+            self._read_outputs(training, *made_up)
+        except ModelError:
+            self._read_outputs(training, *real)
+
+    def _read_outputs(self, training: Training, x: Tensor, y: Tensor) -> None:
+        def read(module: nn.Module) -> tuple[Any, Outputs]:
+            with torch.enable_grad():
+                outputs = module(x.clone())
+            return pytree.tree_map_only(Tensor, Tensor.detach, outputs), work_out(
+                training.loss, outputs, y, training.outputs
+            )
+
+        with blame(ModelError, "The model failed in evaluation mode"):
+            outputs, self.outputs = fitting.on_a_copy(self.network.template, read, x.device)
+        self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
+        if self.outputs.kind == "classes" and len(outputs.shape) == 2:
+            self.outputs = replace(self.outputs, unused=training.unused_outputs(outputs.shape[1]))
+        self.scorer = Scorer(self.network, self.federation, self.outputs, SetLoss(self.network, (outputs, y)))
 
     def _trial_block(self) -> Block:
         """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
-        rows = np.resize(self._sample, 20)
-        split = Split(self.train.examples, rows, np.array([0, 8, 16, 20]))
-        batch_size = min(3, self._rule.batch_size)
+        examples, sample = self._trial_rows
+        split = Split(examples, np.resize(sample, 20), np.array([0, 8, 16, 20]))
+        batch_size = min(max(TRIAL_SIZES), self._rule.batch_size)
         keys = streams.derive(0, np.arange(3))
         # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
-        norm = float(self._gradient(split, self._sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
+        norm = float(self._gradient(split, sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
-        descent = Descent(self.layout, StepRule(batch_size), Objective(self.initial.x), work.lr)
+        # Decay that is strong enough to show which parameters a kernel leaves out of it.
+        rule = StepRule(batch_size, weight_decay=float(bool(self._rule.weight_decay)))
+        descent = Descent(self.layout, rule, Objective(self.initial.x), work.lr)
         return Block(work, Batches(split, work, batch_size, self.network.has_batch_norm), descent, self._spread(3))
 
     def _spread(self, k: int) -> dict[str, Tensor]:
@@ -145,10 +197,10 @@ class SupervisedProblem(Problem):
     ) -> tuple[Tensor, Tensor]:
         """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
         loss, gradient = point.new_zeros(()), torch.zeros_like(point)
-        own = {name: buffer[position] for name, buffer in buffers.items()}
+        own, kept = {name: buffer[position] for name, buffer in buffers.items()}, Kept()
         for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
             x, y = train.examples.take(chunk)
-            part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step)
+            part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step, kept, 0)
             loss.add_(part_loss, alpha=len(chunk) / len(rows))
             for total, part in zip(self.layout.split(gradient), parts, strict=True):
                 if part is not None:
@@ -162,7 +214,9 @@ class SupervisedProblem(Problem):
         resetting = [layer for layer in trained if callable(getattr(layer, "reset_parameters", None))]
         # A frozen parameter may share its memory, so one that will be reset gets its own first.
         written = {id(parameter) for layer in resetting for parameter in layer.parameters()}
-        with streams.global_streams(key, self.device):
+        with (Randomness.GLOBAL if self.network.trial.behaviour.own_code else Randomness.TORCH).seeded(
+            key, self.device
+        ):
             for parameter in module.parameters():
                 if parameter.requires_grad or id(parameter) in written:
                     parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
@@ -171,7 +225,7 @@ class SupervisedProblem(Problem):
         return self.layout.join(module.get_parameter(name).detach() for name in self.layout.names)
 
     def examiner(self, examination: Examination, clients: Ints) -> Examiner:
-        return RowExaminer(self.network, self.federation, examination, clients)
+        return RowExaminer(self.network, self.outputs, self.federation, examination, clients)
 
     @property
     def scored(self) -> Bools:

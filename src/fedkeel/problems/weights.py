@@ -6,11 +6,12 @@ from torch import Tensor, nn
 from fedkeel.core.layout import Layout
 from fedkeel.core.problem import Model
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.replica import cast, copy_module, held_once
+from fedkeel.kernels.copies import cast, copy_module, held_once
 
 
 def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
-    current = {id(template.get_buffer(name)): buffer for name, buffer in model.buffers.items()}
+    tensors: dict[str, Tensor] = dict(template.named_buffers()) | dict(template.named_parameters())
+    current = {id(tensors[name]): buffer for name, buffer in model.buffers.items()}
     trained = zip(layout.names, layout.split(model.x), strict=True)
     current |= {id(template.get_parameter(name)): value for name, value in trained}
     # A file cannot take two tensors in the same memory, so only one of those is shared.
@@ -38,5 +39,6 @@ def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
         name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)
     }
     with blame(ModelError, "The saved weights do not fit this model"):
-        copied.load_state_dict(weights | complete)
-    return copied.eval()
+        # They are those of training mode. Some adapters are merged into other weights for evaluation.
+        copied.train().load_state_dict(weights | complete)
+        return copied.eval()

@@ -11,6 +11,7 @@ from torch import Tensor
 from fedkeel.core.algorithm import Cohort
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.engine import Engine
+from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Work
 from fedkeel.core.state import State, size_in_bytes
 from fedkeel.rounds.adversary import Adversary
@@ -62,15 +63,24 @@ class Exchange(Cohort):
 
     @cached_property
     def lr(self) -> Tensor:  # type: ignore[override]
+        self._withhold("lr", self._parties.site.settings.rates_follow_rows, "Choose groups by their ids.")
         return self._tensor(self._shown.lr)
 
     @cached_property
     def steps(self) -> Tensor:  # type: ignore[override]
+        self._withhold("steps", self._parties.site.settings.steps_follow_rows, "Set local.steps, and group by ids.")
         return self._tensor(self._shown.steps)
 
     @cached_property
     def last_round(self) -> Tensor:  # type: ignore[override]
-        return torch.from_numpy(self._parties.roster.last_round[self._shown.clients])
+        site, roster = self._parties.site, self._parties.roster
+        if site.budget is not None and site.budget.central and site.budget.expected_cohort < len(roster.present):
+            raise OptionError("privacy", "hides who was sampled, so the algorithm cannot read cohort.last_round.")
+        return torch.from_numpy(roster.last_round[self._shown.clients])
+
+    def _withhold(self, name: str, follows_rows: bool, remedy: str) -> None:
+        if follows_rows and self._parties.site.budget is not None:
+            raise OptionError("privacy", f"does not cover cohort.{name}, which follows the clients' rows. {remedy}")
 
     def _tensor(self, values: Floats | Ints | float) -> Tensor:
         return torch.from_numpy(np.array(values, np.float64)).to(self.context.device, self.context.dtype)
@@ -141,6 +151,10 @@ class Exchange(Cohort):
         for part in self._inbox.collect(message, self.buffers, self._lost, self._pool.sums):
             total.add(replace(part, firsts=[]))
         widths, bytes_each = site.upload_form(roster.plan(roster.present[:1], round)[0], message, round)
+        if total.updates and {name: len(value) for name, value in total.updates.items()} != widths:
+            raise OptionError(
+                "privacy", f"needs the same updates from every client in every round: {', '.join(widths)}."
+            )
         for name, width in widths.items():
             noise = site.budget.draw(site.problem.initial.x.new_empty(width), name, round).div_(cohort)
             total.updates[name] = noise.add_(total.updates.get(name, 0))

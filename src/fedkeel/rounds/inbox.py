@@ -89,7 +89,7 @@ class Inbox:
         if not len(replying):
             return []
         has_state = type(site.algorithm).init_client is not Algorithm.init_client
-        formed = has_state or site.settings.uplink.compress != "none"
+        formed = has_state or site.settings.uplink.lossy or site.budget is not None
         self._awaited = dict(enumerate(replying[block] for block in site.problem.blocks(work[replying], formed)))
         return [Order(self._round, block, work[at], message, buffers) for block, at in self._awaited.items()]
 

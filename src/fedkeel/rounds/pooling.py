@@ -1,6 +1,6 @@
 """Combining a round's valid replies: by a mean that streams, by a private sum, or by a robust rule."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -29,18 +29,24 @@ class EmptyRound(Exception):
 
 @dataclass
 class Pooled:
-    """Uploads by name: sums while blocks are still being added, and then the round's result."""
+    """Uploads by name: sums while blocks are still being added, and then the round's result.
+
+    Attributes:
+        uncommitted: The commits of blocks that have no weight. If no other has any, the round is skipped without them.
+    """
 
     updates: dict[str, Tensor] = field(default_factory=dict)
     increments: dict[str, Tensor] = field(default_factory=dict)
     scalars: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
     firsts: Uploads = field(default_factory=list)
+    uncommitted: list[Callable[[], None]] = field(default_factory=list)
 
     def add(self, part: "Pooled") -> None:
         for kind in ("updates", "increments", "scalars", "buffers"):
             mean.accumulate(getattr(self, kind), getattr(part, kind))
         self.firsts += part.firsts
+        self.uncommitted += part.uncommitted
 
 
 @dataclass(frozen=True)
@@ -69,9 +75,10 @@ class Pool:
         self.ledger.weight[arrival.positions] = self.weights[arrival.positions] * factors
 
     def sums(self, arrival: Arrival) -> Pooled:
-        arrival.commit()
         self._weigh(arrival)
         delivery, at = arrival.delivery, arrival.positions
+        if counts := self.ledger.weight[at].any():
+            arrival.commit()
         weights, shares = self._tensor(np.stack([self.weights[at], self.shares[at]]))
         update_weights = weights if delivery.weight is None else weights * delivery.weight
         return Pooled(
@@ -80,6 +87,7 @@ class Pool:
             {name: weights @ values.to(weights.dtype) for name, values in delivery.scalars.items()},
             mean.sum_buffers(self.buffers, delivery.buffers, weights),
             self._first(arrival),
+            [] if counts else [arrival.commit],
         )
 
     def mean(self, parts: Iterable[Pooled]) -> Pooled:
@@ -88,6 +96,8 @@ class Pool:
             total.add(part)
         if not (weight := float(self.ledger.weight.sum())) > 0:
             raise EmptyRound
+        for commit in total.uncommitted:
+            commit()
         replied = float(self.weights[self.ledger.accepted].sum())
         self.ledger.weight /= weight
         for sums, divisor in ((total.updates, weight), (total.scalars, replied)):
@@ -115,6 +125,10 @@ class Pool:
         if (n := int(ledger.accepted.sum())) < rule.fewest_replies():
             ledger.too_few, ledger.accepted = ledger.accepted, np.zeros_like(ledger.accepted)
             raise EmptyRound
+        for arrival in arrivals:
+            self._weigh(arrival, trusting)
+        if not ledger.weight.sum() > 0:
+            raise EmptyRound
         valid = np.flatnonzero(ledger.accepted)
         order = valid[np.argsort(problem.keys[ledger.work.clients[valid]])]
         place = np.empty(len(self.weights), np.int64)
@@ -124,7 +138,6 @@ class Pool:
 
         def stack(arrival: Arrival) -> Pooled:
             arrival.commit()
-            self._weigh(arrival, trusting)
             delivery, at = arrival.delivery, torch.from_numpy(place[arrival.positions]).to(rows.device)
             for columns, moves in zip(rows.split([*widths.values()], 1), delivery.updates.values(), strict=True):
                 columns[at] = moves.dense()

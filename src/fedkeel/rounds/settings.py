@@ -169,3 +169,13 @@ class RoundSettings:
     attack: Attack | None = None
     privacy: Privacy | None = None
     graph: Graph = field(default_factory=Complete)
+
+    @property
+    def steps_follow_rows(self) -> bool:
+        """Whether a client's number of local steps tells of its number of rows."""
+        by_group = (group.epochs or (group.fewer_rows_than and group.steps) for group in self.clients.groups)
+        return bool(self.local.epochs) or any(by_group)
+
+    @property
+    def rates_follow_rows(self) -> bool:
+        return any(group.fewer_rows_than and group.lr for group in self.clients.groups)

@@ -185,8 +185,8 @@ class Simulation:
 
     def restore(self, saved: State) -> None:
         def placed(group: str, order: State) -> State:
-            found = unnest(saved, group)
-            return State(**{name: found[name].to(self.problem.device, copy=True) for name in {**order, **found}})
+            found = {**order, **unnest(saved, group)}
+            return State(**{name: tensor.to(self.problem.device, copy=True) for name, tensor in found.items()})
 
         self.server, self.buffers = placed("server", self.server), placed("buffer", self.buffers)
         self.round, self._watch.failing = int(saved["round"]), set(saved["failing"].tolist())

@@ -80,6 +80,7 @@ class Site:
         with self._blamed():
             reply = self.algorithm.client(visit, unnest(held, "algorithm"), order.message)
             self._check(reply, k, shapes)
+        visit.check_optimiser_was_used(self.algorithm)
 
         uploads = {name: Moves.of(rows) for name, rows in {**reply.updates, **reply.increments}.items()}
         if self.budget is not None:
@@ -112,7 +113,7 @@ class Site:
         )
 
     def _privatised(self, budget: Budget, uploads: dict[str, Moves], order: Order) -> dict[str, Moves]:
-        clipped = clip_together(uploads, budget.privacy.clip)
+        clipped = clip_together({name: moves.formed() for name, moves in uploads.items()}, budget.privacy.clip)
         if budget.central:
             return clipped
         keys, noised = self.problem.keys[order.work.clients].tolist(), {}

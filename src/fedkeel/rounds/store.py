@@ -49,8 +49,8 @@ class ClientStore:
         self._file: BinaryIO | None = None
         self._template = State()
         self._edges = offsets_of(np.zeros(0, np.int64))
-        self._memory: Bytes = np.empty((0, 0), np.uint8)
-        self._rows_used = self._slots_used = 0
+        self._memory: list[Bytes] = []
+        self._most_rows = self._slots_used = 0
         self._free_slots: list[int] = []
         # For each client: where its state is in memory and on disk, and where the last checkpoint has it.
         self._row, self._slot, self._saved_slot = np.full((3, len(ids)), -1)
@@ -68,9 +68,7 @@ class ClientStore:
     def _adopt(self, template: State) -> None:
         self._template = template
         self._edges = offsets_of(np.array([tensor.nbytes for tensor in template.values()], np.int64))
-        # The system hands out these pages only as clients first use them.
-        rows = min(len(self._ids), self._budget // max(1, int(self._edges[-1])))
-        self._memory = np.empty((rows, self._edges[-1]), np.uint8)
+        self._most_rows = self._budget // max(1, int(self._edges[-1]))
 
     def load(self, clients: Ints, fresh: Mapping[str, Tensor], device: torch.device) -> State:
         """New `[k, ...]` tensors. A client without state gets `fresh`, and zeros for what that lacks."""
@@ -87,7 +85,7 @@ class ClientStore:
                 self._read(client, [field[i] for field in fields])
                 continue
             for field, begin, end in zip(fields, self._edges, self._edges[1:], strict=False):
-                field[i] = self._memory[self._row[client], begin:end]
+                field[i] = self._memory[self._row[client]][begin:end]
         return State(**{name: rows.to(device) for name, rows in block.items()})
 
     def commit(self, clients: Ints, block: State, positions: Ints) -> None:
@@ -102,8 +100,9 @@ class ClientStore:
         fields = [_bytes_by_client(block[name].cpu().contiguous()) for name in self._template]
         for i, client in zip(positions.tolist(), clients[positions].tolist(), strict=True):
             with self._lock:
-                if self._row[client] < 0 and self._rows_used < len(self._memory):
-                    self._row[client], self._rows_used = self._rows_used, self._rows_used + 1
+                if self._row[client] < 0 and len(self._memory) < self._most_rows:
+                    self._row[client] = len(self._memory)
+                    self._memory.append(np.empty(self._edges[-1], np.uint8))
             if self._row[client] >= 0:
                 np.concatenate([field[i] for field in fields], out=self._memory[self._row[client]])
                 self._unwritten[client] = True

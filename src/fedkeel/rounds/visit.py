@@ -3,7 +3,8 @@
 import itertools
 from collections.abc import Iterator
 from dataclasses import replace
-from functools import cached_property
+from functools import cache, cached_property
+from types import FunctionType
 
 import numpy as np
 import torch
@@ -11,17 +12,25 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Context, Local, Operators
+from fedkeel.core.algorithm import Algorithm, Context, Local, Operators
 from fedkeel.core.arrays import Floats, Ints, Keys
 from fedkeel.core.moves import Moves
+from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Objective, Problem, StepRule, Work
 from fedkeel.core.subspace import Subspace
+from fedkeel.errors import ModelError
 from fedkeel.kernels import operators, optimizer
 
 
 def _normal(keys: Keys, like: Tensor) -> Tensor:
     rows = [streams.generator(key).standard_normal(like.shape[1]) for key in keys.tolist()]
     return torch.from_numpy(np.stack(rows)).to(like)
+
+
+@cache
+def _mentions_descend(kind: type[Algorithm]) -> bool:
+    methods = (getattr(kind, name) for name in dir(kind) if not name.startswith("__"))
+    return any("descend" in method.__code__.co_names for method in methods if isinstance(method, FunctionType))
 
 
 class _DeviceOperators(Operators):
@@ -80,6 +89,7 @@ class _DeviceOperators(Operators):
             self._oracle.stepped(self.clients)
 
     def steps(self) -> Iterator[Tensor]:
+        self._visit.takes_own_steps = True
         return (self._visit.steps > step for step, _ in enumerate(self.schedule()))
 
     def normal(self) -> Tensor:
@@ -108,6 +118,7 @@ class Visit(Local):
         self._loss: Tensor | None = None
         self._taken, self._calls = np.zeros((2, len(work)), np.int64)
         self._runs: list[_DeviceOperators | None] = []
+        self._has_descended = self.takes_own_steps = False
 
     def _column(self, values: Floats) -> Tensor:
         return torch.from_numpy(values[:, None].copy()).to(self.context.device, self.context.dtype)
@@ -122,7 +133,27 @@ class Visit(Local):
     def _next_work(self) -> Work:
         return replace(self._work, keys=streams.derive(self._work.keys, len(self._runs)))
 
+    def _check_no_assignment(self, how: str) -> None:
+        if (name := self.problem.assigned) is not None:
+            raise ModelError(
+                f"The model changes its parameter {name} in its forward pass, which would be lost in steps {how}. "
+                "Use an algorithm that runs the local optimiser freely, such as fedavg, or a parametrisation."
+            )
+
+    def check_optimiser_was_used(self, algorithm: Algorithm) -> None:
+        """Only `descend` runs the local optimiser. An algorithm may go without it in some rounds."""
+        rule, has_operators = self.rule, any(run is not None for run in self._runs)
+        settings = {
+            "local.momentum": bool(rule.momentum),
+            f'local.optimizer = "{rule.optimizer}"': rule.optimizer != "sgd",
+            "local.clip": rule.clip is not None and not has_operators,
+        }
+        key = next((key for key, is_set in settings.items() if is_set), None)
+        if key and not self._has_descended and (self.takes_own_steps or not _mentions_descend(type(algorithm))):
+            raise OptionError(key, f"would be ignored: {type(algorithm).__name__} steps without local.descend.")
+
     def operators(self) -> _DeviceOperators:
+        self._check_no_assignment("that go through operators")
         self._runs.append(run := _DeviceOperators(self, self._next_work()))
         return run
 
@@ -141,6 +172,7 @@ class Visit(Local):
         tolerance: float | None = None,
         subspace: Subspace | None = None,
         rates: list[float] | None = None,
+        keep_buffers: bool = True,
     ) -> Moves:
         layout = self.context.layout
         widths = {"start": layout.size, "anchor": layout.size, "shift": (subspace or layout).size}
@@ -148,7 +180,18 @@ class Visit(Local):
             allowed = [widths[name]], [len(self._work), widths[name]]
             if tensor is not None and list(tensor.shape) not in allowed:
                 raise ValueError(f"{name} should have shape {allowed[0]} or {allowed[1]}, not {list(tensor.shape)}")
+        self._has_descended = True
+        if subspace is not None:
+            self._check_no_assignment("within a subspace")
         objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates)
+        before = {} if keep_buffers else {name: buffer.clone() for name, buffer in self.buffers.items()}
+        moves = self._descend(objective)
+        for name, buffer in before.items():
+            self.buffers[name].copy_(buffer)
+        return moves
+
+    def _descend(self, objective: Objective) -> Moves:
+        layout = self.context.layout
         if not self._kernel_can_descend:
             F = self.operators()
             descent = optimizer.Descent(layout, replace(self.rule, weight_decay=0), objective, self._work.lr)
@@ -161,6 +204,7 @@ class Visit(Local):
         return outcome.moves
 
     def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
+        self._check_no_assignment("that take only its gradient")
         losses, gradients = self.problem.gradients(self._work, points.expand(len(self._work), -1), self.buffers)
         self._calls += 1
         if not self._runs:

@@ -9,6 +9,7 @@ import numpy as np
 from fedkeel.core.options import as_table
 from fedkeel.core.phrases import counted, some
 from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs import disclosure
 from fedkeel.runs.experiment import Experiment
 
 _MOST_CLIENTS_NAMED = 10
@@ -30,8 +31,14 @@ def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
 def on_settings(experiment: Experiment, simulation: Simulation) -> list[str]:
     roster, notices = simulation.roster, []
     caution = experiment.algorithm.traits().caution_if_short
-    if caution and roster.plan(roster.present, 1)[0].steps.max() < 3:
+    hides_steps = experiment.privacy is not None and experiment.round_settings.steps_follow_rows
+    if caution and not hides_steps and roster.plan(roster.present, 1)[0].steps.max() < 3:
         notices.append(caution)
+    if disclosure.is_overheard(experiment):
+        notices.append(
+            "Epsilon does not hold against these attackers: they overhear the honest updates before the server adds "
+            'its noise, and their own follow from those. With privacy.at = "client" it does.'
+        )
     if (privacy := experiment.privacy) is not None and privacy.delta >= 1 / len(roster.present):
         notices.append(
             f"privacy.delta is {privacy.delta:g}, which with {len(roster.present):,} clients allows for disclosing one "

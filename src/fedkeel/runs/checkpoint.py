@@ -55,10 +55,10 @@ def byte_tensor(content: bytes) -> Tensor:
     return torch.frombuffer(bytearray(content), dtype=torch.uint8)
 
 
-def save(path: Path, state: State, notes: Mapping[str, Any]) -> None:
+def save(path: Path, state: State, notes: Mapping[str, Any], secret: bool = False) -> None:
     tensors = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in state.items()}
     tensors["notes"] = byte_tensor(json.dumps(notes).encode())
-    write_tensors(path, tensors | {"sha256": byte_tensor(_digest(tensors))})
+    write_tensors(path, tensors | {"sha256": byte_tensor(_digest(tensors))}, secret)
 
 
 def load(path: Path) -> tuple[State, dict[str, Any]]:

@@ -177,7 +177,7 @@ class Experiment:
 
 def _named_table(options: Options) -> dict[str, Any]:
     if isinstance(options, GivenRows | GivenModel):
-        kept = "test_fraction", "validation_fraction", "loss", "buffers", "personal"
+        kept = "test_fraction", "validation_fraction", "loss", "outputs", "buffers", "personal"
         return {"name": GIVEN} | {key: value for key in kept if (value := getattr(options, key, None)) is not None}
     table = as_table(options)
     return {"name": table.pop("reference", options.name)} | table

@@ -50,10 +50,11 @@ def write_whole(path: Path, content: bytes) -> None:
         partial.write_bytes(content)
 
 
-def write_tensors(path: Path, tensors: dict[str, Tensor]) -> None:
+def write_tensors(path: Path, tensors: dict[str, Tensor], secret: bool = False) -> None:
     """Straight from their own memory, so that a large model is not copied."""
     with _replacing(path) as partial:
-        partial.touch()
+        partial.unlink(missing_ok=True)
+        partial.touch(0o600 if secret else 0o666)
         # The library makes a file that only its owner can read.
         mode = partial.stat().st_mode
         try:

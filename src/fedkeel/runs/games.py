@@ -6,17 +6,20 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor, nn
 
+from fedkeel.core import streams
 from fedkeel.core.arrays import Bools
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.source import Loaded
 from fedkeel.kernels.losses import Loss
+from fedkeel.models.spec import BuiltIn
 from fedkeel.problems import equilibrium, fitting
 from fedkeel.problems.constraints import Constraint, domain_of
 from fedkeel.problems.disparity import Disparity
 from fedkeel.problems.games.play import Point
 from fedkeel.problems.games.problem import GameProblem
 from fedkeel.problems.games.spec import Stage
+from fedkeel.problems.outputs import Outputs
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.predict import Predictor
@@ -65,9 +68,11 @@ def without_targets(
         return _game(experiment, loaded, None, None, like, alike), None
     usual = fitting.shapes_for(federation, Loss(lambda outputs, targets: outputs))
     shapes, fitted = game.shapes(usual), federation.preprocessing
+    if experiment.privacy is not None and fitted is None and not isinstance(experiment.model, BuiltIn):
+        shapes = replace(shapes, outputs=shapes.outputs if shapes is not usual else (1,), symbols=0)
     model = experiment.model.seeded(shapes, experiment.code, experiment.general.seed)
     plain = fitted.model_copy(update={"target_mean": 0.0, "target_scale": 1.0}) if fitted and shapes is usual else None
-    return _game(experiment, loaded, model, None, like, alike), Predictor(shapes, False, False, False, plain)
+    return _game(experiment, loaded, model, None, like, alike), Predictor(shapes, Outputs(), False, plain)
 
 
 def _game(
@@ -85,8 +90,9 @@ def _game(
     stage = Stage(
         loaded.federation, loaded.groups, model, supervised, mass, private, like, experiment.code, loaded.remarks
     )
-    staged, rule, kernel = game.staged(stage), experiment.local.rule, experiment.engine.kernel
-    problem = GameProblem(staged, supervised, loaded.groups, rule, kernel, traits.pooled)
+    with game.randomness.seeded(streams.key(experiment.general.seed, "set up"), like.device):
+        staged, rule, kernel = game.staged(stage), experiment.local.rule, experiment.engine.kernel
+    problem = GameProblem(staged, supervised, loaded.groups, rule, kernel, traits.pooled, private)
     if supervised is None and experiment.round_settings.local_buffers and not problem.initial.buffers:
         raise OptionError("model.buffers", "would be ignored: this model has none.")
     if traits.pooled and experiment.attack is not None:

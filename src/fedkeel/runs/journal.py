@@ -7,6 +7,7 @@ import numpy as np
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
+from fedkeel.core.torch_settings import overrides_default_dtype
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs import checkpoint
@@ -47,6 +48,11 @@ class Journal:
                 self._check_same(checkpoint.identity(earlier, self._hashes))
             return None
         state, notes = checkpoint.load(folder.checkpoint)
+        # The first release started from a module that had been run, and built one in the caller's default type.
+        started_otherwise = "start" not in notes and (simulation.problem.changes_when_run or overrides_default_dtype())
+        if started_otherwise:
+            notes["identity"]["hashes"]["initial model"] = self._hashes["initial model"]
+            notes["signature"] = simulation.problem.signature
         self._check_same(notes["identity"])
         # Objects that were passed to `fit` have no text to compare, but they can be told by what they compute.
         if not np.allclose(notes["signature"], simulation.problem.signature, rtol=1e-3, atol=1e-6):
@@ -80,12 +86,16 @@ class Journal:
 
     def checkpoint(self, more: State, notes: dict[str, Any]) -> None:
         simulation = self._simulation
+        secret = simulation.budget is not None
         self.folder.checkpoint.parent.mkdir(exist_ok=True)
+        if secret:
+            # It holds what the noise is drawn from, and the clients' state.
+            self.folder.checkpoint.parent.chmod(0o700)
         self.folder.sync_metrics()
         self._records.flush()
-        own = {"identity": self._identity, "signature": simulation.problem.signature}
+        own = {"identity": self._identity, "signature": simulation.problem.signature, "start": "as given"}
         state = nest(simulation=simulation.snapshot()).replace(**more)
-        checkpoint.save(self.folder.checkpoint, state, notes | own | {"record_files": self._records.files})
+        checkpoint.save(self.folder.checkpoint, state, notes | own | {"record_files": self._records.files}, secret)
         simulation.store.snapshot_saved()
 
     def write_model(self) -> None:

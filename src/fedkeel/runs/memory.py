@@ -22,6 +22,7 @@ from fedkeel.problems.inner import supervised_in
 from fedkeel.rounds.pooling import KEPT_UPDATES_BYTES
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.memory_limits import available_memory
 
 _COPIES_IN_ONE_TRIAL, _COPIES_IN_ALL_TRIALS = 4, 14
 _COPIES_OF_A_PEER = 5
@@ -107,10 +108,19 @@ def _refuse_excess(experiment: Experiment, needs: Sequence[Part], device: torch.
         _refuse([part for part in needs if part.on_device], torch.cuda.memory_allocated(device), held + free, device)
         needs = [part for part in needs if not part.on_device]
     held, allowed = psutil.Process().memory_info().rss, experiment.engine.memory_mb
-    _refuse(needs, held, held + psutil.virtual_memory().available if allowed is None else int(allowed * 1e6), None)
+    free, cause = available_memory()
+    if allowed is not None:
+        free, cause = int(allowed * 1e6) - held, None
+    _refuse(
+        needs,
+        held,
+        held + free,
+        None,
+        f"The limit is that of {cause}." if cause else "engine.memory_mb sets the limit.",
+    )
 
 
-def _refuse(needs: Sequence[Part], held: int, limit: int, device: torch.device | None) -> None:
+def _refuse(needs: Sequence[Part], held: int, limit: int, device: torch.device | None, source: str = "") -> None:
     if (total := held + sum(part.bytes for part in needs)) <= limit:
         return
     largest = sorted(needs, key=lambda part: -part.bytes)[:_MOST_PARTS_NAMED]
@@ -118,5 +128,5 @@ def _refuse(needs: Sequence[Part], held: int, limit: int, device: torch.device |
     raise ExperimentError(
         f"This run would need about {decimal(total)} of memory{f' on {device}' if device else ''}, and may use "
         f"{decimal(limit)}. That includes {'; '.join([*shares, f'{decimal(held)} already in use'])}."
-        + (" engine.memory_mb sets the limit." if device is None else "")
+        + f" {source}".rstrip()
     )

@@ -1,16 +1,30 @@
 """What `[model]` becomes once the rows are known: a module, a loss and a predictor."""
 
+from contextlib import nullcontext
+from dataclasses import replace
+
 import torch
 
+from fedkeel.core import streams
 from fedkeel.core.options import OptionError
+from fedkeel.core.phrases import some
+from fedkeel.core.problem import Problem
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded
+from fedkeel.data.sources.arrays import Arrays
+from fedkeel.data.sources.own import OwnRows
 from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.copies import cast, copy_module
 from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
-from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
+from fedkeel.problems.inner import supervised_in
+from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs import memory
+from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.predict import Predictor
 
@@ -26,31 +40,94 @@ def module_for(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: to
     return module
 
 
-def predictor_for(federation: Federation, loss: Loss, shapes: Shapes) -> Predictor:
-    binary, examples = isinstance(loss, BinaryCrossEntropy), federation.train.examples
-    classifies = (
-        binary or isinstance(loss, CrossEntropy) if isinstance(loss, RowLoss) else fitting.has_labels(federation)
-    )
-    pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
-    return Predictor(shapes, classifies, binary, pixels, federation.preprocessing)
+def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Shapes) -> Predictor:
+    federation, outputs, private = problem.given_data, problem.outputs, experiment.privacy is not None
+    examples, fitted = federation.train.examples, federation.preprocessing
+    if fitted is not None and not fitted.labels:
+        outputs = Outputs("quantities")
+    if outputs.kind == "binary":
+        shapes = replace(shapes, outputs=tuple(examples.y.shape[1:]) or (1,))
+    is_own = not isinstance(problem.network.loss, RowLoss)
+    if is_own and outputs.scale == "probabilities" and (private or not _are_all_labels(examples.y)):
+        # They may be proportions, or an autoencoder's pixels, so they are given as they are.
+        outputs = Outputs("quantities") if examples.y.is_floating_point() else outputs
+    if private and fitted is None and not isinstance(experiment.model, BuiltIn):
+        # The largest label and token are some client's, and only a built-in model has to be rebuilt from them.
+        classes = (problem.output_shape or (1,))[-1 if outputs.classes_last else 0]
+        has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
+        shapes = Shapes(shapes.inputs, (classes, *shapes.outputs[1:]) if has_classes else shapes.outputs)
+    return Predictor(shapes, outputs, isinstance(examples, TensorExamples) and examples.pixels is not None, fitted)
+
+
+def _are_all_labels(y: torch.Tensor) -> bool:
+    return bool(((y == 0) | (y == 1) | y.isnan()).all())
+
+
+def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tuple[int, ...]:
+    """Label i has output i. Those past the named labels are spare, and so are a built-in model's that no row has."""
+    federation = loaded.federation
+    if (fitted := federation.preprocessing) is not None:
+        return tuple(range(max(2, len(fitted.labels)), classes)) if fitted.labels else ()
+    sees_all_rows = loaded.population is None and not isinstance(experiment.engine, FlowerSettings)
+    if not (isinstance(experiment.model, BuiltIn) and isinstance(experiment.data, Arrays | OwnRows) and sees_all_rows):
+        return ()
+    if experiment.privacy is not None or not fitting.has_labels(federation):
+        return ()
+    used = {label for table in federation.tables for label in table.y.unique().tolist()}
+    return tuple(label for label in range(classes) if label not in used) if len(used) > 1 else ()
+
+
+def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
+    """What the user could not tell from the result. `experiment` is as they gave it."""
+    if problem.shared_state is not None:
+        remarks.warnings.append(
+            f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
+            "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
+        )
+    if (inner := supervised_in(problem)) is None:
+        return
+    federation, spec = inner.given_data, experiment.model
+    assert spec is not None
+    if (attribute := inner.network.trial.behaviour.attribute) is not None:
+        remarks.notes.append(
+            f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
+            "To keep it between rounds, register it as a buffer."
+        )
+    if inner.outputs.kind == "other" and spec.outputs is None and len(federation.splits) > 1:
+        remarks.notes.append("Only the loss is scored, since it does not show what the outputs are. See model.outputs.")
+    if inner.outputs.unused and federation.preprocessing is None:
+        remarks.warnings.append(
+            f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
+            "output for each all the same, which scores and predictions leave out."
+        )
+    y = federation.train.examples.y
+    is_guess = spec.loss is None and spec.outputs is None and federation.preprocessing is None
+    if is_guess and y.is_floating_point() and y[0].numel() > 1 and _are_all_labels(y) and y.any():
+        remarks.warnings.append(
+            "The targets are all 0 or 1, but they are floats, so they are trained and scored as quantities. For "
+            'several labels a row set the loss to "bce", for one-hot labels to "cross_entropy", or else to "mse".'
+        )
+    for name, split in federation.splits.items():
+        if name != "train" and split.examples.varies(split.rows):
+            remarks.warnings.append(
+                f"The {name} rows come from a Dataset that changes them at random, so they are scored with that "
+                "augmentation. For true scores, give a test set without it."
+            )
 
 
 def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:
     assert spec.loss is not None
     if spec.loss in LOSSES:
         return LOSSES[spec.loss]()
-    function = spec.function if isinstance(spec, GivenModel) and spec.function else experiment.code.load(spec.loss)
+    given = spec.function if isinstance(spec, GivenModel) else None
     skips_labels = fitting.has_labels(federation) and fitting.label_range(federation)[0] < 0
-    with blame(ModelError, "The loss cannot be set up"):
-        function = function() if isinstance(function, type) else function
-        if isinstance(function, torch.nn.Module):
-            function = cast(copy_module(function, share=False), like.dtype, like.device)
-    loss = as_loss(function, skips_labels)
-    refuses_a_column = isinstance(loss, RowLoss) or isinstance(function, torch.nn.CrossEntropyLoss | torch.nn.NLLLoss)
-    if federation.train.examples.column and not refuses_a_column:
-        # Against [n] labels, outputs of [n, 1] would broadcast.
-        return Loss(lambda outputs, targets: loss(outputs, targets.unsqueeze(1)))
-    return loss
+    with streams.global_streams(streams.key(experiment.general.seed, "set up")) if given is None else nullcontext():
+        function = experiment.code.load(spec.loss) if given is None else given
+        with blame(ModelError, "The loss cannot be set up"):
+            function = function() if isinstance(function, type) else function
+            if isinstance(function, torch.nn.Module):
+                function = cast(copy_module(function, share=False), like.dtype, like.device)
+    return as_loss(function, skips_labels, federation.train.examples.column)
 
 
 def classes_to_flip(federation: Federation, loss: Loss, shapes: Shapes) -> int:

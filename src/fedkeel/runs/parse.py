@@ -159,7 +159,7 @@ def _model(table: Mapping[str, Any], data: RowSource, folder: Path, given: Given
             defaults = {key: value for key, value in defaults.items() if key == "loss"}
         model = parse_model({**defaults, **table}, folder)
     else:
-        refuse_unknown(table, ["buffers", "personal"], "model")
+        refuse_unknown(table, ["outputs", "buffers", "personal"], "model")
         by_name = given.loss is None or isinstance(given.loss, str)
         objects = {"loss": given.loss} if by_name else {"loss": GIVEN, "function": given.loss}
         model = build(GivenModel, {**table, "module": given.module, **objects}, "model")

@@ -12,12 +12,17 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.phrases import printable
+from fedkeel.core.torch_settings import plain_modes
 from fedkeel.data.characters import TextEncoding
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
 from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.kernels.behaviour import with_batch_dimension
 from fedkeel.models.spec import Shapes
+from fedkeel.problems.fitting import on_a_copy
+from fedkeel.problems.output_checks import class_scale
+from fedkeel.problems.outputs import Outputs
 
 MOST_PROBABILITY_COLUMNS = 100
 
@@ -33,20 +38,29 @@ class Predictor:
     """All that predicting needs besides the module.
 
     Attributes:
-        classifies: The outputs are logits: one for each class, or if `binary` one for each yes or no.
         pixels: The training images were bytes that were scaled to 0..1.
+        checked: Whether `outputs` was worked out for this model. The first release took them from the targets' type.
     """
 
     shapes: Shapes
-    classifies: bool
-    binary: bool
+    outputs: Outputs
     pixels: bool = False
     preprocessing: Preprocessing | None = None
+    checked: bool = True
 
-    def facts(self) -> dict[str, bool]:
+    @property
+    def classifies(self) -> bool:
+        return self.outputs.classifies
+
+    @property
+    def binary(self) -> bool:
+        return self.outputs.kind == "binary"
+
+    def facts(self) -> dict[str, Any]:
         """For `summary.json`."""
         flags = {key: getattr(self, key) for key in ("classifies", "binary", "pixels")}
-        return flags | {"preprocessed": self.preprocessing is not None}
+        outputs = {"scale": self.outputs.scale, "classes_last": self.outputs.classes_last}
+        return flags | {"preprocessed": self.preprocessing is not None} | outputs | {"unused": [*self.outputs.unused]}
 
     def predict(self, module: nn.Module, given: Any, remarks: Remarks) -> pa.Table | Masks:
         fitted = self.preprocessing
@@ -61,14 +75,14 @@ class Predictor:
             fitted.inputs(given, remarks) if fitted else raw_inputs(given, self.shapes.inputs, self.pixels, remarks)
         )
         where = "these rows" if as_path(given) is None else str(given)
-        if self.classifies and not self.binary and self._has_one_output(module, inputs, where):
+        if self.checked or self.outputs.kind != "classes":
+            return self._predict_rows(module, inputs, where)
+        first = replace(self, outputs=Outputs())._answers(module, inputs.take(np.arange(1)), where)
+        if first.numel() == 1:
             # Only the user's own loss knows what a single score means, so it is given as it is.
-            return replace(self, classifies=False)._predict_rows(module, inputs, where)
-        return self._predict_rows(module, inputs, where)
-
-    def _has_one_output(self, module: nn.Module, inputs: Inputs, where: str) -> bool:
-        x = inputs.take(np.arange(1))
-        return replace(self, classifies=False)._answers(module, x, where).numel() == 1
+            return replace(self, outputs=Outputs())._predict_rows(module, inputs, where)
+        scale = class_scale(first, 1) if first.dim() > 1 else None
+        return replace(self, outputs=Outputs("classes", scale or "logits"))._predict_rows(module, inputs, where)
 
     def _predict_rows(self, module: nn.Module, inputs: Inputs, where: str) -> pa.Table | Masks:
         fitted = self.preprocessing
@@ -92,11 +106,16 @@ class Predictor:
         """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
         dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
         takes_tokens = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
-        with blame(ModelError, f"The model failed on {where}"), torch.no_grad():
-            if x.is_floating_point():
-                outputs = module(x.to(dtype))
-            else:
-                outputs = _on_integers(module, x.long(), None if takes_tokens else dtype)
+
+        def run(copied: nn.Module) -> Any:
+            with torch.no_grad():
+                if x.is_floating_point():
+                    return copied(x.to(dtype, copy=True))
+                return _on_integers(copied, x.long(), None if takes_tokens else dtype)
+
+        with blame(ModelError, f"The model failed on {where}"), plain_modes():
+            outputs = on_a_copy(module, run, x.device)
+        outputs = with_batch_dimension(outputs, len(x))
         if not isinstance(outputs, Tensor):
             raise ModelError(f"The model returns a {type(outputs).__name__}, not a tensor. Call result.model yourself.")
         if not outputs.isfinite().all():
@@ -105,11 +124,10 @@ class Predictor:
         if not self.classifies:
             return outputs * fitted.target_scale + fitted.target_mean if fitted else outputs
         if self.binary:
-            logit = outputs.squeeze(1) if outputs.dim() > 1 else outputs
-            return torch.stack([(-logit).sigmoid(), logit.sigmoid()], 1)
+            return self.outputs.logits(outputs.squeeze(1) if outputs.dim() > 1 else outputs).softmax(1)
         # A sequence model may put its classes last.
-        classes_last = outputs.dim() > 2 and outputs.shape[2:] != self.shapes.outputs[1:]
-        logits = outputs.movedim(-1, 1) if classes_last else outputs
+        classes_last = self.outputs.classes_last or (outputs.dim() > 2 and outputs.shape[2:] != self.shapes.outputs[1:])
+        logits = self.outputs.logits(outputs.movedim(-1, 1) if classes_last else outputs)
         # A model of the user's own may have outputs to spare, which are no label's.
         return (logits[:, : len(fitted.labels)] if fitted and fitted.labels else logits).softmax(1)
 
@@ -117,6 +135,8 @@ class Predictor:
         if not self.classifies:
             return _numbered("prediction", answers.reshape(len(answers), -1))
         best, classes = answers.max(1)
+        if self.outputs.scale == "scores":
+            return _numbered("prediction", classes.reshape(len(classes), -1))
         if answers.dim() > 2:
             return _numbered("prediction", classes) | _numbered("probability", answers[:, 1] if self.binary else best)
         fitted = self.preprocessing
@@ -125,7 +145,8 @@ class Predictor:
             raise ModelError(f"The model gives {answers.shape[1]} scores a row, too few for {len(labels)} labels.")
         if len(labels) > MOST_PROBABILITY_COLUMNS or (isinstance(fitted, TextEncoding) and fitted.continues):
             return {"prediction": classes.numpy(), "probability": best.numpy()}
-        by_label = {f"probability_{label}": column for label, column in zip(labels, answers.T.numpy(), strict=False)}
+        columns = enumerate(zip(labels, answers.T.numpy(), strict=False))
+        by_label = {f"probability_{label}": column for i, (label, column) in columns if i not in self.outputs.unused}
         return {"prediction": classes.numpy()} | by_label
 
     def _raw_masks(self, module: nn.Module, inputs: Inputs, where: str) -> Masks:

@@ -11,10 +11,11 @@ from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model
 from fedkeel.core.state import nest, unnest
+from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs import advice, memory
+from fedkeel.runs import advice, disclosure, memory
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder, experiment_text, strict
@@ -53,6 +54,10 @@ def open_run(
     folder = None if out is None else RunFolder(out.expanduser().absolute())
     try:
         with ExitStack() as stack:
+            stack.enter_context(plain_modes())
+            # A module in double precision may count on that being the default, as its own training script would.
+            if given is None or tables.values.get("dtype") != "float64":
+                stack.enter_context(single_precision_by_default())
             earlier = None
             if folder is not None:
                 folder.check_free(resume)
@@ -65,6 +70,10 @@ def open_run(
                 setup, simulation = stack.enter_context(reach(experiment, folder))
             else:
                 setup, simulation = stack.enter_context(launch(experiment, folder.client_state if folder else None))
+            # Loading the user's files may have brought the compiler in.
+            stack.enter_context(without_compiling())
+            if earlier is None:
+                disclosure.check_shapes(setup.read_off_rows)
             memory.check_run(setup.experiment, simulation, folder is not None)
             run = Run(setup, simulation, folder)
             if folder is not None:

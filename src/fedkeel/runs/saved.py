@@ -16,6 +16,7 @@ from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.errors import RunFolderError, blame
 from fedkeel.models.spec import Shapes
+from fedkeel.problems.outputs import Kind, Outputs, Scale
 from fedkeel.runs.predict import Predictor
 
 _MOST_NUMBERS_IN_A_ROW = 1 << 28
@@ -40,6 +41,9 @@ class _Prediction(_Strict):
     binary: bool
     pixels: bool
     preprocessed: bool
+    scale: Scale = "logits"
+    classes_last: bool = False
+    unused: list[Annotated[int, Field(ge=0)]] = []
 
 
 class _Summary(_Strict):
@@ -100,7 +104,10 @@ def saved_predictor(summary: Mapping[str, Any], folder: Path, read: Callable[[],
             raise RunFolderError(f"{folder / 'summary.json'} does not say how its model predicts.")
         return None
     fitted = read() if facts["preprocessed"] else None
-    predictor = Predictor(saved_shapes(summary, folder), facts["classifies"], facts["binary"], facts["pixels"], fitted)
+    kind: Kind = ("binary" if facts["binary"] else "classes") if facts["classifies"] else "other"
+    details = _Prediction.model_validate(facts)
+    outputs = Outputs(kind, details.scale, details.classes_last, tuple(details.unused))
+    predictor = Predictor(saved_shapes(summary, folder), outputs, facts["pixels"], fitted, checked="scale" in facts)
     if fitted is not None and not _agree(predictor, fitted):
         raise RunFolderError(f"In {folder}, preprocessing.json and summary.json are not of one model.")
     return predictor

@@ -1,5 +1,6 @@
 """Reading an experiment's data and building its problem."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from typing import Any
@@ -26,7 +27,7 @@ from fedkeel.problems.affine import AffineProblem, mean_operator
 from fedkeel.problems.on_demand import OnDemandProblem
 from fedkeel.problems.personal import PersonalProblem
 from fedkeel.problems.solutions import linear_solution
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import SupervisedProblem, Training
 from fedkeel.rounds.rules import check_combination
 from fedkeel.runs import disclosure, games, modelling
 from fedkeel.runs.engine_settings import FlowerSettings
@@ -39,12 +40,17 @@ from fedkeel.runs.tables import Tables
 
 @dataclass(frozen=True)
 class Setup:
-    """`experiment` now has the defaults that depend on the data. `predictor` lets a model be used without it."""
+    """`experiment` now has the defaults that depend on the data. `predictor` lets a model be used without it.
+
+    Attributes:
+        read_off_rows: In a private run, the sizes that its clients' rows decided.
+    """
 
     experiment: Experiment
     problem: Problem
     predictor: Predictor | None
     remarks: Remarks = field(default_factory=Remarks)
+    read_off_rows: Sequence[disclosure.Size] = ()
 
 
 def choose_device(general: General) -> torch.device:
@@ -63,31 +69,34 @@ def choose_device(general: General) -> torch.device:
 
 
 def read_data(experiment: Experiment) -> Loaded | Operators:
-    source, seed = experiment.data, experiment.general.seed
-    with streams.global_streams(streams.key(seed, "set up")):
-        return source.read(seed) if isinstance(source, OperatorSource) else load_rows(experiment)
+    source = experiment.data
+    return source.read(experiment.general.seed) if isinstance(source, OperatorSource) else load_rows(experiment)
 
 
 def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operators | None = None) -> Setup:
     """`data` is what `read_data` gave, if it has been called already."""
     data = read_data(experiment) if data is None else data
-    if isinstance(data, Loaded) and data.population is not None:
-        _check_on_demand(experiment)
+    if isinstance(data, Loaded):
+        # Runs of one study share their data, and each adds remarks of its own.
+        data = replace(data, remarks=Remarks([*data.remarks.notes], [*data.remarks.warnings]))
+        if data.population is not None:
+            _check_on_demand(experiment)
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
-    # Trial steps may draw random numbers, and the caller's own streams should not notice.
-    with streams.global_streams(streams.key(experiment.general.seed, "set up"), device):
-        if isinstance(data, Operators):
-            setup = Setup(experiment, _affine(experiment, data, like), None)
-            games.constrain(experiment, setup.problem)
-        elif not experiment.contest.supervises:
-            problem, predictor = games.without_targets(experiment, data, like, counts_clients_alike(experiment))
-            setup = Setup(replace(experiment, partition=data.partition), problem, predictor, data.remarks)
-        else:
-            setup = _supervised(experiment, data, like)
+    if isinstance(data, Operators):
+        setup = Setup(experiment, _affine(experiment, data, like), None)
+        games.constrain(experiment, setup.problem)
+    elif not experiment.contest.supervises:
+        problem, predictor = games.without_targets(experiment, data, like, counts_clients_alike(experiment))
+        setup = Setup(replace(experiment, partition=data.partition), problem, predictor)
+    else:
+        setup = _supervised(experiment, data, like)
     traits = experiment.algorithm.traits()
     check_combination(experiment.algorithm_name, traits, experiment.round_settings, len(setup.problem.ids))
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
-    return replace(setup, remarks=with_differences(data)) if isinstance(data, Loaded) else setup
+    if not isinstance(data, Loaded):
+        return setup
+    modelling.remark_on(experiment, setup.problem, data.remarks)
+    return replace(setup, remarks=with_differences(data), read_off_rows=disclosure.read_off_rows(experiment, data))
 
 
 def _check_on_demand(experiment: Experiment) -> None:
@@ -139,14 +148,24 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     attackers, spoil = None if experiment.attack is None else experiment.attack.among(ids), None
     if experiment.attack is not None and attackers is not None and experiment.attack.flips_labels:
         spoil = partial(_flip, attackers, modelling.classes_to_flip(federation, loss, shapes))
-    kernel, rule = experiment.engine.kernel if experiment.contest.game is None else "loop", experiment.local.rule
+    rule = experiment.local.rule
+    training = Training(
+        loss,
+        rule,
+        like,
+        kernel=experiment.engine.kernel if experiment.contest.game is None else "loop",
+        key=streams.key(experiment.general.seed, "set up"),
+        private=experiment.privacy is not None,
+        outputs=spec.outputs,
+        unused_outputs=partial(modelling.unused_outputs, experiment, loaded),
+    )
     problem: SupervisedProblem
     if loaded.population is not None:
-        problem = OnDemandProblem(module, loss, federation, rule, like, kernel, loaded.population, spoil)
+        problem = OnDemandProblem(module, federation, training, loaded.population, spoil)
     else:
         federation = federation if spoil is None else spoil(federation, np.arange(len(ids)))
         loaded = replace(loaded, federation=federation)
-        problem = SupervisedProblem(module, loss, federation, rule, like, kernel, traits.pooled)
+        problem = SupervisedProblem(module, federation, training, traits.pooled)
     if attackers is not None and traits.pooled:
         problem.score_only(~attackers)
     if spec.buffers == "local" and not problem.initial.buffers:
@@ -165,7 +184,7 @@ def _supervised(experiment: Experiment, loaded: Loaded, like: torch.Tensor) -> S
     played = games.around_model(experiment, problem, loaded, counts_clients_alike(experiment))
     if spec.personal:
         played = PersonalProblem(problem, spec.personal, experiment.local.rule)
-    return Setup(experiment, played, modelling.predictor_for(federation, loss, shapes), loaded.remarks)
+    return Setup(experiment, played, modelling.predictor_for(experiment, problem, shapes))
 
 
 def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints) -> Federation:

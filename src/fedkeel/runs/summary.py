@@ -56,7 +56,7 @@ class Summariser:
             "prediction": predictor and predictor.facts(),
             "data_notes": [] if private else setup.remarks.notes,
             "data_sha256": None if private else self.data_hash,
-            "privacy": private and disclosure.facts(experiment, simulation, latest_scores),
+            "privacy": private and disclosure.facts(experiment, simulation, latest_scores, setup.read_off_rows),
             "attack": attack and {"name": attack.name, "clients": attackers},
             "code": self.code,
             "versions": versions | {"python": platform.python_version()},

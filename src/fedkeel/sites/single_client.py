@@ -138,7 +138,8 @@ def set_up_alone(
     # Cohorts and aggregators are the coordinator's business, and would be refused for a single client.
     alone = replace(experiment, clients=Clients(weighting="uniform"), aggregator=Options(), early_stopping=None)
     if shapes is not None and (spec := experiment.model) is not None:
-        model = _Shaped(spec=spec, shapes=shapes, loss=spec.loss, buffers=spec.buffers, personal=spec.personal)
+        common = {part.name: getattr(spec, part.name) for part in fields(ModelSpec)}
+        model = _Shaped(spec=spec, shapes=shapes, **common)
         alone = replace(alone, model=model)
     if experiment.contest.game is None:
         return set_up(alone, device, loaded), []

@@ -71,7 +71,7 @@ class CenteredClip(RobustRule):
     iterations: Count = 1
 
     def decide(self, stack: Stack, memory: State) -> Verdict:
-        centre = memory.get("centre", torch.zeros_like(stack.base)).double()
+        centre = memory.get("centre", torch.zeros_like(stack.base)).cpu().double()
         for _ in range(self.iterations):
             distances = stack.distances(centre)
             pulls = stack.weights * _shrinkage(distances, self.radius or _lower_median(distances))

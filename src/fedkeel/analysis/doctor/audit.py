@@ -44,9 +44,9 @@ def audit(lab: Lab) -> list[Suspicion]:
                 if isinstance(upload, Sketch):
                     return []
                 asked = report.ledger.work[positions]
-                sent, due = upload.dense().double(), _gradient_steps(problem, asked, rate).double()
-                sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
-                cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).cpu().numpy()
+                sent, due = upload.dense().cpu().double(), _gradient_steps(problem, asked, rate).cpu().double()
+                sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).numpy()
+                cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).numpy()
     except Error:
         return []
     lab.checks.append("one step from each client, against its gradient")

@@ -18,6 +18,7 @@ from fedkeel.analysis.doctor.repeating import Objects, reopen
 from fedkeel.analysis.doctor.screening import WITHHELD, screen
 from fedkeel.analysis.doctor.updates import Suspicion
 from fedkeel.analysis.settings import written
+from fedkeel.core.torch_settings import plain_modes
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.runs.experiment import GIVEN
 from fedkeel.runs.launch import in_this_process
@@ -30,6 +31,7 @@ _NEARLY_WHOLE = 0.8
 
 
 @in_this_process()
+@plain_modes()
 def examine(
     run: Path, fix: bool = False, objects: Objects | None = None, tell: Callable[[str], None] = lambda line: None
 ) -> Diagnosis:

@@ -27,7 +27,8 @@ def _takes(now: Current, key: str) -> bool:
 
 
 def is_adaptive(now: Current) -> bool:
-    return "server.tau" in now
+    """A user's own algorithm may have a `tau` that is something else, and no rate."""
+    return "server.tau" in now and "server.lr" in now
 
 
 def amplification(now: Current) -> float:

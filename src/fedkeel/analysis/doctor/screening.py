@@ -98,7 +98,7 @@ def _of_training(past: Past) -> list[Finding]:
     if crawl:
         if free := remedies.loosened(now):
             return _one("over_regularised", free, crawl)
-        if now.get("server.tau", 0) > 0.03:
+        if remedies.is_adaptive(now) and now["server.tau"] > 0.03:
             return _one("second_moment", remedies.steadier_moment(now), crawl, symptoms.step_sizes(past))
         if remedies.is_timid(now):
             return _one("server_lr_too_low", remedies.longer_server_step(now), crawl, symptoms.step_sizes(past))

@@ -23,7 +23,8 @@ class OwnRows(RowSource):
     args: dict[str, Any] = field(default_factory=dict)
 
     def read(self, reading: Reading) -> Pool:
-        function = reading.code.load(self.reference)
+        with streams.global_streams(streams.key(reading.seed, "set up")):
+            function = reading.code.load(self.reference)
         with blame(DataError, f"{self.reference} failed"), streams.global_streams(streams.key(reading.seed, "data")):
             data, test = function(**self.args), None
         if isinstance(data, tuple) and len(data) == 2 and not python.is_one_holding(data):

@@ -12,6 +12,7 @@ from torch import Tensor
 from fedkeel.core.engine import Delivery, Order
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State
+from fedkeel.core.torch_settings import without_compiling
 from fedkeel.engines.ray.parcels import Parcel
 from fedkeel.errors import Error, ModelError, blame
 
@@ -37,7 +38,7 @@ class Receipt:
 def _as_a_worker() -> Iterator[None]:
     """Each call may come on a new thread, and these settings are a thread's own."""
     torch.set_num_threads(1)
-    with torch.no_grad():
+    with torch.no_grad(), without_compiling():
         yield
 
 

@@ -14,7 +14,7 @@ from fedkeel.kernels.graph.nodes import Kind, as_nodes, products
 from fedkeel.kernels.graph.places import as_positions
 from fedkeel.kernels.graph.trace import Graph
 from fedkeel.kernels.kernel import Block, Unfit
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.network import Network
 
 MOST_PARAMETERS = 1 << 21
 """Past this the weights, which are repacked at every step, leave the cache."""
@@ -35,7 +35,11 @@ class _Workspace:
         self.outputs, self.deltas = (self._view(-1, part) for part in ("values", "deltas"))
         layout, frozen = network.layout, dict(network.template.named_parameters())
         positions = {name: i for i, name in enumerate(layout.names)}
-        self.gradients: list[Tensor | None] = [None] * len(positions)
+        # A layer that the output does not need may still get a gradient of zero from autograd, and so be decayed.
+        self.gradients: list[Tensor | None] = [
+            self._memory.new_zeros(1, *shape) if name in network.trial.differentiated else None
+            for name, shape in zip(layout.names, layout.shapes, strict=True)
+        ]
         self._trained: list[tuple[ctypes.Structure, str, int]] = []
         self._buffered: list[tuple[ctypes.Structure, str, str]] = []
         self._frozen: list[Tensor] = []

@@ -10,11 +10,11 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedkeel.kernels import calls
+from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.dropout import DROPOUTS
 from fedkeel.kernels.graph.nodes import STRIP, Kind, Layer, simplified, window
 from fedkeel.kernels.graph.places import Places
 from fedkeel.kernels.kernel import Unfit
-from fedkeel.kernels.replica import Network, copy_module
 
 _VIEWS = calls.RESHAPES | {
     Tensor.t,
@@ -60,6 +60,7 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **kwargs)
         if (name in calls.QUERIES and not isinstance(result, Tensor)) or not tensors:
             return result
+        calls.check_precision()
         # An LSTM's initial state may be made by hand. No other layer takes a tensor that the input did not lead to.
         if function is Tensor.new_zeros or (function in calls.CASTS and args[0] not in self.places):
             return result
@@ -183,8 +184,9 @@ def _is_mean_of_planes(function: Any, x: Tensor, args: tuple[Any, ...], kwargs: 
     return function is functional.adaptive_avg_pool2d and math.prod(result.shape[2:]) == 1
 
 
-def _record(network: Network, x: Tensor) -> Graph:
-    module = copy_module(network.template, share=True).train()
+def trace(template: nn.Module, x: Tensor) -> Graph:
+    """The module's layers on this batch."""
+    module = copy_module(template, share=True).train()
     recorder = _Recorder(module, x)
     with torch.enable_grad(), recorder:
         outputs = module(x)
@@ -195,8 +197,3 @@ def _record(network: Network, x: Tensor) -> Graph:
     second = found.dim() > 2 and places.is_whole(found.movedim(1, -1))
     last = places.source(found.movedim(1, -1) if second else found.reshape(len(x), -1, places.channels(found)))
     return Graph(simplified(places.layers, last), tuple(outputs.shape[1:]), second, recorder.counters)
-
-
-def trace(network: Network, x: Tensor, batch_size: int) -> Graph:
-    """Given a few of the module's inputs."""
-    return calls.same_for_any_batch(lambda rows: _record(network, rows), x, batch_size)

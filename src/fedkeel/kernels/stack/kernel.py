@@ -13,7 +13,7 @@ from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.losses import RowLoss
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.network import Network
 from fedkeel.kernels.stack import factored, layers, weights
 from fedkeel.kernels.stack.trace import Link
 

@@ -5,14 +5,14 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedkeel.kernels import calls
+from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.dropout import DROPOUTS
 from fedkeel.kernels.kernel import Unfit
-from fedkeel.kernels.replica import Network, copy_module
 
 _POINTWISE = {
     *(functional.leaky_relu, functional.gelu, functional.silu, functional.elu, functional.selu),
@@ -62,6 +62,13 @@ class _Recorder(TorchFunctionMode):
             raise Unfit(f"its call to {name} is not a step in one chain of layers")
         if not torch.is_grad_enabled():
             raise Unfit("part of it defines its own gradient, or has none")
+        calls.check_precision()
+        if self.current.shape[:1] != (self._rows,):
+            raise Unfit("it goes on after it has squeezed the batch away")
+        if self._rows == 1 and function in calls.RESHAPES and result.shape[:1] != (1,):
+            self.links.append(Link("reshape", tuple(result.shape)))
+            self.current = result
+            return result
         if result.dim() == 0 or len(result) != self._rows:
             raise Unfit(f"its call to {name} mixes the rows of a batch")
         if link := self._link(function, name, args[1:], kwargs, result):
@@ -116,21 +123,17 @@ class _Recorder(TorchFunctionMode):
         return self._unused.pop(id(parameter))
 
 
-def _record(network: Network, x: Tensor) -> list[Link]:
-    module = copy_module(network.template, share=True).train()
+def trace(template: nn.Module, x: Tensor) -> list[Link]:
+    """The module's layers in order, on this batch."""
+    if not x.is_floating_point():
+        raise Unfit("its inputs are integers")
+    module = copy_module(template, share=True).train()
     recorder = _Recorder(x, {id(parameter): name for name, parameter in module.named_parameters()})
     with torch.enable_grad(), recorder:
         outputs = module(x)
     if outputs is not recorder.current:
         raise Unfit("its output is not that of its last layer")
-    return recorder.links
-
-
-def trace(network: Network, x: Tensor, batch_size: int) -> list[Link]:
-    """The module's layers in order, given a few of its inputs."""
-    if not x.is_floating_point():
-        raise Unfit("its inputs are integers")
-    links = calls.same_for_any_batch(lambda rows: _record(network, rows), x, batch_size)
+    links = recorder.links
     for i in range(len(links) - 1):
         if (links[i].kind, links[i + 1].kind) == ("relu", "max_pool"):
             # The two commute, and pooling first leaves a quarter of the numbers to rectify.

@@ -15,13 +15,15 @@ from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError, Share
 from fedkeel.core.phrases import quoted, some
+from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.disparity import Rate, classified, counted, decided, events
-from fedkeel.problems.fitting import sample_rows
+from fedkeel.problems.fitting import on_a_copy, sample_rows
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
+from fedkeel.problems.outputs import Outputs
 
 _ADVERSARY_RATE = 0.1
 
@@ -44,7 +46,7 @@ class _Lagrangian(OnOutputs):
         (multipliers, centres), group = adversary, rows.extra
         outputs, y = outputs.flatten(0, 1), rows.y.flatten(0, 1)
         losses = (self.loss.rows(outputs, y).view_as(group) * rows.shares).sum(1)
-        found = classified(self.loss, outputs, y)
+        found = classified(Outputs.for_loss(self.loss), outputs, y)
         assert found is not None
         potential, (logits, labels) = losses.sum(), found
         # A count of decisions has no gradient, so the model is moved by its probabilities instead.
@@ -74,6 +76,7 @@ class Fair(Game):
     """
 
     name = "fair"
+    randomness = Randomness.NONE
     constrained = True
     equal: Rate | Annotated[list[Rate], Field(min_length=1, max_length=4)] = "false_negative"
     bound: Share = 0.01
@@ -85,8 +88,7 @@ class Fair(Game):
         rates = [self.equal] if isinstance(self.equal, str) else list(dict.fromkeys(self.equal))
         model, train = supervised.network.template, supervised.federation.train
         x, y = train.examples.take(sample_rows(train))
-        with torch.no_grad():
-            found = classified(loss, model(x), y)
+        found = on_a_copy(model, lambda copied: classified(Outputs.for_loss(loss), copied(x), y), x.device)
         if found is None or (y.is_floating_point() and y.numel() > len(y)):
             raise OptionError("game.name", '= "fair" needs a classifier with one label a row. Try "worst".')
         if rates != ["error"]:

@@ -18,9 +18,10 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import SquaredError
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.losses import Loss
+from fedkeel.kernels.network import Network
 from fedkeel.models.spec import Shapes
+from fedkeel.problems.fitting import with_shapes
 from fedkeel.problems.games.play import Play, Rows
 from fedkeel.problems.games.spec import Game, Stage, Staged
 
@@ -62,10 +63,9 @@ class _Likeness:
     def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
         if not isinstance(model, Model):
             return {}
-        replica, buffers = self.network.replica, {name: buffer.clone() for name, buffer in model.buffers.items()}
-        replica.bind(self.network.layout.split(model.x.clone()), buffers)
-        with blame(ModelError, "The generator failed"), torch.no_grad(), streams.global_streams(0, self.noise.device):
-            made = replica.in_mode(training=False)(self.noise.clone())
+        evaluating = self.network.evaluating(model, [len(self.noise)], 0)
+        with blame(ModelError, "The generator failed"), torch.no_grad(), evaluating as generator:
+            made = generator(self.noise.clone())
         scores = {}
         for name, split in self.splits.items():
             if name != "train" and len(split.rows) > 1:
@@ -108,13 +108,16 @@ class Gan(Game):
             return torch.from_numpy(np.stack(drawn)).to(real.dtype)
 
         fixed = noise(np.zeros((1, _ROWS_COMPARED), np.int64), streams.derive(0))[0].to(real.device)
-        with blame(ModelError, f"The model cannot take {width} numbers of noise"), torch.no_grad():
-            if (made := generator.eval()(fixed[:2].clone())[0].numel()) != real.numel():
+        with blame(ModelError, f"The model cannot take {width} numbers of noise"):
+            if (made := with_shapes(generator, fixed[:2])[0].numel()) != real.numel():
                 raise ModelError(f"The model makes {made} numbers from its noise, but an input has {real.numel()}.")
         widths = [real.numel(), *self.hidden]
         layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
         discriminator = stage.placed(nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], 1)), "discriminator")
-        likeness = _Likeness(Network(generator, SquaredError()), federation.splits, fixed)
+        alone = Network(generator, Loss(lambda outputs, _: outputs.sum()))
+        with blame(ModelError, "A trial step of the generator failed"):
+            alone.observe(fixed[:4], fixed[:4])
+        likeness = _Likeness(alone, federation.splits, fixed)
         return Staged(
             _Contest(generator, discriminator), federation, noise, measures=[likeness], score_only=likeness.score_only
         )

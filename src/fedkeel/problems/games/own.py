@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Map, Model
+from fedkeel.core.randomness import Randomness
 from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
 from fedkeel.problems.games.play import Play, Point, Rows, moving_only
@@ -151,6 +152,8 @@ class GivenGame(OwnGame):
     Attributes:
         bare: The clients hold inputs without targets, and a batch is just those.
     """
+
+    randomness = Randomness.NONE
 
     objects: dict[str, Any] = field(repr=False)
     bare: bool

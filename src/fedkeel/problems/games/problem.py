@@ -14,20 +14,23 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys
 from fedkeel.core.layout import Layout
 from fedkeel.core.problem import Map, Model, Oracle, Problem, StepRule, Work
-from fedkeel.core.state import State, unnest
+from fedkeel.core.state import unnest
+from fedkeel.core.torch_settings import without_compiling
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice
 from fedkeel.kernels.kernel import clients_that_fit
+from fedkeel.kernels.network import Kept
+from fedkeel.kernels.trial import buffer_move
 from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.evaluator import Evaluator
 from fedkeel.problems.games.play import Point, Rows
 from fedkeel.problems.games.spec import Staged
 from fedkeel.problems.scores import rows_in_a_chunk
-from fedkeel.problems.supervised import POOLED_ID, SupervisedProblem
+from fedkeel.problems.supervised import LARGEST_PRIVATE_BATCH, POOLED_ID, SupervisedProblem
 from fedkeel.problems.weights import weights_of, with_weights
 
 Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
@@ -62,6 +65,7 @@ class GameProblem(Problem):
         rule: StepRule,
         kernel: Choice,
         pooled: bool,
+        private: bool,
     ) -> None:
         play, federation = staged.play, staged.federation
         self.staged, self.supervised, self._rule, self.has_loss = staged, supervised, rule, staged.has_loss
@@ -76,32 +80,44 @@ class GameProblem(Problem):
         if not self._own.size or any(name.partition(".")[0] == ADVERSARY for name in self._own.names):
             raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
         self.layout = Layout(tuple(name.removeprefix("model.") for name in names), network.layout.shapes)
-        x = self.layout.join(play.get_parameter(name).detach() for name in names)
-        self.initial = Model(x, State(**{name: buffer.detach().clone() for name, buffer in play.named_buffers()}))
-        self._try_out(kernel)
+        self.changes_when_run = supervised is not None and supervised.changes_when_run
+        self._try_out(kernel, private)
 
-    def _try_out(self, kernel: Choice) -> None:
-        """On three made-up clients with unequal batches: check the game, choose a kernel and take a signature."""
-        x, network, batch = self.initial.x, self._evaluator.network, min(self._rule.batch_size, int(self.rows.max()))
+    def _try_out(self, kernel: Choice, private: bool) -> None:
+        """On three made-up clients with unequal batches: check the game, take a signature and choose a kernel."""
+        evaluator, network = self._evaluator, self._evaluator.network
+        x = self.layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
         sample, sizes = sample_rows(self.train).reshape(3, -1), np.array([4, 3, 4])
         keys = streams.derive(0, np.arange(3))
         # Away from the start, where a player that is all zeros would hide the other's part of the operator.
         offsets = torch.from_numpy(streams.generator(0, "trial").standard_normal((3, len(x)))).to(x)
         points = x + 0.01 * offsets
 
-        def trial() -> list[Tensor]:
-            buffers = {name: torch.stack([buffer] * 3) for name, buffer in self.initial.buffers.items()}
-            return [*self._evaluator(points, buffers, sample, sizes, keys), *buffers.values()]
+        def one_batch() -> tuple[Tensor, Rows]:
+            inputs, rest = evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
+            return inputs[0], Rows(*(part[0] for part in rest))
 
-        with blame(ModelError, "A trial step of the game failed"), torch.no_grad():
-            inputs, rest = self._evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
-            rows: Any = Rows(*(part[0] for part in rest))
-            network.observe(inputs[0], rows)
-            self.kernel = self._evaluator.choose(kernel, trial, inputs[0], batch)
-            tried = [*network.signature, float((trial()[1] * offsets).sum())]
+        def trial() -> list[Tensor]:
+            before = network.initial_buffers()
+            buffers = {name: torch.stack([buffer] * 3) for name, buffer in before.items()}
+            found = evaluator(points, buffers, sample, sizes, keys, {})
+            return [*found, *(buffer_move(before[name], buffer) for name, buffer in buffers.items())]
+
+        with blame(ModelError, "A trial step of the game failed"), torch.no_grad(), without_compiling():
+            network.observe(*one_batch())
+            tried, found = [*network.trial.signature, float((trial()[1] * offsets).sum())], network.trial.behaviour
+            self.assigned = next((name for name in network.layout.names if name in found.written), None)
+            self.shared_state = found.carried
+            if private:
+                with evaluator.on_made_up_rows(sample):
+                    network.observe_made_up(*one_batch())
+                    self.kernel = evaluator.choose(kernel, trial, min(self._rule.batch_size, LARGEST_PRIVATE_BATCH))
+            else:
+                self.kernel = evaluator.choose(kernel, trial, min(self._rule.batch_size, int(self.rows.max())))
+        self.initial = Model(x, network.initial_buffers())
         self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
         self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
-        self._row_size = inputs[0, 0].numel()
+        self._row_size = network.sample(1)[0].numel()
 
     def steps_per_epoch(self, clients: Ints) -> Ints:
         return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._evaluator.network.has_batch_norm)
@@ -115,9 +131,11 @@ class GameProblem(Problem):
     def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
         names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' * (len(clients) > 8)}"
 
+        kept: Kept = {}
+
         def evaluate(points: Tensor, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Tensor]:
             with blame(ModelError, f"The game failed at client {names}"):
-                return self._evaluator(points, buffers, rows, sizes, keys)
+                return self._evaluator(points, buffers, rows, sizes, keys, kept)
 
         return evaluate
 

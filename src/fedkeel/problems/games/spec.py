@@ -12,14 +12,15 @@ from torch import Tensor, nn
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.options import OptionError, Options
 from fedkeel.core.problem import Measure
+from fedkeel.core.randomness import Randomness
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import Form
 from fedkeel.data.federation import Federation
 from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.kernels.losses import RowLoss
-from fedkeel.kernels.replica import cast, copy_module
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.play import Extras, Play
@@ -51,6 +52,8 @@ class Stage:
         """A copy in the run's dtype and on its device."""
         with blame(ModelError, f"The {what} cannot be copied"):
             copied = cast(copy_module(module, share=False), self.like.dtype, self.like.device)
+            with sparing_the_original(copied):
+                copied.train()
             if not all(parameter.isfinite().all() for parameter in copied.parameters()):
                 raise ModelError(f"The {what} is not finite before training.")
         return copied
@@ -104,6 +107,8 @@ def group_of_rows(groups: Groups) -> Extras:
 class Game(Options, ABC):
     constrained: ClassVar[bool] = False
     """Whether it brings constraints of its own."""
+    randomness: ClassVar[Randomness] = Randomness.GLOBAL
+    """What setting it up may draw from."""
 
     @property
     def has_model(self) -> bool:

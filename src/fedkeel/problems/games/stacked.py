@@ -1,11 +1,13 @@
 """The tuned kernel's layers, for games in which the adversary sees only the model's outputs."""
 
+from collections.abc import Callable
+
 import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
-from fedkeel.kernels.replica import Network
+from fedkeel.kernels.calls import Traces
 from fedkeel.kernels.stack import layers, weights
 from fedkeel.kernels.stack.trace import Link, trace
 from fedkeel.problems.games.play import OnOutputs, Rows
@@ -16,12 +18,14 @@ class Stacked:
 
     Args:
         layout: Of both players.
+        sample: Gives inputs with any number of rows.
     """
 
-    def __init__(self, play: OnOutputs, layout: Layout, x: Tensor, batch: int) -> None:
+    def __init__(self, play: OnOutputs, layout: Layout, sample: Callable[[int], Tensor], batch: int) -> None:
         self._play, self._layout = play, layout
-        network = Network(play.model, play.loss)
-        self._links, self._names = trace(network, x, batch), network.layout.names
+        self.traces = Traces(lambda rows: trace(play.model, sample(rows)), batch)
+        self._links = self.traces.usual
+        self._names = [name for name, parameter in play.model.named_parameters() if parameter.requires_grad]
         self._first_trained = [bool({link.weight, link.bias} & set(self._names)) for link in self._links].index(True)
 
     def _layers(self, values: dict[str, Tensor], keys: Keys) -> list[layers.Layer]:

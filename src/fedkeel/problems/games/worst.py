@@ -9,6 +9,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError
+from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE, Groups
 from fedkeel.kernels.losses import CrossEntropy, RowLoss
 from fedkeel.problems.constraints import Simplex
@@ -52,6 +53,7 @@ class Worst(Game):
     """
 
     name = "worst"
+    randomness = Randomness.NONE
     constrained = True
     over: Literal["client", "group", "class", "output"] = "client"
 

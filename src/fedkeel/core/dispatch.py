@@ -1,0 +1,153 @@
+"""Seeing each of PyTorch's operations as this thread runs it: those that draw random numbers, and those that write."""
+
+from collections.abc import Callable, Mapping
+from functools import cache
+from typing import Any, Self
+
+import torch
+from torch import Tensor
+from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
+
+from fedkeel.core import streams
+
+Operation = Any
+"""Such as `torch.ops.aten.add.Tensor`."""
+
+
+class ThreadMode(TorchDispatchMode):
+    """PyTorch's own class also sets flags for the whole process, which overlapping threads would leave set."""
+
+    @classmethod
+    def _should_skip_dynamo(cls) -> bool:
+        # Otherwise the first operation imports the compiler, which takes seconds.
+        return False
+
+    def __enter__(self) -> Self:
+        _push_mode(self)
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        _pop_mode()
+
+
+@cache
+def _argument_names(operation: Operation) -> list[str]:
+    return [argument.name for argument in operation._schema.arguments]
+
+
+def _arguments(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> dict[str, Any]:
+    return dict(zip(_argument_names(operation), args, strict=False)) | kwargs
+
+
+@cache
+def _may_draw(operation: Operation) -> bool:
+    return torch.Tag.nondeterministic_seeded in operation.tags
+
+
+@cache
+def _with_generator(operation: Operation) -> Operation | None:
+    """The form of an operation that takes a generator, if it has one."""
+
+    def others(form: Operation) -> list[str]:
+        return [f"{each.name}: {each.type}" for each in form._schema.arguments if each.name != "generator"]
+
+    family = operation.overloadpacket
+    forms = [operation, *(getattr(family, name) for name in family.overloads())]
+    return next((f for f in forms if "generator" in _argument_names(f) and others(f) == others(operation)), None)
+
+
+class PrivateGenerator(ThreadMode):
+    """Operations draw the numbers that `streams.global_streams(key)` would give them, from a generator of their own.
+
+    So other threads, ours or the caller's, neither disturb the draws nor notice them.
+    """
+
+    def __init__(self, key: int) -> None:
+        super().__init__()
+        self._key, self._generators = key, dict[torch.device, torch.Generator]()
+        self.draws = 0
+
+    def __torch_dispatch__(
+        self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        if not _may_draw(operation):
+            return operation(*args, **kwargs)
+        given = _arguments(operation, args, kwargs)
+        if "dropout_p" in _argument_names(operation) and not given.get("dropout_p"):
+            return operation(*args, **kwargs)
+        self.draws += 1
+        devices = [given.get("device"), *(value.device for value in args if isinstance(value, Tensor))]
+        device = next((torch.device(each) for each in devices if each is not None), torch.device("cpu"))
+        if given.get("generator") is not None or device.type == "meta":
+            return operation(*args, **kwargs)
+        if (form := _with_generator(operation)) is None:
+            # The fused kernels of accelerators take no generator.
+            with streams.global_streams(streams.key(self._key, self.draws), device):
+                return operation(*args, **kwargs)
+        if device not in self._generators:
+            self._generators[device] = torch.Generator(device).manual_seed(self._key >> 1)
+        before_generator = args[: _argument_names(form).index("generator")]
+        return form(*before_generator, **kwargs | {"generator": self._generators[device]})
+
+
+@cache
+def _written_arguments(operation: Operation) -> list[str]:
+    return [each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def memory_of(tensor: Tensor) -> int:
+    """The same number for all views of one tensor, or 0 if it has no plain memory."""
+    has_memory = tensor.layout == torch.strided and type(tensor) in (Tensor, torch.nn.Parameter)
+    return tensor.untyped_storage().data_ptr() if has_memory else 0
+
+
+class WriteWatch(ThreadMode):
+    """Calls `before_write` with a tensor's name when an operation is about to change its memory, by any view."""
+
+    def __init__(self, tensors: Mapping[str, Tensor], before_write: Callable[[str], None]) -> None:
+        super().__init__()
+        self._before_write, self._names = before_write, dict[int, list[str]]()
+        for name, tensor in tensors.items():
+            if memory := memory_of(tensor):
+                self._names.setdefault(memory, []).append(name)
+
+    def __torch_dispatch__(
+        self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        for argument in _written_arguments(operation):
+            value = _arguments(operation, args, kwargs).get(argument)
+            for tensor in value if isinstance(value, list | tuple) else [value]:
+                for name in self._names.get(memory_of(tensor), ()) if isinstance(tensor, Tensor) else ():
+                    self._before_write(name)
+        return operation(*args, **kwargs)
+
+
+class OperationLog(ThreadMode):
+    """Notes the operations that ran.
+
+    Attributes:
+        reads_values: Python saw a tensor's values, or a shape that follows from them, and so could branch on them.
+        largest: The most numbers in any one result.
+    """
+
+    def __init__(self) -> None:
+        super().__init__()
+        self.operations: set[Operation] = set()
+        self.reads_values, self.largest = False, 0
+
+    def __torch_dispatch__(
+        self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        self.operations.add(operation)
+        if operation is torch.ops.aten.index.Tensor:
+            self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
+        else:
+            self.reads_values |= bool(
+                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
+            )
+        result = operation(*args, **kwargs or {})
+        if isinstance(result, Tensor):
+            self.largest = max(self.largest, result.numel())
+        return result

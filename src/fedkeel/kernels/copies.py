@@ -1,0 +1,66 @@
+"""Copies of the user's module, which share its large frozen parameters."""
+
+import copy
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.parameter import UninitializedBuffer, is_lazy
+
+from fedkeel.core.dispatch import WriteWatch
+
+SMALLEST_HELD_ONCE = 1 << 20
+
+
+def held_once(module: nn.Module) -> dict[int, nn.Parameter]:
+    """By their ids, the frozen parameters that are too large to copy."""
+    frozen = (p for p in module.parameters() if not (p.requires_grad or is_lazy(p) or p.is_inference()))
+    return {id(p): p for p in frozen if p.nbytes >= SMALLEST_HELD_ONCE}
+
+
+def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
+    """A deep copy that keeps ties. Parameters use the original's memory: with `share` all, and else those held once."""
+    memo: dict[int, Any] = {}
+    for part in module.modules():
+        # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
+        memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
+    memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
+    shared = [p for p in module.parameters() if type(p) is nn.Parameter] if share else held_once(module).values()
+    memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
+    copied = copy.deepcopy(module, memo)
+    # Copying a parameter leaves its gradient hooks and attributes behind, and they are part of how the model trains.
+    for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
+        vars(parameter).update(copy.deepcopy(vars(original), memo))
+        for hook in (original._backward_hooks or {}).values() if parameter.requires_grad else ():
+            parameter.register_hook(hook)
+        for hook in (original._post_accumulate_grad_hooks or {}).values() if parameter.requires_grad else ():
+            parameter.register_post_accumulate_grad_hook(hook)
+    return copied
+
+
+def cast(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
+    """In place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    return (module.double() if dtype == torch.float64 else module.float()).to(device)
+
+
+@contextmanager
+def sparing_the_original(copied: nn.Module) -> Iterator[None]:
+    """If the block changes a parameter that is held once, only this copy has the change afterwards."""
+    held = held_once(copied)
+    parameters = {name: p for name, p in copied.named_parameters() if id(p) in held}
+    memory = {name: parameter.data for name, parameter in parameters.items()}
+    originals: dict[str, Tensor] = {}
+
+    def keep(name: str) -> None:
+        if name not in originals:
+            originals[name] = memory[name].clone()
+
+    try:
+        with WriteWatch(memory, keep) if memory else nullcontext():
+            yield
+    finally:
+        for name, original in originals.items():
+            parameters[name].data = parameters[name].data.clone()
+            memory[name].copy_(original)
