@@ -1,10 +1,14 @@
 """A run that cannot fit is refused before it starts, with what to lower."""
 
+import resource
+import sys
 from types import SimpleNamespace
 
 import numpy as np
+import psutil
 import pytest
 import torch
+from capped import capped
 from torch import nn
 
 import fedkeel
@@ -63,3 +67,40 @@ def test_activations_count_each_new_output_once():
     network = Network(nn.Sequential(*layers), CrossEntropy())
     network.observe(torch.ones(5, 1, 10), torch.from_numpy(np.arange(5) % 3))
     assert network.activation_bytes == 4 * (32 + 32 + 3)
+
+
+@pytest.mark.parametrize(
+    ("membership", "files"),
+    [
+        ("0::/jobs/mine", {"jobs/memory.max": 90, "jobs/memory.current": 50, "jobs/mine/memory.max": "max"}),
+        ("4:cpu,memory:/docker/1f", {"memory/memory.limit_in_bytes": 90, "memory/memory.usage_in_bytes": 50}),
+    ],
+    ids=["version 2", "version 1"],
+)
+@pytest.mark.skipif(sys.platform != "linux", reason="only Linux has control groups")
+def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, files):
+    for name, megabytes in files.items():
+        (path := tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        path.write_text(f"{megabytes}000000\n" if megabytes != "max" else "max\n")
+        path.with_name("memory.stat").write_text(
+            "anon 40000000\ninactive_file 10000000\ntotal_inactive_file 10000000\n"
+        )
+    (tmp_path / "cgroup").write_text(f"{membership}\n")
+    monkeypatch.setattr("fedkeel.runs.memory_limits.CGROUPS", tmp_path)
+    monkeypatch.setattr("fedkeel.runs.memory_limits.OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=0))
+    with pytest.raises(fedkeel.Error, match=r"may use 50\.0 MB.*the container or job"):
+        fedkeel.fit(mlp(width=200_000), blobs([2]), rounds=1)
+
+
+def test_under_a_cap_on_the_address_space():
+    def run():
+        cap = psutil.Process().memory_info().vms + 400 * 10**6
+        resource.setrlimit(resource.RLIMIT_AS, (cap, cap))
+        # The state of all 400 clients would take 800 MB, and that of those who train 16.
+        settings = {"rounds": 2, "clients_per_round": 4, "engine_workers": 1}
+        assert fedkeel.fit(mlp(width=50_000), blobs([2] * 400), "scaffold", **settings).status == "finished"
+        with pytest.raises(fedkeel.Error, match=r"would need about .* ulimit -v"):
+            fedkeel.fit(mlp(width=1_000_000), blobs([2]), rounds=1)
+
+    capped(run)

@@ -17,6 +17,9 @@ Operation = Any
 class ThreadMode(TorchDispatchMode):
     """PyTorch's own class also sets flags for the whole process, which overlapping threads would leave set."""
 
+    def __init__(self) -> None:
+        super().__init__()  # type: ignore[no-untyped-call]
+
     @classmethod
     def _should_skip_dynamo(cls) -> bool:
         # Otherwise the first operation imports the compiler, which takes seconds.
@@ -124,17 +127,23 @@ class WriteWatch(ThreadMode):
         return operation(*args, **kwargs)
 
 
+@cache
+def _shows_values(operation: Operation) -> bool:
+    return bool({torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags})
+
+
 class OperationLog(ThreadMode):
     """Notes the operations that ran.
 
     Attributes:
         reads_values: Python saw a tensor's values, or a shape that follows from them, and so could branch on them.
-        largest: The most numbers in any one result.
+        largest: The most numbers in any one result, and `dtypes` the results' types.
     """
 
     def __init__(self) -> None:
         super().__init__()
         self.operations: set[Operation] = set()
+        self.dtypes: set[torch.dtype] = set()
         self.reads_values, self.largest = False, 0
 
     def __torch_dispatch__(
@@ -144,10 +153,9 @@ class OperationLog(ThreadMode):
         if operation is torch.ops.aten.index.Tensor:
             self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
         else:
-            self.reads_values |= bool(
-                {torch.Tag.data_dependent_output, torch.Tag.dynamic_output_shape} & {*operation.tags}
-            )
+            self.reads_values |= _shows_values(operation)
         result = operation(*args, **kwargs or {})
         if isinstance(result, Tensor):
             self.largest = max(self.largest, result.numel())
+            self.dtypes.add(result.dtype)
         return result

@@ -80,6 +80,7 @@ def _package(module_name: str | None) -> str:
     return (module_name or "").partition(".")[0].lstrip("_")
 
 
+@lru_cache(maxsize=4096)
 def is_trusted(module_name: str | None) -> bool:
     """Its functions are not read. Those of NumPy and of Python itself are judged by the user's code that names them."""
     return _package(module_name) in _TRUSTED_PACKAGES or _package(module_name) in sys.stdlib_module_names

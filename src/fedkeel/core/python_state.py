@@ -46,7 +46,7 @@ class _Digester(pickle.Pickler):
 
 
 def _numbers(array: Tensor | np.ndarray[Any, Any]) -> tuple[tuple[int, ...], bytes]:
-    if torch.nn.parameter.is_lazy(array):
+    if isinstance(array, Tensor) and torch.nn.parameter.is_lazy(array):
         return (), b""
     if isinstance(array, Tensor) and array.layout != torch.strided:
         return tuple(array.shape), b""

@@ -7,6 +7,7 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
+from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.kernels.kernel import Unfit
 
 Trace = TypeVar("Trace")
@@ -61,11 +62,6 @@ def tensors_among(values: Iterable[Any]) -> list[Tensor]:
     return [value for each in nested for value in each if isinstance(value, Tensor)]
 
 
-def check_precision() -> None:
-    if torch._C._is_any_autocast_enabled():
-        raise Unfit("it computes under autocast")
-
-
 class Traces(Generic[Trace]):
     """Python code may branch on the size of the batch, so each size is traced before a kernel takes it.
 
@@ -78,14 +74,19 @@ class Traces(Generic[Trace]):
 
     def __init__(self, record: Callable[[int], Trace], batch_size: int) -> None:
         self._record, self._agree = record, dict[int, bool]()
-        self.usual = record(2)
+        self.usual = self._traced(2)
         if batch_size > 1 and not all(map(self.holds_for, (3, min(batch_size, 256)))):
             raise Unfit("its layers depend on the size of the batch")
+
+    def _traced(self, rows: int) -> Trace:
+        # Its dropout would otherwise draw from the caller's generator.
+        with PrivateGenerator(0):
+            return self._record(rows)
 
     def holds_for(self, rows: int) -> bool:
         if rows not in self._agree:
             try:
-                self._agree[rows] = self._record(rows) == self.usual
+                self._agree[rows] = self._traced(rows) == self.usual
             except Exception:
                 self._agree[rows] = False
         return self._agree[rows]

@@ -58,6 +58,7 @@ def choose(
         return loop, "loop: as asked"
     trial = cache(lambda: Trial(network, block))
 
+    @cache
     def traced(trace: Callable[[nn.Module, Tensor], Trace]) -> Traces[Trace]:
         return Traces(lambda rows: trace(template, network.sample(rows)[0]), batch)
 

@@ -9,8 +9,8 @@ from torch import Tensor, nn
 
 from fedkeel.core.dispatch import WriteWatch
 from fedkeel.errors import ModelError
-from fedkeel.kernels.behaviour import with_batch_dimension
 from fedkeel.kernels.copies import copy_module
+from fedkeel.kernels.watched_step import with_batch_dimension
 
 _Place = tuple[nn.Module, str]
 

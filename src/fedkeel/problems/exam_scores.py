@@ -10,13 +10,13 @@ from torch.nn import functional
 
 from fedkeel.kernels.losses import Loss, RowLoss
 from fedkeel.problems.measures import mean_overlap
-from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.outputs import Outputs, are_zeros_and_ones
 
 _MOST_ROWS_FOR_SKILL = 4096
 
 
 def _are_labels(y: Tensor, classes: int) -> bool:
-    return bool(((y == 0) | (y == 1)).all() if y.is_floating_point() else (y < classes).all())
+    return are_zeros_and_ones(y) if y.is_floating_point() else bool((y < classes).all())
 
 
 class Tally:

@@ -21,9 +21,9 @@ from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
 from fedkeel.problems.exam_scores import Tally, coverage
-from fedkeel.problems.fitting import on_a_copy
 from fedkeel.problems.outputs import Outputs
 from fedkeel.problems.scores import rows_in_a_chunk
+from fedkeel.problems.trial_runs import on_a_copy
 
 FEWEST_ROWS = 4
 """The kernels of two centred rows always agree, and those of three nearly always."""

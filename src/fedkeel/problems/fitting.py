@@ -1,17 +1,12 @@
 """Checking, before any training, that a model, a loss and the data fit one another."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
-from functools import partial
-from typing import Any, TypeVar
 
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.lazy import LazyModuleMixin
 from torch.nn.parameter import is_lazy
 
-from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
 from fedkeel.core.python_state import digest
 from fedkeel.core.randomness import Randomness, watch
@@ -21,11 +16,10 @@ from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
 from fedkeel.models.spec import Shapes
+from fedkeel.problems.trial_runs import first_pass, made_up_rows, needs_shapes, with_shapes
 
 MOST_CLASSES = 100_000
 _SAMPLE_ROWS = 12
-
-Result = TypeVar("Result")
 
 
 def has_labels(federation: Federation) -> bool:
@@ -91,62 +85,11 @@ def _place(federation: Federation, label: float) -> str:
 def sample_rows(split: Split) -> Ints:
     """A few rows from across the clients, finite ones if there are any."""
     rows = split.rows[np.linspace(0, len(split.rows) - 1, 4 * _SAMPLE_ROWS).astype(np.int64)]
-    # One at a time, because a row may be a large image.
-    finite = np.array([all(part.isfinite().all() for part in split.examples.take(row)) for row in rows[:, None]])
+    # A few at a time, because a row may be a large image.
+    taken = ([part.reshape(len(few), -1) for part in split.examples.take(few)] for few in np.split(rows, 4))
+    finite = torch.cat([x.isfinite().all(1) & y.isfinite().all(1) for x, y in taken]).cpu().numpy()
     usable = rows[finite] if finite.any() else rows
     return usable[np.linspace(0, len(usable) - 1, _SAMPLE_ROWS).astype(np.int64)]
-
-
-def made_up_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """Rows of the same shapes and types that owe nothing to anyone's values: floats from 0 to 1, or 0 and 1."""
-    rng = streams.generator(0, "made-up rows")
-    inputs, targets = (torch.from_numpy(rng.random(part.shape, np.float32)) for part in (x, y))
-    return (inputs if x.is_floating_point() else inputs > 0.5).to(x), (
-        targets if y.is_floating_point() else targets > 0.5
-    ).to(y)
-
-
-def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: torch.device, key: int = 0) -> Result:
-    """Of what happens to a module in evaluation mode, nothing stays: it may keep the values that it sees."""
-
-    def tried() -> Result:
-        with sparing_the_original(copied := copy_module(template, share=False)):
-            return use(copied.eval())
-
-    return watch(tried, key, device).result
-
-
-def _first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module, dict[str, Any]]:
-    """The outputs, the copy that gave them, and the arguments that each lazy layer got, in the order that they ran."""
-
-    def run(module: nn.Module) -> tuple[Any, nn.Module, dict[str, Any]]:
-        arguments: dict[str, Any] = {}
-        for name, part in module.named_modules():
-            if isinstance(part, LazyModuleMixin) and part.has_uninitialized_params():
-                note = partial(lambda name, _, *given: arguments.setdefault(name, given) and None, name)
-                part.register_forward_pre_hook(note, prepend=True, with_kwargs=True)
-        with torch.no_grad():
-            return module(x.clone()), module, arguments
-
-    return on_a_copy(template, run, x.device, key)
-
-
-def with_shapes(template: nn.Module, x: Tensor) -> Any:
-    """The outputs for `x`. Lazy layers and empty buffers take their shapes from it, and nothing else changes."""
-    outputs, tried, arguments = _first_pass(template, x, 0)
-    with torch.no_grad():
-        for name, (args, kwargs) in arguments.items():
-            lazy: Any = template.get_submodule(name)
-            lazy._infer_parameters(lazy, args, kwargs)
-    filled = dict(tried.named_buffers())
-    for name, buffer in template.named_buffers():
-        if not is_lazy(buffer) and not buffer.numel() and name in filled:
-            buffer.data = filled[name].detach().clone()
-    return outputs
-
-
-def _needs_shapes(module: nn.Module) -> bool:
-    return any(map(is_lazy, module.parameters())) or any(is_lazy(b) or not b.numel() for b in module.buffers())
 
 
 @dataclass(frozen=True)
@@ -182,14 +125,14 @@ def fit_together(
     for x_type in x_types:
         try:
             with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"):
-                outputs, tried, _ = _first_pass(template, x.to(x_type).to(like.device), key)
+                outputs, tried, _ = first_pass(template, x.to(x_type).to(like.device), key)
             break
         except ModelError:
             if x_type == x_types[-1] or any(isinstance(m, nn.Embedding) for m in template.modules()):
                 raise
     x, y = x.to(x_type).to(like.device), y.to(y_type).to(like.device)
     watch(lambda: _check_outputs(outputs, y, loss, federation), key, like.device)
-    if _needs_shapes(template):
+    if needs_shapes(template):
         with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
             with_shapes(template, made_up_rows(x, y)[0] if private else x)
     if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:
@@ -214,7 +157,7 @@ def fit_together(
 def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> None:
     """With as many classes as positions, the outputs' shape cannot say which is which. A shorter input can."""
     try:
-        shorter = _first_pass(template, x[:, :-1], 0)[0].shape[1:]
+        shorter = first_pass(template, x[:, :-1], 0)[0].shape[1:]
     except Exception:
         return
     if shorter == (length - 1, length):
@@ -232,7 +175,7 @@ def classes_scored(template: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> int
     """How many the model gives a score, if the loss picks among them by label."""
     if not isinstance(loss, CrossEntropy) or y.is_floating_point():
         return None
-    return _classes(_first_pass(template, x, 0)[0], y)
+    return _classes(first_pass(template, x, 0)[0], y)
 
 
 def check_classes(federation: Federation, classes: int | None) -> None:

@@ -208,21 +208,23 @@ class SkippedLabels:
         self._probe, self._outputs = prober(loss), outputs
         self._skips: dict[int, bool] = {}
 
+    def _counted(self, outputs: Tensor, y: Tensor) -> set[int]:
+        """The labels at whose positions the loss has a gradient, when all outputs are alike."""
+        axis, has_classes = -1 if self._outputs.classes_last else 1, self._outputs.kind == "classes"
+        if (found := self._probe(torch.full_like(outputs, 1 / outputs.shape[axis] if has_classes else 0.5), y)) is None:
+            return set()
+        moves = found[1].any(axis) if has_classes else found[1].reshape(y.shape) != 0
+        return {*y[moves].unique().tolist()}
+
+    def _is_skipped(self, label: int, outputs: Tensor, y: Tensor) -> bool:
+        """A loss may pick the hardest rows, so the label is tried both by itself and beside another."""
+        pair, alone = outputs[[0, 0]], torch.full_like(y[[0, 0]], label)
+        mixed = torch.stack([alone[0], torch.full_like(alone[0], int(label == 0))])
+        return self._counted(pair, mixed) == {int(label == 0)} and not self._counted(pair, alone)
+
     def among(self, outputs: Tensor, y: Tensor) -> list[int]:
         labels = y.unique().tolist()
         if unseen := [label for label in labels if label not in self._skips]:
-            axis = -1 if self._outputs.classes_last else 1
-            level = 1 / outputs.shape[axis] if self._outputs.kind == "classes" else 0.5
-
-            def counted(outputs: Tensor, y: Tensor) -> set[int] | None:
-                if (found := self._probe(torch.full_like(outputs, level), y)) is None:
-                    return None
-                moves = found[1].any(axis) if self._outputs.kind == "classes" else found[1].reshape(y.shape) != 0
-                return {*y[moves].unique().tolist()}
-
-            surely = counted(outputs, y) or set()
-            for label in unseen:
-                # A loss may pick the hardest rows, so a label that seems skipped is tried in a batch by itself.
-                alone = label not in surely and not counted(outputs[:2], torch.full_like(y[:2], label))
-                self._skips[label] = alone and bool(surely or len(labels) == 1)
+            counted = self._counted(outputs, y)
+            self._skips |= {label: label not in counted and self._is_skipped(label, outputs, y) for label in unseen}
         return [label for label in labels if self._skips[label]]

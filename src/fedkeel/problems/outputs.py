@@ -15,6 +15,11 @@ _NEVER = -1e9
 """The logit of an output that is no label's."""
 
 
+def are_zeros_and_ones(y: Tensor) -> bool:
+    """Apart from those that are missing."""
+    return bool(((y == 0) | (y == 1) | y.isnan()).all())
+
+
 @dataclass(frozen=True)
 class Outputs:
     """With the kind `other` nothing is known, and only the loss is scored.

@@ -2,28 +2,19 @@
 
 import math
 from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
-import torch
-from numpy.typing import NDArray
-from torch import Tensor
-from torch.utils import _pytree as pytree
 
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Federation, Split
-from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.network import Network
-from fedkeel.problems.measures import auroc, mean_overlap, overlap_counts
-from fedkeel.problems.output_checks import SkippedLabels
+from fedkeel.problems.chunk_scores import MOST_SCORES_RANKED, Chunk, ChunkScorer
+from fedkeel.problems.measures import auroc, mean_overlap
 from fedkeel.problems.outputs import Outputs
-from fedkeel.problems.set_loss import Part, SetLoss
-
-MOST_SCORES_RANKED = 20_000_000
-"""AUROC keeps a score for each row and class, and is left out beyond this many."""
+from fedkeel.problems.set_loss import SetLoss
 
 _INPUT_NUMBERS_IN_A_CHUNK = 1 << 18
 _MOST_ROWS_IN_A_CHUNK = 1024
@@ -34,24 +25,6 @@ Sums = dict[str, Floats]
 """For each measure, its sum over each client's rows. Sums can be added across chunks, and across sites."""
 
 
-@dataclass(frozen=True)
-class _Chunk:
-    """What some rows showed.
-
-    Attributes:
-        rows: Each measure, row by row.
-        overlap: With one label a row, the counts for F1.
-        ranked: With one label a row, the labels and each class's log-odds.
-        part: For a loss of the user's, the outputs and targets of the rows that count in it.
-    """
-
-    owners: Ints
-    rows: dict[str, Floats]
-    overlap: Floats | None = None
-    ranked: tuple[Ints, NDArray[np.floating]] | None = None
-    part: Part | None = None
-
-
 def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
     """How many go through the model at once. `activation_bytes` are those of one row."""
     width = split.examples.take(split.rows[:1])[0].numel()
@@ -59,29 +32,9 @@ def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
     return max(1, min(_MOST_ROWS_IN_A_CHUNK, *limits))
 
 
-def _finite(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1).sum(1).isfinite()
-
-
-def _finite_outputs(outputs: Any, rows: int, device: torch.device) -> Tensor:
-    finite = torch.ones(rows, dtype=torch.bool, device=device)
-    for leaf in pytree.tree_leaves(outputs):
-        if isinstance(leaf, Tensor):
-            finite &= _finite(leaf) if leaf.shape[:1] == (rows,) else leaf.isfinite().all()
-    return finite
-
-
 def _has_labels(sums: Sums) -> bool:
     """Under the user's own loss, only the targets themselves show whether they are all labels."""
     return "right" in sums and not np.any(sums.get("not_labels", 0))
-
-
-def _log_odds(logits: Tensor) -> Tensor:
-    """They rank rows as probabilities do, without the ties of those that round to 1."""
-    shifted = logits.double() - logits.amax(1, keepdim=True)
-    powers, best = shifted.exp(), logits.argmax(1, keepdim=True)
-    others = powers.scatter(1, best, 0).sum(1, keepdim=True)
-    return (shifted - (others + 1 - powers).scatter_(1, best, others).log_()).to(logits.dtype)
 
 
 class Scorer:
@@ -93,9 +46,8 @@ class Scorer:
     """
 
     def __init__(self, network: Network, federation: Federation, outputs: Outputs, set_loss: SetLoss) -> None:
-        self._network, self._federation, self._outputs, self._set_loss = network, federation, outputs, set_loss
-        self._own_loss = not isinstance(network.loss, RowLoss)
-        self._skipped = SkippedLabels(network.loss, outputs)
+        self._federation, self._set_loss = federation, set_loss
+        self._measure = ChunkScorer(network, outputs, set_loss)
         self.scored = np.ones(len(federation.ids), np.bool_)
         self.by_client: dict[str, tuple[Ints, Floats]] = {}
         self.sums: dict[str, Sums] = {}
@@ -115,13 +67,13 @@ class Scorer:
         clients, one_model = len(self._federation.ids), isinstance(model, Model)
         scored = len(split.rows) * (clients if split.shared and not one_model else 1)
 
-        def shared_model(begin: int) -> list[_Chunk]:
+        def shared_model(begin: int) -> list[Chunk]:
             assert isinstance(model, Model)
             positions = np.arange(begin, min(begin + self._chunk, len(split.rows)))
             owners = np.searchsorted(split.offsets, positions, side="right") - 1
             return [self._measure(split, split.rows[positions], owners, model, scored)]
 
-        def own_model(client: int) -> list[_Chunk]:
+        def own_model(client: int) -> list[Chunk]:
             assert not isinstance(model, Model)
             rows, own = split.of(client), model(client)
             parts = (rows[i : i + self._chunk] for i in range(0, len(rows), self._chunk))
@@ -154,11 +106,11 @@ class Scorer:
             summary["auroc"] = area
         return summary
 
-    def _with_set_losses(self, chunks: Iterable[_Chunk], one_model: bool) -> Iterator[_Chunk]:
+    def _with_set_losses(self, chunks: Iterable[Chunk], one_model: bool) -> Iterator[Chunk]:
         """The same chunks, each with the loss of all the rows around it that the same model scored."""
-        waiting: list[_Chunk] = []
+        waiting: list[Chunk] = []
 
-        def settled() -> list[_Chunk]:
+        def settled() -> list[Chunk]:
             parts = [chunk.part for chunk in waiting if chunk.part is not None]
             whole = self._set_loss(parts) if len(parts) > 1 else None
             losses = [{} if whole is None else {"loss": whole * chunk.rows["rows"]} for chunk in waiting]
@@ -178,65 +130,6 @@ class Scorer:
         chunks = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
         found = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
         return found if _has_labels(found) else {key: each for key, each in found.items() if key not in _OF_LABELS}
-
-    def _run(self, x: Tensor, y: Tensor, model: Model, key: int) -> tuple[Any, Tensor, Tensor, Part | None, list[int]]:
-        """The outputs, each row's loss, and which rows count. For the user's loss, its `Part` and skipped labels."""
-        loss, finite_inputs, usable = self._network.loss, _finite(x), _finite(y)
-        with blame(ModelError, "Scoring the model failed"), self._network.evaluating(model, [len(x)], key) as module:
-            outputs = module(x if finite_inputs.all() else x.clone())
-            # A row that holds NaN says nothing about the model, unless the model or the loss has a use for it.
-            if not (handled := finite_inputs.all() or finite_inputs | _finite_outputs(outputs, len(x), x.device)).all():
-                x[~handled] = 0
-                outputs = module(x)
-            if isinstance(loss, RowLoss):
-                return outputs, loss.rows(outputs, y), usable & handled, None, []
-            for counted in (torch.ones_like(usable) & handled, usable & handled):
-                part = self._set_loss.only(counted, outputs, y)
-                if (value := loss(*pytree.tree_map_only(Tensor, torch.clone, part))).isfinite() or usable.all():
-                    break
-            has_labels = self._outputs.classifies and not y.is_floating_point()
-            return outputs, value.expand(len(y)), counted, part, self._skipped.among(outputs, y) if has_labels else []
-
-    @torch.no_grad()
-    def _measure(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> _Chunk:
-        """`scored` is how many rows are scored in all."""
-        x, y = split.examples.take(rows)
-        outputs, losses, usable, part, skipped = self._run(x, y, model, int(rows[0]))
-        kept, measures, kind = usable.cpu().numpy(), {"loss": losses, "rows": usable}, self._outputs.kind
-        # Probabilities may be trained towards proportions, and are then scored as quantities.
-        may_be_proportions = self._own_loss and self._outputs.scale == "probabilities" and y.is_floating_point()
-        if kind == "quantities" or may_be_proportions:
-            errors = (outputs.reshape(y.shape) - y).square().masked_fill_(y.isnan(), 0).reshape(len(y), -1)
-            measures["squared_error"] = errors.mean(1)
-            if self._own_loss:
-                measures["targets"] = 1 - y.isnan().reshape(len(y), -1).to(errors.dtype).mean(1)
-        by_row = {key: np.where(kept, value.cpu().double().numpy(), 0) for key, value in measures.items()}
-        if (classified := self._outputs.classes(outputs, y)) is None:
-            return _Chunk(owners, by_row, part=part)
-
-        logits, classes = classified[0], classified[0].shape[1]
-        best, guesses = logits.max(1)
-        predicted, labels = guesses.masked_fill_(best.isnan(), -1).cpu().numpy(), classified[1].cpu().numpy()
-        true = labels.reshape(len(y), -1)
-        counts = kept[:, None] & ~np.isin(true, skipped)
-        if self._own_loss:
-            is_label = (y == 0) | (y == 1) | y.isnan() if y.is_floating_point() else (y >= 0) & (y < classes)
-            strays = ~is_label.reshape(len(y), -1).cpu().numpy() & (kept[:, None] if y.is_floating_point() else counts)
-            by_row["not_labels"] = strays.sum(1).astype(np.float64)
-            counts &= true < classes
-        # A negative label marks a position that has no target, such as padding.
-        true = np.where(counts, true, -1)
-        by_row["right"] = ((predicted.reshape(true.shape) == true) & (true >= 0)).sum(1).astype(np.float64)
-        by_row["labelled"] = (true >= 0).sum(1).astype(np.float64)
-        if labels.ndim > 2:
-            by_row["overlap"] = overlap_counts(true, predicted, classes)[:, :, 1:]
-        if labels.ndim > 1:
-            return _Chunk(owners, by_row, part=part)
-        counted, overlap = true[:, 0] >= 0, overlap_counts(true.T, predicted[None], classes)[0]
-        # Without a softmax, nothing says how one class's score compares between rows.
-        if scored * classes > MOST_SCORES_RANKED or (kind, self._outputs.scale) == ("classes", "scores"):
-            return _Chunk(owners, by_row, overlap, part=part)
-        return _Chunk(owners, by_row, overlap, (labels[counted], _log_odds(logits.cpu()).numpy()[counted]), part)
 
     def summary(self, sums: Sums, by_client: bool, ids: Sequence[str]) -> dict[str, Any]:
         if not sums:

@@ -27,7 +27,7 @@ Part = tuple[Any, Tensor]
 def _joined(parts: Sequence[Part], by_row: Sequence[bool]) -> Part | None:
     """None if the outputs cannot be joined. `by_row` says which of their leaves have an entry for each row."""
     flattened, sizes = [pytree.tree_flatten(outputs) for outputs, _ in parts], [len(y) for _, y in parts]
-    structure, leaves = flattened[0][1], []
+    structure, leaves = flattened[0][1], list[Any]()
     if any(other != structure for _, other in flattened) or structure.num_leaves != len(by_row):
         return None
     for has_rows, pieces in zip(by_row, zip(*(found for found, _ in flattened), strict=True), strict=True):
@@ -76,7 +76,7 @@ class SetLoss:
             largest.append(max(given, log.largest))
         # A loss that compares pairs of rows makes four times as many numbers from twice the rows.
         power = max(1, math.ceil(math.log2(largest[1] / largest[0]) - 0.01))
-        return round(4 * len(part[1]) * (MOST_NUMBERS / largest[1]) ** (1 / power))
+        return round(4 * len(part[1]) * math.pow(MOST_NUMBERS / largest[1], 1 / power))
 
     def _of(self, part: Part) -> float:
         with self._network.running([self._behaviour], streams.derive(0), 0, part[1].device), torch.no_grad():

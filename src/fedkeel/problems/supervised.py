@@ -38,6 +38,7 @@ from fedkeel.problems.outputs import Outputs
 from fedkeel.problems.scores import Scorer, rows_in_a_chunk
 from fedkeel.problems.set_loss import SetLoss
 from fedkeel.problems.solutions import distance
+from fedkeel.problems.trial_runs import made_up_rows, on_a_copy
 from fedkeel.problems.weights import weights_of, with_weights
 
 POOLED_ID = "all"
@@ -89,7 +90,7 @@ class SupervisedProblem(Problem):
 
         rows = fitting.sample_rows(self.train)
         real = self.train.examples.take(rows)
-        made_up = fitting.made_up_rows(*real)
+        made_up = made_up_rows(*real)
         with blame(ModelError, "A trial step of training failed"), without_compiling():
             self.network.observe(*real)
             self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.trial.signature]
@@ -121,7 +122,7 @@ class SupervisedProblem(Problem):
             )
 
         with blame(ModelError, "The model failed in evaluation mode"):
-            outputs, self.outputs = fitting.on_a_copy(self.network.template, read, x.device)
+            outputs, self.outputs = on_a_copy(self.network.template, read, x.device)
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(outputs.shape) == 2:
             self.outputs = replace(self.outputs, unused=training.unused_outputs(outputs.shape[1]))
@@ -134,7 +135,7 @@ class SupervisedProblem(Problem):
         batch_size = min(max(TRIAL_SIZES), self._rule.batch_size)
         keys = streams.derive(0, np.arange(3))
         # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
-        norm = float(self._gradient(split, sample, self.initial.x, self._spread(1), keys[:1], 0)[1].norm())
+        norm = self.network.trial.signature[1]
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
         # Decay that is strong enough to show which parameters a kernel leaves out of it.
         rule = StepRule(batch_size, weight_decay=float(bool(self._rule.weight_decay)))

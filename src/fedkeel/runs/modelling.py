@@ -7,11 +7,8 @@ import torch
 
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
-from fedkeel.core.phrases import some
-from fedkeel.core.problem import Problem
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
-from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded
 from fedkeel.data.sources.arrays import Arrays
 from fedkeel.data.sources.own import OwnRows
@@ -20,8 +17,7 @@ from fedkeel.kernels.copies import cast, copy_module
 from fedkeel.kernels.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.problems import fitting
-from fedkeel.problems.inner import supervised_in
-from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.outputs import Outputs, are_zeros_and_ones
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.runs import memory
 from fedkeel.runs.engine_settings import FlowerSettings
@@ -48,7 +44,7 @@ def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Sh
     if outputs.kind == "binary":
         shapes = replace(shapes, outputs=tuple(examples.y.shape[1:]) or (1,))
     is_own = not isinstance(problem.network.loss, RowLoss)
-    if is_own and outputs.scale == "probabilities" and (private or not _are_all_labels(examples.y)):
+    if is_own and outputs.scale == "probabilities" and (private or not are_zeros_and_ones(examples.y)):
         # They may be proportions, or an autoencoder's pixels, so they are given as they are.
         outputs = Outputs("quantities") if examples.y.is_floating_point() else outputs
     if private and fitted is None and not isinstance(experiment.model, BuiltIn):
@@ -57,10 +53,6 @@ def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Sh
         has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
         shapes = Shapes(shapes.inputs, (classes, *shapes.outputs[1:]) if has_classes else shapes.outputs)
     return Predictor(shapes, outputs, isinstance(examples, TensorExamples) and examples.pixels is not None, fitted)
-
-
-def _are_all_labels(y: torch.Tensor) -> bool:
-    return bool(((y == 0) | (y == 1) | y.isnan()).all())
 
 
 def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tuple[int, ...]:
@@ -75,44 +67,6 @@ def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tupl
         return ()
     used = {label for table in federation.tables for label in table.y.unique().tolist()}
     return tuple(label for label in range(classes) if label not in used) if len(used) > 1 else ()
-
-
-def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
-    """What the user could not tell from the result. `experiment` is as they gave it."""
-    if problem.shared_state is not None:
-        remarks.warnings.append(
-            f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
-            "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
-        )
-    if (inner := supervised_in(problem)) is None:
-        return
-    federation, spec = inner.given_data, experiment.model
-    assert spec is not None
-    if (attribute := inner.network.trial.behaviour.attribute) is not None:
-        remarks.notes.append(
-            f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
-            "To keep it between rounds, register it as a buffer."
-        )
-    if inner.outputs.kind == "other" and spec.outputs is None and len(federation.splits) > 1:
-        remarks.notes.append("Only the loss is scored, since it does not show what the outputs are. See model.outputs.")
-    if inner.outputs.unused and federation.preprocessing is None:
-        remarks.warnings.append(
-            f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
-            "output for each all the same, which scores and predictions leave out."
-        )
-    y = federation.train.examples.y
-    is_guess = spec.loss is None and spec.outputs is None and federation.preprocessing is None
-    if is_guess and y.is_floating_point() and y[0].numel() > 1 and _are_all_labels(y) and y.any():
-        remarks.warnings.append(
-            "The targets are all 0 or 1, but they are floats, so they are trained and scored as quantities. For "
-            'several labels a row set the loss to "bce", for one-hot labels to "cross_entropy", or else to "mse".'
-        )
-    for name, split in federation.splits.items():
-        if name != "train" and split.examples.varies(split.rows):
-            remarks.warnings.append(
-                f"The {name} rows come from a Dataset that changes them at random, so they are scored with that "
-                "augmentation. For true scores, give a test set without it."
-            )
 
 
 def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:

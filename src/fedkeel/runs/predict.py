@@ -18,11 +18,11 @@ from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
 from fedkeel.errors import DataError, ModelError, blame
-from fedkeel.kernels.behaviour import with_batch_dimension
+from fedkeel.kernels.watched_step import with_batch_dimension
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.fitting import on_a_copy
 from fedkeel.problems.output_checks import class_scale
 from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.trial_runs import on_a_copy
 
 MOST_PROBABILITY_COLUMNS = 100
 

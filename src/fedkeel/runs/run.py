@@ -15,7 +15,7 @@ from fedkeel.core.torch_settings import plain_modes, single_precision_by_default
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
 from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs import advice, disclosure, memory
+from fedkeel.runs import advice, memory
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder, experiment_text, strict
@@ -23,6 +23,7 @@ from fedkeel.runs.journal import Journal
 from fedkeel.runs.keeping import keep
 from fedkeel.runs.launch import launch
 from fedkeel.runs.parse import Given, parse
+from fedkeel.runs.private_shapes import check_shapes
 from fedkeel.runs.probes import Probes
 from fedkeel.runs.records import Records
 from fedkeel.runs.result import Result
@@ -73,7 +74,7 @@ def open_run(
             # Loading the user's files may have brought the compiler in.
             stack.enter_context(without_compiling())
             if earlier is None:
-                disclosure.check_shapes(setup.read_off_rows)
+                check_shapes(setup.read_off_rows)
             memory.check_run(setup.experiment, simulation, folder is not None)
             run = Run(setup, simulation, folder)
             if folder is not None:

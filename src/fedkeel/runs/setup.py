@@ -32,8 +32,10 @@ from fedkeel.rounds.rules import check_combination
 from fedkeel.runs import disclosure, games, modelling
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
+from fedkeel.runs.model_remarks import remark_on
 from fedkeel.runs.parse import parse
 from fedkeel.runs.predict import Predictor
+from fedkeel.runs.private_shapes import Size, read_off_rows
 from fedkeel.runs.reuse import kept_or_loaded
 from fedkeel.runs.tables import Tables
 
@@ -50,7 +52,7 @@ class Setup:
     problem: Problem
     predictor: Predictor | None
     remarks: Remarks = field(default_factory=Remarks)
-    read_off_rows: Sequence[disclosure.Size] = ()
+    read_off_rows: Sequence[Size] = ()
 
 
 def choose_device(general: General) -> torch.device:
@@ -95,8 +97,8 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
     disclosure.check(experiment, setup.problem, setup.predictor.preprocessing if setup.predictor else None)
     if not isinstance(data, Loaded):
         return setup
-    modelling.remark_on(experiment, setup.problem, data.remarks)
-    return replace(setup, remarks=with_differences(data), read_off_rows=disclosure.read_off_rows(experiment, data))
+    remark_on(experiment, setup.problem, data.remarks)
+    return replace(setup, remarks=with_differences(data), read_off_rows=read_off_rows(experiment, data))
 
 
 def _check_on_demand(experiment: Experiment) -> None:

@@ -60,7 +60,6 @@ class _Recorder(TorchFunctionMode):
         result = function(*args, **kwargs)
         if (name in calls.QUERIES and not isinstance(result, Tensor)) or not tensors:
             return result
-        calls.check_precision()
         # An LSTM's initial state may be made by hand. No other layer takes a tensor that the input did not lead to.
         if function is Tensor.new_zeros or (function in calls.CASTS and args[0] not in self.places):
             return result

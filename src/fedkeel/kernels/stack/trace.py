@@ -62,7 +62,6 @@ class _Recorder(TorchFunctionMode):
             raise Unfit(f"its call to {name} is not a step in one chain of layers")
         if not torch.is_grad_enabled():
             raise Unfit("part of it defines its own gradient, or has none")
-        calls.check_precision()
         if self.current.shape[:1] != (self._rows,):
             raise Unfit("it goes on after it has squeezed the batch away")
         if self._rows == 1 and function in calls.RESHAPES and result.shape[:1] != (1,):

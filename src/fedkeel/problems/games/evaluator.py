@@ -19,9 +19,9 @@ from fedkeel.kernels.choose import Choice, takes_size
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Kept, Network
-from fedkeel.problems.fitting import made_up_rows
 from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
 from fedkeel.problems.games.stacked import Stacked
+from fedkeel.problems.trial_runs import made_up_rows
 
 Together = Callable[[Tensor, dict[str, Tensor], Tensor, Rows, Keys], tuple[Tensor, Tensor]]
 

@@ -20,10 +20,11 @@ from fedkeel.data.groups import HOW_TO_GIVE
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.disparity import Rate, classified, counted, decided, events
-from fedkeel.problems.fitting import on_a_copy, sample_rows
+from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
 from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.trial_runs import on_a_copy
 
 _ADVERSARY_RATE = 0.1
 

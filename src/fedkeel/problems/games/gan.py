@@ -21,9 +21,9 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Network
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.fitting import with_shapes
 from fedkeel.problems.games.play import Play, Rows
 from fedkeel.problems.games.spec import Game, Stage, Staged
+from fedkeel.problems.trial_runs import with_shapes
 
 MOST_NUMBERS_IN_A_ROW = 1 << 16
 _ROWS_COMPARED = 1000

@@ -1,0 +1,185 @@
+"""One step of a new copy of the user's module, and all that it changed in that copy."""
+
+import math
+from collections.abc import Callable
+from contextlib import ExitStack
+from dataclasses import dataclass, field
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.nn.modules import module as all_modules
+from torch.utils import _pytree as pytree
+
+from fedkeel.core import streams
+from fedkeel.core.dispatch import OperationLog, WriteWatch, memory_of
+from fedkeel.core.python_state import digest, is_immutable
+from fedkeel.core.randomness import Randomness
+from fedkeel.errors import ModelError
+from fedkeel.kernels.behaviour import Behaviour
+from fedkeel.kernels.copies import copy_module, sparing_the_original
+from fedkeel.kernels.dropout import KeyedStep
+from fedkeel.kernels.losses import Loss
+
+_HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
+_NOT_STATE = {"training", "_flat_weight_refs", *(f"_{kind}" for kind in _HOOKS)}
+
+_COPIES = {torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default}
+"""Whether a reshape needs one depends on the size of the batch."""
+
+
+@dataclass
+class Step:
+    """One step of a copy, and what it left.
+
+    Attributes:
+        gives_rows: For each leaf of the outputs, whether it has an entry for each row.
+        activation_bytes: About what the step holds for each row: the outputs of all its layers.
+        signature: The loss, and the norms of its gradient and of its change to the buffers. They tell this model and
+            loss from others that have the same weights.
+        differentiated: The parameters that got a gradient.
+    """
+
+    behaviour: Behaviour = field(default_factory=Behaviour)
+    gives_rows: list[bool] = field(default_factory=list)
+    activation_bytes: int = 0
+    signature: list[float] = field(default_factory=list)
+    differentiated: frozenset[str] = frozenset()
+
+
+def with_batch_dimension(outputs: Any, rows: int) -> Any:
+    """Many modules end in `.squeeze()`, which for a batch of one row removes the batch too."""
+    squeezed = rows == 1 and isinstance(outputs, Tensor) and outputs.shape[:1] != (1,)
+    return outputs.unsqueeze(0) if squeezed else outputs
+
+
+def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
+    tables = [getattr(all_modules, f"_global_{kind}") for kind in _HOOKS]
+    tables += [getattr(part, f"_{kind}") for part in module.modules() for kind in _HOOKS]
+    tables += [table for p in module.parameters() for table in (p._backward_hooks, p._post_accumulate_grad_hooks)]
+    return [getattr(hook, "hook", hook) for table in tables if table for hook in table.values()]
+
+
+def _attributes(module: nn.Module, known: dict[int, str]) -> dict[str, bytes | None]:
+    """A digest of each attribute of each layer. Tensors and layers that are `known` count only by identity."""
+    found: dict[str, bytes | None] = {}
+    for path, part in module.named_modules():
+        attributes = {key: value for key, value in vars(part).items() if key not in _NOT_STATE}
+        for table in ("_parameters", "_buffers", "_modules"):
+            attributes |= attributes.pop(table)
+        for key, value in attributes.items():
+            is_plain = is_immutable(value) or (isinstance(value, dict | set) and not value)
+            found[f"{path}.{key}".lstrip(".")] = repr(value).encode() if is_plain else digest(value, known)
+    return found
+
+
+def _parameters_behind(loss: Tensor) -> set[int]:
+    """The ids of all parameters that the loss was computed from."""
+    waiting, seen = [loss.grad_fn], set()
+    while waiting:
+        if (node := waiting.pop()) is not None and node not in seen:
+            seen.add(node)
+            waiting += [earlier for earlier, _ in node.next_functions]
+    leaves = (getattr(node, "variable", None) for node in seen)
+    return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
+
+
+def _output_bytes(module: nn.Module, stack: ExitStack) -> list[int]:
+    """A list that fills with the bytes of each new tensor that an innermost layer gives."""
+    sizes: list[int] = []
+
+    def note(layer: nn.Module, inputs: tuple[Any, ...], outputs: Any) -> None:
+        for output in outputs if isinstance(outputs, tuple) else [outputs]:
+            if isinstance(output, Tensor) and not any(output is given or output._base is given for given in inputs):
+                sizes.append(output.numel() * output.element_size())
+
+    for layer in module.modules():
+        if next(layer.children(), None) is None:
+            stack.enter_context(layer.register_forward_hook(note))
+    return sizes
+
+
+class _Copy:
+    """A new copy of the template, and how it was before it ran."""
+
+    def __init__(self, template: nn.Module) -> None:
+        self.module, self._template = copy_module(template, share=False), template
+        self.parameters, self._buffers = dict(self.module.named_parameters()), dict(self.module.named_buffers())
+        # Holding the memory keeps its address from being used again.
+        self._memory = {name: tensor.data for name, tensor in (self.parameters | self._buffers).items()}
+        parts = self.parameters | self._buffers | dict(self.module.named_modules())
+        self._parts, self._known = parts, {id(part): name for name, part in parts.items()}
+        self._attributes = _attributes(self.module, self._known)
+        self._trains = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
+        self.written: set[str] = set()
+
+    def changes(self) -> tuple[str | None, str | None]:
+        """The first of them in words, and an attribute that changed and is no parameter or buffer."""
+        now = _attributes(self.module, self._known)
+        changed = [key for key in self._attributes | now if self._attributes.get(key, b"") != now.get(key, b"")]
+        changed += [name for name, memory in self._memory.items() if memory_of(self._parts[name]) != memory_of(memory)]
+        self.written |= self.parameters.keys() & {*changed}
+        changed += sorted(self.written)
+        changed += [f"{n}.requires_grad" for n, p in self.parameters.items() if p.requires_grad != self._trains[n]]
+        hidden = [key for key, found in now.items() if found is None]
+        attribute = next((key for key in changed if key not in self._memory), None)
+        if changed:
+            return f"it changes {changed[0]} as it runs", attribute
+        return f"the state of {hidden[0]} cannot be seen" if hidden else None, None
+
+    def signature(self, loss: Tensor) -> list[float]:
+        gradients = [p.grad.to_dense() for p in self.parameters.values() if p.grad is not None]
+        before, after = dict(self._template.named_buffers()), dict(self.module.named_buffers())
+        for name in self.written:
+            if not self._trains[name]:
+                before[name], after[name] = self._template.get_parameter(name), self.module.get_parameter(name)
+        pairs = [(after[name], old) for name, old in before.items() if name in after and old.is_floating_point()]
+        changes = [(new - old).nan_to_num() for new, old in pairs if new.shape == old.shape]
+        norms = [math.hypot(*(float(t.detach().norm()) for t in each)) for each in (gradients, changes)]
+        return [float(loss.detach()), *norms]
+
+
+def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool, gives_rows: bool) -> Step:
+    copied = _Copy(template)
+    module, log, recomputed, inputs = copied.module, OperationLog(), list[bool](), x.clone()
+    with ExitStack() as stack:
+        for context in sparing_the_original(module), WriteWatch(copied.parameters, copied.written.add), log:
+            stack.enter_context(context)
+        stack.enter_context(torch.set_grad_enabled(training))
+        module.train(training)
+        sizes = _output_bytes(module, stack)
+        with KeyedStep(streams.derive(0), 0, masks=training) as mode:
+            outputs = module(inputs)
+            outputs = with_batch_dimension(outputs, len(x)) if gives_rows else outputs
+            value = loss(outputs, pytree.tree_map(torch.clone, y))
+        activation_bytes = sum(sizes) // len(x)
+        if training and _parameters_behind(value) - {
+            id(p) for p in (*copied.parameters.values(), *module.parameters())
+        }:
+            raise ModelError(
+                "The loss uses parameters that are not being trained: its own, or those of the module that was "
+                "passed in, of which each client trains a copy. Have the module return a penalty on its weights "
+                "among its outputs, or use local.weight_decay."
+            )
+        if training and value.requires_grad:
+            for part in module.modules():
+                stack.enter_context(part.register_forward_pre_hook(lambda *_: recomputed.append(True)))
+            value.backward()
+    change, attribute = copied.changes()
+    behaviour = Behaviour(
+        side_effect=change,
+        # A recomputed dropout finds its mask again only in the process's generator.
+        randomness=Randomness.GLOBAL if recomputed and mode.dropout_calls else Randomness.NONE,
+        reads_values=log.reads_values,
+        attribute=attribute,
+        written=frozenset(copied.written),
+        has_dropout=bool(mode.dropout_calls),
+        has_batch_norm=mode.saw_batch_norm,
+        recomputes=bool(recomputed),
+        has_special_embedding=mode.saw_special_embedding,
+        has_half_precision=bool(log.dtypes & {torch.float16, torch.bfloat16}),
+        operations=frozenset(each for each in log.operations if not (each.is_view or each in _COPIES)),
+    )
+    leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == x.shape[:1] for leaf in pytree.tree_leaves(outputs)]
+    differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)
+    return Step(behaviour, leading, activation_bytes, copied.signature(value), differentiated)

@@ -1,0 +1,46 @@
+"""What the user should know about how their model is trained and scored."""
+
+from fedkeel.core.phrases import some
+from fedkeel.core.problem import Problem
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.problems.inner import supervised_in
+from fedkeel.problems.outputs import are_zeros_and_ones
+from fedkeel.runs.experiment import Experiment
+
+
+def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
+    """What the user could not tell from the result. `experiment` is as they gave it."""
+    if problem.shared_state is not None:
+        remarks.warnings.append(
+            f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
+            "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
+        )
+    if (inner := supervised_in(problem)) is None:
+        return
+    federation, spec = inner.given_data, experiment.model
+    assert spec is not None
+    if (attribute := inner.network.trial.behaviour.attribute) is not None:
+        remarks.notes.append(
+            f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
+            "To keep it between rounds, register it as a buffer."
+        )
+    if inner.outputs.kind == "other" and spec.outputs is None and len(federation.splits) > 1:
+        remarks.notes.append("Only the loss is scored, since it does not show what the outputs are. See model.outputs.")
+    if inner.outputs.unused and federation.preprocessing is None:
+        remarks.warnings.append(
+            f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
+            "output for each all the same, which scores and predictions leave out."
+        )
+    y = federation.train.examples.y
+    is_guess = spec.loss is None and spec.outputs is None and federation.preprocessing is None
+    if is_guess and y.is_floating_point() and y[0].numel() > 1 and are_zeros_and_ones(y) and y.any():
+        remarks.warnings.append(
+            "The targets are all 0 or 1, but they are floats, so they are trained and scored as quantities. For "
+            'several labels a row set the loss to "bce", for one-hot labels to "cross_entropy", or else to "mse".'
+        )
+    for name, split in federation.splits.items():
+        if name != "train" and split.examples.varies(split.rows):
+            remarks.warnings.append(
+                f"The {name} rows come from a Dataset that changes them at random, so they are scored with that "
+                "augmentation. For true scores, give a test set without it."
+            )
