@@ -82,6 +82,12 @@ def moves_frozen_parameter(m, x, linear):
     return linear(x - m.codebook)
 
 
+def keeps_a_minimum(m, x, linear):
+    if m.training:
+        m.least.copy_(torch.minimum(m.least, x.detach().amin(0)))
+    return linear(x - m.least.clamp(max=0))
+
+
 def counts_in_a_buffer(m, x, linear):
     m.calls += m.training
     return linear(x) * (2 if m.calls > 4 else 1)
@@ -237,6 +243,7 @@ AWKWARD = {
     "reads a buffer by alias": lambda: with_alias(Layer(reads_buffer_by_alias, mean=buffer(0.0)), "mean"),
     "reads a weight by alias": lambda: with_alias(Layer(lambda m, x, f: f(x) + 1e-2 * m.aliases[0].sum()), "weight"),
     "moves a frozen parameter": lambda: Layer(moves_frozen_parameter, codebook=nn.Parameter(torch.zeros(6), False)),
+    "keeps a minimum": lambda: Layer(keeps_a_minimum, least=buffer(torch.inf)),
     "counts in a buffer": lambda: Layer(counts_in_a_buffer, calls=nn.Buffer(torch.tensor(0))),
     "counts in Python": lambda: Layer(counts_in_python, calls=0),
     "counts with an iterator": lambda: Layer(lambda m, x, f: f(x) * (1 + (next(m.n) > 1)), n=itertools.count()),

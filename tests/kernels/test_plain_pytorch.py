@@ -5,8 +5,9 @@ import os
 import pytest
 import torch
 from awkward import AWKWARD, LOW_PRECISION, Layer, around, generated, put_back_hooks, rows
-from plain_pytorch import OPTIMISERS, assert_trains_as_pytorch
+from plain_pytorch import OPTIMISERS, assert_trains_as_pytorch, fedavg
 from torch import nn
+from torch.ao import quantization
 from torch.nn import functional as F
 from zoo import ZOO, Forward, specimen
 
@@ -187,3 +188,13 @@ def test_a_saved_buffer_that_changes_shape_is_refused():
 
     with pytest.raises(fedkeel.Error, match=r"changes the shape of 1\.seen"):
         fedkeel.fit(around(lambda: Layer(grows, seen=nn.Buffer(torch.zeros(1)))), rows([5]), rounds=1)
+
+
+@pytest.mark.filterwarnings("ignore::DeprecationWarning", "ignore:Please use quant_min")
+def test_quantisation_by_channel_whose_buffers_take_their_shapes_when_it_runs():
+    model = nn.Sequential(quantization.QuantStub(), *around(nn.ReLU), quantization.DeQuantStub())
+    model.qconfig = quantization.get_default_qat_qconfig("fbgemm")
+    model, ((x, y),) = quantization.prepare_qat(model), rows([20])
+    result = fedkeel.fit(model, [(x, y)], rounds=2, local_steps=2, local_batch_size=20, local_lr=0.05)
+    expected = fedavg(model, [(x, y)], 2, 2, OPTIMISERS["sgd"][0])
+    torch.testing.assert_close(dict(result.model.state_dict()), dict(expected.state_dict()))

@@ -20,15 +20,20 @@ def is_averaged(tensor: Tensor) -> bool:
     return tensor.is_floating_point() or tensor.is_complex()
 
 
+def _finite_part(old: Tensor) -> Tensor:
+    """A running minimum starts at infinity, and a mask stays there."""
+    return torch.where(old.isfinite(), old, 0)
+
+
 def buffer_change(old: Tensor, new: Tensor) -> Tensor:
-    """`new - old`, and exactly zero where nothing changed, even if that is an infinite mask."""
-    return torch.where(new == old, 0, new - old)
+    """`new - old`. It is finite wherever `new` is, and zero where nothing changed."""
+    return torch.where(new == old, 0, new - _finite_part(old))
 
 
 def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:
     """One block's part: the weighted sum of the changes for floats, and the largest value for the rest."""
     return {
-        name: torch.tensordot(weights.to(rows.dtype), buffer_change(old[name], rows), 1)
+        name: torch.tensordot(weights.to(rows.dtype), rows - _finite_part(old[name]), 1)
         if is_averaged(rows)
         else rows.amax(0)
         for name, rows in new.items()
@@ -45,9 +50,8 @@ def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:
 
 def finish_buffers(old: State, total: dict[str, Tensor], weight: float) -> State:
     """Buffers are averaged, never stepped: a server optimiser could make a variance negative."""
-    return old.replace(
-        **{name: old[name] + value / weight if is_averaged(value) else value for name, value in total.items()}
-    )
+    means = {name: _finite_part(old[name]) + value / weight for name, value in total.items() if is_averaged(value)}
+    return old.replace(**total | means)
 
 
 def middle(votes: Tensor) -> Tensor:

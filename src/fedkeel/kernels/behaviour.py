@@ -23,6 +23,7 @@ class Behaviour:
         carried: Such a thing that one step leaves to the next, and so one client to another.
         has_batch_norm: A last batch of one row is then merged with the batch before it.
         recomputes: Its backward pass runs layers again, as activation checkpointing does.
+        plain_backward: Its backward pass runs no Python, and so needs no seeding and no guard.
         has_special_embedding: It has one with options that `vmap` would apply to only the first client.
     """
 
@@ -38,6 +39,7 @@ class Behaviour:
     has_dropout: bool = False
     has_batch_norm: bool = False
     recomputes: bool = False
+    plain_backward: bool = False
     has_special_embedding: bool = False
     has_half_precision: bool = False
     operations: frozenset[Operation] = frozenset()

@@ -168,10 +168,13 @@ class Network:
                 replica.module.train()
             with torch.enable_grad(), self.keyed(keys, step, len(x)):
                 loss = self.loss(replica(x), y)
+            if found.plain_backward and not found.shares_state:
+                stack.close()
             if loss.requires_grad:
                 loss.backward()
         gradients = replica.gradients()
         if client in kept:
+            replica.check_frozen()
             # As in torch.optim, a parameter that has been put in another's place is not stepped.
             replaced = replica.collect(values, buffers)
             gradients = [None if is_new else gradient for gradient, is_new in zip(gradients, replaced, strict=True)]
@@ -193,3 +196,4 @@ class Network:
             with replica.guarding_frozen():
                 replica.module.eval()
                 yield replica
+            replica.check_frozen()

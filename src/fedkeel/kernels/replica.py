@@ -1,7 +1,7 @@
 """A copy of the user's module that computes with whatever tensors it is bound to."""
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, nullcontext
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from typing import Any
 
 import torch
@@ -27,6 +27,13 @@ def _places(module: nn.Module) -> dict[int, list[_Place]]:
 
 def _is_view_of(tensor: Tensor, other: Tensor) -> bool:
     return tensor.data_ptr() == other.data_ptr() and (tensor.shape, tensor.stride()) == (other.shape, other.stride())
+
+
+def _refuse_change(name: str) -> None:
+    raise ModelError(
+        f"The model changes or unfreezes its frozen parameter {name} at some steps, but did not in a trial. "
+        "Register it as a buffer, or set its requires_grad before training."
+    )
 
 
 class Replica:
@@ -109,18 +116,12 @@ class Replica:
                 )
         return [self._current(name) is not self._tensors[name] for name in self._trained]
 
-    @contextmanager
-    def guarding_frozen(self) -> Iterator[None]:
+    def guarding_frozen(self) -> AbstractContextManager[Any]:
         """All clients share the frozen parameters that no trial step changed, so a later change is refused."""
+        return WriteWatch(self._shared, _refuse_change) if self._shared else nullcontext()
 
-        def refuse(name: str) -> None:
-            raise ModelError(
-                f"The model changes or unfreezes its frozen parameter {name} at some steps, but did not in a trial. "
-                "Register it as a buffer, or set its requires_grad before training."
-            )
-
-        with WriteWatch(self._shared, refuse) if self._shared else nullcontext():
-            yield
+    def check_frozen(self) -> None:
+        """For the changes that write to no memory."""
         for name, memory in self._shared.items():
             if (current := self._current(name)) is None or current.grad is not None or not _is_view_of(current, memory):
-                refuse(name)
+                _refuse_change(name)

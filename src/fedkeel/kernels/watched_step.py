@@ -8,6 +8,7 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.autograd.function import BackwardCFunction
 from torch.nn.modules import module as all_modules
 from torch.utils import _pytree as pytree
 
@@ -73,14 +74,18 @@ def _attributes(module: nn.Module, known: dict[int, str]) -> dict[str, bytes | N
     return found
 
 
-def _parameters_behind(loss: Tensor) -> set[int]:
-    """The ids of all parameters that the loss was computed from."""
+def graph_of(loss: Tensor) -> set[Any]:
+    """The nodes of autograd's graph that it was computed by."""
     waiting, seen = [loss.grad_fn], set()
     while waiting:
         if (node := waiting.pop()) is not None and node not in seen:
             seen.add(node)
             waiting += [earlier for earlier, _ in node.next_functions]
-    leaves = (getattr(node, "variable", None) for node in seen)
+    return seen
+
+
+def _parameters_in(graph: set[Any]) -> set[int]:
+    leaves = (getattr(node, "variable", None) for node in graph)
     return {id(leaf) for leaf in leaves if isinstance(leaf, nn.Parameter)}
 
 
@@ -152,10 +157,9 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
             outputs = module(inputs)
             outputs = with_batch_dimension(outputs, len(x)) if gives_rows else outputs
             value = loss(outputs, pytree.tree_map(torch.clone, y))
-        activation_bytes = sum(sizes) // len(x)
-        if training and _parameters_behind(value) - {
-            id(p) for p in (*copied.parameters.values(), *module.parameters())
-        }:
+        activation_bytes, graph = sum(sizes) // len(x), graph_of(value)
+        own = {id(parameter) for parameter in (*copied.parameters.values(), *module.parameters())}
+        if training and _parameters_in(graph) - own:
             raise ModelError(
                 "The loss uses parameters that are not being trained: its own, or those of the module that was "
                 "passed in, of which each client trains a copy. Have the module return a penalty on its weights "
@@ -176,6 +180,7 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         has_dropout=bool(mode.dropout_calls),
         has_batch_norm=mode.saw_batch_norm,
         recomputes=bool(recomputed),
+        plain_backward=not (recomputed or any(isinstance(node, BackwardCFunction) for node in graph)),
         has_special_embedding=mode.saw_special_embedding,
         has_half_precision=bool(log.dtypes & {torch.float16, torch.bfloat16}),
         operations=frozenset(each for each in log.operations if not (each.is_view or each in _COPIES)),

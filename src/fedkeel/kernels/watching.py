@@ -73,6 +73,10 @@ def _outside_state(
     return shared[1], next(read, None)
 
 
+def _may_act_in_backward(call: Call) -> bool:
+    return any("hook" in name or name in ("checkpoint", "apply") for name in call.code.co_names)
+
+
 def watch_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool, gives_rows: bool = False) -> Step:
     """`template` is left as it was. `gives_rows` says that its outputs are usually a tensor with the rows first."""
 
@@ -94,5 +98,6 @@ def watch_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: boo
         own_code=bool(calls),
         shares_state=shared is not None or not all(is_trusted(getattr(hook, "__module__", None)) for hook in hooks),
         carried=carried,
+        plain_backward=found.plain_backward and not (hooks or any(map(_may_act_in_backward, calls))),
     )
     return replace(watched.result, behaviour=behaviour)

@@ -109,7 +109,7 @@ def fit_together(
     module: nn.Module, loss: Loss, federation: Federation, like: Tensor, key: int, private: bool
 ) -> Fitted:
     """`key` seeds lazy layers. With `private`, no client's values take part in making the copy."""
-    if isinstance(module, torch.jit.ScriptModule):
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
     if any(parameter.dtype.is_complex for parameter in module.parameters()):
         raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
@@ -132,7 +132,7 @@ def fit_together(
                 raise
     x, y = x.to(x_type).to(like.device), y.to(y_type).to(like.device)
     watch(lambda: _check_outputs(outputs, y, loss, federation), key, like.device)
-    if needs_shapes(template):
+    if needs_shapes(template, tried):
         with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
             with_shapes(template, made_up_rows(x, y)[0] if private else x)
     if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:

@@ -14,6 +14,7 @@ from torch import Tensor
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
 from fedkeel.kernels.losses import Loss, RowLoss
+from fedkeel.kernels.watched_step import graph_of
 from fedkeel.models.spec import StatedOutputs
 from fedkeel.problems.outputs import Outputs, Scale
 
@@ -65,12 +66,7 @@ def _ends_in_sigmoid(outputs: Tensor) -> bool:
 
 def _takes_softmax(value: Tensor, shape: torch.Size) -> bool:
     """Whether a loss applies a softmax to its outputs as they are, or shifted or scaled."""
-    waiting, seen = [value.grad_fn], set()
-    while waiting:
-        if (node := waiting.pop()) is not None and node not in seen:
-            seen.add(node)
-            waiting += [earlier for earlier, _ in node.next_functions]
-    softmaxes = (node for node in seen if node.name().startswith(_SOFTMAXES))
+    softmaxes = (node for node in graph_of(value) if node.name().startswith(_SOFTMAXES))
     sources = (source for node in softmaxes for source in _sources(node.next_functions[0][0], _RESCALE))
     return any(hasattr(source, "variable") and source.variable.shape == shape for source in sources)
 

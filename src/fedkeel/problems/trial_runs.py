@@ -57,18 +57,22 @@ def first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module
 
 
 def with_shapes(template: nn.Module, x: Tensor) -> Any:
-    """The outputs for `x`. Lazy layers and empty buffers take their shapes from it, and nothing else changes."""
+    """The outputs for `x`. Lazy layers and buffers take their shapes from it, and nothing else changes."""
     outputs, tried, arguments = first_pass(template, x, 0)
     with torch.no_grad():
         for name, (args, kwargs) in arguments.items():
             lazy: Any = template.get_submodule(name)
             lazy._infer_parameters(lazy, args, kwargs)
-    filled = dict(tried.named_buffers())
-    for name, buffer in template.named_buffers():
-        if not is_lazy(buffer) and not buffer.numel() and name in filled:
-            buffer.data = filled[name].detach().clone()
+    for name in _resized(template, tried):
+        template.get_buffer(name).data = tried.get_buffer(name).detach().clone()
     return outputs
 
 
-def needs_shapes(module: nn.Module) -> bool:
-    return any(map(is_lazy, module.parameters())) or any(is_lazy(b) or not b.numel() for b in module.buffers())
+def _resized(template: nn.Module, tried: nn.Module) -> list[str]:
+    """The saved buffers that have another shape in a copy that has run, as those of quantisation by channel do."""
+    saved, buffers = tried.state_dict(keep_vars=True), template.named_buffers()
+    return [name for name, b in buffers if name in saved and not is_lazy(b) and b.shape != saved[name].shape]
+
+
+def needs_shapes(template: nn.Module, tried: nn.Module) -> bool:
+    return any(map(is_lazy, (*template.parameters(), *template.buffers()))) or bool(_resized(template, tried))

@@ -19,7 +19,9 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
         return
     federation, spec = inner.given_data, experiment.model
     assert spec is not None
-    if (attribute := inner.network.trial.behaviour.attribute) is not None:
+    # PyTorch's own layers keep only what they compute again at each step.
+    behaviour = inner.network.trial.behaviour
+    if behaviour.own_code and (attribute := behaviour.attribute) is not None:
         remarks.notes.append(
             f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
             "To keep it between rounds, register it as a buffer."
