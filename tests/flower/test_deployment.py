@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import fedkeel
 from fedkeel.cli import app
+from fedkeel.deployment.programs import nginx_command
 from support import experiment_in
 
 CASES = Path(__file__).with_name("cases_deployment.py")
@@ -89,6 +90,60 @@ def test_a_site_accepts_the_certificate_for_its_coordinators_name_alone(host, ex
     shake_hands(host)
     with pytest.raises(ssl.SSLCertVerificationError):
         shake_hands("other.example.org")
+
+
+@pytest.mark.parametrize(
+    ("sites", "complaint"),
+    [
+        ("A,b,a", "'A', 'a'.* macOS and Windows"),
+        ("I,\N{LATIN SMALL LETTER DOTLESS I}", "share a folder"),
+        ("\N{HANGUL SYLLABLE GA},\N{HANGUL CHOSEONG KIYEOK}\N{HANGUL JUNGSEONG A}", "share a folder"),
+        *((f"a,{name}", "on Windows") for name in ("con", "NUL", "Aux.north", "prn .2", "com1", "LPT9", "COM²")),
+    ],
+)
+def test_names_that_are_no_folder_of_their_own_on_some_system_are_refused(sites, complaint, experiment, tmp_path):
+    with pytest.raises(fedkeel.Error, match=complaint):
+        deploy("write", experiment, "--host", "localhost", "--sites", sites, "--out", tmp_path / "out")
+    assert not (tmp_path / "out").exists()
+
+
+def test_names_that_only_begin_like_reserved_ones_are_written(experiment, tmp_path):
+    names = ["concord", "com10", "north.aux", "aux north"]
+    deploy("write", experiment, "--host", "localhost", "--sites", ",".join(names), "--out", tmp_path / "out")
+    assert sorted(path.name for path in (tmp_path / "out" / "sites").iterdir()) == sorted(names)
+
+
+def test_a_site_gets_the_files_that_the_model_imports_and_no_others(experiment, tmp_path):
+    needed = {
+        "net.py": "import os, parts.head\nfrom width import WIDTH\ndef build():\n    import late\n",
+        "width.py": "import importlib, net\nWIDTH = importlib.import_module('by_name').WIDTH\n",
+        "parts/__init__.py": "",
+        "parts/head.py": "from . import tail\nfrom .deep.layer import *\n",
+        **dict.fromkeys(("late.py", "by_name.py", "parts/tail.py", "parts/deep/layer.py"), ""),
+    }
+    for name, text in (needed | {"passwords.py": "", "parts/unused.py": ""}).items():
+        (tmp_path / name).parent.mkdir(parents=True, exist_ok=True)
+        (tmp_path / name).write_text(text)
+    deploy("write", experiment, "--host", "localhost", "--out", tmp_path / "out")
+    code = tmp_path / "out" / "sites" / "elm" / "code"
+    assert {path.relative_to(code).as_posix(): path.read_text() for path in code.rglob("*.py")} == needed
+    (tmp_path / "late.py").write_text("def (")
+    with pytest.raises(fedkeel.Error, match=r"late\.py is not valid Python"):
+        deploy("write", experiment, "--host", "localhost", "--out", tmp_path / "other")
+
+
+@pytest.mark.parametrize(
+    ("usage", "flags"),
+    [
+        ("Usage: nginx [-?hvVtTq] [-s signal] [-c filename] [-p prefix] [-g directives]", []),
+        ("Usage: nginx [-?hvVtTq] [-s signal] [-p prefix]\n [-e filename] [-c filename]", ["-e", "stderr"]),
+    ],
+    ids=["1.18", "1.22"],
+)
+def test_nginx_is_given_only_flags_that_it_has(usage, flags, tmp_path):
+    (nginx := tmp_path / "nginx").write_text(f"#!/bin/sh\necho '{usage}' >&2\n")
+    nginx.chmod(0o700)
+    assert nginx_command(nginx, "home", "nginx.conf") == [nginx, *flags, "-p", "home", "-c", "nginx.conf"]
 
 
 def test_mistakes_are_named(experiment, tmp_path):

@@ -2,6 +2,7 @@
 
 import ipaddress
 import re
+import unicodedata
 from functools import partial
 from pathlib import Path
 
@@ -11,11 +12,28 @@ import fedkeel
 from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
+from fedkeel.deployment.sources import sources_of
 from fedkeel.runs.folder import RunFolder, experiment_text
 from fedkeel.sites.handout import Handout
 from fedkeel.sites.terms import map_references, references_in
 
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
+_WINDOWS_DEVICE = r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?"
+
+
+def _check_folder_names(sites: list[str]) -> None:
+    """Each site's name becomes that of a folder and of a key's file, which must survive a copy to any system."""
+    advice = "Rename the site in --sites, or in the data."
+    taken: dict[str, str] = {}
+    for site in sites:
+        if re.fullmatch(_WINDOWS_DEVICE, site, re.IGNORECASE):
+            raise DeploymentError(f"The site {site!r} cannot have a folder on Windows, which reserves it. {advice}")
+        # Windows compares names in capitals, and macOS also ignores how Unicode composes a letter.
+        folded = unicodedata.normalize("NFD", site.upper().casefold())
+        if (other := taken.setdefault(folded, site)) != site:
+            raise DeploymentError(
+                f"The sites {other!r} and {site!r} would share a folder on macOS or Windows. {advice}"
+            )
 
 
 def _addresses(host: str, port: int) -> tuple[str, str]:
@@ -41,13 +59,13 @@ def write_deployment(
     if not RunFolder(out).is_empty:
         raise DeploymentError(f"{out} is not empty, and its keys may be in use. Choose a new folder.")
     (listen, address), experiment = _addresses(host, port), handout.experiment
-    for reference in references_in(handout.tables):
-        experiment.code.load(reference)
+    _check_folder_names(handout.sites)
+    sources = sources_of(references_in(handout.tables))
     authority, certificate, key = keys.certificates(host)
     hub, sites = CoordinatorFolder(out / "coordinator"), {n: SiteFolder(out / "sites" / n) for n in handout.sites}
     for party in (hub, *sites.values()):
         party.path.mkdir(parents=True)
-        copies = RunFolder(party.path).keep_code(experiment.code.sources)
+        copies = RunFolder(party.path).keep_code(sources)
         tables = map_references(handout.tables.values, partial(_copied, copies=copies))
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)

@@ -46,6 +46,16 @@ def find_nginx() -> str:
     return found
 
 
+def nginx_command(nginx: str, prefix: Path, configuration: Path) -> list[object]:
+    """Before it reads its configuration, nginx opens the system's error log, unless `-e` names another.
+
+    That flag came with 1.19.5. An older nginx may complain that it cannot open the log, and then goes on.
+    """
+    usage = subprocess.run([nginx, "-h"], stdin=subprocess.DEVNULL, capture_output=True)
+    early_log = ["-e", "stderr"] if b"[-e " in usage.stdout + usage.stderr else []
+    return [nginx, *early_log, "-p", prefix, "-c", configuration]
+
+
 @contextmanager
 def scratch() -> Iterator[Path]:
     """A folder that only this user can enter, whose path is short enough for a socket's."""

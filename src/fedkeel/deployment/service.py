@@ -16,6 +16,7 @@ from fedkeel.deployment.programs import (
     find_nginx,
     flwr,
     is_listening,
+    nginx_command,
     require_flower,
     running,
 )
@@ -43,7 +44,7 @@ def serve(hub: CoordinatorFolder) -> NoReturn:
             tried: dict[str, bytes | None] = {}
             # Before the proxy opens, so that no known site is turned away.
             _register_new(hub, home, tried)
-            with running([nginx, "-e", "stderr", "-p", home, "-c", hub.proxy]) as proxy:
+            with running(nginx_command(nginx, home, hub.proxy)) as proxy:
                 while not (home / "nginx.pid").exists():
                     _pause(link, proxy)
                 log.info("%s the sites in %s. A key that is added there is registered at once.", READY, hub.keys)

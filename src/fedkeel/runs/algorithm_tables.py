@@ -14,7 +14,7 @@ from fedkeel.rounds.settings import Schedule
 from fedkeel.runs import catalogue
 from fedkeel.runs.choices import choose
 from fedkeel.runs.experiment import GIVEN, SERVER_KEYS
-from fedkeel.runs.tables import placed
+from fedkeel.runs.tables import Tables, placed, with_values
 
 
 def parse_algorithm(
@@ -57,6 +57,14 @@ def parse_algorithm(
         raise OptionError(
             f"{'server' if failure.key in at_server else prefix}.{failure.key}", failure.complaint
         ) from None
+
+
+def without_own_algorithm(tables: Tables) -> Tables:
+    """Parsing executes the file of a user's algorithm. A command that trains nothing puts the default in its place."""
+    table = tables.values.get("algorithm")
+    if not (isinstance(table, Mapping) and usercode.is_reference(str(table.get("name")))):
+        return tables
+    return with_values(tables, dict.fromkeys(("algorithm", "server", "graph", "clients.groups")))
 
 
 def _check_own(kind: Any, name: str) -> type[Algorithm]:

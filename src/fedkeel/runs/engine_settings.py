@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedkeel.core.options import Count, File, NonNegative, OptionError, Options, Positive
+from fedkeel.core.phrases import some
 from fedkeel.kernels.choose import Choice
 from fedkeel.rounds.store import DEFAULT_MEMORY_MB
 
@@ -76,8 +77,10 @@ class FlowerSettings(EngineSettings):
             # Each names a folder and a key's file, on systems that may not tell capitals apart.
             if not re.fullmatch(r"\w(?:[\w .-]{0,58}\w)?", site):
                 raise OptionError("sites", f"has {site!r}. A name is up to 60 letters and digits, with . - or spaces.")
-        if len({site.casefold() for site in self.sites}) < len(self.sites):
-            raise OptionError("sites", "names a site twice.")
+        folded = [site.casefold() for site in self.sites]
+        if twice := [site for site in self.sites if folded.count(site.casefold()) > 1]:
+            reason = "Each needs a folder of its own, and macOS and Windows do not tell capitals apart"
+            raise OptionError("sites", f"names a site twice, among {some(map(repr, twice))}. {reason}.")
         if (self.quorum or 0) > len(self.sites):
             raise OptionError("quorum", f"is {self.quorum}, but there are only {len(self.sites)} sites.")
 

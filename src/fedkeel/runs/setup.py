@@ -29,6 +29,7 @@ from fedkeel.problems.solutions import linear_solution
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.rounds.rules import check_combination
 from fedkeel.runs import disclosure, games, modelling
+from fedkeel.runs.algorithm_tables import without_own_algorithm
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment, General
 from fedkeel.runs.parse import parse
@@ -185,5 +186,5 @@ def _read_rows(experiment: Experiment) -> Loaded:
 
 
 def describe_data(tables: Tables) -> dict[str, Any]:
-    loaded = load_rows(parse(tables))
+    loaded = load_rows(parse(without_own_algorithm(tables)))
     return survey(loaded, dealt_out=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))

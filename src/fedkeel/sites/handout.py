@@ -9,6 +9,7 @@ from fedkeel.core.options import OptionError
 from fedkeel.data.files import site_names
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.sources.table import Heart, Table, paired
+from fedkeel.runs.algorithm_tables import without_own_algorithm
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
@@ -29,10 +30,15 @@ class Handout:
     files: dict[str, dict[str, Path]]
 
 
+def _parsed(tables: Tables) -> Experiment:
+    """A user's own algorithm is checked later, by the parties that execute it."""
+    return parse(without_own_algorithm(tables))
+
+
 def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     """Without `sites`, they are those of `[engine]`, or else the clients of the experiment's data."""
     values = map_references(copy.deepcopy(tables.values), lambda name: usercode.resolve(name, tables.folder))
-    given, files = parse(tables), {}
+    given, files = _parsed(tables), {}
     if not isinstance(given.engine, FlowerSettings):
         kernel = {key: value for key, value in values.get("engine", {}).items() if key == "kernel"}
         values["engine"] = {"name": FlowerSettings.name, "sites": ["any"], **kernel}
@@ -42,7 +48,7 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
         # A source may choose its model by looking at the files.
         if (model := given.table().get("model")) is not None and given.data.name == "images":
             values["model"] = model
-        check_deployable(parse(Tables(values, tables.folder, tables.title)))
+        check_deployable(_parsed(Tables(values, tables.folder, tables.title)))
         if sites is None:
             files = _files_by_site(given)
         values["engine"]["sites"] = list(files)
@@ -51,7 +57,7 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     values.pop("compare", None)
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
-    check_deployable(experiment := parse(deployed))
+    check_deployable(experiment := _parsed(deployed))
     return Handout(deployed, experiment, values["engine"]["sites"], files)
 
 
