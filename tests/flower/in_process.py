@@ -12,6 +12,7 @@ import fedkeel
 from fedkeel.runs.tables import read_tables
 from fedkeel.sites.caller import Line
 from fedkeel.sites.handout import hand_out
+from fedkeel.sites.limits import Limits
 from fedkeel.sites.messages import Request
 from fedkeel.sites.wire import header_of
 from fedkeel.sites.worker import Worker
@@ -21,13 +22,17 @@ from support import experiment_in
 class Sites(Line):
     """The line to a worker for each site.
 
+    Args:
+        limits: Every site's own. Most tests' sites are tiny, so here `min_rows` is 1 unless it is given.
+
     Attributes:
         meddle: Given a site's name, the request's header and the answer, it returns the answers that arrive.
         replay: If set, it answers in the sites' place, given a name and the request's header.
         heard: Every site's name, request and answer, as the site made it.
     """
 
-    def __init__(self, experiment, folder):
+    def __init__(self, experiment, folder, **limits):
+        self.limits = Limits(**{"min_rows": 1} | limits)
         self.handout, self.folder = hand_out(read_tables(experiment)), folder
         self.workers, self.heard, self._waiting = {}, [], deque()
         self.meddle = lambda site, request, answer: [answer]
@@ -37,7 +42,7 @@ class Sites(Line):
 
     def restart(self, site, tables=None):
         tables = read_tables(tables) if tables else self.handout.tables
-        self.workers[site] = Worker(site, tables, self.handout.files[site], self.folder / site)
+        self.workers[site] = Worker(site, tables, self.handout.files[site], self.folder / site, self.limits)
 
     def send(self, site, request, seconds):
         header = header_of(Request, request)

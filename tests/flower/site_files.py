@@ -6,23 +6,23 @@ from PIL import Image
 QUICK = {"rounds": 1, "dtype": "float64", "engine": {"kernel": "loop"}, "model": {"name": "linear"}}
 
 
-def tables(folder, target=lambda site, row: ["no", "yes"][row % 2], extra=None, **data):
+def tables(folder, target=lambda site, row: ["no", "yes"][row % 2], extra=None, rows=24, **data):
     """Two sites that write the same things differently."""
     rng = np.random.default_rng(0)
     for site, (yes, no, mark, wards) in {"north": ("yes", "no", ",", "AB"), "south": ("1", "0", ";", "BC")}.items():
-        rows = [
+        cells = [
             {
                 "weight": f"{rng.normal(70, 9):.4f}".replace(".", "," if mark == ";" else ".") if row % 7 else "",
                 "smokes": yes if rng.random() < 0.4 else no,
                 "ward": wards[row % 3 == 0],
-                "seen": f"2020-01-{row + 1:02}",
+                "seen": f"2020-01-{row % 28 + 1:02}",
                 "y": target(site, row),
             }
             | (extra(site, row) if extra else {})
-            for row in range(24)
+            for row in range(rows)
         ]
-        names = sorted(rows[0], reverse=site == "south")
-        lines = [names, *([str(row[name]) for name in names] for row in rows)]
+        names = sorted(cells[0], reverse=site == "south")
+        lines = [names, *([str(row[name]) for name in names] for row in cells)]
         (folder / f"{site}.csv").write_text("\n".join(mark.join(line) for line in lines))
     return QUICK | {"data": {"name": "table", "path": str(folder / "*.csv"), "target": "y"} | data}
 

@@ -132,28 +132,34 @@ def rehearse(
     experiment: ExperimentArgument,
     settings: SettingsOption = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("rehearsal"),
+    min_rows: Annotated[
+        int | None, typer.Option(metavar="N", min=1, max=10**9, help="Every site's min_rows. By default 10.")
+    ] = None,
 ) -> None:
     """Run every party on this machine's loopback, and compare the result with a simulation's.
 
     EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
     """
-    from fedkeel.deployment.rehearsal import Rehearsal, largest_difference
-    from fedkeel.runs.progress import complete
+    from fedkeel.deployment.comparison import largest_difference, rows_as_agreed, simulate
+    from fedkeel.deployment.rehearsal import Rehearsal
+    from fedkeel.runs.folder import RunFolder
     from fedkeel.runs.result import load_result
-    from fedkeel.runs.run import open_run
     from fedkeel.sites.handout import hand_out
 
     tables = read_experiment(experiment, settings)
     with _files():
-        rehearsal = Rehearsal(handout := hand_out(tables), out)
+        rehearsal = Rehearsal(handout := hand_out(tables), out, min_rows)
         # First, since it finds in seconds what is wrong with the experiment or its files.
-        with open_run(tables, None, resume=False) as run:
-            simulated = complete(run, show=False, catch_signals=False)
+        simulated = simulate(tables)
         print(f"Starting the coordinator and {len(handout.sites)} sites. Their logs: {rehearsal.logs}", file=sys.stderr)
         with rehearsal.everyone():
             if status := rehearsal.train(out / "run"):
                 raise typer.Exit(status)
     if handout.experiment.privacy is not None:
         print("Its noise is secret, so it cannot be compared with a simulation.")
-    elif (gap := largest_difference(load_result(out / "run", None), simulated)) is not None:
+        return
+    if (rows := rows_as_agreed(handout, RunFolder(out / "run"))) is not None:
+        print("The sites withheld rare values, so the simulation is given the preprocessing on which they agreed.")
+        simulated = simulate(tables, rows)
+    if (gap := largest_difference(load_result(out / "run", None), simulated)) is not None:
         print(f"The largest difference from the simulated model's numbers is {gap:.2g}.")

@@ -64,7 +64,8 @@ def write_deployment(
     authority, certificate, key = keys.certificates(host)
     hub, sites = CoordinatorFolder(out / "coordinator"), {n: SiteFolder(out / "sites" / n) for n in handout.sites}
     for party in (hub, *sites.values()):
-        party.path.mkdir(parents=True)
+        # The coordinator's has its key and, by default, its runs. A site's has nothing private yet.
+        party.path.mkdir(0o700 if party is hub else 0o777, parents=True)
         copies = RunFolder(party.path).keep_code(sources)
         tables = map_references(handout.tables.values, partial(_copied, copies=copies))
         party.experiment.write_text(experiment_text(tables), "utf-8")
@@ -83,7 +84,7 @@ def write_deployment(
     }
     data = " --data FILES" if hasattr(experiment.data, "path") else ""
     for name, site in sites.items():
-        files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address})
+        files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address}) + texts.SITE_LIMITS
         files[site.path / "README.txt"] = texts.SITE.format(name=name, data=data, **facts)
     for path, text in files.items():
         path.write_text(text, "utf-8")

@@ -1,7 +1,7 @@
 """The files of a coordinator's folder and of a site's."""
 
 import tomllib
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
@@ -9,7 +9,9 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from fedkeel.core.options import OptionError, keys_of
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
+from fedkeel.sites.limits import Limits
 
 CONNECTION = "fedkeel"
 
@@ -19,6 +21,7 @@ class PartyFolder:
 
     file: str
     kinds: dict[str, type]
+    optional: Sequence[str] = ()
 
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
@@ -35,8 +38,9 @@ class PartyFolder:
             ) from None
         except ValueError as failure:
             raise DeploymentError(f"{path} is not valid TOML: {failure}.") from None
-        if {key: type(value) for key, value in settings.items()} != self.kinds:
+        if {key: type(value) for key, value in settings.items() if key not in self.optional} != self.kinds:
             keys = ", ".join(f"{key} ({kind.__name__})" for key, kind in self.kinds.items())
+            keys += f", and optionally {', '.join(self.optional)}" if self.optional else ""
             raise DeploymentError(f"{path} should have just these keys: {keys}.")
         return settings
 
@@ -52,10 +56,18 @@ class PartyFolder:
 
 class SiteFolder(PartyFolder):
     file, kinds = "site.toml", {"name": str, "coordinator": str}
+    optional = keys_of(Limits)
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.key, self.runs = self.path / "site.key", self.path / "runs"
+
+    @property
+    def limits(self) -> Limits:
+        try:
+            return Limits(**{key: value for key, value in self.settings.items() if key in self.optional})
+        except OptionError as failure:
+            raise DeploymentError(f"{self.path / self.file}: {failure}") from None
 
     @property
     def public_key(self) -> Path:

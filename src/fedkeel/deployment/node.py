@@ -39,7 +39,7 @@ def _worker(site: SiteFolder, data: Path | None, test_data: Path | None) -> Work
         files |= {} if path is None else {key: path.expanduser().absolute()}
     if data is None and hasattr(source, "path"):
         raise DeploymentError("Name this site's own file, folder or pattern with --data.")
-    return Worker(name, tables, files, site.runs)
+    return Worker(name, tables, files, site.runs, site.limits)
 
 
 def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoReturn:
@@ -48,9 +48,10 @@ def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoRetur
     address = site.settings["coordinator"]
     if not site.key.exists():
         raise DeploymentError(f"This site has no key yet. Make one with: fedkeel deploy key {site.path}")
-    worker = _worker(site, data, test_data)
-    worker.check()
     with site.locked("deploy site"), scratch() as home, listening_at(home / "worker", _POLL_SECONDS) as listener:
+        worker = _worker(site, data, test_data)
+        log.info("This site's min_rows is %s.", site.limits.min_rows)
+        worker.check()
         command: list[object] = ["flower-supernode", "--superlink", address, "--root-certificates", site.authority]
         command += ["--auth-supernode-private-key", site.key, "--host", LOOPBACK]
         command += ["--node-config", f"worker={json.dumps(str(home / 'worker'))}"]

@@ -8,12 +8,9 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
-import torch
-
 from fedkeel.deployment.bundle import write_deployment
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
 from fedkeel.deployment.service import READY
-from fedkeel.runs.result import Result
 from fedkeel.sites.handout import Handout
 
 MOST_SITES = 16
@@ -25,9 +22,13 @@ _SERVICE = "coordinator service"
 
 
 class Rehearsal:
-    """Making one writes the deployment in `out`, with every site's key. Each party's output goes to `out/logs`."""
+    """Making one writes the deployment in `out`, with every site's key. Each party's output goes to `out/logs`.
 
-    def __init__(self, handout: Handout, out: Path) -> None:
+    Args:
+        min_rows: Every site's, if not the default.
+    """
+
+    def __init__(self, handout: Handout, out: Path, min_rows: int | None = None) -> None:
         if not handout.files:
             raise DeploymentError("To rehearse, give the experiment as it is simulated, with every site's files.")
         if len(handout.sites) > MOST_SITES:
@@ -39,8 +40,12 @@ class Rehearsal:
 
         for site in self.sites.values():
             shutil.copy(make_key(site), self.hub.keys)
+            if min_rows is not None:
+                with (site.path / site.file).open("a", encoding="utf-8") as settings:
+                    settings.write(f"\nmin_rows = {min_rows}\n")
         self._files, self.logs = handout.files, out / "logs"
-        self.logs.mkdir()
+        # A site's log can quote its rows.
+        self.logs.mkdir(0o700)
         self.parties: dict[str, subprocess.Popen[bytes]] = {}
 
     @contextmanager
@@ -95,13 +100,3 @@ class Rehearsal:
             while run.poll() is None:
                 self._watch()
             return run.returncode
-
-
-def largest_difference(deployed: Result, simulated: Result) -> float | None:
-    """Between their models' numbers, if the coordinator has any model."""
-    if simulated.models:
-        pairs = [(deployed.models[site].state_dict(), simulated.models[site].state_dict()) for site in deployed.models]
-    else:
-        pairs = [(deployed.weights, simulated.weights)]
-    gaps = [(ours[name].double() - theirs[name].double()).abs().flatten() for ours, theirs in pairs for name in ours]
-    return float(torch.cat(gaps).max()) if gaps else None

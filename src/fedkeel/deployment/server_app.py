@@ -59,7 +59,10 @@ class _Relay:
                 if dropped.wait(_POLL_SECONDS):
                     return None
                 for reply in self._grid.pull_messages(pushed) if pushed else ():
-                    pushed = [each for each in pushed if each != reply.metadata.reply_to_message_id]
+                    # A pull also brings what any node has addressed to the SuperLink, under whatever name.
+                    if reply.metadata.reply_to_message_id not in pushed:
+                        continue
+                    pushed.remove(reply.metadata.reply_to_message_id)
                     if sent_to is not None and reply.metadata.src_node_id == sent_to[0]:
                         return b"" if reply.has_error() else unwrapped(reply.content)
                     # Flower's own word that the node or its upload is gone.

@@ -87,6 +87,14 @@ Keep this folder to yourself: server.key is your secret.
 Anyone with an account on this machine can have every site run code. Use a machine of your own.
 """
 
+SITE_LIMITS = """
+# This site summarises, trains on and scores no fewer rows than this. No coordinator can change it.
+# min_rows = 10
+
+# With privacy.at = "client": its budget for all runs together. By default the experiment's privacy.epsilon.
+# total_epsilon = 8.0
+"""
+
 SITE = """\
 You are the site {name}. You need fedkeel {version} with its extra `flower`, and a way out to {coordinator}.
 No port has to be open to you.
@@ -99,9 +107,13 @@ No port has to be open to you.
 
        fedkeel deploy site .{data}
 
-Your state and your copy of each final model are kept in runs/. Keep that folder while a run lasts.
+Your state and your copy of each final model are kept in runs/. Keep a run's folder while it lasts, and
+runs/privacy.json for good: it counts the privacy that you have spent.
 
 Your rows stay here. What leaves are the names of your columns and labels, counts and moments, model updates and
-scores: fedkeel's docs/deployment.md has the full list. Flower lets the coordinator run code on this machine, so
-join only one that you trust, from an account that can read nothing but the files for this study.
+scores: fedkeel's docs/deployment.md has the full list. Your own limits, such as min_rows, are in site.toml.
+
+Read experiment.toml and any files in code/ before you join: they are what you agree to, and will be executed. Flower
+also lets the coordinator run other code on this machine, so join only one that you trust, from an account that can
+read nothing but the files for this study.
 """

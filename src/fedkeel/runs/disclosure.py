@@ -6,6 +6,7 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 
 
@@ -32,11 +33,14 @@ def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None
 
 def facts(experiment: Experiment, simulation: Simulation, scores: dict[str, Any]) -> dict[str, Any]:
     assert simulation.budget is not None and experiment.privacy is not None
+    at_sites = isinstance(experiment.engine, FlowerSettings)
     outside = {
         "the noise, which anyone who knows the seed can compute and remove": not experiment.privacy.secret,
         "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
         "the fitted preprocessing": experiment.privacy.public_summaries,
         "each client's own model": not simulation.has_one_model,
+        "each site's number of rows, its highest label and token, and the names of its groups": at_sites,
+        "how long each site takes, and whether it refuses or fails outside training": at_sites,
         "the checkpoint": True,
     }
     return simulation.budget.facts(simulation.round) | {"not_covered": [what for what, so in outside.items() if so]}

@@ -107,6 +107,7 @@ class Caller:
             agreement=self.agreement,
             base=int(self._versions.accepted[site]),
             saved=int(self._versions.saved[site]),
+            saved_round=self._versions.saved_round,
             body=body.model_dump_json(),
         )
         return pack(request, tensors)

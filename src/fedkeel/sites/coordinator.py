@@ -38,10 +38,10 @@ def coordinate(experiment: Experiment, folder: RunFolder | None, line: Line) -> 
     assert isinstance(settings, FlowerSettings)
     check_deployable(experiment)
     check_combination(name, traits, experiment.round_settings, len(settings.sites))
-    versions, device = _versions(settings.sites, folder), choose_device(experiment.general)
+    versions, device = saved_versions(settings.sites, folder), choose_device(experiment.general)
     run = versions.charter.run if versions.charter else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     caller = Caller(line, settings, versions, terms_of(experiment, run))
-    with SitesEngine(settings.workers, device, caller, fetches=not keeps_parameters(experiment)) as engine:
+    with SitesEngine(settings.workers, device, caller, versions, fetches=not keeps_parameters(experiment)) as engine:
         charter = versions.charter = versions.charter or _charter(experiment, settings.sites, caller)
         shown = _on_made_up_rows(experiment, charter.agreement, caller)[0]
         weights = _weights(experiment, charter.sites)
@@ -53,7 +53,7 @@ def coordinate(experiment: Experiment, folder: RunFolder | None, line: Line) -> 
         yield Setup(replace(experiment, model=shown.experiment.model), problem, shown.predictor, remarks), simulation
 
 
-def _versions(sites: list[str], folder: RunFolder | None) -> Versions:
+def saved_versions(sites: list[str], folder: RunFolder | None) -> Versions:
     versions = Versions(sites)
     if folder is not None and folder.checkpoint.exists():
         if "charter" not in (saved := unnest(checkpoint.load(folder.checkpoint)[0], "simulation/store")):
@@ -66,7 +66,8 @@ def _versions(sites: list[str], folder: RunFolder | None) -> Versions:
 
 def _on_made_up_rows(experiment: Experiment, agreement: Agreement, caller: Caller) -> tuple[Setup, list[list[float]]]:
     """From here on, requests carry this agreement and the hashes of the files that building the model ran."""
-    built = set_up_made_up(experiment, agreement, choose_device(experiment.general))
+    assert isinstance(experiment.engine, FlowerSettings)
+    built = set_up_made_up(experiment, agreement, choose_device(experiment.general), experiment.engine.sites[0])
     caller.agreement, caller.terms = agreement, terms_of(experiment, caller.terms.run)
     return built
 

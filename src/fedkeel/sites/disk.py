@@ -1,7 +1,6 @@
-"""What a site keeps of one run: versions of its state, its privacy books, and in the end its model."""
+"""What a site keeps of one run: versions of its state, its latest noisy updates, and in the end its model."""
 
 import json
-import secrets
 from dataclasses import asdict
 from pathlib import Path
 from typing import Any
@@ -22,6 +21,10 @@ from fedkeel.runs.setup import Setup
 from fedkeel.sites.messages import Refusal, Request
 
 
+def lost_state(path: Path, fault: str) -> Refusal:
+    return Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {path} {fault}.")
+
+
 class Disk:
     """A request names the version to start from, and leaves another under its own ticket.
 
@@ -30,7 +33,8 @@ class Disk:
 
     def __init__(self, path: Path) -> None:
         self.folder = RunFolder(path)
-        self._versions, self._books = path / "state", path / "state" / "books.json"
+        self._versions = path / "state"
+        self.books, self._releases = self._versions / "books.json", self._versions / "releases"
 
     def _path(self, version: int) -> Path:
         return self._versions / f"{version}.safetensors"
@@ -44,7 +48,7 @@ class Disk:
             return unnest(checkpoint.load(self._path(version))[0], "state") if version else State()
         except RunFolderError:
             found = "is damaged" if self._path(version).exists() else "is missing"
-            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._path(version)} {found}.") from None
+            raise lost_state(self._path(version), found) from None
 
     def answered(self, request: Request) -> bytes | None:
         """The answer that went with this request's state, which a second attempt might not repeat to the bit."""
@@ -61,32 +65,42 @@ class Disk:
         for version in set(self._kept()) - {request.ticket, request.base, request.saved}:
             self._path(version).unlink()
 
-    def _read_books(self) -> dict[str, Any]:
+    def read_books(self) -> dict[str, Any]:
         try:
-            books: dict[str, Any] = json.loads(self._books.read_bytes())
+            books: dict[str, Any] = json.loads(self.books.read_bytes())
         except FileNotFoundError:
             return {}
         except ValueError:
-            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._books} is damaged.") from None
+            raise lost_state(self.books, "is damaged") from None
         return books
 
     def check_rows(self, fingerprint: str, begins: bool) -> None:
         """The hash stays here, since with it anyone could confirm a guess at the rows."""
-        books = self._read_books()
+        books = self.read_books()
         if begins or not books:
-            fresh = {"secret": secrets.token_hex(32), "releases": [], "whole": begins}
-            write_whole(self._books, json.dumps(fresh | books | {"data": fingerprint}).encode())
+            write_whole(self.books, json.dumps({"data": fingerprint}).encode())
         elif books["data"] != fingerprint:
             raise Refusal("changed data", f"This site's rows have changed since the run in {self.folder.path} began.")
 
-    def releases(self) -> tuple[bytes, list[str]]:
-        """The secret behind this site's noise, and a digest of the inputs of each update that it has released."""
-        if not (books := self._read_books()).get("whole"):
-            raise Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {self._books} held the privacy it has spent.")
-        return bytes.fromhex(books["secret"]), books["releases"]
+    @property
+    def has_released(self) -> bool:
+        return self._releases.is_dir()
 
-    def note_releases(self, releases: list[str]) -> None:
-        write_whole(self._books, json.dumps(self._read_books() | {"releases": releases}).encode())
+    def keep_release(self, round: int, sent: State, state: State) -> None:
+        """A round's noisy update and the state that went with it, for a coordinator that has to run it again."""
+        checkpoint.save(self._releases / f"{round}.safetensors", nest(sent=sent, state=state), {})
+
+    def released(self, round: int) -> tuple[State, State] | None:
+        try:
+            kept = checkpoint.load(self._releases / f"{round}.safetensors")[0]
+        except RunFolderError:
+            return None
+        return unnest(kept, "sent"), unnest(kept, "state")
+
+    def forget_releases(self, up_to_round: int) -> None:
+        for path in self._releases.glob("*.safetensors"):
+            if path.stem.isdecimal() and int(path.stem) <= up_to_round:
+                path.unlink()
 
     def write_model(self, experiment: Experiment, setup: Setup, model: Model, scores: dict[str, Any]) -> None:
         """With as much of a run folder as `fedkeel predict` needs."""

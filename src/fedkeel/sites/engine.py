@@ -17,6 +17,7 @@ from fedkeel.rounds.site import Site
 from fedkeel.sites import uploads
 from fedkeel.sites.caller import Call, Caller
 from fedkeel.sites.messages import Ending, Mixing, Task
+from fedkeel.sites.versions import Versions
 from fedkeel.sites.wire import Malformed, Tensors, conformed, packed_size
 
 _FIRST = np.zeros(1, np.int64)
@@ -31,15 +32,18 @@ class SitesEngine(LocalEngine):
 
     site: Site
 
-    def __init__(self, workers: int | None, device: torch.device, caller: Caller, fetches: bool) -> None:
+    def __init__(
+        self, workers: int | None, device: torch.device, caller: Caller, versions: Versions, fetches: bool
+    ) -> None:
         super().__init__(workers, device)
-        self._caller, self._fetches = caller, fetches
+        self._caller, self._versions, self._fetches = caller, versions, fetches
 
     def exchange(
         self, orders: list[Order], visit: Callable[[Order], Delivery], receive: Callable[[Delivery], Out]
     ) -> Iterator[Out]:
         if not orders:
             return
+        self._versions.round = orders[0].round
         trial = visit(replace(orders[0], work=replace(orders[0].work, steps=np.ones(1, np.int64))))
         form, by_site = uploads.delivery_tensors(self.site, trial), {int(o.work.clients[0]): o for o in orders}
 
@@ -118,4 +122,6 @@ class SitesEngine(LocalEngine):
             warnings.append(
                 f"A site's own model never leaves it in this run, so this folder has none. Each site has runs/{run}."
             )
+        if common is not model and self.site.budget is not None:
+            warnings.append("The scores of the sites' own models have no noise, so they too are only at the sites.")
         return None if common is model else models if fetch else {}, warnings

@@ -4,6 +4,7 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedkeel.aggregation.privacy import NOISE_RANGE
 from fedkeel.errors import Error
 from fedkeel.sites.wire import Said
 
@@ -22,10 +23,22 @@ REFUSALS = {
     "lost state": "IT HAS LOST ITS STATE for this run, so that it no longer agrees with the coordinator's. It has to "
     "restore its folder from a backup, or else a new run is needed",
     "other terms": "its copy of the experiment has another [data], [privacy], model.personal, model.buffers or .py "
-    "file, and its own log says which",
+    "file or, under privacy, another seed, data.test_fraction or data.validation_fraction. Its own log says which",
     "other model": "it built another initial model, perhaps with another version of PyTorch",
     "other version": "it has another version of fedkeel",
-    "budget spent": "another release would take it over its privacy budget",
+    "few rows": "it has fewer training rows than the min_rows in its site.toml (10 by default). Hold out fewer rows, "
+    "leave it out of engine.sites, or ask it to lower min_rows",
+    "few held-out rows": "it has fewer test or validation rows than the min_rows in its site.toml (10 by default). "
+    "Raise data.test_fraction or data.validation_fraction, set that fraction to 0, or ask it to lower min_rows",
+    "small update": "its update would come from fewer rows than the min_rows in its site.toml (10 by default). Raise "
+    "local.batch_size or local.steps, or ask it to lower min_rows",
+    "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
+    "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
+    "model of your own, merge small groups, or ask it to lower min_rows",
+    "budget spent": "another update would take it over its privacy budget, which spans all runs. To allow more runs "
+    "than that, it can set total_epsilon in its site.toml",
+    "round released": "it has sent its noisy update for this round already, in answer to another model or other "
+    "settings. Resume from the latest checkpoint on the same machine, or start a new run",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
 }
 """All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
@@ -85,6 +98,7 @@ class Request(Said):
         ticket: Rises from request to request, and is the version of any state that this one leaves at the site.
         base: The version of the site's state that the coordinator has accepted, or 0 for none yet.
         saved: The version that the coordinator's last checkpoint has, to which it may go back.
+        saved_round: The round of that checkpoint, or less. No round up to it will be asked for again.
         body: JSON, of a kind that depends on the topic.
     """
 
@@ -95,6 +109,7 @@ class Request(Said):
     agreement: Agreement | None
     base: int
     saved: int
+    saved_round: int = 0
     body: str
 
 
@@ -135,7 +150,7 @@ class Task(Said):
     steps: int
     key: int
     devices: dict[str, float | None]
-    noise: float | None
+    noise: Annotated[float, Field(ge=NOISE_RANGE[0])] | None
 
 
 class Mixing(Said):

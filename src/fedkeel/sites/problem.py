@@ -2,7 +2,7 @@
 
 import hashlib
 import statistics
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
@@ -11,9 +11,12 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.peers import Examination
+from fedkeel.core.phrases import some
 from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, Work
+from fedkeel.core.state import State
 from fedkeel.sites.caller import Call, Caller
 from fedkeel.sites.messages import Nothing
+from fedkeel.sites.min_rows import lacks_groups
 from fedkeel.sites.scoring import Scoring, is_finite
 from fedkeel.sites.uploads import model_tensors
 from fedkeel.sites.versions import Charter
@@ -85,10 +88,17 @@ class SitesProblem(Problem):
             for site in spoilt:
                 del tallies[site]
                 self._caller.fault(call, site, "non-finite")
+        self._warn_of_small_groups(tallies, form)
         scores = self._scoring.combine(tallies, self.ids, self._weights * self.scored, common)
         # The distance to a solution that the user has given depends on no rows.
         scores |= {"distance": here["distance"]} if "distance" in here else {}
         return scores | ({"sites_unscored": len(call.faults)} if call.faults else {})
+
+    def _warn_of_small_groups(self, tallies: Mapping[int, State], form: State) -> None:
+        if sites := [self.ids[site] for site, tally in tallies.items() if lacks_groups(tally, form)]:
+            warning = f"The scores by group or class leave out {some(sites)}, where one has fewer rows than min_rows."
+            if warning not in self._charter.warnings:
+                self._charter.warnings.append(warning)
 
     def weights(self, model: Model) -> dict[str, Tensor]:
         return self._made_up.weights(model)

@@ -35,7 +35,7 @@ MOST_NUMBERS_IN_A_ROW = 1 << 26
 _MADE_UP_ROWS = 4
 
 
-def _made_up(agreement: Agreement, site: str) -> Loaded:
+def _made_up(agreement: Agreement, site: str, training_rows: int) -> Loaded:
     form, rng, n = agreement.form, streams.generator(0, "made up"), _MADE_UP_ROWS
     if max(math.prod(form.x_shape), math.prod(form.y_shape)) > MOST_NUMBERS_IN_A_ROW:
         raise SiteError(f"The sites' rows are over the limit of {MOST_NUMBERS_IN_A_ROW:,} numbers each.")
@@ -56,7 +56,8 @@ def _made_up(agreement: Agreement, site: str) -> Loaded:
     split = Split(examples, np.arange(n), np.array([0, n]))
     fitted = None if agreement.preprocessing is None else parse_preprocessing(agreement.preprocessing.encode())
     groups = None if agreement.groups is None else Groups(agreement.groups, np.arange(n) % len(agreement.groups))
-    return Loaded(Federation([site], split, split, split, fitted), None, None, groups=groups)
+    train = Split(examples, np.arange(training_rows) % n, np.array([0, training_rows]))
+    return Loaded(Federation([site], train, split, split, fitted), None, None, groups=groups)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -147,11 +148,10 @@ def set_up_alone(
 
 
 def set_up_made_up(
-    experiment: Experiment, agreement: Agreement, device: torch.device
+    experiment: Experiment, agreement: Agreement, device: torch.device, site: str, training_rows: int = _MADE_UP_ROWS
 ) -> tuple[Setup, list[list[float]]]:
     """It takes single steps on a few rows, which is not worth the trials that choose a kernel."""
-    assert isinstance(experiment.engine, FlowerSettings)
-    rows, plain = _made_up(agreement, experiment.engine.sites[0]), replace(experiment.engine, kernel="loop")
+    rows, plain = _made_up(agreement, site, training_rows), replace(experiment.engine, kernel="loop")
     return set_up_alone(replace(experiment, engine=plain), agreement, rows, device)
 
 

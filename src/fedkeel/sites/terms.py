@@ -20,7 +20,7 @@ from fedkeel.sites.messages import Refusal, Terms
 
 _FRACTIONS = "test_fraction", "validation_fraction"
 _OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
-"""The keys of `[data]` in which a site may differ from the coordinator."""
+"""The keys of `[data]` in which a site may differ from the coordinator, but for the fractions under privacy."""
 
 
 def check_deployable(experiment: Experiment) -> None:
@@ -94,22 +94,26 @@ def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment
         return known[reference]
 
     theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
-    for (what, ours), asked in zip(_fixed(own).items(), _fixed(theirs).values(), strict=True):
+    check_deployable(theirs)
+    private = own.privacy is not None
+    for (what, ours), asked in zip(_fixed(own, private).items(), _fixed(theirs, private).values(), strict=True):
         if asked != ours:
             raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
     data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
     return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
 
 
-def _fixed(experiment: Experiment) -> dict[str, Any]:
+def _fixed(experiment: Experiment, private: bool) -> dict[str, Any]:
     data, model = experiment.data, experiment.model
     shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
+    # Privacy covers only the training rows, so these must stay the same in every run.
+    split = {"seed": experiment.general.seed} | {f"data.{key}": getattr(data, key) for key in _FRACTIONS}
     return {
         "[data]": {"name": data.name} | map_references(shared, _unplaced),
         "[privacy]": experiment.privacy and as_table(experiment.privacy),
         "model.personal": model.personal if model else [],
         "model.buffers": model.buffers if model else "average",
-    }
+    } | (split if private else {})
 
 
 def check_code(terms: Terms, experiment: Experiment) -> None:

@@ -29,13 +29,14 @@ class Versions(ClientStore):
     Attributes:
         accepted: By site, the version that its next request starts from.
         saved: Those of the last checkpoint, which the sites must keep too.
+        round: The latest that the sites were asked to train in, and `saved_round` the latest before that checkpoint.
     """
 
     def __init__(self, ids: Sequence[str]) -> None:
         super().__init__(ids, memory_mb=0)
         self.accepted, self.saved = np.zeros((2, len(ids)), np.int64)
         self.charter: Charter | None = None
-        self._ticket = 0
+        self.round = self.saved_round = self._ticket = 0
 
     def next_ticket(self) -> int:
         """By the clock, so that it is also above those that were given out after the last checkpoint."""
@@ -52,7 +53,7 @@ class Versions(ClientStore):
         return State(accepted=torch.tensor(self.accepted), ticket=torch.tensor(self._ticket), charter=charter)
 
     def snapshot_saved(self) -> None:
-        self.saved = self.accepted.copy()
+        self.saved, self.saved_round = self.accepted.copy(), self.round
 
     def restore(self, saved: State) -> None:
         self.charter = Charter.model_validate_json(saved.charter.numpy().tobytes())

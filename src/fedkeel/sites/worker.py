@@ -9,18 +9,23 @@ import torch
 
 import fedkeel
 from fedkeel.core import streams
+from fedkeel.core.options import OptionError
 from fedkeel.data.source import Reading
 from fedkeel.engines.local import LocalEngine
 from fedkeel.errors import DataError, Error
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.parse import parse
 from fedkeel.runs.tables import Tables
-from fedkeel.sites import terms
+from fedkeel.sites import min_rows, terms
+from fedkeel.sites.account import Account
 from fedkeel.sites.data.holding import Holding
 from fedkeel.sites.data.kinds import kind_of
 from fedkeel.sites.disk import Disk
+from fedkeel.sites.limits import Limits
 from fedkeel.sites.member import Member
 from fedkeel.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
+from fedkeel.sites.permissions import owner_only, restrict_to_owner
+from fedkeel.sites.private_member import PrivateMember
 from fedkeel.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.site")
@@ -35,9 +40,17 @@ class Worker:
         runs: Where it keeps a folder for each run.
     """
 
-    def __init__(self, name: str, tables: Tables, files: dict[str, Path], runs: Path) -> None:
-        own = parse(tables)
+    def __init__(
+        self, name: str, tables: Tables, files: dict[str, Path], runs: Path, limits: Limits | None = None
+    ) -> None:
+        own, limits = parse(tables), limits or Limits()
         terms.check_deployable(own)
+        if limits.total_epsilon is not None and (own.privacy is None or own.privacy.at != "client"):
+            raise OptionError("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
+        self._min_rows, self._account = limits.min_rows, Account(runs, own.round_settings.horizon, limits.total_epsilon)
+        restrict_to_owner(runs)
+        with owner_only():
+            self._account.adopt_books()
         self._name, self._runs, self._references = name, runs, terms.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
         self._holding: tuple[Terms, Experiment, Holding[Any]] | None = None
@@ -45,19 +58,25 @@ class Worker:
 
     def check(self) -> None:
         """Read the site's files as its own copy of the experiment would, so that mistakes show before any run."""
-        self._read(self._own).survey()
+        try:
+            self._read(self._own).survey()
+        except Refusal as refusal:
+            # The site goes on, so that it can tell the coordinator, who may be the one to put it right.
+            log.warning("%s It will refuse a run that holds out these shares of its rows.", refusal)
 
     def _read(self, experiment: Experiment) -> Holding[Any]:
         source, seed = experiment.data, experiment.general.seed
         with streams.global_streams(streams.key(seed, "set up")):
-            return kind_of(source)(source, self._name, Reading(seed, experiment.code, None))
+            holding = kind_of(source)(source, self._name, Reading(seed, experiment.code, None), self._min_rows)
+        min_rows.check_splits(holding.row_counts(), self._min_rows)
+        return holding
 
     def answer(self, message: bytes) -> bytes:
         ticket = 0
         try:
             request = _request_in(message)
             ticket = request.ticket
-            with LocalEngine(1, torch.device("cpu")):
+            with owner_only(), LocalEngine(1, torch.device("cpu")):
                 torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
         except Refusal as refusal:
@@ -83,6 +102,7 @@ class Worker:
         disk = Disk(self._runs / request.terms.run)
         member = self._member_for(request.terms, request.agreement, disk)
         disk.check_rows(member.fingerprint, begins=request.topic == "ready")
+        disk.forget_releases(request.saved_round)
         if request.topic == "ready":
             return packed(member.ready(request), {})
         tensors = {name: tensor.to(member.device) for name, tensor in tensors_of(message).items()}
@@ -112,7 +132,8 @@ class Worker:
         if self._member is None or self._member[:2] != (offered, agreement):
             self._member = None
             experiment, holding = self._holding_for(offered)
-            member = Member(experiment, agreement, holding.load(agreement), disk)
+            parts = experiment, agreement, holding.load(agreement), disk, self._min_rows
+            member = Member(*parts) if experiment.privacy is None else PrivateMember(*parts, self._account)
             terms.check_code(offered, experiment)
             self._member = offered, agreement, member
         return self._member[2]

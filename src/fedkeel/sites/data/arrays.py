@@ -6,6 +6,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
@@ -14,6 +15,7 @@ from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.problems import fitting
 from fedkeel.sites.data.holding import Ask, GroupNames, Holding, agreed_groups, regrouped, same_at_all
 from fedkeel.sites.messages import Agreement, Kind, Nothing, RowForm
+from fedkeel.sites.min_rows import highest_common, highest_label
 from fedkeel.sites.wire import Said
 
 
@@ -23,13 +25,13 @@ class Survey(Said):
 
 
 class ArrayHolding(Holding[RowSource]):
-    def __init__(self, source: RowSource, site: str, reading: Reading) -> None:
-        super().__init__(source, site, reading)
+    def __init__(self, source: RowSource, site: str, reading: Reading, min_rows: int) -> None:
+        super().__init__(source, site, reading, min_rows)
         pool = source.read(reading)
         if pool.maker is not None:
             raise OptionError("data", "makes its clients on demand, and a site holds one client's rows.")
         if len(pool.ids) <= 1:
-            self._loaded = self._dealt(pool)
+            self._split = self._dealt(pool)
             return
         loaded, place = source.deal(pool, reading), self._own_place(pool.ids)
 
@@ -42,29 +44,43 @@ class ArrayHolding(Holding[RowSource]):
             own, (loaded.federation.train, loaded.federation.validation, loaded.federation.test)
         )
         assert train is not None
-        self._loaded = replace(loaded, federation=Federation([site], train, validation, test))
+        self._split = replace(loaded, federation=Federation([site], train, validation, test))
 
     def survey(self) -> Survey:
-        federation, groups = self._loaded.federation, self._loaded.groups
+        federation, groups = self._split.federation, self._split.groups
         examples = federation.train.examples
         x, y = examples.take(federation.train.rows[:1])
         pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
         kind: Kind = "float" if x.is_floating_point() else "boolean" if x.dtype == torch.bool else "integer"
+        splits, token, label = federation.splits.values(), None, None
+        if kind == "integer" and fitting.symbols(federation):
+            token = highest_common(torch.cat([split.examples.take(split.rows)[0] for split in splits]), self.min_rows)
+        if fitting.has_labels(federation):
+            label = highest_label(torch.cat([split.examples.y[split.rows] for split in splits]), self.min_rows)
         form = RowForm(
             x_shape=list(x.shape[1:]),
             y_shape=list(y.shape[1:]),
             x_kind="pixels" if pixels else kind,
-            highest_token=tokens - 1 if kind == "integer" and (tokens := fitting.symbols(federation)) else None,
-            highest_label=max(0, fitting.label_range(federation)[1]) if fitting.has_labels(federation) else None,
+            highest_token=token,
+            highest_label=label,
             column=examples.column,
         )
-        return Survey(form=form, groups=groups.names if groups else None)
+        return Survey(form=form, groups=self._common_groups(groups.names, self._own_groups(groups)) if groups else None)
+
+    def _own_groups(self, groups: Groups) -> Ints:
+        """The group of each of this site's rows. The file may hold other clients' too."""
+        found = []
+        for name, split in self._split.federation.splits.items():
+            of = groups.of_test if name == "test" and groups.of_test is not None else groups.of
+            found.append(of[split.rows])
+        return np.concatenate(found)
 
     def load(self, agreement: Agreement) -> Loaded:
-        if (own := self._loaded.groups) is None or (names := agreement.groups) is None:
-            return self._loaded
+        if (own := self._split.groups) is None or (names := agreement.groups) is None:
+            return self._split
+        self._check_groups(own.names, self._own_groups(own), names, str)
         tested = None if own.of_test is None else regrouped(own.names, own.of_test, names, str)
-        return replace(self._loaded, groups=Groups(names, regrouped(own.names, own.of, names, str), tested))
+        return replace(self._split, groups=Groups(names, regrouped(own.names, own.of, names, str), tested))
 
     @classmethod
     def agree(cls, source: RowSource, ask: Ask, warn: Callable[[str], None]) -> Agreement:

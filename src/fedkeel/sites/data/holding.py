@@ -17,12 +17,17 @@ from fedkeel.data.summary import Summary
 from fedkeel.data.words import in_order
 from fedkeel.errors import DataError
 from fedkeel.sites.messages import Agreement, SiteError, Tally, Text, Topic
+from fedkeel.sites.min_rows import rare_value
 from fedkeel.sites.wire import Said, SaidT
 
 SourceT = TypeVar("SourceT", bound=RowSource)
 GroupNames = Annotated[list[Text], Field(max_length=MOST_GROUPS)] | None
 
 UNGROUPED = "(missing)"
+WITHHELD_LABELS = (
+    " A site does not name a label that fewer of its rows have than its min_rows. List the classes in data.labels, "
+    "or ask the sites to lower min_rows."
+)
 
 
 class Ask(Protocol):
@@ -59,10 +64,17 @@ class Holding(ABC, Generic[SourceT]):
     """A site's rows. Making one reads them.
 
     If the files name their clients, as they do in a rehearsal, it holds only those under the site's name.
+    Its answers name no value that fewer than `min_rows` rows have.
     """
 
-    def __init__(self, source: SourceT, site: str, reading: Reading) -> None:
-        self.source, self.site, self.reading = source, site, reading
+    _split: Loaded
+    """Which rows are held out. Making a holding sets it."""
+
+    def __init__(self, source: SourceT, site: str, reading: Reading, min_rows: int) -> None:
+        self.source, self.site, self.reading, self.min_rows = source, site, reading, min_rows
+
+    def row_counts(self) -> dict[str, int]:
+        return {name: len(split.rows) for name, split in self._split.federation.splits.items()}
 
     @abstractmethod
     def survey(self) -> Said: ...
@@ -86,6 +98,16 @@ class Holding(ABC, Generic[SourceT]):
         owned = replace(pool, ids=[self.site], owner=np.zeros(len(pool.examples), np.int64), test_owner=test_owner)
         return self.source.deal(owned, self.reading)
 
+    def _common_groups(self, names: Sequence[str], of: Ints) -> list[str]:
+        """`of` has the group of each of the site's rows."""
+        sizes = zip(names, np.bincount(of, minlength=len(names)), strict=True)
+        return [name for name, size in sizes if size >= self.min_rows or (size and name == UNGROUPED)]
+
+    def _check_groups(self, names: Sequence[str], of: Ints, agreed: Sequence[str], key: Callable[[str], str]) -> None:
+        known = set(map(key, agreed))
+        if strangers := [names[group] for group in np.unique(of) if key(names[group]) not in known]:
+            raise rare_value("group", strangers[0], self.min_rows)
+
     def _own_place(self, ids: Sequence[str]) -> int:
         if len(ids) > 1 and self.site not in ids:
             raise DataError(f"The data names {len(ids):,} clients, and none of them is {quoted(self.site)}.")
@@ -106,6 +128,8 @@ def agreed_groups(names: Iterable[list[str] | None], key: Callable[[str], str]) 
             raise SiteError("Only some of the sites have groups. Give all of them a group array, or none.")
         return None
     by_key = {key(name): name for own in reversed(lists) for name in own or ()}
+    if not by_key:
+        raise SiteError("No group has as many rows at any site as that site's min_rows. Merge groups, or do without.")
     last = [by_key.pop(key(UNGROUPED))] if key(UNGROUPED) in by_key else []
     return [*(by_key[each] for each in in_order(by_key)), *last]
 

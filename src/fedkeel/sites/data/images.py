@@ -23,17 +23,23 @@ from fedkeel.data.sources.images import Images
 from fedkeel.data.summary import combine
 from fedkeel.data.words import fold
 from fedkeel.errors import DataError
-from fedkeel.sites.data.holding import Ask, Holding, Moments, same_at_all
+from fedkeel.sites.data.holding import WITHHELD_LABELS, Ask, Holding, Moments, same_at_all
 from fedkeel.sites.messages import Agreement, Nothing, RowForm, SiteError, Tally, Text
+from fedkeel.sites.min_rows import rare_value, without_rare
 from fedkeel.sites.wire import Said
 
 
 class Survey(Said):
-    """A site has either `labels`, with the number of images under each, or the `mask_values` that occur."""
+    """A site has either `labels`, with the number of images under each, or the `mask_values` that occur.
+
+    Attributes:
+        withheld: It has others, which fewer than `min_rows` images have.
+    """
 
     labels: Annotated[dict[Text, Tally], Field(max_length=MOST_LABELS)]
     mask_values: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 32)]], Field(max_length=loading.MOST_MASK_VALUES)]
     channels: list[Moments]
+    withheld: bool
 
 
 def _geometry(keys: Images, masked: bool) -> ImageEncoding:
@@ -45,8 +51,8 @@ def _geometry(keys: Images, masked: bool) -> ImageEncoding:
 
 
 class ImageHolding(Holding[Images]):
-    def __init__(self, source: Images, site: str, reading: Reading) -> None:
-        super().__init__(source, site, reading)
+    def __init__(self, source: Images, site: str, reading: Reading, min_rows: int) -> None:
+        super().__init__(source, site, reading, min_rows)
         self._remarks = Remarks()
         own, test = source.pictures(self._remarks)
         if len(named := sorted({picture.site or "" for picture in own})) > 1:
@@ -56,15 +62,15 @@ class ImageHolding(Holding[Images]):
         if any((picture.mask is not None) != masked for picture in test):
             raise DataError(f"Only one of {own[0].where} and the test image {test[0].where} has a mask.")
         headers, geometry = [decoding.read_header(picture) for picture in pictures], _geometry(source, masked)
-        origin = loading.origins(headers, geometry)
-        self._written, self._count = (
-            Counter(p.label or "" for p in pictures if not masked),
-            int((origin < len(own)).sum()),
-        )
+        self._origin = origin = loading.origins(headers, geometry)
+        self._count = int((origin < len(own)).sum())
         # Until the classes are agreed, a target is a position among the site's own names.
         if masked:
             self._names, self._values, self._y = loading.masks_of(pictures, headers, len(origin), geometry, None)
+            in_images = {(image, name) for image, mask in zip(origin, self._y, strict=True) for name in np.unique(mask)}
+            self._written = Counter(self._names[name] for _, name in in_images)
         else:
+            self._written = Counter(picture.label or "" for picture in pictures)
             self._names, self._values = list(self._written), []
             position = {name: i for i, name in enumerate(self._names)}
             self._y = np.array([position[picture.label or ""] for picture in pictures])
@@ -81,15 +87,44 @@ class ImageHolding(Holding[Images]):
         )
         return own, tested if len(tested) else None
 
+    def row_counts(self) -> dict[str, int]:
+        """An image counts once, however many tiles it is cut into."""
+        federation, counts = self._split.federation, {}
+        for name, split in federation.splits.items():
+            first = 0 if split.examples is federation.train.examples else self._count
+            counts[name] = len(np.unique(self._origin[first + split.rows]))
+        return counts
+
     def survey(self) -> Survey:
-        channels = [Moments.of(channel) for channel in self._channels]
-        return Survey(labels=dict(self._written), mask_values=self._values, channels=channels)
+        common = without_rare(self._written, self.min_rows)
+        return Survey(
+            labels={} if self._values else common,
+            mask_values=[value for value in self._values if decoding.mask_name(value) in common],
+            channels=[Moments.of(channel) for channel in self._channels],
+            withheld=len(common) < len(self._written),
+        )
+
+    def _classes(self, agreed: dict[str, int]) -> list[int]:
+        """The class of each of the site's own names. It has not told the coordinator the rare ones."""
+        are_distinct = bool(self._values) or len(set(map(fold, self._names))) < len(self._names)
+        keys = {name: name if are_distinct else fold(name) for name in self._names}
+        if self.source.labels is not None:
+            class_of = agree_labels(self._written, keys, self.source.labels)[1]
+        else:
+            folded = {fold(name): label for name, label in agreed.items()}
+            class_of = {name: folded[keys[name]] for name in keys if not are_distinct and keys[name] in folded} | agreed
+        for name in self._names:
+            if name not in class_of and self.source.labels is None and self._written[name] < self.min_rows:
+                raise rare_value("label", name, self.min_rows)
+            if name not in class_of:
+                raise DataError(
+                    f"The label {quoted(name)} is none of those that were agreed, or listed in data.labels."
+                )
+        return [class_of[name] for name in self._names]
 
     def load(self, agreement: Agreement) -> Loaded:
         encoding = ImageEncoding.model_validate_json(agreement.preprocessing or "")
-        if strangers := [name for name in self._names if name not in agreement.classes]:
-            raise DataError(f"The label {quoted(strangers[0])} is none of those that were agreed.")
-        stored, tested = self._stored(np.array([agreement.classes[n] for n in self._names], self._y.dtype)[self._y])
+        stored, tested = self._stored(np.array(self._classes(agreement.classes), self._y.dtype)[self._y])
         mean, scale, augment = encoding.mean, encoding.scale, self.source.augment
         stored = replace(stored, mean=mean, scale=scale, augment=augment, random=bool(augment))
         federation = self._split.federation.holding(
@@ -115,11 +150,13 @@ class ImageHolding(Holding[Images]):
         for site, own in written.items():
             if strangers := [name for name in own if name not in classes]:
                 raise SiteError(f"Site {site} has the label {quoted(strangers[0])}, which data.labels does not list.")
+        withheld = WITHHELD_LABELS if any(own.withheld for own in surveys.values()) else ""
         if not 2 <= len(labels) <= (most := loading.MOST_MASK_VALUES if values else MOST_LABELS):
-            raise SiteError(f"The sites' images have {counted(len(labels), 'label')}. From 2 to {most:,} are needed.")
+            found = counted(len(labels), "label")
+            raise SiteError(f"The sites' images have {found}. From 2 to {most:,} are needed.{withheld}")
         lowest = {classes[name]: value for name, value in sorted(values.items(), key=lambda pair: -pair[1])}
         if values and (unused := [label for i, label in enumerate(labels) if i not in lowest]):
-            raise OptionError("data.labels", f"lists {unused[0]}, whose values are in no site's masks.")
+            raise OptionError("data.labels", f"lists {unused[0]}, whose values are in no site's masks.{withheld}")
         by_channel = zip(*(own.channels for own in surveys.values()), strict=True)
         totals = [combine(own.summary for own in channel) for channel in by_channel]
         fitted = {

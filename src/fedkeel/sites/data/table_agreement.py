@@ -16,22 +16,31 @@ from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.loading import MOST_INPUTS
 from fedkeel.data.words import fold, fold_name, is_number
-from fedkeel.sites.data.holding import Ask, GroupNames, Moments, agreed_groups
+from fedkeel.sites.data.holding import WITHHELD_LABELS, Ask, GroupNames, Moments, agreed_groups
 from fedkeel.sites.messages import Agreement, Nothing, RowForm, SiteError, Tally, Text
 from fedkeel.sites.wire import Said
 
+WITHHELD_VALUES = "Values that fewer than a site's min_rows rows have were left out of its summaries of"
+
 
 class ColumnFacts(Said):
-    """`boolean` says that the site has only such words as yes and no in it."""
+    """What a site tells of one input column.
+
+    Attributes:
+        boolean: It has only such words as yes and no in it.
+        withheld: The moments leave out the numbers of fewer than `min_rows` rows.
+    """
 
     moments: Moments
     boolean: bool
+    withheld: bool
 
 
 class TargetFacts(Said):
     """For telling a quantity from classes. `distinct` stops counting just above the most that classes could have."""
 
     training: Moments
+    withheld: bool
     rows: Tally
     numbers: Tally
     has_fractions: bool
@@ -58,10 +67,12 @@ class Detail(Said):
 
     Attributes:
         labels: By spelling, how often it occurs and the label that it stands for.
+        withheld: The columns, the target included, with further values that fewer than `min_rows` rows have.
     """
 
     levels: dict[str, dict[Text, Tally]]
     labels: dict[Text, tuple[Tally, Text]] | None
+    withheld: list[Text]
 
 
 def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agreement:
@@ -77,10 +88,16 @@ def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agree
     question = Question(levels=worded, labels=keys.labels is None and most_classes > 0)
     details = ask("detail", question, Detail) if worded or question.labels else {}
     for key in worded:
-        totals[key].levels = _levels(names[key], totals[key], details, key in declared)
+        total = totals[key]
+        total.levels = _levels(names[key], total, details, key in declared)
+        # Rows whose values were all withheld count for nothing.
+        total.rows = total.missing + total.levels.total()
     features = [rules.agree(name, kinds[key], totals[key], key in declared, remarks) for key, name in names.items()]
     if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
-        raise SiteError(f"The sites' columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.")
+        cause = " Sites withhold the values that fewer than their min_rows rows have." if not width else ""
+        raise SiteError(
+            f"The sites' columns make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}.{cause}"
+        )
 
     labels, classes = _labels(keys, details, most_classes) if question.labels else (list(keys.labels or ()), {})
     quantity = Summary() if labels else combine(target.training.summary for target in targets)
@@ -93,6 +110,11 @@ def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agree
         target_mean=quantity.mean,
         target_scale=quantity.deviation or 1.0,
     )
+    if withheld := _withheld(names, surveys, details, None if labels else keys.target):
+        warn(
+            f"{WITHHELD_VALUES} {some(withheld, 12)}. Means, scales and categories are those of the other rows, and a "
+            "category that no site named has no input."
+        )
     for warning in remarks.warnings:
         warn(warning)
     return Agreement(
@@ -101,6 +123,18 @@ def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agree
         classes=classes,
         groups=agreed_groups((survey.groups for survey in surveys.values()), fold) if keys.group else None,
     )
+
+
+def _withheld(
+    names: dict[str, str], surveys: Mapping[str, Survey], details: Mapping[str, Detail], quantity: str | None
+) -> list[str]:
+    """The columns whose encoding may differ from a simulation's. `quantity` is the target, unless it holds classes."""
+    keys = {fold_name(name) for survey in surveys.values() for name, own in survey.columns.items() if own.withheld}
+    keys |= {key for detail in details.values() for key in detail.withheld}
+    columns = [name for key, name in names.items() if key in keys]
+    if quantity is not None and any(survey.target and survey.target.withheld for survey in surveys.values()):
+        columns.append(quantity)
+    return list(map(quoted, columns))
 
 
 def _same_columns(surveys: Mapping[str, Survey]) -> dict[str, str]:
@@ -125,7 +159,9 @@ def _levels(name: str, total: Summary, details: Mapping[str, Detail], declared: 
             "its values were not sent. List it in data.drop, or in data.categorical if they may be disclosed."
         )
     levels = sum((Counter(detail.levels[key]) for detail in details.values()), Counter[str]())
-    if levels.total() != total.present:
+    # What a site withholds of a column's numbers and of its categories need not be the same rows.
+    is_whole = not any(key in detail.withheld for detail in details.values())
+    if levels.total() > total.rows or (is_whole and levels.total() < total.present):
         raise SiteError(f"The sites' counts of the categories in column {quoted(name)} do not add up to their rows.")
     if not declared and rules.has_units(Summary(total.rows, total.missing, total.numbers, levels=levels)):
         raise SiteError(
@@ -158,9 +194,10 @@ def _labels(keys: Table, details: Mapping[str, Detail], most_classes: int) -> tu
         return [], {}
     labels, classes = agree_labels(written, folded, None)
     if not 2 <= len(labels) <= MOST_LABELS:
+        withheld = any(fold_name(keys.target) in detail.withheld for detail in details.values())
         raise SiteError(
             f"Over all sites the target {quoted(keys.target)} has {counted(len(labels), 'different value')}. "
-            f"Classification needs from 2 to {MOST_LABELS:,}."
+            f"Classification needs from 2 to {MOST_LABELS:,}.{WITHHELD_LABELS if withheld else ''}"
         )
     return labels, classes
 
