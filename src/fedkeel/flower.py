@@ -9,21 +9,23 @@ from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import Any, cast
 
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.extras import install_command
 from fedkeel.errors import Error, ExperimentError, ModelError
 
 try:
-    from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord
+    from flwr.app import Array, ArrayRecord, ConfigRecord, Message, Metadata, MetricRecord
     from flwr.serverapp import Grid
     from flwr.serverapp.strategy import FedAvg, Result
 except ImportError:
     raise Error(f"fedkeel.flower needs an extra: {install_command('flower')}") from None
 
+from fedkeel.strategy import privacy
 from fedkeel.strategy import replies as reading
 from fedkeel.strategy.arrays import Arrays, Form
+from fedkeel.strategy.grid import OneByOneGrid
 from fedkeel.strategy.journal import Journal, open_journal
 from fedkeel.strategy.replies import Answer, BadReply
 from fedkeel.strategy.server import Round, Server, Trained
@@ -64,6 +66,7 @@ class Strategy(FedAvg):
         self._server: Server | None = None
         self._journal: Journal | None = None
         self._asked: list[str] = []
+        self._questions: list[Metadata] = []
 
     def start(
         self,
@@ -88,12 +91,14 @@ class Strategy(FedAvg):
                 self._journal = stack.enter_context(open_journal(self._out, self._server, tables, initial))
                 stack.callback(setattr, self, "_journal", None)
             configs = train_config, evaluate_config
+            grid = cast(Grid, OneByOneGrid(grid))
             return super().start(grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn and evaluate)
 
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent, self._sent_bytes = reading.as_numpy(arrays), reading.size_of(arrays)
+        self._privacy_wrapper()
         self._server = self._server or self._server_without_start(self._sent)
         if misfit := self._server.form.misfit(self._sent):
             raise ModelError(f"The model of round {server_round} is not of the first one's form: {misfit}.")
@@ -102,6 +107,12 @@ class Strategy(FedAvg):
         messages = self._addressed(super().configure_train(server_round, arrays, config, grid))
         self._began, self._lr = time.perf_counter(), lr if isinstance(lr := config.get("lr"), float) else math.nan
         return messages
+
+    def _privacy_wrapper(self) -> privacy.Wrapper | None:
+        """The one of Flower's that is calling, if any. It raises if that wrapper's guarantee would not hold."""
+        if (wrapper := privacy.calling_wrapper()) is not None:
+            privacy.check_wrapped(wrapper, self._experiment, self._settings.get("clients_weighting"), self._sent)
+        return wrapper
 
     def _server_without_start(self, initial: Arrays) -> Server:
         """Flower's wrappers, such as those for privacy, call the steps of a round from a loop of their own."""
@@ -121,6 +132,8 @@ class Strategy(FedAvg):
         messages = [message for message in messages if str(message.metadata.dst_node_id) not in excluded]
         # In a fixed order, so that sums do not depend on who was sampled or answered first.
         self._asked = sorted(str(message.metadata.dst_node_id) for message in messages)
+        # Flower writes each message's id here when it sends it.
+        self._questions = [message.metadata for message in messages]
         return messages
 
     def aggregate_train(
@@ -128,13 +141,15 @@ class Strategy(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if (server := self._server) is None:
             raise Error("aggregate_train needs the arrays that configure_train sent, so call that first.")
+        wrapper = self._privacy_wrapper()
         answers, faults = self._answers(server_round, replies)
 
         def models() -> Iterator[Trained]:
             for node, answer in answers.items():
                 try:
                     loss = reading.train_loss_in(answer.metrics)
-                    yield Trained(node, reading.read_arrays(answer, server.form), answer.examples, loss)
+                    trained = Trained(node, reading.read_arrays(answer, server.form), answer.examples, loss)
+                    yield trained if wrapper is None else privacy.clipped(trained, self._sent, wrapper.clipping_norm)
                 except BadReply as fault:
                     faults[node] = self._set_aside(server_round, node, fault)
 
@@ -151,9 +166,13 @@ class Strategy(FedAvg):
         metrics = self._averaged(server_round, trusted, self.train_metrics_aggr_fn)
         if self._journal is not None:
             self._journal.add(round, self._line(round, answers, metrics))
-        if round.result is None:
+        result = round.result
+        if wrapper is not None and self._asked:
+            cohort = max(wrapper.num_sampled_clients, len(self._asked))
+            result = privacy.over_whole_cohort(result, self._sent, int(ledger.accepted.sum()), cohort)
+        if result is None:
             return None, metrics
-        return ArrayRecord({name: Array(array) for name, array in round.result.items()}), metrics
+        return ArrayRecord({name: Array(array) for name, array in result.items()}), metrics
 
     def _line(self, round: Round, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
         ledger = round.ledger
@@ -178,11 +197,9 @@ class Strategy(FedAvg):
 
     def _answers(self, round: int, replies: Iterable[Message]) -> tuple[dict[str, Answer], dict[str, str]]:
         """By node: those that can be read, and for the others why not."""
-        (first, repeaters), answers, faults = reading.first_replies(replies), {}, {}
-        for node in repeaters:
-            self._set_aside(round, node, BadReply("repeated", "only its first reply counts"))
-        for node in sorted(first.keys() - self._asked):
-            self._set_aside(round, node, BadReply("unasked", "it was sent nothing to reply to"))
+        (first, strays), answers, faults = reading.first_replies(replies, self._questions), {}, {}
+        for node, stray in strays:
+            self._set_aside(round, node, stray)
         for node in self._asked:
             try:
                 answers[node] = reading.read_answer(first.get(node), self.weighted_by_key)

@@ -24,7 +24,7 @@ from fedkeel.deployment.programs import is_listening, running
 from fedkeel.deployment.rehearsal import Rehearsal
 from fedkeel.runs.tables import read_tables
 from fedkeel.sites.handout import hand_out
-from support import blobs, command
+from support import blobs, cli, command
 
 only_inside()
 
@@ -44,8 +44,8 @@ def status(port, authority, path):
 
 
 def test_a_rehearsal_gives_the_simulated_model_and_its_proxy_hides_the_control_api(tmp_path):
-    x, y = (np.concatenate(part) for part in zip(*blobs([30, 20]), strict=True))
-    np.savez(tmp_path / "rows.npz", x=x, y=y, client=np.repeat(["ash", "St Elm"], [30, 20]))
+    x, y = (np.concatenate(part) for part in zip(*blobs([60, 50]), strict=True))
+    np.savez(tmp_path / "rows.npz", x=x, y=y, client=np.repeat(["ash", "St Elm"], [60, 50]))
     experiment = {"rounds": 2, "evaluate_every": 2, "dtype": "float64", "algorithm": {"name": "scaffold"}}
     experiment["data"] = {"name": "arrays", "path": str(tmp_path / "rows.npz")}
     (tmp_path / "study.toml").write_text(tomli_w.dumps(experiment))
@@ -68,7 +68,25 @@ def test_a_rehearsal_gives_the_simulated_model_and_its_proxy_hides_the_control_a
     ours = fedkeel.load(out / "run")
     assert_same_models(ours, simulated(experiment))
     assert (out / "run" / "report.html").exists()
+    private = [hub, out / "logs", out / "sites" / "ash" / "runs", *(out / "sites" / "ash" / "runs").rglob("*")]
+    assert not [path for path in private if path.stat().st_mode & 0o077]
     assert_same_models(fedkeel.load(next((out / "sites" / "ash" / "runs").iterdir())), ours)
+
+
+def test_with_the_defaults_the_hospitals_withhold_rare_values_and_still_match_a_simulation(shared, tmp_path):
+    experiment = {"rounds": 1, "dtype": "float64", "data": {"name": "heart", "path": str(shared / "data" / "heart")}}
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(experiment))
+    done = cli("deploy", "rehearse", "study.toml", cwd=tmp_path)
+    assert done.returncode == 0 and "withheld rare values" in done.stdout
+    assert float(done.stdout.split()[-1].rstrip(".")) < 1e-12
+
+
+def test_hospitals_refuse_to_speak_for_one_patient(shared, tmp_path):
+    (tmp_path / "study.toml").write_text(tomli_w.dumps(heart(shared, "[ch]*")))
+    done = cli("deploy", "rehearse", "study.toml", "--set", "data.test_fraction=0.999", cwd=tmp_path)
+    assert done.returncode == 2 and "Traceback" not in done.stderr
+    assert "processed.hungarian: it has fewer training rows than the min_rows" in done.stderr
+    assert not (tmp_path / "rehearsal" / "run").exists()
 
 
 def heart(shared, files="*", **changes):
@@ -91,7 +109,8 @@ def hospitals(shared, tmp_path_factory):
         # A killed party cannot remove its temporary folder.
         temporary = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("TMPDIR", temporary)
-        rehearsal = Rehearsal(hand_out(read_tables(experiment)), tmp_path_factory.mktemp("heart") / "out")
+        # With a min_rows of 1 the sites withhold nothing, so that their preprocessing is a simulation's.
+        rehearsal = Rehearsal(hand_out(read_tables(experiment)), tmp_path_factory.mktemp("heart") / "out", min_rows=1)
         (rehearsal.hub.keys / "processed.va.pub").unlink()
         stack.enter_context(rehearsal.service())
         rehearsal.await_service()

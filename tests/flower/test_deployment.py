@@ -14,6 +14,7 @@ from typer.testing import CliRunner
 
 import fedkeel
 from fedkeel.cli import app
+from fedkeel.deployment.folders import SiteFolder
 from fedkeel.deployment.programs import nginx_command
 from support import experiment_in
 
@@ -68,6 +69,20 @@ def test_a_sites_folder_holds_no_secret_and_no_path_of_the_coordinators(experime
     assert public.startswith("ecdsa-sha2-nistp384 ") and (site / "elm.pub").read_text() == public
     for secret in (site / "site.key", out / "coordinator" / "server.key"):
         assert stat.S_IMODE(secret.stat().st_mode) == 0o600
+    assert stat.S_IMODE((out / "coordinator").stat().st_mode) == 0o700
+
+
+def test_a_sites_limits_are_in_its_own_file(experiment, tmp_path):
+    deploy("write", experiment, "--host", "localhost", "--out", tmp_path / "out")
+    site = SiteFolder(tmp_path / "out" / "sites" / "elm")
+    written = (path := site.path / "site.toml").read_text()
+    assert (site.limits.min_rows, site.limits.total_epsilon) == (10, None)
+    path.write_text(written.replace("# min_rows = 10", "min_rows = 3").replace("# total_epsilon", "total_epsilon"))
+    assert (site.limits.min_rows, site.limits.total_epsilon) == (3, 8.0)
+    for line in ("min_rows = 0", "min_rows = 2.5", "min_rows = true", "total_epsilon = -1", "minrows = 5"):
+        path.write_text(written + line)
+        with pytest.raises(fedkeel.Error, match=r"site\.toml.* (min_rows|total_epsilon)"):
+            _ = site.limits
 
 
 @pytest.mark.parametrize("host", ["hub.example.org", "192.0.2.7", "2001:db8::7"])

@@ -6,7 +6,11 @@ import logging
 import os
 import random
 import re
+import threading
+import time
 from pathlib import Path
+from types import SimpleNamespace
+from unittest import mock
 
 from isolated import only_inside
 
@@ -14,11 +18,16 @@ only_inside()
 os.environ |= {"FLWR_TELEMETRY_ENABLED": "0", "FLWR_DISABLE_UPDATE_CHECK": "1"}
 os.environ["FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION"] = "1"
 
+import httpx
 import numpy as np
 import pytest
 import torch
 from capped import capped, one_case
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, MetricRecord, RecordDict
+from flwr.server.superlink.linkstate.utils import (
+    create_message_error_unavailable_ins_message,
+    create_message_error_unavailable_res_message,
+)
 from flwr.serverapp import strategy as flowers
 from flwr.supercore.task_identity import TaskIdentity
 from garbling import EFFORT, NUMBERS, garbled_bytes
@@ -27,8 +36,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedkeel
+from fedkeel.deployment import server_app
+from fedkeel.deployment.payload import wrapped
 from fedkeel.flower import Strategy
 from fedkeel.runs import catalogue
+from fedkeel.strategy.settings import ALGORITHMS
 from support import blobs, mlp
 
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1
@@ -357,15 +369,163 @@ def test_an_interrupted_run_leaves_a_whole_folder_that_is_never_overwritten(tmp_
     assert [line.get("test_accuracy") for line in fedkeel.load(tmp_path).history] == [0.1, 0.2, None]
 
 
-def test_it_works_inside_flowers_wrappers(tmp_path):
-    def wrapped(strategy):
-        return flowers.DifferentialPrivacyServerSideFixedClipping(strategy, 0.0, 0.5, 5)
+class Link(Grid):
+    """As a SuperLink's Grid, it gives messages their ids, and raises if one of the replies that it pulls is bad."""
 
-    start = {"w": START["w"]}
-    found, expected = (run(wrapped(inner), UNEQUAL, 2, start) for inner in (Strategy(), flowers.FedAvg()))
-    assert_close(plain(found.arrays), plain(expected.arrays), 1e-6)
+    def push_messages(self, messages):
+        self.waiting = {}
+        for message in messages:
+            message.metadata.__dict__["_message_id"] = message.object_id
+            self.waiting[message.metadata.message_id] = message
+        return list(self.waiting)
+
+    def pull_messages(self, ids):
+        return Grid.send_and_receive(self, [self.waiting.pop(each) for each in ids if each in self.waiting])
+
+    def send_and_receive(self, messages, timeout=None):
+        return self.pull_messages(self.push_messages(messages))
+
+
+def raising(failure):
+    def client(message):
+        raise failure
+
+    return client
+
+
+def to_an_earlier_message(message):
+    answer = towards(50.0)(message)
+    answer.metadata.__dict__["_reply_to_message_id"] = "earlier"
+    return answer
+
+
+@pytest.mark.parametrize(
+    ("client", "reason"),
+    [
+        (lambda message: create_message_error_unavailable_res_message(message.metadata, "node_unavail"), "failed"),
+        (lambda message: create_message_error_unavailable_ins_message(message.metadata.message_id, 1), "failed"),
+        (raising(KeyError("patient Smith")), "malformed"),
+        (to_an_earlier_message, "lost"),
+    ],
+    ids=["dead", "expired", "not inflated", "stale"],
+)
+def test_on_a_superlink_a_fault_is_that_of_the_node_that_was_asked(client, reason, tmp_path):
+    found = quiet(out=tmp_path).start(Link(UNEQUAL | {98: client, 99: client}), record(START), 1, timeout=0.01)
+    assert_close(plain(found.arrays), plain(run(quiet(), UNEQUAL).arrays))
+    kept = fedkeel.load(tmp_path)
+    faults = {row["client"]: row["reason"] for row in kept.records.to_pylist() if row["rejected"]}
+    assert faults == {"98": reason, "99": reason} and " 1 (" not in str(kept.summary["warnings"])
+
+
+def test_no_node_is_blamed_when_the_superlink_is_out_of_reach():
+    with pytest.raises(httpx.ConnectError):
+        quiet().start(Link(UNEQUAL | {99: raising(httpx.ConnectError("refused"))}), record(START), 1)
+
+
+def test_the_deployments_relay_takes_only_replies_to_its_own_message():
+    class Reconnecting(Link):
+        """Its node dies on the first message. Beside each reply comes one in its name that answers nothing."""
+
+        def get_nodes(self):
+            return [SimpleNamespace(name="ash", node_id=7, last_activated_at="once")]
+
+        def pull_messages(self, ids):
+            return [
+                Message(wrapped(b"forged"), reply_to=Message(RecordDict(), 7, "query")),
+                *super().pull_messages(ids),
+            ]
+
+    clients = iter(
+        [
+            lambda message: create_message_error_unavailable_res_message(message.metadata, "node_unavail"),
+            lambda message: Message(wrapped(b"answer"), reply_to=message),
+        ]
+    )
+    relay = server_app._Relay(Reconnecting({7: lambda message: next(clients)(message)}), None)
+    with mock.patch.object(server_app, "_POLL_SECONDS", 0):
+        assert relay._answer("ash", b"request", time.monotonic() + 600, threading.Event()) == b"answer"
+
+
+CLIP, VECTOR = 0.5, {"w": START["w"], "v": np.zeros(3)}
+WRAPPERS = {
+    "server side": lambda inner, z=0.0: flowers.DifferentialPrivacyServerSideFixedClipping(inner, z, CLIP, 5),
+    "client side": lambda inner, z=0.0: flowers.DifferentialPrivacyClientSideFixedClipping(inner, z, CLIP, 5),
+    "adaptive": lambda inner: flowers.DifferentialPrivacyServerSideAdaptiveClipping(inner, 0.0, 5, CLIP),
+}
+
+
+def moved(result, start=VECTOR):
+    return np.concatenate([array - start[name] for name, array in plain(result.arrays).items()])
+
+
+def in_another_order(message):
+    """Flower clips by position, and so takes `w` for a small change of `v`."""
+    sent = plain(message.content["arrays"])
+    return reply(message, {"v": sent["w"] + 0.01, "w": sent["v"] + 0.01})
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize("settings", [{}, {"server_lr": 0.5, "updates_clip": 9.0, "buffers": "v"}])
+@pytest.mark.parametrize(
+    "client",
+    [towards(1e6, examples=10**9), in_another_order, towards(np.nan), towards(1.0, examples=-1), lambda message: None],
+    ids=["large", "reordered", "NaN", "malformed", "silent"],
+)
+def test_inside_a_privacy_wrapper_one_node_moves_the_model_no_more_than_the_noise_hides(wrapper, settings, client):
+    others = {node: UNEQUAL[node] for node in list(UNEQUAL)[:4]}
+    found = run(private := WRAPPERS[wrapper](quiet(**settings)), others | {99: client}, start=VECTOR)
+    # The adaptive wrapper has by now changed its norm, and it scales its noise to the new one.
+    bound, expected = min(CLIP, private.clipping_norm), 0
+    for target in (1.0, -3.0, 8.0, 0.1):
+        move = (target - np.concatenate(list(VECTOR.values()))) / 2
+        expected += move * min(1, bound / np.linalg.norm(move)) / 5
+    expected[:3] *= settings.get("server_lr", 1)
+    assert np.linalg.norm(moved(found) - expected) <= private.clipping_norm / 5 * (1 + 1e-9)
+
+
+@pytest.mark.parametrize("wrapper", ["server side", "client side"])
+def test_inside_a_privacy_wrapper_there_is_noise_even_if_no_reply_is_valid(wrapper):
+    start = {"w": np.zeros(5000)}
+    found = run(WRAPPERS[wrapper](quiet(), 2.0), dict.fromkeys(range(2, 7), towards(np.nan)), start=start)
+    assert moved(found, start).std() == pytest.approx(2.0 * CLIP / 5, rel=0.1)
+
+
+def test_inside_a_privacy_wrapper_it_is_flowers_fedavg_with_equal_weights(tmp_path):
+    equal = {node: towards(target) for node, target in zip(UNEQUAL, (1.0, -3.0, 8.0, 0.1, 2.0), strict=True)}
+    found = run(WRAPPERS["server side"](Strategy()), UNEQUAL, 2, VECTOR)
+    assert_close(plain(found.arrays), plain(run(WRAPPERS["server side"](flowers.FedAvg()), equal, 2, VECTOR).arrays))
     with pytest.raises(fedkeel.Error, match="out needs this Strategy's own start"):
-        run(wrapped(Strategy(out=tmp_path)), UNEQUAL)
+        run(WRAPPERS["server side"](Strategy(out=tmp_path)), UNEQUAL)
+
+
+@pytest.mark.parametrize("wrapper", WRAPPERS)
+@pytest.mark.parametrize(
+    ("settings", "start", "complaint"),
+    [
+        *(({"algorithm": name}, VECTOR, "after the server's step") for name in ALGORITHMS if name != "fedavg"),
+        *(({"aggregator_name": name}, VECTOR, "scaled for a mean") for name in ("median", "krum", "trimmed_mean")),
+        ({"server_lr": 1.5}, VECTOR, "server_lr above 1"),
+        ({"updates_normalize": 5.0}, VECTOR, "can lengthen"),
+        ({"clients_weighting": "size"}, VECTOR, "equal weights"),
+        ({}, VECTOR | {"batches": np.array(0)}, "array batches .* finite floats"),
+    ],
+)
+def test_what_a_privacy_wrappers_noise_would_not_hide_is_refused_before_any_node_is_asked(
+    wrapper, settings, start, complaint
+):
+    with pytest.raises(fedkeel.Error, match=complaint):
+        run(WRAPPERS[wrapper](quiet(**settings)), dict.fromkeys(UNEQUAL, raising(AssertionError)), start=start)
+
+
+def test_the_wrapper_that_scales_its_noise_to_a_later_norm_is_refused():
+    with pytest.raises(fedkeel.Error, match="next round's clipping norm"):
+        run(flowers.DifferentialPrivacyClientSideAdaptiveClipping(quiet(), 0.0, 5), UNEQUAL)
+
+
+def test_a_loop_of_ones_own_is_no_privacy_wrapper():
+    strategy, grid = quiet("fedadagrad"), Grid(UNEQUAL)
+    replies = grid.send_and_receive(strategy.configure_train(1, record(START), ConfigRecord(), grid))
+    assert_close(plain(strategy.aggregate_train(1, replies)[0]), plain(run(quiet("fedadagrad"), UNEQUAL).arrays), 0)
 
 
 def test_the_app_in_the_docs(tmp_path, monkeypatch):

@@ -1,4 +1,4 @@
-"""The Strategy for Flower apps. Whatever imports Flower is in `cases_strategy.py`, where only loopback exists."""
+"""The Strategy for Flower apps. Whatever imports Flower is in a `cases_` file, where only loopback exists."""
 
 import importlib
 import importlib.metadata
@@ -9,17 +9,28 @@ import numpy as np
 import pytest
 from hypothesis import given
 from hypothesis import strategies as st
-from isolated import run_cases
+from isolated import assert_only_loopback, run_cases
 
 import fedkeel
 from fedkeel.strategy.arrays import Form
 from fedkeel.strategy.settings import experiment_for
 
+needs_flower = pytest.mark.skipif(
+    not any(importlib.metadata.distributions(name="flwr")), reason="needs the flower extra"
+)
+
 
 @pytest.mark.slow
-@pytest.mark.skipif(not any(importlib.metadata.distributions(name="flwr")), reason="needs the flower extra")
+@needs_flower
 def test_with_flowers_own_messages_and_loop():
     run_cases(Path(__file__).with_name("cases_strategy.py"), timeout=600)
+
+
+@pytest.mark.cluster
+@needs_flower
+def test_on_a_real_superlink(tmp_path):
+    run_cases(Path(__file__).with_name("cases_superlink.py"), timeout=1500, trace=tmp_path / "trace")
+    assert_only_loopback(tmp_path / "trace")
 
 
 def test_without_the_extra_one_line_says_how_to_get_it(monkeypatch):

@@ -2,16 +2,20 @@
 
 import math
 from collections import Counter
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
-from flwr.app import ArrayRecord, Message, RecordDict
+from flwr.app import ArrayRecord, Message, Metadata, RecordDict
+from flwr.common.constant import SUPERLINK_NODE_ID
 
 from fedkeel.strategy.arrays import Arrays, Form
 
 MOST_EXAMPLES = 2**53
+UNREADABLE = 1000
+"""The code of the error that stands for a reply which Flower could not inflate. It is none of Flower's own."""
+
 _HEADER_BYTES = 10_000
 _WIDEST_NUMBER_BYTES = 16
 
@@ -23,6 +27,10 @@ class BadReply(Exception):
         self.reason, self.detail = reason, detail
 
 
+Stray = tuple[str, BadReply]
+"""A node, and why a reply in its name does not count."""
+
+
 @dataclass(frozen=True)
 class Answer:
     content: RecordDict
@@ -30,20 +38,32 @@ class Answer:
     examples: float
 
 
-def first_replies(replies: Iterable[Message]) -> tuple[dict[str, Message], list[str]]:
-    """Each node's first reply, and the nodes that sent more."""
+def first_replies(replies: Iterable[Message], sent: Sequence[Metadata]) -> tuple[dict[str, Message], list[Stray]]:
+    """Each node's first reply to one of the messages that were `sent`, and the replies that do not count."""
+    addressees = {message.message_id: message.dst_node_id for message in sent}
+    asked = {(message.message_id, message.dst_node_id) for message in sent}
     first: dict[str, Message] = {}
-    repeaters = []
+    strays = []
     for reply in replies:
-        if (node := str(reply.metadata.src_node_id)) in first:
-            repeaters.append(node)
-        first.setdefault(node, reply)
-    return first, repeaters
+        # A Grid that is no SuperLink's may give messages no ids.
+        question, node = reply.metadata.reply_to_message_id if any(addressees) else "", reply.metadata.src_node_id
+        if question and node == SUPERLINK_NODE_ID and reply.has_error():
+            # The SuperLink says in its own name that a node has died, or that its reply has expired.
+            node = addressees.get(question, node)
+        if (question, node) not in asked:
+            strays.append((str(node), BadReply("unasked", "it answers no message that this node was sent")))
+        elif str(node) in first:
+            strays.append((str(node), BadReply("repeated", "only its first reply counts")))
+        else:
+            first[str(node)] = reply
+    return first, strays
 
 
 def read_answer(reply: Message | None, weight_key: str) -> Answer:
     if reply is None:
         raise BadReply("lost", "it did not reply in time")
+    if reply.has_error() and reply.error.code == UNREADABLE:
+        raise BadReply("malformed", f"Flower cannot decode it ({str(reply.error.reason)[:80]!r})")
     if reply.has_error():
         raise BadReply("failed", f"Flower's error {reply.error.code}: {str(reply.error.reason)[-500:]!r}")
     if len(records := list(reply.content.metric_records.values())) != 1:
