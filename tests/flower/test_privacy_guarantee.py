@@ -196,6 +196,22 @@ def test_a_site_whose_training_fails_sends_a_zero_update_and_says_so_in_its_own_
     assert "this site's update is zero" in caplog.text and "out of range: 1234.5" in caplog.text
 
 
+@pytest.mark.slow
+@pytest.mark.parametrize("at", ["client", "server"])
+def test_a_site_that_fails_in_every_round_keeps_its_state_and_its_error_feedback(at, tmp_path):
+    (tmp_path / "net.py").write_text(MODULES)
+    experiment = small(tmp_path, privacy={"noise": 1.0, "at": at}, algorithm={"name": "ditto"}, local={"batch_size": 7})
+    rows = dict(np.load(tmp_path / "rows.npz"))
+    np.savez(tmp_path / "rows.npz", **rows | {"x": np.where(rows["client"][:, None] == "elm", 1e4, rows["x"])})
+    sites = Sites(
+        experiment | {"updates": {"compress": "topk"}, "model": {"name": f"{tmp_path}/net.py:Fussy"}}, tmp_path
+    )
+    assert sites.run().status == "finished"
+    first, last = (load_file(path) for path in sorted((tmp_path / "elm").glob("*/state/*.safetensors"))[-2:])
+    assert torch.equal(first["state/algorithm/x"], last["state/algorithm/x"])
+    assert torch.equal(first["state/residual/dx"], last["state/residual/dx"]) == (at == "server")
+
+
 def test_a_coordinator_cannot_probe_a_sites_own_model_with_peers(tmp_path):
     privacy = {"noise": 1.0, "at": "client"}
     sites = Sites(small(tmp_path, rounds=1, privacy=privacy, algorithm={"name": "ditto"}), tmp_path)

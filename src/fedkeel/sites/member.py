@@ -47,7 +47,7 @@ class Member:
     """`fewest` is the site's `min_rows`."""
 
     def __init__(self, experiment: Experiment, agreement: Agreement, loaded: Loaded, disk: Disk, fewest: int) -> None:
-        self._disk, self._loaded, self._min_rows = disk, loaded, fewest
+        self._disk, self._training_rows, self._min_rows = disk, loaded.federation.train, fewest
         self.device = choose_device(experiment.general)
         self._made_up = shown = set_up_made_up(experiment, agreement, self.device, loaded.federation.ids[0])[0]
         self._shapes = shown.predictor.shapes if shown.predictor else None
@@ -86,14 +86,14 @@ class Member:
         if self._experiment.algorithm.traits().peer_to_peer and self._takes_part:
             # It finds too few validation rows now, and not after a round of training.
             Mixer(self._site(State()), ONLY)
-        for warning in self._loaded.remarks.warnings:
+        for warning in self._setup.remarks.warnings:
             log.warning(warning)
-        tried = np.unique(fitting.sample_rows(self._loaded.federation.train))
+        tried = np.unique(fitting.sample_rows(self._training_rows))
         return Readiness(
             rows=int(self._problem.rows[0]),
             steps_per_epoch=int(self._problem.steps_per_epoch(ONLY)[0]),
             loss=self._problem.initial_loss if len(tried) >= self._min_rows else None,
-            warnings=len(self._loaded.remarks.warnings),
+            warnings=len(self._setup.remarks.warnings),
             shares=self._shares,
         )
 

@@ -1,5 +1,6 @@
 """A site's `min_rows`: what it refuses, and what it leaves out of its answers, because too few rows are behind it."""
 
+import math
 from collections.abc import Mapping
 from dataclasses import replace
 
@@ -8,10 +9,12 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Floats
 from fedkeel.core.phrases import counted, quoted
-from fedkeel.core.state import State
+from fedkeel.core.state import State, unnest
 from fedkeel.data.summary import Summary
 from fedkeel.data.tables.agreement import MOST_WHOLE_CLASSES
 from fedkeel.sites.messages import Refusal
+
+_COUNTS = "rows", "targets", "labelled", "not_labels"
 
 
 def check_splits(rows: Mapping[str, int], min_rows: int) -> None:
@@ -89,8 +92,15 @@ def without_small_groups(tally: State, min_rows: int) -> State:
 
     Leaving out that group alone would not do: its sums are the split's less the other groups'.
     """
-    # Rows that are not finite are not scored, so fewer may be left than the site holds.
-    check_splits({name.partition("/")[0]: int(tally[name].sum()) for name in tally if name.endswith("/rows")}, min_rows)
+    # Rows that are not finite, or whose targets the loss skips, are not scored. So fewer may be left than are held.
+    for split in ("validation", "test"):
+        totals = {
+            measure: math.ceil(sums.sum()) for measure, sums in unnest(tally, split).items() if measure in _COUNTS
+        }
+        if totals.pop("not_labels", 0):
+            del totals["labelled"]
+        for count in totals.values():
+            check_splits({split: count}, min_rows)
     too_small = set()
     for name, sums in tally.items():
         part, _, measure = name.partition("/")

@@ -110,10 +110,11 @@ class PrivateMember(Member):
 
         That fallback is computed first, from nothing private, so whether this raises does not depend on the rows.
         """
-        residuals = nest(residual=unnest(held, "residual"))
+        residuals = nest(residual={name: rows.to(self.device) for name, rows in unnest(held, "residual").items()})
         zero = _ZeroUpdates(algorithm=self._experiment.algorithm)
-        made_up = self._with_noise(replace(self._site(residuals), problem=self._made_up.problem, algorithm=zero), noise)
-        idle = made_up.visit(replace(order, work=replace(order.work, steps=np.ones(1, np.int64))))
+        made_up = self._with_noise(replace(self._site(State()), problem=self._made_up.problem, algorithm=zero), noise)
+        one_step = replace(order, work=replace(order.work, steps=np.ones(1, np.int64)))
+        idle = made_up.train(one_step, made_up.held(order).replace(**residuals))
         fallback = uploads.delivery_tensors(made_up, idle)
         site = self._with_noise(self._site(held), noise)
         try:
