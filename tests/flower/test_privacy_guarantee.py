@@ -198,11 +198,13 @@ def test_a_site_whose_training_fails_sends_a_zero_update_and_says_so_in_its_own_
 
 @pytest.mark.slow
 @pytest.mark.parametrize("at", ["client", "server"])
-def test_a_site_that_fails_in_every_round_keeps_its_state_and_its_error_feedback(at, tmp_path):
+@pytest.mark.parametrize("value", [1e4, np.nan])
+def test_a_site_that_fails_in_every_round_keeps_its_state_and_its_error_feedback(value, at, tmp_path):
+    """Noise that top-k held back is sent later all the same, or its absence would show that training failed."""
     (tmp_path / "net.py").write_text(MODULES)
     experiment = small(tmp_path, privacy={"noise": 1.0, "at": at}, algorithm={"name": "ditto"}, local={"batch_size": 7})
     rows = dict(np.load(tmp_path / "rows.npz"))
-    np.savez(tmp_path / "rows.npz", **rows | {"x": np.where(rows["client"][:, None] == "elm", 1e4, rows["x"])})
+    np.savez(tmp_path / "rows.npz", **rows | {"x": np.where(rows["client"][:, None] == "elm", value, rows["x"])})
     sites = Sites(
         experiment | {"updates": {"compress": "topk"}, "model": {"name": f"{tmp_path}/net.py:Fussy"}}, tmp_path
     )

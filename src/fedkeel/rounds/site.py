@@ -75,6 +75,9 @@ class Site:
         shared = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in order.buffers.items()}
         own_buffers = unnest(held, "buffer")
         before = {name: rows.clone() for name, rows in held.items()} if self.budget is not None else {}
+        if self.budget is not None and not self.budget.central:
+            # Error feedback then holds noise, and taking that back would show in later uploads.
+            before = {name: rows for name, rows in before.items() if not name.startswith("residual/")}
         visit = Visit(self.problem, order.work, context, shared | dict(own_buffers), self.settings.local.rule)
         starts = held["algorithm/x"].clone() if self.algorithm.traits().peer_to_peer else None
         with self._blamed():
