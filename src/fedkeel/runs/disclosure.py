@@ -7,6 +7,7 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.rounds.simulation import Simulation
+from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.private_shapes import Size
 
