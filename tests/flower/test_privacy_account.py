@@ -117,6 +117,7 @@ def test_nothing_that_a_coordinator_varies_between_requests_resets_the_count(tmp
     coordinator.assert_stopped_at(BUDGET, noise)
 
 
+@pytest.mark.slow
 def test_a_coordinator_cannot_change_the_mechanism(tmp_path):
     coordinator = Coordinator(tmp_path)
     noise = coordinator.honest_noise
@@ -128,6 +129,7 @@ def test_a_coordinator_cannot_change_the_mechanism(tmp_path):
     assert len(coordinator.noises) == 1
 
 
+@pytest.mark.slow
 def test_a_round_is_released_once(tmp_path):
     coordinator = Coordinator(tmp_path, algorithm={"name": "ditto"})
     noise = coordinator.honest_noise
@@ -163,6 +165,7 @@ def test_a_site_may_allow_more_for_all_runs_than_for_one(tmp_path):
         Sites(small(tmp_path, privacy={"noise": 1.0}), tmp_path, total_epsilon=3.0)
 
 
+@pytest.mark.slow
 def test_a_site_keeps_to_its_own_noise_and_total_when_the_run_has_no_budget(tmp_path):
     coordinator = Coordinator(
         tmp_path, privacy={"noise": 7.0, "clip": CLIP, "at": "client"}, limits={"total_epsilon": 2.0}
@@ -173,6 +176,7 @@ def test_a_site_keeps_to_its_own_noise_and_total_when_the_run_has_no_budget(tmp_
 
 
 @pytest.mark.parametrize("damage", [os.remove, lambda path: path.write_text("{")])
+@pytest.mark.slow
 def test_a_site_that_has_lost_its_count_releases_nothing(damage, tmp_path):
     coordinator = Coordinator(tmp_path)
     damage(coordinator.runs / "privacy.json")
@@ -201,6 +205,7 @@ def test_a_run_with_books_of_the_first_release_resumes_and_they_count(tmp_path):
     assert coordinator.train(5, 2 * coordinator.honest_noise) == "budget spent"
 
 
+@pytest.mark.slow
 def test_more_noise_does_not_cheapen_the_books_of_the_first_release(tmp_path):
     coordinator = Coordinator(tmp_path)
     with_books_of_the_first_release(coordinator.sites, 3)

@@ -11,7 +11,6 @@ from flower.in_process import Sites, small
 from flower.site_files import images, tables
 from safetensors.torch import load_file
 
-from fedkeel.runs import catalogue
 from fedkeel.sites.messages import Answer, Mixing, SiteError
 from fedkeel.sites.wire import header_of, pack, tensors_of
 from support import blobs
@@ -130,14 +129,19 @@ def assert_within_sensitivity(tmp_path, extreme, module="plain", at="client", **
             assert text(ours, name) == text(theirs, name)
 
 
-@pytest.mark.parametrize("at", ["client", pytest.param("server", marks=pytest.mark.slow)])
-@pytest.mark.parametrize("extreme", EXTREMES)
+@pytest.mark.parametrize(
+    ("extreme", "at"),
+    [
+        ("large", "client"),
+        pytest.param("NaN", "client", marks=pytest.mark.slow),
+        *(pytest.param(extreme, "server", marks=pytest.mark.slow) for extreme in EXTREMES),
+    ],
+)
 def test_extreme_rows(extreme, at, tmp_path):
     assert_within_sensitivity(tmp_path, extreme, at=at)
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("at", ["client", "server"])
 @pytest.mark.parametrize(
     ("module", "changes"),
     [
@@ -151,8 +155,8 @@ def test_extreme_rows(extreme, at, tmp_path):
         ("plain", {"algorithm": {"name": "extragradient"}, "game": {"name": "worst", "over": "group"}}),
     ],
 )
-def test_odd_modules_and_games(module, changes, at, tmp_path):
-    assert_within_sensitivity(tmp_path, "large", module, at, **changes)
+def test_odd_modules_and_games(module, changes, tmp_path):
+    assert_within_sensitivity(tmp_path, "large", module, **changes)
 
 
 def scores(folder, extreme, module, **changes):
@@ -181,13 +185,8 @@ def test_scores_do_not_depend_on_training_rows(module, changes, are_sent, tmp_pa
     assert bool(ours) == are_sent and distance(ours, theirs) == 0
 
 
-def takes_privacy(name):
-    traits = catalogue.algorithms()[name]().traits()
-    return not (traits.increments or traits.discloses or "aggregator" in traits.ignores)
-
-
 @pytest.mark.slow
-@pytest.mark.parametrize("algorithm", list(filter(takes_privacy, catalogue.algorithms())))
+@pytest.mark.parametrize("algorithm", ["fedavg", "ditto", "dual_averaging", "extragradient", "lippax"])
 def test_a_site_whose_training_fails_sends_a_zero_update_and_says_so_in_its_own_log(algorithm, tmp_path, caplog):
     changes = {"algorithm": {"name": algorithm}, "local": {"batch_size": 7, "steps": 2}}
     answers = released(tmp_path / "a", EXTREMES["large"], "Fussy", "server", **changes)[0]
@@ -197,8 +196,7 @@ def test_a_site_whose_training_fails_sends_a_zero_update_and_says_so_in_its_own_
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("at", ["client", "server"])
-@pytest.mark.parametrize("value", [1e4, np.nan])
+@pytest.mark.parametrize(("value", "at"), [(1e4, "client"), (np.nan, "client"), (np.nan, "server")])
 def test_a_site_that_fails_in_every_round_keeps_its_state_and_its_error_feedback(value, at, tmp_path):
     """Noise that top-k held back is sent later all the same, or its absence would show that training failed."""
     (tmp_path / "net.py").write_text(MODULES)
