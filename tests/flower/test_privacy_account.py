@@ -102,7 +102,7 @@ def test_a_site_stops_at_its_budget_however_the_noise_changes(factor, tmp_path):
 
 @pytest.mark.slow
 def test_nothing_that_a_coordinator_varies_between_requests_resets_the_count(tmp_path):
-    coordinator = Coordinator(tmp_path, horizon=6)
+    coordinator = Coordinator(tmp_path, horizon=6, limits={"total_epsilon": BUDGET})
     noise = coordinator.honest_noise
     assert coordinator.train(2, noise, tables={"algorithm": {"name": "fedprox"}, "horizon": 1000}) is None
     assert coordinator.ready() is None and coordinator.train(3, noise) is None
@@ -150,15 +150,13 @@ def test_a_round_is_released_once(tmp_path):
 
 
 @pytest.mark.slow
-def test_a_site_may_allow_more_for_all_runs_than_for_one(tmp_path):
+def test_a_site_may_set_a_budget_for_all_runs(tmp_path):
     experiment = small(tmp_path, privacy=PRIVACY, rounds=2)
     sites = Sites(experiment, tmp_path)
     assert sites.run().final["epsilon"] == pytest.approx(BUDGET, rel=1e-3)
-    with pytest.raises(SiteError, match=r"ash: another update would take it over .* total_epsilon"):
-        sites.run()
-    sites = Sites(experiment, tmp_path, total_epsilon=3.0)
     noise = sites.run().summary["privacy"]["noise"]
-    with pytest.raises(SiteError, match="total_epsilon"):
+    sites = Sites(experiment, tmp_path, total_epsilon=3.0)
+    with pytest.raises(SiteError, match=r"ash: another update would take it over .* total_epsilon"):
         sites.run()
     assert exact_epsilon([noise] * 4) <= 3.0 < exact_epsilon([noise] * 5)
     with pytest.raises(fedkeel.Error, match="total_epsilon would be ignored"):
@@ -207,7 +205,7 @@ def test_a_run_with_books_of_the_first_release_resumes_and_they_count(tmp_path):
 
 @pytest.mark.slow
 def test_more_noise_does_not_cheapen_the_books_of_the_first_release(tmp_path):
-    coordinator = Coordinator(tmp_path)
+    coordinator = Coordinator(tmp_path, limits={"total_epsilon": BUDGET})
     with_books_of_the_first_release(coordinator.sites, 3)
     noise = coordinator.honest_noise
     assert coordinator.ready("aa") is None and coordinator.train(1, noise, run="aa") == "budget spent"

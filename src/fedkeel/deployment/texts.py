@@ -91,7 +91,8 @@ SITE_LIMITS = """
 # This site summarises, trains on and scores no fewer rows than this. No coordinator can change it.
 # min_rows = 10
 
-# With privacy.at = "client": its budget for all runs together. By default the experiment's privacy.epsilon.
+# With privacy.at = "client": its budget for all runs together. Without it, every new run may spend
+# privacy.epsilon again.
 # total_epsilon = 8.0
 """
 

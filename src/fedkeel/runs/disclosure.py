@@ -55,6 +55,7 @@ def facts(
         "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
         "the fitted preprocessing": experiment.privacy.public_summaries,
         "each client's own model": not simulation.has_one_model,
+        "the scores of those models, even on public rows": not (simulation.has_one_model or at_sites),
         "each site's number of rows, its highest label and token, and the names of its groups": at_sites,
         "how long each site takes, and whether it refuses or fails outside training": at_sites,
         "the updates that colluding attackers overhear, and pass on in their own": is_overheard(experiment),

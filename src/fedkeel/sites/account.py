@@ -54,7 +54,7 @@ class Account:
 
     Args:
         horizon: That of the site's own copy of the experiment.
-        total_epsilon: The budget for all runs, if it is not `privacy.epsilon`.
+        total_epsilon: The budget for all runs, if there is one.
     """
 
     def __init__(self, runs: Path, horizon: int, total_epsilon: float | None) -> None:
@@ -118,7 +118,7 @@ class Account:
         of_all_runs = [noise for own in noises.values() for noise in own]
         for what, counted, budget in (
             ("this run", noises[run], privacy.epsilon),
-            ("all runs at this site", of_all_runs, self._total_epsilon or privacy.epsilon),
+            ("all runs at this site", of_all_runs, self._total_epsilon),
         ):
             if budget is not None and (spent := epsilon_of(counted, privacy.delta)) > budget:
                 detail = f"Another update would take {what} to epsilon {spent:.4g}, and the budget is {budget:g}."

@@ -13,7 +13,7 @@ class Limits(Options):
 
     Args:
         min_rows: The site summarises, trains on and scores no fewer rows than this.
-        total_epsilon: Its privacy budget for all runs together. By default `privacy.epsilon`.
+        total_epsilon: Its privacy budget for all runs together. Without it, each run has only its own.
     """
 
     min_rows: Count = DEFAULT_MIN_ROWS

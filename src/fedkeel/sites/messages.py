@@ -35,8 +35,8 @@ REFUSALS = {
     "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
     "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
     "model of your own, merge small groups, or ask it to lower min_rows",
-    "budget spent": "another update would take it over its privacy budget, which spans all runs. To allow more runs "
-    "than that, it can set total_epsilon in its site.toml",
+    "budget spent": "another update would take it over its privacy budget: the run's, or the total_epsilon of all "
+    "runs in its site.toml",
     "round released": "it has sent its noisy update for this round already, in answer to another model or other "
     "settings. Resume from the latest checkpoint on the same machine, or start a new run",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
