@@ -1,7 +1,10 @@
 PYTHON ?= python3
 BIN := .venv/bin
+EXTRAS := datasets,figures,fine-tuning,flower,lint,mlflow,ray,tensorboard
+# Unlike -c, these also reach the setuptools that builds the package: the first in old pips, the second in new ones.
+INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/pip install --quiet
 
-.PHONY: demo test test-slow test-engines lint benchmark
+.PHONY: demo test test-slow test-engines lint benchmark pins
 
 demo: .venv/installed
 	$(BIN)/fedkeel run digits
@@ -13,11 +16,11 @@ test-slow: .venv/installed
 	$(BIN)/pytest -n 2 -m "slow and not cluster"
 
 test-engines: .venv/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[flower,ray]'
+	$(INSTALL) -e '.[flower,ray]'
 	$(BIN)/pytest -m cluster
 
-lint: .venv/installed
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[lint]'
+# mypy reads the types of the extras.
+lint: .venv/extras
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
@@ -26,7 +29,20 @@ lint: .venv/installed
 benchmark: .venv/installed
 	$(BIN)/python benchmarks/speed.py
 
+# A build's suffix, such as +cpu, and CUDA's libraries are left out, so that the pins hold on every platform.
+pins:
+	$(PYTHON) -m venv --clear build/pins
+	build/pins/bin/pip install --quiet -e '.[test,$(EXTRAS)]' $$(grep '^torch==' constraints.txt)
+	build/pins/bin/pip freeze --all --exclude-editable --exclude pip > build/pins/frozen
+	echo '# The versions that are tested. Written by `make pins`: see docs/architecture.md.' > constraints.txt
+	sed -E 's/\+.*//; /^(cuda|nvidia|triton)/d' build/pins/frozen >> constraints.txt
+	rm -r build/pins
+
 .venv/installed: pyproject.toml constraints.txt $(wildcard src/fedkeel/kernels/*/*.[ch])
 	$(PYTHON) -m venv .venv
-	$(BIN)/pip install --quiet -c constraints.txt -e '.[test]'
+	$(INSTALL) -e '.[test]'
+	touch $@
+
+.venv/extras: pyproject.toml constraints.txt | .venv/installed
+	$(INSTALL) -e '.[$(EXTRAS)]'
 	touch $@

@@ -46,18 +46,26 @@ def test_every_algorithm_but_the_baselines_has_an_exported_class(generate):
     assert set(catalogue.algorithms()) - exported == {"local", "centralized"}
 
 
-def test_no_commands_help_loads_anything_heavy(generate):
-    program = """
+def _help_in_a_new_process(setup, commands):
+    """What is printed, and the heavy libraries that were loaded to print it."""
+    program = f"""
 import contextlib, sys
-from fedkeel.cli import main
+{setup}
 for command in sys.argv[1:]:
     sys.argv = [*command.split(), "--help"]
     with contextlib.suppress(SystemExit):
         main()
-sys.exit(" ".join({"torch", "numpy", "pydantic", "pyarrow", "rich"} & set(sys.modules)) or None)
+print(*{{"torch", "numpy", "pydantic", "pyarrow", "rich"}} & set(sys.modules), file=sys.stderr)
 """
+    done = subprocess.run([sys.executable, "-c", program, *commands], capture_output=True, text=True, check=True)
+    return done.stdout, set(done.stderr.split())
+
+
+def test_no_commands_help_loads_anything_heavy(generate):
     commands = [name for name, _ in generate.generators()["commands"].commands()]
-    done = subprocess.run([sys.executable, "-c", program, *commands], capture_output=True, text=True)
-    assert (done.returncode, done.stderr) == (0, "")
-    assert done.stdout.count("Usage: fedkeel") == len(commands)
-    assert "\\[" not in done.stdout
+    shown, loaded = _help_in_a_new_process("from fedkeel.cli import main", commands)
+    # The later typers load pydantic themselves, for the smallest program that has a command.
+    smallest = "import typer; main = typer.Typer(); main.callback()(lambda: 0); main.command('run')(lambda: 0)"
+    assert loaded <= _help_in_a_new_process(smallest, ["smallest run"])[1] & {"pydantic"}
+    assert shown.count("Usage: fedkeel") == len(commands)
+    assert "\\[" not in shown
