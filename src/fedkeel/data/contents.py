@@ -2,6 +2,7 @@
 
 import gzip
 import json
+import math
 import zipfile
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -14,6 +15,8 @@ from fedkeel.errors import DataError, blame
 GIB = 1 << 30
 LARGEST_TEXT = 4 * GIB
 LARGEST_JSON = 2 * GIB
+
+_USUAL_ENCODINGS = ["utf_8", "utf_16", "utf_32", "cp1252"]
 
 _BEST_DEFLATE = 1032
 """No deflated stream unpacks to more than this many times its size."""
@@ -96,23 +99,24 @@ def check_members(path: Path, members: Iterable[zipfile.ZipInfo], limits: Unpack
 
 def read_text(path: Path, encoding: str | None = None, limit: int = LARGEST_TEXT) -> tuple[str, str]:
     """The text, and the encoding that it was in."""
-    from bs4.dammit import UnicodeDammit
+    from charset_normalizer import from_bytes
 
     with opened(path, limit) as file:
         content = file.read()
-    try:
-        if encoding is not None or not content:
-            return content.decode(encoding or "utf-8").removeprefix("\ufeff"), encoding or "utf-8"
-    except UnicodeError as failure:
-        raise DataError(f"{path} is not {encoding}, as data.encoding says: {failure}.") from None
-    # Statistical guessers take a few Western accents in a table of numbers for Czech or Chinese.
-    decoded = UnicodeDammit(content, user_encodings=["utf-8", "windows-1252"])
-    text, found = decoded.unicode_markup or "", decoded.original_encoding or ""
-    # Any other answer would depend on which guesser is installed.
-    usual = found.startswith(("utf-8", "utf-16", "utf-32", "windows-1252"))
-    if not usual or decoded.contains_replacement_characters or 10 * text.count("\0", 0, 4000) > min(len(text), 4000):
+    if encoding is not None:
+        try:
+            return content.decode(encoding).removeprefix("\ufeff"), encoding
+        except UnicodeError as failure:
+            raise DataError(f"{path} is not {encoding}, as data.encoding says: {failure}.") from None
+    # Judging by how plausible the letters are misreads short files and tables of numbers. With a sample of one byte and
+    # no threshold there is nothing to judge: a byte-order mark decides, or else the first encoding that fits.
+    match = from_bytes(
+        content, cp_isolation=_USUAL_ENCODINGS, steps=1, chunk_size=1, threshold=math.inf, preemptive_behaviour=False
+    ).best()
+    text = "" if match is None else str(match)
+    if match is None or 10 * text.count("\0", 0, 4000) > min(len(text), 4000):
         raise DataError(f"{path} does not look like text. If it is, save it as UTF-8 or name its data.encoding.")
-    return text, found
+    return text, match.encoding
 
 
 def with_unix_line_ends(text: str) -> str:

@@ -41,7 +41,7 @@ def read_sheet(path: Path, format: Format, expected: Collection[str], remarks: R
 def _read_delimited(path: Path, format: Format, expected: Collection[str], remarks: Remarks) -> Sheet:
     (text, encoding), where = read_text(path, format.encoding), printable(path)
     if format.encoding is None and not encoding.startswith("utf"):
-        remarks.notes.append(f"{where} is read as {encoding}. If its letters look wrong, set data.encoding.")
+        remarks.notes.append(f"{where} is read as windows-1252. If its letters look wrong, set data.encoding.")
     separator = format.separator or _separator_in(text[:_SNIFFED_CHARACTERS], where)
     # The rows are streamed, so that the whole text is not held beside the table.
     del text
