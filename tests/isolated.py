@@ -30,6 +30,7 @@ def isolated(command, *, timeout, trace=None, cwd=None, env=None):
 
     Args:
         trace: A file in which strace notes every connection that any of the processes tries, for `destinations`.
+            None of them may then be stopped (SIGSTOP): if one is killed while it stops, strace gives up on them all.
         env: Changes to the environment.
     """
     if obstacle := _obstacle():
@@ -44,7 +45,7 @@ def isolated(command, *, timeout, trace=None, cwd=None, env=None):
         "PYTHONPATH": [Path(__file__).parent, *filter(None, [os.environ.get("PYTHONPATH")])],
     }
     changes = {_INSIDE: "1"} | (env or {})
-    return subprocess.run(
+    finished = subprocess.run(
         [str(word) for word in (*_NAMESPACE, *_WITH_LOOPBACK, *tracer, *inner, *command)],
         env=os.environ | {name: os.pathsep.join(map(str, parts)) for name, parts in paths.items()} | changes,
         cwd=cwd,
@@ -53,6 +54,9 @@ def isolated(command, *, timeout, trace=None, cwd=None, env=None):
         capture_output=True,
         text=True,
     )
+    complaints = re.findall(r"^strace: .*ptrace.*", finished.stderr, re.MULTILINE)
+    assert not (finished.returncode and complaints), f"The trace is not whole, whatever the command did: {complaints}"
+    return finished
 
 
 def run_cases(path, *options, timeout, trace=None):

@@ -14,7 +14,7 @@ ADDRESS = "127.0.0.1:6379"
 class Node:
     """One CPU. `environment` has to switch Ray's outbound calls off."""
 
-    def __init__(self, folder, environment, head):
+    def __init__(self, folder, environment, head, *more):
         own = ["--head", "--port=6379", "--include-dashboard=false", f"--temp-dir={folder}"]
         options = [*(own if head else [f"--address={ADDRESS}"]), "--num-cpus=1", "--object-store-memory=200000000"]
         log = Path(folder, "head.log" if head else "other.log")
@@ -22,7 +22,7 @@ class Node:
         for _ in range(3):
             with log.open("w") as file:
                 self._process = subprocess.Popen(
-                    [sys.executable, "-u", __file__, "start", "--block", *options],
+                    [sys.executable, "-u", __file__, "start", "--block", *options, *more],
                     env=os.environ | environment,
                     cwd=folder,
                     stdout=file,
@@ -47,18 +47,11 @@ class Node:
             found += [child for child, parent in parents.items() if parent == process]
         return found
 
-    def _signal(self, number):
+    def kill(self):
+        """As a power cut would: parents die first, so nobody gets to say goodbye for a child."""
         for process in self._processes():
             with suppress(ProcessLookupError):
-                os.kill(process, number)
-
-    def freeze(self):
-        self._signal(signal.SIGSTOP)
-
-    def kill(self):
-        """As a power cut would: nobody gets to say goodbye."""
-        self.freeze()
-        self._signal(signal.SIGKILL)
+                os.kill(process, signal.SIGKILL)
         self._process.wait()
 
     @property

@@ -7,6 +7,7 @@ import sys
 import tempfile
 import threading
 import time
+from functools import partial
 from pathlib import Path
 from unittest import mock
 
@@ -16,6 +17,7 @@ only_inside()
 
 import pytest
 import ray
+import torch
 from ray_nodes import ADDRESS, Node
 from ray_support import OWN, assert_same, assert_same_lines, tensors
 
@@ -37,9 +39,9 @@ def nodes():
         environment = session.private_home(Path(folder))
         started = [Node(folder, environment, head=True)]
 
-        def second():
+        def second(*options):
             if len(started) == 1 or not started[-1].alive:
-                started.append(Node(folder, environment, head=False))
+                started.append(Node(folder, environment, False, *options))
             return started[-1]
 
         yield second
@@ -67,6 +69,36 @@ def test_a_private_ray_listens_on_loopback_alone_and_needs_its_token():
         environment = os.environ | session.NO_CALLS | {"RAY_AUTH_TOKEN": "wrong"}
         refused = subprocess.run([sys.executable, "-c", join], env=environment, capture_output=True, text=True)
         assert refused.returncode and "AuthenticationError" in refused.stderr
+
+
+FULL_STORE = """
+import numpy, ray, torch, fedkeel
+from fedkeel.engines.ray.session import session
+from fedkeel.engines.ray.tasks import spread
+
+init = ray.init
+ray.init = lambda *arguments, **options: init(*arguments, **options, object_store_memory=80_000_000)
+with session(None, 1, "cpu") as room:
+    try:
+        list(spread([lambda: numpy.ones(20_000_000)], room))
+    except fedkeel.Error as failure:
+        print(failure)
+    for rows, outputs in (12_000, 1), (2, 30_000):
+        clients = [(torch.ones(rows, 1000), torch.ones(rows, outputs))] * 4
+        try:
+            fedkeel.fit(torch.nn.Linear(1000, outputs), clients, rounds=1, engine_name="ray")
+        except fedkeel.Error as failure:
+            print(failure)
+"""
+
+
+def test_a_full_object_store_is_one_line():
+    """Too large are a worker's result, then the rows, then the model."""
+    # What does not fit goes to the disk, unless that is fuller than this.
+    environment = os.environ | {"RAY_local_fs_capacity_threshold": "0"}
+    finished = subprocess.run([sys.executable, "-c", FULL_STORE], env=environment, capture_output=True, text=True)
+    print(finished.stdout, finished.stderr)
+    assert finished.returncode == 0 and finished.stdout.count("Ray's object store is full") == 3
 
 
 def test_a_wrong_token_or_port_is_one_line(nodes, tmp_path, monkeypatch):
@@ -129,6 +161,25 @@ def test_studies_spread_their_runs_and_outlive_a_node(nodes, tmp_path):
     assert tuned.trials == fedkeel.tune(experiment | {"rounds": 8}, trials=4, workers=1).trials
 
 
+def test_cuda_goes_by_the_workers_and_not_by_the_head(nodes, tmp_path):
+    """The second node's GPU exists only in Ray's books, so the work that reaches it is refused there."""
+    experiment = experiment_in(tmp_path, device="cuda") | ON_RAY
+    nodes().kill()
+    with session.session(ADDRESS, 1, "cpu"):
+        with pytest.raises(fedkeel.Error, match="no node of the Ray cluster offers a GPU"):
+            fedkeel.run(experiment)
+        node = nodes("--num-gpus=2")
+        wait_until(lambda: "GPU" in ray.cluster_resources())
+        with session.session(ADDRESS, 1, "cuda") as room:
+            assert room == session.Room(1, gpu=True), "it has one CPU for its two GPUs"
+        if not torch.cuda.is_available():
+            for start in (fedkeel.run, partial(fedkeel.compare, algorithms=["fedavg"], seeds=1)):
+                with pytest.raises(fedkeel.Error, match="has a GPU that its PyTorch cannot use"):
+                    start(experiment)
+        node.kill()
+        wait_until(lambda: "GPU" not in ray.cluster_resources())
+
+
 def eight_clients(algorithm):
     partition = {"partition": {"name": "iid", "clients": 8}, "algorithm": {"name": algorithm}}
     data = {"name": "digits"}
@@ -146,12 +197,16 @@ def eight_clients(algorithm):
         ("lightyear", "in training"),
     ],
 )
-def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monkeypatch, algorithm, moment):
+def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monkeypatch, tmp_path, algorithm, moment):
     node, orders, trainers = nodes(), [], []
     monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
     monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
     experiment = eight_clients(algorithm)
     expected = fedkeel.run(experiment)
+
+    def hang_unless_on(actor, head, sign):
+        if ray.get_runtime_context().get_node_id() != head:
+            actor._trainer = lambda *_: (sign.touch(), threading.Event().wait())
 
     def cosines_without_the_node(*arguments, cosines=exchange.cosines):
         node.kill()
@@ -172,8 +227,9 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
 
         blocks = len(orders) // 3
         if moment == "in training":
-            node.freeze()
-            threading.Timer(1, node.kill).start()
+            head = ray.get_runtime_context().get_node_id()
+            ray.get([actor.__ray_call__.remote(hang_unless_on, head, tmp_path / "hung") for actor in set(trainers)])
+            threading.Thread(target=lambda: (wait_until((tmp_path / "hung").exists), node.kill()), daemon=True).start()
         else:
             monkeypatch.setattr(exchange, "cosines", cosines_without_the_node)
         assert len(list(rounds)) == 3 and not node.alive

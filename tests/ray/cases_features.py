@@ -21,14 +21,14 @@ import ray
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
-from ray.exceptions import ActorUnavailableError, GetTimeoutError, RayTaskError
+from ray.exceptions import ActorUnavailableError, GetTimeoutError, ObjectStoreFullError, OutOfDiskError, RayTaskError
 from ray_support import OWN, assert_same
 from torch import nn
 
 import fedkeel
 from fedkeel.analysis.cluster import Cluster
 from fedkeel.analysis.doctor.examination import examine
-from fedkeel.engines.ray import crew, engine
+from fedkeel.engines.ray import actor, crew, engine
 from fedkeel.engines.ray.parcels import Parcel
 from fedkeel.engines.ray.session import Room
 from fedkeel.kernels import kernel
@@ -212,6 +212,31 @@ def test_meeting_the_many_actors_of_a_lost_node_does_not(cluster):
 
     cluster.kills = lose_all
     assert_same(fit(engine_name="ray", engine_workers=8), fit())
+
+
+@pytest.mark.parametrize("kind", [ObjectStoreFullError, OutOfDiskError])
+@pytest.mark.parametrize("puts", range(5))
+def test_a_run_that_fills_the_object_store_says_so_and_resumes(monkeypatch, tmp_path, kind, puts):
+    room = iter(range(puts))
+
+    def put(content):
+        if next(room, None) is None:
+            raise kind("no room")
+        return content
+
+    with monkeypatch.context() as patch, pytest.raises(fedkeel.Error, match=r"^Ray's object store is full"):
+        patch.setattr(ray, "put", put)
+        fit(engine_name="ray", out=tmp_path, checkpoint_every=1)
+    assert_same(fit(engine_name="ray", out=tmp_path, resume=True), fit())
+
+
+def test_a_head_without_a_gpu_leaves_cuda_to_the_actors(monkeypatch):
+    asked, prepare = [], actor.Actor.prepare
+    monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
+    monkeypatch.setattr(launch, "session", contextmanager(lambda _, __, device: (yield Room(1, device == "cuda"))))
+    monkeypatch.setattr(actor.Actor, "prepare", lambda me, recipe, gpu: asked.append(gpu) or prepare(me, recipe, False))
+    assert_same(fit(engine_name="ray", engine_address="auto", device="cuda"), fit())
+    assert asked == [True]
 
 
 def test_a_cluster_without_room_is_not_awaited_for_ever(monkeypatch):

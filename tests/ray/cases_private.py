@@ -2,20 +2,37 @@
 
 import os
 import signal
+import tempfile
+from pathlib import Path
 
 from isolated import only_inside
 
 only_inside()
 
+import pytest
 import ray
 from torch import nn
 
 import fedkeel
-from fedkeel.engines.ray import engine
+from fedkeel.engines.ray import engine, session
 from support import assert_same_bits, blobs, seeded, untimed
 
 
-def test_fit_moves_to_a_private_ray_and_back_without_a_change(tmp_path, monkeypatch):
+@pytest.fixture
+def ray_tmpdir(monkeypatch):
+    """pytest's own folders have paths too long for a socket."""
+    with tempfile.TemporaryDirectory(dir="/tmp") as folder:
+        monkeypatch.setenv("RAY_TMPDIR", folder)
+        yield Path(folder)
+
+
+def test_a_ray_tmpdir_that_is_too_long_is_named(ray_tmpdir, monkeypatch):
+    monkeypatch.setenv("RAY_TMPDIR", str(ray_tmpdir / ("long" * 20)))
+    with pytest.raises(fedkeel.Error, match="Set RAY_TMPDIR to a shorter path"), session.session(None, 1, "cpu"):
+        pass
+
+
+def test_fit_moves_to_a_private_ray_and_back_without_a_change(tmp_path, monkeypatch, ray_tmpdir):
     home = os.environ["HOME"]
 
     class Own(nn.Linear):
@@ -27,13 +44,16 @@ def test_fit_moves_to_a_private_ray_and_back_without_a_change(tmp_path, monkeypa
         shared = {"rounds": rounds, "horizon": 6, "evaluate_every": 2, "local_lr": 0.1}
         return fedkeel.fit(seeded(Own, 6, 3), blobs([12] * 8), "scaffold", **shared, **settings)
 
+    def sockets():
+        return len(list(ray_tmpdir.glob("*/session_2*/sockets/raylet")))
+
     asked, ask = [], engine._Errand.ask
     monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
-    monkeypatch.setattr(engine._Errand, "ask", lambda *arguments: asked.append(1) or ask(*arguments))
+    monkeypatch.setattr(engine._Errand, "ask", lambda *arguments: asked.append(sockets()) or ask(*arguments))
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     fit(2, out=tmp_path)
     fit(4, out=tmp_path, resume=True, engine_name="ray", engine_workers=1)
-    assert asked and not ray.is_initialized()
+    assert set(asked) == {1} and not ray.is_initialized() and not list(ray_tmpdir.iterdir())
     assert (os.environ["HOME"], signal.getsignal(signal.SIGTERM)) == (home, before[1])
     assert os.environ.keys() == before[0].keys()
 

@@ -22,6 +22,12 @@ def test_a_private_ray_gives_the_same_result_and_calls_only_loopback(tmp_path):
 
 
 @needs_ray
+@pytest.mark.slow
+def test_what_ray_is_asked_for():
+    run_cases(HERE / "cases_session.py", timeout=300)
+
+
+@needs_ray
 @pytest.mark.cluster
 def test_every_feature_on_stand_in_actors():
     run_cases(HERE / "cases_features.py", timeout=600)

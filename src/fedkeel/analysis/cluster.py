@@ -11,7 +11,7 @@ import torch
 
 import fedkeel
 from fedkeel.analysis.workers import Out, Workers, in_worker
-from fedkeel.engines.ray.session import Room, session
+from fedkeel.engines.ray.session import Room, require_cuda, session
 from fedkeel.errors import DataError, ExperimentError, RunFolderError
 from fedkeel.runs.engine_settings import RaySettings
 from fedkeel.runs.experiment import Experiment
@@ -24,6 +24,7 @@ _ADVICE = "To compare or tune on a cluster, keep the data, the code and the fold
 class Cluster(Workers):
     room: Room
     folder: Path | None
+    needs_cuda: bool = False
     version: str = fedkeel.__version__
 
     def run(self, jobs: Sequence[Callable[[], Out]]) -> Iterator[tuple[int, Out]]:
@@ -35,6 +36,8 @@ class Cluster(Workers):
         node = f"The Ray node {platform.node()}"
         if fedkeel.__version__ != self.version:
             raise ExperimentError(f"{node} has fedkeel {fedkeel.__version__}, and this machine has {self.version}.")
+        if self.needs_cuda:
+            require_cuda()
         # A run would make the folder anew, on a disk where nobody would look for it.
         if self.folder is not None and not self.folder.is_dir():
             raise RunFolderError(f"{node} cannot see {self.folder}. {_ADVICE}")
@@ -59,4 +62,4 @@ def cluster_for(experiments: Sequence[Experiment], workers: int | None, folder: 
     workers = workers or settings.workers
     with session(settings.address, workers or torch.get_num_threads(), device) as room:
         room = replace(room, count=workers or room.count)
-        yield Cluster(room.count, room=room, folder=folder)
+        yield Cluster(room.count, room=room, folder=folder, needs_cuda=device.startswith("cuda"))

@@ -8,6 +8,7 @@ from typing import Annotated
 from pydantic import Field
 
 from fedkeel.core.options import Count, File, NonNegative, OptionError, Options, Positive
+from fedkeel.engines.ray.session import is_address
 from fedkeel.kernels.choose import Choice
 from fedkeel.rounds.store import DEFAULT_MEMORY_MB
 
@@ -45,8 +46,7 @@ class RaySettings(EngineSettings):
     address: str | None = None
 
     def check(self) -> None:
-        found = re.fullmatch(r"auto|(?:[\w.-]+|\[[\da-fA-F:]+\]):(\d{1,5})", self.address or "", re.ASCII)
-        if self.address is not None and not (found and 0 < int(found[1] or 1) < 2**16):
+        if self.address is not None and not is_address(self.address):
             raise OptionError("address", f'should be the head node\'s "host:port" or "auto", not {self.address!r}.')
 
 

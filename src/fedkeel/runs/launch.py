@@ -5,10 +5,12 @@ from contextlib import ExitStack, closing, contextmanager
 from contextvars import ContextVar
 from pathlib import Path
 
+import torch
+
 from fedkeel.core.engine import Engine
 from fedkeel.core.options import OptionError
 from fedkeel.engines.local import LocalEngine
-from fedkeel.engines.ray.session import require_ray, session
+from fedkeel.engines.ray.session import is_private, require_ray, session
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.rounds.store import ClientStore
 from fedkeel.runs.engine_settings import FlowerSettings, RaySettings
@@ -31,7 +33,7 @@ def in_this_process() -> Iterator[None]:
 @contextmanager
 def launch(experiment: Experiment, state_file: Path | None) -> Iterator[tuple[Setup, Simulation]]:
     """`state_file` is where the clients' state goes, if the run has a folder."""
-    device, settings = choose_device(experiment.general), experiment.engine
+    device, settings = _device_here(experiment), experiment.engine
     if isinstance(settings, FlowerSettings):
         raise OptionError('engine.name = "flower"', "leaves the rows at their sites, and this needs them all here.")
     with ExitStack() as stack:
@@ -58,3 +60,11 @@ def launch(experiment: Experiment, state_file: Path | None) -> Iterator[tuple[Se
         on_ray.start(stack.enter_context(engine), recipe, room, experiment, simulation)
         del data, recipe
         yield setup, simulation
+
+
+def _device_here(experiment: Experiment) -> torch.device:
+    """A cluster's head often has no GPU. Whether its workers do is checked once it has been joined."""
+    settings, lacks_cuda = experiment.engine, experiment.general.device == "cuda" and not torch.cuda.is_available()
+    if lacks_cuda and isinstance(settings, RaySettings) and not is_private(settings.address):
+        return torch.device("cpu")
+    return choose_device(experiment.general)

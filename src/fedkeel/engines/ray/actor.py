@@ -13,7 +13,8 @@ from fedkeel.core.engine import Delivery, Order
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State
 from fedkeel.engines.ray.parcels import Parcel
-from fedkeel.errors import Error, ModelError, blame
+from fedkeel.engines.ray.session import require_cuda
+from fedkeel.errors import ModelError, blame
 
 Trainer = Callable[[Order, State], Delivery]
 """Carries out an order, from the state that the driver holds for its clients."""
@@ -48,8 +49,8 @@ class Actor:
 
     def prepare(self, recipe: Parcel[Recipe], gpu: bool) -> None:
         node = f"The Ray node {platform.node()}"
-        if gpu and not torch.cuda.is_available():
-            raise Error(f'{node} has a GPU that its PyTorch cannot use. Put that right, or set device = "cpu".')
+        if gpu:
+            require_cuda()
         with blame(ModelError, f"{node} cannot load the experiment, and needs every module that its code imports"):
             build = recipe.opened(torch.device("cpu"), copy=False)
         self._device = torch.device("cuda" if gpu else "cpu")

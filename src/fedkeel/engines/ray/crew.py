@@ -10,16 +10,13 @@ from dataclasses import dataclass, field
 from typing import Any
 
 import ray
-from ray.exceptions import GetTimeoutError, ObjectLostError, OutOfMemoryError, RayActorError, RayError, RayTaskError
+from ray.exceptions import GetTimeoutError, RayTaskError
 
 from fedkeel.engines.ray.actor import Actor, Recipe
+from fedkeel.engines.ray.failures import LOSSES, MOST_LOSSES, as_error, too_many_losses
 from fedkeel.engines.ray.parcels import Parcel
 from fedkeel.engines.ray.session import Room
 from fedkeel.errors import Error
-
-LOSSES = (RayActorError, ObjectLostError, OutOfMemoryError)
-MOST_LOSSES = 3
-"""Work that takes this many actors down with it is the cause, and not the victim."""
 
 SECONDS_WITHOUT_ACTORS = 300
 """Time enough for an autoscaler to bring up a node."""
@@ -40,26 +37,6 @@ class _Job:
     call: Callable[[Member], Any]
     outcome: Future[tuple[Member, Any]] = field(default_factory=Future)
     losses: int = 0
-
-
-def as_error(failure: BaseException) -> BaseException:
-    """Our own error as it was raised on the other side, or else one line on what Ray reports."""
-    if isinstance(failure, RayTaskError) and isinstance(failure.cause, Error):
-        return failure.cause
-    if isinstance(failure, RayError):
-        lines = str(failure.cause if isinstance(failure, RayTaskError) else failure).strip().splitlines()
-        return Error(f"Ray failed with {type(failure).__name__}: {lines[-1] if lines else ''}")
-    return failure
-
-
-def too_many_losses(failure: BaseException) -> Error:
-    missing = [line for line in str(failure).splitlines() if line.startswith(("ModuleNotFoundError", "ImportError"))]
-    if missing:
-        return Error(f"Every Ray node needs fedkeel and what it depends on, and one has {missing[-1]}")
-    return Error(
-        f"The same work ended {MOST_LOSSES} Ray workers, most likely for lack of memory ({type(failure).__name__}). "
-        "Try fewer workers; what was written to a folder is kept."
-    )
 
 
 class Crew:
@@ -96,8 +73,7 @@ class Crew:
             except TimeoutError:
                 last_ready = time.monotonic() if self._ready else last_ready
             if time.monotonic() - last_ready > SECONDS_WITHOUT_ACTORS:
-                wanted = "a free CPU and GPU" if self._room.gpu else "a free CPU"
-                raise Error(f"For {SECONDS_WITHOUT_ACTORS} s the Ray cluster has had no node with {wanted}.")
+                raise self._room.lacking(SECONDS_WITHOUT_ACTORS)
         raise self._failure or Error("The Ray engine has been closed.")
 
     def _attend(self) -> None:

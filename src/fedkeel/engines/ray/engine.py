@@ -11,13 +11,13 @@ from typing import Any, Self, cast
 
 import ray
 import torch
-from ray.exceptions import RayTaskError
 
 from fedkeel.core.engine import Delivery, Engine, In, Order, Out
 from fedkeel.core.state import State
 from fedkeel.engines.local import LocalEngine
 from fedkeel.engines.ray.actor import Receipt, Recipe, Steps
-from fedkeel.engines.ray.crew import LOSSES, MOST_LOSSES, Crew, Member, as_error, too_many_losses
+from fedkeel.engines.ray.crew import Crew, Member
+from fedkeel.engines.ray.failures import LOSSES, MOST_LOSSES, in_one_line, too_many_losses
 from fedkeel.engines.ray.kept import KeptMoves
 from fedkeel.engines.ray.parcels import Parcel
 from fedkeel.engines.ray.session import Room
@@ -53,7 +53,8 @@ class RayEngine(Engine):
         self._state_of, self._most_sent_bytes = state_of, MOST_SENT_BYTES if sums_suffice else None
         # While one thread takes in a delivery, another has the next order waiting.
         self._couriers = self._stack.enter_context(LocalEngine(2 * room.count, self._device))
-        self.crew = Crew(recipe, room)
+        with in_one_line():
+            self.crew = Crew(recipe, room)
         self._stack.callback(self.crew.close)
         self.crew.do(lambda member: member.actor.ping.remote())
 
@@ -65,7 +66,8 @@ class RayEngine(Engine):
     ) -> Iterator[Out]:
         """The actors have a `visit` of their own."""
         broadcasts = {(id(order.message), id(order.buffers)): (order.message, order.buffers) for order in orders}
-        stored = {key: ray.put(Parcel.of(content)) for key, content in broadcasts.items()}
+        with in_one_line():
+            stored = {key: ray.put(Parcel.of(content)) for key, content in broadcasts.items()}
         return self._couriers.map(
             lambda order: receive(self._delivery(order, stored[id(order.message), id(order.buffers)])), orders
         )
@@ -84,7 +86,8 @@ class RayEngine(Engine):
         return replace(delivery, updates=claimed(delivery.updates), increments=claimed(delivery.increments))
 
     def _ask(self, errand: "_Errand", name: str, steps: Steps, common: Steps) -> Any:
-        return errand.ask(name, Parcel.of(steps), self._stored(common)).opened(self._device)
+        with in_one_line():
+            return errand.ask(name, Parcel.of(steps), self._stored(common)).opened(self._device)
 
     def _stored(self, common: Steps) -> Any:
         """The aggregate goes to each node once, however many blocks are compared with it."""
@@ -123,8 +126,6 @@ class _Errand:
                     if losses == MOST_LOSSES:
                         raise too_many_losses(loss) from None
                     self.run()
-                except RayTaskError as failure:
-                    raise as_error(failure) from None
                 else:
                     break
         return answer
