@@ -58,15 +58,57 @@ def files_to_predict(path: Path, suffixes: Collection[str]) -> list[Path]:
     return find_files(path, suffixes)
 
 
-def _inputs(held: Any, where: str) -> list[str] | Array:
-    if not isinstance(held, dict) or not isinstance(rows := held.get("x"), list):
-        raise DataError(f"{where} should have a list called x.")
-    # Sent140 gives a tweet's id, date, query and author before its text.
-    texts = [row[-1] if isinstance(row, list) and row else row for row in rows]
-    if all(isinstance(text, str) for text in texts):
-        if texts and all(text.lower().endswith((".jpg", ".png")) for text in texts):
-            raise DataError(f'{where} lists image files. Put those in a folder for each user, and use name = "images".')
-        return texts
+def _inputs_by_user(content: Any, path: Path) -> dict[str, list[str] | Array]:
+    found, whole, last = dict[str, list[str] | Array](), list[str](), list[str]()
+    for user, held in content["user_data"].items():
+        where = f"{path}, user {quoted(user)}"
+        if not isinstance(held, dict) or not isinstance(rows := held.get("x"), list):
+            raise DataError(f"{where} should have a list called x.")
+        if rows and _is_reddit(rows[0], held.get("y")):
+            raise DataError(
+                f"{where} has comments for predicting the next word, as in LEAF's Reddit, and fedkeel has no "
+                'vocabulary of words. To predict the next character, save the comments as texts and use name = "text".'
+            )
+        texts = [_text_in(row) for row in rows]
+        if not all(isinstance(text, str) for text in texts):
+            found[user] = _stacked(rows, where)
+            continue
+        found[user] = texts
+        whole += [row for row in rows if isinstance(row, str)]
+        last += [row[-1] for row in rows if isinstance(row, list) and len(row) > 1 and not _is_tweet(row)]
+    # These go by the whole file, since one user's only text may well be a link to a picture, or a single word.
+    if whole and all(text.lower().endswith((".jpg", ".jpeg", ".png")) for text in whole):
+        raise DataError(
+            f"{path} lists image files, as LEAF's CelebA does, and not their pixels. "
+            'Put those in a folder for each user and class, and use name = "images".'
+        )
+    if last and not any(" " in text.strip() for text in last):
+        raise DataError(
+            f"{path} has rows that are lists of words or fields, ending in such as {quoted(last[0])}, and it is not "
+            "clear which is the text. Write each row as one text, or as numbers without quotes."
+        )
+    return found
+
+
+def _is_tweet(row: list[Any]) -> bool:
+    """Sent140's fields are id, date, query, author, text, and which of the two original files the tweet was in."""
+    return (len(row) == 6 and row[5] in ("training", "test")) or (len(row) in (5, 6) and row[2] == "NO_QUERY")
+
+
+def _text_in(row: Any) -> Any:
+    if not isinstance(row, list) or not row:
+        return row
+    return row[4] if _is_tweet(row) else row[-1]
+
+
+def _is_reddit(row: Any, y: Any) -> bool:
+    """A comment is cut into lists of words, and its target is a record of the words that follow, or of its origin."""
+    words = isinstance(row, list) and row and isinstance(row[0], list) and row[0] and isinstance(row[0][0], str)
+    record = isinstance(y, list) and y and isinstance(y[0], dict) and y[0].keys() & {"target_tokens", "subreddit"}
+    return bool(record or (words and _numbers(row) is None))
+
+
+def _stacked(rows: list[Any], where: str) -> Array:
     arrays = list[Array]()
     for number, row in enumerate(rows, 1):
         if (values := _numbers(row)) is None or (arrays and values.shape != arrays[0].shape):
@@ -86,7 +128,7 @@ def _numbers(row: Any) -> Array | None:
 
 
 def texts_by_user(content: Any, path: Path) -> dict[str, list[str]]:
-    found = {user: _inputs(held, f"{path}, user {quoted(user)}") for user, held in content["user_data"].items()}
+    found = _inputs_by_user(content, path)
     if not all(isinstance(rows, list) for rows in found.values()):
         raise DataError(f"{path} holds numbers, and this model was trained on text.")
     return {printable(user): list(rows) for user, rows in found.items()}
@@ -101,8 +143,8 @@ def read_users(files: list[Path], with_targets: bool, may_be_empty: bool, like: 
         listed = content["users"] if isinstance(content.get("users"), list) else []
         if absent := [user for user in map(str, listed) if user not in content["user_data"]]:
             raise DataError(f"{path} lists the user {quoted(absent[0])}, who has no rows in user_data.")
-        for user, held in content["user_data"].items():
-            x = _inputs(held, where := f"{path}, user {quoted(user)}")
+        for user, x in _inputs_by_user(content, path).items():
+            held, where = content["user_data"][user], f"{path}, user {quoted(user)}"
             if not len(x) and not may_be_empty:
                 raise DataError(f"{where} has no rows.")
             pieces, before = x if isinstance(x, list) else [x], like or users
