@@ -11,7 +11,7 @@ from typing import Any
 from fedkeel.analysis.measure import Measure, find_measure, no_measure
 from fedkeel.analysis.settings import Settings
 from fedkeel.analysis.variants import Variant, vary
-from fedkeel.core import usercode
+from fedkeel.core import file_names, usercode
 from fedkeel.core.options import OptionError, nearest
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
 from fedkeel.errors import Error, ExperimentError
@@ -26,7 +26,7 @@ Algorithms = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
 
 # A label names a folder and is printed, so it has nothing that a file system or a terminal would act on.
 _LABEL = re.compile(r"\w[\w ,.+=()@-]{0,59}(?<![ .])")
-_FILES = ("comparison.json", "report.html")
+_FILES = ("comparison.json", "report.html", "report-files")
 _FRACTION = "data.validation_fraction"
 
 
@@ -107,13 +107,16 @@ def labelled_settings(tables: Tables, algorithms: Algorithms) -> dict[str, Setti
 
 
 def _check_label(label: str, earlier: Mapping[str, Any]) -> None:
-    if not _LABEL.fullmatch(label) or label.lower() in _FILES:
+    if not _LABEL.fullmatch(label) or file_names.folded(label) in _FILES:
         raise ExperimentError(
             f"The label {label!r} cannot name a folder. Use up to 60 letters, digits, spaces and _,.+=()@-, "
             "starting with a letter or digit."
         )
-    if label.casefold() in (other.casefold() for other in earlier):
-        raise ExperimentError(f"{label} is named twice. Give each variant its own label, with [compare.NAME].")
+    if reason := file_names.obstacle(label):
+        raise ExperimentError(f"The label {label!r} cannot name a folder: {reason}. Use another in [compare.NAME].")
+    if clash := file_names.first_clash([*earlier, label]):
+        spelt = "" if clash[0] == label else f", since on macOS or Windows its folder is that of {clash[0]}"
+        raise ExperimentError(f"{label} is named twice{spelt}. Give each variant its own label, with [compare.NAME].")
 
 
 @contextmanager

@@ -7,6 +7,7 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fedkeel.cli.output import print_aligned, print_notice
+from fedkeel.core import file_names
 from fedkeel.errors import RunFolderError
 from fedkeel.reports.run import run_and_report
 from fedkeel.runs.folder import RunFolder
@@ -37,9 +38,12 @@ def default_folder(tables: Tables, resume: bool) -> Path:
     """`runs/TITLE`, then `runs/TITLE-2` and so on: the first that is free, or the last that is not."""
     if resume and tables.title == "experiment" and RunFolder(tables.folder).checkpoint.parent.is_dir():
         return tables.folder
-    latest = None
+    latest, title = None, file_names.usable(tables.title)
+    # This system may have taken a name as it was, and that run is still to be found.
+    if tables.title in (path.name for path in Path("runs").glob("*")):
+        title = tables.title
     for number in itertools.count(1):
-        folder = Path("runs") / (tables.title if number == 1 else f"{tables.title}-{number}")
+        folder = Path("runs") / (title if number == 1 else f"{title}-{number}")
         if RunFolder(folder).is_empty:
             break
         latest = folder

@@ -9,6 +9,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core import file_names
 from fedkeel.data.contents import reading
 from fedkeel.data.federation import Federation
 from fedkeel.data.images.encoding import ImageEncoding
@@ -95,7 +96,8 @@ def _read_through(source: dict[str, Any], partition: Any, name: str) -> tuple[di
 def _default_name(data: Path) -> Path:
     existing = next(place for place in (data, *data.parents) if place.exists()).resolve()
     name = existing.stem if existing.is_file() else existing.name
-    return Path(f"{re.sub(r'[^-_.0-9A-Za-z]+', '-', name).strip('-.') or 'experiment'}.toml")
+    plain = re.sub(r"[^-_.0-9A-Za-z]+", "-", name).strip("-.") or "experiment"
+    return Path(f"{file_names.usable(plain)}.toml")
 
 
 def _settled(loaded: Loaded) -> dict[str, Any]:

@@ -7,6 +7,7 @@ from typing import Annotated
 
 from pydantic import Field
 
+from fedkeel.core import file_names
 from fedkeel.core.options import Count, File, NonNegative, OptionError, Options, Positive
 from fedkeel.engines.ray.session import is_address
 from fedkeel.kernels.choose import Choice
@@ -73,11 +74,13 @@ class FlowerSettings(EngineSettings):
 
     def check(self) -> None:
         for site in self.sites:
-            # Each names a folder and a key's file, on systems that may not tell capitals apart.
+            # Each names a folder and a key's file.
             if not re.fullmatch(r"\w(?:[\w .-]{0,58}\w)?", site):
                 raise OptionError("sites", f"has {site!r}. A name is up to 60 letters and digits, with . - or spaces.")
-        if len({site.casefold() for site in self.sites}) < len(self.sites):
-            raise OptionError("sites", "names a site twice.")
+            if reason := file_names.obstacle(site):
+                raise OptionError("sites", f"has {site!r}, which cannot name the site's folder: {reason}.")
+        if clash := file_names.first_clash(self.sites):
+            raise OptionError("sites", f"names a site twice: {clash[0]!r} and {clash[1]!r} would share a folder.")
         if (self.quorum or 0) > len(self.sites):
             raise OptionError("quorum", f"is {self.quorum}, but there are only {len(self.sites)} sites.")
 

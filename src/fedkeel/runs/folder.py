@@ -1,27 +1,28 @@
 """The files of a run folder, and writing them so that a crash or a full disk spoils none."""
 
+import hashlib
 import json
 import math
 import os
 import tomllib
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Collection, Iterable, Iterator, Mapping
 from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
-from urllib.parse import quote, unquote
 
 import safetensors.torch
 import tomli_w
 from filelock import FileLock, Timeout
 from torch import Tensor
 
+from fedkeel.core import file_names
+from fedkeel.core.phrases import quoted
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.errors import ExperimentError, RunFolderError
 from fedkeel.runs.saved import check_history, check_summary, parse_preprocessing
 
 FORMAT = 1
 _PARTIAL = ".partial"
-_LONGEST_NAME = 255 - len(f".{_PARTIAL}")
 
 
 def strict(value: Any) -> Any:
@@ -36,6 +37,8 @@ def _replacing(path: Path) -> Iterator[Path]:
     """After the block, or a crash during it, the file has either all of its old content or all of the new."""
     path.parent.mkdir(parents=True, exist_ok=True)
     partial = path.with_name(f".{path.name}{_PARTIAL}")
+    if file_names.size(partial.name) > file_names.LONGEST:
+        partial = path.with_name(f".{hashlib.sha256(os.fsencode(path.name)).hexdigest()}{_PARTIAL}")
     try:
         yield partial
         with partial.open("ab") as file:
@@ -82,6 +85,7 @@ class RunFolder:
         self.checkpoint = path / "checkpoint" / "state.safetensors"
         self.client_state = path / "checkpoint" / "clients.bin"
         self._lock = FileLock(path / ".lock")
+        self._found_models: dict[str, Path] = {}
 
     @property
     def is_empty(self) -> bool:
@@ -162,30 +166,46 @@ class RunFolder:
         with self.metrics.open("ab") as file:
             os.fsync(file.fileno())
 
-    def model_path(self, client: str | None) -> Path:
-        if client is None:
-            return self.model
-        # Escaped, so that no client's name can point outside the folder.
-        name = "".join(letter if letter.isalpha() else quote(letter, safe=" ") for letter in client)
-        return self.models / f"{name}.safetensors"
+    def _model_paths(self, clients: Collection[str]) -> dict[str, Path]:
+        return {client: self.models / f"{stem}.safetensors" for client, stem in file_names.stems(clients).items()}
 
-    def check_names(self, clients: Iterable[str]) -> None:
+    def check_names(self, clients: Collection[str]) -> None:
         """Before training, so that no model is left without a file at the end."""
-        for client in clients:
-            if len(os.fsencode(self.model_path(client).name)) > _LONGEST_NAME:
-                raise RunFolderError(f"The id of client {client} is too long for the name of its model's file.")
+        for client, path in self._model_paths(clients).items():
+            if file_names.size(path.name) > file_names.LONGEST:
+                raise RunFolderError(f"The id of client {quoted(client)} is too long for the name of its model's file.")
+
+    def _model_files(self) -> list[Path]:
+        # macOS leaves a ._ file beside each file on a disk that is not its own.
+        return [path for path in self.models.glob("*.safetensors") if not path.name.startswith("._")]
 
     def clients_with_models(self) -> list[str]:
-        return sorted(unquote(path.name.removesuffix(".safetensors")) for path in self.models.glob("*.safetensors"))
+        stems = {path.name.removesuffix(".safetensors"): path for path in self._model_files()}
+        # A file's name depends on the other ids too, so it is looked up and not worked out.
+        self._found_models = {file_names.name_of(stem): path for stem, path in stems.items()}
+        return sorted(self._found_models)
 
-    def write_model(self, weights: dict[str, Tensor], client: str | None = None) -> None:
-        write_tensors(self.model_path(client), weights)
+    def write_model(self, weights: dict[str, Tensor]) -> None:
+        write_tensors(self.model, weights)
+
+    def write_client_models(self, clients: Collection[str], weights: Iterable[dict[str, Tensor]]) -> None:
+        paths = self._model_paths(clients)
+        # A site that was away at the end would otherwise keep the model of an earlier ending.
+        for stale in {path.name for path in self._model_files()} - {path.name for path in paths.values()}:
+            (self.models / stale).unlink()
+        for path, tensors in zip(paths.values(), weights, strict=True):
+            write_tensors(path, tensors)
 
     def read_model(self, client: str | None = None) -> dict[str, Tensor]:
-        if not self.model_path(client).exists() and self.read_summary()["status"] == "running":
+        path = self.model
+        if client is not None:
+            if client not in self._found_models and client not in self.clients_with_models():
+                raise RunFolderError(f"{self.models} has no model for client {quoted(client)}.")
+            path = self._found_models[client]
+        if not path.exists() and self.read_summary()["status"] == "running":
             raise RunFolderError(f"{self.path} gets its model when the run ends or is stopped. Wait, or resume it.")
-        with self._reading(self.model_path(client)):
-            return safetensors.torch.load(self.model_path(client).read_bytes())
+        with self._reading(path):
+            return safetensors.torch.load(path.read_bytes())
 
     def read_adversary(self) -> dict[str, Tensor]:
         with self._reading(self.adversary):

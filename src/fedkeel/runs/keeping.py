@@ -46,19 +46,19 @@ def keep(
         model = model if fetched is None else fetched.__getitem__
     weights = ((owner, problem.weights(model if isinstance(model, Model) else model(i))) for owner, i in owners.items())
     adversary = problem.adversary(model) if isinstance(model, Model) else {}
+    named = [owner for owner in owners if owner is not None]
     if folder is None:
-        table, links, named = records.table(), records.links(), [owner for owner in owners if owner is not None]
+        table, links = records.table(), records.links()
         held = dict(weights).__getitem__
         return Contents(
             named, held, problem.assembler(), lambda: table, lambda: predictor, lambda: adversary, lambda: links
         )
     if adversary:
         write_tensors(folder.adversary, adversary)
-    # A site that was away at the end would otherwise keep the model of an earlier ending.
-    for stale in set(folder.clients_with_models()) - owners.keys():
-        folder.model_path(stale).unlink()
-    for owner, tensors in weights:
-        folder.write_model(tensors, owner)
+    if isinstance(model, Model):
+        folder.write_model(tensors := dict(weights)[None])
+    else:
+        folder.write_client_models(named, (own for _, own in weights))
     contents = folder_contents(folder, problem.assembler())
     if isinstance(model, Model) and is_mostly_frozen(problem):
         # Reading the file back would make a second copy of the frozen weights.

@@ -11,6 +11,7 @@ import pyarrow as pa
 import torch
 from torch import Tensor, nn
 
+from fedkeel.core.file_names import folded
 from fedkeel.core.phrases import printable
 from fedkeel.data.characters import TextEncoding
 from fedkeel.data.images.encoding import ImageEncoding
@@ -152,7 +153,7 @@ def _numbered(name: str, values: Tensor) -> dict[str, Any]:
 
 
 def _check_distinct(files: list[tuple[Path, Path]]) -> None:
-    seen: dict[Path, Path] = {}
+    seen: dict[str, Path] = {}
     for file, name in files:
-        if (other := seen.setdefault(name.with_suffix(""), file)) != file:
+        if (other := seen.setdefault(folded(name.with_suffix("").as_posix()), file)) != file:
             raise DataError(f"The masks of {printable(other)} and {printable(file)} would have one name.")
