@@ -2,13 +2,13 @@
 
 import ipaddress
 import re
-import unicodedata
 from functools import partial
 from pathlib import Path
 
 import tomli_w
 
 import fedkeel
+from fedkeel.core import file_names
 from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
@@ -18,22 +18,17 @@ from fedkeel.sites.handout import Handout
 from fedkeel.sites.terms import map_references, references_in
 
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
-_WINDOWS_DEVICE = r"(con|prn|aux|nul|(com|lpt)[0-9¹²³]) *(\..*)?"
 
 
 def _check_folder_names(sites: list[str]) -> None:
     """Each site's name becomes that of a folder and of a key's file, which must survive a copy to any system."""
     advice = "Rename the site in --sites, or in the data."
-    taken: dict[str, str] = {}
     for site in sites:
-        if re.fullmatch(_WINDOWS_DEVICE, site, re.IGNORECASE):
-            raise DeploymentError(f"The site {site!r} cannot have a folder on Windows, which reserves it. {advice}")
-        # Windows compares names in capitals, and macOS also ignores how Unicode composes a letter.
-        folded = unicodedata.normalize("NFD", site.upper().casefold())
-        if (other := taken.setdefault(folded, site)) != site:
-            raise DeploymentError(
-                f"The sites {other!r} and {site!r} would share a folder on macOS or Windows. {advice}"
-            )
+        if reason := file_names.obstacle(site):
+            raise DeploymentError(f"The site {site!r} cannot have a folder: {reason}. {advice}")
+    if clash := file_names.first_clash(sites):
+        names = f"{clash[0]!r} and {clash[1]!r}"
+        raise DeploymentError(f"The sites {names} would share a folder on macOS or Windows. {advice}")
 
 
 def _addresses(host: str, port: int) -> tuple[str, str]:
