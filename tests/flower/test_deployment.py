@@ -113,7 +113,7 @@ def test_a_site_accepts_the_certificate_for_its_coordinators_name_alone(host, ex
         ("A,b,a", "'A', 'a'.* macOS and Windows"),
         ("I,\N{LATIN SMALL LETTER DOTLESS I}", "share a folder"),
         ("\N{HANGUL SYLLABLE GA},\N{HANGUL CHOSEONG KIYEOK}\N{HANGUL JUNGSEONG A}", "share a folder"),
-        *((f"a,{name}", "on Windows") for name in ("con", "NUL", "Aux.north", "prn .2", "com1", "LPT9", "COM²")),
+        *((f"a,{name}", "Windows keeps") for name in ("con", "NUL", "Aux.north", "prn .2", "com1", "LPT9", "COM²")),
     ],
 )
 def test_names_that_are_no_folder_of_their_own_on_some_system_are_refused(sites, complaint, experiment, tmp_path):
