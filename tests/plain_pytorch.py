@@ -51,5 +51,7 @@ def assert_trains_as_pytorch(model, clients, optimiser="sgd", loss=None, prepare
     assert found.keys() == expected.keys()
     for name, tensor in expected.items():
         error, move = ((other.double() - tensor.double()).norm() for other in (found[name], start[name]))
-        assert error <= 1e-3 * move.nan_to_num(0, 0) + 2e-6 * (1 + tensor.double().norm()), f"{name}, by {result.summary['kernel']}"
+        assert error <= 1e-3 * move.nan_to_num(0, 0) + 2e-6 * (1 + tensor.double().norm()), (
+            f"{name}, by {result.summary['kernel']}"
+        )
     return result
