@@ -10,7 +10,7 @@ import torch
 import fedkeel
 
 FIXTURES = Path(__file__).parent / "format-1"
-EXPERIMENTS = {"run": "experiment.toml", "table": "table.toml", "peers": "peers.toml", "game": "game.toml"}
+EXPERIMENTS = {"run": "experiment.toml"} | {name: f"{name}.toml" for name in ("table", "peers", "game", "clipped")}
 
 pytestmark = pytest.mark.filterwarnings("ignore::fedkeel.RunWarning")
 
