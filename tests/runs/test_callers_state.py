@@ -1,6 +1,8 @@
 """One seed gives one result whatever the calling program has set or is doing, and the program is left as it was."""
 
 import random
+import subprocess
+import sys
 import threading
 from contextlib import contextmanager, nullcontext
 
@@ -182,3 +184,13 @@ def test_a_compiled_module_trains_as_the_module_itself(caplog):
     graphs = []
     torch.compile(lambda x: x + 1, backend=lambda graph, _: graphs.append(graph) or graph)(torch.ones(1))
     assert graphs
+
+
+@pytest.mark.slow
+def test_the_first_use_in_a_process_draws_none_of_the_callers_numbers():
+    program = (
+        "import random, torch, fedkeel; random.seed(1)\n"
+        "fedkeel.fit(torch.nn.Linear(1, 1), [(torch.ones(2, 1), torch.ones(2, 1))], rounds=1)\n"
+        "assert random.random() == random.Random(1).random()"
+    )
+    subprocess.run([sys.executable, "-c", program], check=True)
