@@ -103,6 +103,17 @@ def keeps_a_plain_tensor(m, x, linear):
     return linear(x - 0.1 * m.total)
 
 
+def keeps_a_maximum_in_place(m, x, linear):
+    # It starts so high that only the largest client's rows raise it.
+    m.top.copy_(torch.maximum(m.top, x.detach().abs().sum()))
+    return linear(x * 300 / m.top)
+
+
+def keeps_a_maximum_in_a_list(m, x, linear):
+    m.tops[0] = torch.maximum(m.tops[0], x.detach().abs().sum())
+    return linear(x * 300 / m.tops[0])
+
+
 def keeps_a_history(m, x, linear):
     m.history.append(1)
     return linear(x) / len(m.history)
@@ -249,6 +260,9 @@ AWKWARD = {
     "counts with an iterator": lambda: Layer(lambda m, x, f: f(x) * (1 + (next(m.n) > 1)), n=itertools.count()),
     "has its own generator": lambda: Layer(lambda m, x, f: f(x) * (1 + (m.rng.random() > 0.7)), rng=random.Random(3)),
     "keeps a plain tensor": lambda: Layer(keeps_a_plain_tensor, total=torch.zeros(WIDTH)),
+    "keeps a maximum in place": lambda: Layer(keeps_a_maximum_in_place, top=torch.tensor(200.0)),
+    "keeps a maximum in a list": lambda: Layer(keeps_a_maximum_in_a_list, tops=[torch.tensor(200.0)]),
+    "has a sparse attribute": lambda: Layer(lambda m, x, f: f((m.a @ x.T).T), a=torch.eye(WIDTH).to_sparse()),
     "keeps a history": lambda: Layer(keeps_a_history, history=[]),
     "initialises from data": lambda: Layer(initialises_from_data, ready=nn.Buffer(torch.tensor(0))),
     "grows a cache": lambda: Layer(grows_a_cache, cache=nn.Buffer(torch.ones(1, 1), persistent=False)),

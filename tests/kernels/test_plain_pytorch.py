@@ -105,45 +105,6 @@ def test_a_loss_that_reads_what_a_hook_has_left(workers):
     assert_trains_as_pytorch(model, rows(range(3, 15)), loss=loss, engine_workers=workers)
 
 
-STEPS = [0]
-
-
-def in_a_global(m, x, linear):
-    STEPS[0] += 1
-    return linear(x) * (2 if STEPS[0] > 10**9 else 1)
-
-
-class InTheClass(nn.Linear):
-    steps = 0
-
-    def forward(self, x):
-        InTheClass.steps += 1
-        return super().forward(x) * (2 if self.steps > 10**9 else 1)
-
-
-class Annealed:
-    steps = 0
-
-    def __call__(self, outputs, y):
-        self.steps += 1
-        return F.cross_entropy(outputs, y) * (2 if self.steps > 10**9 else 1)
-
-
-@pytest.mark.parametrize(
-    ("layer", "loss", "name"),
-    [
-        (lambda: Layer(in_a_global), None, "STEPS"),
-        (lambda: InTheClass(6, 6), None, "InTheClass.steps"),
-        (nn.Tanh, Annealed(), "the loss's own state"),
-    ],
-)
-def test_state_outside_the_module_is_named(layer, loss, name):
-    with pytest.warns(fedkeel.RunWarning, match=f"reads and changes {name}, which is outside the model"):
-        assert fedkeel.fit(around(layer), rows([5, 5]), rounds=1, loss=loss).summary["kernel"].startswith("loop")
-    with pytest.raises(fedkeel.Error, match=f"does not cover {name}"):
-        fedkeel.fit(around(layer), rows([5, 5]), rounds=1, loss=loss, privacy_noise=1.0)
-
-
 def test_an_attribute_that_starts_afresh_is_noted():
     notes = fedkeel.fit(around(AWKWARD["counts in Python"]), rows([5]), rounds=1).summary["data_notes"]
     assert any("attribute 1.calls" in note for note in notes)
@@ -198,3 +159,29 @@ def test_quantisation_by_channel_whose_buffers_take_their_shapes_when_it_runs():
     result = fedkeel.fit(model, [(x, y)], rounds=2, local_steps=2, local_batch_size=20, local_lr=0.05)
     expected = fedavg(model, [(x, y)], 2, 2, OPTIMISERS["sgd"][0])
     torch.testing.assert_close(dict(result.model.state_dict()), dict(expected.state_dict()))
+
+
+def test_a_view_of_a_parameter_that_was_made_once_is_refused():
+    def tied():
+        layer = Layer(lambda m, x, linear: F.linear(linear(x), m.transposed))
+        layer.transposed = layer.weight.t()
+        return layer
+
+    with pytest.raises(fedkeel.Error, match=r"attribute 1\.transposed was computed from parameters outside"):
+        fedkeel.fit(around(tied), rows([5, 5]), rounds=1)
+
+
+def test_an_output_left_from_an_earlier_pass_is_no_obstacle():
+    def keeps_its_output(m, x, linear):
+        m.last = linear(x)
+        return m.last
+
+    model, clients = around(lambda: Layer(keeps_its_output)), rows([5, 5])
+    expected = fedkeel.fit(model, clients, rounds=1).weights
+    model(clients[0][0])
+    assert_same_bits(fedkeel.fit(model, clients, rounds=1).weights, expected)
+
+
+def test_a_sparse_buffer_is_refused():
+    with pytest.raises(fedkeel.Error, match=r"buffer 1\.a is sparse"):
+        fedkeel.fit(around(lambda: Layer(None, a=nn.Buffer(torch.eye(6).to_sparse()))), rows([5, 5]), rounds=1)

@@ -98,6 +98,7 @@ ODD = {
     "lazy, from data": LazyCentre,
     "batch norm for some rows": lambda: Layer(rare_batch_norm),
     **{name: AWKWARD[name] for name in ("initialises from data", "assigns weight.data", "keeps a plain tensor")},
+    **{name: AWKWARD[name] for name in ("keeps a maximum in place", "keeps a maximum in a list")},
 }
 
 

@@ -1,6 +1,6 @@
 """Seeing each of PyTorch's operations as this thread runs it: those that draw random numbers, and those that write."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable
 from functools import cache
 from typing import Any, Self
 
@@ -108,10 +108,10 @@ def memory_of(tensor: Tensor) -> int:
 class WriteWatch(ThreadMode):
     """Calls `before_write` with a tensor's name when an operation is about to change its memory, by any view."""
 
-    def __init__(self, tensors: Mapping[str, Tensor], before_write: Callable[[str], None]) -> None:
+    def __init__(self, tensors: Iterable[tuple[str, Tensor]], before_write: Callable[[str], None]) -> None:
         super().__init__()
         self._before_write, self._names = before_write, dict[int, list[str]]()
-        for name, tensor in tensors.items():
+        for name, tensor in tensors:
             if memory := memory_of(tensor):
                 self._names.setdefault(memory, []).append(name)
 

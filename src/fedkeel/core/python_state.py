@@ -21,8 +21,8 @@ _IMMUTABLE = type(None), bool, int, float, complex, str, bytes, range, torch.dty
 class _Digester(pickle.Pickler):
     """Pickling reaches the state of nearly any object, random generators and iterators too. Nothing is loaded again."""
 
-    def __init__(self, known: dict[int, str]) -> None:
-        self.digest, self._known = hashlib.blake2b(), known
+    def __init__(self, known: dict[int, str], tensors: list[Tensor]) -> None:
+        self.digest, self._known, self._tensors = hashlib.blake2b(), known, tensors
         super().__init__(self)
 
     def write(self, content: bytes) -> None:
@@ -39,6 +39,8 @@ class _Digester(pickle.Pickler):
             return id(value.__code__)
         if isinstance(value, type | ModuleType):
             return id(value)
+        if isinstance(value, Tensor):
+            self._tensors.append(value)
         if isinstance(value, Tensor | np.ndarray):
             self.write(f"{value.dtype}{_numbers(value)!r}".encode())
             return 0
@@ -56,9 +58,14 @@ def _numbers(array: Tensor | np.ndarray[Any, Any]) -> tuple[tuple[int, ...], byt
     return tuple(array.shape), hashlib.blake2b(sample.tobytes()).digest()
 
 
-def digest(value: Any, known: dict[int, str] | None = None) -> bytes | None:
-    """None if its state cannot be seen. `known` has names, by id, for objects whose content is not to be looked at."""
-    digester = _Digester(known or {})
+def digest(value: Any, known: dict[int, str] | None = None, tensors: list[Tensor] | None = None) -> bytes | None:
+    """None if its state cannot be seen.
+
+    Args:
+        known: Names, by id, for objects whose content is not to be looked at.
+        tensors: Those that the value holds are added to it.
+    """
+    digester = _Digester(known or {}, [] if tensors is None else tensors)
     try:
         digester.dump(value)
     except Exception:
@@ -90,7 +97,7 @@ def _data_in(name: str, value: Any, names: tuple[str, ...]) -> Iterator[tuple[st
 
 def outside_data(call: Call) -> dict[str, Any]:
     """By name, what a call could change that a copy of its object would not have a copy of."""
-    reached = dict(call.outside)
+    reached = {value.__name__ if name == "__class__" else name: value for name, value in call.outside.items()}
     if call.owner is not None:
         reached[call.owner.__name__] = call.owner
     names = *call.code.co_names, call.code.co_name

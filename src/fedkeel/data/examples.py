@@ -26,18 +26,40 @@ class Form:
     y: torch.dtype
 
 
+@dataclass(frozen=True)
+class GivenLabels:
+    """How integer targets were given, which is how the user's own loss gets them. They are kept as int64.
+
+    Attributes:
+        column: As `[n, 1]`, though they are kept as `[n]`.
+    """
+
+    column: bool = False
+    boolean: bool = False
+
+    @classmethod
+    def in_all(cls, parts: Sequence["GivenLabels"]) -> "GivenLabels":
+        return cls(all(part.column for part in parts), all(part.boolean for part in parts))
+
+    def restored(self, y: Tensor) -> Tensor:
+        y = y.unsqueeze(1) if self.column else y
+        return y.bool() if self.boolean else y
+
+
+AS_KEPT = GivenLabels()
+
+
 class Examples(ABC):
     """A table of rows that can be fetched in any order, from any thread.
 
     Attributes:
         y: Every row's target.
         random: Whether training rows are augmented, so that `take` needs keys.
-        column: Whether the labels were given as `[n, 1]`, though `y` has them as `[n]`.
     """
 
     y: Tensor
     random: bool = False
-    column: bool = False
+    given: GivenLabels = AS_KEPT
 
     def __len__(self) -> int:
         return len(self.y)
@@ -69,7 +91,7 @@ class TensorExamples(Examples):
     x: Tensor
     y: Tensor
     pixels: torch.dtype | None = None
-    column: bool = False
+    given: GivenLabels = AS_KEPT
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
         index = torch.as_tensor(rows, device=self.x.device)
@@ -124,8 +146,8 @@ def tensor_examples(x: Any, y: Any, where: str, names: tuple[str, str] = ("x", "
     if y.is_floating_point():
         return TensorExamples(x, y)
     # A column of labels is a list of labels.
-    column = y.shape[1:] == (1,)
-    return TensorExamples(x, y.long().squeeze(1) if column else y.long(), column=column)
+    given = GivenLabels(column=y.shape[1:] == (1,), boolean=y.dtype == torch.bool)
+    return TensorExamples(x, y.long().squeeze(1) if given.column else y.long(), given=given)
 
 
 def check_alike(parts: Sequence[Examples], names: Sequence[str]) -> None:

@@ -7,7 +7,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints, Keys
-from fedkeel.data.examples import Examples, Form, TensorExamples
+from fedkeel.data.examples import AS_KEPT, Examples, Form, GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation
 
 
@@ -26,7 +26,7 @@ class _Flipped(Examples):
     classes: int
     y: Tensor
     random: bool = False
-    column: bool = False
+    given: GivenLabels = AS_KEPT
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
         x, y = self.true.take(rows, keys)
@@ -47,7 +47,7 @@ def with_flipped_labels(federation: Federation, attackers: Bools, classes: int) 
     examples = (
         replace(true, y=y)
         if isinstance(true, TensorExamples)
-        else _Flipped(true, flipped, classes, y, true.random, true.column)
+        else _Flipped(true, flipped, classes, y, true.random, true.given)
     )
     splits = {name: replace(s, examples=examples) for name, s in federation.splits.items() if s.examples is true}
     return replace(federation, **splits)  # type: ignore[arg-type]

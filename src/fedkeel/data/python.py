@@ -14,7 +14,16 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys, offsets_of
 from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.core.randomness import Randomness, watch
-from fedkeel.data.examples import Examples, Form, TensorExamples, check_alike, fingerprint, tensor_examples
+from fedkeel.data.examples import (
+    AS_KEPT,
+    Examples,
+    Form,
+    GivenLabels,
+    TensorExamples,
+    check_alike,
+    fingerprint,
+    tensor_examples,
+)
 from fedkeel.data.federation import Pool
 from fedkeel.errors import DataError, blame
 
@@ -47,7 +56,7 @@ class _Fetched(Examples):
     digest: bytes
     randomness: Randomness
     random: bool
-    column: bool = False
+    given: GivenLabels = AS_KEPT
     form: Form | None = None
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
@@ -101,7 +110,7 @@ def _as_dataset(holding: Any, where: str) -> Any:
     if not isinstance(holding, tuple | list) or len(holding) != 2:
         raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(holding).__name__}.")
     examples = tensor_examples(holding[0], holding[1], where)
-    return TensorDataset(examples.x, examples.y[:, None] if examples.column else examples.y)
+    return TensorDataset(examples.x, examples.given.restored(examples.y))
 
 
 def _probe(dataset: Any, where: str) -> tuple[Randomness, bool, bool]:
@@ -133,9 +142,9 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
     random = any(any(probe[1:]) for probe in probes) or (isinstance(seeded, PrivateGenerator) and seeded.draws > 0)
     check_alike(parts, names)
     y, owner = torch.cat([part.y for part in parts]), np.repeat(np.arange(len(counts)), counts)
-    column, digest = all(part.column for part in parts), b"".join(digests) + fingerprint(y)
+    given, digest = GivenLabels.in_all([part.given for part in parts]), b"".join(digests) + fingerprint(y)
     if keep:
-        examples = TensorExamples(torch.cat([part.x for part in parts]), y, column=column)
+        examples = TensorExamples(torch.cat([part.x for part in parts]), y, given=given)
         if not random:
             return examples, owner
         digest = examples.fingerprint()
@@ -144,7 +153,7 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
     for name, shape in zip(names, shapes, strict=True):
         if shape != shapes[0]:
             raise DataError(f"The inputs of {name} have shape {shape}, but those of {names[0]} have {shapes[0]}.")
-    return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, column), owner
+    return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, given), owner
 
 
 def is_one_holding(value: Any) -> bool:

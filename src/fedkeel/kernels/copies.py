@@ -20,12 +20,16 @@ def held_once(module: nn.Module) -> dict[int, nn.Parameter]:
     return {id(p): p for p in frozen if p.nbytes >= SMALLEST_HELD_ONCE}
 
 
+def computed_attributes(layer: nn.Module) -> dict[str, Tensor]:
+    """Tensors computed from parameters, as weight normalisation leaves behind. A copy has only their values."""
+    return {key: value for key, value in vars(layer).items() if isinstance(value, Tensor) and not value.is_leaf}
+
+
 def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     """A deep copy that keeps ties. Parameters use the original's memory: with `share` all, and else those held once."""
     memo: dict[int, Any] = {}
     for part in module.modules():
-        # Tensors computed from parameters, as weight normalisation leaves behind, refuse to be copied.
-        memo |= {id(v): v.detach() for v in vars(part).values() if isinstance(v, Tensor) and not v.is_leaf}
+        memo |= {id(tensor): tensor.detach().clone() for tensor in computed_attributes(part).values()}
     memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     shared = [p for p in module.parameters() if type(p) is nn.Parameter] if share else held_once(module).values()
     memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
@@ -58,7 +62,7 @@ def sparing_the_original(copied: nn.Module) -> Iterator[None]:
             originals[name] = memory[name].clone()
 
     try:
-        with WriteWatch(memory, keep) if memory else nullcontext():
+        with WriteWatch(memory.items(), keep) if memory else nullcontext():
             yield
     finally:
         for name, original in originals.items():

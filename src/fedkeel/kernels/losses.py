@@ -1,6 +1,7 @@
 """Losses, with the hand-written gradients that the common ones allow."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from types import BuiltinFunctionType, FunctionType
 from typing import Any
 
@@ -8,6 +9,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn import functional
 
+from fedkeel.data.examples import AS_KEPT, GivenLabels
 from fedkeel.errors import ModelError
 
 
@@ -15,16 +17,21 @@ class Loss:
     """A user's own function from a batch of outputs and targets to one number, taken as a mean.
 
     Args:
-        column: It gets labels as `[rows, 1]`, as they were given. Against `[rows]`, such outputs would broadcast.
+        given: How it gets labels. `[rows]` would broadcast against a column, and integers index where Booleans mask.
     """
 
     name = "custom"
 
-    def __init__(self, function: Callable[[Any, Tensor], Tensor], column: bool = False) -> None:
-        self._function, self._column = function, column
+    def __init__(self, function: Callable[[Any, Tensor], Tensor], given: GivenLabels = AS_KEPT) -> None:
+        self._function, self._given = function, given
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
-        return self._function(outputs, targets.unsqueeze(1) if self._column else targets)
+        return self._function(outputs, self._given.restored(targets))
+
+    def alternatives(self) -> list["Loss"]:
+        """To try in turn, if the function cannot take its labels as they were given: as integers, and as a list."""
+        forms = self._given, replace(self._given, boolean=False), replace(self._given, column=False), AS_KEPT
+        return [Loss(self._function, form) for form in dict.fromkeys(forms) if form != self._given]
 
     @property
     def state(self) -> tuple[Any, ...]:
@@ -173,12 +180,11 @@ _TORCH_TWINS: list[tuple[type[RowLoss], type[nn.Module], Callable[..., Tensor]]]
 ]
 
 
-def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool, column: bool = False) -> Loss:
+def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool, given: GivenLabels = AS_KEPT) -> Loss:
     """Our own version of a PyTorch loss that has its default settings, or else the function as it is.
 
     Args:
         ignores_labels: Whether some labels are negative, which PyTorch's cross-entropy can skip.
-        column: Whether the labels were given as `[rows, 1]`.
     """
 
     def settings(module: Any) -> tuple[Any, ...]:
@@ -192,4 +198,4 @@ def as_loss(function: Callable[[Any, Tensor], Tensor], ignores_labels: bool, col
     ours = next((kind() for kind, module, twin in _TORCH_TWINS if function is twin or is_default(module)), None)
     if ours is not None and not (ignores_labels and isinstance(ours, CrossEntropy)):
         return ours
-    return Loss(function, column and ours is None and not isinstance(function, nn.CrossEntropyLoss | nn.NLLLoss))
+    return Loss(function, given)

@@ -118,7 +118,7 @@ class Replica:
 
     def guarding_frozen(self) -> AbstractContextManager[Any]:
         """All clients share the frozen parameters that no trial step changed, so a later change is refused."""
-        return WriteWatch(self._shared, _refuse_change) if self._shared else nullcontext()
+        return WriteWatch(self._shared.items(), _refuse_change) if self._shared else nullcontext()
 
     def check_frozen(self) -> None:
         """For the changes that write to no memory."""

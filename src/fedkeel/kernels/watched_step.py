@@ -61,17 +61,19 @@ def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
     return [getattr(hook, "hook", hook) for table in tables if table for hook in table.values()]
 
 
-def _attributes(module: nn.Module, known: dict[int, str]) -> dict[str, bytes | None]:
-    """A digest of each attribute of each layer. Tensors and layers that are `known` count only by identity."""
+def _attributes(module: nn.Module, known: dict[int, str]) -> tuple[dict[str, bytes | None], dict[str, list[Tensor]]]:
+    """A digest of each attribute of each layer, and the tensors in it. What is `known` counts only by identity."""
     found: dict[str, bytes | None] = {}
+    tensors: dict[str, list[Tensor]] = {}
     for path, part in module.named_modules():
         attributes = {key: value for key, value in vars(part).items() if key not in _NOT_STATE}
         for table in ("_parameters", "_buffers", "_modules"):
             attributes |= attributes.pop(table)
         for key, value in attributes.items():
             is_plain = is_immutable(value) or (isinstance(value, dict | set) and not value)
-            found[f"{path}.{key}".lstrip(".")] = repr(value).encode() if is_plain else digest(value, known)
-    return found
+            name = f"{path}.{key}".lstrip(".")
+            found[name] = repr(value).encode() if is_plain else digest(value, known, tensors.setdefault(name, []))
+    return found, tensors
 
 
 def graph_of(loss: Tensor) -> set[Any]:
@@ -114,14 +116,30 @@ class _Copy:
         self._memory = {name: tensor.data for name, tensor in (self.parameters | self._buffers).items()}
         parts = self.parameters | self._buffers | dict(self.module.named_modules())
         self._parts, self._known = parts, {id(part): name for name, part in parts.items()}
-        self._attributes = _attributes(self.module, self._known)
+        self._attributes, self._held = _attributes(self.module, self._known)
         self._trains = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
         self.written: set[str] = set()
+        self._written_attributes: list[str] = []
+
+    def watching_writes(self) -> WriteWatch:
+        """A write that happens to change no value, as to a running maximum, would change one on other rows."""
+        registered = {memory_of(memory) for memory in self._memory.values()}
+        held = [(name, t) for name, tensors in self._held.items() for t in tensors if memory_of(t) not in registered]
+
+        def note(name: str) -> None:
+            if name in self.parameters:
+                self.written.add(name)
+            else:
+                self._written_attributes.append(name)
+
+        return WriteWatch([*self.parameters.items(), *held], note)
 
     def changes(self) -> tuple[str | None, str | None]:
         """The first of them in words, and an attribute that changed and is no parameter or buffer."""
-        now = _attributes(self.module, self._known)
+        now, held = _attributes(self.module, self._known)
         changed = [key for key in self._attributes | now if self._attributes.get(key, b"") != now.get(key, b"")]
+        changed += [key for key, old in self._held.items() if [*map(id, old)] != [*map(id, held.get(key, old))]]
+        changed += self._written_attributes
         changed += [name for name, memory in self._memory.items() if memory_of(self._parts[name]) != memory_of(memory)]
         self.written |= self.parameters.keys() & {*changed}
         changed += sorted(self.written)
@@ -148,7 +166,7 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
     copied = _Copy(template)
     module, log, recomputed, inputs = copied.module, OperationLog(), list[bool](), x.clone()
     with ExitStack() as stack:
-        for context in sparing_the_original(module), WriteWatch(copied.parameters, copied.written.add), log:
+        for context in sparing_the_original(module), copied.watching_writes(), log:
             stack.enter_context(context)
         stack.enter_context(torch.set_grad_enabled(training))
         module.train(training)

@@ -1,6 +1,7 @@
 """Checking, before any training, that a model, a loss and the data fit one another."""
 
 from dataclasses import dataclass
+from functools import partial
 
 import numpy as np
 import torch
@@ -9,14 +10,16 @@ from torch.nn.parameter import is_lazy
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.python_state import digest
-from fedkeel.core.randomness import Randomness, watch
+from fedkeel.core.randomness import Randomness
 from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
+from fedkeel.kernels.outside_state import noting_changes
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.trial_runs import first_pass, made_up_rows, needs_shapes, with_shapes
+from fedkeel.problems.given_types import held_in_float64, input_types, rounding_matters
+from fedkeel.problems.trial_runs import first_pass, made_up_rows, needs_shapes, stale_attribute, with_shapes
 
 MOST_CLASSES = 100_000
 _SAMPLE_ROWS = 12
@@ -98,11 +101,14 @@ class Fitted:
 
     Attributes:
         changes_when_run: Whether a forward pass in evaluation mode changes its tensors.
+        rounded: What was given in float64, if the module or the loss gives another result without that precision.
     """
 
     template: nn.Module
+    loss: Loss
     federation: Federation
     changes_when_run: bool
+    rounded: list[str]
 
 
 def fit_together(
@@ -113,6 +119,8 @@ def fit_together(
         raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
     if any(parameter.dtype.is_complex for parameter in module.parameters()):
         raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
+    if sparse := next((name for name, buffer in module.named_buffers() if buffer.layout != torch.strided), None):
+        raise ModelError(f"The model's buffer {sparse} is sparse. Keep it in a plain attribute, or make it dense.")
     with blame(ModelError, "The model cannot be copied"):
         template = cast(copy_module(module, share=False), like.dtype, like.device)
         with sparing_the_original(template):
@@ -120,21 +128,28 @@ def fit_together(
     x, y = federation.train.examples.take(sample_rows(federation.train))
     wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
     y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
-    # Integer inputs are tokens to a model that takes them as they are, and plain numbers to any other.
-    x_types = [like.dtype] if x.is_floating_point() else [x.dtype if x.dtype == torch.bool else torch.int64, like.dtype]
+    x_types = input_types(template, x, like.dtype)
     for x_type in x_types:
         try:
             with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"):
                 outputs, tried, _ = first_pass(template, x.to(x_type).to(like.device), key)
             break
         except ModelError:
-            if x_type == x_types[-1] or any(isinstance(m, nn.Embedding) for m in template.modules()):
+            if x_type == x_types[-1]:
                 raise
+    given = module, x if x.is_floating_point() else x.to(x_type), y if y.is_floating_point() else y.to(y_type)
     x, y = x.to(x_type).to(like.device), y.to(y_type).to(like.device)
-    watch(lambda: _check_outputs(outputs, y, loss, federation), key, like.device)
+    loss = _fitting_loss(outputs, y, loss, federation, key)
     if needs_shapes(template, tried):
         with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
             with_shapes(template, made_up_rows(x, y)[0] if private else x)
+    with blame(ModelError, "A trial step of training failed"):
+        stale = stale_attribute(module, template, x)
+    if stale is not None:
+        raise ModelError(
+            f"The model's attribute {stale} was computed from parameters outside the forward pass, so in a copy of "
+            "the model it would not follow them. Compute it in forward, or detach it if it should stay as it is."
+        )
     if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:
         _check_classes_come_second(template, x, y.shape[1])
     # A module may freeze a parameter in one of its modes only.
@@ -151,7 +166,20 @@ def fit_together(
         if not (parameter.detach().sum().isfinite() or parameter.isfinite().all()):
             raise ModelError(f"The model's parameter {name} is not finite before training.")
     changes = digest([*tried.state_dict().items()]) != digest([*template.state_dict().items()])
-    return Fitted(template, federation.to(Form(like.device, x_type, y_type)), changes)
+    wide = held_in_float64(*given) if like.dtype != torch.float64 else []
+    rounded = wide if wide and rounding_matters(loss, given, (template, x, y)) else []
+    return Fitted(template, loss, federation.to(Form(like.device, x_type, y_type)), changes, rounded)
+
+
+def _fitting_loss(outputs: object, y: Tensor, loss: Loss, federation: Federation, key: int) -> Loss:
+    failures = []
+    for tried in loss, *loss.alternatives():
+        try:
+            noting_changes(partial(_check_outputs, outputs, y, tried, federation), key, y.device, tried)
+            return tried
+        except ModelError as failure:
+            failures.append(failure)
+    raise failures[0]
 
 
 def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> None:

@@ -80,8 +80,9 @@ class SupervisedProblem(Problem):
     def __init__(self, module: nn.Module, federation: Federation, training: Training, pooled: bool = False) -> None:
         self.given_data, self._rule = federation, training.rule
         fitted = fitting.fit_together(module, training.loss, federation, training.like, training.key, training.private)
+        training = replace(training, loss=fitted.loss)
         self.network, self.federation = Network(fitted.template, training.loss), fitted.federation
-        self.changes_when_run = fitted.changes_when_run
+        self.changes_when_run, self.rounded = fitted.changes_when_run, fitted.rounded
         self.train = self.federation.train.merged() if pooled else self.federation.train
         self.ids = [POOLED_ID] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)

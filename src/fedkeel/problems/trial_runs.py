@@ -8,10 +8,12 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams
-from fedkeel.core.randomness import watch
-from fedkeel.kernels.copies import copy_module, sparing_the_original
+from fedkeel.kernels.copies import computed_attributes, copy_module, sparing_the_original
+from fedkeel.kernels.outside_state import noting_changes
+from fedkeel.kernels.watched_step import graph_of
 
 Result = TypeVar("Result")
 
@@ -34,7 +36,7 @@ def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: t
         with sparing_the_original(copied := copy_module(template, share=False)):
             return use(copied.eval())
 
-    return watch(tried, key, device).result
+    return noting_changes(tried, key, device).result
 
 
 def first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module, dict[str, Any]]:
@@ -54,6 +56,20 @@ def first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module
             return module(x.clone()), module, arguments
 
     return on_a_copy(template, run, x.device, key)
+
+
+def stale_attribute(original: nn.Module, template: nn.Module, x: Tensor) -> str | None:
+    """One that was computed from parameters outside the forward pass, and that the outputs depend on."""
+    places = [(path, key) for path, layer in original.named_modules() for key in computed_attributes(layer)]
+
+    def run(module: nn.Module) -> str | None:
+        marked = {f"{path}.{key}": getattr(module.get_submodule(path), key).requires_grad_() for path, key in places}
+        with torch.enable_grad():
+            outputs = [leaf for leaf in pytree.tree_leaves(module.train()(x.clone())) if isinstance(leaf, Tensor)]
+        reached = {id(getattr(node, "variable", None)) for output in outputs for node in graph_of(output)}
+        return next((name.lstrip(".") for name, tensor in marked.items() if id(tensor) in reached), None)
+
+    return on_a_copy(template, run, x.device) if places else None
 
 
 def with_shapes(template: nn.Module, x: Tensor) -> Any:

@@ -3,9 +3,11 @@
 from fedkeel.core.phrases import some
 from fedkeel.core.problem import Problem
 from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.problems.inner import supervised_in
 from fedkeel.problems.outputs import are_zeros_and_ones
 from fedkeel.runs.experiment import Experiment
+from fedkeel.runs.target_remarks import warning_on_target
 
 
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
@@ -33,6 +35,13 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
             f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
             "output for each all the same, which scores and predictions leave out."
         )
+    if inner.rounded:
+        remarks.warnings.append(
+            f"The run is in float32, and rounding what was given in float64 ({some(inner.rounded)}) changes the "
+            'outputs or the loss. Set dtype = "float64", or subtract an offset from large values such as timestamps.'
+        )
+    if isinstance(keys := experiment.data, ColumnKeys) and (fitted := federation.preprocessing) is not None:
+        remarks.warnings += filter(None, [warning_on_target(keys, fitted, inner)])
     y = federation.train.examples.y
     is_guess = spec.loss is None and spec.outputs is None and federation.preprocessing is None
     if is_guess and y.is_floating_point() and y[0].numel() > 1 and are_zeros_and_ones(y) and y.any():

@@ -81,7 +81,7 @@ def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, li
             function = function() if isinstance(function, type) else function
             if isinstance(function, torch.nn.Module):
                 function = cast(copy_module(function, share=False), like.dtype, like.device)
-    return as_loss(function, skips_labels, federation.train.examples.column)
+    return as_loss(function, skips_labels, federation.train.examples.given)
 
 
 def classes_to_flip(federation: Federation, loss: Loss, shapes: Shapes) -> int:

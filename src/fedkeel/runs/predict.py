@@ -1,6 +1,7 @@
 """Predictions from a trained module, in the user's own terms."""
 
 from collections.abc import Iterator
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
@@ -21,6 +22,7 @@ from fedkeel.data.raw import raw_inputs
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.watched_step import with_batch_dimension
 from fedkeel.models.spec import Shapes
+from fedkeel.problems.given_types import input_types
 from fedkeel.problems.output_checks import class_scale
 from fedkeel.problems.outputs import Outputs
 from fedkeel.problems.trial_runs import on_a_copy
@@ -106,20 +108,23 @@ class Predictor:
     def _answers(self, module: nn.Module, x: Tensor, where: str) -> Tensor:
         """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
         dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
-        takes_tokens = any(isinstance(part, nn.Embedding | nn.EmbeddingBag) for part in module.modules())
+        *preferred, last = input_types(module, x, dtype)
 
         def run(copied: nn.Module) -> Any:
             with torch.no_grad():
-                if x.is_floating_point():
-                    return copied(x.to(dtype, copy=True))
-                return _on_integers(copied, x.long(), None if takes_tokens else dtype)
+                for x_type in preferred:
+                    with suppress(Exception):
+                        return copied(x.to(x_type, copy=True))
+                return copied(x.to(last, copy=True))
 
         with blame(ModelError, f"The model failed on {where}"), plain_modes():
             outputs = on_a_copy(module, run, x.device)
         outputs = with_batch_dimension(outputs, len(x))
         if not isinstance(outputs, Tensor):
             raise ModelError(f"The model returns a {type(outputs).__name__}, not a tensor. Call result.model yourself.")
-        if not outputs.isfinite().all():
+        # A logit of minus infinity rules its class out.
+        masked = outputs.isneginf() if self.outputs.kind == "classes" else False
+        if not (outputs.isfinite() | masked).all() or outputs.isneginf().reshape(len(x), -1).all(1).any():
             raise DataError(f"The model's outputs for {where} are not finite. Look for a huge value among the inputs.")
         outputs, fitted = outputs.double(), self.preprocessing
         if not self.classifies:
@@ -156,16 +161,6 @@ class Predictor:
         masks = (mask for answers in self._all_answers(module, inputs, where) for mask in answers.argmax(1).numpy())
         dtype = np.uint8 if self.binary or self.shapes.outputs[0] <= 256 else np.uint16
         return ((Path(str(name)).name, mask.astype(dtype)) for name, mask in zip(names, masks, strict=True))
-
-
-def _on_integers(module: nn.Module, x: Tensor, otherwise: torch.dtype | None) -> Any:
-    """As in training: integers are tokens to a model that takes them as they are, and plain numbers to any other."""
-    try:
-        return module(x)
-    except Exception:
-        if otherwise is None:
-            raise
-        return module(x.to(otherwise))
 
 
 def _numbered(name: str, values: Tensor) -> dict[str, Any]:

@@ -65,6 +65,7 @@ class RowForm(Said):
     highest_token: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
     highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     column: bool = False
+    boolean_labels: bool = False
 
 
 class Agreement(Said):

@@ -15,7 +15,7 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.options import Options
 from fedkeel.core.usercode import UserCode
-from fedkeel.data.examples import TensorExamples
+from fedkeel.data.examples import GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded
@@ -52,7 +52,8 @@ def _made_up(agreement: Agreement, site: str, training_rows: int) -> Loaded:
     elif form.x_kind != "float":
         x = x > 0.5 if form.x_kind == "boolean" else (255 * x).to(torch.uint8)
     y = y if form.highest_label is None else integers(form.y_shape, 0, form.highest_label)
-    examples = TensorExamples(x, y, torch.float32 if form.x_kind == "pixels" else None, form.column)
+    given = GivenLabels(form.column, form.boolean_labels)
+    examples = TensorExamples(x, y, torch.float32 if form.x_kind == "pixels" else None, given)
     split = Split(examples, np.arange(n), np.array([0, n]))
     fitted = None if agreement.preprocessing is None else parse_preprocessing(agreement.preprocessing.encode())
     groups = None if agreement.groups is None else Groups(agreement.groups, np.arange(n) % len(agreement.groups))

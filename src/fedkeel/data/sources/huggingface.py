@@ -16,7 +16,7 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
-_TABLE_KEYS = ("group", "task", "drop", "categorical", "missing", "not_missing", "missing_in")
+_TABLE_KEYS = ("group", "task", "standardize_target", "drop", "categorical", "missing", "not_missing", "missing_in")
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -54,6 +54,8 @@ class ColumnKeys(Options):
         group: The column of groups that cut across clients, such as the sexes, for scores by group and for games.
         task: By default `classification` for words, two values or up to 20 whole numbers, and otherwise
             `regression`. Test files have no say.
+        standardize_target: Whether a quantity reaches the model less its mean and divided by its deviation, as it does
+            by default. Turn it off for a model or a loss that needs the real values, such as counts.
         labels: Classes and the values of each, as in `{ none = [0], disease = [1, 2] }`. Any other value is an error.
         drop: Columns not to learn from. They need be in only one file, and predictions repeat them.
         categorical: Columns to read as categories, whatever they hold.
@@ -67,12 +69,20 @@ class ColumnKeys(Options):
     client: str | None = None
     group: str | None = None
     task: Literal["classification", "regression"] | None = None
+    standardize_target: bool | None = None
     labels: dict[str, list[Value]] | None = None
     drop: list[str] = field(default_factory=list)
     categorical: list[str] = field(default_factory=list)
     missing: list[Value] = field(default_factory=list)
     not_missing: list[str] = field(default_factory=list)
     missing_in: dict[str, list[Value]] | None = None
+
+    def standardizes(self, has_classes: bool) -> bool:
+        if has_classes and self.standardize_target is not None:
+            raise OptionError(
+                "data.standardize_target", 'would be ignored: the target holds classes. Set data.task = "regression".'
+            )
+        return not has_classes and self.standardize_target is not False
 
     def check(self) -> None:
         if self.labels is not None and self.task == "regression":

@@ -80,7 +80,7 @@ def load_tables(
         if not all(map(is_number, labels)) and any(fold(label) in TRUTH for label in labels):
             doubts.warn_of_strays(parts, fold_name(keys.target), False, outcome, remarks)
     mean, scale = 0.0, 1.0
-    if not labels:
+    if keys.standardizes(bool(labels)):
         total = combine(Summary.of(np.asarray(targets[rows], np.float64)) for rows in training)
         mean, scale = total.mean, total.deviation or 1.0
         y = (y - mean) / scale

@@ -63,7 +63,8 @@ class ArrayHolding(Holding[RowSource]):
             x_kind="pixels" if pixels else kind,
             highest_token=token,
             highest_label=label,
-            column=examples.column,
+            column=examples.given.column,
+            boolean_labels=examples.given.boolean,
         )
         return Survey(form=form, groups=self._common_groups(groups.names, self._own_groups(groups)) if groups else None)
 
@@ -93,6 +94,6 @@ class ArrayHolding(Holding[RowSource]):
             key: None if None in (values := [getattr(form, key) for form in forms.values()]) else max(values)
             for key in ("highest_token", "highest_label")
         }
-        column = all(form.column for form in forms.values())
-        form = next(iter(forms.values())).model_copy(update=highest | {"column": column})
+        given = {key: all(getattr(form, key) for form in forms.values()) for key in ("column", "boolean_labels")}
+        form = next(iter(forms.values())).model_copy(update=highest | given)
         return Agreement(form=form, groups=agreed_groups((survey.groups for survey in surveys.values()), str))

@@ -100,7 +100,8 @@ def agree_on_tables(keys: Table, ask: Ask, warn: Callable[[str], None]) -> Agree
         )
 
     labels, classes = _labels(keys, details, most_classes) if question.labels else (list(keys.labels or ()), {})
-    quantity = Summary() if labels else combine(target.training.summary for target in targets)
+    standardizes = keys.standardizes(bool(labels))
+    quantity = combine(target.training.summary for target in targets) if standardizes else Summary()
     encoding = TableEncoding(
         target=keys.target,
         features=features,
