@@ -17,10 +17,10 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
-from fedkeel.problems.measures import overlap_counts
-from fedkeel.problems.output_checks import SkippedLabels
-from fedkeel.problems.outputs import Outputs
+from fedkeel.problems.measures import mask_counts, overlap_counts
+from fedkeel.problems.outputs import Outputs, are_zeros_and_ones
 from fedkeel.problems.set_loss import Part, SetLoss
+from fedkeel.problems.skipped_targets import SkippedLabels, skipped_quantities
 
 MOST_SCORES_RANKED = 20_000_000
 """AUROC keeps a score for each row and class, and is left out beyond this many."""
@@ -108,7 +108,7 @@ class ChunkScorer:
         if not (value.isfinite() or has_targets.all()):
             usable &= has_targets
             value, part = loss_of(usable)
-        has_labels = self._outputs.classifies and not y.is_floating_point()
+        has_labels = self._outputs.classifies and not (y.is_floating_point() or self._outputs.is_one_hot(outputs, y))
         skipped = self._skipped.among(outputs, y) if has_labels else []
         return _Pass(outputs, value.expand(len(y)), usable, part if usable.any() else None, skipped)
 
@@ -117,19 +117,25 @@ class ChunkScorer:
         may_be_proportions = self._own_loss and self._outputs.scale == "probabilities" and y.is_floating_point()
         if not (self._outputs.kind == "quantities" or may_be_proportions):
             return {}
-        missing = y.isnan().reshape(len(y), -1)
-        errors = (outputs.reshape(y.shape) - y).square().reshape(missing.shape).masked_fill_(missing, 0)
-        known = {"targets": (~missing).to(errors.dtype).mean(1)} if self._own_loss else {}
-        return {"squared_error": errors.mean(1)} | known
+        missing = y.isnan()
+        unclear = torch.zeros_like(missing)
+        if self._own_loss and (self._outputs.kind == "quantities" or not are_zeros_and_ones(y)):
+            skipped, unclear = skipped_quantities(self._network.loss, outputs, y)
+            missing |= skipped
+        errors = (outputs.reshape(y.shape) - y).square().masked_fill_(missing, 0).reshape(len(y), -1)
+        if not self._own_loss:
+            return {"squared_error": errors.mean(1)}
+        counted, unclear = (~missing).reshape(errors.shape).to(errors.dtype), unclear.reshape(errors.shape)
+        return {"squared_error": errors.mean(1), "targets": counted.mean(1), "unclear_targets": unclear.any(1)}
 
-    def _not_labels(self, y: Tensor, classes: int, skipped: Sequence[int]) -> dict[str, Tensor]:
+    def _not_labels(self, y: Tensor, one_hot: bool, classes: int, skipped: Sequence[int]) -> dict[str, Tensor]:
         """Whether each row has a target that is no label, if that could be so."""
         strays = []
-        if self._own_loss and y.is_floating_point():
+        if self._own_loss and (one_hot or y.is_floating_point()):
             strays.append((y != 0) & (y != 1) & ~y.isnan())
         elif self._own_loss:
             strays.append(((y < 0) | (y >= classes)) & ~torch.isin(y, y.new_tensor(skipped)))
-        if self._outputs.kind == "classes" and y.is_floating_point():
+        if one_hot:
             strays.append((y.sum(-1 if self._outputs.classes_last else 1) - 1).abs() > 1e-2)
         return {"not_labels": torch.cat([s.reshape(len(y), -1) for s in strays], 1).any(1)} if strays else {}
 
@@ -141,9 +147,10 @@ class ChunkScorer:
         with blame(ModelError, "Scoring the model failed"), evaluating as module:
             found = self._run(module, x, y)
             classified = self._outputs.classes(found.outputs, y)
-        measures = {"loss": found.losses, "rows": found.usable} | self._errors(found.outputs, y)
+            measures = {"loss": found.losses, "rows": found.usable} | self._errors(found.outputs, y)
         if classified is not None:
-            measures |= self._not_labels(y, classified[0].shape[1], found.skipped)
+            one_hot = self._outputs.is_one_hot(found.outputs, y)
+            measures |= self._not_labels(y, one_hot, classified[0].shape[1], found.skipped)
         kept = found.usable.cpu().numpy()
         by_row = {key: np.where(kept, value.cpu().double().numpy(), 0) for key, value in measures.items()}
         chunk = Chunk(owners, by_row, part=found.part)
@@ -159,7 +166,7 @@ class ChunkScorer:
         by_row["right"] = ((predicted.reshape(true.shape) == true) & (true >= 0)).sum(1).astype(np.float64)
         by_row["labelled"] = (true >= 0).sum(1).astype(np.float64)
         if labels.ndim > 2:
-            by_row["overlap"] = overlap_counts(true, predicted, classes)[:, :, 1:]
+            by_row["overlap"] = mask_counts(true, predicted, classes, self._outputs.channels(found.outputs, y))
         if labels.ndim > 1:
             return chunk
         chunk = replace(chunk, overlap=overlap_counts(true.T, predicted[None], classes)[0])

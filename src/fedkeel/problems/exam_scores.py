@@ -9,7 +9,7 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.kernels.losses import Loss, RowLoss
-from fedkeel.problems.measures import mean_overlap
+from fedkeel.problems.measures import mask_counts, mean_overlap
 from fedkeel.problems.outputs import Outputs, are_zeros_and_ones
 
 _MOST_ROWS_FOR_SKILL = 4096
@@ -51,7 +51,9 @@ class Tally:
         counted = true >= 0
         self._right += int(np.count_nonzero(guesses == true))
         self._labelled += int(np.count_nonzero(counted))
-        if true.ndim > 2:
+        if (channels := self._outputs.channels(outputs, y)) > 1:
+            self._overlap += mask_counts(true, guesses, classes, channels).sum(0)
+        elif true.ndim > 2:
             confusion = np.bincount((true * classes + guesses)[counted], minlength=classes**2).reshape(classes, classes)
             self._overlap += np.stack([2 * confusion.diagonal(), confusion.sum(0) + confusion.sum(1)])[:, 1:]
 

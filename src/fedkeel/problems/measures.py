@@ -22,6 +22,13 @@ def overlap_counts(true: Ints, predicted: Ints, classes: int) -> Floats:
     return np.stack([2 * tally(true, counts & (true == predicted)), sizes], 1).astype(np.float64)
 
 
+def mask_counts(true: Ints, predicted: Ints, classes: int, channels: int) -> Floats:
+    """As `overlap_counts`, for the classes after the background in each of a row's channels."""
+    rows = len(true)
+    counts = overlap_counts(true.reshape(rows * channels, -1), predicted, classes)[:, :, 1:]
+    return counts.reshape(rows, channels, 2, -1).swapaxes(1, 2).reshape(rows, 2, -1)
+
+
 def mean_overlap(counts: Floats) -> float:
     """The mean of F1, which is Dice, over the classes that occur or are predicted. With none, nothing was missed."""
     hits, sizes = counts

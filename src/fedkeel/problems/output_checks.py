@@ -3,7 +3,8 @@
 No client's values take part. So every site comes to the same answer, and a private run may publish it.
 """
 
-from collections.abc import Callable, Iterator
+import math
+from collections.abc import Iterator
 from dataclasses import replace
 from typing import Any
 
@@ -17,9 +18,7 @@ from fedkeel.kernels.losses import Loss, RowLoss
 from fedkeel.kernels.watched_step import graph_of
 from fedkeel.models.spec import StatedOutputs
 from fedkeel.problems.outputs import Outputs, Scale
-
-Probe = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
-"""The loss and its gradient in the outputs, or None if it fails or is not finite."""
+from fedkeel.problems.probes import Probe, both_slopes, keeps_scale, prober
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute", "Transpose", "TBack", "Clone")
 _KEEP_VALUES = (*_RESHAPES, "Alias", "UnsafeView", "ToCopy", "Clamp")
@@ -35,20 +34,6 @@ _STATED = {
     "quantities": Outputs("quantities"),
     "other": Outputs(),
 }
-
-
-def prober(loss: Loss) -> Probe:
-    def probe(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
-        try:
-            with torch.enable_grad():
-                leaf = outputs.detach().clone().requires_grad_()
-                value = loss(leaf.clone(), y.clone())
-                (gradient,) = torch.autograd.grad(value, leaf, retain_graph=True)
-        except Exception:
-            return None
-        return (value, gradient) if value.isfinite() and gradient.isfinite().all() else None
-
-    return probe
 
 
 def _sources(node: Any, through: tuple[str, ...]) -> Iterator[Any]:
@@ -78,31 +63,54 @@ def _sums_to_one(values: Tensor, axis: int) -> bool:
 def _class_axes(outputs: Tensor, y: Tensor) -> list[int]:
     """Those along which the outputs could have their classes."""
     axes = [axis for axis in (1, -1)[: outputs.dim() - 1] if outputs.shape[axis] > 1]
-    if y.is_floating_point():
+    if y.is_floating_point() or outputs.shape == y.shape:
         return axes if outputs.shape == y.shape else []
     return [axis for axis in axes if outputs.movedim(axis, -1).shape[:-1] == y.shape]
 
 
-def _favours_labels(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> Tensor | None:
-    """The loss at equal outputs, if a step on it raises a class's output most where that class is the label."""
+def _made_up_labels(outputs: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
+    """A label for each position, and the same as targets like `y`, which may be one-hot."""
     classes, positions = outputs.shape[axis], outputs.movedim(axis, -1).shape[:-1]
     tried = np.unique([*range(min(classes, _MOST_LABELS_TRIED - 1)), classes - 1])
     # In no order, so that a loss which pairs an output with the next position's label does not pass.
     labels = torch.from_numpy(streams.generator(0, "labels").permutation(np.resize(tried, positions.numel())))
-    labels = targets = labels.view(positions).to(y.device)
-    if y.is_floating_point():
-        targets = torch.nn.functional.one_hot(labels, classes).movedim(-1, axis).to(y.dtype)
+    labels = labels.view(positions).to(y.device)
+    if outputs.shape != y.shape:
+        return labels, labels
+    return labels, torch.zeros_like(y).scatter_(axis, labels.unsqueeze(axis), 1)
+
+
+def _favours_labels(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> Tensor | None:
+    """The loss at equal outputs, if a step on it raises a class's output most where that class is the label."""
+    classes, (labels, targets) = outputs.shape[axis], _made_up_labels(outputs, y, axis)
     if (found := probe(torch.full_like(outputs, 1 / classes), targets)) is None:
         return None
     slopes, labels = found[1].movedim(axis, -1).reshape(-1, classes), labels.flatten()
     # The loss may skip a label, such as that of padding.
     counted = torch.isin(labels, labels[slopes.any(1)])
-    gaps = [
-        slopes[counted & (labels != label), label].min() - slopes[labels == label, label].max()
+    sides = [
+        (slopes[labels == label, label], slopes[counted & (labels != label), label])
         for label in labels[counted].unique().tolist()
         if (counted & (labels != label)).any()
     ]
-    return found[0] if gaps and min(gaps) >= 0 and max(gaps) > 0 else None
+    gaps = [others.min() - own.max() for own, others in sides]
+    # A loss that merges labels lowers some outputs for their own label as for any other.
+    each_is_raised = all(own.min() <= others.max() - 1e-4 * own.abs().max() for own, others in sides)
+    return found[0] if gaps and min(gaps) >= 0 and max(gaps) > 0 and each_is_raised else None
+
+
+def _opposes_other_classes(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> bool:
+    """Whether a wrong class that scores highest is lowered, be it before or after the label.
+
+    An ordinal loss raises the outputs on one side of the label or leaves them be, so the highest is not the class.
+    """
+    classes, (labels, targets) = outputs.shape[axis], _made_up_labels(outputs, y, axis)
+    signs: set[float] = set()
+    for step in (-1, 1):
+        rivals = ((labels + step) % classes).unsqueeze(axis)
+        if (found := probe(torch.full_like(outputs, 0.25).scatter_(axis, rivals, 0.75), targets)) is not None:
+            signs |= {*found[1].gather(axis, rivals)[found[1].any(axis, keepdim=True)].sign().unique().tolist()}
+    return len(signs) < 2 and -1 not in signs
 
 
 def class_scale(outputs: Tensor, axis: int) -> Scale | None:
@@ -112,18 +120,27 @@ def class_scale(outputs: Tensor, axis: int) -> Scale | None:
     return "logits" if _sums_to_one(outputs.exp(), axis) else None
 
 
-def _as_classes(probe: Probe, outputs: Tensor, y: Tensor) -> Outputs | None:
+def _as_classes(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
+    probe, readings = prober(loss), dict[int, Outputs]()
     for axis in _class_axes(outputs, y):
         if (value := _favours_labels(probe, outputs, y, axis)) is None:
             continue
-        scale = class_scale(outputs, axis) or ("logits" if _takes_softmax(value, outputs.shape) else None)
-        # A row of floats may as well hold several labels, or quantities.
-        if scale is not None or not y.is_floating_point():
-            return Outputs("classes", scale or "scores", axis == -1)
-    return None
+        scale = class_scale(outputs, axis)
+        if scale is None and _takes_softmax(value, outputs.shape):
+            scale = "logits" if keeps_scale(loss, outputs, _made_up_labels(outputs, y, axis)[1]) else "scores"
+        # A target for each output may as well be one of several labels, or a quantity.
+        if scale is not None or (outputs.shape != y.shape and _opposes_other_classes(probe, outputs, y, axis)):
+            readings[axis] = Outputs("classes", scale or "scores", axis == -1)
+    if len(readings) > 1 and outputs.shape == y.shape:
+        # One-hot targets can pass along either axis. A softmax's gradient sums to 0 along its own.
+        drawn = torch.from_numpy(streams.generator(0, "outputs").uniform(0.1, 0.9, y.shape)).to(outputs)
+        if (uneven := probe(drawn, _made_up_labels(outputs, y, 1)[1])) is not None:
+            return readings[min(readings, key=lambda axis: float(uneven[1].sum(axis).abs().sum()))]
+    return next(iter(readings.values()), None)
 
 
-def _as_binary(probe: Probe, outputs: Tensor, y: Tensor) -> Outputs | None:
+def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
+    probe = prober(loss)
     labels = torch.from_numpy(streams.generator(0, "labels").permutation(y.numel()) % 2).view(y.shape).to(y)
     towards = (2 * labels - 1).reshape(outputs.shape)
 
@@ -142,13 +159,50 @@ def _as_binary(probe: Probe, outputs: Tensor, y: Tensor) -> Outputs | None:
     # A loss that only ranks the rows is the same at any level, and so has no threshold.
     if low is None or middle is None or high is None or torch.allclose(low, high) or not all_pushed(0.0):
         return None
+    # A loss of agreement, such as the concordance correlation, pushes too, but is least at the labels themselves.
+    sure, equal = (probe(each.reshape(outputs.shape).to(outputs), labels) for each in (3 * towards, labels))
+    if sure is not None and equal is not None and equal[0] < sure[0]:
+        return None
     if all_pushed(-3.0, 3.0):
-        return Outputs("binary")
+        return Outputs("binary", "logits" if keeps_scale(loss, outputs, labels) else "scores")
     return Outputs("binary", "scores") if (low >= 0).all() and (high >= 0).all() else None
 
 
-def _as_quantities(probe: Probe, outputs: Tensor, y: Tensor) -> Outputs | None:
-    """They are if the loss is least where they equal the targets."""
+def _is_as_good_elsewhere(loss: Loss, outputs: Tensor, y: Tensor) -> bool:
+    """Whether some outputs do no worse away from their targets, as a logit or an angle among quantities does."""
+    # One value for a whole row, so that a penalty on smoothness has no gradient.
+    probe, levels = prober(loss), torch.linspace(0.2, 0.8, len(y)).view(-1, *[1] * (y.dim() - 1)).expand(y.shape)
+    for factor in (1, 10):
+        targets = (factor * (levels if y.is_floating_point() else 1 + 5 * levels)).to(y)
+        best = targets.to(outputs.dtype)
+        turns = [torch.full_like(best, turn) for turn in (math.tau, 360) if factor == 1]
+        for error in (-0.1 * (1 + best), 0.1 * (1 + best), *turns):
+            # The gradient just short of an error picks the outputs to try it on, all in one call.
+            if (slopes := both_slopes(loss, (best + 0.98 * error).reshape(outputs.shape), targets)) is None:
+                continue
+            away = error * slopes[0] < 0
+            # A penalty may keep outputs from large values. Only if the target is driven off too is it transformed.
+            if factor > 1:
+                away &= error * slopes[1] > 0
+            if away.any():
+                least, moved = (probe(each.reshape(outputs.shape), targets) for each in (best, best + away * error))
+                if least is not None and moved is not None and moved[0] <= least[0] + 1e-7 * least[0].abs() + 1e-9:
+                    return True
+    return False
+
+
+def _ignores_order_or_sign(probe: Probe, best: Tensor, targets: Tensor) -> bool:
+    """Whether a row's outputs are as good in another order, as for sets of points, or negated, as for quaternions."""
+    if (least := probe(best, targets)) is None:
+        return False
+    others = -best, *(best.flip(axis) for axis in range(1, best.dim()) if best.shape[axis] > 1)
+    found = (probe(other, targets) for other in others)
+    return any(each is not None and torch.isclose(each[0], least[0], atol=1e-6) for each in found)
+
+
+def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
+    """They are if the loss is least where each equals its target."""
+    probe = prober(loss)
     drawn = torch.from_numpy(streams.generator(0, "targets").uniform(0.2, 0.8, y.shape)).to(outputs.dtype)
     targets = (drawn if y.is_floating_point() else 1 + 5 * drawn).to(y)
     best = targets.reshape(outputs.shape).to(outputs.dtype)
@@ -160,13 +214,21 @@ def _as_quantities(probe: Probe, outputs: Tensor, y: Tensor) -> Outputs | None:
 
     (least,), near = losses(best), losses(best - 0.05, best + 0.05, best * 0.9, best * 1.1)
     far = losses(best - 3, best + 3, best * 10)
-    return Outputs("quantities") if min(near) >= least - 1e-6 and min(far) > least + 1e-6 else None
+    if min(near) < least - 1e-6 or min(far) <= least + 1e-6 or _is_as_good_elsewhere(loss, outputs, y):
+        return None
+    # Far apart, because a loss may forgive small errors.
+    return None if _ignores_order_or_sign(probe, 10 * best, 10 * targets) else Outputs("quantities")
 
 
-def _as_stated(stated: StatedOutputs, outputs: Any, y: Tensor) -> Outputs:
+def _as_stated(stated: StatedOutputs, loss: Loss, outputs: Any, y: Tensor) -> Outputs:
     wanted = _STATED[stated]
     if isinstance(outputs, Tensor) and outputs.dim():
         is_one_each, axes = outputs.numel() == y.numel(), _class_axes(outputs, y)
+        if wanted.kind == "classes" and outputs.shape == y.shape and y.dim() > 2 and outputs.is_floating_point():
+            # These may be one-hot along either axis, or a mask with one output a pixel.
+            if (found := _as_classes(loss, outputs, y)) is not None:
+                return replace(wanted, classes_last=found.classes_last)
+            axes = axes if y.is_floating_point() and y.shape[1] > 1 else []
         if wanted.kind == "classes" and axes:
             return replace(wanted, classes_last=axes[0] == -1)
         if is_one_each:
@@ -183,44 +245,15 @@ def _as_stated(stated: StatedOutputs, outputs: Any, y: Tensor) -> Outputs:
 def work_out(loss: Loss, outputs: Any, y: Tensor, stated: StatedOutputs | None) -> Outputs:
     """`outputs` are the model's in evaluation mode, with their graph. Of `y` only the shape and type count."""
     if stated is not None:
-        return _as_stated(stated, outputs, y)
+        return _as_stated(stated, loss, outputs, y)
     if not isinstance(outputs, Tensor) or not outputs.is_floating_point() or outputs.shape[:1] != y.shape[:1]:
         return Outputs()
     if not isinstance(loss, RowLoss):
-        probe, is_one_each = prober(loss), outputs.numel() == y.numel()
+        is_one_each = outputs.numel() == y.numel()
         checks = (_as_classes, _as_binary, _as_quantities) if is_one_each else (_as_classes,)
-        return next(filter(None, (check(probe, outputs, y) for check in checks)), Outputs())
+        return next(filter(None, (check(loss, outputs, y) for check in checks)), Outputs())
     # A softmax or sigmoid that the loss will apply again is a mistake, but it does show what the outputs are.
     usual = Outputs.for_loss(loss)
     if usual.kind == "classes" and (axes := _class_axes(outputs, y)):
         return replace(usual, scale=class_scale(outputs, axes[0]) or "logits")
     return replace(usual, scale="probabilities") if usual.kind == "binary" and _ends_in_sigmoid(outputs) else usual
-
-
-class SkippedLabels:
-    """The labels that a loss of the user's takes no account of, as cross-entropy does of its `ignore_index`."""
-
-    def __init__(self, loss: Loss, outputs: Outputs) -> None:
-        self._probe, self._outputs = prober(loss), outputs
-        self._skips: dict[int, bool] = {}
-
-    def _counted(self, outputs: Tensor, y: Tensor) -> set[int]:
-        """The labels at whose positions the loss has a gradient, when all outputs are alike."""
-        axis, has_classes = -1 if self._outputs.classes_last else 1, self._outputs.kind == "classes"
-        if (found := self._probe(torch.full_like(outputs, 1 / outputs.shape[axis] if has_classes else 0.5), y)) is None:
-            return set()
-        moves = found[1].any(axis) if has_classes else found[1].reshape(y.shape) != 0
-        return {*y[moves].unique().tolist()}
-
-    def _is_skipped(self, label: int, outputs: Tensor, y: Tensor) -> bool:
-        """A loss may pick the hardest rows, so the label is tried both by itself and beside another."""
-        pair, alone = outputs[[0, 0]], torch.full_like(y[[0, 0]], label)
-        mixed = torch.stack([alone[0], torch.full_like(alone[0], int(label == 0))])
-        return self._counted(pair, mixed) == {int(label == 0)} and not self._counted(pair, alone)
-
-    def among(self, outputs: Tensor, y: Tensor) -> list[int]:
-        labels = y.unique().tolist()
-        if unseen := [label for label in labels if label not in self._skips]:
-            counted = self._counted(outputs, y)
-            self._skips |= {label: label not in counted and self._is_skipped(label, outputs, y) for label in unseen}
-        return [label for label in labels if self._skips[label]]

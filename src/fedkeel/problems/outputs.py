@@ -57,6 +57,14 @@ class Outputs:
         unused = [label for label in self.unused if label < logits.shape[1]]
         return logits.index_fill(1, torch.tensor(unused, device=logits.device), _NEVER) if unused else logits
 
+    def is_one_hot(self, outputs: Any, y: Tensor) -> bool:
+        """Whether the targets have a number for each class, and not a label. Floats may be soft labels."""
+        return self.kind == "classes" and (y.is_floating_point() or outputs.shape == y.shape)
+
+    def channels(self, outputs: Any, y: Tensor) -> int:
+        """How many masks of yes or no a row has, as `[rows, channels, height, width, ...]`."""
+        return y.shape[1] if self.kind == "binary" and y.dim() > 3 and outputs.shape == y.shape else 1
+
     def classes(self, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
         """Logits as `[rows, classes, ...]` and labels as `[rows, ...]`, if the model is a classifier."""
         if not self.classifies:
@@ -65,7 +73,6 @@ class Outputs:
             y = y.squeeze(1) if y.dim() > 1 else y
             labels = (y > 0.5).long().masked_fill_(y.isnan(), -1) if y.is_floating_point() else y
             return self.logits(outputs.reshape(y.shape)), labels
-        if self.classes_last:
-            outputs, y = outputs.movedim(-1, 1), y.movedim(-1, 1) if y.is_floating_point() else y
-        labels = y.argmax(1) if y.is_floating_point() else y
+        labels = y.argmax(-1 if self.classes_last else 1) if self.is_one_hot(outputs, y) else y
+        outputs = outputs.movedim(-1, 1) if self.classes_last else outputs
         return self.logits(classes_second(outputs, labels)), labels

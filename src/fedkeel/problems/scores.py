@@ -146,7 +146,7 @@ class Scorer:
                 name, each = "dice", np.array([mean_overlap(counts) for counts in sums["overlap"][held]])
                 summary[name] = mean_overlap(sums["overlap"].sum(0))
             worst = each.argmin()
-        elif "squared_error" in sums:
+        elif "squared_error" in sums and not np.any(sums.get("unclear_targets", 0)):
             name, each = "rmse", np.sqrt(sums["squared_error"][held] / rows) * self._target_scale
             summary[name], worst = (
                 math.sqrt(sums["squared_error"].sum() / rows.sum()) * self._target_scale,
