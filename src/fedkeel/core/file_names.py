@@ -3,6 +3,7 @@
 Folders are copied between systems, so the rules do not depend on the one that is running.
 """
 
+import os
 import re
 import unicodedata
 from collections import Counter
@@ -20,6 +21,19 @@ _DEVICE = re.compile(r"(CON|PRN|AUX|NUL|CONIN\$|CONOUT\$|(COM|LPT)[0-9¹²³]) *
 
 def size(name: str) -> int:
     return len(name.encode(errors="surrogatepass"))
+
+
+def on_disk(name: str) -> str:
+    """What to put in a path so that the file has this name in UTF-8, whatever the locale's encoding."""
+    return os.fsdecode(name.encode(errors="surrogateescape"))
+
+
+def from_disk(name: str) -> str:
+    """The reverse. A name that is not UTF-8 stays as the locale reads it."""
+    try:
+        return os.fsencode(name).decode()
+    except UnicodeError:
+        return name
 
 
 def folded(name: str) -> str:
@@ -69,7 +83,7 @@ def stems(names: Collection[str]) -> dict[str, str]:
 
 def name_of(stem: str) -> str:
     # Some of Apple's file systems give names back with their accents split off.
-    return unquote(unicodedata.normalize("NFC", stem))
+    return unquote(unicodedata.normalize("NFC", from_disk(stem)))
 
 
 def _encoded(name: str, strictly: bool) -> str:

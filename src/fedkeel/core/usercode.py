@@ -2,7 +2,10 @@
 
 import hashlib
 import importlib.util
+import os
 import sys
+from collections import defaultdict
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -28,6 +31,18 @@ def resolve(reference: str, folder: Path) -> str:
     return f"{(folder / file.expanduser()).resolve()}:{thing}"
 
 
+def short_names(paths: Iterable[Path]) -> dict[Path, str]:
+    """A name for each that survives moving them all: its own, or its path from the folder above all of that name."""
+    by_name = defaultdict(set)
+    for path in paths:
+        by_name[path.name].add(path)
+    return {
+        path: path.relative_to(os.path.commonpath([each.parent for each in alike])).as_posix()
+        for alike in by_name.values()
+        for path in alike
+    }
+
+
 @dataclass
 class UserCode:
     """Runs each of one experiment's files once, and remembers them so that the run can keep a copy.
@@ -38,10 +53,15 @@ class UserCode:
 
     sources: dict[Path, bytes] = field(default_factory=dict)
     _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    _imported: dict[Path, set[Path]] = field(default_factory=dict)
 
-    def hashes(self) -> dict[str, str]:
-        """Of the files that have been run so far, by their names."""
-        return {path.name: hashlib.sha256(source).hexdigest() for path, source in self.sources.items()}
+    def hashes(self, reference: str | None = None) -> dict[Path, str]:
+        """Of the files that have been run so far: all, or the one that `reference` names and those that it imported."""
+        files = set(self.sources)
+        if reference is not None:
+            file = _split(reference)[0]
+            files &= {file, *self._imported.get(file, ())}
+        return {path: hashlib.sha256(self.sources[path]).hexdigest() for path in sorted(files)}
 
     def load(self, reference: str) -> Any:
         file, thing = _split(reference)
@@ -73,13 +93,14 @@ class UserCode:
             sys.path.remove(str(file.parent))
         self.sources[file] = source
         for imported in set(sys.modules) - imported_before:
-            self._adopt(imported, file.parent)
+            self._adopt(imported, file)
         return vars(module)
 
-    def _adopt(self, module_name: str, folder: Path) -> None:
+    def _adopt(self, module_name: str, file: Path) -> None:
         """Keep a module that was found beside the user's file, and let the next run import it afresh."""
         path = Path(getattr(sys.modules[module_name], "__dict__", {}).get("__file__") or "")
-        own = folder.joinpath(*module_name.split("."))
+        own = file.parent.joinpath(*module_name.split("."))
         if path in (own.with_suffix(".py"), own / "__init__.py") and path.is_file():
             self.sources[path] = path.read_bytes()
+            self._imported.setdefault(file, set()).add(path)
             del sys.modules[module_name]

@@ -56,8 +56,10 @@ def write_deployment(
     (listen, address), experiment = _addresses(host, port), handout.experiment
     _check_folder_names(handout.sites)
     sources = sources_of(references_in(handout.tables))
+    RunFolder(out).check_code(sources)
     authority, certificate, key = keys.certificates(host)
-    hub, sites = CoordinatorFolder(out / "coordinator"), {n: SiteFolder(out / "sites" / n) for n in handout.sites}
+    hub = CoordinatorFolder(out / "coordinator")
+    sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in handout.sites}
     for party in (hub, *sites.values()):
         # The coordinator's has its key and, by default, its runs. A site's has nothing private yet.
         party.path.mkdir(0o700 if party is hub else 0o777, parents=True)

@@ -9,6 +9,7 @@ from typing import Any
 import tomli_w
 from filelock import FileLock, Timeout
 
+from fedkeel.core import file_names
 from fedkeel.core.options import OptionError, keys_of
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
 from fedkeel.sites.limits import Limits
@@ -71,7 +72,7 @@ class SiteFolder(PartyFolder):
 
     @property
     def public_key(self) -> Path:
-        return self.path / f"{self.settings['name']}.pub"
+        return self.path / file_names.on_disk(f"{self.settings['name']}.pub")
 
 
 class CoordinatorFolder(PartyFolder):
@@ -87,5 +88,7 @@ class CoordinatorFolder(PartyFolder):
         """A temporary one, from which Flower's commands reach the control API on loopback."""
         link = {"address": f"{LOOPBACK}:{self.settings['link_port']}", "root-certificates": str(self.authority)}
         with scratch() as home:
-            (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}))
+            (home / "config.toml").write_text(
+                tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}), "utf-8"
+            )
             yield home

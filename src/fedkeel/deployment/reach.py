@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
+from fedkeel.core import file_names
 from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
 from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
@@ -47,7 +48,7 @@ def flower_line(settings: FlowerSettings) -> Iterator[Line]:
     hub = CoordinatorFolder(settings.deployment)
     if not is_listening(hub.settings["link_port"]):
         raise DeploymentError(f"The sites cannot be reached until this runs: fedkeel deploy serve {hub.path}")
-    if keyless := [site for site in settings.sites if not (hub.keys / f"{site}.pub").exists()]:
+    if keyless := [site for site in settings.sites if not (hub.keys / file_names.on_disk(f"{site}.pub")).exists()]:
         log.warning("%s has no key yet for %s.", hub.keys, some(keyless))
     with hub.locked("run"), hub.flower_home() as home, listening_at(home / "relay", _SECONDS_TO_START) as listener:
         flwr(home, "run", hub.app, CONNECTION, "--run-config", f"socket={json.dumps(str(home / 'relay'))}")

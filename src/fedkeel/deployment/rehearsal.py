@@ -8,6 +8,7 @@ from collections.abc import Iterator
 from contextlib import AbstractContextManager, ExitStack, contextmanager
 from pathlib import Path
 
+from fedkeel.core import file_names
 from fedkeel.deployment.bundle import write_deployment
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
 from fedkeel.deployment.service import READY
@@ -51,7 +52,7 @@ class Rehearsal:
     @contextmanager
     def _party(self, name: str, *arguments: object) -> Iterator["subprocess.Popen[bytes]"]:
         # In a session of its own, so that Ctrl-C leaves it to this process to stop the parties in order.
-        with (self.logs / f"{name}.log").open("wb") as output:
+        with self._log(name).open("wb") as output:
             command = [sys.executable, "-m", "fedkeel", "deploy", *arguments]
             with running(command, stdout=output, stderr=output, start_new_session=True) as process:
                 self.parties[name] = process
@@ -69,8 +70,11 @@ class Rehearsal:
         while READY not in self.output(_SERVICE):
             self._watch()
 
+    def _log(self, party: str) -> Path:
+        return self.logs / file_names.on_disk(f"{party}.log")
+
     def output(self, party: str) -> str:
-        return (self.logs / f"{party}.log").read_text(errors="replace")
+        return self._log(party).read_text("utf-8", "replace")
 
     def _watch(self) -> None:
         time.sleep(_POLL_SECONDS)

@@ -39,6 +39,7 @@ _FREE_TO_CHANGE = {
 }
 """These leave the result alone, or are covered by a hash of what they lead to."""
 
+_FILE = "file "
 _ASSUMED_DISK_SPEED = 300e6
 _TRAINING_PER_CHECKPOINT_SECOND = 25
 
@@ -77,8 +78,8 @@ def load(path: Path) -> tuple[State, dict[str, Any]]:
 def hashes_of(experiment: Experiment, problem: Problem) -> dict[str, str]:
     """Of all that a run's result depends on beside its settings."""
     hashes = problem.fingerprint() | {"device": problem.device.type}
-    for path, source in experiment.code.sources.items():
-        hashes[f"file {path.name}"] = hashlib.sha256(source).hexdigest()
+    names = usercode.short_names(files := experiment.code.hashes())
+    hashes |= {f"{_FILE}{names[path]}": digest for path, digest in files.items()}
     if experiment.algorithm_name.startswith(f"{GIVEN}:"):
         # A class that was typed at a prompt has no source to compare.
         with suppress(OSError, TypeError):
@@ -99,6 +100,18 @@ def identity(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, 
     return found
 
 
+def _as_recorded(hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
+    """The first release kept one hash for all files of one name, which may be that of any of them."""
+    if any("/" in what for what in earlier):
+        return dict(hashes)
+    found: dict[str, str] = {}
+    for what, digest in hashes.items():
+        key = f"{_FILE}{what.rpartition('/')[2]}" if "/" in what else what
+        if key not in found or digest == earlier.get(key):
+            found[key] = digest
+    return found
+
+
 def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path, defaults: Mapping[str, Any]) -> None:
     """A key that the earlier run lacks may have come with a later fedkeel, and is no change at its default."""
     old = {key: value for key, value in earlier["settings"].items() if key not in _FREE_TO_CHANGE}
@@ -108,7 +121,7 @@ def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path,
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    old, new = earlier["hashes"], now["hashes"]
+    old, new = earlier["hashes"], _as_recorded(now["hashes"], earlier["hashes"])
     changes = changes or [f"the {what} has changed" for what in old | new if old.get(what) != new.get(what)]
     if changes:
         raise RunFolderError(

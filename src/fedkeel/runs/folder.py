@@ -69,9 +69,31 @@ def write_tensors(path: Path, tensors: dict[str, Tensor], secret: bool = False) 
 
 def experiment_text(tables: Mapping[str, Any]) -> str:
     try:
-        return tomli_w.dumps(tables)
+        # Under an ASCII locale, a path from the system has escapes in place of the bytes of its other letters.
+        return tomli_w.dumps(tables).encode(errors="surrogateescape").decode()
+    except UnicodeDecodeError as failure:
+        line = failure.object.split(b"\n")[failure.object.count(b"\n", 0, failure.start)]
+        shown = line.decode(errors="backslashreplace")
+        raise ExperimentError(f"A run folder needs settings and paths in UTF-8, and this is not: {shown}") from None
     except TypeError as failure:
         raise ExperimentError(f"A run folder needs settings that TOML can hold: {failure}.") from None
+
+
+def _code_copies(files: Collection[Path]) -> dict[Path, Path]:
+    root = os.path.commonpath([path.parent for path in files]) if files else ""
+    return {path: Path("code") / path.relative_to(root) for path in files}
+
+
+def _check_code_names(files: Collection[Path]) -> None:
+    """A copy cannot be given another name, since the other files import it by its own."""
+    places = {
+        place.as_posix(): original
+        for path, copy in _code_copies(files).items()
+        for place, original in zip((copy, *copy.parents[:-1]), (path, *path.parents), strict=False)
+    }
+    if clash := file_names.first_clash(sorted(places)):
+        first, second = (places[place] for place in clash)
+        raise RunFolderError(f"The copies of {first} and {second} would have one name on macOS or Windows. Rename one.")
 
 
 class RunFolder:
@@ -143,7 +165,8 @@ class RunFolder:
             return parse_preprocessing(self.preprocessing.read_bytes())
 
     def write_summary(self, summary: Mapping[str, Any]) -> None:
-        write_whole(self.summary, json.dumps(strict(summary), indent=2, ensure_ascii=False).encode() + b"\n")
+        text = json.dumps(strict(summary), indent=2, ensure_ascii=False)
+        write_whole(self.summary, text.encode(errors="surrogateescape") + b"\n")
 
     def read_history(self, rounds: int | None = None) -> list[dict[str, Any]]:
         """All whole lines, or the first `rounds`. A last line without its end was cut off by a crash."""
@@ -168,12 +191,13 @@ class RunFolder:
             os.fsync(file.fileno())
 
     def _model_paths(self, clients: Collection[str]) -> dict[str, Path]:
-        return {client: self.models / f"{stem}.safetensors" for client, stem in file_names.stems(clients).items()}
+        stems = file_names.stems(clients)
+        return {client: self.models / file_names.on_disk(f"{stem}.safetensors") for client, stem in stems.items()}
 
     def check_names(self, clients: Collection[str]) -> None:
         """Before training, so that no model is left without a file at the end."""
         for client, path in self._model_paths(clients).items():
-            if file_names.size(path.name) > file_names.LONGEST:
+            if len(os.fsencode(path.name)) > file_names.LONGEST:
                 raise RunFolderError(f"The id of client {quoted(client)} is too long for the name of its model's file.")
 
     def _model_files(self) -> list[Path]:
@@ -212,10 +236,16 @@ class RunFolder:
         with self._reading(self.adversary):
             return safetensors.torch.load(self.adversary.read_bytes()) if self.adversary.exists() else {}
 
+    def check_code(self, sources: Mapping[Path, bytes]) -> None:
+        """A run that has its copies already may go on, whatever they are called."""
+        copies = {path: self.path / copy for path, copy in _code_copies(sources).items()}
+        if not all(copy.is_file() and copy.read_bytes() == sources[path] for path, copy in copies.items()):
+            _check_code_names(sources)
+
     def keep_code(self, sources: Mapping[Path, bytes]) -> dict[str, str]:
         """Copy the user's files, in their own arrangement. Returns where each went."""
-        root = os.path.commonpath([path.parent for path in sources]) if sources else ""
-        copies = {path: Path("code") / path.relative_to(root) for path in sources}
+        self.check_code(sources)
+        copies = _code_copies(sources)
         for path, copy in copies.items():
             write_whole(self.path / copy, sources[path])
         return {str(path): copy.as_posix() for path, copy in copies.items()}

@@ -71,6 +71,8 @@ class Journal:
     def begin(self, experiment_text: str) -> None:
         """Write what stays the same, and drop what was written after the round that the run is at."""
         folder, predictor, round = self.folder, self._setup.predictor, self._simulation.round
+        # Before the experiment, which marks the folder as a run's, so that a refusal leaves the folder free.
+        folder.check_code(self._setup.experiment.code.sources)
         write_whole(folder.experiment, experiment_text.encode())
         self._summariser.code = folder.keep_code(self._setup.experiment.code.sources)
         if predictor is not None and predictor.preprocessing is not None:

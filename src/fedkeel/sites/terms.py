@@ -1,6 +1,6 @@
 """Which experiments can run across sites, how one is sent, and what a site insists on in it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -73,10 +73,42 @@ def _unplaced(reference: str) -> str:
     return Path(reference).name
 
 
+def _references(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every `file.py:thing` in some tables, after its dotted key."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if name != "args":
+                yield from _references(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, str) and ".py:" in value:
+        yield key, value
+
+
+def _names(references: Iterable[str]) -> dict[str, str]:
+    """What each is called in the terms, which is the same wherever a party keeps its files."""
+    paths = {reference: Path(reference) for reference in references}
+    names = usercode.short_names(paths.values())
+    return {reference: names[path] for reference, path in paths.items()}
+
+
+def _hashes(experiment: Experiment) -> dict[str, tuple[Path, str]]:
+    """Each file that has been run and its hash, under the key that led to it and its path from that key's folder.
+
+    The parties have run different files, so what one file is called must not depend on the others.
+    """
+    found = {}
+    for key, reference in _references(experiment.table()):
+        folder = Path(reference.rpartition(":")[0]).parent
+        for path, digest in experiment.code.hashes(reference).items():
+            found[f"{key} {path.relative_to(folder).as_posix()}"] = path, digest
+    return found
+
+
 def terms_of(experiment: Experiment, run: str) -> Terms:
-    tables = map_references(experiment.table(), _unplaced)
+    names = _names(reference for _, reference in _references(experiment.table()))
+    tables = map_references(experiment.table(), names.__getitem__)
     kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
-    return Terms(run=run, tables=tables | {"engine": kept}, code=experiment.code.hashes())
+    code = {name: digest for name, (_, digest) in _hashes(experiment).items()}
+    return Terms(run=run, tables=tables | {"engine": kept}, code=code)
 
 
 def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment:
@@ -86,7 +118,7 @@ def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment
         own: The site's copy, which says where its files are and what may leave it.
         references: The code that this copy names. No other is loaded.
     """
-    known = {_unplaced(reference): reference for reference in references}
+    known = {name: reference for reference, name in _names(references).items()}
 
     def placed(reference: str) -> str:
         if reference not in known:
@@ -119,9 +151,9 @@ def _fixed(experiment: Experiment, private: bool) -> dict[str, Any]:
 def check_code(terms: Terms, experiment: Experiment) -> None:
     """A site's own loader is its own affair, and the coordinator never runs one."""
     loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
-    for name, digest in experiment.code.hashes().items():
-        if terms.code.get(name, digest) != digest and name != Path(loader).name:
-            raise Refusal("other terms", f"This site's {name} differs from the coordinator's.")
+    for name, (path, digest) in _hashes(experiment).items():
+        if terms.code.get(name, digest) != digest and path != Path(loader):
+            raise Refusal("other terms", f"This site's {path} differs from the coordinator's.")
 
 
 def references_in(tables: Tables) -> list[str]:
