@@ -143,7 +143,7 @@ def test_held_out_rows_that_are_not_finite_do_not_make_up_the_number(tmp_path):
 def test_nor_do_those_whose_label_the_loss_skips(tmp_path):
     (tmp_path / "loss.py").write_text("import torch\nloss = torch.nn.CrossEntropyLoss(ignore_index=2)\n")
     experiment = arrays(tmp_path, x_test=lambda rows: rows["x"][:12], y_test=lambda rows: np.array([0] + [2] * 11))
-    with pytest.raises(SiteError, match=r"(?s)\(score\).*fewer test or validation rows"):
+    with pytest.raises(SiteError, match=r"(?s)\(ready\).*fewer test or validation rows"):
         guarded(experiment | {"model": {"name": "linear", "loss": f"{tmp_path}/loss.py:loss"}}, tmp_path).run()
 
 

@@ -25,6 +25,7 @@ from fedkeel.sites.disk import Disk
 from fedkeel.sites.messages import Agreement, Ending, Mixing, Outline, Readiness, Refusal, Request, RowForm, Task
 from fedkeel.sites.scoring import Scoring
 from fedkeel.sites.single_client import outline, set_up_alone, set_up_made_up
+from fedkeel.sites.targets import Targets
 from fedkeel.sites.terms import keeps_parameters
 from fedkeel.sites.wire import Tensors, parsed
 
@@ -53,6 +54,8 @@ class Member:
         self._shapes = shown.predictor.shapes if shown.predictor else None
         self._experiment = replace(experiment, model=shown.experiment.model)
         self._check_room(agreement.form, loaded.federation)
+        self._targets = Targets(loaded, shown.problem, fewest)
+        min_rows.check_targets(self._targets.counts(), fewest, experiment.privacy is not None)
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, self._shapes)
         self._setup, self._problem = replace(setup, predictor=shown.predictor), setup.problem
         self._scoring = Scoring(self._problem, private=experiment.privacy is not None)
@@ -89,10 +92,11 @@ class Member:
         for warning in self._setup.remarks.warnings:
             log.warning(warning)
         tried = np.unique(fitting.sample_rows(self._training_rows))
+        is_enough = len(tried) >= self._min_rows and not self._targets.are_few(tried)
         return Readiness(
             rows=int(self._problem.rows[0]),
             steps_per_epoch=int(self._problem.steps_per_epoch(ONLY)[0]),
-            loss=self._problem.initial_loss if len(tried) >= self._min_rows else None,
+            loss=self._problem.initial_loss if is_enough else None,
             warnings=len(self._setup.remarks.warnings),
             shares=self._shares,
         )
@@ -110,10 +114,11 @@ class Member:
     def train(self, request: Request, tensors: Tensors) -> tuple[State, State]:
         """The tensors to send, and the site's new state."""
         task, site = parsed(Task, request.body), self._site(self._disk.load(request.base))
-        delivery = site.visit(order_for(task, tensors))
+        delivery = site.visit(order := order_for(task, tensors))
         # By the steps that were taken, because a solver may stop early.
         steps, per_epoch = max(1, int(delivery.steps[0])), int(self._problem.steps_per_epoch(ONLY)[0])
         min_rows.check_update(steps, self._batch_size, per_epoch, self._min_rows)
+        self._targets.check_update(order.work, steps, self._batch_size, per_epoch)
         return uploads.delivery_tensors(site, delivery), delivery.pending
 
     def mix(self, request: Request, tensors: Tensors) -> tuple[State, State]:
@@ -142,7 +147,7 @@ class Member:
         return Model(held.get("algorithm/x", x) if own_x else x, buffers.replace(**unnest(held, "buffer"))), False
 
     def score(self, request: Request, tensors: Tensors) -> State:
-        return min_rows.without_small_groups(self._scoring.tally(*self._own_model(request, tensors))[0], self._min_rows)
+        return self._targets.screened(self._scoring.tally(*self._own_model(request, tensors))[0])
 
     def conclude(self, request: Request, tensors: Tensors) -> State:
         model, shared = self._own_model(request, tensors)

@@ -1,15 +1,16 @@
 """A site's `min_rows`: what it refuses, and what it leaves out of its answers, because too few rows are behind it."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
 from torch import Tensor
 
-from fedkeel.core.arrays import Floats
+from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.phrases import counted, quoted
 from fedkeel.core.state import State, unnest
+from fedkeel.data.examples import NO_TARGET
 from fedkeel.data.summary import Summary
 from fedkeel.data.tables.agreement import MOST_WHOLE_CLASSES
 from fedkeel.sites.messages import Refusal
@@ -17,13 +18,28 @@ from fedkeel.sites.messages import Refusal
 _COUNTS = "rows", "targets", "labelled", "not_labels"
 
 
-def check_splits(rows: Mapping[str, int], min_rows: int) -> None:
+def with_target(y: Tensor, skipped: Sequence[int] = ()) -> Bools:
+    """Which rows have a target in at least one position. `skipped` are further labels that the loss ignores."""
+    values = y.reshape(len(y), math.prod(y.shape[1:])).cpu()
+    if values.is_floating_point():
+        return values.isnan().logical_not_().any(1).numpy()
+    found: Bools = np.isin(values.numpy(), [NO_TARGET, *skipped], invert=True).any(1)
+    return found
+
+
+def check_splits(rows: Mapping[str, int], min_rows: int, which: str = "") -> None:
     """Refuse unless each split has enough rows, or none. `rows` counts those of `train`, `validation` and `test`."""
     for split, count in rows.items():
         if 0 < count < min_rows:
             found = counted(count, "training row" if split == "train" else f"{split} row")
             reason = "few rows" if split == "train" else "few held-out rows"
-            raise Refusal(reason, f"This site has {found}, and its min_rows is {min_rows}.")
+            raise Refusal(reason, f"This site has {found}{which}, and its min_rows is {min_rows}.")
+
+
+def check_targets(rows: Mapping[str, int], min_rows: int, private: bool) -> None:
+    """As `check_splits`, of the rows with a target. Under privacy a refusal may not depend on training targets."""
+    checked = {split: count for split, count in rows.items() if split != "train" or not private}
+    check_splits(checked, min_rows, " with a target")
 
 
 def check_update(steps: int, batch_size: int, steps_per_epoch: int, min_rows: int) -> None:
@@ -87,10 +103,13 @@ def highest_label(labels: Tensor, min_rows: int) -> int:
     return highest_common(labels, min_rows)
 
 
-def without_small_groups(tally: State, min_rows: int) -> State:
+def without_small_groups(tally: State, min_rows: int, small: Collection[str] = ()) -> State:
     """The sums of a scoring, without those by group of any split in which some group is too small.
 
     Leaving out that group alone would not do: its sums are the split's less the other groups'.
+
+    Args:
+        small: The splits in which a group has too few rows with a target, which its sums do not show.
     """
     # Rows that are not finite, or whose targets the loss skips, are not scored. So fewer may be left than are held.
     for split in ("validation", "test"):
@@ -101,7 +120,7 @@ def without_small_groups(tally: State, min_rows: int) -> State:
             del totals["labelled"]
         for count in totals.values():
             check_splits({split: count}, min_rows)
-    too_small = set()
+    too_small = {f"{split} by group" for split in small}
     for name, sums in tally.items():
         part, _, measure = name.partition("/")
         if " by " in part and measure in ("loss", "error") and ((sums[1] > 0) & (sums[1] < min_rows)).any():

@@ -106,9 +106,10 @@ class PrivateMember(Member):
         return sent, state
 
     def _update(self, order: Order, held: State, noise: float) -> tuple[State, State]:
-        """If training fails or is not finite, the update is zero: a refusal would tell of the rows.
+        """If training fails, is not finite or sees too few targets, the update is zero.
 
-        That fallback is computed first, from nothing private, so whether this raises does not depend on the rows.
+        A refusal would tell of the rows. That fallback is computed first, from nothing private, so whether this raises
+        does not depend on the rows.
         """
         residuals = nest(residual={name: rows.to(self.device) for name, rows in unnest(held, "residual").items()})
         zero = _ZeroUpdates(algorithm=self._experiment.algorithm)
@@ -119,7 +120,11 @@ class PrivateMember(Member):
         site = self._with_noise(self._site(held), noise)
         try:
             delivery = site.visit(order)
+            steps, per_epoch = max(1, int(delivery.steps[0])), int(self._problem.steps_per_epoch(ONLY)[0])
+            self._targets.check_update(order.work, steps, self._batch_size, per_epoch)
             sent = State(**conformed(uploads.delivery_tensors(site, delivery), fallback))
+        except Refusal as refusal:
+            log.error("%s So this site's update is zero in round %s.", refusal, order.round)
         except Exception:
             log.exception("Training failed in round %s, so this site's update is zero.", order.round)
         else:

@@ -69,6 +69,7 @@ class Worker:
         with streams.global_streams(streams.key(seed, "set up")):
             holding = kind_of(source)(source, self._name, Reading(seed, experiment.code, None), self._min_rows)
         min_rows.check_splits(holding.row_counts(), self._min_rows)
+        min_rows.check_targets(holding.target_counts(), self._min_rows, experiment.privacy is not None)
         return holding
 
     def answer(self, message: bytes) -> bytes:

@@ -17,7 +17,7 @@ from fedkeel.data.summary import Summary
 from fedkeel.data.words import in_order
 from fedkeel.errors import DataError
 from fedkeel.sites.messages import Agreement, SiteError, Tally, Text, Topic
-from fedkeel.sites.min_rows import rare_value
+from fedkeel.sites.min_rows import rare_value, with_target
 from fedkeel.sites.wire import Said, SaidT
 
 SourceT = TypeVar("SourceT", bound=RowSource)
@@ -75,6 +75,11 @@ class Holding(ABC, Generic[SourceT]):
 
     def row_counts(self) -> dict[str, int]:
         return {name: len(split.rows) for name, split in self._split.federation.splits.items()}
+
+    def target_counts(self) -> dict[str, int]:
+        """The rows that have a target, as far as that shows without the loss."""
+        splits = self._split.federation.splits
+        return {name: int(with_target(split.examples.y)[split.rows].sum()) for name, split in splits.items()}
 
     @abstractmethod
     def survey(self) -> Said: ...

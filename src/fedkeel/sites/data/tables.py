@@ -53,7 +53,7 @@ class TableHolding(Holding[Table | Heart]):
         mine = self._own_parts(parts)
         self._own, self._tested = (Rows([p for p in side if p]) for side in (mine[: len(files)], mine[len(files) :]))
         self._all = Rows([*self._own.parts, *self._tested.parts])
-        own, tested = (TensorExamples(torch.empty(n, 0), torch.empty(n)) for n in (len(self._own), self._test_rows))
+        own, tested = (TensorExamples(torch.empty(n, 0), torch.zeros(n)) for n in (len(self._own), self._test_rows))
         self._split = self._dealt(Pool(own, test=tested if self._test_rows else None))
         self._training = self._own.pieces(self._split.federation.train.rows)
 

@@ -1,0 +1,99 @@
+"""Holding a site's updates and scores to `min_rows` where only some of its rows have a target."""
+
+import math
+from dataclasses import replace
+
+import numpy as np
+from torch import Tensor
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.phrases import counted
+from fedkeel.core.problem import Problem, Work
+from fedkeel.core.state import State
+from fedkeel.data.federation import Split
+from fedkeel.data.source import Loaded
+from fedkeel.kernels.batches import Batches
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.problems.inner import supervised_in
+from fedkeel.problems.scores import rows_in_a_chunk
+from fedkeel.problems.skipped_targets import SkippedLabels
+from fedkeel.sites import min_rows
+from fedkeel.sites.messages import Refusal
+
+_OUTPUTS_IN_A_CHUNK = 1 << 22
+
+
+def _skipped_labels(made_up: Problem, y: Tensor) -> list[int]:
+    """Those of `y` that a loss of the user's takes no account of, such as its `ignore_index`."""
+    if (problem := supervised_in(made_up)) is None or isinstance(problem.network.loss, RowLoss):
+        return []
+    like, shape = problem.train.examples.y, problem.output_shape
+    if shape is None or like.is_floating_point() or not problem.outputs.classifies:
+        return []
+    skipped, found = SkippedLabels(problem.network.loss, problem.outputs), set()
+    with streams.global_streams(streams.key(0, "skipped labels")):
+        for labels in y.split(max(1, _OUTPUTS_IN_A_CHUNK // math.prod(shape))):
+            outputs = problem.initial.x.new_zeros(len(labels), *shape)
+            found.update(skipped.among(outputs, labels.to(problem.device, like.dtype)))
+    return sorted(found)
+
+
+def _with_finite_inputs(split: Split, rows: Ints) -> Ints:
+    size = rows_in_a_chunk(split)
+    inputs = (split.examples.take(rows[i : i + size])[0] for i in range(0, len(rows), size))
+    return rows[[finite for x in inputs for finite in x.reshape(len(x), -1).isfinite().all(1).tolist()]]
+
+
+class Targets:
+    """Which of a site's rows have a target that the loss takes account of.
+
+    Rows of which none has one are not too few. Whatever is computed from those rests on all their inputs.
+
+    Args:
+        made_up: The problem on made-up rows. Its loss is the one that is tried out, so that training's is left alone.
+    """
+
+    def __init__(self, loaded: Loaded, made_up: Problem, fewest: int) -> None:
+        self._splits, self._groups, self._min_rows = loaded.federation.splits, loaded.groups, fewest
+        self._has_target: dict[str, Bools] = {}
+        for name, split in self._splits.items():
+            y = split.examples.y[split.rows]
+            self._has_target[name] = np.zeros(len(split.examples), np.bool_)
+            self._has_target[name][split.rows] = min_rows.with_target(y, _skipped_labels(made_up, y))
+
+    def counts(self) -> dict[str, int]:
+        return {name: int(mask.sum()) for name, mask in self._has_target.items()}
+
+    def are_few(self, rows: Ints) -> bool:
+        """Whether some of these different training rows have a target, but too few."""
+        return 0 < int(self._has_target["train"][rows].sum()) < self._min_rows
+
+    def check_update(self, work: Work, steps: int, batch_size: int, steps_per_epoch: int) -> None:
+        """Refuse an update whose batches held too few rows with a target."""
+        train = self._splits["train"]
+        rows = train.rows
+        if steps < steps_per_epoch:
+            # The shuffle of the first epoch of a visit's first descent.
+            first = replace(work, steps=np.ones_like(work.steps), keys=streams.derive(work.keys, 0))
+            rows = Batches(train, first, batch_size, False).order[: steps * batch_size]
+        if self.are_few(rows):
+            found = f"{counted(int(self._has_target['train'][rows].sum()), 'row')} with a target"
+            reason = f"An update would come from {found}, and this site's min_rows is {self._min_rows}."
+            raise Refusal("small update", reason)
+
+    def screened(self, tally: State) -> State:
+        """The sums of a scoring that may be sent. They count a sequence's labelled positions, and this its rows."""
+        small = []
+        for name, split in self._splits.items():
+            rows = np.flatnonzero(self._has_target[name])
+            scored, has_labels = tally.get(f"{name}/rows"), not split.examples.y.is_floating_point()
+            # Labels are finite, so rows that were not scored were left out for their inputs.
+            if has_labels and scored is not None and scored.sum() < len(split.rows):
+                rows = _with_finite_inputs(split, rows)
+                min_rows.check_targets({name: len(rows)}, self._min_rows, private=False)
+            if (groups := self._groups) is not None:
+                of = groups.of_test if name == "test" and groups.of_test is not None else groups.of
+                sizes = np.bincount(of[rows])
+                small += [name] if ((sizes > 0) & (sizes < self._min_rows)).any() else []
+        return min_rows.without_small_groups(tally, self._min_rows, small)
