@@ -222,7 +222,6 @@ class Strategy(FedAvg):
         return fault.reason
 
     def _scored(self, metrics: MetricRecord | None) -> MetricRecord | None:
-        """The server's own evaluation comes last, and so replaces the clients'."""
         if self._journal is not None and metrics is not None:
             self._journal.score(reading.scores_in(metrics))
         return metrics

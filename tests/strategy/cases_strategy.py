@@ -354,6 +354,72 @@ def test_the_report_and_the_doctor_name_a_node_that_shouts(tmp_path):
         _ = fedkeel.load(tmp_path / "well").model
 
 
+@pytest.mark.parametrize(
+    ("settings", "clients", "told"),
+    [
+        (
+            {},
+            {1: lambda message: None, 2: with_w([1.0]), 3: with_w([1.0])},
+            r"malformed \(.*\), 4 times, from clients 2, 3; lost \(.*\), 2 times, from client 1\.",
+        ),
+        ({}, {1: lambda message: None, 2: with_w([np.nan] * 3)}, r"non-finite \(.*\), 2 times, from client 2"),
+        ({"aggregator_name": "krum"}, {1: towards(0), 2: towards(1)}, r"too few \(.*\), 4 times, from clients 1, 2"),
+        ({"clients_exclude": [1, 2]}, {1: towards(0), 2: towards(1)}, "No client was asked"),
+    ],
+)
+def test_the_doctor_says_that_no_update_was_accepted_and_why(settings, clients, told, tmp_path):
+    run(quiet(out=tmp_path, **settings), clients, 2)
+    first = fedkeel.doctor(tmp_path).findings[0]
+    assert first.cause == "no_updates" and "in 2 rounds" in first.evidence and re.search(told, first.evidence)
+
+
+@pytest.mark.parametrize(
+    ("servers", "expected"),
+    [
+        ({"loss": 7.0}, {"test_loss": 7.0, "clients_test_loss": 2.0, "clients_test_accuracy": 0.5}),
+        ({"perplexity": 7.0}, {"test_loss": 2.0, "test_accuracy": 0.5}),
+    ],
+)
+def test_the_servers_scores_and_the_clients_are_never_mixed(servers, expected, tmp_path):
+    def client(message):
+        return reply(message, START, eval_loss=2.0, eval_acc=0.5)
+
+    run(Strategy(out=tmp_path), {1: client, 2: client}, 2, evaluate_fn=lambda *_: MetricRecord(servers))
+    kept = fedkeel.load(tmp_path)
+    for scores in (*kept.history, kept.final):
+        assert {key: value for key, value in scores.items() if "test_" in key} == expected
+
+
+def test_a_model_that_stays_does_not_keep_part_of_its_earlier_scores(tmp_path):
+    def client(message):
+        return reply(message, {}, eval_loss=2.0)
+
+    scores = [MetricRecord({"accuracy": 0.9}), None]
+    run(Strategy(out=tmp_path), {1: client, 2: client}, evaluate_fn=lambda round, _: scores[round])
+    assert fedkeel.load(tmp_path).final == {"test_loss": 2.0}
+
+
+@pytest.mark.parametrize(
+    ("own", "sent", "reason"),
+    [
+        (np.int32([1]), np.int64([2**31]), "malformed"),
+        (np.int32([1]), np.int64([-(2**31) - 1]), "malformed"),
+        (np.int64([1]), np.uint64([2**63]), "malformed"),
+        (np.uint8([1]), np.uint16([256]), "malformed"),
+        (np.int32([1]), np.int64([2**31 - 1]), None),
+        (np.float32([1]), np.float64([1e39]), "non-finite"),
+        (np.float16([1]), np.float32([7e4]), "non-finite"),
+        (np.float16([1]), np.int64([70_000]), "non-finite"),
+        (np.float16([-np.inf, 0]), np.float64([-np.inf, -7e4]), "non-finite"),
+    ],
+)
+def test_a_number_that_its_array_cannot_hold_costs_the_reply(own, sent, reason, tmp_path):
+    clients = {node: lambda message, a=a: reply(message, START | {"n": a}) for node, a in ((1, own), (2, sent))}
+    found = plain(run(quiet(out=tmp_path), clients, start=START | {"n": own}).arrays)["n"]
+    assert found.dtype == own.dtype and np.array_equal(found, own if reason else sent)
+    assert fedkeel.load(tmp_path).records["reason"].to_pylist() == [None, reason]
+
+
 def test_an_interrupted_run_leaves_a_whole_folder_that_is_never_overwritten(tmp_path):
     def evaluate(round, arrays):
         if round == 3:

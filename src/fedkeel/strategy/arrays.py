@@ -47,7 +47,10 @@ class Form:
         self._floats = np.float64 if any(array.itemsize > 4 for array in trained.values()) else np.float32
 
     def misfit(self, arrays: Arrays) -> str | None:
-        """How they differ from the initial ones, if in more than the width of their numbers."""
+        """How they differ from the initial ones, if in more than the width of their numbers.
+
+        An integer that its array's type cannot hold would wrap around, and then pass for any other.
+        """
         if odd := sorted(arrays.keys() ^ self.arrays.keys()):
             return f"{'it lacks' if odd[0] in self.arrays else 'it has an unknown'} array {odd[0][:80]!r}"
         for name, (shape, dtype) in self.arrays.items():
@@ -55,10 +58,15 @@ class Form:
                 return f"{name} has shape {list(found.shape)}, not {list(shape)}"
             if not np.can_cast(found.dtype, dtype, "same_kind"):
                 return f"{name} is of type {found.dtype.name}, not {dtype.name}"
+            if dtype.kind in "iu" and found.size:
+                limits = np.iinfo(dtype)
+                for value in (int(found.min()), int(found.max())):
+                    if not limits.min <= value <= limits.max:
+                        return f"{name} has the value {value}, which {dtype.name} cannot hold"
         return None
 
     def model(self, arrays: Arrays) -> Model:
-        """A number that the model's own type cannot hold becomes infinite."""
+        """Of arrays without a `misfit`. A float that the model's own type cannot hold becomes infinite."""
 
         def tensor(name: str) -> Tensor:
             dtype = self.arrays[name][1]

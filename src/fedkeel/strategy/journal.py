@@ -64,7 +64,8 @@ class Journal:
         self._records, self._probes = Records(problem, folder.records), Probes(problem, folder.probes)
         self._totals = dict.fromkeys(("rounds", "model_round", "seconds", "bytes_up", "bytes_down"), 0)
         self._line: dict[str, Any] = {}
-        self._final: dict[str, Any] = {}
+        self._scores: dict[str, float] = {}
+        self._final: dict[str, float] = {}
         self._divergence = ""
         self.faults: dict[str, Counter[str]] = {}
         self._write_model(initial)
@@ -85,11 +86,12 @@ class Journal:
                 self._totals["model_round"], self._final, self._divergence = number, {}, ""
 
     def score(self, scores: Mapping[str, float]) -> None:
-        self._line |= scores
-        self._final |= scores
+        """The clients' come first. If the server's follow, they are of other rows, so the clients' are renamed."""
+        if scores:
+            self._scores = self._final = {**scores, **{f"clients_{key}": old for key, old in self._scores.items()}}
 
     def end_round(self, status: str = "running") -> None:
-        line, self._line = self._line, {}
+        line, self._line, self._scores = self._line | self._scores, {}, {}
         with _writing(self._folder):
             if "round" in line:
                 self._folder.append_metrics(strict(line))

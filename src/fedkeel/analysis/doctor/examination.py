@@ -45,6 +45,8 @@ def examine(
     unfixed = ["Nothing was fixed, since remedies are chosen by control runs."] if fix else []
     if past.private:
         return Diagnosis(suspected, rounds, [WITHHELD, *unfixed])
+    if [finding.cause for finding in suspected] == ["no_updates"]:
+        return Diagnosis(suspected, rounds, ["No control was run, since there is no training to repeat.", *unfixed])
     try:
         with blame(RunFolderError, "Its folder does not fit its experiment"):
             lab = Lab(past, *reopen(past, objects), tell)

@@ -14,6 +14,7 @@ FILE = "diagnosis.json"
 
 _MOST_NAMED = 8
 TITLES = {
+    "no_updates": "No update was accepted, so the model was never trained",
     "local_lr_too_high": "The clients' learning rate is too high",
     "local_lr_too_low": "The clients' learning rate is too low",
     "server_lr_too_high": "The server's step is too long",

@@ -1,6 +1,7 @@
 """What a run left in its folder, as arrays. Reading it runs no code of the user's and touches no data."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
@@ -36,7 +37,11 @@ class Curve:
 
 @dataclass(frozen=True)
 class Visits:
-    """The per-client records, in the order of the rounds. `client` is a position in `ids`."""
+    """The per-client records, in the order of the rounds. `client` is a position in `ids`.
+
+    Attributes:
+        reason: Why each update was rejected, or None if it was not.
+    """
 
     ids: list[str]
     round: Ints
@@ -46,6 +51,7 @@ class Visits:
     loss: Floats
     norm: Floats
     spoilt: Bools
+    reason: Sequence[str | None] = ()
 
 
 class Course:
@@ -122,9 +128,10 @@ class Past(Course):
         table = pa.concat_tables([SCHEMA.empty_table(), *early, *late], promote_options="default")
         clients = table["client"].combine_chunks().dictionary_encode()
         rows, steps, loss, norm = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
-        spoilt = np.array([reason == "non-finite" for reason in table["reason"].to_pylist()], bool)
+        reasons = table["reason"].to_pylist()
+        spoilt = np.array([reason == "non-finite" for reason in reasons], bool)
         ids, positions = clients.dictionary.to_pylist(), clients.indices.to_numpy()
-        return Visits(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, spoilt)
+        return Visits(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, spoilt, reasons)
 
 
 def _read_until_full(files: list[Path]) -> list[pa.Table]:

@@ -3,18 +3,29 @@
 Records show symptoms, and different causes share them. So this speaks only of marked ones, and confirms nothing.
 """
 
+from collections import defaultdict
 from pathlib import Path
 
 from fedkeel.analysis.doctor import remedies, symptoms, updates
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding, saved, sentences
+from fedkeel.analysis.doctor.findings import Diagnosis, Finding, named, saved, sentences
 from fedkeel.analysis.doctor.past_run import Past
 from fedkeel.analysis.settings import Settings
+from fedkeel.core.phrases import counted
+from fedkeel.runs.experiment import APP
 
 WITHHELD = (
     "The per-client records and the training loss were withheld for privacy, and no control was run on the rows. "
     "The held-out scores alone cannot tell the effect of the noise from a fault."
 )
 _GAP_IN_NORMS = 4.0
+_REJECTIONS = {
+    "lost": "no reply in time",
+    "failed": "the client raised an error, or died",
+    "malformed": "the reply does not fit the model, or has no valid number of examples",
+    "oversized": "far more bytes than the model has",
+    "non-finite": "NaN or infinity",
+    "too few": "fewer valid replies than the aggregator needs",
+}
 
 
 def verdict(run: Path) -> Diagnosis:
@@ -25,6 +36,31 @@ def verdict(run: Path) -> Diagnosis:
 
 
 def screen(past: Past) -> list[Finding]:
+    if not (untrained := _no_updates(past)):
+        return _of_updates(past)
+    if not past.visits.spoilt.any():
+        return untrained
+    # Updates that are not finite have a cause of their own, which controls can look for unless the run is an app's.
+    return (untrained if past.settings.get("data.name") == APP else []) + _of_updates(past)
+
+
+def _no_updates(past: Past) -> list[Finding]:
+    """Such a run has flat curves or none, which no other symptom describes."""
+    if not past.history or any(line.get("accepted") != 0 for line in past.history) or None in past.visits.reason:
+        return []
+    visits, clients = past.visits, defaultdict(list)
+    for client, reason in zip(visits.client.tolist(), visits.reason, strict=True):
+        clients[reason or ""].append(visits.ids[client])
+    told = []
+    for reason, ids in sorted(clients.items(), key=lambda item: -len(item[1])):
+        meaning = f" ({_REJECTIONS[reason]})" if reason in _REJECTIONS else ""
+        told.append(f"{reason}{meaning}, {counted(len(ids), 'time')}, from {named(sorted(set(ids)))}")
+    reasons = f"The recorded reasons: {'; '.join(told)}." if told else "No client was asked to train."
+    log = "Flower's log has each reply's fault." if told and past.settings.get("data.name") == APP else ""
+    return _one("no_updates", {}, f"No update was accepted in {counted(len(past.history), 'round')}.", reasons, log)
+
+
+def _of_updates(past: Past) -> list[Finding]:
     outliers = _outliers(past)
     # What outliers do to the curves would otherwise be blamed on the rates.
     if outliers and not updates.never_finite(past.visits):
