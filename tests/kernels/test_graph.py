@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import torch
 from agreement import assert_agrees, needs_compiled, pairs
-from hypothesis import given
+from hypothesis import example, given
 from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
@@ -63,6 +63,7 @@ ENDINGS = {
     batch_first=st.booleans(),
     batch=st.integers(1, 13),
 )
+@example(ending="every position", length=2, widths=(1, 16), depth=1, bias=False, batch_first=False, batch=1)
 def test_any_lstm(ending, length, widths, depth, bias, batch_first, batch):
     def forward(m, x):
         outputs, (hidden, _) = m.lstm(m.embed(x) if batch_first else m.embed(x).transpose(0, 1))

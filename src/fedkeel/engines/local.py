@@ -4,6 +4,8 @@ from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
+from functools import cached_property
+from threading import Barrier
 from typing import Self
 
 import torch
@@ -30,17 +32,27 @@ class LocalEngine(Engine):
     def __init__(self, workers: int | None, device: torch.device) -> None:
         self.cores = torch.get_num_threads()
         self.workers = workers or (min(self.cores, MOST_DEFAULT_WORKERS) if device.type == "cpu" else 1)
-        self._pool = ThreadPoolExecutor(self.workers, "fedkeel", _start_worker)
+        self._settings = ExitStack()
 
     def __enter__(self) -> Self:
-        self._settings = ExitStack()
         self._settings.callback(set_own_threads, set_own_threads(1))
         self._settings.enter_context(without_compiling())
         return self
 
     def __exit__(self, *_: object) -> None:
-        self._pool.shutdown(cancel_futures=True)
         self._settings.close()
+
+    @cached_property
+    def _pool(self) -> ThreadPoolExecutor:
+        pool = ThreadPoolExecutor(self.workers, "fedkeel", _start_worker)
+        self._settings.callback(pool.shutdown, cancel_futures=True)
+        # A starting worker changes the process's thread count for a moment, so none may start late.
+        started = Barrier(self.workers + 1)
+        self._settings.callback(started.abort)
+        for _ in range(self.workers):
+            pool.submit(started.wait)
+        started.wait()
+        return pool
 
     def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
         items = list(items)

@@ -25,8 +25,8 @@ from fedkeel.kernels.losses import Loss
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _NOT_STATE = {"training", "_flat_weight_refs", *(f"_{kind}" for kind in _HOOKS)}
 
-_COPIES = {torch.ops.aten.clone.default, torch.ops.aten._unsafe_view.default}
-"""Whether a reshape needs one depends on the size of the batch."""
+_BY_LAYOUT = {getattr(torch.ops.aten, name).default for name in ("clone", "_unsafe_view", "addmm", "mm", "bmm")}
+"""PyTorch picks among these by whether a tensor is contiguous, which a batch of one row can change."""
 
 
 @dataclass
@@ -201,7 +201,7 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         plain_backward=not (recomputed or any(isinstance(node, BackwardCFunction) for node in graph)),
         has_special_embedding=mode.saw_special_embedding,
         has_half_precision=bool(log.dtypes & {torch.float16, torch.bfloat16}),
-        operations=frozenset(each for each in log.operations if not (each.is_view or each in _COPIES)),
+        operations=frozenset(each for each in log.operations if not (each.is_view or each in _BY_LAYOUT)),
     )
     leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == x.shape[:1] for leaf in pytree.tree_leaves(outputs)]
     differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)

@@ -235,10 +235,10 @@ def _as_stated(stated: StatedOutputs, loss: Loss, outputs: Any, y: Tensor) -> Ou
             return replace(wanted, kind="binary") if wanted.kind == "classes" else wanted
     if wanted.kind == "other":
         return wanted
-    found = f"shape {list(outputs.shape[1:])}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
+    given = f"shape {list(outputs.shape[1:])}" if isinstance(outputs, Tensor) else f"a {type(outputs).__name__}"
     raise OptionError(
         f'model.outputs = "{stated}"',
-        f"does not fit: for a row the model gives {found}, and the target has shape {list(y.shape[1:])}.",
+        f"does not fit: for a row the model gives {given}, and the target has shape {list(y.shape[1:])}.",
     )
 
 

@@ -23,8 +23,7 @@ def with_target(y: Tensor, skipped: Sequence[int] = ()) -> Bools:
     values = y.reshape(len(y), math.prod(y.shape[1:])).cpu()
     if values.is_floating_point():
         return values.isnan().logical_not_().any(1).numpy()
-    found: Bools = np.isin(values.numpy(), [NO_TARGET, *skipped], invert=True).any(1)
-    return found
+    return np.asarray(np.isin(values.numpy(), [NO_TARGET, *skipped], invert=True).any(1))
 
 
 def check_splits(rows: Mapping[str, int], min_rows: int, which: str = "") -> None:

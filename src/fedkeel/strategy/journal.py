@@ -62,7 +62,9 @@ class Journal:
     def __init__(self, folder: RunFolder, server: Server, initial: Arrays) -> None:
         self._folder, self._server, problem = folder, server, server.nodes.as_problem
         self._records, self._probes = Records(problem, folder.records), Probes(problem, folder.probes)
-        self._totals = dict.fromkeys(("rounds", "model_round", "seconds", "bytes_up", "bytes_down"), 0)
+        self._totals: dict[str, float] = dict.fromkeys(
+            ("rounds", "model_round", "seconds", "bytes_up", "bytes_down"), 0
+        )
         self._line: dict[str, Any] = {}
         self._scores: dict[str, float] = {}
         self._final: dict[str, float] = {}
