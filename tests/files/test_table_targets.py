@@ -20,6 +20,12 @@ def positive():
 def hidden():
     return nn.Sequential(nn.Linear(1, 4), nn.ReLU(), nn.Linear(4, 1, bias=False).requires_grad_(False))
 
+def pair():
+    return nn.Linear(1, 2)
+
+def gaussian(outputs, y):
+    return F.gaussian_nll_loss(outputs[:, 0], y, outputs[:, 1].exp())
+
 def huber(outputs, y):
     return F.huber_loss(outputs.flatten(), y.float())
 
@@ -74,3 +80,11 @@ def test_ratings_that_were_read_as_classes(tmp_path):
     with pytest.raises(fedkeel.Error, match=r"data\.standardize_target would be ignored"):
         run(tmp_path, ratings, loss="huber", standardize_target=False)
     assert not run(tmp_path, ratings, loss="huber", task="regression").summary["warnings"]
+
+
+def test_converting_several_outputs_to_the_targets_units_gets_a_warning(tmp_path):
+    with pytest.warns(fedkeel.RunWarning, match="each was converted to the target's units"):
+        run(tmp_path, COUNTS, "pair", "gaussian", standardize_target=True).predict({"x": [0.5]})
+    result = run(tmp_path, COUNTS, "pair", "gaussian", standardize_target=False)
+    (found,) = result.predict({"x": [COUNTS.mean() / len(COUNTS)]}).to_pylist()
+    assert [found["prediction_0"], found["prediction_1"]] == pytest.approx(result.model.bias.tolist(), abs=1e-5)

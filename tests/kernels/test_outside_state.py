@@ -118,3 +118,43 @@ def test_a_table_that_is_only_read_is_not_carried():
     for _ in range(2):
         assert not assert_trains_as_pytorch(model, rows([5, 7])).summary["warnings"]
         scales["x"] = scales["x"] / 2
+
+
+class Heads(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.heads = nn.ModuleList(nn.Linear(6, 2) for _ in range(3))
+
+    def forward(self, x):
+        def of(head):
+            return lambda: head(x)
+
+        return torch.cat([self.heads[i](x) + of(self.heads[i - 1])() for i in range(3)], 1)
+
+
+def test_a_comprehension_or_closure_over_local_variables_is_not_outside_state():
+    summary = assert_trains_as_pytorch(around(Heads), rows([5, 7])).summary
+    assert not summary["warnings"] and "may change" not in summary["kernel"]
+
+
+def test_a_comprehension_still_shows_the_state_that_it_reaches():
+    seen = []
+
+    def forward(m, x, linear):
+        return torch.stack([seen.append(1) or linear(x) * (1 + 1 / len(seen)) for _ in range(2)]).mean(0)
+
+    with pytest.warns(fedkeel.RunWarning, match="reads and changes seen"):
+        fedkeel.fit(around(lambda: Layer(forward)), rows([5, 5]), rounds=1)
+
+
+def test_layers_in_a_plain_list_are_refused_with_the_remedy():
+    class Listed(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.layers = [nn.Linear(6, 6)]
+
+        def forward(self, x):
+            return self.layers[0](x)
+
+    with pytest.raises(fedkeel.Error, match=r"Keep layers in an nn\.ModuleList"):
+        fedkeel.fit(around(Listed), rows([5, 5]), rounds=1)

@@ -35,14 +35,14 @@ def test_a_ray_tmpdir_that_is_too_long_is_named(ray_tmpdir, monkeypatch):
 def test_fit_moves_to_a_private_ray_and_back_without_a_change(tmp_path, monkeypatch, ray_tmpdir):
     home = os.environ["HOME"]
 
-    class Own(nn.Linear):
-        def forward(self, x):
+    class Own(fedkeel.Scaffold):
+        def client(self, local, mine, message):
             assert os.environ["HOME"] == home
-            return super().forward(x)
+            return super().client(local, mine, message)
 
     def fit(rounds, **settings):
         shared = {"rounds": rounds, "horizon": 6, "evaluate_every": 2, "local_lr": 0.1}
-        return fedkeel.fit(seeded(Own, 6, 3), blobs([12] * 8), "scaffold", **shared, **settings)
+        return fedkeel.fit(seeded(nn.Linear, 6, 3), blobs([12] * 8), Own(), **shared, **settings)
 
     def sockets():
         return len(list(ray_tmpdir.glob("*/session_2*/sockets/raylet")))

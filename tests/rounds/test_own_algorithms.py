@@ -119,5 +119,6 @@ class Tempered(fedkeel.Algorithm):
 def test_the_doctor_takes_a_tau_that_is_no_servers(tmp_path):
     (tmp_path / "mine.py").write_text(TEMPERED)
     algorithm = {"name": f"{tmp_path / 'mine.py'}:Tempered"}
-    fedkeel.run(experiment_in(tmp_path, rounds=20, algorithm=algorithm, local={"lr": 1e-3}), tmp_path / "run")
+    experiment = {"rounds": 20, "data": {"name": "digits"}, "model": {"name": "linear"}, "local": {"lr": 1e-3}}
+    fedkeel.run(experiment | {"algorithm": algorithm}, tmp_path / "run")
     assert [finding.cause for finding in fedkeel.doctor(tmp_path / "run").findings] == ["local_lr_too_low"]

@@ -68,15 +68,16 @@ def test_only_the_panel_and_the_cohorts_are_made_or_saved(tmp_path, small_panel)
         return fedkeel.fit(mlp(), Population(make, [8] * 30_000), "scaffold", rounds=rounds, **settings, **more)
 
     fit(2, out=tmp_path, engine_state_memory_mb=0.002)
-    # Client 0 and the panel's four are made twice to see that they repeat. Then come the panel and two cohorts.
-    assert len(calls) == 2 * 5 + 4 + 2 * 3
+    # Client 0 is watched once. It and the panel's four are made twice to see that they repeat. Then come the panel
+    # and two cohorts.
+    assert len(calls) == 1 + 2 * 5 + 4 + 2 * 3
     assert (tmp_path / "checkpoint" / "state.safetensors").stat().st_size < 10_000
     resumed, unbroken = fit(4, out=tmp_path, resume=True), fit(4)
     assert untimed(resumed.history) == untimed(unbroken.history)
     assert set(resumed.models) == set(unbroken.records["client"].to_pylist())
     for client in resumed.models:
         assert_same_bits(resumed.models[client].state_dict(), unbroken.models[client].state_dict())
-    assert read_census(tmp_path).ids == [str(index) for index in calls[10:14]]
+    assert read_census(tmp_path).ids == [str(index) for index in calls[11:15]]
 
 
 def test_a_panel_client_is_scored_with_its_own_model(small_panel):

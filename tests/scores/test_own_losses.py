@@ -113,6 +113,7 @@ UNREADABLE = {
     "amount and log rate": (DEPTHS, 2, beside_an_amount(F.poisson_nll_loss)),
     "amount and logarithm": (DEPTHS, 2, beside_an_amount(lambda o, y: F.mse_loss(o, y.log1p()))),
     "amount and angle": (AMOUNTS, 2, beside_an_amount(lambda o, y: (1 - (o - y).cos()).mean())),
+    "rectified": (DEPTHS, 2, lambda o, y: F.mse_loss(o.relu(), y)),
     "either order": (AMOUNTS, 2, either_order),
     "either sign": (AMOUNTS, 2, lambda o, y: torch.minimum((o - y).square().sum(1), (o + y).square().sum(1)).mean()),
 }
@@ -226,3 +227,24 @@ def test_one_hot_masks_of_integers(axis, stated):
     true, predicted = labels.flatten(), outputs.argmax(axis).flatten()
     expected = metrics.f1_score(true, predicted, labels=range(1, classes), average="macro")
     assert scores == pytest.approx({"accuracy": metrics.accuracy_score(true, predicted), "dice": expected})
+
+
+def test_a_tanh_is_not_a_probability():
+    def model():
+        return nn.Sequential(nn.Linear(6, 1), nn.Tanh())
+
+    result, scores, _ = fit(YES, 1, lambda o, y: F.binary_cross_entropy((o + 1) / 2, y), model=model)
+    assert not scores and not probabilities(result).size
+
+
+@pytest.mark.parametrize("loss", ["bce", nn.BCEWithLogitsLoss()])
+def test_proportions_under_the_built_in_loss_get_an_rmse(loss):
+    y = (NOISY[:, :1] - 1.5).sigmoid()
+    _, scores, outputs = fit(y, 1, loss)
+    assert scores == pytest.approx({"rmse": metrics.root_mean_squared_error(y, outputs.sigmoid())}, rel=1e-5)
+
+
+def test_a_background_of_weight_zero_gets_a_warning():
+    loss = nn.CrossEntropyLoss(torch.tensor([0.0, 1, 1]))
+    with pytest.warns(fedkeel.RunWarning, match="takes no account of the label 0"):
+        fit(IMAGES.argmax(1), 3, loss, IMAGES, lambda: nn.Conv2d(3, 3, 1))

@@ -31,13 +31,12 @@ def buffer_change(old: Tensor, new: Tensor) -> Tensor:
 
 
 def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:
-    """One block's part: the weighted sum of the changes for floats, and the largest value for the rest."""
-    return {
-        name: torch.tensordot(weights.to(rows.dtype), rows - _finite_part(old[name]), 1)
-        if is_averaged(rows)
-        else rows.amax(0)
-        for name, rows in new.items()
-    }
+    """One block's part: for floats the weighted sums of the changes and of the values, and for the rest the largest."""
+
+    def sums(before: Tensor, rows: Tensor) -> Tensor:
+        return torch.stack([torch.tensordot(weights.to(rows.dtype), r, 1) for r in (rows - _finite_part(before), rows)])
+
+    return {name: sums(old[name], rows) if is_averaged(rows) else rows.amax(0) for name, rows in new.items()}
 
 
 def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:
@@ -50,7 +49,12 @@ def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:
 
 def finish_buffers(old: State, total: dict[str, Tensor], weight: float) -> State:
     """Buffers are averaged, never stepped: a server optimiser could make a variance negative."""
-    means = {name: _finite_part(old[name]) + value / weight for name, value in total.items() if is_averaged(value)}
+
+    def averaged(before: Tensor, change: Tensor, value: Tensor) -> Tensor:
+        # Adding the change keeps a constant exact, but would round away a running minimum that starts at 1e10.
+        return torch.where(value.abs() < before.abs() / 256, value, before + change)
+
+    means = {n: averaged(_finite_part(old[n]), *(sums / weight)) for n, sums in total.items() if is_averaged(sums)}
     return old.replace(**total | means)
 
 

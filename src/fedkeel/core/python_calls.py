@@ -11,7 +11,7 @@ from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
 from pathlib import Path
-from types import CodeType, FrameType, ModuleType
+from types import CodeType, FrameType, FunctionType, ModuleType
 from typing import Any, TypeVar
 
 Result = TypeVar("Result")
@@ -154,10 +154,16 @@ class Call:
         return f"{name} uses {used[0]}" if used else None
 
 
-def _call_of(frame: FrameType) -> Call:
+def _call_of(frame: FrameType, made_here: dict[CodeType, set[str]]) -> Call:
+    """`made_here` has, for a nested function or comprehension, the enclosing variables that the trace saw begin."""
     code, known = frame.f_code, frame.f_locals
+    local = made_here.get(code, set())
+    made_here |= {nested: local | {*code.co_cellvars} for nested in code.co_consts if isinstance(nested, CodeType)}
     outside = {name: frame.f_globals.get(name, frame.f_builtins.get(name)) for name in _read(code).globals}
-    outside |= {name: known[name] for name in code.co_freevars if name in known}
+    for name in filter(known.__contains__, code.co_freevars):
+        # A class, module or function leads outside even from a local variable.
+        if name not in local or isinstance(known[name], type | ModuleType | FunctionType):
+            outside[name] = known[name]
     if "self" not in known:
         return Call(code, outside, None, {})
     # Not getattr, which could run more of the user's code.
@@ -182,14 +188,14 @@ def traced(
     action: Callable[[], Result], on_call: Callable[[Call], None], on_trusted: Callable[[str, str], None]
 ) -> Result:
     """Report each Python function that `action` enters on this thread: a trusted one just by its module and name."""
-    root = sys._getframe()
+    root, made_here = sys._getframe(), dict[CodeType, set[str]]()
 
     def trace(frame: FrameType, event: str, argument: Any) -> None:
         module = frame.f_globals.get("__name__")
         if is_trusted(module):
             on_trusted(module or "", frame.f_code.co_name)
         elif not _is_incidental(frame, root):
-            on_call(_call_of(frame))
+            on_call(_call_of(frame, made_here))
 
     # The earlier one is a debugger's or a coverage tool's. A garbage collection would run anybody's finalisers.
     earlier, collects = sys.gettrace(), gc.isenabled()

@@ -178,6 +178,12 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         activation_bytes, graph = sum(sizes) // len(x), graph_of(value)
         own = {id(parameter) for parameter in (*copied.parameters.values(), *module.parameters())}
         if training and _parameters_in(graph) - own:
+            tensors = (leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor))
+            if any(_parameters_in(graph_of(tensor)) - own for tensor in tensors):
+                raise ModelError(
+                    "The model uses parameters that its copies would not train. Keep layers in an nn.ModuleList or "
+                    "nn.ModuleDict, not a list or dict, and call them from methods, not from a lambda that holds self."
+                )
             raise ModelError(
                 "The loss uses parameters that are not being trained: its own, or those of the module that was "
                 "passed in, of which each client trains a copy. Have the module return a penalty on its weights "

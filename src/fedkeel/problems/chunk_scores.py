@@ -114,12 +114,16 @@ class ChunkScorer:
 
     def _errors(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Probabilities may be trained towards proportions, and are then scored as quantities."""
-        may_be_proportions = self._own_loss and self._outputs.scale == "probabilities" and y.is_floating_point()
-        if not (self._outputs.kind == "quantities" or may_be_proportions):
+        kind, scale = self._outputs.kind, self._outputs.scale
+        may_be_proportions = y.is_floating_point() and (
+            scale == "probabilities" if self._own_loss else kind == "binary"
+        )
+        if not (kind == "quantities" or may_be_proportions):
             return {}
+        outputs = outputs.sigmoid() if (kind, scale) == ("binary", "logits") else outputs
         missing = y.isnan()
         unclear = torch.zeros_like(missing)
-        if self._own_loss and (self._outputs.kind == "quantities" or not are_zeros_and_ones(y)):
+        if self._own_loss and (kind == "quantities" or not are_zeros_and_ones(y)):
             skipped, unclear = skipped_quantities(self._network.loss, outputs, y)
             missing |= skipped
         errors = (outputs.reshape(y.shape) - y).square().masked_fill_(missing, 0).reshape(len(y), -1)
@@ -131,7 +135,7 @@ class ChunkScorer:
     def _not_labels(self, y: Tensor, one_hot: bool, classes: int, skipped: Sequence[int]) -> dict[str, Tensor]:
         """Whether each row has a target that is no label, if that could be so."""
         strays = []
-        if self._own_loss and (one_hot or y.is_floating_point()):
+        if (self._own_loss and one_hot) or (self._outputs.kind == "binary" and y.is_floating_point()):
             strays.append((y != 0) & (y != 1) & ~y.isnan())
         elif self._own_loss:
             strays.append(((y < 0) | (y >= classes)) & ~torch.isin(y, y.new_tensor(skipped)))

@@ -40,7 +40,8 @@ class Tally:
         else:
             self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
         classified = self._outputs.classes(outputs, y)
-        if classified is None or not (isinstance(self._loss_of, RowLoss) or _are_labels(y, classified[0].shape[1])):
+        takes_labels = isinstance(self._loss_of, RowLoss) and self._outputs.kind == "classes"
+        if classified is None or not (takes_labels or _are_labels(y, classified[0].shape[1])):
             if isinstance(outputs, Tensor) and outputs.numel() == y.numel():
                 self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
             return

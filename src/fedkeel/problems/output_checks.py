@@ -153,7 +153,7 @@ def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
         return all((found := pushes(level)) is not None and bool((found > 0).all()) for level in levels)
 
     low, middle, high = pushes(-3.0), pushes(0.0), pushes(3.0)
-    is_bounded = all(found is None or not found.any() for found in (low, high))
+    is_bounded = all(found is None or not found.any() for found in (low, high, pushes(-0.5), pushes(1.5)))
     if all_pushed(0.1, 0.5, 0.9) and (is_bounded or _ends_in_sigmoid(outputs)):
         return Outputs("binary", "probabilities")
     # A loss that only ranks the rows is the same at any level, and so has no threshold.
@@ -200,6 +200,12 @@ def _ignores_order_or_sign(probe: Probe, best: Tensor, targets: Tensor) -> bool:
     return any(each is not None and torch.isclose(each[0], least[0], atol=1e-6) for each in found)
 
 
+def _rectifies(probe: Probe, outputs: Tensor, y: Tensor) -> bool:
+    """Whether a negative output is as good as 0, so that the prediction is not the output itself."""
+    below, at, above = (probe(torch.full_like(outputs, level), torch.zeros_like(y)) for level in (-3, 0, 3))
+    return below is not None and at is not None and above is not None and bool(below[0] <= at[0] < above[0])
+
+
 def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     """They are if the loss is least where each equals its target."""
     probe = prober(loss)
@@ -215,6 +221,8 @@ def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     (least,), near = losses(best), losses(best - 0.05, best + 0.05, best * 0.9, best * 1.1)
     far = losses(best - 3, best + 3, best * 10)
     if min(near) < least - 1e-6 or min(far) <= least + 1e-6 or _is_as_good_elsewhere(loss, outputs, y):
+        return None
+    if _rectifies(probe, outputs, y):
         return None
     # Far apart, because a loss may forgive small errors.
     return None if _ignores_order_or_sign(probe, 10 * best, 10 * targets) else Outputs("quantities")

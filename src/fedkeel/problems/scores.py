@@ -33,7 +33,7 @@ def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
 
 
 def _has_labels(sums: Sums) -> bool:
-    """Under the user's own loss, only the targets themselves show whether they are all labels."""
+    """Under the user's own loss or a binary one, only the targets themselves show whether they are all labels."""
     return "right" in sums and not np.any(sums.get("not_labels", 0))
 
 

@@ -72,6 +72,32 @@ def stale_attribute(original: nn.Module, template: nn.Module, x: Tensor) -> str 
     return on_a_copy(template, run, x.device) if places else None
 
 
+def unsaved_buffer(template: nn.Module, x: Tensor) -> str | None:
+    """One with `persistent=False` that training changes, and that the outputs in evaluation then depend on."""
+    saved = template.state_dict(keep_vars=True)
+    unsaved = {name: buffer for name, buffer in template.named_buffers() if name not in saved}
+
+    @torch.no_grad()
+    def run(module: nn.Module) -> str | None:
+        def evaluated() -> list[Tensor]:
+            with streams.global_streams(0):
+                outputs = copy_module(module, share=True).eval()(x.clone())
+            return [leaf.nan_to_num() for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+
+        module.train()(x.clone())
+        after, trained = dict(module.named_buffers()), None
+        for name, initial in unsaved.items():
+            # One that changes its shape is a cache, and is not averaged.
+            if name in after and after[name].shape == initial.shape and not torch.equal(after[name], initial):
+                trained = evaluated() if trained is None else trained
+                after[name].data = initial.clone()
+                if not all(map(torch.equal, trained, evaluated())):
+                    return name
+        return None
+
+    return on_a_copy(template, run, x.device) if unsaved else None
+
+
 def with_shapes(template: nn.Module, x: Tensor) -> Any:
     """The outputs for `x`. Lazy layers and buffers take their shapes from it, and nothing else changes."""
     outputs, tried, arguments = first_pass(template, x, 0)

@@ -144,7 +144,7 @@ def state_sums(site: Site, delivery: Delivery, k: int) -> list[Tensor]:
     initial, sums = site.problem.initial.buffers, []
     for name, rows in {**delivery.buffers, **unnest(delivery.pending, "buffer")}.items():
         if rows.is_floating_point():
-            sums.append(mean.buffer_change(initial[name], rows).reshape(k, -1).sum(1))
+            sums.append(mean.buffer_change(initial[name], rows).mul_(0).reshape(k, -1).sum(1))
     if not delivery.uploads or site.algorithm.traits().own_models:
         sums += [rows.reshape(k, -1).square().sum(1) for rows in unnest(delivery.pending, "algorithm").values()]
     return sums

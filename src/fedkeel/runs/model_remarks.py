@@ -1,13 +1,50 @@
 """What the user should know about how their model is trained and scored."""
 
+from torch import Tensor
+
+from fedkeel.core import streams
 from fedkeel.core.phrases import some
 from fedkeel.core.problem import Problem
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.kernels.losses import RowLoss
+from fedkeel.problems import fitting
 from fedkeel.problems.inner import supervised_in
 from fedkeel.problems.outputs import are_zeros_and_ones
+from fedkeel.problems.skipped_targets import SkippedLabels
+from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.trial_runs import unsaved_buffer
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.target_remarks import warning_on_target
+
+
+def _sample(problem: SupervisedProblem) -> tuple[Tensor, Tensor]:
+    return problem.train.examples.take(fitting.sample_rows(problem.train))
+
+
+def _remark_on_unsaved_buffers(problem: SupervisedProblem, remarks: Remarks) -> None:
+    if problem.initial.buffers and (name := unsaved_buffer(problem.network.template, _sample(problem)[0])) is not None:
+        remarks.warnings.append(
+            f"Training changes the buffer {name}, and the outputs depend on it, but it is not saved. So the saved "
+            "model will not score as the run reports. Register it without persistent=False."
+        )
+
+
+def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> None:
+    """A label that has an output and that the loss ignores may be padding, or a real class with a weight of 0."""
+    loss, outputs, shape = problem.network.loss, problem.outputs, problem.output_shape
+    if isinstance(loss, RowLoss) or outputs.kind != "classes" or shape is None or len(problem.given_data.splits) == 1:
+        return
+    if (y := _sample(problem)[1]).dim() > len(shape):
+        return
+    with streams.global_streams(streams.key(0, "skipped labels")):
+        skipped = SkippedLabels(loss, outputs).among(problem.initial.x.new_zeros(len(y), *shape), y)
+    if classes := [label for label in skipped if 0 <= label < shape[-1 if outputs.classes_last else 0]]:
+        # In masks, 0 is usually the background, on which false positives should count.
+        (remarks.warnings if y.dim() > 2 and 0 in classes else remarks.notes).append(
+            f"The loss takes no account of the label {some(map(str, classes))}, so the scores leave out whatever has "
+            "it, and wrong predictions there do not count. To have them count, give it a small weight."
+        )
 
 
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
@@ -35,6 +72,8 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
             f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
             "output for each all the same, which scores and predictions leave out."
         )
+    _remark_on_unsaved_buffers(inner, remarks)
+    _remark_on_skipped_classes(inner, remarks)
     if inner.rounded:
         remarks.warnings.append(
             f"The run is in float32, and rounding what was given in float64 ({some(inner.rounded)}) changes the "

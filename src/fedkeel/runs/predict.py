@@ -79,7 +79,15 @@ class Predictor:
         )
         where = "these rows" if as_path(given) is None else str(given)
         if self.checked or self.outputs.kind != "classes":
-            return self._predict_rows(module, inputs, where)
+            found = self._predict_rows(module, inputs, where)
+            is_converted = fitted is not None and (fitted.target_mean, fitted.target_scale) != (0, 1)
+            if is_converted and isinstance(found, pa.Table) and "prediction_1" in found.column_names:
+                remarks.warnings.append(
+                    "The model has several outputs for one target, and each was converted to the target's units. That "
+                    "suits quantiles, but not a variance. To get them as they are, train with "
+                    "data.standardize_target = false."
+                )
+            return found
         first = replace(self, outputs=Outputs())._answers(module, inputs.take(np.arange(1)), where)
         if first.numel() == 1:
             # Only the user's own loss knows what a single score means, so it is given as it is.

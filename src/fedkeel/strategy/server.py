@@ -83,7 +83,9 @@ class Round(Cohort):
         model, sent, at = self._server.form.model(trained.arrays), self._sent, np.array([self._place[trained.node]])
         moves = Moves.of((model.x - sent.x)[None])
         changes = [
-            mean.buffer_change(sent.buffers[n], b).sum() for n, b in model.buffers.items() if mean.is_averaged(b)
+            mean.buffer_change(sent.buffers[n], b).mul_(0).sum()
+            for n, b in model.buffers.items()
+            if mean.is_averaged(b)
         ]
         finite = all(bool(value.isfinite()) for value in (moves.norms(), *changes))
         unknown = np.zeros(1, np.int64)
