@@ -3,9 +3,9 @@
 import numpy as np
 import pytest
 import torch
-from flower.in_process import Sites
+from flower.in_process import Sites, assert_as_simulated
 from flower.site_files import QUICK, tables
-from flower.test_min_rows import told
+from flower.test_min_rows import arrays, told, with_image
 
 from fedkeel.sites.messages import SiteError
 from fedkeel.sites.wire import tensors_of
@@ -133,3 +133,44 @@ def test_a_tables_rows_without_a_target_are_not_summarised(tmp_path):
     experiment = tables(tmp_path, lambda site, row: ["no", "yes"][row % 2] * (row < 9), rows=ROWS, test_fraction=0.0)
     with pytest.raises(SiteError, match=r"(?s)\(survey\).*fewer training rows"):
         Sites(experiment, tmp_path, min_rows=10).run()
+
+
+@pytest.mark.parametrize(
+    ("annotated", "complaint"),
+    [
+        ({"train": 2, "test": 3}, "it has fewer training rows"),
+        ({"train": 3, "test": 2}, "it has fewer test or validation rows"),
+        ({"train": 3, "test": 3}, None),
+    ],
+)
+def test_the_annotated_tiles_of_one_image_count_once(annotated, complaint, tmp_path):
+    stripes = np.arange(64).reshape(8, 8) % 2
+    for split, count in annotated.items():
+        for number in range(4):
+            with_image(tmp_path / split, f"north/images/{number}.png", 90 * stripes + number)
+            with_image(tmp_path / split, f"north/masks/{number}.png", stripes if number < count else 0 * stripes + 255)
+            with_image(tmp_path / split, f"south/images/{number}.png", 90 * stripes + number)
+            with_image(tmp_path / split, f"south/masks/{number}.png", stripes + 255 * np.eye(8) * (1 - stripes))
+    (tmp_path / "own.py").write_text(f"{CODE}\ndef net():\n    return nn.Conv2d(1, 3, 1)\n")
+    data = {"name": "images", "path": str(tmp_path / "train"), "test_path": str(tmp_path / "test"), "channels": 1}
+    data |= {"tile": 4, "labels": {"a": [0], "b": [1], "void": [255]}}
+    model = {"name": f"{tmp_path}/own.py:net", "loss": f"{tmp_path}/own.py:skips_two"}
+    sites = Sites(QUICK | {"data": data, "model": model}, tmp_path / "sites", min_rows=3)
+    if complaint is None:
+        assert sites.run().status == "finished"
+        return
+    with pytest.raises(SiteError, match=f"north: {complaint}"):
+        sites.run()
+    assert not sent(sites)
+
+
+@pytest.mark.parametrize("changes", [{}, {"privacy": {"noise": 1.0}, "local": {"batch_size": 1}}])
+def test_an_ignored_label_may_be_far_above_the_models_classes(changes, tmp_path):
+    code = "from torch import nn\nloss = nn.CrossEntropyLoss(ignore_index=255)\ndef net(): return nn.LazyLinear(3)\n"
+    (tmp_path / "own.py").write_text(code)
+    model = {"name": f"{tmp_path}/own.py:net", "loss": f"{tmp_path}/own.py:loss"}
+    experiment = arrays(tmp_path, y=lambda rows: np.where(np.arange(2 * ROWS) % 5, rows["y"], 255)) | {"model": model}
+    if changes:
+        assert Sites(experiment | changes, tmp_path).run().status == "finished"
+    else:
+        assert_as_simulated(experiment, tmp_path)

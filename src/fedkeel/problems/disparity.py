@@ -122,7 +122,8 @@ class Disparity:
             measured = {"loss": (network.loss.rows(outputs, y), usable)} if isinstance(network.loss, RowLoss) else {}
             if (found := classified(self._outputs, outputs, y)) is not None:
                 chances, labels = decided(found[0]), found[1]
-                for rate in RATES if chances.shape[1] == 2 else RATES[:1]:
+                # The other rates serve only the gaps between groups.
+                for rate in RATES if chances.shape[1] == 2 and self.word == "group" else RATES[:1]:
                     counts = counted(rate, labels) & usable & (labels >= 0) & (labels < chances.shape[1])
                     measured[rate] = events(rate, chances, labels.clamp(0, chances.shape[1] - 1)), counts
         return measured

@@ -7,6 +7,7 @@ from dataclasses import replace
 import numpy as np
 import torch
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.engine import Order, Parcel
 from fedkeel.core.problem import Model, Work
 from fedkeel.core.state import State, unnest
@@ -14,6 +15,7 @@ from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
 from fedkeel.models.spec import BuiltIn
 from fedkeel.problems import fitting
+from fedkeel.problems.games.problem import GameProblem
 from fedkeel.problems.games.worst import Worst
 from fedkeel.rounds.gossip import Mixer
 from fedkeel.rounds.site import Site
@@ -45,19 +47,32 @@ def order_for(task: Task, tensors: Tensors) -> Order:
 
 
 class Member:
-    """`fewest` is the site's `min_rows`."""
+    """`origins` are those of the site's `Holding`, and `fewest` is its `min_rows`."""
 
-    def __init__(self, experiment: Experiment, agreement: Agreement, loaded: Loaded, disk: Disk, fewest: int) -> None:
+    def __init__(
+        self,
+        experiment: Experiment,
+        agreement: Agreement,
+        loaded: Loaded,
+        origins: dict[str, Ints],
+        disk: Disk,
+        fewest: int,
+    ) -> None:
         self._disk, self._training_rows, self._min_rows = disk, loaded.federation.train, fewest
         self.device = choose_device(experiment.general)
         self._made_up = shown = set_up_made_up(experiment, agreement, self.device, loaded.federation.ids[0])[0]
         self._shapes = shown.predictor.shapes if shown.predictor else None
         self._experiment = replace(experiment, model=shown.experiment.model)
         self._check_room(agreement.form, loaded.federation)
-        self._targets = Targets(loaded, shown.problem, fewest)
+        self._targets = Targets(loaded, origins, shown.problem, fewest)
         min_rows.check_targets(self._targets.counts(), fewest, experiment.privacy is not None)
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, self._shapes)
         self._setup, self._problem = replace(setup, predictor=shown.predictor), setup.problem
+        if isinstance(self._problem, GameProblem):
+            self._targets.cells = self._problem.staged.cells
+        # Under privacy a refusal may not depend on training rows, and the update is zero instead.
+        if experiment.privacy is None:
+            self._targets.check_cells(self._training_rows.rows, "small group")
         self._scoring = Scoring(self._problem, private=experiment.privacy is not None)
         self.fingerprint = loaded.federation.fingerprint()
 
@@ -118,7 +133,7 @@ class Member:
         # By the steps that were taken, because a solver may stop early.
         steps, per_epoch = max(1, int(delivery.steps[0])), int(self._problem.steps_per_epoch(ONLY)[0])
         min_rows.check_update(steps, self._batch_size, per_epoch, self._min_rows)
-        self._targets.check_update(order.work, steps, self._batch_size, per_epoch)
+        self._targets.check_update(order.work, delivery, self._batch_size, per_epoch)
         return uploads.delivery_tensors(site, delivery), delivery.pending
 
     def mix(self, request: Request, tensors: Tensors) -> tuple[State, State]:

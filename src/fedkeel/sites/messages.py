@@ -30,8 +30,11 @@ REFUSALS = {
     "leave it out of engine.sites, or ask it to lower min_rows",
     "few held-out rows": "it has fewer test or validation rows than the min_rows in its site.toml (10 by default). "
     "Raise data.test_fraction or data.validation_fraction, set that fraction to 0, or ask it to lower min_rows",
-    "small update": "its update would come from fewer rows than the min_rows in its site.toml (10 by default). Raise "
-    "local.batch_size or local.steps, or ask it to lower min_rows",
+    "small update": "its update would come from fewer rows than the min_rows in its site.toml (10 by default), in "
+    "all or in one of a game's groups. Raise local.batch_size or local.steps, or ask it to lower min_rows",
+    "small group": "the game has a term for a group or class, or for a group's rows with one label, of which it has "
+    "fewer training rows than the min_rows in its site.toml (10 by default). Merge small groups, change game.over or "
+    "game.equal, leave it out of engine.sites, or ask it to lower min_rows",
     "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
     "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
     "model of your own, merge small groups, or ask it to lower min_rows",

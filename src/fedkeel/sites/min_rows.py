@@ -103,9 +103,10 @@ def highest_label(labels: Tensor, min_rows: int) -> int:
 
 
 def without_small_groups(tally: State, min_rows: int, small: Collection[str] = ()) -> State:
-    """The sums of a scoring, without those by group of any split in which some group is too small.
+    """The sums of a scoring, without those by group of any split in which one rests on too few rows.
 
-    Leaving out that group alone would not do: its sums are the split's less the other groups'.
+    Leaving out that group alone would not do: its sums are the split's less the other groups'. Nor would leaving out
+    one rate: a group's false negatives are its errors less its false positives.
 
     Args:
         small: The splits in which a group has too few rows with a target, which its sums do not show.
@@ -121,8 +122,8 @@ def without_small_groups(tally: State, min_rows: int, small: Collection[str] = (
             check_splits({split: count}, min_rows)
     too_small = {f"{split} by group" for split in small}
     for name, sums in tally.items():
-        part, _, measure = name.partition("/")
-        if " by " in part and measure in ("loss", "error") and ((sums[1] > 0) & (sums[1] < min_rows)).any():
+        part = name.partition("/")[0]
+        if " by " in part and ((sums[1] > 0) & (sums[1] < min_rows)).any():
             too_small.add(part)
     return State(**{name: sums for name, sums in tally.items() if name.partition("/")[0] not in too_small})
 

@@ -10,6 +10,7 @@ import torch
 
 from fedkeel.aggregation.privacy import Privacy
 from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.arrays import Ints
 from fedkeel.core.engine import Order
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State, nest, unnest
@@ -59,9 +60,16 @@ class _ZeroUpdates(Algorithm):
 
 class PrivateMember(Member):
     def __init__(
-        self, experiment: Experiment, agreement: Agreement, loaded: Loaded, disk: Disk, fewest: int, account: Account
+        self,
+        experiment: Experiment,
+        agreement: Agreement,
+        loaded: Loaded,
+        origins: dict[str, Ints],
+        disk: Disk,
+        fewest: int,
+        account: Account,
     ) -> None:
-        super().__init__(experiment, agreement, loaded, disk, fewest)
+        super().__init__(experiment, agreement, loaded, origins, disk, fewest)
         assert experiment.privacy is not None
         self._privacy: Privacy = experiment.privacy
         self._account = account
@@ -106,7 +114,7 @@ class PrivateMember(Member):
         return sent, state
 
     def _update(self, order: Order, held: State, noise: float) -> tuple[State, State]:
-        """If training fails, is not finite or sees too few targets, the update is zero.
+        """If training fails, is not finite or sees too few targets in all or in a group, the update is zero.
 
         A refusal would tell of the rows. That fallback is computed first, from nothing private, so whether this raises
         does not depend on the rows.
@@ -120,8 +128,8 @@ class PrivateMember(Member):
         site = self._with_noise(self._site(held), noise)
         try:
             delivery = site.visit(order)
-            steps, per_epoch = max(1, int(delivery.steps[0])), int(self._problem.steps_per_epoch(ONLY)[0])
-            self._targets.check_update(order.work, steps, self._batch_size, per_epoch)
+            per_epoch = int(self._problem.steps_per_epoch(ONLY)[0])
+            self._targets.check_update(order.work, delivery, self._batch_size, per_epoch)
             sent = State(**conformed(uploads.delivery_tensors(site, delivery), fallback))
         except Refusal as refusal:
             log.error("%s So this site's update is zero in round %s.", refusal, order.round)

@@ -96,7 +96,8 @@ class SitesProblem(Problem):
 
     def _warn_of_small_groups(self, tallies: Mapping[int, State], form: State) -> None:
         if sites := [self.ids[site] for site, tally in tallies.items() if lacks_groups(tally, form)]:
-            warning = f"The scores by group or class leave out {some(sites)}, where one has fewer rows than min_rows."
+            where = "where one has fewer rows than min_rows, in all or with one of two labels"
+            warning = f"The scores by group or class leave out {some(sites)}, {where}."
             if warning not in self._charter.warnings:
                 self._charter.warnings.append(warning)
 

@@ -41,8 +41,11 @@ def _made_up(agreement: Agreement, site: str, training_rows: int) -> Loaded:
         raise SiteError(f"The sites' rows are over the limit of {MOST_NUMBERS_IN_A_ROW:,} numbers each.")
 
     def integers(shape: list[int], lowest: int, highest: int) -> torch.Tensor:
-        """Both ends occur, since the number of classes or tokens is read off them."""
-        drawn = torch.from_numpy(rng.integers(lowest, highest + 1, (n, *shape)))
+        """Both ends occur, since the number of classes or tokens is read off them.
+
+        The rest are the two lowest. The highest may be a mark such as 255, far above those that the model has.
+        """
+        drawn = torch.from_numpy(rng.integers(lowest, min(lowest + 1, highest) + 1, (n, *shape)))
         drawn[0], drawn[1] = lowest, highest
         return drawn
 

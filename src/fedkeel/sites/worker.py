@@ -133,7 +133,7 @@ class Worker:
         if self._member is None or self._member[:2] != (offered, agreement):
             self._member = None
             experiment, holding = self._holding_for(offered)
-            parts = experiment, agreement, holding.load(agreement), disk, self._min_rows
+            parts = experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows
             member = Member(*parts) if experiment.privacy is None else PrivateMember(*parts, self._account)
             terms.check_code(offered, experiment)
             self._member = offered, agreement, member

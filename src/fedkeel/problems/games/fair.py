@@ -13,6 +13,7 @@ import torch
 from pydantic import Field
 from torch import Tensor, nn
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError, Share
 from fedkeel.core.phrases import quoted, some
 from fedkeel.core.randomness import Randomness
@@ -33,6 +34,13 @@ def _say(remarks: list[str], remark: str) -> None:
     """Runs of one study share their data's remarks."""
     if remark not in remarks:
         remarks.append(remark)
+
+
+def _cells(rates: list[Rate], groups: Ints, labels: Tensor) -> Ints:
+    """Any two of a group's rates tell of each label's rows apart: errors less false negatives are false positives."""
+    if len(rates) > 1:
+        return 2 * groups + labels.numpy()
+    return np.where(counted(rates[0], labels).numpy(), groups, -1)
 
 
 class _Lagrangian(OnOutputs):
@@ -97,11 +105,11 @@ class Fair(Game):
                 raise OptionError("game.equal", f'has to be "error" with {classes} classes: other rates need two.')
             if fitted := stage.federation.preprocessing:
                 _say(stage.remarks.notes, f"The positive class is {quoted(fitted.labels[1])}.")
-        labels = (train.examples.y.cpu().reshape(-1)[train.rows] > 0.5).long()
+        labels = (train.examples.y.cpu().reshape(-1) > 0.5).long()
         # A constraint's scale sets its multiplier's pace and nothing else, so a guess will do where counts are secret.
         scales = np.full((len(rates), len(groups.names)), float(len(groups.names)))
         for scale, rate in () if stage.private else zip(scales, rates, strict=True):
-            shares = stage.shares(groups, counted(rate, labels).numpy())
+            shares = stage.shares(groups, counted(rate, labels[train.rows]).numpy())
             np.divide(1, shares, out=scale, where=shares > 0)
             if absent := [quoted(name) for name, share in zip(groups.names, shares, strict=True) if not share]:
                 _say(stage.remarks.warnings, f"No training row bounds the {rate} rate of {some(absent)}.")
@@ -111,4 +119,5 @@ class Fair(Game):
             group_of_rows(groups),
             [Orthant(on="adversary.multipliers")],
             [("adversary", _ADVERSARY_RATE)],
+            cells=_cells(rates, groups.of, labels),
         )

@@ -84,6 +84,8 @@ class Staged:
         constraints: Those that are part of the game.
         rates: Factors on the operator that suit the game, by pattern.
         measures: Scores of the model, which is the first player.
+        cells: For each row of the training table, the group or group-by-label cell for which the operator has a term
+            of its own, or -1. None if there are no such terms.
     """
 
     play: Play
@@ -94,6 +96,7 @@ class Staged:
     measures: list[Measure] = field(default_factory=list)
     has_loss: bool = True
     score_only: Callable[[Bools], None] = lambda clients: None
+    cells: Ints | None = None
 
 
 def group_of_rows(groups: Groups) -> Extras:

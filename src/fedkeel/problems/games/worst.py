@@ -59,7 +59,7 @@ class Worst(Game):
 
     def staged(self, stage: Stage) -> Staged:
         supervised, loss = stage.row_loss(self.name)
-        federation, extras, measures = supervised.federation, None, []
+        federation, extras, cells, measures = supervised.federation, None, None, []
         if self.over == "output":
             outputs = math.prod(federation.train.examples.y.shape[1:])
             if isinstance(loss, CrossEntropy) or outputs < 2:
@@ -71,6 +71,7 @@ class Worst(Game):
             if len(groups.names) < 2:
                 raise OptionError("game.over", f'= "{self.over}" needs two of them or more, and this data has one.')
             scales, extras = np.full(len(groups.names), float(len(groups.names))), group_of_rows(groups)
+            cells = groups.of
             if not stage.private:
                 shares = stage.shares(groups)
                 np.divide(1, shares, out=scales, where=shares > 0)
@@ -81,7 +82,7 @@ class Worst(Game):
         play = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
         # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
         rates = [("adversary.weights", 1 / len(scales) ** 2), ("adversary.level", _LEVEL_RATE)]
-        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures))
+        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures), cells=cells)
 
     def _groups(self, stage: Stage) -> Groups:
         federation = stage.federation

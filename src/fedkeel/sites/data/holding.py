@@ -73,13 +73,19 @@ class Holding(ABC, Generic[SourceT]):
     def __init__(self, source: SourceT, site: str, reading: Reading, min_rows: int) -> None:
         self.source, self.site, self.reading, self.min_rows = source, site, reading, min_rows
 
+    def origins(self) -> dict[str, Ints]:
+        """By split, a number for each row of its table. Rows with the same one, as an image's tiles, count once."""
+        return {name: np.arange(len(split.examples)) for name, split in self._split.federation.splits.items()}
+
     def row_counts(self) -> dict[str, int]:
-        return {name: len(split.rows) for name, split in self._split.federation.splits.items()}
+        splits = self._split.federation.splits
+        return {name: len(np.unique(origin[splits[name].rows])) for name, origin in self.origins().items()}
 
     def target_counts(self) -> dict[str, int]:
         """The rows that have a target, as far as that shows without the loss."""
         splits = self._split.federation.splits
-        return {name: int(with_target(split.examples.y)[split.rows].sum()) for name, split in splits.items()}
+        rows = {name: split.rows[with_target(split.examples.y)[split.rows]] for name, split in splits.items()}
+        return {name: len(np.unique(origin[rows[name]])) for name, origin in self.origins().items()}
 
     @abstractmethod
     def survey(self) -> Said: ...

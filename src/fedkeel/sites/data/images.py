@@ -9,6 +9,7 @@ import numpy as np
 import torch
 from pydantic import Field
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError
 from fedkeel.core.phrases import counted, quoted
 from fedkeel.data.federation import Pool
@@ -87,13 +88,10 @@ class ImageHolding(Holding[Images]):
         )
         return own, tested if len(tested) else None
 
-    def row_counts(self) -> dict[str, int]:
-        """An image counts once, however many tiles it is cut into."""
-        federation, counts = self._split.federation, {}
-        for name, split in federation.splits.items():
-            first = 0 if split.examples is federation.train.examples else self._count
-            counts[name] = len(np.unique(self._origin[first + split.rows]))
-        return counts
+    def origins(self) -> dict[str, Ints]:
+        federation, (own, tested) = self._split.federation, np.split(self._origin, [self._count])
+        splits = federation.splits.items()
+        return {name: own if split.examples is federation.train.examples else tested for name, split in splits}
 
     def survey(self) -> Survey:
         common = without_rare(self._written, self.min_rows)
