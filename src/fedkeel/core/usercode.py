@@ -10,6 +10,7 @@ from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core.imports import Importer
 from fedkeel.core.options import nearest
 from fedkeel.errors import ExperimentError, blame
 
@@ -48,7 +49,7 @@ class UserCode:
     """Runs each of one experiment's files once, and remembers them so that the run can keep a copy.
 
     Attributes:
-        sources: The bytes of each file that was run, and of the files beside it that it imported.
+        sources: The bytes of each file that was run, and of the files beside it that it imports anywhere.
     """
 
     sources: dict[Path, bytes] = field(default_factory=dict)
@@ -56,11 +57,10 @@ class UserCode:
     _imported: dict[Path, set[Path]] = field(default_factory=dict)
 
     def hashes(self, reference: str | None = None) -> dict[Path, str]:
-        """Of the files that have been run so far: all, or the one that `reference` names and those that it imported."""
+        """Of the files that have been run so far: all, or the one that `reference` names and those that it imports."""
         files = set(self.sources)
         if reference is not None:
-            file = _split(reference)[0]
-            files &= {file, *self._imported.get(file, ())}
+            files &= self._imported.get(_split(reference)[0], set())
         return {path: hashlib.sha256(self.sources[path]).hexdigest() for path in sorted(files)}
 
     def load(self, reference: str) -> Any:
@@ -75,7 +75,7 @@ class UserCode:
 
     def _execute(self, file: Path) -> dict[str, Any]:
         try:
-            source = file.read_bytes()
+            source = self.sources[file] if file in self.sources else file.read_bytes()
         except OSError as failure:
             raise ExperimentError(f"Cannot read {file}: {failure.strerror}.") from None
         name = f"fedkeel_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
@@ -83,24 +83,8 @@ class UserCode:
         assert spec is not None
         # Dataclasses look their module up by name to read annotations.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        imported_before = set(sys.modules)
-        sys.path.insert(0, str(file.parent))
-        try:
-            with blame(ExperimentError, f"Running {file} failed"):
-                # Not the loader's own method, whose cached bytecode can miss an edit made within a second.
-                exec(compile(source, file, "exec", dont_inherit=True), vars(module))
-        finally:
-            sys.path.remove(str(file.parent))
-        self.sources[file] = source
-        for imported in set(sys.modules) - imported_before:
-            self._adopt(imported, file)
+        self.sources[file], importer = source, Importer(file, self.sources)
+        with blame(ExperimentError, f"Running {file} failed"):
+            importer.run(file, module)
+        self._imported[file] = importer.files
         return vars(module)
-
-    def _adopt(self, module_name: str, file: Path) -> None:
-        """Keep a module that was found beside the user's file, and let the next run import it afresh."""
-        path = Path(getattr(sys.modules[module_name], "__dict__", {}).get("__file__") or "")
-        own = file.parent.joinpath(*module_name.split("."))
-        if path in (own.with_suffix(".py"), own / "__init__.py") and path.is_file():
-            self.sources[path] = path.read_bytes()
-            self._imported.setdefault(file, set()).add(path)
-            del sys.modules[module_name]

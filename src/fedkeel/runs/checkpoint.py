@@ -101,14 +101,16 @@ def identity(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[str, 
 
 
 def _as_recorded(hashes: Mapping[str, str], earlier: Mapping[str, str]) -> dict[str, str]:
-    """The first release kept one hash for all files of one name, which may be that of any of them."""
-    if any("/" in what for what in earlier):
-        return dict(hashes)
-    found: dict[str, str] = {}
+    """Only the files that the checkpoint knows, by its names for them.
+
+    Earlier releases missed some imported files, and the first kept one hash for all files of one name.
+    """
+    found = {what: digest for what, digest in hashes.items() if what in earlier or not what.startswith(_FILE)}
     for what, digest in hashes.items():
-        key = f"{_FILE}{what.rpartition('/')[2]}" if "/" in what else what
-        if key not in found or digest == earlier.get(key):
-            found[key] = digest
+        for key in earlier if what not in earlier else ():
+            is_alike = key.startswith(_FILE) and what.endswith(f"/{key.removeprefix(_FILE)}")
+            if is_alike and (key not in found or digest == earlier[key]):
+                found[key] = digest
     return found
 
 

@@ -1,0 +1,124 @@
+"""Every run imports the files beside the user's afresh, and copies them, whatever the session has imported."""
+
+import importlib
+import os
+import sys
+
+import pytest
+import torch
+from flower.in_process import Sites, quietly, simulated
+
+import fedkeel
+from fedkeel.core.usercode import UserCode
+from fedkeel.runs import checkpoint
+from fedkeel.runs.folder import RunFolder
+from fedkeel.sites.messages import SiteError
+from support import experiment_in
+
+NET = """import torch
+{top}
+class Net(torch.nn.Linear):
+    def forward(self, x):
+        {inside}
+        return super().forward(x) * gain.K
+def build():
+    return Net(6, 3)
+"""
+WAYS = {
+    "top": ("import gain", "pass", "gain.py"),
+    "folder": ("from parts.inner import gain", "pass", "parts/inner/gain.py"),
+    "function": ("", "import gain", "gain.py"),
+    "folder in a function": ("", "from parts import gain", "parts/gain.py"),
+}
+
+
+def write(folder, files):
+    for name, text in files.items():
+        (folder / name).parent.mkdir(parents=True, exist_ok=True)
+        (folder / name).write_text(text)
+        # Cached bytecode cannot tell apart files of one size and time.
+        os.utime(folder / name, (1e9, 1e9))
+
+
+def study(folder, way):
+    top, inside, helper = WAYS[way]
+    write(folder, {"net.py": NET.format(top=top, inside=inside), helper: "K = 1"})
+    return experiment_in(folder.parent, rounds=1, dtype="float64", model={"name": f"{folder}/net.py:build"}), helper
+
+
+def gain_of(model):
+    x = torch.ones(6, dtype=torch.float64)
+    return round((model(x)[0] / torch.nn.Linear.forward(model, x)[0]).item())
+
+
+@pytest.fixture
+def session(tmp_path, monkeypatch):
+    """A script or notebook in the folder of the user's files."""
+    monkeypatch.syspath_prepend(tmp_path / "own")
+    monkeypatch.setattr(sys, "dont_write_bytecode", False)
+    yield
+    for name in [name for name in sys.modules if name.partition(".")[0] in ("gain", "parts")]:
+        del sys.modules[name]
+
+
+@pytest.mark.parametrize("imported", [False, True])
+@pytest.mark.parametrize("way", WAYS)
+def test_each_run_has_the_helper_as_it_was_at_its_start(way, imported, tmp_path, session):
+    experiment, helper = study(tmp_path / "own", way)
+    name = helper.removesuffix(".py").replace("/", ".")
+    importlib.invalidate_caches()
+    callers, path = importlib.import_module(name) if imported else None, list(sys.path)
+    first = simulated(experiment, tmp_path / "1")
+    write(tmp_path / "own", {helper: "K = 2"})
+    second = simulated(experiment, tmp_path / "2")
+    for k, result in enumerate((first, second), 1):
+        assert (tmp_path / f"{k}" / "code" / helper).read_text() == f"K = {k}"
+        assert gain_of(result.model) == gain_of(fedkeel.load(tmp_path / f"{k}").model) == k
+    assert (sys.modules.get(name), sys.path) == (callers, path)
+    with pytest.raises(fedkeel.Error, match=r"the file gain\.py has changed"):
+        fedkeel.run(experiment, tmp_path / "1", resume=True)
+
+
+def test_a_function_imports_the_bytes_that_were_copied(tmp_path):
+    files = {
+        "net.py": "def k():\n    import parts.a\n    return parts.a.k()\ndef unused():\n    import broken",
+        "parts/a.py": "def k():\n    from .b import K\n    return K",
+        "parts/b.py": "K = 1",
+        "broken.py": "(",
+    }
+    write(tmp_path, files)
+    k = (code := UserCode()).load(f"{tmp_path}/net.py:k")
+    assert set(code.sources) == {tmp_path / name for name in files}
+    write(tmp_path, {"parts/b.py": "K = 2"})
+    assert k() == 1
+
+
+def test_libraries_are_not_displaced_and_a_failure_leaves_nothing(tmp_path):
+    net = "import json, torch, gain\nassert json.dumps and torch.nn\n1 / 0"
+    write(tmp_path, {"net.py": net, "json.py": "", "torch/notes.txt": "", "gain.py": ""})
+    before = list(sys.path), list(sys.meta_path)
+    with pytest.raises(fedkeel.Error, match="ZeroDivisionError"):
+        UserCode().load(f"{tmp_path}/net.py:build")
+    assert (sys.path, sys.meta_path) == before
+    assert "gain" not in sys.modules
+
+
+def test_a_checkpoint_that_does_not_know_the_helper_resumes(tmp_path):
+    experiment, _ = study(tmp_path / "own", "function")
+    simulated(experiment, tmp_path / "run")
+    state, notes = checkpoint.load(path := RunFolder(tmp_path / "run").checkpoint)
+    del notes["identity"]["hashes"]["file gain.py"]
+    checkpoint.save(path, state, notes)
+    with quietly():
+        assert fedkeel.run(experiment, tmp_path / "run", resume=True).status == "finished"
+
+
+@pytest.mark.slow
+def test_a_site_refuses_if_a_helper_that_a_function_imports_differs(tmp_path, caplog):
+    sites = Sites(study(tmp_path / "hub", "function")[0], tmp_path / "sites")
+    other, helper = study(tmp_path / "elm", "function")
+    write(tmp_path / "elm", {helper: "K = 2"})
+    sites.restart("elm", sites.tables(model=other["model"]))
+    with pytest.raises(SiteError, match="elm: its copy of the experiment has another"):
+        sites.run()
+    assert f"This site's {tmp_path / 'elm' / helper} differs" in caplog.text
