@@ -2,10 +2,12 @@
 
 import glob
 import re
+import unicodedata
 from collections import Counter
-from collections.abc import Collection
+from collections.abc import Collection, Iterable
 from pathlib import Path
 
+from fedkeel.core.file_names import from_disk
 from fedkeel.core.phrases import printable
 from fedkeel.data.contents import reading
 from fedkeel.errors import DataError
@@ -19,8 +21,25 @@ _SYSTEM_NAMES = {"__macosx", "__pycache__", "thumbs.db", "desktop.ini", "@eadir"
 
 def natural(name: str) -> tuple[list[tuple[int, str]], str]:
     """A sort key that puts site2 before site10."""
+    name = from_disk(name)
     parts = re.split(r"([0-9]+)", name.casefold())
     return [(len(part.lstrip("0")), part.lstrip("0")) if i % 2 else (0, part) for i, part in enumerate(parts)], name
+
+
+def as_text(name: str) -> str:
+    """A file's or folder's name as that of a client or a label, which must not depend on the locale."""
+    return printable(from_disk(name))
+
+
+def composed(name: str) -> str:
+    """macOS often writes an accent apart from its letter, and other systems do not."""
+    return unicodedata.normalize("NFC", name)
+
+
+def spelt_as(names: Iterable[str], sites: Collection[str]) -> list[str]:
+    """Each name, or the site's that differs from it only in how its accents are written."""
+    spellings = {composed(site): site for site in sites} | {site: site for site in sites}
+    return [spellings.get(name) or spellings.get(composed(name), name) for name in names]
 
 
 def is_stray(path: Path) -> bool:
@@ -95,4 +114,4 @@ def site_names(paths: list[Path]) -> list[str]:
         [f"{path.parent.name}/{path.name}" for path in paths],
     )
     names = next((names for names in spellings if len(set(names)) == len(paths)), [str(path) for path in paths])
-    return [printable(name) for name in names]
+    return [as_text(name) for name in names]

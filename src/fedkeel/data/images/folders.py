@@ -11,7 +11,7 @@ from typing import BinaryIO
 
 from fedkeel.core.phrases import counted, printable, some
 from fedkeel.data.contents import GIB, size_of
-from fedkeel.data.files import entries, find_files, root_of, subfolders, walk
+from fedkeel.data.files import as_text, entries, find_files, root_of, subfolders, walk
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
@@ -78,7 +78,7 @@ def find_pictures(root: Path, remarks: Remarks) -> tuple[list[Picture], list[Pic
     if not root.is_dir():
         raise DataError(f"{root} is not a folder. Images go in one, as {_LAYOUTS}.")
     files = walk(root)
-    places = {file: tuple(map(printable, file.relative_to(root).parts[:-1])) for file in files if is_image(file)}
+    places = {file: tuple(map(as_text, file.relative_to(root).parts[:-1])) for file in files if is_image(file)}
     if not places:
         raise DataError(f"{root} holds no image. Images end in {', '.join(SUFFIXES)}.")
     arrange = _paired if has_masks(root) else _classified
@@ -102,7 +102,7 @@ def find_pictures(root: Path, remarks: Remarks) -> tuple[list[Picture], list[Pic
     top = next((folder for name, folder in subfolders(root).items() if SPLITS.get(name) == "train"), root)
     for folder in entries(top) if None not in sites else ():
         # A folder of other files is no site, but one with nothing in it, or with folders, was meant to be.
-        is_new = folder.is_dir() and printable(folder.name) not in sites and folder.name.lower() not in SPLITS
+        is_new = folder.is_dir() and as_text(folder.name) not in sites and folder.name.lower() not in SPLITS
         if is_new and (subfolders(folder) or not entries(folder)):
             raise DataError(f"The site {folder} has no images to train on. Add some, or remove the folder.")
     return own, test

@@ -14,7 +14,7 @@ from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.options import OptionError
 from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.federation import FEWEST_HELD_OUT_WHOLE, Federation, Pool
-from fedkeel.data.files import natural
+from fedkeel.data.files import natural, spelt_as
 from fedkeel.data.images import pixels as decoding
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.images.folders import Picture
@@ -182,7 +182,8 @@ def _with_sites(pool: Pool, own: Sequence[Picture], test: Sequence[Picture], ori
         return pool
     ids = sorted({picture.site or "" for picture in own}, key=natural)
     positions, count = {name: i for i, name in enumerate(ids)}, len(pool.examples)
-    owner = np.array([positions.get(picture.site or "", -1) for picture in (*own, *test)])[origin]
+    sites = spelt_as((picture.site or "" for picture in (*own, *test)), ids)
+    owner = np.array([positions.get(site, -1) for site in sites])[origin]
     # Test images of other sites, or of none, are a test set that all share.
     by_site = bool(test) and (owner >= 0).all()
     return replace(pool, ids=ids, owner=owner[:count], test_owner=owner[count:] if by_site else None)

@@ -7,7 +7,7 @@ from pathlib import Path
 from fedkeel.core.options import File, OptionError, keys_of
 from fedkeel.core.phrases import some
 from fedkeel.data.download import Published, fetch, find
-from fedkeel.data.files import site_names
+from fedkeel.data.files import composed, site_names, spelt_as
 from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
@@ -78,10 +78,10 @@ class Table(RowSource, FileKeys, ColumnKeys):
 
 def paired(tests: list[str], sites: list[str]) -> list[str]:
     """Each test file's name, or its site's where they differ as a_test and a_train do."""
-    bare = {_SPLIT.sub("", site): site for site in sites}
+    tests, bare = spelt_as(tests, sites), {_SPLIT.sub("", composed(site)): site for site in sites}
     if not 1 < len(bare) == len(sites):
         return tests
-    return [name if name in sites else bare.get(_SPLIT.sub("", name), name) for name in tests]
+    return [name if name in sites else bare.get(_SPLIT.sub("", composed(name)), name) for name in tests]
 
 
 _HOSPITALS = {

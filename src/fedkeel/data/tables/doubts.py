@@ -1,6 +1,8 @@
 """Rows and values that can be read, but probably not as their author meant them."""
 
+import hashlib
 import re
+from collections import Counter, defaultdict
 from collections.abc import Sequence
 from dataclasses import replace
 
@@ -51,6 +53,23 @@ def warn_of_swallowed_rows(sheet: Sheet, remarks: Remarks) -> None:
                 f"quoted cell of {breaks[like_rows][0] + 1:,} lines that look like rows, and they are read as one. "
                 "If they are rows, take out the quote that starts the cell and the one that ends it."
             )
+
+
+def warn_of_copies(parts: Sequence[Part], remarks: Remarks) -> None:
+    """A file manager leaves `north - Copy.csv` beside `north.csv`, where it passes for another site."""
+    sizes, alike = Counter(len(part.rows) for part in parts), defaultdict(list)
+    for part in (part for part in parts if sizes[len(part.rows)] > 1):
+        digest = hashlib.sha256()
+        for _, column in sorted(part.columns.items()):
+            digest.update(column.values.tobytes())
+            if column.codes is not None:
+                digest.update(column.codes.tobytes() + repr(column.texts).encode())
+        alike[digest.digest()].append(part.where)
+    remarks.warnings.extend(
+        f"{first} has the same rows as {' and '.join(others)}, so they count more than once. Remove any copy."
+        for first, *others in alike.values()
+        if others
+    )
 
 
 def remark_on_codes(parts: Sequence[Part], key: str, levels: Sequence[str], remarks: Remarks) -> None:

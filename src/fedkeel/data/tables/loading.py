@@ -50,6 +50,7 @@ def load_tables(
     parts, names = read_parts(keys, format, sheets, remarks)
     everything, cut = Rows(parts), len(parts) - len(test_sites)
     own, count = Rows(parts[:cut]), int(everything.offsets[cut])
+    doubts.warn_of_copies(own.parts, remarks)
     labels, targets = read_targets(everything, own, keys, remarks)
     y = torch.from_numpy(targets)
     declared = {fold_name(name) for name in keys.categorical}
