@@ -39,7 +39,7 @@ def _say(remarks: list[str], remark: str) -> None:
 def _cells(rates: list[Rate], groups: Ints, labels: Tensor) -> Ints:
     """Any two of a group's rates tell of each label's rows apart: errors less false negatives are false positives."""
     if len(rates) > 1:
-        return 2 * groups + labels.numpy()
+        return np.asarray(2 * groups + labels.numpy())
     return np.where(counted(rates[0], labels).numpy(), groups, -1)
 
 
