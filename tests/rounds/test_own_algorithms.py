@@ -10,7 +10,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedkeel
-from support import experiment_in, mlp
+from support import mlp
 
 
 @dataclass(frozen=True)
