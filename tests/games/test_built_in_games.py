@@ -107,7 +107,7 @@ def test_the_worst_loss_is_the_least_possible(over, tmp_path):
     ],
 )
 def test_every_kernel_gives_the_plain_loops_result(game, model, kernels, tmp_path):
-    arrays = {"x": RNG.random((240, 1, 16, 16))} if model["name"] == "lenet" else {}
+    arrays = {"x": np.random.default_rng(1).random((240, 1, 16, 16))} if model["name"] == "lenet" else {}
     tables = {"model": model, "local": {"batch_size": 45}}
     loop, *others = (
         fedkeel.run(on_rows(tmp_path, game, 1, arrays, engine={"kernel": kernel}, **tables))
@@ -180,10 +180,11 @@ def test_the_energy_distance_of_two_pairs_of_points():
 
 @pytest.mark.slow
 def test_a_gan_learns_where_all_its_clients_rows_lie(tmp_path):
-    x = RNG.standard_normal((240, 2)) * 0.5 + [2, -1]
+    rng = np.random.default_rng(0)
+    x = rng.standard_normal((240, 2)) * 0.5 + [2, -1]
     tables = {"local": {"lr": 0.1, "steps": 5, "batch_size": 30}, "algorithm": {"name": "extragradient"}}
     result = fedkeel.run(on_rows(tmp_path, {"name": "gan", "latent": 2, "hidden": [16]}, 100, {"x": x}, **tables))
-    made = result.predict(RNG.standard_normal((500, 2))).to_pandas().to_numpy()[:, 1:]
+    made = result.predict(rng.standard_normal((500, 2))).to_pandas().to_numpy()[:, 1:]
     # The last generator circles the data, and the first stood near 0.
     assert np.allclose(made.mean(0), [2, -1], atol=0.4) and np.allclose(made.std(0), 0.5, atol=0.3)
 
