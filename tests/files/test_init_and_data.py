@@ -80,7 +80,7 @@ def test_init_recognises_each_layout(tmp_path):
         write(tmp_path / "tables" / f"{part}.csv", as_text(patients(), [*HEADER[:-1], "label"]))
         for i in range(4):
             write_image(tmp_path / "photos" / part / "ab"[i % 2] / f"{i}.png", np.full((90, 180), i, np.uint8))
-            write(tmp_path / "nested" / f"site{i}" / "data.csv", as_text(patients(), [*HEADER[:-1], "label"]))
+            write(tmp_path / "nested" / f"site{i}" / "data.csv", as_text(patients(seed=i), [*HEADER[:-1], "label"]))
         write(tmp_path / "texts" / f"{part}er.txt", "Some words, and more.")
     np.savez(tmp_path / "rows.npz", x=np.zeros((50, 2)), y=np.arange(50) % 2)
     expected = {

@@ -16,8 +16,8 @@ def cli(capsys, monkeypatch, tmp_path):
 
 
 def sheets(root, names, rows=30, labels=("no", "yes")):
-    for name in names.split():
-        write(root / name, "x,label\n" + "".join(f"{i},{labels[i % 2]}\n" for i in range(rows)))
+    for site, name in enumerate(names.split()):
+        write(root / name, "x,label\n" + "".join(f"{i + site},{labels[i % 2]}\n" for i in range(rows)))
 
 
 def pictures(root, folders, count=2, value=1):

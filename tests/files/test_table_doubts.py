@@ -182,7 +182,7 @@ def test_dicts_may_mix_types_and_lack_keys(tmp_path):
 
 
 def test_test_files_are_paired_by_name_and_not_trained_on_unawares(tmp_path):
-    for name, pairs in (("a_train", 5), ("latest_train", 5), ("a_test", 1), ("latest_test", 2)):
+    for name, pairs in (("a_train", 5), ("latest_train", 6), ("a_test", 1), ("latest_test", 2)):
         write(tmp_path / f"{name}.csv", "x,sick\n" + "1,no\n2,yes\n" * pairs)
     paired = load(table(tmp_path, test_path=str(tmp_path / "*_test.csv")))
     assert paired.federation.test.counts.tolist() == [2, 4] and not paired.remarks.warnings
