@@ -1,4 +1,4 @@
-"""Every run imports the files beside the user's afresh, and copies them, whatever the session has imported."""
+"""Every run imports the files beside the user's afresh, and copies them."""
 
 import importlib
 import os
@@ -61,22 +61,31 @@ def session(tmp_path, monkeypatch):
         del sys.modules[name]
 
 
-@pytest.mark.parametrize("imported", [False, True])
 @pytest.mark.parametrize("way", WAYS)
-def test_each_run_has_the_helper_as_it_was_at_its_start(way, imported, tmp_path, session):
+def test_each_run_has_the_helper_as_it_was_at_its_start(way, tmp_path, session):
     experiment, helper = study(tmp_path / "own", way)
     name = helper.removesuffix(".py").replace("/", ".")
-    importlib.invalidate_caches()
-    callers, path = importlib.import_module(name) if imported else None, list(sys.path)
+    path = list(sys.path)
     first = simulated(experiment, tmp_path / "1")
     write(tmp_path / "own", {helper: "K = 2"})
     second = simulated(experiment, tmp_path / "2")
     for k, result in enumerate((first, second), 1):
         assert (tmp_path / f"{k}" / "code" / helper).read_text() == f"K = {k}"
         assert gain_of(result.model) == gain_of(fedkeel.load(tmp_path / f"{k}").model) == k
-    assert (sys.modules.get(name), sys.path) == (callers, path)
+    assert (sys.modules.get(name), sys.path) == (None, path)
     with pytest.raises(fedkeel.Error, match=r"the file gain\.py has changed"):
         fedkeel.run(experiment, tmp_path / "1", resume=True)
+
+
+@pytest.mark.parametrize("way", WAYS)
+def test_a_helper_that_the_caller_has_imported_is_used_as_it_is_and_copied(way, tmp_path, session):
+    experiment, helper = study(tmp_path / "own", way)
+    importlib.invalidate_caches()
+    importlib.import_module(helper.removesuffix(".py").replace("/", ".")).K = 5
+    result = simulated(experiment, tmp_path / "run")
+    assert gain_of(result.model) == 5 and "had already imported" in str(result.summary["data_notes"])
+    assert (tmp_path / "run" / "code" / helper).read_text() == "K = 1"
+    assert gain_of(fedkeel.load(tmp_path / "run").model) == 1
 
 
 def test_a_function_imports_the_bytes_that_were_copied(tmp_path):

@@ -1,4 +1,4 @@
-"""Importing the modules beside a user's file afresh, apart from any of the same name that the process has."""
+"""Importing the modules beside a user's file afresh, apart from others of the same name that the process has."""
 
 import ast
 import builtins
@@ -62,10 +62,13 @@ class Importer(Loader):
 
     Attributes:
         files: The file, and those beside it that it has imported or may yet import.
+        already_imported: The modules among those that the calling program imported first. They are left to Python,
+            since it may have set their variables or hold their classes.
     """
 
     def __init__(self, file: Path, sources: dict[Path, bytes]) -> None:
         self.files: set[Path] = set()
+        self.already_imported: set[str] = set()
         self._folder, self._sources = file.parent, sources
         self._modules: dict[str, ModuleType] = {}
         self._beside: dict[str, bool] = {}
@@ -113,8 +116,20 @@ class Importer(Loader):
                     self._keep(helper)
 
     def _helpers(self, tree: ast.AST, file: Path) -> list[Path]:
-        found = imported_files(tree, file, self._folder)
-        return [path for path in found if self._is_beside(path.relative_to(self._folder).parts[0].removesuffix(".py"))]
+        helpers = []
+        for path in imported_files(tree, file, self._folder):
+            top = path.relative_to(self._folder).parts[0].removesuffix(".py")
+            if is_callers := not self._is_beside(top) and self._is_callers(top):
+                self.already_imported.add(top)
+            helpers += [path] * (is_callers or self._is_beside(top))
+        return helpers
+
+    def _is_callers(self, top: str) -> bool:
+        """Whether the process has imported it from this very folder."""
+        held = getattr(sys.modules.get(top), "__dict__", {})
+        places = [*held.get("__path__", ()), *filter(None, [held.get("__file__")])]
+        own = self._folder / top, self._folder / f"{top}.py"
+        return top not in ("fedkeel", "__main__") and any(Path(place).resolve() in own for place in places)
 
     def _is_beside(self, name: str) -> bool:
         top = name.partition(".")[0]
@@ -123,7 +138,7 @@ class Importer(Loader):
             # As in Python, a folder without __init__.py, such as one called datasets, gives way to any real package.
             if here and not here.origin and (other := PathFinder.find_spec(top)) and other.origin:
                 here = None
-            self._beside[top] = here is not None and not _is_library_in_use(top)
+            self._beside[top] = here is not None and not (_is_library_in_use(top) or self._is_callers(top))
         return self._beside[top]
 
     def _import(self, name: str, globals: Any = None, locals: Any = None, fromlist: Any = (), level: int = 0) -> Any:

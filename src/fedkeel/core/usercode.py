@@ -50,9 +50,11 @@ class UserCode:
 
     Attributes:
         sources: The bytes of each file that was run, and of the files beside it that it imports anywhere.
+        already_imported: The modules among those that run as the calling program has them in memory.
     """
 
     sources: dict[Path, bytes] = field(default_factory=dict)
+    already_imported: set[str] = field(default_factory=set)
     _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
     _imported: dict[Path, set[Path]] = field(default_factory=dict)
 
@@ -87,4 +89,5 @@ class UserCode:
         with blame(ExperimentError, f"Running {file} failed"):
             importer.run(file, module)
         self._imported[file] = importer.files
+        self.already_imported |= importer.already_imported
         return vars(module)

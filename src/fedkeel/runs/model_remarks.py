@@ -49,6 +49,11 @@ def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> 
 
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
     """What the user could not tell from the result. `experiment` is as they gave it."""
+    if modules := sorted(experiment.code.already_imported):
+        remarks.notes.append(
+            f"Your program had already imported {some(modules)}, so the run uses what it has in memory. A run folder "
+            "keeps the files as they are on disk, without changes made in memory."
+        )
     if problem.shared_state is not None:
         remarks.warnings.append(
             f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
