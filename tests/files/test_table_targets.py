@@ -29,6 +29,9 @@ def gaussian(outputs, y):
 def huber(outputs, y):
     return F.huber_loss(outputs.flatten(), y.float())
 
+def masked(outputs, y):
+    return ((outputs.flatten() - y).square() * (y != -999)).mean()
+
 def poisson(outputs, y):
     return F.poisson_nll_loss(outputs.flatten(), y)
 """
@@ -88,3 +91,9 @@ def test_converting_several_outputs_to_the_targets_units_gets_a_warning(tmp_path
     result = run(tmp_path, COUNTS, "pair", "gaussian", standardize_target=False)
     (found,) = result.predict({"x": [COUNTS.mean() / len(COUNTS)]}).to_pylist()
     assert [found["prediction_0"], found["prediction_1"]] == pytest.approx(result.model.bias.tolist(), abs=1e-5)
+
+
+def test_a_loss_that_masks_a_marker_gets_a_warning(tmp_path):
+    with pytest.warns(fedkeel.RunWarning, match="looks for a value that marks missing targets"):
+        run(tmp_path, np.where(COUNTS == 7, -999, COUNTS), loss="masked")
+    assert not run(tmp_path, 1e9 + 1e6 * COUNTS, loss="huber").summary["warnings"]

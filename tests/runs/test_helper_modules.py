@@ -85,7 +85,8 @@ def test_a_helper_that_the_caller_has_imported_is_used_as_it_is_and_copied(way, 
     result = simulated(experiment, tmp_path / "run")
     assert gain_of(result.model) == 5 and "had already imported" in str(result.summary["data_notes"])
     assert (tmp_path / "run" / "code" / helper).read_text() == "K = 1"
-    assert gain_of(fedkeel.load(tmp_path / "run").model) == 1
+    with pytest.warns(fedkeel.RunWarning, match="other outputs than the one that was trained"):
+        assert gain_of(fedkeel.load(tmp_path / "run").model) == 1
 
 
 def test_a_function_imports_the_bytes_that_were_copied(tmp_path):
@@ -131,3 +132,27 @@ def test_a_site_refuses_if_a_helper_that_a_function_imports_differs(tmp_path, ca
     with pytest.raises(SiteError, match="elm: its copy of the experiment has another"):
         sites.run()
     assert f"This site's {tmp_path / 'elm' / helper} differs" in caplog.text
+
+
+@pytest.mark.parametrize("first", ["data", "net"])
+def test_the_named_files_share_their_modules_and_each_other(first, tmp_path):
+    files = {
+        "gain.py": "K = 1",
+        "data.py": "import gain\nSEEN = []\ndef rows():\n    gain.K = 5\n    SEEN.append(7)",
+        "net.py": "import gain\nfrom data import SEEN\ndef rows():\n    return gain.K, SEEN",
+    }
+    write(tmp_path, files)
+    (code := UserCode()).load(f"{tmp_path}/{first}.py:rows")
+    code.load(f"{tmp_path}/data.py:rows")()
+    assert code.load(f"{tmp_path}/net.py:rows")() == (5, [7])
+    assert {path.name for path in code.hashes(f"{tmp_path}/data.py:rows")} == {"data.py", "gain.py"}
+
+
+def test_a_model_that_reads_what_the_loader_set_warns_when_it_is_rebuilt(tmp_path):
+    experiment, _ = study(tmp_path / "own", "top")
+    loader = "import gain, torch\ndef rows():\n    gain.K = 5\n    return torch.randn(200, 6), torch.arange(200) % 3"
+    write(tmp_path / "own", {"data.py": loader})
+    result = fedkeel.run(experiment | {"data": {"name": f"{tmp_path}/own/data.py:rows"}}, tmp_path / "run")
+    assert gain_of(result.model) == 5
+    with pytest.warns(fedkeel.RunWarning, match="other outputs than the one that was trained"):
+        assert gain_of(fedkeel.load(tmp_path / "run").model) == 1

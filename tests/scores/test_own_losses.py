@@ -113,6 +113,7 @@ UNREADABLE = {
     "amount and log rate": (DEPTHS, 2, beside_an_amount(F.poisson_nll_loss)),
     "amount and logarithm": (DEPTHS, 2, beside_an_amount(lambda o, y: F.mse_loss(o, y.log1p()))),
     "amount and angle": (AMOUNTS, 2, beside_an_amount(lambda o, y: (1 - (o - y).cos()).mean())),
+    "censored if negative": (AMOUNTS, 2, lambda o, y: torch.where(y > 0, o - y, (-y - o).relu()).square().mean()),
     "rectified": (DEPTHS, 2, lambda o, y: F.mse_loss(o.relu(), y)),
     "either order": (AMOUNTS, 2, either_order),
     "either sign": (AMOUNTS, 2, lambda o, y: torch.minimum((o - y).square().sum(1), (o + y).square().sum(1)).mean()),
@@ -248,3 +249,9 @@ def test_a_background_of_weight_zero_gets_a_warning():
     loss = nn.CrossEntropyLoss(torch.tensor([0.0, 1, 1]))
     with pytest.warns(fedkeel.RunWarning, match="takes no account of the label 0"):
         fit(IMAGES.argmax(1), 3, loss, IMAGES, lambda: nn.Conv2d(3, 3, 1))
+
+
+def test_a_middle_grade_that_equal_outputs_suit_is_still_scored():
+    y = FOUR.clamp(max=2)
+    _, scores, outputs = fit(y, 3, lambda o, y: F.mse_loss(o.softmax(1) @ torch.arange(3.0), y.float()))
+    assert scores["accuracy"] == pytest.approx(metrics.accuracy_score(y, outputs.argmax(1)))

@@ -1,10 +1,13 @@
 """Printing text that came from the user's files."""
 
 import sys
-from collections.abc import Mapping
+import warnings
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import TYPE_CHECKING
 
 from fedkeel.core.terminal import harmless
+from fedkeel.errors import RunWarning
 
 if TYPE_CHECKING:
     from fedkeel.data.preprocessing import Remarks
@@ -29,3 +32,11 @@ def print_remarks(remarks: "Remarks") -> None:
             print(f"{title}: {harmless(line)}", file=sys.stderr)
         if len(lines) > _MOST_REMARKS:
             print(f"And {len(lines) - _MOST_REMARKS:,} more {title.lower()}s.", file=sys.stderr)
+
+
+@contextmanager
+def printing_warnings() -> Iterator[None]:
+    """As the command's own, without Python's file and line."""
+    with warnings.catch_warnings(action="always", category=RunWarning):
+        warnings.showwarning = lambda message, *_, **__: print_notice("Warning", message)
+        yield

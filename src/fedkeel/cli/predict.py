@@ -6,7 +6,7 @@ from pathlib import Path
 
 import pyarrow as pa
 
-from fedkeel.cli.output import print_remarks
+from fedkeel.cli.output import print_remarks, printing_warnings
 from fedkeel.core.file_names import from_disk
 from fedkeel.core.phrases import counted
 from fedkeel.data.preprocessing import Remarks
@@ -18,7 +18,8 @@ DEFAULT_MASKS = Path("predictions")
 
 def write_predictions(run: Path, given: Path, out: Path | None, client: str | None) -> None:
     remarks = Remarks()
-    found = predictions(load_result(run.expanduser(), None), given, client and from_disk(client), remarks)
+    with printing_warnings():
+        found = predictions(load_result(run.expanduser(), None), given, client and from_disk(client), remarks)
     out, done = out and out.expanduser(), None
     if not isinstance(found, pa.Table):
         out = out or DEFAULT_MASKS

@@ -14,7 +14,7 @@ from typing import TYPE_CHECKING, Annotated, Any
 import typer
 
 from fedkeel.cli.arguments import read_experiment
-from fedkeel.cli.output import print_notice
+from fedkeel.cli.output import printing_warnings
 from fedkeel.errors import Error, ExperimentError, RunWarning
 
 if TYPE_CHECKING:
@@ -58,8 +58,7 @@ def attended(
     folder = out.expanduser() if out else default_folder(replace(tables, title=f"{tables.title}-{command}"), resume)
     before = signal.signal(signal.SIGTERM, signal.default_int_handler)
     try:
-        with warnings.catch_warnings(action="always", category=RunWarning):
-            warnings.showwarning = lambda message, *_, **__: print_notice("Warning", message)
+        with printing_warnings():
             yield tables, folder
     except KeyboardInterrupt:
         print(f"Interrupted. To continue, repeat the command with --out {shlex.quote(str(folder))}", file=sys.stderr)

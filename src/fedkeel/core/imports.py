@@ -55,27 +55,38 @@ def _is_library_in_use(name: str) -> bool:
 
 
 class Importer(Loader):
-    """Runs one file of the user's. The modules beside it are in `sys.modules` only while it runs or imports one.
+    """Runs the user's files in one folder, which share their modules. Those are in `sys.modules` only meanwhile.
 
     Args:
         sources: Each file's bytes as first read, which are those that run. Files that are found are added to it.
 
     Attributes:
-        files: The file, and those beside it that it has imported or may yet import.
-        already_imported: The modules among those that the calling program imported first. They are left to Python,
+        already_imported: The modules in the folder that the calling program imported first. They are left to Python,
             since it may have set their variables or hold their classes.
     """
 
-    def __init__(self, file: Path, sources: dict[Path, bytes]) -> None:
-        self.files: set[Path] = set()
+    def __init__(self, folder: Path, sources: dict[Path, bytes]) -> None:
+        self._files: set[Path] = set()
         self.already_imported: set[str] = set()
-        self._folder, self._sources = file.parent, sources
+        self._folder, self._sources = folder, sources
         self._modules: dict[str, ModuleType] = {}
         self._beside: dict[str, bool] = {}
         self._answers: dict[tuple[Any, ...], ModuleType] = {}
         importlib.invalidate_caches()
 
-    def run(self, file: Path, module: ModuleType) -> None:
+    def load(self, file: Path, module: ModuleType) -> tuple[ModuleType, set[Path]]:
+        """Run a file as `module`, unless another has imported it. Also gives the files that it imports or may yet."""
+        self._files = set()
+        self._keep(file)
+        if _file_of(self._modules.get(file.stem)) == str(file):
+            module = self._modules[file.stem]
+        else:
+            if self._is_beside(file.stem) and not file.with_suffix("").is_dir():
+                self._modules[file.stem] = module
+            self._run(file, module)
+        return module, set(self._files)
+
+    def _run(self, file: Path, module: ModuleType) -> None:
         self._keep(file)
         tree = ast.parse(self._sources[file], file)
         functions = (node for node in ast.walk(tree) if isinstance(node, ast.FunctionDef | ast.AsyncFunctionDef))
@@ -100,15 +111,15 @@ class Importer(Loader):
         assert module.__spec__ is not None
         # Ray is sent the module with its loader, and `inspect` asks that for the source.
         module.__loader__ = module.__spec__.loader = SourceFileLoader(module.__name__, _file_of(module))
-        self.run(Path(_file_of(module)), module)
+        self._run(Path(_file_of(module)), module)
 
     def _keep(self, file: Path) -> None:
         """A function may import a file after the run has copied its code and sites have compared theirs."""
-        if file in self.files:
+        if file in self._files:
             return
         if file not in self._sources:
             self._sources[file] = file.read_bytes()
-        self.files.add(file)
+        self._files.add(file)
         # A broken file is reported if it is ever imported.
         with suppress(SyntaxError, ValueError):
             for helper in self._helpers(ast.parse(self._sources[file], file), file):

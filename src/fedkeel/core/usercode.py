@@ -56,6 +56,7 @@ class UserCode:
     sources: dict[Path, bytes] = field(default_factory=dict)
     already_imported: set[str] = field(default_factory=set)
     _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
+    _importers: dict[Path, Importer] = field(default_factory=dict)
     _imported: dict[Path, set[Path]] = field(default_factory=dict)
 
     def hashes(self, reference: str | None = None) -> dict[Path, str]:
@@ -85,9 +86,9 @@ class UserCode:
         assert spec is not None
         # Dataclasses look their module up by name to read annotations.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
-        self.sources[file], importer = source, Importer(file, self.sources)
+        self.sources[file] = source
+        importer = self._importers.setdefault(file.parent, Importer(file.parent, self.sources))
         with blame(ExperimentError, f"Running {file} failed"):
-            importer.run(file, module)
-        self._imported[file] = importer.files
+            module, self._imported[file] = importer.load(file, module)
         self.already_imported |= importer.already_imported
         return vars(module)

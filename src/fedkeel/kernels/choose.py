@@ -11,6 +11,7 @@ from fedkeel.core import streams
 from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
+from fedkeel.kernels import under_vmap
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
 from fedkeel.kernels.calls import Trace, Traces
 from fedkeel.kernels.compiled.kernel import CompiledKernel, usable_library
@@ -71,10 +72,14 @@ def choose(
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
                 raise Unfit("one client's step already fills the cache")
+            under_vmap.check_module(network, min(batch, max(TRIAL_SIZES)))
             return batched, None
         chains = traced(trace_chain)
         stack = StackKernel(network, rule, chains.usual, tuple(x.shape[1:]))
-        return stack if name == "stack" else CompiledKernel(stack, rule, examples, batch), chains
+        if name == "compiled":
+            return CompiledKernel(stack, rule, examples, batch), chains
+        under_vmap.check_loss(network, min(batch, max(TRIAL_SIZES)))
+        return stack, chains
 
     def checked(kernel: Kernel, traces: Traces[Any] | None) -> Kernel:
         # PyTorch's own layers do the same at every size.

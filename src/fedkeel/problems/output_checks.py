@@ -206,6 +206,14 @@ def _rectifies(probe: Probe, outputs: Tensor, y: Tensor) -> bool:
     return below is not None and at is not None and above is not None and bool(below[0] <= at[0] < above[0])
 
 
+def _reads_sign(probe: Probe, best: Tensor, targets: Tensor) -> bool:
+    """Whether a negative target is a code for its size, as it is for a censored time."""
+    if not targets.dtype.is_signed:
+        return False
+    equal, positive = probe(-best, -targets), probe(best, -targets)
+    return equal is not None and positive is not None and bool(positive[0] < equal[0] - 1e-6)
+
+
 def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     """They are if the loss is least where each equals its target."""
     probe = prober(loss)
@@ -222,7 +230,7 @@ def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     far = losses(best - 3, best + 3, best * 10)
     if min(near) < least - 1e-6 or min(far) <= least + 1e-6 or _is_as_good_elsewhere(loss, outputs, y):
         return None
-    if _rectifies(probe, outputs, y):
+    if _rectifies(probe, outputs, y) or _reads_sign(probe, best, targets):
         return None
     # Far apart, because a loss may forgive small errors.
     return None if _ignores_order_or_sign(probe, 10 * best, 10 * targets) else Outputs("quantities")

@@ -38,7 +38,17 @@ class SkippedLabels:
         """A loss may pick the hardest rows, so the label is tried both by itself and beside another."""
         pair, alone = outputs[[0, 0]], torch.full_like(y[[0, 0]], label)
         mixed = torch.stack([alone[0], torch.full_like(alone[0], int(label == 0))])
-        return self._counted(pair, mixed) == {int(label == 0)} and not self._counted(pair, alone)
+        is_flat = self._counted(pair, mixed) == {int(label == 0)} and not self._counted(pair, alone)
+        return is_flat and not (self._outputs.kind == "classes" and self._prefers_a_class(pair, alone))
+
+    def _prefers_a_class(self, outputs: Tensor, y: Tensor) -> bool:
+        """Equal outputs may just be the best for this label, as for the middle grade under a loss of the expected one."""
+        axis = -1 if self._outputs.classes_last else 1
+        classes = outputs.shape[axis]
+        rising = torch.arange(1, classes + 1).to(outputs) * 2 / (classes * (classes + 1))
+        uneven = rising.expand(outputs.movedim(axis, -1).shape).movedim(-1, axis)
+        one, other = (self._probe(each.contiguous(), y) for each in (uneven, uneven.roll(1, axis)))
+        return one is not None and other is not None and not torch.isclose(one[0], other[0], 1e-4, 1e-7)
 
     def among(self, outputs: Tensor, y: Tensor) -> list[int]:
         labels = y.unique().tolist()

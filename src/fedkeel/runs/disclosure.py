@@ -60,6 +60,7 @@ def facts(
         "how long each site takes, and whether it refuses or fails outside training": at_sites,
         "the updates that colluding attackers overhear, and pass on in their own": is_overheard(experiment),
         "the checkpoint": True,
+        "the notes and warnings on the data, which are printed but not saved": True,
         "the seconds that each round took": True,
         "the number of clients and the shape of a row": True,
         **{f"{size.what}, which the model's shape follows": True for size in sizes},

@@ -50,7 +50,8 @@ def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> 
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
     """What the user could not tell from the result. `experiment` is as they gave it."""
     if modules := sorted(experiment.code.already_imported):
-        remarks.notes.append(
+        # A private run keeps no notes.
+        (remarks.notes if experiment.privacy is None else remarks.warnings).append(
             f"Your program had already imported {some(modules)}, so the run uses what it has in memory. A run folder "
             "keeps the files as they are on disk, without changes made in memory."
         )

@@ -24,6 +24,7 @@ from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.parse import parse_model
 from fedkeel.runs.predict import Masks, Predictor
 from fedkeel.runs.records import read_links, read_records
+from fedkeel.runs.sample_outputs import warn_if_different
 from fedkeel.runs.saved import check_outline, saved_predictor, saved_shapes
 
 Weights = dict[str, Tensor]
@@ -201,9 +202,12 @@ def load_result(path: Path, module: nn.Module | None) -> Result:
             spec = parse_model(table, folder.path)
         except ExperimentError as failure:
             raise RunFolderError(f"{folder.experiment}: {failure}") from None
-        build = partial(spec.seeded, saved_shapes(summary, folder.path), UserCode(), 0)
+        shapes = saved_shapes(summary, folder.path)
+        build = partial(spec.seeded, shapes, UserCode(), 0)
         if isinstance(spec, BuiltIn):
             check_outline(build, weights, folder.path)
-        return with_weights(build(), weights)
+        rebuilt = with_weights(build(), weights)
+        warn_if_different(rebuilt, shapes, summary.get("sample_outputs"), path)
+        return rebuilt
 
     return Result(summary, folder.read_history(), path, folder_contents(folder, assemble))

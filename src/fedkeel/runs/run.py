@@ -14,19 +14,21 @@ from fedkeel.core.state import nest, unnest
 from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
+from fedkeel.models.spec import OwnModel
 from fedkeel.rounds.simulation import Simulation
 from fedkeel.runs import advice, memory
 from fedkeel.runs.engine_settings import FlowerSettings
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.folder import RunFolder, experiment_text, strict
 from fedkeel.runs.journal import Journal
-from fedkeel.runs.keeping import keep
+from fedkeel.runs.keeping import is_mostly_frozen, keep
 from fedkeel.runs.launch import launch
 from fedkeel.runs.parse import Given, parse
 from fedkeel.runs.private_shapes import check_shapes
 from fedkeel.runs.probes import Probes
 from fedkeel.runs.records import Records
-from fedkeel.runs.result import Result
+from fedkeel.runs.result import Contents, Result
+from fedkeel.runs.sample_outputs import sample_outputs
 from fedkeel.runs.setup import Setup
 from fedkeel.runs.stopping import Patience
 from fedkeel.runs.summary import Summariser
@@ -202,6 +204,17 @@ class Run:
         summary = strict(summary | {"final": final, "warnings": notices})
         contents = keep(self._setup, simulation, model, fetched, self._records, self._folder)
         if self._folder is not None:
+            summary |= self._sample_outputs(contents)
             self._folder.write_summary(summary)
         summary["warnings"] = [*notices, *withheld]
         return Result(summary, self.history, self._folder.path if self._folder else None, contents)
+
+    def _sample_outputs(self, contents: Contents) -> dict[str, Any]:
+        """For one model from the user's file. Not under privacy, since what it reads besides may come from the rows."""
+        spec, predictor = self.experiment.model, self._setup.predictor
+        if not isinstance(spec, OwnModel) or predictor is None or contents.owners or self.simulation.budget:
+            return {}
+        # Assembling it would copy the frozen weights.
+        if is_mostly_frozen(self.problem):
+            return {}
+        return {"sample_outputs": sample_outputs(contents.assemble(contents.weights(None)), predictor.shapes)}

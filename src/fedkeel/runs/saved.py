@@ -52,6 +52,7 @@ class _Summary(_Strict):
     code: dict[str, str] = {}
     shapes: _Shapes | None = None
     prediction: _Prediction | None = None
+    sample_outputs: list[_Number] | None = None
 
 
 class _Line(_Strict):

@@ -11,6 +11,7 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import is_number
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.problems import fitting
+from fedkeel.problems.skipped_targets import skipped_quantities
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.problems.trial_runs import on_a_copy
 
@@ -28,7 +29,15 @@ def _bound(outputs: Tensor) -> str | None:
     return None
 
 
-def _need_of_units(problem: SupervisedProblem) -> str | None:
+def _masks_a_marker(problem: SupervisedProblem, fitted: Preprocessing, outputs: Tensor, y: Tensor) -> bool:
+    """Whether the loss would leave out 0 or one of the extreme targets, such as -999, if it got them as they are."""
+    extremes = torch.stack([*problem.train.examples.y.aminmax()]).double() * fitted.target_scale + fitted.target_mean
+    markers = torch.cat([extremes.round(), extremes.new_zeros(1)]).to(y).view(3, *[1] * (y.dim() - 1))
+    skipped, unclear = skipped_quantities(problem.network.loss, outputs, markers)
+    return bool((skipped | unclear).any())
+
+
+def _need_of_units(problem: SupervisedProblem, fitted: Preprocessing) -> str | None:
     x, y = problem.train.examples.take(fitting.sample_rows(problem.train))
     loss = problem.network.loss
 
@@ -44,7 +53,11 @@ def _need_of_units(problem: SupervisedProblem) -> str | None:
                 goes_by_errors = torch.allclose(loss(outputs, y), loss(outputs + 3, y + 3), 1e-3, 1e-5)
         except Exception:
             goes_by_errors = False
-        return None if goes_by_errors else "the loss depends on more than outputs less targets"
+        if not goes_by_errors:
+            return "the loss depends on more than outputs less targets"
+        is_one_each = isinstance(outputs, Tensor) and outputs.numel() == y.numel()
+        masks = is_one_each and _masks_a_marker(problem, fitted, outputs, y)
+        return "the loss looks for a value that marks missing targets" if masks else None
 
     return on_a_copy(problem.network.template, find, x.device)
 
@@ -59,7 +72,7 @@ def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: Supervis
                 f"The target's values {some(fitted.labels)} were read as classes, so the loss gets 0, 1, ... in their "
                 'place, and predictions are on that scale. Set data.task to "regression", or to "classification".'
             )
-    elif keys.standardize_target is None and (reason := _need_of_units(problem)) is not None:
+    elif keys.standardize_target is None and (reason := _need_of_units(problem, fitted)) is not None:
         return (
             f"The target is standardised, so it has mean 0 and negative values, but {reason}. To train in the "
             "target's own units set data.standardize_target = false, or set it to true if this is meant."

@@ -15,10 +15,12 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
+from fedkeel.kernels import under_vmap
 from fedkeel.kernels.choose import Choice, takes_size
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Kept, Network
+from fedkeel.kernels.trial import TRIAL_SIZES
 from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
 from fedkeel.problems.games.stacked import Stacked
 from fedkeel.problems.trial_runs import made_up_rows
@@ -149,6 +151,8 @@ class Evaluator:
             self.together = self._mapped
             if way == "stack" and isinstance(self._play, OnOutputs):
                 self.together = Stacked(self._play, self.network.layout, lambda n: self.network.sample(n)[0], batch)
+            else:
+                under_vmap.check_module(self.network, min(batch, max(TRIAL_SIZES)))
             with warnings.catch_warnings():
                 warnings.filterwarnings("error", message=".*performance drop.*")
                 found = trial()
