@@ -44,6 +44,12 @@ def test_a_penalty_on_all_parameters_is_still_batched():
     assert result.summary["kernel"].startswith("batched")
 
 
+def test_an_operation_that_vmap_cannot_batch_is_a_reason_and_no_warning(recwarn):
+    result = assert_trains_as_pytorch(mlp(), rows([6] * 4), loss=lambda o, y: F.multi_margin_loss(o, y))
+    assert "cannot batch one of its operations" in result.summary["kernel"]
+    assert not recwarn
+
+
 def test_a_loss_that_has_a_penalty_only_in_training():
     def penalised(outputs, y):
         return F.cross_entropy(outputs, y) + (1e-3 * outputs.square().mean() if outputs.requires_grad else 0)

@@ -1,6 +1,5 @@
 """Holding a kernel against the plain loop, on the user's own model and rows."""
 
-import warnings
 from collections.abc import Callable
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from fedkeel.kernels.autograd import LoopKernel
 from fedkeel.kernels.kernel import Block, Kernel, Unfit
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
+from fedkeel.kernels.under_vmap import refusing_fallbacks
 
 TRIAL_SIZES = 2, 3
 """Of the batches in a trial, unless the run's are smaller."""
@@ -42,12 +42,8 @@ class Trial:
         """In a deep network, rounding that tips one ReLU grows with every step. So a kernel that differs still passes
         if the loop differs as much from itself when its start is nudged: over all steps, and over the first alone.
         """
-        with warnings.catch_warnings():
-            warnings.filterwarnings("error", message=".*performance drop.*")
-            try:
-                found = self._results(kernel)
-            except UserWarning:
-                raise Unfit("PyTorch cannot batch one of its operations") from None
+        with refusing_fallbacks():
+            found = self._results(kernel)
         if self._agrees(found, one_step=False, nudged=False):
             return
         if not (self._agrees(found, False, True) and self._agrees(self._results(kernel, True), True, True)):

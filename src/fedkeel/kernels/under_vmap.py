@@ -5,6 +5,9 @@ module's. So a penalty on chosen parameters can vanish, and one that starts smal
 """
 
 import sys
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -41,6 +44,17 @@ class _Calls(TorchFunctionMode):
         return result
 
 
+@contextmanager
+def refusing_fallbacks() -> Iterator[None]:
+    """Where `vmap` has no rule for an operation it warns, and loops over the clients."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*performance drop.*")
+        try:
+            yield
+        except UserWarning:
+            raise Unfit("PyTorch cannot batch one of its operations") from None
+
+
 def _for_each_client(tree: Any) -> Any:
     return pytree.tree_map(lambda part: torch.stack([part.detach()] * _CLIENTS), tree)
 
@@ -57,6 +71,7 @@ def _compare(found: _Calls, expected: _Calls) -> None:
 
 
 @torch.enable_grad()
+@refusing_fallbacks()
 def check_module(network: Network, rows: int) -> None:
     """The module with its loss, on a batch of this many rows."""
     if not network.trial.behaviour.own_code:
@@ -70,13 +85,14 @@ def check_module(network: Network, rows: int) -> None:
     trained = _for_each_client({name: network.template.get_parameter(name) for name in network.layout.names})
     tensors = {name: each.requires_grad_() for name, each in trained.items()}
     tensors |= _for_each_client(dict(network.initial_buffers()))
-    vmap(client_loss)(tensors, *_for_each_client((x, y)), torch.arange(_CLIENTS, device=x.device))
+    vmap(client_loss)(tensors, _for_each_client(x), _for_each_client(y), torch.arange(_CLIENTS, device=x.device))
     with network.keyed(_KEYS[:1], 0, rows), expected:
         network.loss(plain(x), y)
     _compare(found, expected)
 
 
 @torch.enable_grad()
+@refusing_fallbacks()
 def check_loss(network: Network, rows: int) -> None:
     """The loss alone, for a kernel that runs the layers itself."""
     if isinstance(network.loss, RowLoss):

@@ -42,7 +42,7 @@ class SkippedLabels:
         return is_flat and not (self._outputs.kind == "classes" and self._prefers_a_class(pair, alone))
 
     def _prefers_a_class(self, outputs: Tensor, y: Tensor) -> bool:
-        """Equal outputs may just be the best for this label, as for the middle grade under a loss of the expected one."""
+        """Equal outputs may be best for this label, as for the middle grade under a loss of the expected grade."""
         axis = -1 if self._outputs.classes_last else 1
         classes = outputs.shape[axis]
         rising = torch.arange(1, classes + 1).to(outputs) * 2 / (classes * (classes + 1))

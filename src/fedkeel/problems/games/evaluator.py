@@ -1,6 +1,5 @@
 """A game's operator on the batches of many clients at once, by the fastest way that agrees with the plain loop."""
 
-import warnings
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from functools import partial
@@ -153,8 +152,7 @@ class Evaluator:
                 self.together = Stacked(self._play, self.network.layout, lambda n: self.network.sample(n)[0], batch)
             else:
                 under_vmap.check_module(self.network, min(batch, max(TRIAL_SIZES)))
-            with warnings.catch_warnings():
-                warnings.filterwarnings("error", message=".*performance drop.*")
+            with under_vmap.refusing_fallbacks():
                 found = trial()
         except Unfit as unfit:
             return str(unfit)
