@@ -204,17 +204,17 @@ class Run:
         summary = strict(summary | {"final": final, "warnings": notices})
         contents = keep(self._setup, simulation, model, fetched, self._records, self._folder)
         if self._folder is not None:
-            summary |= self._sample_outputs(contents)
+            summary |= self._sample_outputs(contents) if isinstance(model, Model) else {}
             self._folder.write_summary(summary)
         summary["warnings"] = [*notices, *withheld]
         return Result(summary, self.history, self._folder.path if self._folder else None, contents)
 
     def _sample_outputs(self, contents: Contents) -> dict[str, Any]:
-        """For one model from the user's file. Not under privacy, since what it reads besides may come from the rows."""
+        """For a global model from the user's file. Not under privacy, since what else it reads may come from rows."""
         spec, predictor = self.experiment.model, self._setup.predictor
-        if not isinstance(spec, OwnModel) or predictor is None or contents.owners or self.simulation.budget:
+        if not isinstance(spec, OwnModel) or predictor is None or self.simulation.budget:
             return {}
         # Assembling it would copy the frozen weights.
         if is_mostly_frozen(self.problem):
             return {}
-        return {"sample_outputs": sample_outputs(contents.assemble(contents.weights(None)), predictor.shapes)}
+        return {"sample_outputs": sample_outputs(lambda: contents.assemble(contents.weights(None)), predictor.shapes)}

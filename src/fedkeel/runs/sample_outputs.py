@@ -5,6 +5,7 @@ It may not be if it reads a variable that the data's loader set, or a file that 
 
 import math
 import warnings
+from collections.abc import Callable
 from pathlib import Path
 
 import torch
@@ -19,8 +20,8 @@ from fedkeel.problems.trial_runs import on_a_copy
 _MOST_NUMBERS = 8
 
 
-def sample_outputs(module: nn.Module, shapes: Shapes) -> list[float] | None:
-    """A few of its outputs for two made-up rows. None if it cannot take those."""
+def sample_outputs(build: Callable[[], nn.Module], shapes: Shapes) -> list[float] | None:
+    """A few of a model's outputs for two made-up rows. None on any failure, which must not cost a run its summary."""
     steps = torch.arange(2 * math.prod(shapes.inputs)).view(2, *shapes.inputs)
 
     def run(copied: nn.Module) -> list[float]:
@@ -32,13 +33,13 @@ def sample_outputs(module: nn.Module, shapes: Shapes) -> list[float] | None:
 
     try:
         with plain_modes():
-            return on_a_copy(module, run, steps.device)
+            return on_a_copy(build(), run, steps.device)
     except Exception:
         return None
 
 
 def warn_if_different(module: nn.Module, shapes: Shapes, saved: list[float] | None, folder: Path) -> None:
-    if saved is None or (found := sample_outputs(module, shapes)) is None:
+    if saved is None or (found := sample_outputs(lambda: module, shapes)) is None:
         return
     # Another machine rounds differently.
     if len(found) != len(saved) or math.dist(found, saved) > 1e-2 * math.hypot(*saved) + 1e-6:
