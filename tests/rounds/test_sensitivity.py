@@ -102,6 +102,7 @@ ODD = {
 }
 
 
+@pytest.mark.filterwarnings("ignore:Training changes the buffer 1.ready")
 @pytest.mark.parametrize("name", ODD)
 def test_on_odd_modules(tmp_path, name):
     put_back_hooks(model := around(ODD[name]))
@@ -144,6 +145,26 @@ def test_the_largest_label_does_not_show_in_the_summary():
 def test_whatever_follows_the_rows_outside_the_update_is_refused(layer):
     with pytest.raises(fedkeel.Error, match="does not cover buffers that follow the data"):
         fedkeel.fit(around(layer), rows([9, 9]), rounds=1, privacy_noise=1.0)
+
+
+class Counting(nn.Linear):
+    def __init__(self, dtype):
+        super().__init__(6, 3)
+        self.register_buffer("steps", torch.zeros((), dtype=dtype))
+
+    def forward(self, x):
+        if self.training:
+            self.steps += True
+        return super().forward(x)
+
+
+@pytest.mark.parametrize("dtype", [torch.int64, torch.bool])
+def test_a_counter_that_is_not_sent_gets_a_warning(dtype):
+    settings = {"rounds": 3, "local_steps": 2, "privacy_noise": 1.0}
+    with pytest.warns(fedkeel.RunWarning, match="changes the buffer steps, but a private run sends no buffer"):
+        assert fedkeel.fit(Counting(dtype), rows([9, 9]), **settings).model.steps == 0
+    kept = fedkeel.fit(Counting(dtype), rows([9, 9]), model_buffers="local", **settings)
+    assert [model.steps.item() for model in kept.models.values()] == [torch.tensor(6).to(dtype).item()] * 2
 
 
 @pytest.mark.parametrize("bound", [{"privacy_noise": 0.01, "privacy_clip": CLIP}, {"updates_clip": CLIP}])

@@ -128,6 +128,7 @@ class Problem(ABC):
         kernel: Which way of training was chosen and why, in words.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
         learns_buffers: Whether training may change any buffer.
+        integer_buffer: An integer or Boolean buffer that training changes, if there is one.
         assigned: A trained parameter that the forward pass itself changes, if there is one.
         shared_state: Something outside the module that one client's training leaves to the next, if there is any.
         changes_when_run: Whether the module's tensors change even in evaluation mode.
@@ -148,6 +149,7 @@ class Problem(ABC):
     has_descent: bool = True
     domain: Domain = EVERYWHERE
     learns_buffers: bool = True
+    integer_buffer: str | None = None
     assigned: str | None = None
     shared_state: str | None = None
     changes_when_run: bool = False

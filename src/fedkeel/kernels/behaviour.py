@@ -19,6 +19,7 @@ class Behaviour:
         own_code: Some code of the user's ran, and not just PyTorch's layers.
         attribute: One that it changed, which is neither a parameter nor a buffer.
         written: The parameters that it changed.
+        integer_buffer: An integer or Boolean buffer that it changed, such as a counter of steps.
         shares_state: It may change things outside the module, so two threads must not run it at once.
         carried: Such a thing that one step leaves to the next, and so one client to another.
         has_batch_norm: A last batch of one row is then merged with the batch before it.
@@ -34,6 +35,7 @@ class Behaviour:
     own_code: bool = False
     attribute: str | None = None
     written: frozenset[str] = frozenset()
+    integer_buffer: str | None = None
     shares_state: bool = False
     carried: str | None = None
     has_dropout: bool = False

@@ -150,6 +150,13 @@ class _Copy:
             return f"it changes {changed[0]} as it runs", attribute
         return f"the state of {hidden[0]} cannot be seen" if hidden else None, None
 
+    def changed_integer_buffer(self) -> str | None:
+        after = dict(self.module.named_buffers())
+        for name, old in self._template.named_buffers():
+            if not old.is_floating_point() and not torch.equal(after.get(name, old), old):
+                return name
+        return None
+
     def signature(self, loss: Tensor) -> list[float]:
         gradients = [p.grad.to_dense() for p in self.parameters.values() if p.grad is not None]
         before, after = dict(self._template.named_buffers()), dict(self.module.named_buffers())
@@ -201,6 +208,7 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         reads_values=log.reads_values,
         attribute=attribute,
         written=frozenset(copied.written),
+        integer_buffer=copied.changed_integer_buffer(),
         has_dropout=bool(mode.dropout_calls),
         has_batch_norm=mode.saw_batch_norm,
         recomputes=bool(recomputed),

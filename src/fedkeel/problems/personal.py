@@ -59,7 +59,7 @@ class PersonalProblem(Problem):
         self.initial_loss, self.signature = whole.initial_loss, whole.signature
         self.learns_buffers, self.changes_when_run = whole.learns_buffers, whole.changes_when_run
         self.assigned, self.shared_state = whole.assigned, whole.shared_state
-        self.measures_training_rows = whole.measures_training_rows
+        self.measures_training_rows, self.integer_buffer = whole.measures_training_rows, whole.integer_buffer
 
     def _widened(self, shared: Tensor, narrow: Layout, wide: Layout, own: dict[str, Tensor]) -> Tensor:
         """`[k, n]` rows in `narrow` as rows in `wide`, with `own` or else zeros for the personal parameters."""

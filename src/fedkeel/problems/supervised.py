@@ -97,6 +97,7 @@ class SupervisedProblem(Problem):
             self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.trial.signature]
             self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
             self.shared_state = self.network.trial.behaviour.carried
+            self.integer_buffer = self.network.trial.behaviour.integer_buffer
             self._trial_rows = self.train.examples, rows
             if training.private:
                 self.network.observe_made_up(*made_up)

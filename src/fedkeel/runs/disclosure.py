@@ -12,6 +12,17 @@ from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.private_shapes import Size
 
 
+def buffers_not_kept(experiment: Experiment, problem: Problem) -> set[str]:
+    """Those whose changes a private run loses, since they are neither sent nor left with the client."""
+    if (
+        experiment.privacy is None
+        or experiment.round_settings.local_buffers
+        or experiment.algorithm.traits().own_models
+    ):
+        return set()
+    return problem.initial.buffers.keys() - problem.private
+
+
 def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None) -> None:
     if (privacy := experiment.privacy) is None:
         return
@@ -30,8 +41,7 @@ def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None
             f"does not cover {problem.shared_state}, which is outside the model and which one client's training leaves "
             "to the next. Keep it in a buffer.",
         )
-    stays = experiment.round_settings.local_buffers or experiment.algorithm.traits().own_models
-    if problem.learns_buffers and not stays and problem.initial.buffers.keys() - problem.private:
+    if problem.learns_buffers and buffers_not_kept(experiment, problem):
         raise OptionError(
             "privacy",
             "does not cover buffers that follow the data, such as BatchNorm's statistics. Keep them with their clients "

@@ -14,6 +14,7 @@ from fedkeel.problems.outputs import are_zeros_and_ones
 from fedkeel.problems.skipped_targets import SkippedLabels
 from fedkeel.problems.supervised import SupervisedProblem
 from fedkeel.problems.trial_runs import unsaved_buffer
+from fedkeel.runs.disclosure import buffers_not_kept
 from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.target_remarks import warning_on_target
 
@@ -59,6 +60,11 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
         remarks.warnings.append(
             f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
             "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
+        )
+    if problem.integer_buffer in buffers_not_kept(experiment, problem):
+        remarks.warnings.append(
+            f"Training changes the buffer {problem.integer_buffer}, but a private run sends no buffer, so it starts "
+            'afresh whenever a client starts to train. To let each client keep its own, set model.buffers = "local".'
         )
     if (inner := supervised_in(problem)) is None:
         return

@@ -107,7 +107,7 @@ class GameProblem(Problem):
             network.observe(*one_batch())
             tried, found = [*network.trial.signature, float((trial()[1] * offsets).sum())], network.trial.behaviour
             self.assigned = next((name for name in network.layout.names if name in found.written), None)
-            self.shared_state = found.carried
+            self.shared_state, self.integer_buffer = found.carried, found.integer_buffer
             if private:
                 with evaluator.on_made_up_rows(sample):
                     network.observe_made_up(*one_batch())
