@@ -72,10 +72,10 @@ class Importer(Loader):
         self._modules: dict[str, ModuleType] = {}
         self._beside: dict[str, bool] = {}
         self._answers: dict[tuple[Any, ...], ModuleType] = {}
-        importlib.invalidate_caches()
 
     def load(self, file: Path, module: ModuleType) -> tuple[ModuleType, set[Path]]:
         """Run a file as `module`, unless another has imported it. Also gives the files that it imports or may yet."""
+        importlib.invalidate_caches()
         self._files = set()
         self._keep(file)
         if _file_of(self._modules.get(file.stem)) == str(file):

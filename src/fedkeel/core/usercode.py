@@ -87,7 +87,9 @@ class UserCode:
         # Dataclasses look their module up by name to read annotations.
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         self.sources[file] = source
-        importer = self._importers.setdefault(file.parent, Importer(file.parent, self.sources))
+        if file.parent not in self._importers:
+            self._importers[file.parent] = Importer(file.parent, self.sources)
+        importer = self._importers[file.parent]
         with blame(ExperimentError, f"Running {file} failed"):
             module, self._imported[file] = importer.load(file, module)
         self.already_imported |= importer.already_imported

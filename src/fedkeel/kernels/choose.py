@@ -72,13 +72,13 @@ def choose(
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
                 raise Unfit("one client's step already fills the cache")
-            under_vmap.check_module(network, min(batch, max(TRIAL_SIZES)))
+            under_vmap.check_module(network, batch)
             return batched, None
         chains = traced(trace_chain)
         stack = StackKernel(network, rule, chains.usual, tuple(x.shape[1:]))
         if name == "compiled":
             return CompiledKernel(stack, rule, examples, batch), chains
-        under_vmap.check_loss(network, min(batch, max(TRIAL_SIZES)))
+        under_vmap.check_loss(network, batch)
         return stack, chains
 
     def checked(kernel: Kernel, traces: Traces[Any] | None) -> Kernel:

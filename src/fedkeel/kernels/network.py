@@ -103,11 +103,15 @@ class Network:
             found.obstacle is None and found.operations <= usual.operations and found.has_dropout <= usual.has_dropout
         )
 
+    def new_replica(self, training: bool) -> Replica:
+        replica = Replica(self.template, self.layout.names, self._gives_rows)
+        replica.module.train(training)
+        return replica
+
     def _reused(self, purpose: str, training: bool) -> Replica:
         """This thread's copy for one purpose."""
         if (replica := getattr(self._threads, purpose, None)) is None:
-            replica = Replica(self.template, self.layout.names, self._gives_rows)
-            replica.module.train(training)
+            replica = self.new_replica(training)
             setattr(self._threads, purpose, replica)
         return replica
 

@@ -1,6 +1,8 @@
 """Holding a kernel against the plain loop, on the user's own model and rows."""
 
-from collections.abc import Callable
+import warnings
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
 from dataclasses import replace
 
 import numpy as np
@@ -11,7 +13,6 @@ from fedkeel.kernels.autograd import LoopKernel
 from fedkeel.kernels.kernel import Block, Kernel, Unfit
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
-from fedkeel.kernels.under_vmap import refusing_fallbacks
 
 TRIAL_SIZES = 2, 3
 """Of the batches in a trial, unless the run's are smaller."""
@@ -24,6 +25,17 @@ _NUDGE = 100
 def buffer_move(old: Tensor, new: Tensor) -> Tensor:
     """A running mean may move by a thousandth of its value, so it is the move that must agree."""
     return torch.where(new == old, 0, new - old) if new.is_floating_point() or new.is_complex() else new
+
+
+@contextmanager
+def refusing_fallbacks() -> Iterator[None]:
+    """Where `vmap` has no rule for an operation it warns, and loops over the clients."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("error", message=".*performance drop.*")
+        try:
+            yield
+        except UserWarning:
+            raise Unfit("PyTorch cannot batch one of its operations") from None
 
 
 class Trial:

@@ -5,9 +5,6 @@ module's. So a penalty on chosen parameters can vanish, and one that starts smal
 """
 
 import sys
-import warnings
-from collections.abc import Iterator
-from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -21,7 +18,7 @@ from fedkeel.core import streams
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.network import Network
-from fedkeel.kernels.replica import Replica
+from fedkeel.kernels.trial import TRIAL_SIZES, refusing_fallbacks
 
 _CLIENTS = 2
 _KEYS = streams.derive(0, np.arange(_CLIENTS))
@@ -44,25 +41,12 @@ class _Calls(TorchFunctionMode):
         return result
 
 
-@contextmanager
-def refusing_fallbacks() -> Iterator[None]:
-    """Where `vmap` has no rule for an operation it warns, and loops over the clients."""
-    with warnings.catch_warnings():
-        warnings.filterwarnings("error", message=".*performance drop.*")
-        try:
-            yield
-        except UserWarning:
-            raise Unfit("PyTorch cannot batch one of its operations") from None
-
-
 def _for_each_client(tree: Any) -> Any:
     return pytree.tree_map(lambda part: torch.stack([part.detach()] * _CLIENTS), tree)
 
 
-def _own_copy(network: Network) -> Replica:
-    replica = Replica(network.template, network.layout.names, network.trial.gives_rows == [True])
-    replica.module.train()
-    return replica
+def _trial_rows(network: Network, batch: int) -> tuple[Tensor, Any]:
+    return network.sample(min(batch, max(TRIAL_SIZES)))
 
 
 def _compare(found: _Calls, expected: _Calls) -> None:
@@ -72,11 +56,13 @@ def _compare(found: _Calls, expected: _Calls) -> None:
 
 @torch.enable_grad()
 @refusing_fallbacks()
-def check_module(network: Network, rows: int) -> None:
-    """The module with its loss, on a batch of this many rows."""
+def check_module(network: Network, batch: int) -> None:
+    """The module with its loss, for a run whose batches have at most `batch` rows."""
     if not network.trial.behaviour.own_code:
         return
-    (x, y), plain, expected, found = network.sample(rows), _own_copy(network), _Calls(), _Calls()
+    x, y = _trial_rows(network, batch)
+    rows, plain = len(x), network.new_replica(training=True)
+    expected, found = _Calls(), _Calls()
 
     def client_loss(tensors: dict[str, Tensor], x: Tensor, y: Any, position: Tensor) -> Tensor:
         with network.substituted(tensors) as replica, network.keyed(_KEYS, 0, rows, position), found:
@@ -93,13 +79,14 @@ def check_module(network: Network, rows: int) -> None:
 
 @torch.enable_grad()
 @refusing_fallbacks()
-def check_loss(network: Network, rows: int) -> None:
+def check_loss(network: Network, batch: int) -> None:
     """The loss alone, for a kernel that runs the layers itself."""
     if isinstance(network.loss, RowLoss):
         return
-    (x, y), expected, found = network.sample(rows), _Calls(), _Calls()
-    with network.keyed(_KEYS[:1], 0, rows):
-        outputs = _own_copy(network)(x)
+    x, y = _trial_rows(network, batch)
+    expected, found = _Calls(), _Calls()
+    with network.keyed(_KEYS[:1], 0, len(x)):
+        outputs = network.new_replica(training=True)(x)
 
     def client_loss(outputs: Tensor, y: Tensor) -> Tensor:
         with found:

@@ -22,6 +22,7 @@ _MOST_NUMBERS = 8
 
 def sample_outputs(build: Callable[[], nn.Module], shapes: Shapes) -> list[float] | None:
     """A few of a model's outputs for two made-up rows. None on any failure, which must not cost a run its summary."""
+    # Later releases compare with the saved outputs, so these rows must never change, as `made_up_rows` may.
     steps = torch.arange(2 * math.prod(shapes.inputs)).view(2, *shapes.inputs)
 
     def run(copied: nn.Module) -> list[float]:

@@ -19,7 +19,7 @@ from fedkeel.kernels.choose import Choice, takes_size
 from fedkeel.kernels.kernel import Unfit
 from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Kept, Network
-from fedkeel.kernels.trial import TRIAL_SIZES
+from fedkeel.kernels.trial import refusing_fallbacks
 from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
 from fedkeel.problems.games.stacked import Stacked
 from fedkeel.problems.trial_runs import made_up_rows
@@ -151,8 +151,8 @@ class Evaluator:
             if way == "stack" and isinstance(self._play, OnOutputs):
                 self.together = Stacked(self._play, self.network.layout, lambda n: self.network.sample(n)[0], batch)
             else:
-                under_vmap.check_module(self.network, min(batch, max(TRIAL_SIZES)))
-            with under_vmap.refusing_fallbacks():
+                under_vmap.check_module(self.network, batch)
+            with refusing_fallbacks():
                 found = trial()
         except Unfit as unfit:
             return str(unfit)
