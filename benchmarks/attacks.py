@@ -4,8 +4,8 @@ import argparse
 import warnings
 
 import fedkeel
+from fedkeel.config import catalogue
 from fedkeel.examples.study import print_header, print_row
-from fedkeel.runs import catalogue
 
 CLIENTS = 10
 

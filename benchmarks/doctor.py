@@ -13,11 +13,11 @@ from pathlib import Path
 
 from doctor_cases import HEALTHY, PLANTS, Plant, experiment
 
-from fedkeel.analysis.doctor.examination import examine
-from fedkeel.analysis.doctor.screening import verdict
+from fedkeel.config.tables import read_tables
+from fedkeel.diagnosis.examination import examine
+from fedkeel.diagnosis.screening import verdict
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
 
 DEVELOPMENT = ("digits", "adult", "mnist", "heart"), 0
 HELD_OUT = ("fashion", "digits", "femnist", "adult", "mnist"), 1000

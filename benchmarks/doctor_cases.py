@@ -8,10 +8,10 @@ from pathlib import Path
 
 import numpy as np
 
+from fedkeel.config.tables import read_tables, with_values
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool
 from fedkeel.data.partitions import Dirichlet, Iid, Quantity, Shards
-from fedkeel.runs.tables import read_tables, with_values
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
 ROWS, TEST_SHARE = 2200, 0.35

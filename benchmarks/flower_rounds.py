@@ -15,11 +15,11 @@ import numpy as np
 import tomli_w
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.deployment.folders import CONNECTION
 from fedkeel.deployment.programs import flwr
 from fedkeel.deployment.rehearsal import Rehearsal
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.handout import hand_out
+from fedkeel.transports.sites.bundle import hand_out
 
 ROWS = 100
 

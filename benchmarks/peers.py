@@ -10,12 +10,12 @@ import torch
 
 import fedkeel
 from fedkeel.algorithms.alignment import Alignment
+from fedkeel.config import catalogue
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import read_tables
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.models.spec import Shapes
-from fedkeel.runs import catalogue
-from fedkeel.runs.parse import Given
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
 
 # Name: (shape of a row, shape of its outputs, validation rows).
 MODELS = {

@@ -13,7 +13,7 @@ from papers.bench import Bench
 
 import fedkeel
 from fedkeel.examples.study import print_header, print_row
-from fedkeel.runs.reuse import KeptRows
+from fedkeel.factory.reuse import KeptRows
 
 ENTRIES = ("flamby", "mcmahan", "bucketing", "ssf", "lightyear", "admm", "lippax_adaptive")
 

@@ -13,9 +13,9 @@ from pathlib import Path
 
 import torch
 
-from fedkeel.engines.ray.session import session
+from fedkeel.config.tables import read_tables
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
+from fedkeel.transports.ray.session import session
 
 WARM_UP = 2
 

@@ -12,9 +12,9 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
 
 ROUNDS, REPEATS = 50, 200
 

@@ -9,7 +9,7 @@ import torch
 from fedkeel.aggregation.rule import Replies, Rule
 from fedkeel.core.options import discover
 from fedkeel.core.state import State
-from fedkeel.engines.local import LocalEngine
+from fedkeel.core.workers import LocalEngine
 
 RULES = discover("fedkeel.aggregation.rules", Rule)
 

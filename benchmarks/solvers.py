@@ -14,12 +14,12 @@ from typing import Any
 
 from rates import best_rate
 
-from fedkeel.analysis.compare import compare
-from fedkeel.analysis.measure import Measure
-from fedkeel.analysis.standings import Outcome
-from fedkeel.analysis.variants import with_values
+from fedkeel.config.tables import read_tables
 from fedkeel.examples.study import print_header, print_row
-from fedkeel.runs.tables import read_tables
+from fedkeel.studies.compare import compare
+from fedkeel.studies.measure import Measure
+from fedkeel.studies.standings import Outcome
+from fedkeel.studies.variants import with_values
 
 Settings = Mapping[str, Any]
 

@@ -8,8 +8,8 @@ from pathlib import Path
 import pytest
 
 import fedkeel
-from fedkeel.runs import catalogue
-from fedkeel.runs.parse import TABLES
+from fedkeel.config import catalogue
+from fedkeel.config.parse import TABLES
 
 STALE = "Run python docs/generate.py."
 

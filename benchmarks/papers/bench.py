@@ -8,9 +8,9 @@ import numpy as np
 from rates import best_rate
 
 import fedkeel
-from fedkeel.analysis.study import run_to_end
-from fedkeel.analysis.variants import with_values
-from fedkeel.runs.tables import read_tables
+from fedkeel.config.tables import read_tables
+from fedkeel.studies.study import run_to_end
+from fedkeel.studies.variants import with_values
 
 
 @dataclass(frozen=True)

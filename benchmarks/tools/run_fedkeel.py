@@ -12,8 +12,8 @@ import numpy as np
 import pyarrow
 import workload as w
 
+from fedkeel.config.tables import read_tables, with_settings
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables, with_settings
 
 
 def data_tables(folder):

@@ -12,17 +12,17 @@ from generators.markdown import joined, meanings, prose, table
 
 import fedkeel
 from fedkeel import ondevice, testing
-from fedkeel.analysis.compare import Comparison
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding
-from fedkeel.analysis.standings import Outcome
-from fedkeel.analysis.trials import Trial
-from fedkeel.analysis.tune import Tuning
 from fedkeel.core.algorithm import Cohort, Context, Local, Operators
 from fedkeel.core.domain import Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
 from fedkeel.core.peers import Peers
 from fedkeel.core.subspace import Subspace
+from fedkeel.diagnosis.findings import Diagnosis, Finding
+from fedkeel.studies.compare import Comparison
+from fedkeel.studies.standings import Outcome
+from fedkeel.studies.trials import Trial
+from fedkeel.studies.tune import Tuning
 
 INTRODUCTION = """
 # Python reference

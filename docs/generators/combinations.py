@@ -5,13 +5,13 @@ import itertools
 import re
 from typing import Any
 
+from fedkeel.config import catalogue
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.parse import parse
+from fedkeel.config.round_conflicts import check_combination
+from fedkeel.config.tables import assign, read_tables
 from fedkeel.core.options import OptionError
-from fedkeel.rounds.rules import check_combination
-from fedkeel.runs import catalogue
-from fedkeel.runs.engine_settings import FlowerSettings
-from fedkeel.runs.parse import parse
-from fedkeel.runs.tables import assign, read_tables
-from fedkeel.sites.terms import check_deployable
+from fedkeel.transports.sites.run_config import check_deployable
 
 Settings = dict[str, Any]
 

@@ -9,21 +9,21 @@ from typing import Any, NamedTuple, get_type_hints
 from generators.markdown import joined, meanings, prose, table
 from pydantic import TypeAdapter
 
-from fedkeel.aggregation.attack import Attack
-from fedkeel.aggregation.privacy import Privacy
 from fedkeel.aggregation.rules.robust import RobustRule
-from fedkeel.aggregation.uplink import Uplink
+from fedkeel.attacks.attack import Attack
 from fedkeel.cli.listing import choices
+from fedkeel.config.engine import EngineSettings
+from fedkeel.config.experiment import SERVER_KEYS, EarlyStopping, General
+from fedkeel.config.tables import examples
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import OwnRows
 from fedkeel.models.spec import ModelSpec, OwnModel
+from fedkeel.privacy.settings import Privacy
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.own import OwnGame
-from fedkeel.rounds.settings import Clients, Group, LocalTraining, Schedule
-from fedkeel.runs.engine_settings import EngineSettings
-from fedkeel.runs.experiment import SERVER_KEYS, EarlyStopping, General
-from fedkeel.runs.tables import examples
+from fedkeel.server.settings import Clients, Group, LocalTraining, Schedule
+from fedkeel.transforms.updates import Uplink
 
 INTRODUCTION = """
 # Experiment keys

@@ -34,8 +34,6 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive as LippaxAdaptive
     from fedkeel.algorithms.scaffold import Scaffold as Scaffold
     from fedkeel.algorithms.ssf import SSF as SSF
-    from fedkeel.analysis.compare import compare as compare
-    from fedkeel.analysis.tune import tune as tune
     from fedkeel.api import describe as describe
     from fedkeel.api import fit as fit
     from fedkeel.api import init as init
@@ -54,6 +52,8 @@ if TYPE_CHECKING:
     from fedkeel.errors import RunWarning as RunWarning
     from fedkeel.reports.doctor import doctor as doctor
     from fedkeel.runs.result import Result as Result
+    from fedkeel.studies.compare import compare as compare
+    from fedkeel.studies.tune import tune as tune
 else:
     _HOMES = {
         alias.name: node.module

@@ -10,18 +10,18 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
+from fedkeel.config.experiment import General
+from fedkeel.config.parse import TABLES, Given, known_keys
+from fedkeel.config.solving import given_game
+from fedkeel.config.tables import Tables, assign, read_tables
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import keys_of, nearest
 from fedkeel.core.terminal import shows_progress
 from fedkeel.data.population import Population
 from fedkeel.errors import Error, ExperimentError, ModelError, RunWarning
+from fedkeel.factory.setup import describe_data
 from fedkeel.reports.run import run_and_report
-from fedkeel.runs.experiment import General
-from fedkeel.runs.parse import TABLES, Given, known_keys
 from fedkeel.runs.result import Result, load_result
-from fedkeel.runs.setup import describe_data
-from fedkeel.runs.solving import given_game
-from fedkeel.runs.tables import Tables, assign, read_tables
 
 Place = str | PathLike[str]
 

@@ -22,14 +22,14 @@ try:
 except ImportError:
     raise Error(f"fedkeel.flower needs an extra: {install_command('flower')}") from None
 
-from fedkeel.strategy import privacy
-from fedkeel.strategy import replies as reading
-from fedkeel.strategy.arrays import Arrays, Form
-from fedkeel.strategy.grid import OneByOneGrid
-from fedkeel.strategy.journal import Journal, open_journal
-from fedkeel.strategy.replies import Answer, BadReply
-from fedkeel.strategy.server import Round, Server, Trained
-from fedkeel.strategy.settings import experiment_for, recorded
+from fedkeel.transports.flower import privacy
+from fedkeel.transports.flower import replies as reading
+from fedkeel.transports.flower.arrays import Arrays, Form
+from fedkeel.transports.flower.grid import OneByOneGrid
+from fedkeel.transports.flower.journal import Journal, open_journal
+from fedkeel.transports.flower.replies import Answer, BadReply
+from fedkeel.transports.flower.server import Round, Server, Trained
+from fedkeel.transports.flower.settings import experiment_for, recorded
 
 __all__ = ["Strategy"]
 

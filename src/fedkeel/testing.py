@@ -16,19 +16,20 @@ import torch
 from torch import Tensor
 
 from fedkeel.aggregation.rule import Rule
+from fedkeel.client.store import ClientStore
+from fedkeel.config import catalogue
 from fedkeel.core import streams
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.engine import Delivery, Engine, In, Order, Out
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Model, StepRule
 from fedkeel.core.state import State
+from fedkeel.core.transport import Delivery, Engine, In, Order, Out
 from fedkeel.data.sources.affine import Operators
 from fedkeel.errors import Error
 from fedkeel.problems.affine import AffineProblem, mean_operator
-from fedkeel.rounds.settings import Clients, Group, LocalTraining, RoundSettings
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.rounds.store import ClientStore
-from fedkeel.runs import catalogue, checkpoint
+from fedkeel.server.server import Simulation
+from fedkeel.server.settings import Clients, Group, LocalTraining, RoundSettings
+from fedkeel.storage import checkpoint
 
 __all__ = ["check_algorithm"]
 

@@ -4,7 +4,7 @@ import pytest
 
 import fedkeel
 from fedkeel import Algorithm, Reply, State
-from fedkeel.runs import catalogue
+from fedkeel.config import catalogue
 from fedkeel.testing import check_algorithm
 
 EXACT = {"scaffold", "ssf", "admm", "feddyn", "centralized"}

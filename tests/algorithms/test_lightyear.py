@@ -9,12 +9,12 @@ from torch import nn
 
 import fedkeel
 from fedkeel.algorithms.alignment import Alignment
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import read_tables
 from fedkeel.core.peers import Exam, Peers
-from fedkeel.kernels.losses import CrossEntropy
-from fedkeel.problems.exam_scores import Tally
-from fedkeel.runs.parse import Given
+from fedkeel.metrics.peer_scores import Tally
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
+from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, mlp, seeded
 
 

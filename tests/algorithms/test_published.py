@@ -9,7 +9,7 @@ import numpy as np
 import pytest
 
 import fedkeel
-from fedkeel.runs.tables import read_tables
+from fedkeel.config.tables import read_tables
 
 pytestmark = pytest.mark.slow
 BENCHMARKS = Path(__file__).parents[2] / "benchmarks"

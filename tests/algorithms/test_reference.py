@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 
 import fedkeel
-from fedkeel.runs import catalogue
+from fedkeel.config import catalogue
 from support import REFERENCE
 
 CASES = {

@@ -6,10 +6,10 @@ import numpy as np
 import pytest
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.data.source import Reading
 from fedkeel.data.sources.convex import MatrixRegression
 from fedkeel.examples import admm_study, subspace_study
-from fedkeel.runs.tables import read_tables
 
 
 @pytest.mark.slow

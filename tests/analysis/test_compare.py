@@ -7,9 +7,9 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 import fedkeel
-from fedkeel.analysis import standings
-from fedkeel.analysis.measure import Measure
 from fedkeel.data.sources.arrays import Arrays
+from fedkeel.studies import standings
+from fedkeel.studies.measure import Measure
 from support import experiment_in, scalars, untimed
 
 

@@ -6,8 +6,8 @@ import tomllib
 from hypothesis import example, given, settings
 from hypothesis import strategies as st
 
-from fedkeel.analysis.settings import as_flags, written
-from fedkeel.runs.tables import read_tables, with_settings
+from fedkeel.config.tables import read_tables, with_settings
+from fedkeel.studies.settings import as_flags, written
 
 SCALARS = st.booleans() | st.integers(-(2**63), 2**63 - 1) | st.floats(-1e300, 1e300) | st.text(max_size=6)
 GROUPS = st.lists(st.dictionaries(st.sampled_from(["ids", "epochs"]), SCALARS | st.lists(SCALARS)), max_size=2)

@@ -4,12 +4,12 @@ import numpy as np
 import pytest
 
 import fedkeel
-from fedkeel.analysis.entrants import enter
-from fedkeel.analysis.measure import Measure
-from fedkeel.analysis.spaces import search_spaces
 from fedkeel.cli.studies import read_ranges
-from fedkeel.runs import catalogue
-from fedkeel.runs.tables import read_tables
+from fedkeel.config import catalogue
+from fedkeel.config.tables import read_tables
+from fedkeel.studies.entrants import enter
+from fedkeel.studies.measure import Measure
+from fedkeel.studies.spaces import search_spaces
 from support import QUADRATICS, blobs, experiment_in, scalars
 
 OWN = """

@@ -3,11 +3,11 @@ import copy
 import pytest
 
 import fedkeel
-from fedkeel.analysis.variants import vary
-from fedkeel.runs import catalogue
-from fedkeel.runs.parse import parse
+from fedkeel.config import catalogue
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import read_tables, with_values
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables, with_values
+from fedkeel.studies.variants import vary
 
 BASE = {"rounds": 2, "data": {"name": "synthetic", "clients": 4}}
 BUSY = BASE | {

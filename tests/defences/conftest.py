@@ -1,7 +1,7 @@
 import pytest
 import torch
 
-from fedkeel.engines.local import LocalEngine
+from fedkeel.core.workers import LocalEngine
 
 
 @pytest.fixture(autouse=True, scope="module")

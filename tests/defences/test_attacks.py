@@ -7,11 +7,11 @@ import pytest
 import torch
 
 import fedkeel
-from fedkeel.aggregation.attack import Attack, Scene
+from fedkeel.attacks.attack import Attack, Scene
 from fedkeel.core import streams
 from fedkeel.core.options import discover
 
-ATTACKS = discover("fedkeel.aggregation.attacks", Attack)
+ATTACKS = discover("fedkeel.attacks", Attack)
 
 
 def scene_of(moves, base, honest=None):

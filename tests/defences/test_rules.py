@@ -11,7 +11,7 @@ from fedkeel.aggregation.rule import Replies, Rule
 from fedkeel.aggregation.rules import robust, stack
 from fedkeel.core.options import discover
 from fedkeel.core.state import State
-from fedkeel.engines.local import LocalEngine
+from fedkeel.core.workers import LocalEngine
 
 RULES = discover("fedkeel.aggregation.rules", Rule)
 PREPARATIONS = [{}, {"bucket_size": 2}, {"mix_nearest": True}, {"bucket_size": 2, "mix_nearest": True}]

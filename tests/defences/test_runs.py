@@ -6,7 +6,7 @@ import torch
 from torch import nn
 
 import fedkeel
-from fedkeel.runs import catalogue
+from fedkeel.config import catalogue
 from support import affine, assert_same_bits, blobs, flat, mlp, scalars, seeded, untimed
 
 pytestmark = pytest.mark.filterwarnings("ignore:Updates that were not finite:fedkeel.RunWarning")

@@ -9,12 +9,12 @@ import pytest
 from typer.testing import CliRunner
 
 import fedkeel
-from fedkeel.analysis.doctor.examination import examine
-from fedkeel.analysis.doctor.screening import verdict
 from fedkeel.cli import app
+from fedkeel.config.tables import read_tables, with_settings, with_values
+from fedkeel.diagnosis.examination import examine
+from fedkeel.diagnosis.screening import verdict
 from fedkeel.runs.progress import complete
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables, with_settings, with_values
 from support import QUADRATICS, blobs, mlp
 
 SITES = ["ash", "elm", "fir", "oak", "yew"]

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedkeel.analysis.doctor import rotation, rows, symptoms, updates
-from fedkeel.analysis.doctor.past_run import Course, Visits
 from fedkeel.core.problem import StepRule
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool, hold_out
 from fedkeel.data.sources.affine import Operators
+from fedkeel.diagnosis import rotation, rows, symptoms, updates
+from fedkeel.diagnosis.past_run import Course, Visits
 from fedkeel.problems.affine import AffineProblem
-from fedkeel.runs.probes import Probe
+from fedkeel.storage.update_products import Probe
 
 ROUNDS = np.arange(1, 41)
 FALLING = 2 * np.exp(-ROUNDS / 6) + 0.05

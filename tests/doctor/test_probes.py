@@ -3,7 +3,7 @@ import pytest
 
 import fedkeel
 from fedkeel.errors import RunFolderError
-from fedkeel.runs.probes import MOST_CLIENTS, read_probes
+from fedkeel.storage.update_products import MOST_CLIENTS, read_probes
 from support import affine, blobs, experiment_in, mlp
 
 

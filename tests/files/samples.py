@@ -9,9 +9,9 @@ from PIL import Image
 
 import fedkeel
 from fedkeel.cli import main
-from fedkeel.runs.parse import parse
-from fedkeel.runs.setup import load_rows
-from fedkeel.runs.tables import read_tables
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import read_tables
+from fedkeel.factory.setup import load_rows
 
 HEADER = ["age", "weight", "cost", "town", "smoker", "seen", "sick"]
 

@@ -34,7 +34,7 @@ from pyarrow import parquet
 
 import fedkeel
 from fedkeel.data.survey import survey
-from fedkeel.runs.saved import parse_preprocessing
+from fedkeel.storage.schema import parse_preprocessing
 
 pytestmark = pytest.mark.slow
 

@@ -10,8 +10,8 @@ from torch import nn
 from torch.nn import functional
 
 import fedkeel
-from fedkeel.kernels.losses import CrossEntropy, CrossEntropyDice, Dice
-from fedkeel.problems.measures import auroc, mean_overlap, overlap_counts
+from fedkeel.metrics.classification import auroc, mean_overlap, overlap_counts
+from fedkeel.tasks.losses import CrossEntropy, CrossEntropyDice, Dice
 
 
 @given(st.lists(st.tuples(st.integers(0, 3), st.integers(0, 3)), min_size=1, max_size=40))

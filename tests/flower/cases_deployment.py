@@ -18,12 +18,12 @@ from flower.in_process import assert_same_history, assert_same_models, quietly, 
 from isolated import only_inside
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.core.options import as_table
 from fedkeel.data.sources.table import Heart
 from fedkeel.deployment.programs import is_listening, running
 from fedkeel.deployment.rehearsal import Rehearsal
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.handout import hand_out
+from fedkeel.transports.sites.bundle import hand_out
 from support import blobs, cli, command
 
 only_inside()

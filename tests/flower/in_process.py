@@ -9,13 +9,13 @@ import pytest
 import torch
 
 import fedkeel
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.caller import Line
-from fedkeel.sites.handout import hand_out
-from fedkeel.sites.limits import Limits
-from fedkeel.sites.messages import Request
-from fedkeel.sites.wire import header_of
-from fedkeel.sites.worker import Worker
+from fedkeel.config.tables import read_tables
+from fedkeel.transports.sites.bundle import hand_out
+from fedkeel.transports.sites.limits import Limits
+from fedkeel.transports.sites.messages import Request
+from fedkeel.transports.sites.rpc import Line
+from fedkeel.transports.sites.wire import header_of
+from fedkeel.transports.sites.worker import Worker
 from support import experiment_in
 
 

@@ -10,9 +10,9 @@ from flower.in_process import Sites, assert_same_models, simulated, small
 from safetensors.torch import load_file
 
 import fedkeel
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.messages import Answer, SiteError
-from fedkeel.sites.wire import header_of, pack, tensors_of
+from fedkeel.config.tables import read_tables
+from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 from support import assert_same_bits
 
 SCAFFOLD = {"algorithm": {"name": "scaffold"}}

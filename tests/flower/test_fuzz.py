@@ -16,9 +16,9 @@ from flower.site_files import images, tables
 from garbling import EFFORT, NUMBERS, garbled_bytes, garbled_json
 
 import fedkeel
-from fedkeel.sites.caller import Caller
-from fedkeel.sites.messages import Answer
-from fedkeel.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.messages import Answer
+from fedkeel.transports.sites.rpc import Caller
+from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 EXPERIMENTS = {
     "scaffold with top-k": {"algorithm": {"name": "scaffold"}, "updates": {"compress": "topk", "keep": 0.3}},

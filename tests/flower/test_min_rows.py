@@ -10,12 +10,12 @@ from flower.site_files import QUICK, images, tables
 from PIL import Image
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.deployment.comparison import rows_as_agreed, simulate
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.limits import Limits
-from fedkeel.sites.messages import Answer, SiteError
-from fedkeel.sites.wire import header_of, tensors_of
+from fedkeel.storage.folder import RunFolder
+from fedkeel.transports.sites.limits import Limits
+from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.wire import header_of, tensors_of
 from support import blobs
 
 ROWS = 60

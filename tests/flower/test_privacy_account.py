@@ -14,9 +14,9 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedkeel
-from fedkeel.sites.account import epsilon_of
-from fedkeel.sites.messages import Answer, SiteError
-from fedkeel.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.account import epsilon_of
+from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 BUDGET, CLIP, DELTA = 2.0, 0.5, 1e-5
 PRIVACY = {"epsilon": BUDGET, "clip": CLIP, "at": "client"}

@@ -11,8 +11,8 @@ from flower.in_process import Sites, small
 from flower.site_files import images, tables
 from safetensors.torch import load_file
 
-from fedkeel.sites.messages import Answer, Mixing, SiteError
-from fedkeel.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.messages import Answer, Mixing, SiteError
+from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 from support import blobs
 
 CLIP, SITES, ROWS = 0.05, ["ash", "elm", "fir"], 21
@@ -161,7 +161,7 @@ def test_odd_modules_and_games(module, changes, tmp_path):
 
 def scores(folder, extreme, module, **changes):
     """What elm answers when it has trained, and is then sent a fixed model."""
-    with mock.patch("fedkeel.sites.problem.model_tensors", fixed):
+    with mock.patch("fedkeel.transports.sites.problem.model_tensors", fixed):
         return tensors_of(released(folder, extreme, module, "client", **changes)[0]["elm", "score"])
 
 

@@ -15,7 +15,7 @@ from flower.in_process import (
 from sklearn.metrics import roc_auc_score
 
 import fedkeel
-from fedkeel.runs import catalogue
+from fedkeel.config import catalogue
 from support import blobs
 
 NORMED = """

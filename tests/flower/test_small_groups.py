@@ -5,8 +5,8 @@ import pytest
 from flower.in_process import Sites
 from flower.site_files import QUICK
 
-from fedkeel.sites.messages import SiteError
-from fedkeel.sites.wire import tensors_of
+from fedkeel.transports.sites.messages import SiteError
+from fedkeel.transports.sites.wire import tensors_of
 
 ROWS = 60
 WORST = {"name": "worst", "over": "group"}

@@ -8,8 +8,8 @@ from flower.in_process import Sites, assert_as_simulated, assert_same_models, si
 from flower.site_files import images, tables
 
 import fedkeel
-from fedkeel.sites.messages import Answer, SiteError
-from fedkeel.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 TARGETS = {
     "words": lambda site, row: (["ill", "well"] if site == "north" else ["Well", "gone", "Well"])[row % 2],

@@ -7,11 +7,11 @@ from scipy.optimize import minimize
 from scipy.special import expit
 
 import fedkeel
+from fedkeel.config.tables import read_tables
 from fedkeel.core import streams
 from fedkeel.core.problem import Work
 from fedkeel.problems.games.gan import energy_distance
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
 from support import assert_same_bits, experiment_in
 
 CORRECTED = {"name": "extragradient", "correct_drift": True}

@@ -22,11 +22,11 @@ from ray_nodes import ADDRESS, Node
 from ray_support import OWN, assert_same, assert_same_lines, tensors
 
 import fedkeel
-from fedkeel.engines.ray import engine, session
+from fedkeel.config.tables import read_tables
 from fedkeel.kernels import kernel
-from fedkeel.rounds import exchange
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
+from fedkeel.server import round
+from fedkeel.transports.ray import session, transport
 from support import cli, experiment_in, untimed
 
 ON_RAY = {"engine": {"name": "ray", "address": ADDRESS, "workers": 2}}
@@ -73,8 +73,8 @@ def test_a_private_ray_listens_on_loopback_alone_and_needs_its_token():
 
 FULL_STORE = """
 import numpy, ray, torch, fedkeel
-from fedkeel.engines.ray.session import session
-from fedkeel.engines.ray.tasks import spread
+from fedkeel.transports.ray.session import session
+from fedkeel.transports.ray.tasks import spread
 
 init = ray.init
 ray.init = lambda *arguments, **options: init(*arguments, **options, object_store_memory=80_000_000)
@@ -199,7 +199,7 @@ def eight_clients(algorithm):
 )
 def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monkeypatch, tmp_path, algorithm, moment):
     node, orders, trainers = nodes(), [], []
-    monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
+    monkeypatch.setattr(transport, "MOST_SENT_BYTES", 0)
     monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
     experiment = eight_clients(algorithm)
     expected = fedkeel.run(experiment)
@@ -208,7 +208,7 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
         if ray.get_runtime_context().get_node_id() != head:
             actor._trainer = lambda *_: (sign.touch(), threading.Event().wait())
 
-    def cosines_without_the_node(*arguments, cosines=exchange.cosines):
+    def cosines_without_the_node(*arguments, cosines=round.cosines):
         node.kill()
         return cosines(*arguments)
 
@@ -231,7 +231,7 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
             ray.get([actor.__ray_call__.remote(hang_unless_on, head, tmp_path / "hung") for actor in set(trainers)])
             threading.Thread(target=lambda: (wait_until((tmp_path / "hung").exists), node.kill()), daemon=True).start()
         else:
-            monkeypatch.setattr(exchange, "cosines", cosines_without_the_node)
+            monkeypatch.setattr(round, "cosines", cosines_without_the_node)
         assert len(list(rounds)) == 3 and not node.alive
         assert len(trainers) > 6 * blocks, "no work was lost, so this test has shown nothing"
         result = run.finish()

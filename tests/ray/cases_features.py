@@ -26,14 +26,15 @@ from ray_support import OWN, assert_same
 from torch import nn
 
 import fedkeel
-from fedkeel.analysis.cluster import Cluster
-from fedkeel.analysis.doctor.examination import examine
-from fedkeel.engines.ray import actor, crew, engine
-from fedkeel.engines.ray.parcels import Parcel
-from fedkeel.engines.ray.session import Room
+from fedkeel.config import catalogue
+from fedkeel.diagnosis.examination import examine
 from fedkeel.kernels import kernel
-from fedkeel.rounds import pooling
-from fedkeel.runs import catalogue, launch, on_ray
+from fedkeel.runs import launch
+from fedkeel.server import aggregators
+from fedkeel.studies.cluster import Cluster
+from fedkeel.transports.ray import actor, client, pool, transport
+from fedkeel.transports.ray.payload import Parcel
+from fedkeel.transports.ray.session import Room
 from support import QUADRATICS, assert_same_bits, blobs, experiment_in, mlp
 
 ON_RAY = {"engine": {"name": "ray"}}
@@ -78,7 +79,7 @@ def cluster(monkeypatch):
         monkeypatch.setattr(ray, name, function)
     monkeypatch.setattr(ray, "init", None)
     monkeypatch.setattr(launch, "session", contextmanager(lambda *_: (yield Room(2, False))))
-    monkeypatch.setattr(engine, "MOST_SENT_BYTES", 0)
+    monkeypatch.setattr(transport, "MOST_SENT_BYTES", 0)
     monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
     return stand_in
 
@@ -145,10 +146,10 @@ def test_a_secret_comes_from_the_checkpoint_when_a_run_resumes(tmp_path):
 
 @pytest.mark.parametrize("sketched", [False, True])
 def test_a_mean_moves_sums_and_not_rows(monkeypatch, sketched):
-    sizes, ask = [], engine.RayEngine._ask
-    monkeypatch.setattr(pooling, "KEPT_UPDATES_BYTES", 0 if sketched else 1 << 30)
-    monkeypatch.setattr("fedkeel.runs.probes.is_probed", lambda round: False)
-    monkeypatch.setattr(engine.RayEngine, "_ask", lambda *a: sizes.append((found := ask(*a)).shape) or found)
+    sizes, ask = [], transport.RayEngine._ask
+    monkeypatch.setattr(aggregators, "KEPT_UPDATES_BYTES", 0 if sketched else 1 << 30)
+    monkeypatch.setattr("fedkeel.storage.update_products.is_probed", lambda round: False)
+    monkeypatch.setattr(transport.RayEngine, "_ask", lambda *a: sizes.append((found := ask(*a)).shape) or found)
     assert_same(fit(engine_name="ray"), fit())
     assert set(sizes) == {(6 * 16 + 16 + 16 * 3 + 3,), (4, 8192) if sketched else (4,)}
 
@@ -167,7 +168,7 @@ def test_the_users_files_need_not_be_on_the_node(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(OWN)
     own = {table: {"name": f"{tmp_path}/own.py:{table.title()}"} for table in ("data", "model", "algorithm")}
     experiment = {"rounds": 2, "dtype": "float64", **own}
-    expected, recipe_for = fedkeel.run(experiment), on_ray.recipe_for
+    expected, recipe_for = fedkeel.run(experiment), client.recipe_for
 
     def sent_away(*arguments):
         recipe = recipe_for(*arguments)
@@ -177,7 +178,7 @@ def test_the_users_files_need_not_be_on_the_node(tmp_path, monkeypatch):
             monkeypatch.delitem(sys.modules, name)
         return recipe
 
-    monkeypatch.setattr(on_ray, "recipe_for", sent_away)
+    monkeypatch.setattr(client, "recipe_for", sent_away)
     assert_same(fedkeel.run(experiment | ON_RAY), expected)
 
 
@@ -245,19 +246,22 @@ def test_a_cluster_without_room_is_not_awaited_for_ever(monkeypatch):
         raise GetTimeoutError
 
     monkeypatch.setattr(ray, "get", pending)
-    monkeypatch.setattr(crew, "SECONDS_WITHOUT_ACTORS", 0)
+    monkeypatch.setattr(pool, "SECONDS_WITHOUT_ACTORS", 0)
     with pytest.raises(fedkeel.Error, match="has had no node with a free CPU"):
         fit(engine_name="ray")
 
 
 @pytest.mark.parametrize(
     ("change", "complaint"),
-    [({"version": "0.0"}, "has fedkeel .* and this machine 0.0"), ({"kernel": ("cpu", "other")}, "set engine.kernel")],
+    [
+        ({"version": "0.0"}, "has fedkeel .* and this machine 0.0"),
+        ({"kernel": ("cpu", "other")}, "set engine.kernel"),
+    ],
 )
 def test_a_node_that_would_compute_something_else_is_refused(monkeypatch, change, complaint):
-    recipe = on_ray._Recipe
+    recipe = client._Recipe
     monkeypatch.setattr(
-        on_ray.Parcel, "of", partial(lambda of, c: of(replace(c, **change) if type(c) is recipe else c), Parcel.of)
+        client.Parcel, "of", partial(lambda of, c: of(replace(c, **change) if type(c) is recipe else c), Parcel.of)
     )
     with pytest.raises(fedkeel.Error, match=complaint):
         fit(engine_name="ray")

@@ -15,8 +15,8 @@ import torch
 from ray._private import ray_constants
 
 import fedkeel
-from fedkeel.engines.ray import crew, tasks
-from fedkeel.engines.ray.session import Room, session
+from fedkeel.transports.ray import pool, tasks
+from fedkeel.transports.ray.session import Room, session
 from support import experiment_in
 
 
@@ -151,6 +151,6 @@ def test_a_study_does_not_wait_for_ever_for_nodes_that_are_gone(monkeypatch):
     monkeypatch.setattr(ray, "remote", lambda **_: lambda _: SimpleNamespace(remote=lambda job: job))
     monkeypatch.setattr(ray, "wait", lambda running, timeout: ([], running))
     monkeypatch.setattr(ray, "cancel", lambda *_, **__: None)
-    monkeypatch.setattr(crew, "SECONDS_WITHOUT_ACTORS", 0)
+    monkeypatch.setattr(pool, "SECONDS_WITHOUT_ACTORS", 0)
     with pytest.raises(fedkeel.Error, match="has had no node with a free CPU and GPU"):
         list(tasks.spread([list], Room(1, gpu=True)))

@@ -12,7 +12,7 @@ import torch
 from report.pages import Page, made_up_run, write_part, write_records
 
 import fedkeel
-from fedkeel.analysis.doctor.findings import Diagnosis, Finding, save
+from fedkeel.diagnosis.findings import Diagnosis, Finding, save
 from support import QUADRATICS, affine, blobs, experiment_in, mlp, scalars
 
 

@@ -6,8 +6,8 @@ import pytest
 from report.pages import Page, made_up_run
 
 import fedkeel
-from fedkeel.analysis.compare import compare
 from fedkeel.reports.discovery import MOST_CURVES
+from fedkeel.studies.compare import compare
 from support import cli, experiment_in
 
 

@@ -9,10 +9,10 @@ import pytest
 import torch
 
 import fedkeel
-from fedkeel.rounds import pooling
-from fedkeel.runs.parse import Given
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import read_tables
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
+from fedkeel.server import aggregators
 from support import affine, blobs, flat, mlp, scalars
 
 
@@ -127,7 +127,7 @@ def test_an_unscaled_site_shows_in_the_records():
 
 @pytest.mark.parametrize(("budget", "tolerance"), [(1 << 30, 1e-9), (0, 0.05)], ids=["exact", "sketched"])
 def test_norms_and_cosines_are_those_of_the_clients_own_updates(monkeypatch, budget, tolerance):
-    monkeypatch.setattr(pooling, "KEPT_UPDATES_BYTES", budget)
+    monkeypatch.setattr(aggregators, "KEPT_UPDATES_BYTES", budget)
     model, clients = mlp(inputs=100, width=300), dict(enumerate(blobs([8, 12, 20], (100,))))
     records = fedkeel.fit(model, clients, rounds=1, dtype="float64").records
     alone = [fedkeel.fit(model, {i: clients[i]}, rounds=1, dtype="float64") for i in clients]
@@ -147,7 +147,7 @@ def test_memory_does_not_grow_with_the_rounds(tmp_path, monkeypatch):
         }
         return sum(storages.values()) + tracemalloc.get_traced_memory()[0]
 
-    monkeypatch.setattr("fedkeel.runs.records._MOST_ROWS_HELD", 1000)
+    monkeypatch.setattr("fedkeel.storage.records._MOST_ROWS_HELD", 1000)
     left_by_other_tests = held()
     given = Given(mlp(inputs=400, width=50), None, blobs([4] * 1000, (400,)), None, None)
     with open_run(read_tables({"rounds": 200, "clients": {"per_round": 20}}), tmp_path, False, given) as run:

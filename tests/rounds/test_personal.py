@@ -8,7 +8,7 @@ import torch
 from torch import nn
 
 import fedkeel
-from fedkeel.runs import catalogue
+from fedkeel.config import catalogue
 from support import affine, assert_same_bits, blobs, experiment_in, flat, mlp, scalars
 
 WITH_A_SERVER = [

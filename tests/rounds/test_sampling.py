@@ -5,9 +5,9 @@ from types import SimpleNamespace
 import numpy as np
 import pytest
 
-from fedkeel.rounds import sampling
-from fedkeel.rounds.roster import Roster
-from fedkeel.rounds.settings import Clients, RoundSettings
+from fedkeel.sampling import weighted
+from fedkeel.server.history import Roster
+from fedkeel.server.settings import Clients, RoundSettings
 
 DRAWS = 1500
 
@@ -19,7 +19,7 @@ DRAWS = 1500
 )
 @pytest.mark.slow
 def test_proposals_give_the_weighted_sample(monkeypatch, basis, odds):
-    monkeypatch.setattr(sampling, "MOST_SCANNED", 0)
+    monkeypatch.setattr(weighted, "MOST_SCANNED", 0)
     problem = SimpleNamespace(ids=list("abcd"), mass=np.array(odds, float), keys=np.arange(4, dtype=np.uint64))
     roster = Roster(problem, RoundSettings(clients=Clients(per_round=2, sampling=basis)))
     roster.asked[:] = [0, 1, 3, 7]
@@ -31,9 +31,9 @@ def test_proposals_give_the_weighted_sample(monkeypatch, basis, odds):
 
 
 def test_poisson_cohorts_have_the_moments_of_independent_coins(monkeypatch):
-    monkeypatch.setattr(sampling, "MOST_SCANNED", 0)
+    monkeypatch.setattr(weighted, "MOST_SCANNED", 0)
     rng = np.random.default_rng(0)
-    taken = np.array([np.bincount(sampling.poisson(rng, 5, 0.3), minlength=5) for _ in range(DRAWS)])
+    taken = np.array([np.bincount(weighted.poisson(rng, 5, 0.3), minlength=5) for _ in range(DRAWS)])
     assert taken.max() == 1
     np.testing.assert_allclose(taken.mean(0), 0.3, atol=0.04)
     np.testing.assert_allclose(np.cov(taken.T), 0.21 * np.eye(5), atol=0.02)

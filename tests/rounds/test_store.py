@@ -11,8 +11,8 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedkeel
+from fedkeel.client.store import ClientStore
 from fedkeel.core.state import State
-from fedkeel.rounds.store import ClientStore
 
 IDS = [f"site{i}" for i in range(6)]
 FRESH = State(vector=torch.full((3,), -1.0), count=torch.tensor(-1), flag=torch.tensor([True]))

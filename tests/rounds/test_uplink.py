@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
 
 import fedkeel
-from fedkeel.aggregation.uplink import Uplink
 from fedkeel.core.moves import Moves
+from fedkeel.transforms.updates import Uplink
 from support import affine, blobs, mlp
 
 

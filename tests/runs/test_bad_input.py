@@ -7,7 +7,7 @@ from torch import nn
 from zoo import Forward
 
 import fedkeel
-from fedkeel.runs.tables import read_tables, with_settings
+from fedkeel.config.tables import read_tables, with_settings
 from support import blobs, experiment_in, mlp
 
 

@@ -5,9 +5,9 @@ import tomli_w
 
 import fedkeel
 from fedkeel.cli import main
-from fedkeel.runs import catalogue
-from fedkeel.runs.parse import parse
-from fedkeel.runs.tables import examples, read_tables
+from fedkeel.config import catalogue
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import examples, read_tables
 from support import cli, experiment_in
 
 

@@ -15,10 +15,10 @@ from torch import nn
 
 import fedkeel
 from fedkeel.cli.run import default_folder
+from fedkeel.config.tables import Tables
 from fedkeel.core import file_names
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.runs.export import write_masks
-from fedkeel.runs.tables import Tables
+from fedkeel.prediction.export import write_masks
 from support import assert_same_bits, blobs, experiment_in, mlp
 
 COMPOSED, SPLIT = (unicodedata.normalize(form, "Zürich") for form in ("NFC", "NFD"))

@@ -6,10 +6,10 @@ import torch
 from torch import nn
 
 import fedkeel
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.parse import Given
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import read_tables
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import read_tables
+from fedkeel.storage.folder import RunFolder
 from support import assert_same_bits, blobs, seeded
 
 WIDTH = 600

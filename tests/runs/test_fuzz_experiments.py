@@ -19,19 +19,19 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedkeel
+from fedkeel.config import catalogue
+from fedkeel.config.engine import ENGINES
+from fedkeel.config.experiment import SERVER_KEYS
+from fedkeel.config.game_tables import GAMES
+from fedkeel.config.parse import TABLES, known_keys, parse
+from fedkeel.config.tables import EXAMPLES, assign, read_tables, with_settings
 from fedkeel.core.options import keys_of
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
-from fedkeel.rounds.graph import GRAPHS
-from fedkeel.rounds.settings import Group
-from fedkeel.runs import catalogue
-from fedkeel.runs.engine_settings import ENGINES
-from fedkeel.runs.experiment import SERVER_KEYS
-from fedkeel.runs.folder import experiment_text
-from fedkeel.runs.game_tables import GAMES
-from fedkeel.runs.parse import TABLES, known_keys, parse
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import EXAMPLES, assign, read_tables, with_settings
+from fedkeel.server.settings import Group
+from fedkeel.server.topology import GRAPHS
+from fedkeel.storage.folder import experiment_text
 from support import blobs
 
 TIMES = int(os.environ.get("FEDKEEL_FUZZ", "1"))

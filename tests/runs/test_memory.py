@@ -12,8 +12,8 @@ from capped import capped
 from torch import nn
 
 import fedkeel
-from fedkeel.kernels.losses import CrossEntropy
 from fedkeel.kernels.network import Network
+from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, experiment_in, mlp
 
 

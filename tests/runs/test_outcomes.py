@@ -12,10 +12,10 @@ from torch import nn
 from zoo import Forward
 
 import fedkeel
-from fedkeel.runs.experiment import EarlyStopping
+from fedkeel.config.experiment import EarlyStopping
+from fedkeel.config.tables import read_tables, with_settings
 from fedkeel.runs.run import open_run
 from fedkeel.runs.stopping import Patience
-from fedkeel.runs.tables import read_tables, with_settings
 from support import affine, assert_same_bits, blobs, experiment_in, flat, mlp, scalars, seeded
 
 

@@ -10,7 +10,7 @@ from torch import nn
 import fedkeel
 from fedkeel import Population
 from fedkeel.core.ids import Numbered
-from fedkeel.runs.census import read_census
+from fedkeel.storage.client_table import read_census
 from support import assert_same_bits, mlp, untimed
 
 SIZES = [9, 14, 5, 22, 7, 11, 16, 8]

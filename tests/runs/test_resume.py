@@ -14,7 +14,8 @@ import tomli_w
 from torch import nn
 
 import fedkeel
-from fedkeel.runs import catalogue, checkpoint
+from fedkeel.config import catalogue
+from fedkeel.storage import checkpoint
 from support import assert_same_bits, blobs, command, experiment_in, mlp, untimed
 
 

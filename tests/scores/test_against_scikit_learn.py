@@ -226,7 +226,7 @@ def test_outputs_in_several_parts_are_joined():
 
 
 def test_past_its_limit_a_loss_is_the_mean_over_parts(monkeypatch):
-    monkeypatch.setattr("fedkeel.problems.set_loss.MOST_NUMBERS", 2100**2)
+    monkeypatch.setattr("fedkeel.metrics.set_loss.MOST_NUMBERS", 2100**2)
     result, outputs, y = fit(SURVIVAL, 1, loss=cox)
     expected = (2048 * cox(outputs[:2048], y[:2048]) + 452 * cox(outputs[2048:], y[2048:])) / ROWS
     assert result.final["test_loss"] == pytest.approx(float(expected), rel=1e-5)

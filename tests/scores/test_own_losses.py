@@ -8,8 +8,8 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedkeel
-from fedkeel.kernels.losses import LOSSES
-from fedkeel.problems.exam_scores import Tally
+from fedkeel.metrics.peer_scores import Tally
+from fedkeel.tasks.losses import LOSSES
 from support import seeded
 
 X = seeded(torch.randn, 1025, 6)

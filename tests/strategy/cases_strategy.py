@@ -36,11 +36,11 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedkeel
+from fedkeel.config import catalogue
 from fedkeel.deployment import server_app
 from fedkeel.deployment.payload import wrapped
 from fedkeel.flower import Strategy
-from fedkeel.runs import catalogue
-from fedkeel.strategy.settings import ALGORITHMS
+from fedkeel.transports.flower.settings import ALGORITHMS
 from support import blobs, mlp
 
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1

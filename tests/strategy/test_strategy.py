@@ -12,8 +12,8 @@ from hypothesis import strategies as st
 from isolated import assert_only_loopback, run_cases
 
 import fedkeel
-from fedkeel.strategy.arrays import Form
-from fedkeel.strategy.settings import experiment_for
+from fedkeel.transports.flower.arrays import Form
+from fedkeel.transports.flower.settings import experiment_for
 
 needs_flower = pytest.mark.skipif(
     not any(importlib.metadata.distributions(name="flwr")), reason="needs the flower extra"

@@ -5,7 +5,7 @@ from typing import TYPE_CHECKING, Annotated
 import typer
 
 if TYPE_CHECKING:
-    from fedkeel.runs.tables import Tables
+    from fedkeel.config.tables import Tables
 
 BAD_INPUT, DIVERGED, INTERRUPTED = 2, 3, 130
 
@@ -19,7 +19,7 @@ JsonOption = Annotated[bool, typer.Option("--json", help="Print everything as on
 
 
 def read_experiment(experiment: str, settings: list[str] | None) -> "Tables":
-    from fedkeel.runs.tables import read_tables, with_settings
+    from fedkeel.config.tables import read_tables, with_settings
 
     return with_settings(read_tables(experiment), settings or [])
 

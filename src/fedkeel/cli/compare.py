@@ -45,8 +45,8 @@ def compare(
 
     EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
     """
-    from fedkeel.analysis import compare as comparing
     from fedkeel.core import usercode
+    from fedkeel.studies import compare as comparing
 
     names = read_names(algorithms)
     # What is typed in a shell is relative to that shell's folder.

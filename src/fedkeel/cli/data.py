@@ -8,10 +8,10 @@ from rich.console import Console
 from rich.table import Table
 from rich.text import Text
 
+from fedkeel.config.tables import Tables
 from fedkeel.core.phrases import counted, some
 from fedkeel.core.terminal import harmless
-from fedkeel.runs.setup import describe_data
-from fedkeel.runs.tables import Tables
+from fedkeel.factory.setup import describe_data
 
 _MOST_CLIENTS, _MOST_MESSAGES, _BAR_WIDTH = 40, 25, 30
 # Each label has a character as well as a colour, for logs and for those who do not see the colours.

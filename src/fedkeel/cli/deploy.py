@@ -66,7 +66,7 @@ def write(
     EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
     """
     from fedkeel.deployment.bundle import write_deployment
-    from fedkeel.sites.handout import hand_out
+    from fedkeel.transports.sites.bundle import hand_out
 
     handout = hand_out(read_experiment(experiment, settings), read_names(sites))
     with _files():
@@ -142,9 +142,9 @@ def rehearse(
     """
     from fedkeel.deployment.comparison import largest_difference, rows_as_agreed, simulate
     from fedkeel.deployment.rehearsal import Rehearsal
-    from fedkeel.runs.folder import RunFolder
     from fedkeel.runs.result import load_result
-    from fedkeel.sites.handout import hand_out
+    from fedkeel.storage.folder import RunFolder
+    from fedkeel.transports.sites.bundle import hand_out
 
     tables = read_experiment(experiment, settings)
     with _files():

@@ -15,7 +15,7 @@ from fedkeel.cli.arguments import JsonOption
 from fedkeel.core.terminal import harmless, progress_lines
 
 if TYPE_CHECKING:
-    from fedkeel.analysis.doctor.findings import Diagnosis
+    from fedkeel.diagnosis.findings import Diagnosis
 
 _SCORES_SHOWN = ("accuracy", "accuracy_worst", "dice", "rmse", "loss", "residual")
 _WIDEST = 110
@@ -54,7 +54,7 @@ def _wrapped(text: str, indent: str = "") -> list[str]:
 
 
 def _lines(diagnosis: "Diagnosis", run: Path, fix: bool) -> list[str]:
-    from fedkeel.analysis.settings import as_flags
+    from fedkeel.studies.settings import as_flags
 
     lines = ["No fault found." if diagnosis.controls else "The records show no fault."] * diagnosis.healthy
     for number, finding in enumerate(diagnosis.findings, 1):

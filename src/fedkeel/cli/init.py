@@ -8,10 +8,10 @@ import typer
 
 from fedkeel.cli.arguments import read_names
 from fedkeel.cli.output import print_remarks
+from fedkeel.config.tables import Tables, assign, with_settings
 from fedkeel.core.terminal import harmless
 from fedkeel.data.words import fold_name
 from fedkeel.drafts.draft import write_draft
-from fedkeel.runs.tables import Tables, assign, with_settings
 
 
 def initialise(

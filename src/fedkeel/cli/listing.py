@@ -4,14 +4,14 @@ import inspect
 import textwrap
 from collections.abc import Mapping
 
+from fedkeel.config import catalogue
+from fedkeel.config.engine import ENGINES
+from fedkeel.config.game_tables import GAMES
+from fedkeel.config.tables import examples
 from fedkeel.core.options import Options
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
-from fedkeel.rounds.graph import GRAPHS
-from fedkeel.runs import catalogue
-from fedkeel.runs.engine_settings import ENGINES
-from fedkeel.runs.game_tables import GAMES
-from fedkeel.runs.tables import examples
+from fedkeel.server.topology import GRAPHS
 
 _WIDTH = 100
 

@@ -10,7 +10,7 @@ from fedkeel.cli.output import print_remarks, printing_warnings
 from fedkeel.core.file_names import from_disk
 from fedkeel.core.phrases import counted
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.runs import export
+from fedkeel.prediction import export
 from fedkeel.runs.result import load_result, predictions
 
 DEFAULT_MASKS = Path("predictions")

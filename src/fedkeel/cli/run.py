@@ -7,12 +7,12 @@ from pathlib import Path
 from rich.filesize import decimal
 
 from fedkeel.cli.output import print_aligned, print_notice
+from fedkeel.config.tables import Tables
 from fedkeel.core import file_names
 from fedkeel.errors import RunFolderError
 from fedkeel.reports.run import run_and_report
-from fedkeel.runs.folder import RunFolder
 from fedkeel.runs.result import Result
-from fedkeel.runs.tables import Tables
+from fedkeel.storage.folder import RunFolder
 
 _ENDINGS = {
     "finished": "Finished {rounds} rounds",

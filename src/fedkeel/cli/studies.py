@@ -18,7 +18,7 @@ from fedkeel.cli.output import printing_warnings
 from fedkeel.errors import Error, ExperimentError, RunWarning
 
 if TYPE_CHECKING:
-    from fedkeel.runs.tables import Tables
+    from fedkeel.config.tables import Tables
 
 SearchOption = Annotated[
     list[str] | None,

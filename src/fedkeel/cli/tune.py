@@ -20,8 +20,8 @@ from fedkeel.cli.studies import (
 )
 
 if TYPE_CHECKING:
-    from fedkeel.analysis.trials import Trial
-    from fedkeel.analysis.tune import Tuning
+    from fedkeel.studies.trials import Trial
+    from fedkeel.studies.tune import Tuning
 
 
 def tune(
@@ -41,7 +41,7 @@ def tune(
 
     EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
     """
-    from fedkeel.analysis import tune as tuning
+    from fedkeel.studies import tune as tuning
 
     with attended(experiment, settings, out, resume, "tune") as (tables, folder):
         found = tuning.tune(
@@ -60,7 +60,7 @@ def tune(
 
 
 def _print_findings(found: "Tuning", folder: Path) -> None:
-    from fedkeel.analysis.settings import as_words
+    from fedkeel.studies.settings import as_words
 
     counts, best = Counter(trial.status for trial in found.trials), found.best
     print(f"Trials: {', '.join(f'{count} {status}' for status, count in counts.most_common())}.")

@@ -13,9 +13,9 @@ from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
 from fedkeel.deployment.sources import sources_of
-from fedkeel.runs.folder import RunFolder, experiment_text
-from fedkeel.sites.handout import Handout
-from fedkeel.sites.terms import map_references, references_in
+from fedkeel.storage.folder import RunFolder, experiment_text
+from fedkeel.transports.sites.bundle import Handout
+from fedkeel.transports.sites.run_config import map_references, references_in
 
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
 

@@ -6,22 +6,22 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedkeel.analysis.doctor.rows import InMemory
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import Tables
 from fedkeel.core.arrays import offsets_of
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded, Reading, Source
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.parse import parse
+from fedkeel.diagnosis.rows import InMemory
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import open_run
-from fedkeel.runs.tables import Tables
-from fedkeel.sites.coordinator import saved_versions
-from fedkeel.sites.data.table_agreement import WITHHELD_VALUES
-from fedkeel.sites.data.tables import TableHolding
-from fedkeel.sites.handout import Handout
+from fedkeel.storage.folder import RunFolder
+from fedkeel.transports.sites.bundle import Handout
+from fedkeel.transports.sites.coordinator import saved_versions
+from fedkeel.transports.sites.data.table_agreement import WITHHELD_VALUES
+from fedkeel.transports.sites.data.tables import TableHolding
 
 
 def simulate(tables: Tables, rows: Source | None = None) -> Result:

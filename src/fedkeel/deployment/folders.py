@@ -12,7 +12,7 @@ from filelock import FileLock, Timeout
 from fedkeel.core import file_names
 from fedkeel.core.options import OptionError, keys_of
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
-from fedkeel.sites.limits import Limits
+from fedkeel.transports.sites.limits import Limits
 
 CONNECTION = "fedkeel"
 

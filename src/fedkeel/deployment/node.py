@@ -9,6 +9,8 @@ from multiprocessing.connection import Connection
 from pathlib import Path
 from typing import NoReturn
 
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import read_tables
 from fedkeel.deployment.folders import SiteFolder
 from fedkeel.deployment.programs import (
     LOOPBACK,
@@ -20,9 +22,7 @@ from fedkeel.deployment.programs import (
     running,
     scratch,
 )
-from fedkeel.runs.parse import parse
-from fedkeel.runs.tables import read_tables
-from fedkeel.sites.worker import Worker
+from fedkeel.transports.sites.worker import Worker
 
 log = logging.getLogger("fedkeel.site")
 

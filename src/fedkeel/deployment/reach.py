@@ -5,18 +5,18 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.experiment import Experiment
 from fedkeel.core import file_names
 from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
 from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs.engine_settings import FlowerSettings
-from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.setup import Setup
-from fedkeel.sites.caller import Line, log
-from fedkeel.sites.coordinator import coordinate
-from fedkeel.sites.terms import check_deployable
+from fedkeel.factory.setup import Setup
+from fedkeel.server.server import Simulation
+from fedkeel.storage.folder import RunFolder
+from fedkeel.transports.sites.coordinator import coordinate
+from fedkeel.transports.sites.rpc import Line, log
+from fedkeel.transports.sites.run_config import check_deployable
 
 _SECONDS_TO_START = 120
 

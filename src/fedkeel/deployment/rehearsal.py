@@ -12,7 +12,7 @@ from fedkeel.core import file_names
 from fedkeel.deployment.bundle import write_deployment
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
 from fedkeel.deployment.service import READY
-from fedkeel.sites.handout import Handout
+from fedkeel.transports.sites.bundle import Handout
 
 MOST_SITES = 16
 """Each takes three processes, and one of them holds PyTorch."""

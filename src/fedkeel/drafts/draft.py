@@ -9,6 +9,8 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import Tables, flatten
 from fedkeel.core import file_names
 from fedkeel.data.contents import reading
 from fedkeel.data.federation import Federation
@@ -20,9 +22,7 @@ from fedkeel.data.survey import label_warnings
 from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.drafts import columns, layout, text, training
 from fedkeel.errors import Error, ExperimentError
-from fedkeel.runs.parse import parse
-from fedkeel.runs.setup import load_rows
-from fedkeel.runs.tables import Tables, flatten
+from fedkeel.factory.setup import load_rows
 
 _CLIENTS_OF_ONE_POOL = 10
 _FEWEST_ROWS_A_CLIENT = 20

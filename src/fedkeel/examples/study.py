@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fedkeel.analysis.standings import Outcome
+from fedkeel.studies.standings import Outcome
 
 
 def distance(run: Outcome) -> str:

@@ -18,10 +18,10 @@ from fedkeel.core.state import State
 from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
 from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.replica import Replica
 from fedkeel.kernels.watched_step import Step
 from fedkeel.kernels.watching import watch_step
+from fedkeel.tasks.losses import Loss
 
 Kept = dict[int, Replica]
 """By a client's position in its block, the copy of the module that it has for the rest of its local training."""

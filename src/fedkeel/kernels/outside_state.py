@@ -14,8 +14,8 @@ from torch.utils import _pytree as pytree
 from fedkeel.core.python_calls import Call
 from fedkeel.core.python_state import digest, is_immutable, outside_data
 from fedkeel.core.randomness import Watched, watch
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.watched_step import Step
+from fedkeel.tasks.losses import Loss
 
 Result = TypeVar("Result")
 

@@ -16,9 +16,9 @@ from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams
 from fedkeel.kernels.kernel import Unfit
-from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial import TRIAL_SIZES, refusing_fallbacks
+from fedkeel.tasks.losses import RowLoss
 
 _CLIENTS = 2
 _KEYS = streams.derive(0, np.arange(_CLIENTS))

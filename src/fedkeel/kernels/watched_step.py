@@ -20,7 +20,7 @@ from fedkeel.errors import ModelError
 from fedkeel.kernels.behaviour import Behaviour
 from fedkeel.kernels.copies import copy_module, sparing_the_original
 from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.kernels.losses import Loss
+from fedkeel.tasks.losses import Loss
 
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _NOT_STATE = {"training", "_flat_weight_refs", *(f"_{kind}" for kind in _HOOKS)}

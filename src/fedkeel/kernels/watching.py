@@ -10,9 +10,9 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedkeel.core.python_calls import Call, is_trusted
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.outside_state import noting_changes, shared_and_carried
 from fedkeel.kernels.watched_step import Step, hooks_of, take_step
+from fedkeel.tasks.losses import Loss
 
 _READS_VALUES = {"numpy", "tolist", "asarray"}
 """These hand a tensor's values to Python without an operation."""

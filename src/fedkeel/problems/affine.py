@@ -18,8 +18,8 @@ from fedkeel.core.state import State
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.sources.affine import Operators
 from fedkeel.kernels import optimizer
-from fedkeel.problems import equilibrium
-from fedkeel.problems.solutions import affine_solution, distance
+from fedkeel.metrics import equilibrium
+from fedkeel.metrics.solutions import affine_solution, distance
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
 

@@ -15,11 +15,11 @@ from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
-from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
 from fedkeel.kernels.outside_state import noting_changes
+from fedkeel.kernels.trial_runs import first_pass, made_up_rows, needs_shapes, stale_attribute, with_shapes
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.given_types import held_in_float64, input_types, rounding_matters
-from fedkeel.problems.trial_runs import first_pass, made_up_rows, needs_shapes, stale_attribute, with_shapes
+from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
 
 MOST_CLASSES = 100_000
 _SAMPLE_ROWS = 12

@@ -6,8 +6,8 @@ import torch
 from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
-from fedkeel.kernels.losses import Loss
-from fedkeel.problems.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.tasks.losses import Loss
 
 _TOLERANCE = 1e-3
 

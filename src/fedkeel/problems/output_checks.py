@@ -14,11 +14,11 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
-from fedkeel.kernels.losses import Loss, RowLoss
 from fedkeel.kernels.watched_step import graph_of
 from fedkeel.models.spec import StatedOutputs
-from fedkeel.problems.outputs import Outputs, Scale
-from fedkeel.problems.probes import Probe, both_slopes, keeps_scale, prober
+from fedkeel.tasks.loss_probes import Probe, both_slopes, keeps_scale, prober
+from fedkeel.tasks.losses import Loss, RowLoss
+from fedkeel.tasks.outputs import Outputs, Scale
 
 _RESHAPES = ("View", "Reshape", "Squeeze", "Unsqueeze", "Select", "Slice", "Permute", "Transpose", "TBack", "Clone")
 _KEEP_VALUES = (*_RESHAPES, "Alias", "UnsafeView", "ToCopy", "Clamp")

@@ -25,21 +25,21 @@ from fedkeel.kernels.batches import Batches, Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.kernel import Block, cut_into_blocks
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Kept, Network
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.trial import TRIAL_SIZES
+from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy
+from fedkeel.metrics.held_out import Scorer, rows_in_a_chunk
+from fedkeel.metrics.peer_evaluation import RowExaminer
+from fedkeel.metrics.set_loss import SetLoss
+from fedkeel.metrics.solutions import distance
 from fedkeel.models.spec import StatedOutputs
 from fedkeel.problems import fitting
-from fedkeel.problems.examiner import RowExaminer
 from fedkeel.problems.output_checks import work_out
-from fedkeel.problems.outputs import Outputs
-from fedkeel.problems.scores import Scorer, rows_in_a_chunk
-from fedkeel.problems.set_loss import SetLoss
-from fedkeel.problems.solutions import distance
-from fedkeel.problems.trial_runs import made_up_rows, on_a_copy
 from fedkeel.problems.weights import weights_of, with_weights
+from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.outputs import Outputs
 
 POOLED_ID = "all"
 _CHUNKS_IN_ONE_STEP = 4

@@ -8,7 +8,7 @@ from fedkeel.reports.chart import COLOURS, MOST_NAMED, MOST_POINTS, Axis, Bars, 
 from fedkeel.reports.curves import styled
 from fedkeel.reports.metrics import capitalised, higher_is_better, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded
-from fedkeel.runs.census import Census
+from fedkeel.storage.client_table import Census
 
 MOST_CLIENTS_DRAWN = 1000
 

@@ -14,7 +14,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.data.words import in_order
 from fedkeel.reports.chart import quantiles
 from fedkeel.reports.recorded import Recorded
-from fedkeel.runs.records import LINKS, record_files
+from fedkeel.storage.records import LINKS, record_files
 
 LEVELS = 0.1, 0.5, 0.9
 

@@ -10,7 +10,7 @@ from typing import Any
 from fedkeel.data.words import in_order
 from fedkeel.errors import Error, RunFolderError
 from fedkeel.reports.recorded import Groups, Recorded
-from fedkeel.runs.folder import RunFolder
+from fedkeel.storage.folder import RunFolder
 
 MOST_CURVES, MOST_RUNS = 20, 400
 

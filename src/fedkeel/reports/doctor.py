@@ -8,10 +8,10 @@ from typing import Any
 
 from torch import Tensor, nn
 
-from fedkeel.analysis.doctor.examination import examine
-from fedkeel.analysis.doctor.findings import Diagnosis, save, saved
-from fedkeel.analysis.doctor.repeating import Objects
 from fedkeel.core.terminal import progress_lines
+from fedkeel.diagnosis.examination import examine
+from fedkeel.diagnosis.findings import Diagnosis, save, saved
+from fedkeel.diagnosis.repeating import Objects
 from fedkeel.errors import Error
 from fedkeel.reports.write import write_report
 from fedkeel.runs.result import Result

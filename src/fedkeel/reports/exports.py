@@ -7,9 +7,9 @@ from typing import Any
 import numpy as np
 import pyarrow as pa
 
+from fedkeel.prediction.export import write_delimited
 from fedkeel.reports.chart import Chart
 from fedkeel.reports.recorded import Groups, Recorded
-from fedkeel.runs.export import write_delimited
 
 KINDS = "svg", "pdf", "csv"
 

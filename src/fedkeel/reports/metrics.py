@@ -3,7 +3,7 @@
 from collections.abc import Collection
 from dataclasses import dataclass
 
-from fedkeel.analysis.measure import Measure
+from fedkeel.studies.measure import Measure
 
 SECTIONS = PROGRESS, CLIENTS, PAIRS, OPTIMISER = "Progress", "Clients", "Between clients", "Optimiser"
 SPLITS = "test", "validation"

@@ -10,11 +10,11 @@ from typing import Any, TypeVar
 
 import numpy as np
 
+from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Floats
 from fedkeel.errors import RunFolderError
-from fedkeel.runs.census import Census, read_census
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.tables import flatten
+from fedkeel.storage.client_table import Census, read_census
+from fedkeel.storage.folder import RunFolder
 
 T = TypeVar("T")
 

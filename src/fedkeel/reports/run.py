@@ -6,19 +6,19 @@ from contextlib import AbstractContextManager, contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import Tables, flatten
 from fedkeel.errors import Error, blame, describe_failure
+from fedkeel.factory.setup import Setup
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs.census import write_census
-from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.parse import Given
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run, open_run
-from fedkeel.runs.setup import Setup
-from fedkeel.runs.tables import Tables, flatten
+from fedkeel.server.server import Simulation
+from fedkeel.storage.client_table import write_census
+from fedkeel.storage.folder import RunFolder
 
 _SECONDS_BETWEEN_LOGS = 2.0
 

@@ -1,8 +1,8 @@
 """The page of one run."""
 
-from fedkeel.analysis.doctor.findings import Diagnosis
-from fedkeel.analysis.settings import as_flags
+from fedkeel.config.experiment import GIVEN
 from fedkeel.core.phrases import counted
+from fedkeel.diagnosis.findings import Diagnosis
 from fedkeel.reports import client_charts, update_charts
 from fedkeel.reports.content import Content, Table, placed, setting
 from fedkeel.reports.curves import curves_of_one
@@ -10,7 +10,7 @@ from fedkeel.reports.digest import Digest
 from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, words
 from fedkeel.reports.recorded import Recorded
 from fedkeel.reports.verdict import diagnose, judge, shown
-from fedkeel.runs.experiment import GIVEN
+from fedkeel.studies.settings import as_flags
 
 _IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"
 _WITHHELD = "This run is private, so nothing about single clients was recorded."

@@ -9,7 +9,7 @@ from pathlib import Path
 from typing import Any, Protocol
 
 from fedkeel.reports.recorded import numbers_in
-from fedkeel.runs.folder import write_whole
+from fedkeel.storage.folder import write_whole
 
 History = Sequence[Mapping[str, Any]]
 

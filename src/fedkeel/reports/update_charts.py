@@ -13,7 +13,7 @@ from fedkeel.reports.client_charts import client_axis, ranking
 from fedkeel.reports.curves import ROUND
 from fedkeel.reports.digest import Digest, mean_links, norms_of
 from fedkeel.reports.recorded import Recorded
-from fedkeel.runs.probes import read_probes
+from fedkeel.storage.update_products import read_probes
 
 _MOST_ALL_DRAWN, _SINGLED_OUT = 6, 3
 _MOST_TRUST_ROWS = 100

@@ -5,12 +5,12 @@ from typing import Any
 
 from rich.filesize import decimal
 
-from fedkeel.analysis.doctor import screening
-from fedkeel.analysis.doctor.findings import Diagnosis
-from fedkeel.analysis.settings import as_flags
 from fedkeel.core.phrases import counted
+from fedkeel.diagnosis import screening
+from fedkeel.diagnosis.findings import Diagnosis
 from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
 from fedkeel.reports.recorded import Recorded
+from fedkeel.studies.settings import as_flags
 
 GOOD, DOUBTFUL, BAD, OPEN = "good", "doubtful", "bad", "open"
 

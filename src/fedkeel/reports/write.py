@@ -12,7 +12,7 @@ from fedkeel.reports.exports import KINDS, exported
 from fedkeel.reports.page import SIGNATURE, render
 from fedkeel.reports.several import of_several
 from fedkeel.reports.single import of_one
-from fedkeel.runs.folder import write_whole
+from fedkeel.storage.folder import write_whole
 
 PAGE = "report.html"
 

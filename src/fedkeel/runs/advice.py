@@ -6,11 +6,11 @@ from typing import Any
 
 import numpy as np
 
+from fedkeel.config.experiment import Experiment
 from fedkeel.core.options import as_table
 from fedkeel.core.phrases import counted, some
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs import disclosure
-from fedkeel.runs.experiment import Experiment
+from fedkeel.privacy import coverage
+from fedkeel.server.server import Simulation
 
 _MOST_CLIENTS_NAMED = 10
 _WORRYING_RISE = 10
@@ -34,7 +34,7 @@ def on_settings(experiment: Experiment, simulation: Simulation) -> list[str]:
     hides_steps = experiment.privacy is not None and experiment.round_settings.steps_follow_rows
     if caution and not hides_steps and roster.plan(roster.present, 1)[0].steps.max() < 3:
         notices.append(caution)
-    if disclosure.is_overheard(experiment):
+    if coverage.is_overheard(experiment):
         notices.append(
             "Epsilon does not hold against these attackers: they overhear the honest updates before the server adds "
             'its noise, and their own follow from those. With privacy.at = "client" it does.'

@@ -9,13 +9,13 @@ from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.torch_settings import overrides_default_dtype
 from fedkeel.errors import RunFolderError
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs import checkpoint
-from fedkeel.runs.folder import RunFolder, write_whole
+from fedkeel.factory.setup import Setup
 from fedkeel.runs.keeping import is_mostly_frozen
-from fedkeel.runs.records import Records
-from fedkeel.runs.setup import Setup
 from fedkeel.runs.summary import Summariser
+from fedkeel.server.server import Simulation
+from fedkeel.storage import checkpoint
+from fedkeel.storage.folder import RunFolder, write_whole
+from fedkeel.storage.records import Records
 
 Saved = tuple[State, dict[str, Any], list[dict[str, Any]]]
 """A checkpoint's tensors and notes, and the history up to it."""

@@ -8,11 +8,11 @@ import numpy as np
 from fedkeel.core.ids import Numbered
 from fedkeel.core.problem import Model, Problem
 from fedkeel.core.state import size_in_bytes
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs.folder import RunFolder, write_tensors
-from fedkeel.runs.records import Records
+from fedkeel.factory.setup import Setup
 from fedkeel.runs.result import Contents, folder_contents
-from fedkeel.runs.setup import Setup
+from fedkeel.server.server import Simulation
+from fedkeel.storage.folder import RunFolder, write_tensors
+from fedkeel.storage.records import Records
 
 MOST_FROZEN_BYTES_REWRITTEN = 1 << 20
 

@@ -7,15 +7,15 @@ from pathlib import Path
 
 import torch
 
-from fedkeel.core.engine import Engine
+from fedkeel.client.store import ClientStore
+from fedkeel.config.engine import FlowerSettings, RaySettings
+from fedkeel.config.experiment import Experiment
 from fedkeel.core.options import OptionError
-from fedkeel.engines.local import LocalEngine
-from fedkeel.engines.ray.session import is_private, require_ray, session
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.rounds.store import ClientStore
-from fedkeel.runs.engine_settings import FlowerSettings, RaySettings
-from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.setup import Setup, choose_device, read_data, set_up
+from fedkeel.core.transport import Engine
+from fedkeel.core.workers import LocalEngine
+from fedkeel.factory.setup import Setup, choose_device, read_data, set_up
+from fedkeel.server.server import Simulation
+from fedkeel.transports.ray.session import is_private, require_ray, session
 
 _stays_here = ContextVar("stays here", default=False)
 
@@ -48,16 +48,16 @@ def launch(experiment: Experiment, state_file: Path | None) -> Iterator[tuple[Se
             yield setup, simulation_of(setup, here)
             return
         require_ray()
-        from fedkeel.engines.ray.engine import RayEngine
-        from fedkeel.runs import on_ray
+        from fedkeel.transports.ray import client
+        from fedkeel.transports.ray.transport import RayEngine
 
         # Ray takes seconds to start, so whatever can be refused without it is refused first.
         data, engine = read_data(experiment), RayEngine(here, device)
         setup = set_up(experiment, device, data)
         simulation = simulation_of(setup, engine)
-        recipe = on_ray.recipe_for(experiment, data, simulation)
+        recipe = client.recipe_for(experiment, data, simulation)
         room = stack.enter_context(session(settings.address, settings.workers or here.cores, experiment.general.device))
-        on_ray.start(stack.enter_context(engine), recipe, room, experiment, simulation)
+        client.start(stack.enter_context(engine), recipe, room, experiment, simulation)
         del data, recipe
         yield setup, simulation
 

@@ -12,17 +12,17 @@ import torch
 from rich.filesize import decimal
 from torch import nn
 
+from fedkeel.config.experiment import Experiment
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.state import size_in_bytes
-from fedkeel.engines.local import LocalEngine
+from fedkeel.core.workers import LocalEngine
 from fedkeel.errors import ExperimentError
 from fedkeel.problems.inner import supervised_in
-from fedkeel.rounds.pooling import KEPT_UPDATES_BYTES
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs.experiment import Experiment
 from fedkeel.runs.memory_limits import available_memory
+from fedkeel.server.aggregators import KEPT_UPDATES_BYTES
+from fedkeel.server.server import Simulation
 
 _COPIES_IN_ONE_TRIAL, _COPIES_IN_ALL_TRIALS = 4, 14
 _COPIES_OF_A_PEER = 5

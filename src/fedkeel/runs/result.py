@@ -11,21 +11,21 @@ from typing import Any
 import pyarrow as pa
 from torch import Tensor, nn
 
+from fedkeel.config.experiment import APP, GIVEN
+from fedkeel.config.parse import parse_model
 from fedkeel.core.options import nearest
 from fedkeel.core.phrases import some
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import Error, ExperimentError, RunFolderError, RunWarning
 from fedkeel.models.spec import BuiltIn
+from fedkeel.prediction import export
+from fedkeel.prediction.predictor import Masks, Predictor
+from fedkeel.prediction.sample_outputs import warn_if_different
 from fedkeel.problems.weights import with_weights
-from fedkeel.runs import export
-from fedkeel.runs.experiment import APP, GIVEN
-from fedkeel.runs.folder import RunFolder
-from fedkeel.runs.parse import parse_model
-from fedkeel.runs.predict import Masks, Predictor
-from fedkeel.runs.records import read_links, read_records
-from fedkeel.runs.sample_outputs import warn_if_different
-from fedkeel.runs.saved import check_outline, saved_predictor, saved_shapes
+from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.records import read_links, read_records
+from fedkeel.storage.schema import check_outline, saved_predictor, saved_shapes
 
 Weights = dict[str, Tensor]
 

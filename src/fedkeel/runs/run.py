@@ -7,6 +7,10 @@ from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import Given, parse
+from fedkeel.config.tables import Tables
 from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Model
@@ -14,25 +18,21 @@ from fedkeel.core.state import nest, unnest
 from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
+from fedkeel.factory.setup import Setup
 from fedkeel.models.spec import OwnModel
-from fedkeel.rounds.simulation import Simulation
+from fedkeel.prediction.sample_outputs import sample_outputs
+from fedkeel.privacy.shapes import check_shapes
 from fedkeel.runs import advice, memory
-from fedkeel.runs.engine_settings import FlowerSettings
-from fedkeel.runs.experiment import Experiment
-from fedkeel.runs.folder import RunFolder, experiment_text, strict
 from fedkeel.runs.journal import Journal
 from fedkeel.runs.keeping import is_mostly_frozen, keep
 from fedkeel.runs.launch import launch
-from fedkeel.runs.parse import Given, parse
-from fedkeel.runs.private_shapes import check_shapes
-from fedkeel.runs.probes import Probes
-from fedkeel.runs.records import Records
 from fedkeel.runs.result import Contents, Result
-from fedkeel.runs.sample_outputs import sample_outputs
-from fedkeel.runs.setup import Setup
 from fedkeel.runs.stopping import Patience
 from fedkeel.runs.summary import Summariser
-from fedkeel.runs.tables import Tables
+from fedkeel.server.server import Simulation
+from fedkeel.storage.folder import RunFolder, experiment_text, strict
+from fedkeel.storage.records import Records
+from fedkeel.storage.update_products import Probes
 
 Reach = Callable[[Experiment, RunFolder | None], AbstractContextManager[tuple[Setup, Simulation]]]
 

@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
+from fedkeel.config.experiment import EarlyStopping
 from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
-from fedkeel.runs.experiment import EarlyStopping
 
 _PARTIAL = "sites_unscored"
 """A score from only some of the sites cannot be compared with the others."""

@@ -9,10 +9,10 @@ import numpy as np
 import torch
 
 import fedkeel
-from fedkeel.rounds.simulation import Simulation
-from fedkeel.runs import disclosure
-from fedkeel.runs.folder import FORMAT
-from fedkeel.runs.setup import Setup
+from fedkeel.factory.setup import Setup
+from fedkeel.privacy import coverage
+from fedkeel.server.server import Simulation
+from fedkeel.storage.folder import FORMAT
 
 
 class Summariser:
@@ -56,7 +56,7 @@ class Summariser:
             "prediction": predictor and predictor.facts(),
             "data_notes": [] if private else setup.remarks.notes,
             "data_sha256": None if private else self.data_hash,
-            "privacy": private and disclosure.facts(experiment, simulation, latest_scores, setup.read_off_rows),
+            "privacy": private and coverage.facts(experiment, simulation, latest_scores, setup.read_off_rows),
             "attack": attack and {"name": attack.name, "clients": attackers},
             "code": self.code,
             "versions": versions | {"python": platform.python_version()},

@@ -19,9 +19,9 @@ from fedkeel.kernels import dropout
 from fedkeel.kernels.compiled.stages import stages_of
 from fedkeel.kernels.compiled.structs import Job, Layer, Parameter
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unfit, clients_that_fit
-from fedkeel.kernels.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
 from fedkeel.kernels.stack.factored import most_factored_rows
 from fedkeel.kernels.stack.kernel import StackKernel
+from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
 
 MOST_PARAMETERS = 1 << 21
 LARGEST_BATCH = 128

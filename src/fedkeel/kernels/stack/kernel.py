@@ -12,10 +12,10 @@ from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
-from fedkeel.kernels.losses import RowLoss
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.stack import factored, layers, weights
 from fedkeel.kernels.stack.trace import Link
+from fedkeel.tasks.losses import RowLoss
 
 _LARGEST_BLOCK_PAST_THE_CACHE = 128 << 20
 

@@ -17,12 +17,12 @@ from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels import under_vmap
 from fedkeel.kernels.choose import Choice, takes_size
 from fedkeel.kernels.kernel import Unfit
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Kept, Network
 from fedkeel.kernels.trial import refusing_fallbacks
+from fedkeel.kernels.trial_runs import made_up_rows
 from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
 from fedkeel.problems.games.stacked import Stacked
-from fedkeel.problems.trial_runs import made_up_rows
+from fedkeel.tasks.losses import Loss
 
 Together = Callable[[Tensor, dict[str, Tensor], Tensor, Rows, Keys], tuple[Tensor, Tensor]]
 

@@ -18,14 +18,14 @@ from fedkeel.core.options import OptionError, Share
 from fedkeel.core.phrases import quoted, some
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE
-from fedkeel.kernels.losses import RowLoss
+from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.metrics.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.constraints import Orthant
-from fedkeel.problems.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
-from fedkeel.problems.outputs import Outputs
-from fedkeel.problems.trial_runs import on_a_copy
+from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.outputs import Outputs
 
 _ADVERSARY_RATE = 0.1
 

@@ -18,12 +18,12 @@ from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.losses import Loss
 from fedkeel.kernels.network import Network
+from fedkeel.kernels.trial_runs import with_shapes
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.games.play import Play, Rows
 from fedkeel.problems.games.spec import Game, Stage, Staged
-from fedkeel.problems.trial_runs import with_shapes
+from fedkeel.tasks.losses import Loss
 
 MOST_NUMBERS_IN_A_ROW = 1 << 16
 _ROWS_COMPARED = 1000

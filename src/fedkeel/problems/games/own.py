@@ -11,9 +11,9 @@ from fedkeel.core.problem import Map, Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
+from fedkeel.metrics.solutions import distance
 from fedkeel.problems.games.play import Play, Point, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged
-from fedkeel.problems.solutions import distance
 
 Function = Callable[..., Any]
 Numbers = str | list[float] | None

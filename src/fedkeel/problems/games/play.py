@@ -7,7 +7,7 @@ from typing import Any, ClassVar, NamedTuple
 from torch import Tensor, nn
 
 from fedkeel.core.arrays import Ints, Keys
-from fedkeel.kernels.losses import RowLoss
+from fedkeel.tasks.losses import RowLoss
 
 
 class Rows(NamedTuple):

@@ -24,12 +24,12 @@ from fedkeel.kernels.choose import Choice
 from fedkeel.kernels.kernel import clients_that_fit
 from fedkeel.kernels.network import Kept
 from fedkeel.kernels.trial import buffer_move
+from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.evaluator import Evaluator
 from fedkeel.problems.games.play import Point, Rows
 from fedkeel.problems.games.spec import Staged
-from fedkeel.problems.scores import rows_in_a_chunk
 from fedkeel.problems.supervised import LARGEST_PRIVATE_BATCH, POOLED_ID, SupervisedProblem
 from fedkeel.problems.weights import weights_of, with_weights
 

@@ -20,11 +20,11 @@ from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
-from fedkeel.kernels.losses import RowLoss
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.play import Extras, Play
 from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.tasks.losses import RowLoss
 
 
 @dataclass(frozen=True)

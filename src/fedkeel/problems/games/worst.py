@@ -11,11 +11,11 @@ from torch import Tensor, nn
 from fedkeel.core.options import OptionError
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE, Groups
-from fedkeel.kernels.losses import CrossEntropy, RowLoss
+from fedkeel.metrics.disparity import Disparity
 from fedkeel.problems.constraints import Simplex
-from fedkeel.problems.disparity import Disparity
 from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
+from fedkeel.tasks.losses import CrossEntropy, RowLoss
 
 _LEVEL_RATE = 0.25
 

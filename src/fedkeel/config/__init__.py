@@ -1,0 +1,1 @@
+"""An experiment: its tables, how they are parsed, and which settings conflict."""

@@ -1,0 +1,80 @@
+"""Whether each client sends the update that its own rows give."""
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.aggregation.sketch import Sketch
+from fedkeel.core.arrays import Floats
+from fedkeel.core.problem import Problem, Work
+from fedkeel.diagnosis import costs, rows
+from fedkeel.diagnosis.controls import Lab, excluded, spread_buffers
+from fedkeel.diagnosis.findings import named
+from fedkeel.diagnosis.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, span
+from fedkeel.errors import Error
+
+_ROWS_EACH = 32
+_MOST_NUMBERS_AUDITED = 1 << 26
+
+
+def most_audited(lab: Lab) -> int:
+    return max(3, _MOST_NUMBERS_AUDITED // lab.problem.layout.size)
+
+
+@torch.no_grad()
+def audit(lab: Lab) -> list[Suspicion]:
+    """Ask each client for one plain step, and compare what arrives with the gradient of the rows that it holds.
+
+    Honest clients pass however skewed their rows are, and however unstable the run's own rates.
+    """
+    problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
+    taking_part, most = len(problem.ids) - len(left_out), most_audited(lab)
+    rate = now.get("local.lr", 0.05)
+    local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
+    clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
+    plain = {"algorithm": {"name": "fedavg"}, "local": local, "clients": clients}
+    plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping")))
+    if taking_part < 2 or plan is None:
+        return []
+    cosines, sizes = np.full((2, len(problem.ids)), np.nan)
+    try:
+        with lab.opened(plan, lab.federation and rows.a_few_each(lab.federation, _ROWS_EACH, lab.seed)) as run:
+            problem, report = run.problem, run.simulation.step()
+            for positions, upload in report.uploads:
+                if isinstance(upload, Sketch):
+                    return []
+                asked = report.ledger.work[positions]
+                sent, due = upload.dense().cpu().double(), _gradient_steps(problem, asked, rate).cpu().double()
+                sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).numpy()
+                cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).numpy()
+    except Error:
+        return []
+    lab.checks.append("one step from each client, against its gradient")
+    lab.budget -= costs.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row
+    return _misfits(np.array(problem.ids), cosines, sizes)
+
+
+def _gradient_steps(problem: Problem, asked: Work, rate: float) -> Tensor:
+    start, domain = problem.initial.x.expand(len(asked), -1), problem.domain
+    steps = -rate * problem.gradients(asked, start, spread_buffers(problem, len(asked)))[1]
+    steps = steps if domain.rates is None else steps * domain.rates
+    return domain.project(start + steps) - start if domain.constrained else steps
+
+
+def _misfits(ids: np.ndarray, cosines: Floats, sizes: Floats) -> list[Suspicion]:
+    if not (known := np.isfinite(cosines) & np.isfinite(sizes)).any() or (best := cosines[known].max()) < 0.5:
+        return []
+    ids, cosines, sizes = ids[known], cosines[known], sizes[known]
+    sizes = sizes / np.median(sizes[cosines > 0.9 * best].clip(max=1))
+    # Dropout and augmentation lower every client's cosine, and spread them too.
+    blurred = best < 0.999
+    astray, large = cosines < (0.5 if blurred else 0.95) * best, beyond_a_gap(sizes, 2.0)
+    if not (apart := astray | large).any() or apart.all():
+        return []
+    reason = (
+        f"Asked for one gradient step, {named(ids[apart].tolist())} sent updates with a cosine of "
+        f"{span(cosines[apart], '.2f')} to the gradient step on their own rows, and {span(sizes[apart])} times its "
+        f"size. For the others the cosine is {span(cosines[~apart], '.2f')}."
+    )
+    flagrant = (cosines[apart] < 0.25 * best) | (sizes[apart] >= FLAGRANT_NORM)
+    return [Suspicion(ids[apart].tolist(), reason, bool(flagrant.any()))]

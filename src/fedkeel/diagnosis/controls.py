@@ -1,0 +1,200 @@
+"""Control runs: the experiment again with something changed, in memory, within a budget of work."""
+
+import json
+import math
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, replace
+from functools import partial
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import Given, parse
+from fedkeel.config.tables import Tables, flatten, with_values
+from fedkeel.core.problem import Problem
+from fedkeel.data.federation import Federation
+from fedkeel.data.source import RowSource
+from fedkeel.diagnosis import costs, rows
+from fedkeel.diagnosis.past_run import Course, Past
+from fedkeel.diagnosis.remedies import Current
+from fedkeel.diagnosis.row_yardstick import RowYardstick
+from fedkeel.diagnosis.yardstick import Marks, ResidualYardstick, Yardstick
+from fedkeel.errors import Error, ExperimentError
+from fedkeel.factory.setup import load_rows
+from fedkeel.problems.inner import supervised_in
+from fedkeel.runs.run import Run, open_run
+from fedkeel.storage.update_products import Probe
+from fedkeel.studies.settings import Settings
+from fedkeel.studies.variants import vary
+
+_FEWEST_VALIDATION_ROWS = 10
+_POINTS_ON_A_CURVE = 12
+_MODELS_AVERAGED = 4
+
+
+class NoControls(Error):
+    """Its message says why the run cannot be repeated here."""
+
+
+@dataclass(frozen=True)
+class Plan:
+    """An experiment to try. `now` has its values by dotted key, with the defaults filled in and no `[attack]`."""
+
+    tables: Tables
+    now: Current
+
+    def changes_from(self, other: "Plan") -> Settings:
+        """What to set in the other's file. A key that was dropped but keeps its value by default is no change."""
+        before, after = flatten(other.tables.values), flatten(self.tables.values)
+        keys = [key for key in after | before if self.now.get(key) != other.now.get(key)]
+        return {key: after.get(key) for key in keys}
+
+
+@dataclass(frozen=True)
+class Trial:
+    """A control run. `marks` are the mean over its last few models, since one model of an unsteady run is luck."""
+
+    name: str
+    plan: Plan
+    rounds: int
+    course: Course
+    diverged: bool
+    marks: Marks
+    probes: list[Probe]
+
+
+class Lab:
+    """It reads the data once. Whatever the world did to the run, such as an attack, it also does to the controls.
+
+    Attributes:
+        budget: The work that is left.
+        untried: The controls that the budget did not allow.
+        checks: The names of the controls that are no runs, and have no score.
+    """
+
+    def __init__(self, past: Past, tables: Tables, given: Given | None, tell: Callable[[str], None]) -> None:
+        self.past, self.given, self._tell = past, given, tell
+        experiment = parse(tables, given)
+        self.original, self.seed = _plan(tables, experiment), experiment.general.seed
+        self.loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None
+        if self.loaded is not None and self.loaded.population is not None:
+            raise NoControls("Its clients are made on demand, and controls rearrange all their rows.")
+        self.federation = whole = self.loaded.federation if self.loaded else None
+        with self.opened(self.original) as run:
+            if run.problem.fingerprint()["data"] != past.summary.get("data_sha256"):
+                raise NoControls("The data is no longer what the run trained on.")
+        self.shares_test_rows = whole is not None and whole.test is not None and whole.test.shared
+        if whole is not None and supervised_in(run.problem) is not None:
+            self.federation = rows.with_validation(whole, self.seed)
+        with self.opened(self.original) as run:
+            self.problem, self.has_one_model = run.problem, run.simulation.has_one_model
+            self.yardstick = self._yardstick().without(excluded(self.original))
+            self.prices = costs.prices(past, self.problem)
+            self.saved = self.yardstick.saved(past, self.problem)
+        self.budget = 0.0
+        self.scoring = _MODELS_AVERAGED * len(self.saved.merit) * self.prices.row / 3
+        self.trials: dict[str, Trial] = {}
+        self.untried: list[str] = []
+        self.checks: list[str] = []
+
+    def _yardstick(self) -> Yardstick:
+        if (whole := supervised_in(self.problem)) is None or self.federation is None:
+            residual = self.problem.score(self.problem.initial, map).get("residual") or 0
+            # A network's residual also vanishes when the network dies.
+            if not (self.past.is_operator and 0 < residual < math.inf):
+                raise NoControls("This problem has no score by which to compare them.")
+            return ResidualYardstick(residual)
+        held = self.federation.validation
+        if held is None or len(held.rows) < _FEWEST_VALIDATION_ROWS:
+            raise NoControls(f"The clients cannot spare the {_FEWEST_VALIDATION_ROWS} rows needed to score them.")
+        seen = rows.sample(self.federation.train, self.seed)
+        return RowYardstick.on(whole, self.federation.ids, held, seen, self.shares_test_rows)
+
+    def vary(self, plan: Plan, settings: Settings) -> Plan | None:
+        """None if there is no change, or if the experiment cannot take it."""
+        try:
+            variant = vary(plan.tables, settings, partial(parse, given=self.given), self.given)
+        except ExperimentError:
+            return None
+        varied = _plan(variant.tables, variant.experiment)
+        return None if varied.now == plan.now else varied
+
+    @contextmanager
+    def opened(self, plan: Plan, federation: Federation | None = None) -> Iterator[Run]:
+        source, federation = None, federation or self.federation
+        if self.loaded is not None and federation is not None:
+            source = rows.InMemory(loaded=replace(self.loaded, federation=federation))
+        with open_run(plan.tables, None, False, self.given, source) as run:
+            yield run
+
+    def affordable(self, plan: Plan) -> float:
+        """The rounds of it that the budget still allows."""
+        return (self.budget - costs.SETTING_UP - self.scoring) / self.prices.round(plan.now)
+
+    def reshuffled(self, plan: Plan) -> Federation | None:
+        return self.federation and rows.reshuffled(self.federation, excluded(plan), self.seed)
+
+    def trial(self, name: str, plan: Plan | None, rounds: int, iid: bool = False, curve: bool = False) -> Trial | None:
+        """None if there is no plan, if it is refused, or if the budget does not allow it."""
+        if plan is None:
+            return None
+        key = json.dumps([plan.now, rounds, iid], sort_keys=True, default=str)
+        if key not in self.trials:
+            if self.affordable(plan) < rounds:
+                self.untried.append(name)
+                return None
+            self._tell(f"Control: {name}, {rounds:,} rounds")
+            every = max(1, rounds // _POINTS_ON_A_CURVE) if curve else rounds
+            length = {"rounds": rounds} | ({} if "early_stopping.metric" in plan.now else {"evaluate_every": every})
+            shortened = replace(plan, tables=with_values(plan.tables, length))
+            try:
+                with self.opened(shortened, self.reshuffled(plan) if iid else None) as run:
+                    marks = self._complete(run, rounds)
+            except Error as refusal:
+                self._tell(f"  It cannot be run: {refusal}")
+                return None
+            self.budget -= costs.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
+            diverged = run.status == "diverged"
+            self.trials[key] = Trial(name, plan, rounds, Course(run.history), diverged, marks, run.probes.taken)
+        return self.trials[key]
+
+    def _complete(self, run: Run, rounds: int) -> Marks:
+        stopping, problem = run.experiment.early_stopping, run.problem
+        scored = {rounds - turn * max(1, rounds // 20) for turn in range(_MODELS_AVERAGED if rounds >= 20 else 1)}
+        marks: list[Marks] = []
+        kept, least = None, math.inf
+        for line in run.rounds():
+            if stopping is None and line["round"] in scored:
+                marks.append(self.yardstick.marks(problem, run.simulation.model))
+            elif stopping is not None and (value := line.get(f"validation_{stopping.metric}")) is not None:
+                cost = value if stopping.metric == "loss" else -value
+                kept, least = (run.simulation.model, cost) if cost < least else (kept, least)
+        if marks and run.status == "running":
+            return Marks.mean(marks)
+        return self.yardstick.marks(problem, kept or run.simulation.model)
+
+    def log(self, suspects: list[str]) -> list[dict[str, Any]]:
+        entries: list[dict[str, Any]] = [
+            {"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks
+        ]
+        yardstick = self.yardstick.without(suspects)
+        for trial in self.trials.values():
+            settings, score = trial.plan.changes_from(self.original), yardstick.score(trial.marks)[1]
+            entries += [{"name": trial.name, "settings": settings, "rounds": len(trial.course.history), "score": score}]
+        return entries
+
+
+def _plan(tables: Tables, experiment: Experiment) -> Plan:
+    return Plan(tables, flatten({key: value for key, value in experiment.table().items() if key != "attack"}))
+
+
+def excluded(plan: Plan) -> list[str]:
+    return [str(client) for client in plan.now.get("clients.exclude", [])]
+
+
+def spread_buffers(problem: Problem, clients: int) -> dict[str, Tensor]:
+    """The initial buffers, once for each of a block of clients."""
+    return {name: torch.stack([buffer] * clients) for name, buffer in problem.initial.buffers.items()}

@@ -1,0 +1,195 @@
+"""The whole examination of a run: its records, then control runs where they are possible."""
+
+import math
+from collections.abc import Callable
+from dataclasses import replace
+from pathlib import Path
+
+import numpy as np
+
+from fedkeel.config.experiment import GIVEN
+from fedkeel.core.torch_settings import plain_modes
+from fedkeel.diagnosis import causes, costs, fixing, outliers, remedies, suspects, symptoms, units
+from fedkeel.diagnosis.alone import USUAL_STEPS, Alone, train_alone
+from fedkeel.diagnosis.audit import audit
+from fedkeel.diagnosis.controls import Lab, NoControls, Trial
+from fedkeel.diagnosis.findings import Diagnosis, Finding, sentences
+from fedkeel.diagnosis.inquiry import Inquiry
+from fedkeel.diagnosis.past_run import Past
+from fedkeel.diagnosis.repeating import Objects, reopen
+from fedkeel.diagnosis.screening import WITHHELD, screen
+from fedkeel.diagnosis.updates import Suspicion
+from fedkeel.errors import Error, RunFolderError, blame
+from fedkeel.runs.launch import in_this_process
+from fedkeel.studies.settings import written
+
+BUDGET = 4200.0
+"""In the units of `costs`. A run that cost more than this may have its own cost spent on it again."""
+
+_SHORTEST_CONTROL = 5
+_NEARLY_WHOLE = 0.8
+
+
+@in_this_process()
+@plain_modes()
+def examine(
+    run: Path, fix: bool = False, objects: Objects | None = None, tell: Callable[[str], None] = lambda line: None
+) -> Diagnosis:
+    """`tell` is given a line of progress before each control."""
+    # Valid JSON or TOML of the wrong shape can only come from editing, and is not checked key by key.
+    with blame(RunFolderError, f"Cannot examine {run}"):
+        past = Past(run)
+        suspected, rounds = screen(past), len(past.history)
+    if objects is not None and past.settings.get("data.name") != GIVEN:
+        raise Error("model and clients would be ignored: this run's experiment names its own.")
+    unfixed = ["Nothing was fixed, since remedies are chosen by control runs."] if fix else []
+    if past.private:
+        return Diagnosis(suspected, rounds, [WITHHELD, *unfixed])
+    if [finding.cause for finding in suspected] == ["no_updates"]:
+        return Diagnosis(suspected, rounds, ["No control was run, since there is no training to repeat.", *unfixed])
+    try:
+        with blame(RunFolderError, "Its folder does not fit its experiment"):
+            lab = Lab(past, *reopen(past, objects), tell)
+    except Error as obstacle:
+        reason = str(obstacle) if isinstance(obstacle, NoControls) else f"The run cannot be repeated: {obstacle}"
+        note = f"Controls were not possible, so this rests on the records alone and is weak evidence. {reason}"
+        return Diagnosis(suspected, rounds, [note, *unfixed])
+    notes: list[str] = []
+    length, audited = _plan_budget(lab), audit(lab)
+    findings = _with_controls(lab, length, audited, suspected, notes)
+    if "partition.name" not in past.settings and not any(finding.clients for finding in findings):
+        findings = [*units.in_other_units(lab.loaded), *findings]
+    if audited and not findings:
+        notes.append(f"{audited[0].reason} The run copes with them.")
+    if untried := list(dict.fromkeys(name for name in lab.untried if name != "a remedy")):
+        notes.append(f"The budget did not allow these controls: {'; '.join(untried)}.")
+    diagnosis = Diagnosis(findings, rounds, notes)
+    if fix:
+        diagnosis = fixing.fix(lab, diagnosis, tell)
+    return replace(
+        diagnosis, notes=[*diagnosis.notes, *_lost_defence(past, diagnosis)], controls=lab.log(diagnosis.clients)
+    )
+
+
+def _lost_defence(past: Past, diagnosis: Diagnosis) -> list[str]:
+    advice = [*(finding.remedy for finding in diagnosis.findings), diagnosis.fix["settings"] if diagnosis.fix else {}]
+    if (rule := past.settings.get("aggregator.name", "mean")) == "mean":
+        return []
+    if not any(settings.get("aggregator.name", rule) in (None, "mean") for settings in advice):
+        return []
+    return [f"The advice gives up the {rule} aggregator, and so its defence against faulty clients."]
+
+
+def _with_controls(
+    lab: Lab, length: int, audited: list[Suspicion], suspected: list[Finding], notes: list[str]
+) -> list[Finding]:
+    past, whole = lab.past, lab.original.now["rounds"]
+    symptom = symptoms.chief(past)
+    has_curve = len(past.held_out("loss")[1]) or past.is_operator
+    in_doubt = suspected or symptom or outliers.certain(lab, audited) or suspects.conflicting(lab, lab.saved)
+    is_done = past.summary["status"] == "converged" or not lab.yardstick.leaves_room(lab.saved)
+    if has_curve and is_done and not in_doubt:
+        notes.append("Training has little left to gain and its curves are steady, so the run was not repeated.")
+        return []
+    if (base := lab.trial("the run as it was", lab.original, length, curve=True)) is None:
+        notes.append("The run could not be repeated with validation rows set aside, so no control was run.")
+        return suspected
+    first = Inquiry(lab, base, lab.yardstick, 0.7 if symptoms.unsteady(past) else 1.0)
+    inquiry: Inquiry | None = first
+    alone, findings = train_alone(lab, lab.original), []
+    if verdict := outliers.try_without(first, audited, alone):
+        # What short controls would find behind the outliers could be mere want of rounds.
+        findings, inquiry, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
+        alone = train_alone(lab, inquiry.base.plan) if inquiry else None
+    if inquiry is not None and inquiry.yardstick.leaves_room(inquiry.base.marks):
+        findings += _cause(inquiry, alone, symptom, notes)
+    if not findings and inquiry is not None:
+        findings = _slow_consensus(inquiry)
+    # Other faults lift a held-out loss too, but they lift the model's loss on its training rows with it.
+    held = past.held_out("loss")[1].values
+    if not findings or (len(held) and np.mean(lab.saved.loss) < 0.8 * held[-1]):
+        findings += _overfitting(lab, base)
+    if length < whole:
+        notes.append(f"The budget kept the controls to {length:,} of the run's {whole:,} rounds.")
+    return findings or _left_over(lab, base, suspected, notes)
+
+
+def _plan_budget(lab: Lab) -> int:
+    """Set the budget, and give the rounds that each control can have."""
+    now = lab.original.now
+    expected = causes.expected_controls(lab, now)
+    whole, each = now["rounds"], sum(lab.prices.round(other) for other in expected)
+    budget = max(BUDGET, whole * lab.prices.round(now))
+    length = max(_SHORTEST_CONTROL, math.floor(_NEARLY_WHOLE * budget / each))
+    length = whole if length >= _NEARLY_WHOLE * whole else length
+    # With a large model and few rounds, scoring the controls costs more than training them.
+    overheads = len(expected) * (costs.SETTING_UP + lab.scoring) + USUAL_STEPS * lab.prices.step
+    lab.budget = max(budget, length * each / _NEARLY_WHOLE, length * each + overheads)
+    return int(length)
+
+
+def _cause(inquiry: Inquiry, alone: Alone | None, symptom: str, notes: list[str]) -> list[Finding]:
+    leads = causes.leads(inquiry, alone)
+    lead, is_short = causes.decide(inquiry, leads), inquiry.base.rounds < inquiry.now["rounds"]
+    if is_short and lead is not None and not _outdoes_the_run(inquiry, lead):
+        # Short controls flatter a higher rate, which may have hidden the real cause.
+        rest = [other for other in leads if other.cause not in causes.SLOW]
+        lead = causes.decide(inquiry, rest) if lead.cause in causes.SLOW else None
+        lead = lead if lead is not None and _outdoes_the_run(inquiry, lead) else None
+    if lead is not None:
+        return [causes.finding(inquiry, lead, symptom)]
+    for trial in (other.trial for other in leads if other.cause in causes.SLOW):
+        if trial is not None and inquiry.helps(trial):
+            notes.append(inquiry.outcome(trial, f"It could train faster. With {written(inquiry.remedy(trial))}"))
+    return []
+
+
+def _outdoes_the_run(inquiry: Inquiry, lead: causes.Lead) -> bool:
+    """A short control that is ahead may only be getting sooner to where the run ended."""
+    lab, trial = inquiry.lab, lead.trial
+    assert trial is not None
+    strictness = causes.strictness(inquiry, lead)
+    explains_unsteadiness = lead.cause not in causes.SLOW and symptoms.unsteady(lab.past)
+    if explains_unsteadiness or inquiry.yardstick.trains_better(trial.marks, lab.saved, strictness):
+        return True
+    if (rounds := int(min(lab.affordable(trial.plan), inquiry.now["rounds"]))) <= trial.rounds:
+        return False
+    longer = lab.trial(trial.name, trial.plan, rounds, iid=bool(lead.how))
+    return longer is not None and inquiry.yardstick.trains_better(longer.marks, lab.saved, strictness)
+
+
+def _slow_consensus(inquiry: Inquiry) -> list[Finding]:
+    """ADMM can score well long before its clients agree, or its consensus settles."""
+    if not (apart := symptoms.imbalance(inquiry.lab.past)) or inquiry.lab.past.summary["status"] == "converged":
+        return []
+    if (trial := inquiry.control("a penalty that fits the steps", remedies.usual_penalty(inquiry.now))) is None:
+        return []
+    settled = symptoms.settles_better(trial.course, inquiry.base.course)
+    if not settled or inquiry.yardstick.beats(inquiry.base.marks, trial.marks, 0.5):
+        return []
+    outcome = f"In a control with a balanced penalty, {settled}."
+    return [Finding("admm_penalty", [], sentences(apart, outcome), inquiry.remedy(trial), confirmed=True)]
+
+
+def _overfitting(lab: Lab, base: Trial) -> list[Finding]:
+    own, again = symptoms.overfitting(lab.past), symptoms.overfitting(base.course)
+    remedy = remedies.stopping_early(lab.original.now) if lab.has_one_model else remedies.decay(lab.original.now)
+    if not remedy or not (own or (again and not len(lab.past.held_out("loss")[1]))):
+        return []
+    evidence = sentences(own, again and f"In a control with validation rows set aside, {again[0].lower()}{again[1:]}")
+    return [Finding("overfitting", [], evidence, remedy, confirmed=bool(again))]
+
+
+def _left_over(lab: Lab, base: Trial, suspected: list[Finding], notes: list[str]) -> list[Finding]:
+    """The controls found nothing. That clears the run only if they could have seen what its records show."""
+    past = lab.past
+    # An unsteady run is chaotic, and its repeat on fewer rows can be luckier.
+    is_luckier = lab.yardstick.trains_better(base.marks, lab.saved, 1 if symptoms.unsteady(past) else 2)
+    did_not_recur = is_luckier or (past.diverged and not base.diverged)
+    came_late = base.rounds < lab.original.now["rounds"] and symptoms.unsteady(past)
+    if suspected and (did_not_recur or came_late):
+        notes.append("The fault did not show in the controls, so its cause rests on the records and is weak evidence.")
+        return suspected
+    if failure := symptoms.blow_up(past) or lab.yardstick.failure(lab.saved):
+        return [Finding("unexplained", [], f"{failure} No control did clearly better.", {})]
+    return []

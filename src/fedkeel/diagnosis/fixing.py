@@ -1,0 +1,159 @@
+"""Trying remedies, singly and then together, and running the experiment that does best on validation rows."""
+
+import itertools
+import math
+from collections.abc import Callable, Iterable
+from dataclasses import replace
+from functools import partial
+from pathlib import Path
+
+from fedkeel.diagnosis import remedies, symptoms
+from fedkeel.diagnosis.controls import Lab, Plan, Trial
+from fedkeel.diagnosis.findings import Diagnosis, Finding
+from fedkeel.diagnosis.yardstick import Yardstick
+from fedkeel.errors import Error
+from fedkeel.runs.progress import complete
+from fedkeel.runs.run import open_run
+from fedkeel.storage.folder import experiment_text, write_whole
+from fedkeel.studies.settings import Settings, written
+
+BUDGET = 18_000.0
+"""In the units of `costs`, or `_RUNS` times the run's own cost if that is more."""
+
+_RUNS = 8
+_TRIALS_PLANNED = 20
+_SHORTEST_TRIAL = 5
+_FINALISTS = 2
+_WORTH_A_CHANGE = 0.008
+
+
+class _Search:
+    """Greedy. A further change is kept only if it pays, so the fix stays near the experiment and chases no noise."""
+
+    def __init__(self, lab: Lab, yardstick: Yardstick, rounds: int) -> None:
+        self._lab, self._yardstick, self._rounds = lab, yardstick, rounds
+        self.ranked: list[Trial] = []
+
+    @property
+    def best(self) -> Plan:
+        return self.ranked[0].plan if self.ranked else self._lab.original
+
+    def standing(self, trial: Trial) -> float:
+        return -math.inf if trial.diverged else self._yardstick.standing(trial.marks)
+
+    def has_helped(self) -> bool:
+        base = self._lab.trial("the run as it was", self._lab.original, self._rounds)
+        return base is None or any(self._yardstick.beats(trial.marks, base.marks, 0.5) for trial in self.ranked[:1])
+
+    def attempt(self, plan: Plan, choices: Iterable[Settings]) -> None:
+        for settings in filter(None, choices):
+            if (varied := self._lab.vary(plan, settings)) is None:
+                continue
+            trial = self._lab.trial(written(varied.changes_from(self._lab.original)), varied, self._rounds)
+            if trial is not None and all(trial is not other for other in self.ranked):
+                ahead = itertools.takewhile(partial(self._holds_against, trial), self.ranked)
+                self.ranked.insert(len(list(ahead)), trial)
+
+    def _holds_against(self, trial: Trial, earlier: Trial) -> bool:
+        margin = max(_WORTH_A_CHANGE, self._yardstick.noise(trial.marks, earlier.marks))
+        return self.standing(earlier) + margin > self.standing(trial)
+
+    def improve(self, choices: Callable[[Plan], list[Settings]]) -> None:
+        """Add each choice in turn to whatever is then the best."""
+        for position in itertools.count():
+            if position >= len(found := choices(self.best)):
+                return
+            self.attempt(self.best, [found[position]])
+
+
+def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
+    if diagnosis.healthy:
+        return replace(diagnosis, notes=[*diagnosis.notes, "There is nothing to fix."])
+    yardstick = lab.yardstick.without(diagnosis.clients)
+    whole, price = lab.original.now["rounds"], lab.prices.round(lab.original.now)
+    lab.budget = max(BUDGET, _RUNS * whole * price)
+    if lab.budget < _TRIALS_PLANNED * whole * price:
+        # Short trials leave the finalists, the run itself and the fix to be run at full length.
+        lab.budget -= (_FINALISTS + 2) * whole * price
+    rounds = min(whole, max(_SHORTEST_TRIAL, int(lab.budget / _TRIALS_PLANNED / price)))
+    lab.budget = max(lab.budget, _TRIALS_PLANNED / 2 * rounds * price)
+    search = _Search(lab, yardstick, rounds)
+    _search(lab, search, diagnosis.findings)
+
+    plans = [trial.plan for trial in search.ranked[: 1 if rounds == whole else _FINALISTS]]
+    if rounds < whole:
+        # The doctor's own remedies may pay only at full length, as stopping early does.
+        prescribed = {key: value for finding in diagnosis.findings[::-1] for key, value in finding.remedy.items()}
+        if (plan := lab.vary(lab.original, prescribed)) and all(plan.now != other.now for other in plans):
+            plans[_FINALISTS - 1 :] = [plan]
+    lab.budget = math.inf
+    before = lab.trial("the run as it was", lab.original, whole)
+    full = [lab.trial(written(plan.changes_from(lab.original)), plan, whole) for plan in plans]
+    best = max(filter(None, full), key=search.standing, default=None)
+    if before is None or best is None or not _is_better(lab, yardstick, best, before, diagnosis.findings[0].cause):
+        return replace(diagnosis, notes=[*diagnosis.notes, "No remedy did better on the validation rows."])
+    try:
+        return _carry_out(lab, diagnosis, yardstick, best, before, tell)
+    except (Error, OSError) as failure:
+        note = f"The best remedy, {written(best.plan.changes_from(lab.original))}, could not be run: {failure}"
+        return replace(diagnosis, notes=[*diagnosis.notes, note])
+
+
+def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
+    def answers(finding: Finding, plan: Plan) -> list[Settings]:
+        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(lab.problem.ids))]
+        if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
+            found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
+        return found
+
+    search.attempt(lab.original, answers(findings[0], lab.original))
+    # Where labels are skewed, personal layers win by learning each client's mix. They are a last resort, because
+    # they leave no model for a new client.
+    if findings[0].cause in ("client_drift", "batchnorm_shift", "unexplained") and not search.has_helped():
+        search.attempt(lab.original, [] if lab.shares_test_rows else [remedies.personal(lab.problem.layout.names)])
+    for finding in findings[1:]:
+        search.attempt(search.best, answers(finding, lab.original)[:3])
+    search.improve(lambda plan: remedies.retuned(plan.now))
+    search.improve(lambda plan: answers(findings[0], plan))
+    search.improve(lambda plan: remedies.retuned(plan.now))
+
+
+def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial, cause: str) -> bool:
+    if best.diverged or lab.past.diverged:
+        return not best.diverged
+    if cause == "unexplained":
+        return yardstick.beats(best.marks, before.marks, 0.5)
+    if cause == "admm_penalty" and symptoms.settles_better(best.course, before.course):
+        return not yardstick.beats(before.marks, best.marks, 0.5)
+    # If the fault did not recur without the validation rows, the run's own model is the one to beat.
+    return yardstick.standing(best.marks) > min(yardstick.standing(before.marks), yardstick.standing(lab.saved))
+
+
+def _carry_out(
+    lab: Lab, diagnosis: Diagnosis, yardstick: Yardstick, best: Trial, before: Trial, tell: Callable[[str], None]
+) -> Diagnosis:
+    """Run the choice on all the training rows. Its test scores are shown, and decide nothing."""
+    file, out = _free_place(lab.past.folder.path)
+    tell(f"Running {file.name}")
+    with open_run(best.plan.tables, out, False, lab.given) as run:
+        result = complete(run, show=False, catch_signals=False)
+        text = experiment_text(run.experiment.table())
+    if result.status == "diverged":
+        note = f"The best remedy diverged when it was run on all the training rows, in {out}."
+        return replace(diagnosis, notes=[*diagnosis.notes, note])
+    write_whole(file, text.encode())
+    name = yardstick.score(best.marks)[0].lower().replace(" ", "_")
+    scores = [
+        {name: yardstick.score(trial.marks)[1]}
+        | {key: value for key, value in final.items() if "validation" not in key}
+        for final, trial in ((lab.past.summary["final"], before), (result.final, best))
+    ]
+    found = {"settings": best.plan.changes_from(lab.original), "run": str(out), "before": scores[0], "after": scores[1]}
+    return replace(diagnosis, fixed=file, fix=found)
+
+
+def _free_place(folder: Path) -> tuple[Path, Path]:
+    """An earlier fix is never overwritten, since the user may have edited it."""
+    names = itertools.chain(["fixed"], (f"fixed-{number}" for number in itertools.count(2)))
+    places = ((folder / f"{name}.toml", folder / name) for name in names)
+    return next(place for place in places if not any(path.exists() for path in place))

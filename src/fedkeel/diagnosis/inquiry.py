@@ -1,0 +1,68 @@
+"""Controls of one length that are compared with one baseline, and when one of them counts."""
+
+from dataclasses import dataclass
+
+from fedkeel.diagnosis.controls import Lab, Trial
+from fedkeel.diagnosis.findings import two_digits
+from fedkeel.diagnosis.remedies import Current
+from fedkeel.diagnosis.yardstick import Yardstick
+from fedkeel.studies.settings import Settings
+
+_STILL_CLIMBING, _AHEAD = 0.05, 0.025
+
+
+@dataclass(frozen=True)
+class Inquiry:
+    """`strictness` is a factor on the gain that counts. It is lower where the run's own curves show a fault."""
+
+    lab: Lab
+    base: Trial
+    yardstick: Yardstick
+    strictness: float
+
+    @property
+    def now(self) -> Current:
+        return self.base.plan.now
+
+    def control(self, name: str, settings: Settings) -> Trial | None:
+        return self.lab.trial(name, self.lab.vary(self.base.plan, settings), self.base.rounds) if settings else None
+
+    def reshuffled(self) -> Trial | None:
+        return self.lab.trial("the same rows reshuffled", self.base.plan, self.base.rounds, iid=True)
+
+    def ladder(self, name: str, settings: Settings, key: str, factor: float, rungs: int) -> Trial | None:
+        """The best of `settings`, and of `key` moved further while the control diverges or goes on gaining."""
+        best = None
+        for _ in range(rungs):
+            if (trial := self.control(name, settings)) is None:
+                break
+            gained = self.gain(trial) - (0 if best is None else self.gain(best))
+            best = trial if best is None or gained > 0 else best
+            is_stuck = abs(self.gain(best)) < _STILL_CLIMBING and not self.helps(best)
+            if key not in settings or not (gained >= _STILL_CLIMBING or is_stuck):
+                break
+            if (factor > 1 and trial.diverged) or not self.yardstick.leaves_room(trial.marks):
+                break
+            settings = settings | {key: two_digits(settings[key] * factor)}
+        return best
+
+    def gain(self, trial: Trial) -> float:
+        return self.yardstick.standing(trial.marks) - self.yardstick.standing(self.base.marks)
+
+    def helps(self, trial: Trial | None, strictness: float | None = None) -> bool:
+        """On the training rows too, since a fault of optimisation shows on both and luck seldom does."""
+        if trial is None or trial.diverged:
+            return False
+        sides = trial.marks, self.base.marks, strictness or self.strictness
+        return self.yardstick.beats(*sides) and self.yardstick.trains_better(*sides)
+
+    def leans(self, trial: Trial) -> bool:
+        """Whether it is ahead on both kinds of rows, if by too little to show a fault."""
+        return self.gain(trial) > _AHEAD and self.yardstick.trains_better(trial.marks, self.base.marks, 0.4)
+
+    def outcome(self, trial: Trial, how: str) -> str:
+        contrast = self.yardstick.contrast(trial.marks, self.base.marks)
+        return f"{how}, a control reaches {contrast} by round {trial.rounds:,}."
+
+    def remedy(self, trial: Trial) -> Settings:
+        return trial.plan.changes_from(self.base.plan)

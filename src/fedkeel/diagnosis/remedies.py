@@ -1,0 +1,200 @@
+"""The settings that answer each cause, worked out from the experiment's own."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+
+from fedkeel.config import catalogue
+from fedkeel.core.options import keys_of
+from fedkeel.diagnosis.findings import two_digits
+from fedkeel.diagnosis.past_run import Visits
+from fedkeel.studies.settings import Settings
+
+Current = Mapping[str, Any]
+"""An experiment's values by dotted key."""
+
+_ENOUGH_CLIENTS = 40
+
+
+def _default(now: Current, key: str) -> Any:
+    return getattr(catalogue.algorithms().get(now["algorithm.name"]), key, None)
+
+
+def _takes(now: Current, key: str) -> bool:
+    kind = catalogue.algorithms().get(now["algorithm.name"])
+    return kind is not None and key in keys_of(kind)
+
+
+def is_adaptive(now: Current) -> bool:
+    """A user's own algorithm may have a `tau` that is something else, and no rate."""
+    return "server.tau" in now and "server.lr" in now
+
+
+def amplification(now: Current) -> float:
+    """The server's steady step over the mean update. Up to 1 it stays among the clients' models."""
+    return float(now.get("server.lr", 1.0) / (1 - now.get("server.momentum", 0.0)))
+
+
+def is_bold(now: Current) -> bool:
+    """Whether the server's step is well beyond its algorithm's default."""
+    if is_adaptive(now):
+        return bool(now["server.lr"] > 2 * (_default(now, "lr") or 0))
+    return amplification(now) > 1.5 / (1 - (_default(now, "momentum") or 0))
+
+
+def is_timid(now: Current) -> bool:
+    if is_adaptive(now):
+        return bool(now["server.lr"] < (_default(now, "lr") or 0) / 3)
+    return amplification(now) < 1 / 3
+
+
+def shorter_server_step(now: Current) -> Settings:
+    if "server.lr" not in now or not (is_adaptive(now) or amplification(now) > 1):
+        return {}
+    usual = _default(now, "lr") or now["server.lr"]
+    if is_adaptive(now):
+        return {"server.lr": two_digits(min(now["server.lr"] / 4, 2 * usual))}
+    calmer = {"server.momentum": 0.9} if now.get("server.momentum", 0) > 0.9 else {}
+    if "server.momentum" in now:
+        return calmer | {"server.lr": two_digits(min(now["server.lr"] / (2 if calmer else 4), 0.3))}
+    return {"server.lr": 1.0}
+
+
+def longer_server_step(now: Current) -> Settings:
+    if "server.lr" not in now:
+        return {}
+    if is_adaptive(now):
+        usual = _default(now, "lr") or 0
+        return {"server.lr": two_digits(max(4 * now["server.lr"], usual))} if now["server.lr"] <= usual else {}
+    return {"server.lr": two_digits(1 - now.get("server.momentum", 0.0))} if amplification(now) < 0.6 else {}
+
+
+def steadier_moment(now: Current) -> Settings:
+    """A long memory, the usual floor under the second moment, and Yogi's rule, under which it cannot collapse."""
+    if not is_adaptive(now):
+        return {}
+    steady: Settings = {"algorithm.name": "fedyogi"} if now["algorithm.name"] == "fedadam" else {}
+    if now.get("server.beta2", 0.99) != 0.99:
+        steady["server.beta2"] = 0.99
+    return steady | ({} if 3e-4 < now["server.tau"] < 3e-3 else {"server.tau": 1e-3})
+
+
+def usual_penalty(now: Current) -> Settings:
+    """Without a value, ADMM and FedDyn derive one from the local rate and steps."""
+    if "algorithm.rho" in now:
+        return {"algorithm.rho": None, "algorithm.balance": True}
+    return {"algorithm.alpha": None} if now["algorithm.name"] == "feddyn" and "algorithm.alpha" in now else {}
+
+
+def loosened(now: Current) -> Settings:
+    """Without the bounds and penalties that could be holding training back."""
+    free: Settings = {key: None for key in ("updates.clip", "local.clip") if key in now}
+    for key in ("local.weight_decay", "algorithm.mu", "algorithm.l1", "algorithm.l2"):
+        if now.get(key, 0) > (0.1 if key == "algorithm.mu" else 1e-3):
+            free[key] = two_digits(now[key] / 100)
+    if now.get("local.lr_decay", 1.0) ** now["rounds"] < 0.01:
+        free["local.lr_decay"] = two_digits(0.1 ** (1 / now["rounds"])) if now["rounds"] < 100 else 1.0
+    return free
+
+
+def larger_cohort(now: Current, clients: int) -> Settings:
+    cohort = now.get("clients.per_round", clients)
+    if cohort >= clients:
+        return {}
+    wanted = max(3 * cohort, min(15 * cohort, _ENOUGH_CLIENTS))
+    return {"clients.per_round": min(wanted, clients)}
+
+
+def leaving_out(now: Current, clients: Sequence[str], population: int) -> Settings:
+    excluded = list(dict.fromkeys([*map(str, now.get("clients.exclude", [])), *clients]))
+    too_many = now.get("clients.per_round", 0) > population - len(excluded)
+    return {"clients.exclude": excluded} | ({"clients.per_round": None} if too_many else {})
+
+
+def drift_corrections(now: Current) -> list[Settings]:
+    """The likeliest first. Those that the experiment's other settings rule out are dropped when they are tried."""
+    if _takes(now, "correct_drift"):
+        return [] if now.get("algorithm.correct_drift") else [{"algorithm.correct_drift": True}]
+    names = ["scaffold", "feddyn", "fedyogi", "fedavgm"]
+    return [{"algorithm.name": name} for name in names if name != now["algorithm.name"]]
+
+
+def less_local_work(now: Current) -> Settings:
+    key = "local.epochs" if "local.epochs" in now else "local.steps"
+    return {key: max(1, now[key] // 4)} if now.get(key, 1) > 1 else {}
+
+
+def extrapolation(now: Current) -> list[Settings]:
+    """Solvers that look ahead, for an algorithm that does not."""
+    if _takes(now, "correct_drift"):
+        return []
+    return [{"algorithm.name": name, "algorithm.correct_drift": True} for name in ("extragradient", "lippax")]
+
+
+def stopping_early(now: Current) -> Settings:
+    if "early_stopping.patience" in now:
+        return {}
+    rows = {} if now.get("data.validation_fraction") else {"data.validation_fraction": 0.15}
+    return {"early_stopping.patience": 10, "evaluate_every": max(1, now["rounds"] // 200)} | rows
+
+
+def decay(now: Current) -> Settings:
+    return {"local.weight_decay": two_digits(max(10 * now.get("local.weight_decay", 0), 0.01))}
+
+
+def personal(parameters: Sequence[str]) -> Settings:
+    """The last layer stays with each client, if there is another to share."""
+    layers = list(dict.fromkeys(name.rpartition(".")[0] for name in parameters))
+    return {"model.personal": [f"{layers[-1]}.*"]} if len(layers) > 1 and layers[-1] else {}
+
+
+def scaled(now: Current, key: str, factor: float) -> Settings:
+    return {key: two_digits(now[key] * factor)} if key in now else {}
+
+
+def answers(cause: str, now: Current, population: int) -> list[Settings]:
+    """What may cure a cause, the likeliest first."""
+    calmer: list[Settings] = [{"server.schedule": "cosine"}, {"server.warmup": max(1, now["rounds"] // 10)}]
+    lower, corrections = scaled(now, "local.lr", 0.3), drift_corrections(now)
+    faulty = max(1, now.get("clients.per_round", population) // 4)
+    robust: list[Settings] = [
+        {"aggregator": {"name": "median"}},
+        {"aggregator": {"name": "trimmed_mean", "faulty": faulty}},
+    ]
+    ungrouped = {"clients.groups": None} if any("lr" in group for group in now.get("clients.groups", [])) else {}
+    choices: dict[str, list[Settings]] = {
+        "local_lr_too_high": [lower, {"local.clip": 1.0}],
+        "server_lr_too_high": [shorter_server_step(now), steadier_moment(now), *calmer],
+        "second_moment": [steadier_moment(now), shorter_server_step(now), *calmer],
+        "client_drift": [*corrections, less_local_work(now), *(both | lower for both in corrections[:2])],
+        "sampling_noise": [larger_cohort(now, population), calmer[0], *corrections, scaled(now, "server.lr", 0.3)],
+        "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}, ungrouped],
+        "batchnorm_shift": [{"model.buffers": "local"}, {"model.norm": "group"} if "model.norm" in now else {}],
+        "overfitting": [stopping_early(now), decay(now), less_local_work(now), lower],
+        "admm_penalty": [usual_penalty(now), {"algorithm.name": "feddyn"}],
+        "rotation": extrapolation(now),
+        "unexplained": [lower, scaled(now, "local.lr", 3), *corrections, *robust],
+    }
+    return [settings for settings in choices.get(cause, []) if settings]
+
+
+def retuned(now: Current) -> list[Settings]:
+    """A remedy often moves the best rates."""
+    plain = not is_adaptive(now) and "server.momentum" not in now
+    server = [{} if plain else scaled(now, "server.lr", factor) for factor in (1 / 3, 3)]
+    return [scaled(now, "local.lr", 3), scaled(now, "local.lr", 1 / 3), *server, {"server.schedule": "cosine"}]
+
+
+def evening_out(visits: Visits, now: Current, suspects: Sequence[str]) -> list[Settings]:
+    """A bound at the typical first update, and a single epoch for small clients, which many epochs overfit."""
+    trusted = ~np.isin(visits.ids, suspects)[visits.client] & np.isfinite(visits.norm) & (visits.norm > 0)
+    if not trusted.any():
+        return []
+    first = trusted & (visits.round == visits.round[trusted][0])
+    found: list[Settings] = [{"updates.clip": two_digits(np.median(visits.norm[first]))}]
+    if now.get("local.epochs", 1) > 1 and visits.rows.min() < (few := int(np.mean(visits.rows) / 2)):
+        found.append({"clients.groups": [*now.get("clients.groups", []), {"fewer_rows_than": few, "epochs": 1}]})
+    if visits.steps[first].max() > 5 * visits.steps[first].min() and not is_adaptive(now):
+        found.append({"algorithm.name": "fednova"})
+    return found

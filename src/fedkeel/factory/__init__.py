@@ -1,0 +1,1 @@
+"""Building the problem that an experiment describes."""

@@ -1,0 +1,108 @@
+"""What the user should know about how their model is trained and scored."""
+
+from torch import Tensor
+
+from fedkeel.config.experiment import Experiment
+from fedkeel.core import streams
+from fedkeel.core.phrases import some
+from fedkeel.core.problem import Problem
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.factory.target_remarks import warning_on_target
+from fedkeel.kernels.trial_runs import unsaved_buffer
+from fedkeel.privacy.coverage import buffers_not_kept
+from fedkeel.problems import fitting
+from fedkeel.problems.inner import supervised_in
+from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.outputs import are_zeros_and_ones
+from fedkeel.tasks.skipped_targets import SkippedLabels
+
+
+def _sample(problem: SupervisedProblem) -> tuple[Tensor, Tensor]:
+    return problem.train.examples.take(fitting.sample_rows(problem.train))
+
+
+def _remark_on_unsaved_buffers(problem: SupervisedProblem, remarks: Remarks) -> None:
+    if problem.initial.buffers and (name := unsaved_buffer(problem.network.template, _sample(problem)[0])) is not None:
+        remarks.warnings.append(
+            f"Training changes the buffer {name}, and the outputs depend on it, but it is not saved. So the saved "
+            "model will not score as the run reports. Register it without persistent=False."
+        )
+
+
+def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> None:
+    """A label that has an output and that the loss ignores may be padding, or a real class with a weight of 0."""
+    loss, outputs, shape = problem.network.loss, problem.outputs, problem.output_shape
+    if isinstance(loss, RowLoss) or outputs.kind != "classes" or shape is None or len(problem.given_data.splits) == 1:
+        return
+    if (y := _sample(problem)[1]).dim() > len(shape):
+        return
+    with streams.global_streams(streams.key(0, "skipped labels")):
+        skipped = SkippedLabels(loss, outputs).among(problem.initial.x.new_zeros(len(y), *shape), y)
+    if classes := [label for label in skipped if 0 <= label < shape[-1 if outputs.classes_last else 0]]:
+        # In masks, 0 is usually the background, on which false positives should count.
+        (remarks.warnings if y.dim() > 2 and 0 in classes else remarks.notes).append(
+            f"The loss takes no account of the label {some(map(str, classes))}, so the scores leave out whatever has "
+            "it, and wrong predictions there do not count. To have them count, give it a small weight."
+        )
+
+
+def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
+    """What the user could not tell from the result. `experiment` is as they gave it."""
+    if modules := sorted(experiment.code.already_imported):
+        # A private run keeps no notes.
+        (remarks.notes if experiment.privacy is None else remarks.warnings).append(
+            f"Your program had already imported {some(modules)}, so the run uses what it has in memory. A run folder "
+            "keeps the files as they are on disk, without changes made in memory."
+        )
+    if problem.shared_state is not None:
+        remarks.warnings.append(
+            f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
+            "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
+        )
+    if problem.integer_buffer in buffers_not_kept(experiment, problem):
+        remarks.warnings.append(
+            f"Training changes the buffer {problem.integer_buffer}, but a private run sends no buffer, so it starts "
+            'afresh whenever a client starts to train. To let each client keep its own, set model.buffers = "local".'
+        )
+    if (inner := supervised_in(problem)) is None:
+        return
+    federation, spec = inner.given_data, experiment.model
+    assert spec is not None
+    # PyTorch's own layers keep only what they compute again at each step.
+    behaviour = inner.network.trial.behaviour
+    if behaviour.own_code and (attribute := behaviour.attribute) is not None:
+        remarks.notes.append(
+            f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
+            "To keep it between rounds, register it as a buffer."
+        )
+    if inner.outputs.kind == "other" and spec.outputs is None and len(federation.splits) > 1:
+        remarks.notes.append("Only the loss is scored, since it does not show what the outputs are. See model.outputs.")
+    if inner.outputs.unused and federation.preprocessing is None:
+        remarks.warnings.append(
+            f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "
+            "output for each all the same, which scores and predictions leave out."
+        )
+    _remark_on_unsaved_buffers(inner, remarks)
+    _remark_on_skipped_classes(inner, remarks)
+    if inner.rounded:
+        remarks.warnings.append(
+            f"The run is in float32, and rounding what was given in float64 ({some(inner.rounded)}) changes the "
+            'outputs or the loss. Set dtype = "float64", or subtract an offset from large values such as timestamps.'
+        )
+    if isinstance(keys := experiment.data, ColumnKeys) and (fitted := federation.preprocessing) is not None:
+        remarks.warnings += filter(None, [warning_on_target(keys, fitted, inner)])
+    y = federation.train.examples.y
+    is_guess = spec.loss is None and spec.outputs is None and federation.preprocessing is None
+    if is_guess and y.is_floating_point() and y[0].numel() > 1 and are_zeros_and_ones(y) and y.any():
+        remarks.warnings.append(
+            "The targets are all 0 or 1, but they are floats, so they are trained and scored as quantities. For "
+            'several labels a row set the loss to "bce", for one-hot labels to "cross_entropy", or else to "mse".'
+        )
+    for name, split in federation.splits.items():
+        if name != "train" and split.examples.varies(split.rows):
+            remarks.warnings.append(
+                f"The {name} rows come from a Dataset that changes them at random, so they are scored with that "
+                "augmentation. For true scores, give a test set without it."
+            )

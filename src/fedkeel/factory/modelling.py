@@ -1,0 +1,92 @@
+"""What `[model]` becomes once the rows are known: a module, a loss and a predictor."""
+
+from contextlib import nullcontext
+from dataclasses import replace
+
+import torch
+
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.experiment import Experiment
+from fedkeel.core import streams
+from fedkeel.core.options import OptionError
+from fedkeel.data.examples import TensorExamples
+from fedkeel.data.federation import Federation
+from fedkeel.data.source import Loaded
+from fedkeel.data.sources.arrays import Arrays
+from fedkeel.data.sources.own import OwnRows
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.copies import cast, copy_module
+from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
+from fedkeel.prediction.predictor import Predictor
+from fedkeel.problems import fitting
+from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.runs import memory
+from fedkeel.tasks.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
+from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
+
+
+def module_for(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: torch.Tensor) -> torch.nn.Module:
+    """A built-in model's size is known before it takes any memory."""
+    if isinstance(spec, BuiltIn):
+        with torch.device("meta"):
+            outline = spec.build(shapes, experiment.code)
+        memory.check_model(experiment, outline, like)
+    module = spec.seeded(shapes, experiment.code, experiment.general.seed)
+    memory.check_model(experiment, module, like)
+    return module
+
+
+def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Shapes) -> Predictor:
+    federation, outputs, private = problem.given_data, problem.outputs, experiment.privacy is not None
+    examples, fitted = federation.train.examples, federation.preprocessing
+    if fitted is not None and not fitted.labels:
+        outputs = Outputs("quantities")
+    if outputs.kind == "binary":
+        shapes = replace(shapes, outputs=tuple(examples.y.shape[1:]) or (1,))
+    is_own = not isinstance(problem.network.loss, RowLoss)
+    if is_own and outputs.scale == "probabilities" and (private or not are_zeros_and_ones(examples.y)):
+        # They may be proportions, or an autoencoder's pixels, so they are given as they are.
+        outputs = Outputs("quantities") if examples.y.is_floating_point() else outputs
+    if private and fitted is None and not isinstance(experiment.model, BuiltIn):
+        # The largest label and token are some client's, and only a built-in model has to be rebuilt from them.
+        classes = (problem.output_shape or (1,))[-1 if outputs.classes_last else 0]
+        has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
+        shapes = Shapes(shapes.inputs, (classes, *shapes.outputs[1:]) if has_classes else shapes.outputs)
+    return Predictor(shapes, outputs, isinstance(examples, TensorExamples) and examples.pixels is not None, fitted)
+
+
+def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tuple[int, ...]:
+    """Label i has output i. Those past the named labels are spare, and so are a built-in model's that no row has."""
+    federation = loaded.federation
+    if (fitted := federation.preprocessing) is not None:
+        return tuple(range(max(2, len(fitted.labels)), classes)) if fitted.labels else ()
+    sees_all_rows = loaded.population is None and not isinstance(experiment.engine, FlowerSettings)
+    if not (isinstance(experiment.model, BuiltIn) and isinstance(experiment.data, Arrays | OwnRows) and sees_all_rows):
+        return ()
+    if experiment.privacy is not None or not fitting.has_labels(federation):
+        return ()
+    used = {label for table in federation.tables for label in table.y.unique().tolist()}
+    return tuple(label for label in range(classes) if label not in used) if len(used) > 1 else ()
+
+
+def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:
+    assert spec.loss is not None
+    if spec.loss in LOSSES:
+        return LOSSES[spec.loss]()
+    given = spec.function if isinstance(spec, GivenModel) else None
+    skips_labels = fitting.has_labels(federation) and fitting.label_range(federation)[0] < 0
+    with streams.global_streams(streams.key(experiment.general.seed, "set up")) if given is None else nullcontext():
+        function = experiment.code.load(spec.loss) if given is None else given
+        with blame(ModelError, "The loss cannot be set up"):
+            function = function() if isinstance(function, type) else function
+            if isinstance(function, torch.nn.Module):
+                function = cast(copy_module(function, share=False), like.dtype, like.device)
+    return as_loss(function, skips_labels, federation.train.examples.given)
+
+
+def classes_to_flip(federation: Federation, loss: Loss, shapes: Shapes) -> int:
+    if isinstance(loss, BinaryCrossEntropy):
+        return 2
+    if not fitting.has_labels(federation) or (isinstance(loss, RowLoss) and not isinstance(loss, CrossEntropy)):
+        raise OptionError('attack.name = "label_flip"', "shifts class labels, and these targets are quantities.")
+    return shapes.outputs[0]

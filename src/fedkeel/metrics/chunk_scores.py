@@ -1,0 +1,181 @@
+"""Measuring one model on one chunk of rows, row by row."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any
+
+import numpy as np
+import torch
+from numpy.typing import NDArray
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import Model
+from fedkeel.data.federation import Split
+from fedkeel.errors import ModelError, blame
+from fedkeel.kernels.network import Network
+from fedkeel.kernels.replica import Replica
+from fedkeel.metrics.classification import mask_counts, overlap_counts
+from fedkeel.metrics.set_loss import Part, SetLoss
+from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
+from fedkeel.tasks.skipped_targets import SkippedLabels, skipped_quantities
+
+MOST_SCORES_RANKED = 20_000_000
+"""AUROC keeps a score for each row and class, and is left out beyond this many."""
+
+
+@dataclass(frozen=True)
+class Chunk:
+    """What some rows showed.
+
+    Attributes:
+        rows: Each measure, row by row.
+        overlap: With one label a row, the counts for F1.
+        ranked: With one label a row, the labels and each class's log-odds.
+        part: For a loss of the user's, the outputs and targets of the rows that count in it.
+    """
+
+    owners: Ints
+    rows: dict[str, Floats]
+    overlap: Floats | None = None
+    ranked: tuple[Ints, NDArray[np.floating]] | None = None
+    part: Part | None = None
+
+
+def _finite(values: Tensor) -> Tensor:
+    return values.reshape(len(values), -1).sum(1).isfinite()
+
+
+def _finite_outputs(outputs: Any, rows: int, device: torch.device) -> Tensor:
+    finite = torch.ones(rows, dtype=torch.bool, device=device)
+    for leaf in pytree.tree_leaves(outputs):
+        if isinstance(leaf, Tensor):
+            finite &= _finite(leaf) if leaf.shape[:1] == (rows,) else leaf.isfinite().all()
+    return finite
+
+
+def _log_odds(logits: Tensor) -> Tensor:
+    """They rank rows as probabilities do, without the ties of those that round to 1."""
+    shifted = logits.double() - logits.amax(1, keepdim=True)
+    powers, best = shifted.exp(), logits.argmax(1, keepdim=True)
+    others = powers.scatter(1, best, 0).sum(1, keepdim=True)
+    return (shifted - (others + 1 - powers).scatter_(1, best, others).log_()).to(logits.dtype)
+
+
+@dataclass(frozen=True)
+class _Pass:
+    """One forward pass and its loss.
+
+    Attributes:
+        usable: The rows that count.
+        skipped: The labels that the user's loss takes no account of.
+    """
+
+    outputs: Any
+    losses: Tensor
+    usable: Tensor
+    part: Part | None = None
+    skipped: Sequence[int] = ()
+
+
+class ChunkScorer:
+    def __init__(self, network: Network, outputs: Outputs, set_loss: SetLoss) -> None:
+        self._network, self._outputs, self._set_loss = network, outputs, set_loss
+        self._own_loss = not isinstance(network.loss, RowLoss)
+        self._skipped = SkippedLabels(network.loss, outputs)
+
+    def _run(self, module: Replica, x: Tensor, y: Tensor) -> _Pass:
+        """A row that holds NaN says nothing about the model, unless the model or the loss has a use for that."""
+        loss, usable, has_targets = self._network.loss, _finite(x), _finite(y)
+        if usable.all():
+            outputs = module(x)
+        else:
+            outputs = module(x.clone())
+            usable |= _finite_outputs(outputs, len(x), x.device)
+            if not usable.all():
+                x[~usable] = 0
+                outputs = module(x)
+        if isinstance(loss, RowLoss):
+            return _Pass(outputs, loss.rows(outputs, y), usable & has_targets)
+
+        def loss_of(rows: Tensor) -> tuple[Tensor, Part]:
+            part = self._set_loss.only(rows, outputs, y)
+            return loss(*pytree.tree_map_only(Tensor, torch.clone, part)), part
+
+        value, part = loss_of(usable)
+        if not (value.isfinite() or has_targets.all()):
+            usable &= has_targets
+            value, part = loss_of(usable)
+        has_labels = self._outputs.classifies and not (y.is_floating_point() or self._outputs.is_one_hot(outputs, y))
+        skipped = self._skipped.among(outputs, y) if has_labels else []
+        return _Pass(outputs, value.expand(len(y)), usable, part if usable.any() else None, skipped)
+
+    def _errors(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
+        """Probabilities may be trained towards proportions, and are then scored as quantities."""
+        kind, scale = self._outputs.kind, self._outputs.scale
+        may_be_proportions = y.is_floating_point() and (
+            scale == "probabilities" if self._own_loss else kind == "binary"
+        )
+        if not (kind == "quantities" or may_be_proportions):
+            return {}
+        outputs = outputs.sigmoid() if (kind, scale) == ("binary", "logits") else outputs
+        missing = y.isnan()
+        unclear = torch.zeros_like(missing)
+        if self._own_loss and (kind == "quantities" or not are_zeros_and_ones(y)):
+            skipped, unclear = skipped_quantities(self._network.loss, outputs, y)
+            missing |= skipped
+        errors = (outputs.reshape(y.shape) - y).square().masked_fill_(missing, 0).reshape(len(y), -1)
+        if not self._own_loss:
+            return {"squared_error": errors.mean(1)}
+        counted, unclear = (~missing).reshape(errors.shape).to(errors.dtype), unclear.reshape(errors.shape)
+        return {"squared_error": errors.mean(1), "targets": counted.mean(1), "unclear_targets": unclear.any(1)}
+
+    def _not_labels(self, y: Tensor, one_hot: bool, classes: int, skipped: Sequence[int]) -> dict[str, Tensor]:
+        """Whether each row has a target that is no label, if that could be so."""
+        strays = []
+        if (self._own_loss and one_hot) or (self._outputs.kind == "binary" and y.is_floating_point()):
+            strays.append((y != 0) & (y != 1) & ~y.isnan())
+        elif self._own_loss:
+            strays.append(((y < 0) | (y >= classes)) & ~torch.isin(y, y.new_tensor(skipped)))
+        if one_hot:
+            strays.append((y.sum(-1 if self._outputs.classes_last else 1) - 1).abs() > 1e-2)
+        return {"not_labels": torch.cat([s.reshape(len(y), -1) for s in strays], 1).any(1)} if strays else {}
+
+    @torch.no_grad()
+    def __call__(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> Chunk:
+        """`scored` is how many rows are scored in all."""
+        x, y = split.examples.take(rows)
+        evaluating = self._network.evaluating(model, [len(x)], int(rows[0]))
+        with blame(ModelError, "Scoring the model failed"), evaluating as module:
+            found = self._run(module, x, y)
+            classified = self._outputs.classes(found.outputs, y)
+            measures = {"loss": found.losses, "rows": found.usable} | self._errors(found.outputs, y)
+        if classified is not None:
+            one_hot = self._outputs.is_one_hot(found.outputs, y)
+            measures |= self._not_labels(y, one_hot, classified[0].shape[1], found.skipped)
+        kept = found.usable.cpu().numpy()
+        by_row = {key: np.where(kept, value.cpu().double().numpy(), 0) for key, value in measures.items()}
+        chunk = Chunk(owners, by_row, part=found.part)
+        if classified is None:
+            return chunk
+
+        logits, classes = classified[0], classified[0].shape[1]
+        best, guesses = logits.max(1)
+        predicted, labels = guesses.masked_fill_(best.isnan(), -1).cpu().numpy(), classified[1].cpu().numpy()
+        # A negative label marks a position that has no target, such as padding.
+        true = labels.reshape(len(y), -1)
+        true = np.where(kept[:, None] & (true < classes) & ~np.isin(true, found.skipped), true, -1)
+        by_row["right"] = ((predicted.reshape(true.shape) == true) & (true >= 0)).sum(1).astype(np.float64)
+        by_row["labelled"] = (true >= 0).sum(1).astype(np.float64)
+        if labels.ndim > 2:
+            by_row["overlap"] = mask_counts(true, predicted, classes, self._outputs.channels(found.outputs, y))
+        if labels.ndim > 1:
+            return chunk
+        chunk = replace(chunk, overlap=overlap_counts(true.T, predicted[None], classes)[0])
+        # Without a softmax, nothing says how one class's score compares between rows.
+        if scored * classes > MOST_SCORES_RANKED or (self._outputs.kind, self._outputs.scale) == ("classes", "scores"):
+            return chunk
+        counted = true[:, 0] >= 0
+        return replace(chunk, ranked=(labels[counted], _log_odds(logits.cpu()).numpy()[counted]))

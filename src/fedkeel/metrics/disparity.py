@@ -1,0 +1,129 @@
+"""How a model's losses and mistakes differ between groups of rows."""
+
+from collections.abc import Callable, Collection
+from typing import Any, Literal
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import Map, Model
+from fedkeel.data.federation import Split
+from fedkeel.data.groups import Groups
+from fedkeel.errors import ModelError, blame
+from fedkeel.metrics.held_out import rows_in_a_chunk
+from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.outputs import Outputs
+
+Rate = Literal["error", "false_negative", "false_positive", "positive"]
+RATES: tuple[Rate, ...] = ("error", "false_negative", "false_positive", "positive")
+
+
+def counted(rate: Rate, labels: Tensor) -> Tensor:
+    """The rows that a rate is taken over. Class 1 is the positive one."""
+    if rate in ("error", "positive"):
+        return torch.ones_like(labels, dtype=torch.bool)
+    return labels == int(rate == "false_negative")
+
+
+def events(rate: Rate, chances: Tensor, labels: Tensor) -> Tensor:
+    """Each row's chance of adding to a rate, from its chance `[rows, classes]` of being given each class."""
+    return chances[:, 1] if rate == "positive" else 1 - chances.gather(1, labels[:, None])[:, 0]
+
+
+def decided(logits: Tensor) -> Tensor:
+    """The chances of a classifier that always gives the likeliest class."""
+    return (logits.argmax(1, keepdim=True) == torch.arange(logits.shape[1], device=logits.device)).to(logits.dtype)
+
+
+def classified(kind: Outputs, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] | None:
+    """Logits `[rows, classes]` and labels `[rows]`, if the model gives each row one class."""
+    found = kind.classes(outputs, y)
+    return found if found is not None and found[1].dim() == 1 else None
+
+
+class Disparity:
+    """For some splits: the worst group's loss and accuracy, and the widest gap between two groups in each rate.
+
+    Args:
+        groups: If None, each of a row's targets is in a group of its own.
+        word: What the metrics' names call a group.
+
+    Attributes:
+        totals: By split and measure, each group's sum and rows in the latest scoring.
+    """
+
+    def __init__(
+        self, problem: SupervisedProblem, groups: Groups | None, splits: Collection[str], word: str = "group"
+    ) -> None:
+        self._network, self._scorer, self._groups, self.word = problem.network, problem.scorer, groups, word
+        self._outputs = problem.outputs
+        self.totals: dict[str, dict[str, Floats]] = {}
+        self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
+        self._chunk = 8 * rows_in_a_chunk(problem.train, problem.network.activation_bytes)
+
+    @property
+    def training_keys(self) -> frozenset[str]:
+        worst = [f"{key}_worst_{self.word}" for key in ("loss", "accuracy")]
+        return frozenset(f"train_{key}" for key in (*worst, *(f"{rate}_gap" for rate in RATES)))
+
+    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
+        return {
+            f"{name}_{key}": value
+            for name, split in self._splits.items()
+            for key, value in self._scores(name, split.only(self._scorer.scored), model, map_).items()
+        }
+
+    def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, float]:
+        clients = np.flatnonzero(self._scorer.scored).tolist()
+        held = {0: split.rows} if isinstance(model, Model) else {client: split.of(client) for client in clients}
+        chunks = [(i, rows[j : j + self._chunk]) for i, rows in held.items() for j in range(0, len(rows), self._chunk)]
+
+        def tally(chunk: tuple[int, Ints]) -> dict[str, Floats]:
+            client, rows = chunk
+            measured = self._measure(split, rows, model if isinstance(model, Model) else model(client))
+            sums, (of, size) = {}, self._group_of(name, split, rows)
+            for key, (values, counts) in measured.items():
+                kept = counts.cpu().numpy()
+                weights = values.cpu().double().numpy()[kept]
+                sums[key] = np.stack([np.bincount(of[kept], each, size) for each in (weights, None)], dtype=float)
+            return sums
+
+        totals: dict[str, Floats] = {}
+        for sums in map_(tally, chunks):
+            totals = {key: totals.get(key, 0) + part for key, part in sums.items()}
+        self.totals[name] = totals
+        return self.summary(totals)
+
+    def summary(self, totals: dict[str, Floats]) -> dict[str, float]:
+        means = {key: total[rows > 0] / rows[rows > 0] for key, (total, rows) in totals.items() if rows.any()}
+        scores = {f"loss_worst_{self.word}": float(means["loss"].max())} if "loss" in means else {}
+        if "error" in means:
+            scores[f"accuracy_worst_{self.word}"] = 1 - float(means["error"].max())
+        rates = [rate for rate in RATES if len(means.get(rate, ())) > 1 and self.word == "group"]
+        return scores | {f"{rate}_gap": float(np.ptp(means[rate])) for rate in rates}
+
+    def _group_of(self, name: str, split: Split, rows: Ints) -> tuple[Ints, int]:
+        if (groups := self._groups) is None:
+            return np.tile(np.arange(outputs := split.examples.y[0].numel()), len(rows)), outputs
+        return (groups.of if name != "test" or groups.of_test is None else groups.of_test)[rows], len(groups.names)
+
+    def _measure(self, split: Split, rows: Ints, model: Model) -> dict[str, tuple[Tensor, Tensor]]:
+        """Each row's value in each measure, and whether the row counts towards it."""
+        network, (x, y) = self._network, split.examples.take(rows)
+        usable = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
+        evaluating = network.evaluating(model, [len(x)], int(rows[0]))
+        with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), evaluating as module:
+            outputs = module(x)
+            if self._groups is None:
+                outputs, y, usable = outputs.reshape(-1, 1), y.reshape(-1, 1), usable.repeat_interleave(y[0].numel())
+            measured = {"loss": (network.loss.rows(outputs, y), usable)} if isinstance(network.loss, RowLoss) else {}
+            if (found := classified(self._outputs, outputs, y)) is not None:
+                chances, labels = decided(found[0]), found[1]
+                # The other rates serve only the gaps between groups.
+                for rate in RATES if chances.shape[1] == 2 and self.word == "group" else RATES[:1]:
+                    counts = counted(rate, labels) & usable & (labels >= 0) & (labels < chances.shape[1])
+                    measured[rate] = events(rate, chances, labels.clamp(0, chances.shape[1] - 1)), counts
+        return measured

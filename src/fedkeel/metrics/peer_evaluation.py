@@ -1,0 +1,191 @@
+"""What a model shows on one client's validation rows: its score, and the features of its neural tangent kernel."""
+
+import math
+import threading
+from collections.abc import Iterator
+from contextlib import ExitStack
+from functools import lru_cache, partial
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from fedkeel.core import streams
+from fedkeel.core.arrays import Ints
+from fedkeel.core.options import OptionError
+from fedkeel.core.peers import Exam, Examination
+from fedkeel.core.problem import Model
+from fedkeel.data.federation import Federation
+from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.kernels.network import Network
+from fedkeel.kernels.replica import Replica
+from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.metrics.held_out import rows_in_a_chunk
+from fedkeel.metrics.peer_scores import Tally, coverage
+from fedkeel.tasks.outputs import Outputs
+
+FEWEST_ROWS = 4
+"""The kernels of two centred rows always agree, and those of three nearly always."""
+
+MOST_KERNEL_ROWS, MOST_KERNEL_PIXELS = 128, 2048
+"""A kernel of more would cost as much as the forward pass of a small network."""
+
+MOST_JACOBIAN_ROWS = 32
+MOST_JACOBIAN_BYTES = 2 << 30
+
+_CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
+
+
+def _is_head(module: nn.Module) -> bool:
+    if isinstance(module, _CONVOLUTIONS):
+        return {*module.kernel_size, *module.stride, module.groups} == {1}
+    return isinstance(module, nn.Linear)
+
+
+def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
+    """The last layer with parameters to run in a trial, unless one is named."""
+    ran: dict[str, bool] = {}
+    layers = {name: layer for name, layer in network.template.named_modules() if list(layer.parameters(recurse=False))}
+
+    def note(name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        ran.pop(name, None)
+        ran[name] = bool(inputs) and getattr(inputs[0], "requires_grad", False)
+
+    def run(module: nn.Module) -> None:
+        for name in layers:
+            module.get_submodule(name).register_forward_pre_hook(partial(note, name))
+        with torch.enable_grad():
+            module(x.clone())
+
+    on_a_copy(network.template, run, x.device)
+    usable = [name for name in ran if _is_head(layers[name])]
+    head = next(reversed(ran), "") if wanted is None else wanted
+    if head not in usable:
+        choices = f"Name one of {', '.join(usable[-8:])}, or set" if usable else "Set"
+        found = f"the last layer, {head}," if wanted is None else repr(head)
+        complaint = f"should be a Linear layer or a 1x1 convolution that runs, and {found} is not one."
+        raise OptionError("algorithm.head", f'{complaint} {choices} algorithm.score = "full".')
+    if not ran[head]:
+        raise OptionError(
+            'algorithm.score = "last_layer"',
+            "compares the inputs of the final layer, and this model has no hidden layer that trains, so every model "
+            'would agree with every other. Use a model with one, or set algorithm.score = "none" to rely on the guard.',
+        )
+    return head
+
+
+class RowExaminer:
+    """One forward pass gives both the score and the final layer's features."""
+
+    def __init__(
+        self, network: Network, outputs: Outputs, federation: Federation, examination: Examination, clients: Ints
+    ) -> None:
+        if (validation := federation.validation) is None:
+            raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
+        self._network, self._split, self._kernel = network, validation, examination.kernel
+        self._outputs = outputs
+        self._chunk = rows_in_a_chunk(validation, network.activation_bytes)
+        self._threads, self._train = threading.local(), federation.train
+        self._coverage: dict[int, float] = {}
+        x, y = validation.examples.take(validation.rows[:1])
+        # Each pixel of a mask, or position of a sequence, counts as a row.
+        fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
+        if len(short := clients[validation.counts[clients] < fewest]):
+            client, others = int(short[0]), f", and so have {len(short) - 1} more" if len(short) > 1 else ""
+            raise DataError(
+                f"Client {federation.ids[client]} has {validation.counts[client]} validation rows beside "
+                f"{federation.train.counts[client]} for training, too few{others}. It needs {fewest} to judge its "
+                "peers. Raise data.validation_fraction, or leave it out with clients.exclude."
+            )
+        self._head = _find_head(network, x, examination.head) if self._kernel == "last_layer" else None
+        needed = MOST_JACOBIAN_ROWS * network.layout.size * 4
+        if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
+            raise OptionError('algorithm.score = "full"', f"would need {needed >> 30} GiB for this model's Jacobian.")
+
+    def _chunks(self, client: int) -> Iterator[tuple[Tensor, Tensor]]:
+        """One thread shows the same rows to model after model, so it keeps them if they are a single chunk."""
+        rows, kept = self._split.of(client), getattr(self._threads, "kept", None)
+        # A module may change its input in place.
+        if kept is not None and kept[:2] == (client, kept[2]._version):
+            yield kept[2], kept[3]
+            return
+        for begin in range(0, len(rows), self._chunk):
+            x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
+            if len(x):
+                self._threads.kept = (client, x._version, x, y) if len(rows) <= self._chunk else None
+                yield x, y
+
+    def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
+        network, rows = self._network, self._split.of(client)
+        tally, features = Tally(network.loss, self._outputs), []
+        heard: list[Tensor] = []
+
+        def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
+            heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
+
+        listens = with_features and self._head is not None
+        sizes = [min(len(rows), self._chunk), len(rows) % self._chunk or self._chunk, *[1] * (self._kernel == "full")]
+        with ExitStack() as stack:
+            stack.enter_context(blame(ModelError, "Examining a model failed"))
+            module = stack.enter_context(network.evaluating(model, sizes, int(rows[0])))
+            if listens:
+                stack.enter_context(module.module.get_submodule(str(self._head)).register_forward_pre_hook(keep))
+            for x, y in self._chunks(client):
+                tally.add(module(x), y)
+                if heard:
+                    most = MOST_KERNEL_ROWS if heard[0].dim() == 2 else MOST_KERNEL_PIXELS
+                    features.append(_sampled(heard.pop(), most * len(x) // len(rows)))
+            if with_features and self._kernel == "full":
+                features = [self._jacobian_features(module, rows)]
+        found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
+        if client not in self._coverage:
+            self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], tally.classes)
+        return Exam(tally.score, tally.loss, found, tally.skill, tally.losses, self._coverage[client])
+
+    def _jacobian_features(self, module: Replica, rows: Ints) -> Tensor:
+        """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
+        parameters, (x, y) = module.parameters, _usable(*self._split.examples.take(rows[:MOST_JACOBIAN_ROWS]))
+        each = MOST_JACOBIAN_ROWS // max(1, len(x))
+        outputs: list[Tensor] = []
+        with torch.enable_grad():
+            for row in range(len(x)):
+                output = module(x[row : row + 1])
+                classified = self._outputs.classes(output, y[row : row + 1])
+                logits = output.reshape(1, -1) if classified is None else classified[0].movedim(1, -1)
+                outputs += _sampled(logits, each).unbind()
+            kernel = x.new_zeros((len(outputs), len(outputs)), dtype=parameters[0].dtype)
+            for column in zip(*(output.unbind() for output in outputs), strict=True):
+                slopes = (
+                    torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
+                    for value in column
+                )
+                jacobian = torch.stack([self._network.layout.join(slope) for slope in slopes])
+                kernel += jacobian @ jacobian.T
+        if not kernel.isfinite().all():
+            return kernel
+        values, vectors = torch.linalg.eigh(kernel)
+        root: Tensor = vectors * values.clamp(min=0).sqrt()
+        return root
+
+
+def _usable(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+    """A row that holds NaN would make every model look spoilt."""
+    if math.isfinite(x.sum() + y.sum()):
+        return x, y
+    kept = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
+    return x[kept], y[kept]
+
+
+def _sampled(features: Tensor, most: int) -> Tensor:
+    """`[..., p]` as rows, and the same random few of them for every model."""
+    leading = features.shape[:-1]
+    if (count := math.prod(leading)) <= max(most, 1):
+        return features.reshape(count, -1)
+    return features[_chosen(leading, max(most, 1))]
+
+
+@lru_cache(maxsize=64)
+def _chosen(shape: tuple[int, ...], count: int) -> tuple[Tensor, ...]:
+    chosen = np.sort(streams.generator(0, "features").choice(math.prod(shape), count, replace=False))
+    return tuple(torch.from_numpy(axis) for axis in np.unravel_index(chosen, shape))

@@ -1,0 +1,1 @@
+"""Client-level differential privacy, as parts that plug into the round."""

@@ -1,0 +1,1 @@
+"""The samplers that `clients.sampling` names. A new one is one file here."""

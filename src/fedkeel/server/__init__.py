@@ -1,0 +1,1 @@
+"""The server's side of a round. It exists once, for every algorithm and transport."""

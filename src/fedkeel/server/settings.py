@@ -1,0 +1,181 @@
+"""The tables of an experiment that shape a round."""
+
+import math
+from dataclasses import dataclass, field
+from typing import Annotated, Literal
+
+from pydantic import Field
+
+from fedkeel.aggregation.rule import Rule
+from fedkeel.attacks.attack import Attack
+from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive, Ratio, Share, Steps, Whole
+from fedkeel.core.problem import StepRule
+from fedkeel.privacy.settings import Privacy
+from fedkeel.server.topology import Complete, Graph
+from fedkeel.transforms.updates import Uplink
+
+Basis = Literal["uniform", "size", "reliability", "quality"]
+Probability = Annotated[float, Field(ge=0, le=1)]
+
+DEVICE_KEYS = ("gradient_noise", "precision", "lam", "noise_prior")
+"""The keys of a group that its clients are told. The last two stand in for the algorithm's keys of those names."""
+
+
+def _check_one_length(epochs: int | None, steps: int | None) -> None:
+    if epochs is not None and steps is not None:
+        raise OptionError("steps", "and epochs both say how long a client trains. Give only one.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Group(Options):
+    """Other settings for the clients that meet all of the conditions given. Later groups win.
+
+    Args:
+        ids: A condition: the client is one of these.
+        fewer_rows_than: A condition: it has fewer training rows than this.
+        agreement_below: A condition: the running mean of the cosine between its update and the others' is under
+            this.
+        lr: In place of `local.lr`.
+        epochs: In place of `local.epochs` or `local.steps`.
+        steps: In place of `local.epochs` or `local.steps`.
+        failure_rate: In place of `clients.failure_rate`.
+        gradient_noise: The standard deviation of normal noise on each number of each gradient or operator value.
+        precision: `float16` rounds the point and the value of each gradient. `full` undoes an earlier group's.
+        lam: In place of `algorithm.lam`, for `lippax_adaptive`.
+        noise_prior: In place of `algorithm.noise_prior`, for `lippax_adaptive`.
+    """
+
+    ids: list[str | int] | None = None
+    fewer_rows_than: Count | None = None
+    agreement_below: Annotated[float, Field(ge=-1, le=1)] | None = None
+    lr: Positive | None = None
+    epochs: Steps | None = None
+    steps: Steps | None = None
+    failure_rate: Probability | None = None
+    gradient_noise: NonNegative | None = None
+    precision: Literal["float16", "full"] | None = None
+    lam: NonNegative | None = None
+    noise_prior: NonNegative | None = None
+
+    @property
+    def device(self) -> dict[str, float]:
+        """Its device class, in numbers. Precision is in bits."""
+        given = {key: value for key in DEVICE_KEYS if (value := getattr(self, key)) is not None}
+        return given | ({"precision": 16 if self.precision == "float16" else 64} if self.precision else {})
+
+    def check(self) -> None:
+        _check_one_length(self.epochs, self.steps)
+        if (self.ids, self.fewer_rows_than, self.agreement_below) == (None, None, None):
+            raise OptionError("ids", "is required, unless fewer_rows_than or agreement_below picks the clients.")
+        if self.lr is self.epochs is self.steps is self.failure_rate is None and not self.device:
+            others = f"epochs, steps, failure_rate, {', '.join(DEVICE_KEYS)}"
+            raise OptionError("lr", f"is required, unless the group sets one of {others}.")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Clients(Options):
+    """Who takes part in a round, and how much each counts.
+
+    Args:
+        per_round: Distinct clients asked in a round. By default all.
+        failure_rate: The chance that a reply is lost. The client's state is then as before.
+        sampling: What the odds of being asked follow.
+        weighting: What a reply's weight follows: `reliability` and `quality` are times size. By default `size`, but
+            `uniform` under privacy, a robust aggregator, or sampling by size without control variates or duals.
+        exclude: Ids to leave out: they are never asked, weighted or scored. Preprocessing is still fitted on all.
+        groups: Other settings for some clients, each headed `[[clients.groups]]`.
+    """
+
+    per_round: Count | None = None
+    failure_rate: Probability = 0.0
+    sampling: Basis = "uniform"
+    weighting: Basis | None = None
+    exclude: list[str | int] = field(default_factory=list)
+    groups: list[Group] = field(default_factory=list)
+
+    def check(self) -> None:
+        if self.weighting is None:
+            # Sampling by size already favours the large; weighting by it too would count rows twice.
+            object.__setattr__(self, "weighting", "uniform" if self.sampling == "size" else "size")
+
+
+@dataclass(frozen=True, kw_only=True)
+class LocalTraining(Options):
+    """How a client trains at a visit.
+
+    Args:
+        lr: The local rate.
+        lr_decay: A factor on every client's rate for each round, down to 1e-9 in all.
+        epochs: Passes over the client's rows, each shuffled afresh. By default 1, unless `steps` is given.
+        steps: Steps, in place of `epochs`. They run on into further epochs.
+        batch_size: Rows in a step. A client with fewer takes them all.
+        optimizer: Adam has PyTorch's default betas. An optimiser's state starts anew at each visit.
+        momentum: As in `torch.optim.SGD`.
+        weight_decay: As in `torch.optim.SGD`.
+        clip: A bound on the norm of each step's gradient, with weight decay and the algorithm's own terms.
+    """
+
+    lr: Positive = 0.05
+    lr_decay: Ratio = 1.0
+    epochs: Steps | None = None
+    steps: Steps | None = None
+    batch_size: Count = 10
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: Share = 0.0
+    weight_decay: NonNegative = 0.0
+    clip: Positive | None = None
+
+    def check(self) -> None:
+        _check_one_length(self.epochs, self.steps)
+        if self.epochs is self.steps is None:
+            object.__setattr__(self, "epochs", 1)
+
+    @property
+    def rule(self) -> StepRule:
+        return StepRule(self.batch_size, self.optimizer, self.momentum, self.weight_decay, self.clip)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Schedule(Options):
+    """How the server's rate changes, for an algorithm that has one.
+
+    Args:
+        warmup: The rounds over which `server.lr` rises linearly.
+        schedule: `cosine` then lowers it towards zero at the `horizon`.
+    """
+
+    warmup: Whole = 0
+    schedule: Literal["constant", "cosine"] = "constant"
+
+    def factor(self, round: int, horizon: int) -> float:
+        """It rises to 1 at round `warmup`. Past the horizon a cosine stays at its last value."""
+        if round <= self.warmup:
+            return round / self.warmup
+        if self.schedule == "constant":
+            return 1.0
+        return (1 + math.cos(math.pi * (min(round, horizon) - self.warmup - 1) / (horizon - self.warmup))) / 2
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundSettings:
+    seed: int = 0
+    horizon: int = 1
+    clients: Clients = field(default_factory=Clients)
+    local: LocalTraining = field(default_factory=LocalTraining)
+    schedule: Schedule = field(default_factory=Schedule)
+    uplink: Uplink = field(default_factory=Uplink)
+    local_buffers: bool = False
+    rule: Rule | None = None
+    attack: Attack | None = None
+    privacy: Privacy | None = None
+    graph: Graph = field(default_factory=Complete)
+
+    @property
+    def steps_follow_rows(self) -> bool:
+        """Whether a client's number of local steps tells of its number of rows."""
+        by_group = (group.epochs or (group.fewer_rows_than and group.steps) for group in self.clients.groups)
+        return bool(self.local.epochs) or any(by_group)
+
+    @property
+    def rates_follow_rows(self) -> bool:
+        return any(group.fewer_rows_than and group.lr for group in self.clients.groups)

@@ -1,0 +1,1 @@
+"""The run folder: its files, its one writer and its one reader."""

@@ -1,0 +1,129 @@
+"""Checking what a run folder's files say, before anything is built from it. Keys that a later fedkeel adds may stay."""
+
+import math
+from collections.abc import Callable, Mapping
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import BaseModel, ConfigDict, Field, TypeAdapter, ValidationError
+from torch import Tensor, nn
+
+from fedkeel.data.characters import TextEncoding
+from fedkeel.data.images.encoding import ImageEncoding
+from fedkeel.data.leaf import LeafEncoding
+from fedkeel.data.preprocessing import Preprocessing
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.errors import RunFolderError, blame
+from fedkeel.models.spec import Shapes
+from fedkeel.prediction.predictor import Predictor
+from fedkeel.tasks.outputs import Kind, Outputs, Scale
+
+_MOST_NUMBERS_IN_A_ROW = 1 << 28
+
+_Shape = Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=32)]
+_Number = Annotated[float, Field(allow_inf_nan=False)]
+_KINDS = Annotated[TableEncoding | ImageEncoding | TextEncoding | LeafEncoding, Field(discriminator="kind")]
+
+
+class _Strict(BaseModel):
+    model_config = ConfigDict(strict=True)
+
+
+class _Shapes(_Strict):
+    inputs: _Shape
+    outputs: _Shape
+    symbols: Annotated[int, Field(ge=0, lt=1 << 63)]
+
+
+class _Prediction(_Strict):
+    classifies: bool
+    binary: bool
+    pixels: bool
+    preprocessed: bool
+    scale: Scale = "logits"
+    classes_last: bool = False
+    unused: list[Annotated[int, Field(ge=0)]] = []
+
+
+class _Summary(_Strict):
+    status: str
+    final: dict[str, Any] = {}
+    code: dict[str, str] = {}
+    shapes: _Shapes | None = None
+    prediction: _Prediction | None = None
+    sample_outputs: list[_Number] | None = None
+
+
+class _Line(_Strict):
+    """What a resumed run reads of its earlier rounds."""
+
+    round: int
+    seconds: _Number
+    bytes_up: _Number
+    bytes_down: _Number
+    train_loss: _Number | None = None
+    test_loss: _Number | None = None
+
+
+def _checked(validate: Callable[[Any], Any], content: Any) -> Any:
+    """The library's own message runs to many lines."""
+    try:
+        return validate(content)
+    except ValidationError as failure:
+        first = failure.errors(include_input=False)[0]
+        raise ValueError(f"at {'.'.join(map(str, first['loc'])) or 'its start'}: {first['msg']}") from None
+
+
+def check_summary(summary: Any) -> None:
+    _checked(_Summary.model_validate, summary)
+
+
+def check_history(history: list[Any], resumed: bool) -> None:
+    for number, line in enumerate(history, 1):
+        if not isinstance(line, dict):
+            raise ValueError(f"line {number} is no JSON object")
+        if resumed and _checked(_Line.model_validate, line).round != number:
+            raise ValueError(f"line {number} is of round {line['round']}")
+
+
+def parse_preprocessing(content: bytes) -> Preprocessing:
+    found: Preprocessing = _checked(TypeAdapter(_KINDS).validate_json, content)
+    return found
+
+
+def saved_shapes(summary: Mapping[str, Any], folder: Path) -> Shapes:
+    saved = summary.get("shapes")
+    if saved is None or max(math.prod(saved["inputs"]), math.prod(saved["outputs"])) > _MOST_NUMBERS_IN_A_ROW:
+        raise RunFolderError(f"{folder / 'summary.json'} does not give the shapes of a model's rows.")
+    return Shapes(tuple(saved["inputs"]), tuple(saved["outputs"]), saved["symbols"])
+
+
+def saved_predictor(summary: Mapping[str, Any], folder: Path, read: Callable[[], Preprocessing]) -> Predictor | None:
+    if (facts := summary.get("prediction")) is None:
+        if summary.get("shapes") is not None:
+            raise RunFolderError(f"{folder / 'summary.json'} does not say how its model predicts.")
+        return None
+    fitted = read() if facts["preprocessed"] else None
+    kind: Kind = ("binary" if facts["binary"] else "classes") if facts["classifies"] else "other"
+    details = _Prediction.model_validate(facts)
+    outputs = Outputs(kind, details.scale, details.classes_last, tuple(details.unused))
+    predictor = Predictor(saved_shapes(summary, folder), outputs, facts["pixels"], fitted, checked="scale" in facts)
+    if fitted is not None and not _agree(predictor, fitted):
+        raise RunFolderError(f"In {folder}, preprocessing.json and summary.json are not of one model.")
+    return predictor
+
+
+def _agree(predictor: Predictor, fitted: Preprocessing) -> bool:
+    classes = (max(2, len(fitted.labels)),) if fitted.labels and not predictor.binary else ()
+    expected = Shapes(fitted.row_shape, (*classes, *fitted.target_shape) or (1,), fitted.symbols)
+    return predictor.shapes == expected and (bool(fitted.labels) or not predictor.classifies)
+
+
+def check_outline(build: Callable[[], nn.Module], weights: Mapping[str, Tensor], folder: Path) -> None:
+    """A built-in model is first made without memory, lest a wrong size in a file ask for gigabytes."""
+    with blame(RunFolderError, f"The model of {folder} cannot be rebuilt"), torch.device("meta"):
+        outline = build()
+    for name, parameter in outline.named_parameters():
+        if name not in weights or weights[name].shape != parameter.shape or not weights[name].is_floating_point():
+            raise RunFolderError(f"The weights in {folder} do not fit the model that its other files describe: {name}.")

@@ -1,0 +1,212 @@
+"""Several variants of one experiment, over the same seeds."""
+
+import itertools
+import json
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from fedkeel.config.tables import Tables, read_tables
+from fedkeel.errors import ExperimentError, RunFolderError
+from fedkeel.storage.folder import FORMAT, write_whole
+from fedkeel.studies import standings
+from fedkeel.studies.entrants import Algorithms, Entrant, concerning, enter, labelled_settings
+from fedkeel.studies.measure import Measure
+from fedkeel.studies.search import SMALLEST_BATCH, Search, carry_out
+from fedkeel.studies.settings import Settings, as_words
+from fedkeel.studies.spaces import Ranges, Space, search_spaces
+from fedkeel.studies.standings import Outcome
+from fedkeel.studies.study import Place, Study, open_study, run_to_end
+from fedkeel.studies.tune import caveats
+from fedkeel.studies.workers import Workers
+
+_SUMMARY = "comparison.json"
+
+
+@dataclass(frozen=True)
+class Comparison:
+    """What `compare` found. Printed, it is a table.
+
+    Attributes:
+        summary: As in `comparison.json`.
+        runs: For each label, a run for each seed.
+    """
+
+    summary: dict[str, Any] = field(repr=False)
+    runs: dict[str, list[Outcome]] = field(repr=False)
+    folder: Path | None
+
+    def __str__(self) -> str:
+        return "\n".join([self._results(), *(f"Note: {note}" for note in self.summary["notes"])])
+
+    def _results(self) -> str:
+        lines = [standings.table(self.summary)]
+        for label, runs in self.runs.items():
+            alike = all(run.settings == runs[0].settings for run in runs)
+            for run in runs[:1] if alike else runs:
+                whose = label if alike else f"{label}, seed {run.seed}"
+                lines += [f"Tuned {whose}: {as_words(run.settings)}"] if run.settings else []
+        return "\n".join(lines)
+
+
+def compare(
+    experiment: Place | Mapping[str, Any] | Tables,
+    algorithms: Algorithms = None,
+    *,
+    seeds: int = 3,
+    tune: bool = False,
+    trials: int | None = None,
+    search: Ranges | None = None,
+    metric: str | None = None,
+    target: float | None = None,
+    out: Place | None = None,
+    workers: int | None = None,
+    progress: bool | None = None,
+) -> Comparison:
+    """Run variants of an experiment over seeds. With one seed, all get the same rows, initial model and cohorts.
+
+    Args:
+        experiment: As for `run`.
+        algorithms: Algorithms' names and labels of `[compare.NAME]` tables, by default all those tables.
+            Or a mapping from labels to settings, such as `{"fedadam": {"server.lr": 0.03}}`.
+        seeds: How many, counting up from the experiment's.
+        tune: First search each variant's settings as `fedkeel.tune` does, with the same `trials` for all.
+        metric: Such as `accuracy`, `loss` or `residual`. By default the first that the runs have.
+        target: The score to count rounds and bytes to. By default one that half of the variants reach.
+        out: A folder for the runs. If it holds this comparison, that is continued. Without it nothing is written.
+        workers: How many processes. By default one for each core, unless the runs are short.
+        progress: Report each run on stderr. By default, if that is a terminal.
+    """
+    if not tune and (trials is not None or search):
+        raise ExperimentError(f"{'search' if search else 'trials'} would be ignored without tuning. Add --tune.")
+    tables = experiment if isinstance(experiment, Tables) else read_tables(experiment)
+    plain = {"seeds": seeds, "trials": trials, "workers": workers, "metric": metric, "target": target}
+    with open_study(out, _SUMMARY, progress, **plain) as study:
+        request, variants = study.request, labelled_settings(tables, algorithms)
+        entrants, measure = enter(tables, variants, metric, tune)
+        measure.check_target(request.target)
+        spaces = search_spaces(entrants, search or {}) if tune else []
+        first = entrants[0].variant.experiment.general.seed
+        all_seeds = list(range(first, first + request.seeds))
+        study.begin(tables, entrants)
+        if unused := [label for label in tables.values.get("compare", {}) if label not in variants]:
+            study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
+        if study.folder is not None:
+            _move_in(study.folder, request.trials if tune else None)
+
+        runs_each = request.seeds * (request.trials + 1 if tune else 1)
+        pool = study.workers(entrants, runs_each, len(entrants) * request.seeds * (SMALLEST_BATCH if tune else 1))
+        tuned = _tuned(study, entrants, spaces, all_seeds, measure, pool) if tune else {}
+        runs = _run_all(study, entrants, tuned, all_seeds, measure, pool)
+        return _conclude(study, entrants, runs, measure, tune)
+
+
+def _move_in(folder: Path, trials: int | None) -> None:
+    """Runs and searches check their own settings. Another budget would show only after it had been spent."""
+    if not (path := folder / _SUMMARY).exists():
+        _write(folder, {"format": FORMAT, "status": "running", "trials": trials, "variants": {}})
+    try:
+        earlier = json.loads(path.read_bytes())["trials"]
+    except (ValueError, TypeError, KeyError, RecursionError):
+        raise RunFolderError(f"{path} is corrupt, so this comparison cannot be resumed.") from None
+    if earlier != trials:
+        begun = f"with --tune --trials {earlier}" if earlier else "without --tune"
+        raise RunFolderError(f"{folder} was begun {begun}. Continue it that way, or choose another folder.")
+
+
+def _tuned(
+    study: Study, entrants: Sequence[Entrant], spaces: list[Space], seeds: list[int], measure: Measure, pool: Workers
+) -> dict[tuple[str, int], Settings]:
+    """For each label and seed, the best settings."""
+    searches: dict[tuple[str, int], Search] = {}
+    for seed in seeds:
+        for entrant, space in zip(entrants, spaces, strict=True):
+            # Where the seed draws the test rows, one seed's validation rows are among another's test rows.
+            redrawn = entrant.source is not None and entrant.source.test_fraction
+            if not space:
+                study.note(f"{entrant.label} is not tuned: its own settings fix every key that would be searched.")
+            elif redrawn or seed == seeds[0]:
+                folder = study.folder and study.folder / entrant.label / f"search-{seed}"
+                search = Search(entrant, seed, space, measure.for_choosing, study.request.target, folder)
+                searches[entrant.label, seed] = search
+            else:
+                searches[entrant.label, seed] = searches[entrant.label, seeds[0]]
+    distinct, budget = list(dict.fromkeys(searches.values())), study.request.trials
+    carry_out(distinct, budget, pool, study.say)
+    for search in distinct:
+        for caveat in caveats(search, budget, measure):
+            study.note(caveat)
+    return {key: search.best(budget).settings for key, search in searches.items()}
+
+
+def _run(tables: Tables, folder: Path | None, label: str, seed: int, settings: Settings) -> Outcome:
+    with concerning(f"{label}, seed {seed}"):
+        result, _ = run_to_end(tables, folder)
+    return Outcome(seed, result.summary, result.history, folder, settings)
+
+
+def _run_all(
+    study: Study,
+    entrants: Sequence[Entrant],
+    tuned: Mapping[tuple[str, int], Settings],
+    seeds: list[int],
+    measure: Measure,
+    pool: Workers,
+) -> dict[str, list[Outcome]]:
+    # Seed by seed, so that runs on the same rows follow one another.
+    order, jobs = [], []
+    for seed, entrant in itertools.product(seeds, entrants):
+        label, settings = entrant.label, tuned.get((entrant.label, seed), {})
+        order.append((label, seed))
+        folder = study.folder and study.folder / label / f"seed-{seed}"
+        jobs.append(partial(_run, entrant.tables(seed, settings), folder, label, seed, settings))
+    done: dict[tuple[str, int], Outcome] = {}
+    for position, run in pool.run(jobs):
+        done[order[position]] = run
+        score = run.final.get(measure.key)
+        ending = run.status if run.status == "diverged" or score is None else f"{measure} {score:.4g}"
+        study.say(f"[{len(done)}/{len(jobs)}] {order[position][0]}, seed {run.seed}: {ending}")
+    return {entrant.label: [done[entrant.label, seed] for seed in seeds] for entrant in entrants}
+
+
+def _conclude(
+    study: Study, entrants: Sequence[Entrant], runs: dict[str, list[Outcome]], measure: Measure, tuned: bool
+) -> Comparison:
+    target, worst, variants = study.request.target, standings.worst_client_key(runs), {}
+    target = standings.usual_target(runs, measure) if target is None else target
+    for entrant in entrants:
+        seeds = runs[entrant.label] = [
+            run if run.status == "diverged" else replace(run, reached=measure.first_round(run.history, target))
+            for run in runs[entrant.label]
+        ]
+        # The table shows a divergence, and the data's own warnings were given at the start.
+        notices = [(run.seed, n) for run in seeds if run.status != "diverged" for n in run.summary["warnings"]]
+        for seed, notice in [pair for pair in notices if pair[1] not in entrant.remarks][:1]:
+            study.note(f"{entrant.label}, seed {seed}: {notice}")
+        each = [
+            {"seed": run.seed, "folder": run.folder and f"{entrant.label}/{run.folder.name}", "status": run.status}
+            | {"settings": run.settings, "reached": run.reached, "final": run.final}
+            for run in seeds
+        ]
+        about = {"algorithm": entrant.variant.experiment.algorithm_name, "dropped": entrant.variant.dropped}
+        variants[entrant.label] = about | standings.standing(seeds, measure, worst) | {"runs": each}
+    summary = {
+        "format": FORMAT,
+        "status": "finished",
+        "metric": measure.key,
+        "worst_client_metric": worst,
+        "target": target,
+        "seeds": [run.seed for run in runs[entrants[0].label]],
+        "trials": study.request.trials if tuned else None,
+        "notes": study.notes,
+        "variants": variants,
+    }
+    if study.folder is not None:
+        _write(study.folder, summary)
+    return Comparison(summary, runs, study.folder)
+
+
+def _write(folder: Path, summary: Mapping[str, Any]) -> None:
+    write_whole(folder / _SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n")

@@ -1,0 +1,123 @@
+"""What comparing and tuning share: their limits, their folder, their notes, and how many processes they use."""
+
+import warnings
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any
+
+import torch
+from pydantic import Field
+
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.tables import Tables, flatten
+from fedkeel.core.options import OptionError, Options
+from fedkeel.core.terminal import harmless, progress_lines
+from fedkeel.errors import RunFolderError, RunWarning
+from fedkeel.factory.reuse import KeptRows
+from fedkeel.runs.launch import in_this_process
+from fedkeel.runs.result import Result
+from fedkeel.runs.run import open_run
+from fedkeel.storage.client_table import write_census
+from fedkeel.storage.folder import RunFolder
+from fedkeel.studies.cluster import cluster_for, names_ray
+from fedkeel.studies.entrants import Entrant
+from fedkeel.studies.workers import Workers
+
+Place = str | PathLike[str]
+
+DEFAULT_TRIALS = 20
+_SECONDS_WORTH_PROCESSES = 15
+"""A new process takes seconds over its imports, so a study that would save less than this starts none."""
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request(Options):
+    """The arguments of `compare` and `tune` that are plain values."""
+
+    seeds: Annotated[int, Field(ge=1, le=1000)] = 1
+    trials: Annotated[int, Field(ge=1, le=1000)] = DEFAULT_TRIALS
+    workers: Annotated[int, Field(ge=1, le=1024)] | None = None
+    metric: str | None = None
+    target: float | None = None
+
+    def check(self) -> None:
+        if (metric := self.metric or "").startswith(("test_", "validation_")):
+            reason = "results are given on test rows and choices are made on validation rows"
+            raise OptionError("metric", f"should be {metric.partition('_')[2]}: {reason}.")
+
+
+@dataclass
+class Study:
+    """`notes` are what a reader of the results has to know. They are also shown as they arise."""
+
+    request: Request
+    folder: Path | None
+    say: Callable[[str], None]
+    notes: list[str] = field(default_factory=list)
+    _stack: ExitStack = field(default_factory=ExitStack)
+
+    def note(self, line: str) -> None:
+        if (line := harmless(line)) not in self.notes:
+            self.notes.append(line)
+            self.say(f"Note: {line}")
+
+    def begin(self, tables: Tables, entrants: Sequence[Entrant]) -> None:
+        """Everything has been checked. Take the folder, and say how the runs will differ from what was written."""
+        if self.folder is not None:
+            self._stack.enter_context(RunFolder(self.folder).locked())
+        written = flatten(tables.values)
+        for entrant in entrants:
+            for key, reason in entrant.variant.dropped.items():
+                self.note(f"For {entrant.label}, dropped {key}, which {reason}.")
+            held = entrant.source.validation_fraction if entrant.source else 0
+            if held and held != (written | entrant.settings).get("data.validation_fraction"):
+                self.note(f"Every run holds out {held:.0%} of its clients' rows for validation.")
+        notices = [remark for entrant in entrants for remark in entrant.remarks]
+        if any("privacy" in entrant.variant.tables.values for entrant in entrants):
+            notices.append(
+                "Each run's epsilon covers that run alone. Every further run on the same rows spends more, and so "
+                "does choosing among them; neither is accounted for. Compare and tune on public data if you can."
+            )
+            self.notes.append(notices[-1])
+        for notice in dict.fromkeys(notices):
+            warnings.warn(notice, RunWarning, stacklevel=3)
+
+    def workers(self, entrants: Sequence[Entrant], runs_each: int, at_once: int) -> Workers:
+        """The guess at the study's length decides only where its runs take place, which changes no result."""
+        if names_ray(experiments := [entrant.variant.experiment for entrant in entrants]):
+            return self._stack.enter_context(cluster_for(experiments, self.request.workers, self.folder))
+        count = min(self.request.workers or torch.get_num_threads(), at_once)
+        on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in entrants)
+        saving = runs_each * sum(entrant.seconds for entrant in entrants) * (1 - 1 / count)
+        return Workers(count if self.request.workers or (on_these_cores and saving > _SECONDS_WORTH_PROCESSES) else 1)
+
+
+def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]:
+    """From wherever an earlier attempt in the folder stopped. The study has one report, so the run writes none."""
+    with open_run(tables, folder, folder is not None) as run:
+        for _ in run.rounds():
+            pass
+        result = run.finish()
+        if folder is not None:
+            write_census(run, folder, scored=True)
+        return result, run.experiment
+
+
+@contextmanager
+def open_study(out: Place | None, marker: str, progress: bool | None, **arguments: Any) -> Iterator[Study]:
+    """`marker` is the file by which a folder is known to hold an earlier study of this kind."""
+    request = Request(**{key: value for key, value in arguments.items() if value is not None})
+    if not isinstance(out, str | PathLike | None):
+        raise OptionError("out", f"should be the path of a folder, not a {type(out).__name__}.")
+    folder = None if out is None else Path(out).expanduser().absolute()
+    study = Study(request, folder, progress_lines(progress))
+    try:
+        if folder is not None and not (RunFolder(folder).is_empty or (folder / marker).is_file()):
+            raise RunFolderError(f"{folder} has other files, and no {marker} to resume. Choose a new or empty folder.")
+        with study._stack, KeptRows().in_use(), in_this_process():
+            yield study
+    except OSError as failure:
+        raise RunFolderError(f"Cannot use {failure.filename or folder}: {failure.strerror or failure}.") from failure

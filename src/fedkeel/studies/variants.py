@@ -1,0 +1,114 @@
+"""Variations of an experiment: other settings or another algorithm, without the keys that then no longer apply."""
+
+import re
+from collections.abc import Callable, Mapping
+from contextlib import suppress
+from dataclasses import dataclass
+from typing import Any
+
+from fedkeel.config.experiment import SERVER_KEYS, Experiment
+from fedkeel.config.parse import Given, parse
+from fedkeel.config.tables import Tables, flatten, with_values
+from fedkeel.core.options import OptionError, defaults_of
+
+# Without one of these a run would answer another question, so they give way only where they have no effect.
+THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "privacy", "rounds", "horizon", "seed")
+
+
+@dataclass(frozen=True)
+class Variant:
+    """`dropped` has the reason for each key that was left out, unless that key only spelt out its default."""
+
+    tables: Tables
+    experiment: Experiment
+    dropped: dict[str, str]
+
+
+def vary(
+    tables: Tables,
+    settings: Mapping[str, Any],
+    check: Callable[[Tables], Experiment] = parse,
+    given: Given | None = None,
+) -> Variant:
+    """Apply dotted settings, which may include `algorithm.name`, and drop the other keys that `check` then refuses.
+
+    The experiment must be valid as it stands, so a misspelt key is never dropped. Nor is one of `settings`.
+    For a run made by `fit`, `check` has to pass on `given` itself.
+    """
+    tables = with_values(tables, {"compare": None})
+    before = parse(tables, given)
+    varied = with_values(_undecided(tables, before, given), settings)
+    dropped: dict[str, str] = {}
+    own = [key for key, value in settings.items() if value is not None]
+    while True:
+        try:
+            after = check(varied)
+        except OptionError as refusal:
+            key, reason = _giving_way(refusal, varied.values, dropped), refusal.complaint
+            if key is None or any(_overlap(key, kept) for kept in own):
+                raise
+            if not dropped:
+                # A key that the experiment itself is refused with is a mistake, not a difference between variants.
+                check(tables)
+            reasons = {key: re.split(r"[.;] ", reason)[0].removesuffix(".")}
+        else:
+            reasons = {
+                key: f"was chosen for {before.algorithm_name}, and has another scale in {after.algorithm_name}"
+                for key in _rescaled(before, after)
+                if _has(varied.values, key) and key not in own
+            }
+            if not reasons:
+                break
+        varied, dropped = with_values(varied, dict.fromkeys(reasons)), dropped | reasons
+    defaults, written = before.defaults(), flatten(tables.values)
+    idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
+    told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
+    return Variant(varied, after, told)
+
+
+def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> Tables:
+    """Without the defaults that follow from the algorithm, where they were only filled in and not chosen."""
+    if flatten(tables.values).get("data.validation_fraction") == 0:
+        tables = with_values(tables, {"data.validation_fraction": None})
+    filled_in = experiment.table()
+    # Only a run folder's experiment spells out every key.
+    if all(_has(tables.values, key) for key in flatten(filled_in) if not key.startswith(("data.", "model."))):
+        for key in ("clients.weighting", "aggregator"):
+            with suppress(OptionError):
+                if parse(without := with_values(tables, {key: None}), given).table() == filled_in:
+                    tables = without
+    return tables
+
+
+def _giving_way(refusal: OptionError, values: Mapping[str, Any], dropped: Mapping[str, str]) -> str | None:
+    """The key or table whose removal may lift a refusal."""
+    # A refusal may go on to quote the value, or to number an item of a list.
+    key = re.split(r"[ \[]", refusal.key)[0]
+    table = key.partition(".")[0]
+    ignored = refusal.complaint.startswith("would be ignored")
+    if (table in THE_QUESTION or key == "model.name") and not ignored:
+        return None
+    # What is left of a table means nothing without its name, or without a key that it requires.
+    if table != "algorithm" and (key == f"{table}.name" or key in dropped or table in ("attack", "privacy")):
+        key = table
+    return key if _has(values, key) else None
+
+
+def _rescaled(before: Experiment, after: Experiment) -> list[str]:
+    """The keys that two algorithms share in name only, which shows in their having different defaults."""
+    old, new = defaults_of(before.algorithm), defaults_of(after.algorithm)
+    differing = [key for key in old if key in new and old[key] != new[key]]
+    homes = {key: ["algorithm", "algorithm.args", *["server"] * (key in SERVER_KEYS)] for key in differing}
+    return [f"{table}.{key}" for key, tables in homes.items() for table in tables]
+
+
+def _overlap(one: str, other: str) -> bool:
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+def _has(values: Any, key: str) -> bool:
+    for part in key.split("."):
+        if not isinstance(values, Mapping) or part not in values:
+            return False
+        values = values[part]
+    return True

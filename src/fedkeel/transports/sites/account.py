@@ -1,0 +1,126 @@
+"""A site's own count of the privacy that it has spent, over all its runs, when it adds the noise itself."""
+
+import json
+import math
+from collections.abc import Iterable
+from contextlib import suppress
+from pathlib import Path
+
+from pydantic import TypeAdapter
+
+from fedkeel.privacy import accountant
+from fedkeel.privacy.settings import Privacy
+from fedkeel.storage.folder import write_whole
+from fedkeel.transports.sites.disk import Disk, lost_state
+from fedkeel.transports.sites.messages import Refusal
+from fedkeel.transports.sites.wire import Said
+
+_SENSITIVITY = 2
+"""In clips. Other rows can move an update from one side of the clipping ball to the other."""
+
+
+class Release(Said):
+    """One noisy update. Of those that were counted in a run's `books.json`, nothing is known but their number.
+
+    Attributes:
+        noise: Its standard deviation over the clip.
+        question: A digest of the request that it answered.
+    """
+
+    round: int | None = None
+    noise: float | None = None
+    question: str | None = None
+
+
+_BY_RUN = TypeAdapter(dict[str, list[Release]])
+
+
+def epsilon_of(noises: Iterable[float], delta: float) -> float:
+    """Gaussian releases compose exactly to one, whose precision is the sum of theirs."""
+    precision = math.fsum((_SENSITIVITY / noise) ** 2 for noise in noises)
+    return accountant.epsilon_after(1, 1.0, precision**-0.5, delta) if precision else 0.0
+
+
+def _noise_for(privacy: Privacy, releases: int) -> float:
+    """The noise that is set, or else the least with which this many releases stay within the budget."""
+    if privacy.noise is not None:
+        return privacy.noise
+    assert privacy.epsilon is not None
+    return _SENSITIVITY * accountant.least_noise(privacy.epsilon, releases, 1.0, privacy.delta)
+
+
+class Account:
+    """The file is beside the runs' folders, so that neither a new run nor removing an old one resets the count.
+
+    Args:
+        horizon: That of the site's own copy of the experiment.
+        total_epsilon: The budget for all runs, if there is one.
+    """
+
+    def __init__(self, runs: Path, horizon: int, total_epsilon: float | None) -> None:
+        self._runs, self._path = runs, runs / "privacy.json"
+        self._horizon, self._total_epsilon = horizon, total_epsilon
+
+    def _read(self) -> dict[str, list[Release]]:
+        try:
+            return _BY_RUN.validate_json(self._path.read_bytes())
+        except FileNotFoundError:
+            if any(Disk(run).has_released for run in self._runs.glob("*/")):
+                raise lost_state(self._path, "held the privacy that it has spent") from None
+            return {}
+        except ValueError:
+            raise lost_state(self._path, "is damaged") from None
+
+    def _write(self, by_run: dict[str, list[Release]]) -> None:
+        write_whole(self._path, _BY_RUN.dump_json(by_run))
+
+    def adopt_books(self) -> None:
+        """Take over the releases that runs counted in their own `books.json`, and remove their noise's secret."""
+        for run in self._runs.glob("*/"):
+            # A damaged file is named when a request needs it.
+            with suppress(Refusal):
+                if "secret" in (books := Disk(run).read_books()):
+                    if books["whole"]:
+                        self._write({run.name: [Release()] * len(books["releases"])} | self._read())
+                    write_whole(Disk(run).books, json.dumps({"data": books["data"]}).encode())
+
+    def open(self, run: str) -> None:
+        self._write({run: []} | self._read())
+
+    def _releases(self, by_run: dict[str, list[Release]], run: str) -> list[Release]:
+        if run not in by_run:
+            raise lost_state(self._path, "held the privacy that it has spent")
+        return by_run[run]
+
+    def earlier(self, run: str, round: int) -> Release | None:
+        return next((release for release in self._releases(self._read(), run) if release.round == round), None)
+
+    def check(self, run: str, release: Release, privacy: Privacy) -> None:
+        """Refuse the release if it would pass the budget of its run, or that of all runs."""
+        self._with(run, release, privacy)
+
+    def charge(self, run: str, release: Release, privacy: Privacy) -> None:
+        self._write(self._with(run, release, privacy))
+
+    def _with(self, run: str, release: Release, privacy: Privacy) -> dict[str, list[Release]]:
+        assert release.noise is not None
+        by_run = self._read()
+        earlier = self._releases(by_run, run)
+        if earlier and earlier[0].noise is None:
+            # Adopted releases had this request's noise, if the coordinator is honest. More must not cheapen them.
+            earlier = [Release(noise=min(release.noise, _noise_for(privacy, self._horizon)))] * len(earlier)
+        by_run[run] = [*earlier, release]
+        # Another run whose noise is unknown is taken to have spent all that it could.
+        noises = {
+            name: [each.noise or _noise_for(privacy, len(releases)) for each in releases]
+            for name, releases in by_run.items()
+        }
+        of_all_runs = [noise for own in noises.values() for noise in own]
+        for what, counted, budget in (
+            ("this run", noises[run], privacy.epsilon),
+            ("all runs at this site", of_all_runs, self._total_epsilon),
+        ):
+            if budget is not None and (spent := epsilon_of(counted, privacy.delta)) > budget:
+                detail = f"Another update would take {what} to epsilon {spent:.4g}, and the budget is {budget:g}."
+                raise Refusal("budget spent", detail)
+        return by_run

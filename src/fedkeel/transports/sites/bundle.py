@@ -1,0 +1,79 @@
+"""From an experiment that is simulated to the same one across sites, and to the files that each site would have."""
+
+import copy
+from dataclasses import dataclass
+from pathlib import Path
+
+from fedkeel.config.algorithm_tables import without_own_algorithm
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import Tables, assign
+from fedkeel.core import usercode
+from fedkeel.core.options import OptionError
+from fedkeel.data.files import site_names
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.sources.table import Heart, Table, paired
+from fedkeel.factory.setup import load_rows
+from fedkeel.transports.sites.run_config import check_deployable, map_references
+
+_PATHS = "path", "test_path"
+
+
+@dataclass(frozen=True)
+class Handout:
+    """`files` has each site's `path` and `test_path`, if the experiment came with files."""
+
+    tables: Tables
+    experiment: Experiment
+    sites: list[str]
+    files: dict[str, dict[str, Path]]
+
+
+def _parsed(tables: Tables) -> Experiment:
+    """A user's own algorithm is checked later, by the parties that execute it."""
+    return parse(without_own_algorithm(tables))
+
+
+def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
+    """Without `sites`, they are those of `[engine]`, or else the clients of the experiment's data."""
+    values = map_references(copy.deepcopy(tables.values), lambda name: usercode.resolve(name, tables.folder))
+    given, files = _parsed(tables), {}
+    if not isinstance(given.engine, FlowerSettings):
+        kernel = {key: value for key, value in values.get("engine", {}).items() if key == "kernel"}
+        values["engine"] = {"name": FlowerSettings.name, "sites": ["any"], **kernel}
+        for key in ("data.path", "data.test_path", "privacy.secret"):
+            if key.partition(".")[0] in values:
+                assign(values, key, None)
+        # A source may choose its model by looking at the files.
+        if (model := given.table().get("model")) is not None and given.data.name == "images":
+            values["model"] = model
+        check_deployable(_parsed(Tables(values, tables.folder, tables.title)))
+        if sites is None:
+            files = _files_by_site(given)
+        values["engine"]["sites"] = list(files)
+    if sites is not None:
+        values["engine"]["sites"] = sites
+    values.pop("compare", None)
+    assign(values, "engine.deployment", None)
+    deployed = Tables(values, tables.folder, tables.title)
+    check_deployable(experiment := _parsed(deployed))
+    return Handout(deployed, experiment, values["engine"]["sites"], files)
+
+
+def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:
+    source = experiment.data
+    if isinstance(source, Heart):
+        return {site: {"path": file} for site, file in source.files().items()}
+    if isinstance(source, Table) and not source.client:
+        files, tests = source.files(Remarks())
+        by_site = {site: {"path": file} for site, file in zip(site_names(files), files, strict=True)}
+        if len(files) > 1:
+            own = dict(zip(paired(site_names(tests), list(by_site)), tests, strict=True))
+            if own and own.keys() != by_site.keys():
+                raise OptionError("data.test_path", "should have a file for each site: no site sees another's rows.")
+            return {site: paths | ({"test_path": own[site]} if own else {}) for site, paths in by_site.items()}
+    if (loaded := load_rows(experiment)).partition or loaded.population or len(loaded.federation.ids) < 2:
+        raise OptionError("data", "has no clients of its own to make sites of. Name the sites with --sites.")
+    paths = {key: path for key in _PATHS if (path := getattr(source, key, None)) is not None}
+    return dict.fromkeys(loaded.federation.ids, paths)

@@ -1,0 +1,123 @@
+"""What a site keeps of one run: versions of its state, its latest noisy updates, and in the end its model."""
+
+import json
+from dataclasses import asdict
+from pathlib import Path
+from typing import Any
+
+import safetensors.torch
+
+from fedkeel.config.experiment import Experiment
+from fedkeel.core.options import keys_of
+from fedkeel.core.problem import Model
+from fedkeel.core.state import State, nest, unnest
+from fedkeel.data.sources.table import Table
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.data.tables.format import FileKeys
+from fedkeel.errors import RunFolderError
+from fedkeel.factory.setup import Setup
+from fedkeel.storage import checkpoint
+from fedkeel.storage.folder import FORMAT, RunFolder, experiment_text, write_whole
+from fedkeel.transports.sites.messages import Refusal, Request
+
+
+def lost_state(path: Path, fault: str) -> Refusal:
+    return Refusal("lost state", f"THIS SITE HAS LOST ITS STATE: {path} {fault}.")
+
+
+class Disk:
+    """A request names the version to start from, and leaves another under its own ticket.
+
+    So new state counts only once a later request names it, and a coordinator can go back to its last checkpoint.
+    """
+
+    def __init__(self, path: Path) -> None:
+        self.folder = RunFolder(path)
+        self._versions = path / "state"
+        self.books, self._releases = self._versions / "books.json", self._versions / "releases"
+
+    def _path(self, version: int) -> Path:
+        return self._versions / f"{version}.safetensors"
+
+    def _kept(self) -> list[int]:
+        return [int(path.stem) for path in self._versions.glob("*.safetensors") if path.stem.isdecimal()]
+
+    def load(self, version: int) -> State:
+        """One client's, `[1, ...]`. Version 0 is empty."""
+        try:
+            return unnest(checkpoint.load(self._path(version))[0], "state") if version else State()
+        except RunFolderError:
+            found = "is damaged" if self._path(version).exists() else "is missing"
+            raise lost_state(self._path(version), found) from None
+
+    def answered(self, request: Request) -> bytes | None:
+        """The answer that went with this request's state, which a second attempt might not repeat to the bit."""
+        if any(version > request.ticket for version in self._kept()):
+            raise Refusal("overtaken")
+        if not self._path(request.ticket).exists():
+            return None
+        return checkpoint.load(self._path(request.ticket))[0].answer.numpy().tobytes()
+
+    def save(self, request: Request, state: State, answer: bytes) -> None:
+        checkpoint.save(
+            self._path(request.ticket), nest(state=state).replace(answer=checkpoint.byte_tensor(answer)), {}
+        )
+        for version in set(self._kept()) - {request.ticket, request.base, request.saved}:
+            self._path(version).unlink()
+
+    def read_books(self) -> dict[str, Any]:
+        try:
+            books: dict[str, Any] = json.loads(self.books.read_bytes())
+        except FileNotFoundError:
+            return {}
+        except ValueError:
+            raise lost_state(self.books, "is damaged") from None
+        return books
+
+    def check_rows(self, fingerprint: str, begins: bool) -> None:
+        """The hash stays here, since with it anyone could confirm a guess at the rows."""
+        books = self.read_books()
+        if begins or not books:
+            write_whole(self.books, json.dumps({"data": fingerprint}).encode())
+        elif books["data"] != fingerprint:
+            raise Refusal("changed data", f"This site's rows have changed since the run in {self.folder.path} began.")
+
+    @property
+    def has_released(self) -> bool:
+        return self._releases.is_dir()
+
+    def keep_release(self, round: int, sent: State, state: State) -> None:
+        """A round's noisy update and the state that went with it, for a coordinator that has to run it again."""
+        checkpoint.save(self._releases / f"{round}.safetensors", nest(sent=sent, state=state), {})
+
+    def released(self, round: int) -> tuple[State, State] | None:
+        try:
+            kept = checkpoint.load(self._releases / f"{round}.safetensors")[0]
+        except RunFolderError:
+            return None
+        return unnest(kept, "sent"), unnest(kept, "state")
+
+    def forget_releases(self, up_to_round: int) -> None:
+        for path in self._releases.glob("*.safetensors"):
+            if path.stem.isdecimal() and int(path.stem) <= up_to_round:
+                path.unlink()
+
+    def write_model(self, experiment: Experiment, setup: Setup, model: Model, scores: dict[str, Any]) -> None:
+        """With as much of a run folder as `fedkeel predict` needs."""
+        folder, predictor = self.folder, setup.predictor
+        write_whole(folder.experiment, experiment_text(experiment.table()).encode())
+        folder.write_model(setup.problem.weights(model))
+        if adversary := setup.problem.adversary(model):
+            write_whole(folder.adversary, safetensors.torch.save(adversary))
+        if predictor is not None and (fitted := predictor.preprocessing) is not None:
+            if isinstance(experiment.data, Table) and isinstance(fitted, TableEncoding):
+                own = {key: value for key in keys_of(FileKeys) if (value := getattr(experiment.data, key)) is not None}
+                shown = {key: getattr(fitted.format, key) for key in ("day_first", "decimal_by_separator")}
+                fitted = fitted.model_copy(
+                    update={"format": experiment.data.file_format().model_copy(update=shown | own)}
+                )
+            write_whole(folder.preprocessing, fitted.model_dump_json(indent=1).encode())
+        folder.cut_history(0)
+        facts = {"shapes": predictor and asdict(predictor.shapes), "prediction": predictor and predictor.facts()}
+        code = folder.keep_code(experiment.code.sources)
+        folder.write_summary({"format": FORMAT, "status": "finished", "final": scores, "code": code} | facts)

@@ -1,0 +1,169 @@
+"""What a coordinator may ask, and the frame of a site's answer."""
+
+from typing import Annotated, Any, Literal
+
+from pydantic import Field
+
+from fedkeel.errors import Error
+from fedkeel.privacy.settings import NOISE_RANGE
+from fedkeel.transports.sites.wire import Said
+
+MOST_ROWS = 10**12
+LONGEST_TEXT = 10_000
+
+Tally = Annotated[int, Field(ge=0, le=MOST_ROWS)]
+Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
+Kind = Literal["float", "integer", "boolean", "pixels"]
+Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
+
+REFUSALS = {
+    "failed": "it failed, and its own log says why",
+    "unusable data": "its files do not fit the experiment, and its own log says why",
+    "changed data": "its files have changed since this run began. It has to put the earlier ones back",
+    "lost state": "IT HAS LOST ITS STATE for this run, so that it no longer agrees with the coordinator's. It has to "
+    "restore its folder from a backup, or else a new run is needed",
+    "other terms": "its copy of the experiment has another [data], [privacy], model.personal, model.buffers or .py "
+    "file or, under privacy, another seed, data.test_fraction or data.validation_fraction. Its own log says which",
+    "other model": "it built another initial model, perhaps with another version of PyTorch",
+    "other version": "it has another version of fedkeel",
+    "few rows": "it has fewer training rows than the min_rows in its site.toml (10 by default). Hold out fewer rows, "
+    "leave it out of engine.sites, or ask it to lower min_rows",
+    "few held-out rows": "it has fewer test or validation rows than the min_rows in its site.toml (10 by default). "
+    "Raise data.test_fraction or data.validation_fraction, set that fraction to 0, or ask it to lower min_rows",
+    "small update": "its update would come from fewer rows than the min_rows in its site.toml (10 by default), in "
+    "all or in one of a game's groups. Raise local.batch_size or local.steps, or ask it to lower min_rows",
+    "small group": "the game has a term for a group or class, or for a group's rows with one label, of which it has "
+    "fewer training rows than the min_rows in its site.toml (10 by default). Merge small groups, change game.over or "
+    "game.equal, leave it out of engine.sites, or ask it to lower min_rows",
+    "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
+    "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
+    "model of your own, merge small groups, or ask it to lower min_rows",
+    "budget spent": "another update would take it over its privacy budget: the run's, or the total_epsilon of all "
+    "runs in its site.toml",
+    "round released": "it has sent its noisy update for this round already, in answer to another model or other "
+    "settings. Resume from the latest checkpoint on the same machine, or start a new run",
+    "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
+}
+"""All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
+
+
+class SiteError(Error):
+    """Too few sites answered, or they cannot be brought to agree."""
+
+
+class Refusal(Exception):
+    """At a site: `reason` is sent, and `detail` is only logged."""
+
+    def __init__(self, reason: str, detail: str = "") -> None:
+        super().__init__(detail or REFUSALS[reason])
+        self.reason = reason
+
+
+class RowForm(Said):
+    """What a row is like. The highest values are those of integers, which are labels or tokens."""
+
+    x_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
+    y_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
+    x_kind: Kind = "float"
+    highest_token: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
+    highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
+    column: bool = False
+    boolean_labels: bool = False
+
+
+class Agreement(Said):
+    """What the sites' answers about their rows came to.
+
+    Attributes:
+        preprocessing: As `preprocessing.json` has it.
+        classes: The class of each way in which a label is written.
+        shares: For a game that weighs groups by their part of the objective, each set of those that it asks for.
+    """
+
+    form: RowForm
+    preprocessing: str | None = None
+    classes: dict[str, int] = Field(default={})
+    groups: list[str] | None = None
+    shares: list[list[float]] | None = None
+
+
+class Terms(Said):
+    """The experiment, and a hash of each of its `.py` files by name."""
+
+    run: Annotated[str, Field(pattern=r"^[0-9a-f-]{1,40}$")]
+    tables: dict[str, Any]
+    code: dict[str, str]
+
+
+class Request(Said):
+    """Each is complete in itself, so a site that has just started can answer any.
+
+    Attributes:
+        ticket: Rises from request to request, and is the version of any state that this one leaves at the site.
+        base: The version of the site's state that the coordinator has accepted, or 0 for none yet.
+        saved: The version that the coordinator's last checkpoint has, to which it may go back.
+        saved_round: The round of that checkpoint, or less. No round up to it will be asked for again.
+        body: JSON, of a kind that depends on the topic.
+    """
+
+    version: str
+    topic: Topic
+    ticket: int
+    terms: Terms
+    agreement: Agreement | None
+    base: int
+    saved: int
+    saved_round: int = 0
+    body: str
+
+
+class Answer(Said):
+    """A ticket of 0 is that of a request which could not be read."""
+
+    ticket: int
+    refusal: str | None = None
+    body: str = "{}"
+
+
+class Nothing(Said):
+    pass
+
+
+class Outline(Said):
+    """Enough of the initial model to tell whether a site built the same."""
+
+    shapes: dict[str, list[int]]
+    norm: float
+
+
+class Readiness(Said):
+    """`loss` is the initial model's on a few rows, and `warnings` how many the site logged about its files."""
+
+    rows: Annotated[int, Field(ge=1, le=MOST_ROWS)]
+    steps_per_epoch: Annotated[int, Field(ge=1, le=MOST_ROWS)]
+    loss: Annotated[float, Field(ge=0)] | None
+    warnings: Tally
+    shares: list[list[Annotated[float, Field(ge=0, le=1.001)]]]
+
+
+class Task(Said):
+    """One site's work in a round. `noise` is that of `[privacy]`, as the coordinator has calibrated it."""
+
+    round: int
+    lr: float
+    steps: int
+    key: int
+    devices: dict[str, float | None]
+    noise: Annotated[float, Field(ge=NOISE_RANGE[0])] | None
+
+
+class Mixing(Said):
+    round: int
+    metropolis: list[float]
+    moved: float
+
+
+class Ending(Said):
+    """`fetch` asks for the site's own model."""
+
+    fetch: bool

@@ -1,0 +1,172 @@
+"""Asking sites: one deadline, one quorum, and no answer believed before it has been checked."""
+
+import logging
+import time
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import fedkeel
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.core.phrases import some
+from fedkeel.transports.sites.messages import REFUSALS, Agreement, Answer, Request, SiteError, Terms, Topic
+from fedkeel.transports.sites.versions import Versions
+from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
+
+log = logging.getLogger("fedkeel.coordinator")
+
+Read = TypeVar("Read")
+
+MOST_TEXT_BYTES = 64 << 20
+"""For what a site tells of its rows. Any other answer may be only a little larger than its tensors."""
+
+_FRAME_BYTES = 4096
+_SECONDS_BEFORE_NAMING = 30.0
+_FAULTS = {
+    "late": "it did not answer by the deadline",
+    "repeated": "it answered twice",
+    "malformed": "its answer was not of the form asked for",
+    "non-finite": "its scores were not finite",
+    "oversized": "its answer was larger than a valid one can be",
+}
+_WORTH_ANOTHER_TRY = {"late", "malformed", "oversized", "failed"}
+
+
+class Line(ABC):
+    """Carries bytes to sites and back. They may be lost, repeated or late, but are never under another's name."""
+
+    @abstractmethod
+    def send(self, site: str, request: bytes, seconds: float) -> None:
+        """It is of no use after `seconds`, or once another has been sent to that site."""
+
+    @abstractmethod
+    def receive(self, seconds: float) -> tuple[str, bytes] | None:
+        """The next answer and whose it is, or None if there is none in that time. An empty one is a failure."""
+
+
+@dataclass
+class Call(Generic[Read]):
+    """One question to several sites, by their positions.
+
+    Attributes:
+        read: From a site's answer to what it means. It raises `Malformed`.
+        limit: The bytes of the largest valid answer.
+        quorum: How many must answer, if not `engine.quorum`.
+    """
+
+    topic: Topic
+    questions: Mapping[int, tuple[Said, Tensors]]
+    read: Callable[[int, str, Tensors], Read]
+    limit: int
+    quorum: int | None = None
+    answers: dict[int, Read] = field(default_factory=dict)
+    faults: dict[int, str] = field(default_factory=dict)
+    ticket: int = 0
+
+
+class Caller:
+    """`set_aside` has the latest fault of each site. Whoever reads it clears it."""
+
+    def __init__(self, line: Line, settings: FlowerSettings, versions: Versions, terms: Terms) -> None:
+        self._line, self._settings, self._versions, self.terms = line, settings, versions, terms
+        self._position = {name: site for site, name in enumerate(settings.sites)}
+        self._answered: dict[int, int] = {}
+        self.agreement: Agreement | None = None
+        self.set_aside: dict[int, str] = {}
+
+    def ask(self, call: Call[Read]) -> dict[int, Read]:
+        """The answers in the order of the sites. Short of a quorum it asks again, and in the end raises."""
+        settings, call.ticket = self._settings, self._versions.next_ticket()
+        needed = min(
+            len(call.questions), (settings.quorum or len(settings.sites)) if call.quorum is None else call.quorum
+        )
+        asked = set(call.questions)
+        for _ in range(settings.attempts):
+            for site in sorted(asked):
+                self._line.send(settings.sites[site], self._request(call, site), settings.deadline)
+            self._listen(call, asked)
+            asked = {site for site, fault in call.faults.items() if fault in _WORTH_ANOTHER_TRY}
+            if len(call.answers) >= needed or len(call.answers) + len(asked) < needed:
+                break
+        if len(call.answers) < needed:
+            reasons = [f"\n  {settings.sites[site]}: {_explained(why)}." for site, why in sorted(call.faults.items())]
+            raise SiteError(
+                f"{len(call.answers)} of {len(call.questions)} sites answered ({call.topic}), and {needed} must. Put "
+                f"this right, then start the run again, with --resume if it had begun.{''.join(reasons)}"
+            )
+        return dict(sorted(call.answers.items()))
+
+    def _request(self, call: Call[Read], site: int) -> bytes:
+        body, tensors = call.questions[site]
+        request = Request(
+            version=fedkeel.__version__,
+            topic=call.topic,
+            ticket=call.ticket,
+            terms=self.terms,
+            agreement=self.agreement,
+            base=int(self._versions.accepted[site]),
+            saved=int(self._versions.saved[site]),
+            saved_round=self._versions.saved_round,
+            body=body.model_dump_json(),
+        )
+        return pack(request, tensors)
+
+    def _listen(self, call: Call[Read], awaited: set[int]) -> None:
+        began, deadline = time.monotonic(), self._settings.deadline
+        for seconds in sorted({min(_SECONDS_BEFORE_NAMING, deadline), deadline}):
+            while awaited and (left := began + seconds - time.monotonic()) > 0 and (got := self._line.receive(left)):
+                if self._take(call, site := self._position[got[0]], got[1]):
+                    awaited.discard(site)
+            if awaited and seconds < deadline:
+                log.warning("Waiting for %s.", some(self._settings.sites[site] for site in sorted(awaited)))
+        for site in sorted(awaited):
+            self.fault(call, site, "late")
+
+    def _take(self, call: Call[Read], site: int, message: bytes) -> bool:
+        """Whether this was the site's answer to the call, good or bad."""
+        is_open = site in call.questions and site not in call.answers
+        try:
+            if len(message) > call.limit + _FRAME_BYTES:
+                # It may be the late answer to an earlier call, whose header would say so.
+                answer = _short_header(message) or Answer(ticket=call.ticket)
+            else:
+                answer = header_of(Answer, message) if message else Answer(ticket=0, refusal="failed")
+            if not is_open or answer.ticket not in (0, call.ticket):
+                self._note(site, "repeated" if answer.ticket == self._answered.get(site) else "late")
+                return False
+            if len(message) > call.limit + _FRAME_BYTES:
+                self.fault(call, site, "oversized")
+            elif answer.refusal is not None or answer.ticket != call.ticket:
+                self.fault(call, site, answer.refusal if answer.refusal in REFUSALS else "malformed")
+            else:
+                call.answers[site] = call.read(site, answer.body, tensors_of(message))
+                call.faults.pop(site, None)
+                self._answered[site] = call.ticket
+        except Malformed:
+            if not is_open:
+                self._note(site, "malformed")
+                return False
+            self.fault(call, site, "malformed")
+        return True
+
+    def fault(self, call: Call[Read], site: int, fault: str) -> None:
+        call.faults[site] = self.set_aside[site] = fault
+        log.warning("Set aside site %s (%s): %s.", self._settings.sites[site], call.topic, _explained(fault))
+
+    def _note(self, site: int, fault: str) -> None:
+        """An answer that nobody was waiting for. It is logged once, however many a site sends."""
+        if site not in self.set_aside:
+            self.set_aside[site] = fault
+            log.warning("Set aside a %s answer from site %s.", fault, self._settings.sites[site])
+
+
+def _short_header(message: bytes) -> Answer | None:
+    try:
+        return header_of(Answer, message[:_FRAME_BYTES])
+    except Malformed:
+        return None
+
+
+def _explained(fault: str) -> str:
+    return (_FAULTS | REFUSALS)[fault]

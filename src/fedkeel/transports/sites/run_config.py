@@ -1,0 +1,167 @@
+"""Which experiments can run across sites, how one is sent, and what a site insists on in it."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import Tables
+from fedkeel.core import usercode
+from fedkeel.core.options import OptionError, as_table, keys_of
+from fedkeel.data.source import RowSource
+from fedkeel.data.sources.own import GivenRows, OwnRows
+from fedkeel.data.tables.format import FileKeys
+from fedkeel.transports.sites.data.arrays import ArrayHolding
+from fedkeel.transports.sites.data.kinds import kind_of
+from fedkeel.transports.sites.messages import Refusal, Terms
+
+_FRACTIONS = "test_fraction", "validation_fraction"
+_OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
+"""The keys of `[data]` in which a site may differ from the coordinator, but for the fractions under privacy."""
+
+
+def check_deployable(experiment: Experiment) -> None:
+    def refuse(key: str, reason: str) -> None:
+        raise OptionError(key, f"cannot be used across sites: {reason}.")
+
+    settings, traits, data = experiment.engine, experiment.algorithm.traits(), experiment.data
+    assert isinstance(settings, FlowerSettings)
+    if isinstance(data, GivenRows):
+        refuse("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
+    is_fitted, privacy = kind_of(data) is not ArrayHolding, experiment.privacy
+    # A simulation finds this once it has fitted them, which here would be after they had left the sites.
+    if is_fitted and privacy is not None and not privacy.public_summaries:
+        reason = "its noise does not cover the means, scales, categories and label names on which sites agree"
+        refuse("privacy", f"{reason}. If those may be disclosed, set privacy.public_summaries = true")
+    if experiment.partition is not None:
+        refuse("partition", "it deals out rows that lie in one place, and each site keeps its own")
+    if experiment.attack is not None:
+        refuse("attack", "attackers are simulated, and these sites are real")
+    if privacy is not None and not privacy.secret:
+        refuse("privacy.secret = false", "every party knows the seed, and could compute the noise and remove it")
+    if traits.examines is not None and isinstance(data, RowSource) and not data.validation_fraction:
+        raise OptionError("data.validation_fraction", "leaves no validation rows, on which sites judge their peers.")
+    if traits.pooled:
+        refuse(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
+    if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
+        refuse('early_stopping.metric = "auroc"', "it ranks all sites' rows together, and no row's score leaves a site")
+    if settings.quorum is not None and settings.quorum < len(settings.sites):
+        if traits.full_participation:
+            refuse("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
+        if privacy is not None:
+            reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
+            refuse("engine.quorum", reason)
+
+
+def keeps_parameters(experiment: Experiment) -> bool:
+    """Whether a site's own model stays there: part of it is promised to, or it has had none of privacy's noise."""
+    model = experiment.model
+    return experiment.privacy is not None or (model is not None and bool(model.personal or model.buffers == "local"))
+
+
+def map_references(value: Any, change: Callable[[str], str]) -> Any:
+    """Tables, with every `file.py:thing` in them changed."""
+    if isinstance(value, Mapping):
+        return {key: item if key == "args" else map_references(item, change) for key, item in value.items()}
+    return change(value) if isinstance(value, str) and ".py:" in value else value
+
+
+def _unplaced(reference: str) -> str:
+    return Path(reference).name
+
+
+def _references(value: Any, key: str = "") -> Iterator[tuple[str, str]]:
+    """Every `file.py:thing` in some tables, after its dotted key."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if name != "args":
+                yield from _references(item, f"{key}.{name}" if key else name)
+    elif isinstance(value, str) and ".py:" in value:
+        yield key, value
+
+
+def _names(references: Iterable[str]) -> dict[str, str]:
+    """What each is called in the terms, which is the same wherever a party keeps its files."""
+    paths = {reference: Path(reference) for reference in references}
+    names = usercode.short_names(paths.values())
+    return {reference: names[path] for reference, path in paths.items()}
+
+
+def _hashes(experiment: Experiment) -> dict[str, tuple[Path, str]]:
+    """Each file that has been run and its hash, under the key that led to it and its path from that key's folder.
+
+    The parties have run different files, so what one file is called must not depend on the others.
+    """
+    found = {}
+    for key, reference in _references(experiment.table()):
+        folder = Path(reference.rpartition(":")[0]).parent
+        for path, digest in experiment.code.hashes(reference).items():
+            found[f"{key} {path.relative_to(folder).as_posix()}"] = path, digest
+    return found
+
+
+def terms_of(experiment: Experiment, run: str) -> Terms:
+    names = _names(reference for _, reference in _references(experiment.table()))
+    tables = map_references(experiment.table(), names.__getitem__)
+    kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
+    code = {name: digest for name, (_, digest) in _hashes(experiment).items()}
+    return Terms(run=run, tables=tables | {"engine": kept}, code=code)
+
+
+def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment:
+    """The coordinator's experiment as a site runs it.
+
+    Args:
+        own: The site's copy, which says where its files are and what may leave it.
+        references: The code that this copy names. No other is loaded.
+    """
+    known = {name: reference for reference, name in _names(references).items()}
+
+    def placed(reference: str) -> str:
+        if reference not in known:
+            raise Refusal("other terms", f"The coordinator names {reference}, and this site's experiment does not.")
+        return known[reference]
+
+    theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
+    check_deployable(theirs)
+    private = own.privacy is not None
+    for (what, ours), asked in zip(_fixed(own, private).items(), _fixed(theirs, private).values(), strict=True):
+        if asked != ours:
+            raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
+    data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
+    return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
+
+
+def _fixed(experiment: Experiment, private: bool) -> dict[str, Any]:
+    data, model = experiment.data, experiment.model
+    shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
+    # Privacy covers only the training rows, so these must stay the same in every run.
+    split = {"seed": experiment.general.seed} | {f"data.{key}": getattr(data, key) for key in _FRACTIONS}
+    return {
+        "[data]": {"name": data.name} | map_references(shared, _unplaced),
+        "[privacy]": experiment.privacy and as_table(experiment.privacy),
+        "model.personal": model.personal if model else [],
+        "model.buffers": model.buffers if model else "average",
+    } | (split if private else {})
+
+
+def check_code(terms: Terms, experiment: Experiment) -> None:
+    """A site's own loader is its own affair, and the coordinator never runs one."""
+    loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
+    for name, (path, digest) in _hashes(experiment).items():
+        if terms.code.get(name, digest) != digest and path != Path(loader):
+            raise Refusal("other terms", f"This site's {path} differs from the coordinator's.")
+
+
+def references_in(tables: Tables) -> list[str]:
+    found: list[str] = []
+
+    def note(reference: str) -> str:
+        found.append(usercode.resolve(reference, tables.folder))
+        return reference
+
+    map_references(tables.values, note)
+    return found

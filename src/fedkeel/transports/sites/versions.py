@@ -1,0 +1,61 @@
+"""In place of the sites' state, the coordinator keeps which version of it counts, and what was agreed with them."""
+
+import time
+from collections.abc import Sequence
+
+import numpy as np
+import torch
+
+from fedkeel.client.store import ClientStore
+from fedkeel.core.arrays import Ints
+from fedkeel.core.state import State
+from fedkeel.storage.checkpoint import byte_tensor
+from fedkeel.transports.sites.messages import Agreement, Readiness
+from fedkeel.transports.sites.wire import Said
+
+
+class Charter(Said):
+    """All that setting up has to ask the sites. With it a run resumes while some of them are away."""
+
+    run: str
+    agreement: Agreement
+    sites: dict[str, Readiness]
+    warnings: list[str]
+
+
+class Versions(ClientStore):
+    """A reply's pending state is just its `version`. `load` gives the state of a client that is new.
+
+    Attributes:
+        accepted: By site, the version that its next request starts from.
+        saved: Those of the last checkpoint, which the sites must keep too.
+        round: The latest that the sites were asked to train in, and `saved_round` the latest before that checkpoint.
+    """
+
+    def __init__(self, ids: Sequence[str]) -> None:
+        super().__init__(ids, memory_mb=0)
+        self.accepted, self.saved = np.zeros((2, len(ids)), np.int64)
+        self.charter: Charter | None = None
+        self.round = self.saved_round = self._ticket = 0
+
+    def next_ticket(self) -> int:
+        """By the clock, so that it is also above those that were given out after the last checkpoint."""
+        self._ticket = max(self._ticket + 1, time.time_ns())
+        return self._ticket
+
+    def commit(self, clients: Ints, block: State, positions: Ints) -> None:
+        if "version" in block:
+            self.accepted[clients[positions]] = block.version.numpy()[positions]
+
+    def snapshot(self) -> State:
+        assert self.charter is not None
+        charter = byte_tensor(self.charter.model_dump_json().encode())
+        return State(accepted=torch.tensor(self.accepted), ticket=torch.tensor(self._ticket), charter=charter)
+
+    def snapshot_saved(self) -> None:
+        self.saved, self.saved_round = self.accepted.copy(), self.round
+
+    def restore(self, saved: State) -> None:
+        self.charter = Charter.model_validate_json(saved.charter.numpy().tobytes())
+        self.accepted, self._ticket = saved.accepted.numpy().copy(), max(self._ticket, int(saved.ticket))
+        self.snapshot_saved()

@@ -1,0 +1,150 @@
+"""A site's end: bytes in and bytes out. Nothing leaves a site but what this returns."""
+
+import logging
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import torch
+
+import fedkeel
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import parse
+from fedkeel.config.tables import Tables
+from fedkeel.core import streams
+from fedkeel.core.options import OptionError
+from fedkeel.core.workers import LocalEngine
+from fedkeel.data.source import Reading
+from fedkeel.errors import DataError, Error
+from fedkeel.transports.sites import min_rows, run_config
+from fedkeel.transports.sites.account import Account
+from fedkeel.transports.sites.client import Member
+from fedkeel.transports.sites.data.holding import Holding
+from fedkeel.transports.sites.data.kinds import kind_of
+from fedkeel.transports.sites.disk import Disk
+from fedkeel.transports.sites.limits import Limits
+from fedkeel.transports.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
+from fedkeel.transports.sites.permissions import owner_only, restrict_to_owner
+from fedkeel.transports.sites.private_client import PrivateMember
+from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
+
+log = logging.getLogger("fedkeel.site")
+
+
+class Worker:
+    """It keeps the latest run's rows and model in memory, and all that it could not make again on disk.
+
+    Args:
+        tables: The site's own copy of the experiment.
+        files: Its `path` and `test_path`, if the source has those.
+        runs: Where it keeps a folder for each run.
+    """
+
+    def __init__(
+        self, name: str, tables: Tables, files: dict[str, Path], runs: Path, limits: Limits | None = None
+    ) -> None:
+        own, limits = parse(tables), limits or Limits()
+        run_config.check_deployable(own)
+        if limits.total_epsilon is not None and (own.privacy is None or own.privacy.at != "client"):
+            raise OptionError("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
+        self._min_rows, self._account = limits.min_rows, Account(runs, own.round_settings.horizon, limits.total_epsilon)
+        restrict_to_owner(runs)
+        with owner_only():
+            self._account.adopt_books()
+        self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
+        self._own = replace(own, data=replace(own.data, **files))
+        self._holding: tuple[Terms, Experiment, Holding[Any]] | None = None
+        self._member: tuple[Terms, Agreement, Member] | None = None
+
+    def check(self) -> None:
+        """Read the site's files as its own copy of the experiment would, so that mistakes show before any run."""
+        try:
+            self._read(self._own).survey()
+        except Refusal as refusal:
+            # The site goes on, so that it can tell the coordinator, who may be the one to put it right.
+            log.warning("%s It will refuse a run that holds out these shares of its rows.", refusal)
+
+    def _read(self, experiment: Experiment) -> Holding[Any]:
+        source, seed = experiment.data, experiment.general.seed
+        with streams.global_streams(streams.key(seed, "set up")):
+            holding = kind_of(source)(source, self._name, Reading(seed, experiment.code, None), self._min_rows)
+        min_rows.check_splits(holding.row_counts(), self._min_rows)
+        min_rows.check_targets(holding.target_counts(), self._min_rows, experiment.privacy is not None)
+        return holding
+
+    def answer(self, message: bytes) -> bytes:
+        ticket = 0
+        try:
+            request = _request_in(message)
+            ticket = request.ticket
+            with owner_only(), LocalEngine(1, torch.device("cpu")):
+                torch.set_num_threads(self._own.engine.workers or 1)
+                return self._answer(request, message)
+        except Refusal as refusal:
+            log.error("Refused a request: %s", refusal)
+            reason = refusal.reason
+        except Error as failure:
+            log.error("%s", failure)
+            reason = "unusable data" if isinstance(failure, DataError) else "failed"
+        except Exception:
+            log.exception("A request failed.")
+            reason = "failed"
+        return pack(Answer(ticket=ticket, refusal=reason), {})
+
+    def _answer(self, request: Request, message: bytes) -> bytes:
+        def packed(body: Said, tensors: Tensors) -> bytes:
+            answer = pack(Answer(ticket=request.ticket, body=body.model_dump_json()), tensors)
+            log.info("Answered %s with %s bytes.", request.topic, f"{len(answer):,}")
+            return answer
+
+        if request.agreement is None:
+            holding = self._holding_for(request.terms)[1]
+            return packed(holding.survey() if request.topic == "survey" else holding.detail(request.body), {})
+        disk = Disk(self._runs / request.terms.run)
+        member = self._member_for(request.terms, request.agreement, disk)
+        disk.check_rows(member.fingerprint, begins=request.topic == "ready")
+        disk.forget_releases(request.saved_round)
+        if request.topic == "ready":
+            return packed(member.ready(request), {})
+        tensors = {name: tensor.to(member.device) for name, tensor in tensors_of(message).items()}
+        with torch.no_grad():
+            if request.topic in ("score", "conclude"):
+                return packed(
+                    Nothing(), (member.score if request.topic == "score" else member.conclude)(request, tensors)
+                )
+            if (earlier := disk.answered(request)) is not None:
+                return earlier
+            sent, state = (member.train if request.topic == "train" else member.mix)(request, tensors)
+        answer = packed(Nothing(), sent)
+        if state:
+            disk.save(request, state, answer)
+        return answer
+
+    def _holding_for(self, offered: Terms) -> tuple[Experiment, Holding[Any]]:
+        # The coordinator's list of files grows as it builds its model, which is no reason to read the rows again.
+        key = offered.model_copy(update={"code": {}})
+        if self._holding is None or self._holding[0] != key:
+            self._holding = self._member = None
+            experiment = run_config.accepted(offered, self._own, self._references)
+            self._holding = key, experiment, self._read(experiment)
+        return self._holding[1:]
+
+    def _member_for(self, offered: Terms, agreement: Agreement, disk: Disk) -> Member:
+        if self._member is None or self._member[:2] != (offered, agreement):
+            self._member = None
+            experiment, holding = self._holding_for(offered)
+            parts = experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows
+            member = Member(*parts) if experiment.privacy is None else PrivateMember(*parts, self._account)
+            run_config.check_code(offered, experiment)
+            self._member = offered, agreement, member
+        return self._member[2]
+
+
+def _request_in(message: bytes) -> Request:
+    try:
+        request = header_of(Request, message)
+    except Malformed:
+        raise Refusal("other version", "A request cannot be read. Has the coordinator another fedkeel?") from None
+    if request.version != fedkeel.__version__:
+        raise Refusal("other version", f"The coordinator has fedkeel {request.version}, not {fedkeel.__version__}.")
+    return request
