@@ -84,7 +84,7 @@ FEATURES = {
     "local_privacy": {"privacy.noise": 0.1, "privacy.clip": 0.1, "privacy.at": "client"},
     "at_client": {"privacy.at": "client"},
     "epsilon": {"privacy.epsilon": 8.0, "privacy.clip": 0.1},
-    "small_budget": {"privacy.epsilon": 12.0, "privacy.noise": 1.5, "rounds": 8},
+    "small_budget": {"privacy.epsilon": 12.0, "privacy.noise": 1.5, "rounds": 20},
     "secret": {"privacy.secret": True},
     "public_summaries": {"privacy.public_summaries": True},
     "personal": {"model.personal": ["*.bias"]},
