@@ -16,8 +16,8 @@ from doctor_cases import HEALTHY, PLANTS, Plant, experiment
 from fedkeel.config.tables import read_tables
 from fedkeel.diagnosis.examination import examine
 from fedkeel.diagnosis.screening import verdict
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
-from fedkeel.runs.run import open_run
 
 DEVELOPMENT = ("digits", "adult", "mnist", "heart"), 0
 HELD_OUT = ("fashion", "digits", "femnist", "adult", "mnist"), 1000

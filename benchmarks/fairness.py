@@ -8,10 +8,9 @@ import statistics
 from pathlib import Path
 from typing import Any
 
-from fedkeel.config.tables import read_tables
+from fedkeel.config.tables import read_tables, with_values
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.studies.compare import compare
-from fedkeel.studies.variants import with_values
 
 _FEDAVG = {"algorithm.correct_drift": None, "algorithm.name": "fedavg"}
 _BY_SEX = {"partition": {"name": "column", "column": "sex"}}

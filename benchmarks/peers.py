@@ -15,7 +15,7 @@ from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.models.spec import Shapes
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 
 # Name: (shape of a row, shape of its outputs, validation rows).
 MODELS = {
@@ -43,8 +43,11 @@ def scoring(name, rows):
     tables = read_tables({"rounds": 1, "data": {"validation_fraction": 0.5}})
     with open_run(tables, None, False, Given(module, None, clients, None, fedkeel.Lightyear())) as run, torch.no_grad():
         problem = run.problem
-        examine = problem.examiner(fedkeel.Lightyear().traits().examines, np.arange(2))
-        own, held = Alignment(examine(0, problem.initial, True).features), problem.federation.validation
+        examine = problem.trainer.peer_evaluator(fedkeel.Lightyear().traits().examines, np.arange(2))
+        own, held = (
+            Alignment(examine(0, problem.model.initial, True).features),
+            problem.supervised.federation.validation,
+        )
 
         x, module = held.examples.take(held.of(0))[0], module.eval()
 
@@ -52,7 +55,8 @@ def scoring(name, rows):
             module(x)
 
         pairs = [
-            (seconds(forward), seconds(lambda: own.of(examine(0, problem.initial, True).features))) for _ in range(40)
+            (seconds(forward), seconds(lambda: own.of(examine(0, problem.model.initial, True).features)))
+            for _ in range(40)
         ]
     ratio = statistics.median(scored / plain for plain, scored in pairs)
     print_row([name, rows, f"{1000 * statistics.median(plain for plain, _ in pairs):.2f}", f"{ratio:.2f}"])

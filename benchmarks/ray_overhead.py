@@ -14,7 +14,7 @@ from pathlib import Path
 import torch
 
 from fedkeel.config.tables import read_tables
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.transports.ray.session import session
 
 WARM_UP = 2
@@ -43,7 +43,7 @@ def timed(workload, engine):
     }
     began = time.perf_counter()
     with tempfile.TemporaryDirectory() as folder, open_run(read_tables(experiment), Path(folder), False) as run:
-        while engine == "ray" and run.simulation.engine.crew.ready < cores:
+        while engine == "ray" and run.server.transport.actors.ready < cores:
             time.sleep(0.05)
         marks, rounds = [time.perf_counter()], run.rounds()
         for _ in range(WARM_UP + options.rounds):

@@ -13,8 +13,8 @@ import pyarrow.parquet as parquet
 
 import fedkeel
 from fedkeel.config.tables import read_tables
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
-from fedkeel.runs.run import open_run
 
 ROUNDS, REPEATS = 50, 200
 

@@ -7,9 +7,9 @@ import numpy as np
 import torch
 
 from fedkeel.aggregation.rule import Replies, Rule
-from fedkeel.core.options import discover
+from fedkeel.core.discovery import discover
 from fedkeel.core.state import State
-from fedkeel.core.workers import LocalEngine
+from fedkeel.core.workers import WorkerPool
 
 RULES = discover("fedkeel.aggregation.rules", Rule)
 
@@ -32,7 +32,7 @@ def main():
         ("median, mix_nearest", RULES["median"](mix_nearest=True), 100),
         ("ramp", RULES["ramp"](), 1000),
     ]
-    with LocalEngine(options.workers, numbers.device) as engine:
+    with WorkerPool(options.workers, numbers.device) as engine:
         print(f"{engine.workers} workers; float32; the median of {options.repeats} calls.\n")
         print("| Rule | Updates | Numbers in each | Seconds |\n| --- | --- | --- | --- |")
         for label, rule, count in cases:

@@ -59,10 +59,10 @@ def in_this_process(experiment):
 
     found, check = {}, memory.check_run
 
-    def checking(experiment, simulation, has_folder):
-        parts = memory.parts(experiment, simulation, has_folder)
+    def checking(setup, server, has_folder):
+        parts = memory.parts(setup, server, has_folder)
         found["estimate"] = psutil.Process().memory_info().rss + sum(part.bytes for part in parts)
-        check(experiment, simulation, has_folder)
+        check(setup, server, has_folder)
 
     # Imports would otherwise flatter the ratios.
     fedkeel.run(job(4, 2, 1, data="held"), "warm-up")

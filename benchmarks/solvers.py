@@ -14,12 +14,11 @@ from typing import Any
 
 from rates import best_rate
 
-from fedkeel.config.tables import read_tables
+from fedkeel.config.tables import read_tables, with_values
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.studies.compare import compare
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.standings import Outcome
-from fedkeel.studies.variants import with_values
 
 Settings = Mapping[str, Any]
 

@@ -8,9 +8,8 @@ import numpy as np
 from rates import best_rate
 
 import fedkeel
-from fedkeel.config.tables import read_tables
+from fedkeel.config.tables import read_tables, with_values
 from fedkeel.studies.study import run_to_end
-from fedkeel.studies.variants import with_values
 
 
 @dataclass(frozen=True)

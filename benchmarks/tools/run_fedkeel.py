@@ -13,7 +13,7 @@ import pyarrow
 import workload as w
 
 from fedkeel.config.tables import read_tables, with_settings
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 
 
 def data_tables(folder):

@@ -6,12 +6,10 @@ import re
 from typing import Any
 
 from fedkeel.config import catalogue
-from fedkeel.config.engine import FlowerSettings
+from fedkeel.config.conflicts import conflicts_with_population, refuse
 from fedkeel.config.parse import parse
-from fedkeel.config.round_conflicts import check_combination
 from fedkeel.config.tables import assign, read_tables
 from fedkeel.core.options import OptionError
-from fedkeel.transports.sites.run_config import check_deployable
 
 Settings = dict[str, Any]
 
@@ -96,9 +94,7 @@ def refusal(*changes: Settings) -> OptionError | None:
     base = {"rounds": 3, "data": {"name": "arrays", "path": None if at_sites else "rows.npz"}}
     try:
         experiment = parse(read_tables(with_settings(base, *changes)))
-        if isinstance(experiment.engine, FlowerSettings):
-            check_deployable(experiment)
-        check_combination(experiment.algorithm_name, experiment.algorithm.traits(), experiment.round_settings, CLIENTS)
+        refuse(conflicts_with_population(experiment, CLIENTS))
     except OptionError as refused:
         return refused
     return None
@@ -107,7 +103,7 @@ def refusal(*changes: Settings) -> OptionError | None:
 def _reason(refused: OptionError, algorithm: str) -> str:
     """The complaint without the names that the cell's row and column give already."""
     before, colon, after = refused.complaint.partition(": ")
-    reason = (after if colon else f"{refused.key} {before}").removesuffix(" Remove it.")
+    reason = (after if colon else f"{refused.setting} {before}").removesuffix(" Remove it.")
     if before == "would be ignored":
         reason = f"it would be ignored: {re.sub(rf'^{algorithm} ', 'the algorithm ', reason)}"
     reason = re.sub(r'\b[a-z]+\.[a-z_]+( = "\w+")?', r"`\g<0>`", reason)

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.attacks.attack import Attack
-from fedkeel.cli.listing import choices
+from fedkeel.config import registry
 from fedkeel.config.engine import EngineSettings
-from fedkeel.config.experiment import SERVER_KEYS, EarlyStopping, General
+from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.tables import examples
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
@@ -22,8 +22,8 @@ from fedkeel.models.spec import ModelSpec, OwnModel
 from fedkeel.privacy.settings import Privacy
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.own import OwnGame
-from fedkeel.server.settings import Clients, Group, LocalTraining, Schedule
-from fedkeel.transforms.updates import Uplink
+from fedkeel.server.settings import SERVER_KEYS, Clients, Group, LocalTraining, Schedule
+from fedkeel.transforms.updates import Updates
 
 INTRODUCTION = """
 # Experiment keys
@@ -48,7 +48,7 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
         "with its fields in `args`.",
     ),
     "server": (Schedule, None, "Its other keys are listed with each [algorithm](#algorithm)."),
-    "updates": (Uplink, None, ""),
+    "updates": (Updates, None, ""),
     "aggregator": (RobustRule, None, "By default `mean`. See [robust aggregators](defences.md)."),
     "attack": (Attack, None, "Every algorithm takes it. See [attacks](defences.md#attacks)."),
     "privacy": (Privacy, None, "See [what is protected](privacy.md)."),
@@ -124,7 +124,8 @@ def keys_of(kind: type, table_name: str = "") -> tuple[Key, ...]:
 
 def _named(table_name: str) -> dict[str, type]:
     own = TABLES[table_name][1]
-    return {**choices().get(table_name, ("", {}))[1], **({OWN: own} if own else {})}
+    choices = registry.tables().get(table_name, registry.Table()).choices
+    return {**choices, **({OWN: own} if own else {})}
 
 
 def every_key() -> Iterator[tuple[str, Key]]:

@@ -10,8 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedkeel.config.experiment import General
-from fedkeel.config.parse import TABLES, Given, known_keys
+from fedkeel.config import registry
+from fedkeel.config.general import General
+from fedkeel.config.parse import Given
+from fedkeel.config.registry import known_keys
 from fedkeel.config.solving import given_game
 from fedkeel.config.tables import Tables, assign, read_tables
 from fedkeel.core.algorithm import Algorithm
@@ -20,7 +22,7 @@ from fedkeel.core.terminal import shows_progress
 from fedkeel.data.population import Population
 from fedkeel.errors import Error, ExperimentError, ModelError, RunWarning
 from fedkeel.factory.setup import describe_data
-from fedkeel.reports.run import run_and_report
+from fedkeel.runner import run_and_report
 from fedkeel.runs.result import Result, load_result
 
 Place = str | PathLike[str]
@@ -139,7 +141,7 @@ def _in_words(value: Any) -> Any:
 def _experiment_key(caller: str, keyword: str) -> str:
     if keyword in (*keys_of(General), "constraints", "rates"):
         return keyword
-    for table in TABLES:
+    for table in registry.tables():
         if keyword.startswith(f"{table}_"):
             return f"{table}.{keyword.removeprefix(f'{table}_')}"
     keywords = [key.replace(".", "_") for key in known_keys()]

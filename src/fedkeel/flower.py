@@ -5,7 +5,7 @@ import logging
 import math
 import time
 from collections import Counter
-from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import ExitStack
 from os import PathLike
 from pathlib import Path
@@ -22,14 +22,15 @@ try:
 except ImportError:
     raise Error(f"fedkeel.flower needs an extra: {install_command('flower')}") from None
 
+from fedkeel.server.server import OVERFLOW, RoundResult
 from fedkeel.transports.flower import privacy
 from fedkeel.transports.flower import replies as reading
 from fedkeel.transports.flower.arrays import Arrays, Form
+from fedkeel.transports.flower.experiment import experiment_for, recorded
 from fedkeel.transports.flower.grid import OneByOneGrid
-from fedkeel.transports.flower.journal import Journal, open_journal
+from fedkeel.transports.flower.recorder import AppRecorder, recording
 from fedkeel.transports.flower.replies import Answer, BadReply
-from fedkeel.transports.flower.server import Round, Server, Trained
-from fedkeel.transports.flower.settings import experiment_for, recorded
+from fedkeel.transports.flower.transport import AppServer, Trained
 
 __all__ = ["Strategy"]
 
@@ -63,8 +64,8 @@ class Strategy(FedAvg):
         self._experiment = experiment_for(algorithm, _MOST_ROUNDS, settings, _FLOWERS_OWN)
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._buffers = [buffers] if isinstance(buffers, str) else list(buffers)
-        self._server: Server | None = None
-        self._journal: Journal | None = None
+        self._server: AppServer | None = None
+        self._recorder: AppRecorder | None = None
         self._asked: list[str] = []
         self._questions: list[Metadata] = []
 
@@ -80,7 +81,7 @@ class Strategy(FedAvg):
     ) -> Result:
         experiment = experiment_for(self._algorithm, num_rounds, self._settings, _FLOWERS_OWN)
         initial = reading.as_numpy(initial_arrays)
-        self._server = Server(experiment, Form(initial, self._buffers), initial)
+        self._server = AppServer(experiment, Form(initial, self._buffers), initial)
 
         def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
             return self._scored(evaluate_fn(round, arrays) if evaluate_fn else None)
@@ -88,8 +89,8 @@ class Strategy(FedAvg):
         with ExitStack() as stack:
             if self._out is not None:
                 tables = recorded(experiment, (train_config or ConfigRecord()).get("lr"))
-                self._journal = stack.enter_context(open_journal(self._out, self._server, tables, initial))
-                stack.callback(setattr, self, "_journal", None)
+                self._recorder = stack.enter_context(recording(self._out, self._server, tables, initial))
+                stack.callback(setattr, self, "_recorder", None)
             configs = train_config, evaluate_config
             grid = cast(Grid, OneByOneGrid(grid))
             return super().start(grid, initial_arrays, num_rounds, timeout, *configs, evaluate_fn and evaluate)
@@ -102,8 +103,8 @@ class Strategy(FedAvg):
         self._server = self._server or self._server_without_start(self._sent)
         if misfit := self._server.form.misfit(self._sent):
             raise ModelError(f"The model of round {server_round} is not of the first one's form: {misfit}.")
-        if self._journal is not None:
-            self._journal.end_round()
+        if self._recorder is not None:
+            self._recorder.end_round()
         messages = self._addressed(super().configure_train(server_round, arrays, config, grid))
         self._began, self._lr = time.perf_counter(), lr if isinstance(lr := config.get("lr"), float) else math.nan
         return messages
@@ -114,13 +115,13 @@ class Strategy(FedAvg):
             privacy.check_wrapped(wrapper, self._experiment, self._settings.get("clients_weighting"), self._sent)
         return wrapper
 
-    def _server_without_start(self, initial: Arrays) -> Server:
+    def _server_without_start(self, initial: Arrays) -> AppServer:
         """Flower's wrappers, such as those for privacy, call the steps of a round from a loop of their own."""
         if self._out is not None:
             raise ExperimentError("out needs this Strategy's own start(), which tells it when the run is over.")
-        if self._experiment.schedule.schedule == "cosine" and self._settings.get("horizon") is None:
+        if self._experiment.server.schedule == "cosine" and self._settings.get("horizon") is None:
             raise ExperimentError("Outside this Strategy's own start(), a cosine schedule needs a horizon.")
-        return Server(self._experiment, Form(initial, self._buffers), initial)
+        return AppServer(self._experiment, Form(initial, self._buffers), initial)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -144,52 +145,45 @@ class Strategy(FedAvg):
         wrapper = self._privacy_wrapper()
         answers, faults = self._answers(server_round, replies)
 
-        def models() -> Iterator[Trained]:
-            for node, answer in answers.items():
-                try:
-                    loss = reading.train_loss_in(answer.metrics)
-                    trained = Trained(node, reading.read_arrays(answer, server.form), answer.examples, loss)
-                    yield trained if wrapper is None else privacy.clipped(trained, self._sent, wrapper.clipping_norm)
-                except BadReply as fault:
-                    faults[node] = self._set_aside(server_round, node, fault)
+        trained = {}
+        for node, answer in answers.items():
+            try:
+                arrays, examples = reading.read_arrays(answer, server.form), answer.examples
+            except BadReply as fault:
+                faults[node] = self._set_aside(server_round, node, fault)
+                continue
+            if wrapper is not None:
+                # The noise is scaled for equal weights.
+                arrays, examples = privacy.clipped(arrays, self._sent, wrapper.clipping_norm), 1
+            trained[node] = Trained(server.form.model(arrays), examples, reading.train_loss_in(answer.metrics))
 
-        round = server.step(server_round, self._sent, self._asked, self._lr, models())
-        ledger = round.ledger
-        clients = dict(zip(round.nodes, ledger.work.clients.tolist(), strict=True))
-        ledger.set_aside = {clients[node]: reason for node, reason in faults.items()}
-        for node in round.nodes_where(ledger.spoilt):
+        step = server.step(server_round, self._sent, self._asked, trained, faults)
+        log, result = step.result.log, step.arrays
+        log.work.lr[:] = self._lr
+        for node in log.names(log.non_finite):
             self._set_aside(server_round, node, BadReply("non-finite", "its arrays hold NaN, or are too large"))
-        if round.result is None and self._asked:
-            cause = "the server's step overflowed" if round.overflowed else "too few replies were valid"
+        if result is None and self._asked:
+            cause = OVERFLOW if step.overflowed else "too few replies were valid"
             _log.warning("Round %d leaves the model as it was: %s.", server_round, cause)
-        trusted = {node: answers[node] for node in round.nodes_where(ledger.accepted & ~ledger.distrusted)}
+        trusted = {node: answers[node] for node in log.names(log.accepted & ~log.filtered)}
         metrics = self._averaged(server_round, trusted, self.train_metrics_aggr_fn)
-        if self._journal is not None:
-            self._journal.add(round, self._line(round, answers, metrics))
-        result = round.result
+        if self._recorder is not None:
+            self._recorder.add(step, self._line(step.result, answers, metrics))
         if wrapper is not None and self._asked:
             cohort = max(wrapper.num_sampled_clients, len(self._asked))
-            result = privacy.over_whole_cohort(result, self._sent, int(ledger.accepted.sum()), cohort)
+            result = privacy.over_whole_cohort(result, self._sent, int(log.accepted.sum()), cohort)
         if result is None:
             return None, metrics
         return ArrayRecord({name: Array(array) for name, array in result.items()}), metrics
 
-    def _line(self, round: Round, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
-        ledger = round.ledger
+    def _line(self, result: RoundResult, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
+        """The server's metrics, with the bytes that Flower carried and the loss that the app reported."""
         received = [record for answer in answers.values() for record in answer.content.array_records.values()]
-        line = {
-            "round": round.context.round,
-            "seconds": time.perf_counter() - self._began,
-            "bytes_up": sum(map(reading.size_of, received)),
-            "bytes_down": self._sent_bytes * len(round.nodes),
-            "clients": len(round.nodes),
-            "accepted": int(ledger.accepted.sum()),
-            "distrusted": int(ledger.distrusted.sum()) if ledger.judged else None,
-            "too_few": int(ledger.too_few.sum()) or None,
-            "train_loss": reading.train_loss_in(metrics or {}),
-            "rejected": round.nodes_where(ledger.spoilt) or None,
-        }
-        return {key: value for key, value in line.items() if value is not None} | round.metrics
+        line = {"round": result.log.round, "seconds": time.perf_counter() - self._began}
+        line |= {key: value for key, value in result.metrics.items() if key not in ("operator_calls", "set_aside")}
+        line |= {"bytes_up": sum(map(reading.size_of, received)), "bytes_down": self._sent_bytes * len(self._asked)}
+        loss = reading.train_loss_in(metrics or {})
+        return line if loss is None else line | {"train_loss": loss}
 
     def aggregate_evaluate(self, server_round: int, replies: Iterable[Message]) -> MetricRecord | None:
         answers, _ = self._answers(server_round, replies)
@@ -217,11 +211,11 @@ class Strategy(FedAvg):
 
     def _set_aside(self, round: int, node: str, fault: BadReply) -> str:
         _log.warning("Round %d sets aside the reply of node %s (%s): %s.", round, node, fault.reason, fault.detail)
-        if self._journal is not None:
-            self._journal.faults.setdefault(fault.reason, Counter())[node] += 1
+        if self._recorder is not None:
+            self._recorder.faults.setdefault(fault.reason, Counter())[node] += 1
         return fault.reason
 
     def _scored(self, metrics: MetricRecord | None) -> MetricRecord | None:
-        if self._journal is not None and metrics is not None:
-            self._journal.score(reading.scores_in(metrics))
+        if self._recorder is not None and metrics is not None:
+            self._recorder.score(reading.scores_in(metrics))
         return metrics

@@ -6,11 +6,12 @@ Each check trains on six small quadratics in float64, and raises `AssertionError
 """
 
 import tempfile
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import closing
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from pathlib import Path
 
+import numpy as np
 import safetensors.torch
 import torch
 from torch import Tensor
@@ -20,16 +21,20 @@ from fedkeel.client.store import ClientStore
 from fedkeel.config import catalogue
 from fedkeel.core import streams
 from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.ids import Numbered
+from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Model, StepRule
 from fedkeel.core.state import State
-from fedkeel.core.transport import Delivery, Engine, In, Order, Out
+from fedkeel.core.training import StepRule
+from fedkeel.core.transport import Out
+from fedkeel.core.workers import WorkerPool
 from fedkeel.data.sources.affine import Operators
 from fedkeel.errors import Error
-from fedkeel.problems.affine import AffineProblem, mean_operator
-from fedkeel.server.server import Simulation
+from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
+from fedkeel.server.server import Server
 from fedkeel.server.settings import Clients, Group, LocalTraining, RoundSettings
 from fedkeel.storage import checkpoint
+from fedkeel.transports.local import LocalTransport
 
 __all__ = ["check_algorithm"]
 
@@ -52,45 +57,34 @@ def _quadratics(alike: bool) -> Operators:
     return Operators(matrices.expand(_SIZE, -1, -1), offsets.expand(_SIZE, -1), offsets.new_zeros(_SIZE), weights)
 
 
-class _Direct(Engine):
-    def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
-        return map(function, items)
-
-
-Visit = Callable[[Order], Delivery]
-
-
 def _through_bytes(tensors: State) -> State:
     copies = {name: tensor.contiguous().clone() for name, tensor in tensors.items()}
     return State(**safetensors.torch.load(safetensors.torch.save(copies)))
 
 
-class _Wire(_Direct):
+class _Wire(LocalTransport):
     """Nothing crosses but bytes, and a client that changes the message is noticed."""
 
-    def exchange(self, orders: list[Order], visit: Visit, receive: Callable[[Delivery], Out]) -> Iterator[Out]:
-        def carried(uploads: dict[str, Moves]) -> dict[str, Moves]:
-            rows = _through_bytes(State(**{name: moves.dense() for name, moves in uploads.items()}))
-            return {name: Moves.of(rows[name]) for name in uploads}
-
-        for order in orders:
-            message = _through_bytes(order.message)
-            sent = visit(replace(order, message=message))
+    def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
+        for request in requests:
+            message = _through_bytes(request.message)
+            sent = self.fit_one(replace(request, message=message))
             for name, tensor in message.items():
-                _require(torch.equal(tensor, order.message[name]), f"The client step changes message.{name} in place.")
-            uploads = replace(sent, updates=carried(sent.updates), increments=carried(sent.increments))
-            yield receive(replace(uploads, scalars=_through_bytes(sent.scalars)))
+                unchanged = torch.equal(tensor, request.message[name])
+                _require(unchanged, f"The client step changes message.{name} in place.")
+            rows = _through_bytes(State(**{name: moves.dense() for name, moves in sent.uploads.items()}))
+            sent = sent.with_uploads({name: Moves.of(rows[name]) for name in rows})
+            yield receive(replace(sent, scalars=_through_bytes(sent.scalars)))
 
 
-@dataclass
-class _Unruly(_Direct):
+class _Unreliable(LocalTransport):
     """Every reply comes in reverse order, twice, and once more in the next round."""
 
-    stale: list[Delivery] = field(default_factory=list)
+    _latest: Sequence[ClientResult] = ()
 
-    def exchange(self, orders: list[Order], visit: Visit, receive: Callable[[Delivery], Out]) -> Iterator[Out]:
-        late, self.stale = self.stale, [visit(order) for order in reversed(orders)]
-        return map(receive, [*late, *self.stale, *self.stale])
+    def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
+        late, self._latest = self._latest, [self.fit_one(request) for request in reversed(requests)]
+        return map(receive, [*late, *self._latest, *self._latest])
 
 
 @dataclass(frozen=True)
@@ -99,57 +93,60 @@ class _Trial:
 
     algorithm: Algorithm
     block_size: int = _SIZE
-    engine: Engine = field(default_factory=_Direct)
+    transport: type[LocalTransport] = LocalTransport
     alike: bool = False
     reversed: bool = False
     everyone: bool = False
 
-    def start(self, state_file: Path | None = None) -> Simulation:
+    def start(self, store: ClientStore | None = None) -> Server:
         traits, operators = self.algorithm.traits(), _quadratics(self.alike)
         if self.reversed:
             flipped = {name: getattr(operators, name).flip(0) for name in ("matrices", "offsets", "weights")}
             operators = replace(operators, **flipped)
         operators = mean_operator(operators) if traits.pooled else operators
-        problem = AffineProblem(operators, StepRule(), operators.start, self.block_size)
-        problem.ids = problem.ids[::-1] if self.reversed else problem.ids
+        problem = affine_problem(operators, StepRule(), operators.start, self.block_size)
+        scores = AffineScores(operators, np.ones(len(problem.clients), np.bool_), 0.0, problem.model.domain)
+        ids = problem.clients.ids[::-1] if self.reversed else problem.clients.ids
+        problem = replace(problem, clients=replace(problem.clients, ids=ids), evaluator=scores)
         clients = Clients(groups=[] if traits.pooled else [Group(ids=["1", "4"], steps=3, lr=0.08)])
         if not (self.everyone or traits.full_participation or traits.pooled):
             clients = replace(clients, per_round=_SIZE // 2, failure_rate=0.1)
         aggregator = catalogue.aggregators()[traits.aggregator]()
         rule = aggregator if isinstance(aggregator, Rule) else None
         settings = RoundSettings(clients=clients, local=LocalTraining(lr=0.1, steps=5), rule=rule)
-        store = ClientStore(problem.ids) if state_file is None else ClientStore(problem.ids, 0, state_file)
-        return Simulation(problem, self.algorithm, settings, self.engine, store)
+        plan, in_this_thread = settings.plan(problem.model, self.algorithm), WorkerPool(1, problem.model.device)
+        transport = self.transport(problem, plan, store or ClientStore(ids), in_this_thread)
+        server = Server(problem.clients, plan, settings, transport)
+        transport.start(server)
+        return server
 
     def result(self) -> Tensor:
         return _advance(self.start(), _ROUNDS)
 
 
-def _advance(simulation: Simulation, rounds: int) -> Tensor:
+def _advance(server: Server, rounds: int) -> Tensor:
     """The model, or every client's in the order of their ids, after this many more rounds."""
     for _ in range(rounds):
-        before = simulation.server
+        before = server.state
         copy = {name: tensor.clone() for name, tensor in before.items()}
         try:
-            divergence = simulation.step().divergence
+            divergence = server.step().divergence
         except Error as failure:
             raise AssertionError(str(failure)) from failure
-        _require(divergence is None, f"It diverged in round {simulation.round}: {divergence}.")
+        _require(divergence is None, f"It diverged in round {server.round}: {divergence}.")
         for name, tensor in before.items():
             _require(torch.equal(tensor, copy[name]), f"A round changes the server's old {name} in place.")
-    if isinstance(model := simulation.model, Model):
-        return model.x
-    ids = simulation.problem.ids
-    return torch.stack([model(ids.index(name)).x for name in sorted(ids)])
+    models, ids = server.models, server.clients.ids
+    return models.shared.x if models.shared else torch.stack([models.of(ids.index(name)).x for name in sorted(ids)])
 
 
 def _require_reaches(trial: _Trial, distance: float, complaint: str) -> None:
-    simulation = trial.start()
+    server = trial.start()
     for _ in range(60):
-        _advance(simulation, 25)
-        if (found := simulation.problem.score(simulation.model, map)["distance"]) < distance:
+        _advance(server, 25)
+        if (found := server.evaluate(server.models).scores["distance"]) < distance:
             return
-    raise AssertionError(f"{complaint}: its relative error is {found:.2g} after {simulation.round} rounds.")
+    raise AssertionError(f"{complaint}: its relative error is {found:.2g} after {server.round} rounds.")
 
 
 def _require_same(ours: Tensor, theirs: Tensor, cause: str, tolerance: float = 1e-9) -> None:
@@ -173,23 +170,24 @@ def _check_blocks(algorithm: Algorithm) -> None:
 
 
 def _check_wire(algorithm: Algorithm) -> None:
-    carried, direct = _Trial(algorithm, 1, _Wire()).result(), _Trial(algorithm, 1).result()
+    carried, direct = _Trial(algorithm, 1, _Wire).result(), _Trial(algorithm, 1).result()
     _require_same(carried, direct, "when messages and replies go through bytes")
-    _require_same(_Trial(algorithm, 1, _Unruly()).result(), direct, "when replies are late or repeated", 0)
+    _require_same(_Trial(algorithm, 1, _Unreliable).result(), direct, "when replies are late or repeated", 0)
 
 
 def _check_resume(algorithm: Algorithm) -> None:
     with tempfile.TemporaryDirectory() as folder:
         state_file, saved = Path(folder) / "clients", Path(folder) / "checkpoint"
-        first = _Trial(algorithm).start(state_file)
-        with closing(first.store):
+        ids = Numbered(1 if algorithm.traits().pooled else _SIZE)
+        with closing(ClientStore(ids, 0, state_file)) as store:
+            first = _Trial(algorithm).start(store)
             _advance(first, 3)
             checkpoint.save(saved, first.snapshot(), {})
-            first.store.snapshot_saved()
+            store.snapshot_saved()
             # It runs on past its checkpoint, as a run that is killed does.
             unbroken = _advance(first, _ROUNDS - 3)
-        second = _Trial(replace(algorithm)).start(state_file)
-        with closing(second.store):
+        with closing(ClientStore(ids, 0, state_file)) as store:
+            second = _Trial(replace(algorithm)).start(store)
             second.restore(checkpoint.load(saved)[0])
             _require_same(_advance(second, _ROUNDS - 3), unbroken, "when the run is resumed from a checkpoint", 0)
 

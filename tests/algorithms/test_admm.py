@@ -126,7 +126,7 @@ def test_the_logistic_example_reaches_scikit_learns_solution():
 
 @pytest.mark.parametrize("chunks", [4, 0], ids=["in one step", "chunk by chunk"])
 def test_exact_solves_reach_the_ridge_solution_on_rows(monkeypatch, chunks):
-    monkeypatch.setattr("fedkeel.problems.supervised._CHUNKS_IN_ONE_STEP", chunks)
+    monkeypatch.setattr("fedkeel.problems.row_trainer._CHUNKS_IN_ONE_STEP", chunks)
     clients = [(x, x[:, 0] + y) for x, y in blobs([9, 30], (3,))]
     x, y = (np.concatenate(part).astype(float) for part in zip(*clients, strict=True))
     algorithm = fedkeel.ADMM(solver="lbfgs", tolerance=1e-7)

@@ -13,7 +13,7 @@ from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
 from fedkeel.core.peers import Exam, Peers
 from fedkeel.metrics.peer_scores import Tally
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, mlp, seeded
 
@@ -57,7 +57,7 @@ def test_the_recorded_agreement_is_that_of_true_jacobians(task, score):
         read_tables(values), None, False, Given(model, None, clients, None, fedkeel.Lightyear(score=score))
     ) as run:
         list(run.rounds())
-        held = run.problem.federation.validation
+        held = run.problem.supervised.federation.validation
         x, link = held.examples.take(held.of(0))[0], run.finish().links.to_pylist()[0]
     expected = true_agreement(trained.models.values(), x, lambda m: (m if score == "full" else m[-1]).parameters())
     assert (link["client"], link["agreement"]) == ("0", pytest.approx(expected, abs=1e-9))

@@ -10,7 +10,7 @@ from hypothesis import strategies as st
 from torch import nn
 
 import fedkeel
-from fedkeel.server.topology import RandomGraph
+from fedkeel.server.graphs import RandomGraph
 from support import affine, blobs, experiment_in, flat, mlp, scalars
 
 RULES = ["gossip", "balance", "scclip", "lightyear"]

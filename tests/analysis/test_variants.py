@@ -6,7 +6,7 @@ import fedkeel
 from fedkeel.config import catalogue
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import read_tables, with_values
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.studies.variants import vary
 
 BASE = {"rounds": 2, "data": {"name": "synthetic", "clients": 4}}

@@ -1,11 +1,11 @@
 import pytest
 import torch
 
-from fedkeel.core.workers import LocalEngine
+from fedkeel.core.workers import WorkerPool
 
 
 @pytest.fixture(autouse=True, scope="module")
 def one_thread():
     """As inside a run. On arrays this small, PyTorch's threads would only wait for one another."""
-    with LocalEngine(1, torch.device("cpu")):
+    with WorkerPool(1, torch.device("cpu")):
         yield

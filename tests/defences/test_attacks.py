@@ -9,7 +9,7 @@ import torch
 import fedkeel
 from fedkeel.attacks.attack import Attack, Scene
 from fedkeel.core import streams
-from fedkeel.core.options import discover
+from fedkeel.core.discovery import discover
 
 ATTACKS = discover("fedkeel.attacks", Attack)
 

@@ -9,9 +9,9 @@ from hypothesis import strategies as st
 import fedkeel
 from fedkeel.aggregation.rule import Replies, Rule
 from fedkeel.aggregation.rules import robust, stack
-from fedkeel.core.options import discover
+from fedkeel.core.discovery import discover
 from fedkeel.core.state import State
-from fedkeel.core.workers import LocalEngine
+from fedkeel.core.workers import WorkerPool
 
 RULES = discover("fedkeel.aggregation.rules", Rule)
 PREPARATIONS = [{}, {"bucket_size": 2}, {"mix_nearest": True}, {"bucket_size": 2, "mix_nearest": True}]
@@ -295,7 +295,7 @@ def test_blocks_of_columns_and_workers_change_nothing(name, monkeypatch):
     keys = {"faulty": 2, "bucket_size": 2, "mix_nearest": True}
     whole = combine(name, rows, **keys).update
     monkeypatch.setattr(stack, "_BLOCK_NUMBERS", 1)
-    with LocalEngine(2, torch.device("cpu")) as engine:
+    with WorkerPool(2, torch.device("cpu")) as engine:
         serial, threaded = (combine(name, rows, run=run, **keys).update for run in (map, engine.map))
     assert torch.equal(serial, threaded)
     np.testing.assert_allclose(serial, whole, atol=1e-12)

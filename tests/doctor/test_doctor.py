@@ -13,8 +13,8 @@ from fedkeel.cli import app
 from fedkeel.config.tables import read_tables, with_settings, with_values
 from fedkeel.diagnosis.examination import examine
 from fedkeel.diagnosis.screening import verdict
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
-from fedkeel.runs.run import open_run
 from support import QUADRATICS, blobs, mlp
 
 SITES = ["ash", "elm", "fir", "oak", "yew"]

@@ -6,14 +6,14 @@ import torch
 from hypothesis import given
 from hypothesis import strategies as st
 
-from fedkeel.core.problem import StepRule
+from fedkeel.core.training import StepRule
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool, hold_out
 from fedkeel.data.sources.affine import Operators
 from fedkeel.diagnosis import rotation, rows, symptoms, updates
 from fedkeel.diagnosis.past_run import Course, Visits
-from fedkeel.problems.affine import AffineProblem
-from fedkeel.storage.update_products import Probe
+from fedkeel.problems.affine import affine_problem
+from fedkeel.storage.update_products import UpdateProducts
 
 ROUNDS = np.arange(1, 41)
 FALLING = 2 * np.exp(-ROUNDS / 6) + 0.05
@@ -50,7 +50,7 @@ def test_a_long_tail_without_a_jump_has_no_outliers():
 
 
 def probe(moves, round=1):
-    return Probe(round, [str(i) for i in range(len(moves))], ["all"], (moves @ moves.T)[None])
+    return UpdateProducts(round, [str(i) for i in range(len(moves))], ["all"], (moves @ moves.T)[None])
 
 
 def test_opposed_clients_count_only_against_a_majority_that_agrees():
@@ -91,7 +91,7 @@ def test_rotation_is_the_skew_share_of_the_jacobian(curvature, turning):
     operators = Operators(
         matrix.expand(2, 2, 2).clone(), matrix.new_ones(2, 2), matrix.new_zeros(2), matrix.new_ones(2)
     )
-    share = rotation.skewness(AffineProblem(operators, StepRule(), matrix), seed=0)
+    share = rotation.skewness(affine_problem(operators, StepRule(), matrix), seed=0)
     assert share == pytest.approx(turning / np.hypot(curvature, turning), abs=1e-6)
 
 

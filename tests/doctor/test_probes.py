@@ -3,12 +3,13 @@ import pytest
 
 import fedkeel
 from fedkeel.errors import RunFolderError
-from fedkeel.storage.update_products import MOST_CLIENTS, read_probes
+from fedkeel.storage import update_products
+from fedkeel.storage.update_products import MOST_CLIENTS
 from support import affine, blobs, experiment_in, mlp
 
 
 def probes_of(folder):
-    return read_probes(folder / "records" / "probes")
+    return update_products.read(folder / "records" / "probes")
 
 
 def operators(folder, clients, size=3):

@@ -161,7 +161,7 @@ def test_odd_modules_and_games(module, changes, tmp_path):
 
 def scores(folder, extreme, module, **changes):
     """What elm answers when it has trained, and is then sent a fixed model."""
-    with mock.patch("fedkeel.transports.sites.problem.model_tensors", fixed):
+    with mock.patch("fedkeel.transports.sites.uploads.model_tensors", fixed):
         return tensors_of(released(folder, extreme, module, "client", **changes)[0]["elm", "score"])
 
 

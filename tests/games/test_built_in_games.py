@@ -9,9 +9,9 @@ from scipy.special import expit
 import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.core import streams
-from fedkeel.core.problem import Work
+from fedkeel.core.training import Work
 from fedkeel.problems.games.gan import energy_distance
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from support import assert_same_bits, experiment_in
 
 CORRECTED = {"name": "extragradient", "correct_drift": True}
@@ -33,13 +33,13 @@ def on_rows(folder, game, rounds=1, arrays=None, **tables):
 def mean_operator(experiment, point, by_batches):
     """Over every client: from one epoch of the oracle's batches, or from a pass over all rows."""
     with open_run(read_tables(experiment), None, False) as run:
-        problem, rows, values = run.problem, run.problem.rows, []
+        problem, rows, values = run.problem, run.problem.clients.rows, []
         for client in range(len(rows)):
             one = np.array([client])
-            work = Work(one, np.ones(1), problem.steps_per_epoch(one), streams.derive(1, one))
-            oracle, at = problem.oracle(work, {}), torch.tensor(point)[None]
+            work = Work(one, np.ones(1), problem.clients.steps_per_epoch[one], streams.derive(1, one))
+            oracle, at = problem.trainer.oracle(work, {}), torch.tensor(point)[None]
             batches = [oracle(at, batch)[1] for batch in range(work.steps[0])]
-            values.append(torch.cat(batches).mean(0) if by_batches else problem.gradients(work, at, {})[1][0])
+            values.append(torch.cat(batches).mean(0) if by_batches else problem.trainer.gradients(work, at, {})[1][0])
     return rows @ torch.stack(values).numpy() / rows.sum()
 
 

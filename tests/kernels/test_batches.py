@@ -9,7 +9,7 @@ from torch.nn import functional as F
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import offsets_of
-from fedkeel.core.problem import Work
+from fedkeel.core.training import Work
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Split
 from fedkeel.kernels.batches import Batches, steps_per_epoch

@@ -24,7 +24,7 @@ from ray_support import OWN, assert_same, assert_same_lines, tensors
 import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.kernels import kernel
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.server import round
 from fedkeel.transports.ray import session, transport
 from support import cli, experiment_in, untimed
@@ -171,7 +171,7 @@ def test_cuda_goes_by_the_workers_and_not_by_the_head(nodes, tmp_path):
         node = nodes("--num-gpus=2")
         wait_until(lambda: "GPU" in ray.cluster_resources())
         with session.session(ADDRESS, 1, "cuda") as room:
-            assert room == session.Room(1, gpu=True), "it has one CPU for its two GPUs"
+            assert room == session.Resources(1, gpu=True), "it has one CPU for its two GPUs"
         if not torch.cuda.is_available():
             for start in (fedkeel.run, partial(fedkeel.compare, algorithms=["fedavg"], seeds=1)):
                 with pytest.raises(fedkeel.Error, match="has a GPU that its PyTorch cannot use"):
@@ -213,14 +213,14 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
         return cosines(*arguments)
 
     with open_run(read_tables(experiment | ON_RAY), None, False) as run:
-        crew, rounds = run.simulation.engine.crew, run.rounds()
-        wait_until(lambda: crew.ready == 2)
+        actors, rounds = run.server.transport.actors, run.rounds()
+        wait_until(lambda: actors.ready == 2)
 
-        def noted(call, do=crew.do):
+        def noted(call, do=actors.do):
             orders.append(call)
             return do(lambda member: trainers.append(member.actor) or call(member))
 
-        crew.do = noted
+        actors.do = noted
         unbroken = [next(rounds) for _ in range(3)]
         assert_same_lines(unbroken, expected.history[:3])
         assert len(set(trainers)) == 2 and len(trainers) == len(orders)

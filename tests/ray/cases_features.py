@@ -29,12 +29,11 @@ import fedkeel
 from fedkeel.config import catalogue
 from fedkeel.diagnosis.examination import examine
 from fedkeel.kernels import kernel
-from fedkeel.runs import launch
 from fedkeel.server import aggregators
 from fedkeel.studies.cluster import Cluster
 from fedkeel.transports.ray import actor, client, pool, transport
-from fedkeel.transports.ray.payload import Parcel
-from fedkeel.transports.ray.session import Room
+from fedkeel.transports.ray.payload import Payload
+from fedkeel.transports.ray.session import Resources
 from support import QUADRATICS, assert_same_bits, blobs, experiment_in, mlp
 
 ON_RAY = {"engine": {"name": "ray"}}
@@ -78,7 +77,7 @@ def cluster(monkeypatch):
     for name, function in {"remote": stand_in.remote, "get": stand_in.get, "put": lambda x: x, "kill": id}.items():
         monkeypatch.setattr(ray, name, function)
     monkeypatch.setattr(ray, "init", None)
-    monkeypatch.setattr(launch, "session", contextmanager(lambda *_: (yield Room(2, False))))
+    monkeypatch.setattr(transport, "session", contextmanager(lambda *_: (yield Resources(2, False))))
     monkeypatch.setattr(transport, "MOST_SENT_BYTES", 0)
     monkeypatch.setitem(kernel.MOST_CLIENTS, "cpu", 4)
     return stand_in
@@ -146,10 +145,10 @@ def test_a_secret_comes_from_the_checkpoint_when_a_run_resumes(tmp_path):
 
 @pytest.mark.parametrize("sketched", [False, True])
 def test_a_mean_moves_sums_and_not_rows(monkeypatch, sketched):
-    sizes, ask = [], transport.RayEngine._ask
+    sizes, ask = [], transport.RayTransport._ask
     monkeypatch.setattr(aggregators, "KEPT_UPDATES_BYTES", 0 if sketched else 1 << 30)
     monkeypatch.setattr("fedkeel.storage.update_products.is_probed", lambda round: False)
-    monkeypatch.setattr(transport.RayEngine, "_ask", lambda *a: sizes.append((found := ask(*a)).shape) or found)
+    monkeypatch.setattr(transport.RayTransport, "_ask", lambda *a: sizes.append((found := ask(*a)).shape) or found)
     assert_same(fit(engine_name="ray"), fit())
     assert set(sizes) == {(6 * 16 + 16 + 16 * 3 + 3,), (4, 8192) if sketched else (4,)}
 
@@ -168,17 +167,17 @@ def test_the_users_files_need_not_be_on_the_node(tmp_path, monkeypatch):
     (tmp_path / "own.py").write_text(OWN)
     own = {table: {"name": f"{tmp_path}/own.py:{table.title()}"} for table in ("data", "model", "algorithm")}
     experiment = {"rounds": 2, "dtype": "float64", **own}
-    expected, recipe_for = fedkeel.run(experiment), client.recipe_for
+    expected, client_factory = fedkeel.run(experiment), client.client_factory
 
     def sent_away(*arguments):
-        recipe = recipe_for(*arguments)
+        recipe = client_factory(*arguments)
         for path in tmp_path.glob("*.py"):
             path.unlink()
         for name in [name for name in sys.modules if name.startswith("fedkeel_user_")]:
             monkeypatch.delitem(sys.modules, name)
         return recipe
 
-    monkeypatch.setattr(client, "recipe_for", sent_away)
+    monkeypatch.setattr(client, "client_factory", sent_away)
     assert_same(fedkeel.run(experiment | ON_RAY), expected)
 
 
@@ -234,7 +233,9 @@ def test_a_run_that_fills_the_object_store_says_so_and_resumes(monkeypatch, tmp_
 def test_a_head_without_a_gpu_leaves_cuda_to_the_actors(monkeypatch):
     asked, prepare = [], actor.Actor.prepare
     monkeypatch.setattr(torch.cuda, "is_available", lambda: False)
-    monkeypatch.setattr(launch, "session", contextmanager(lambda _, __, device: (yield Room(1, device == "cuda"))))
+    monkeypatch.setattr(
+        transport, "session", contextmanager(lambda _, __, device: (yield Resources(1, device == "cuda")))
+    )
     monkeypatch.setattr(actor.Actor, "prepare", lambda me, recipe, gpu: asked.append(gpu) or prepare(me, recipe, False))
     assert_same(fit(engine_name="ray", engine_address="auto", device="cuda"), fit())
     assert asked == [True]
@@ -259,9 +260,9 @@ def test_a_cluster_without_room_is_not_awaited_for_ever(monkeypatch):
     ],
 )
 def test_a_node_that_would_compute_something_else_is_refused(monkeypatch, change, complaint):
-    recipe = client._Recipe
+    recipe = client._ClientFactory
     monkeypatch.setattr(
-        client.Parcel, "of", partial(lambda of, c: of(replace(c, **change) if type(c) is recipe else c), Parcel.of)
+        client.Payload, "of", partial(lambda of, c: of(replace(c, **change) if type(c) is recipe else c), Payload.of)
     )
     with pytest.raises(fedkeel.Error, match=complaint):
         fit(engine_name="ray")
@@ -279,7 +280,7 @@ def test_the_doctor_and_a_studys_checks_start_no_actors(tmp_path, cluster):
 
 def test_a_node_without_the_studys_folder_says_so(tmp_path):
     with pytest.raises(fedkeel.Error, match=r"cannot see .*elsewhere\. .* a disk that all nodes share"):
-        Cluster(1, room=Room(1, False), folder=tmp_path / "elsewhere")._on_a_node(0, list)
+        Cluster(1, room=Resources(1, False), folder=tmp_path / "elsewhere")._on_a_node(0, list)
 
 
 @given(
@@ -289,7 +290,7 @@ def test_a_node_without_the_studys_folder_says_so(tmp_path):
 )
 def test_any_tensor_arrives_as_it_left(dtype, shape, view):
     tensor = view((torch.arange(math.prod(shape)) % 5).to(dtype).reshape(shape))
-    parcel = ray.cloudpickle.loads(ray.cloudpickle.dumps(Parcel.of([tensor, tensor, np.arange(10_000)])))
+    parcel = ray.cloudpickle.loads(ray.cloudpickle.dumps(Payload.of([tensor, tensor, np.arange(10_000)])))
     first, second, array = parcel.opened(torch.device("cpu"))
     assert first is second and first.dtype == dtype and torch.equal(first, tensor)
     assert array.tolist() == list(range(10_000))

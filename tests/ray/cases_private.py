@@ -47,9 +47,9 @@ def test_fit_moves_to_a_private_ray_and_back_without_a_change(tmp_path, monkeypa
     def sockets():
         return len(list(ray_tmpdir.glob("*/session_2*/sockets/raylet")))
 
-    asked, ask = [], transport._Errand.ask
+    asked, ask = [], transport._FitTask.ask
     monkeypatch.setattr(transport, "MOST_SENT_BYTES", 0)
-    monkeypatch.setattr(transport._Errand, "ask", lambda *arguments: asked.append(sockets()) or ask(*arguments))
+    monkeypatch.setattr(transport._FitTask, "ask", lambda *arguments: asked.append(sockets()) or ask(*arguments))
     before = dict(os.environ), signal.getsignal(signal.SIGTERM)
     fit(2, out=tmp_path)
     fit(4, out=tmp_path, resume=True, engine_name="ray", engine_workers=1)

@@ -16,7 +16,7 @@ from ray._private import ray_constants
 
 import fedkeel
 from fedkeel.transports.ray import pool, tasks
-from fedkeel.transports.ray.session import Room, session
+from fedkeel.transports.ray.session import Resources, session
 from support import experiment_in
 
 
@@ -135,10 +135,10 @@ def test_a_private_ray_is_refused_cuda_that_this_machine_lacks(started, monkeypa
 @pytest.mark.parametrize(
     ("system", "device", "expected"),
     [
-        ("linux", "cpu", Room(13, False)),
-        ("linux", "auto", Room(3, True)),
-        ("linux", "cuda", Room(3, True)),
-        ("darwin", "auto", Room(13, False)),
+        ("linux", "cpu", Resources(13, False)),
+        ("linux", "auto", Resources(3, True)),
+        ("linux", "cuda", Resources(3, True)),
+        ("darwin", "auto", Resources(13, False)),
     ],
 )
 def test_the_room_on_a_cluster(monkeypatch, system, device, expected):
@@ -153,4 +153,4 @@ def test_a_study_does_not_wait_for_ever_for_nodes_that_are_gone(monkeypatch):
     monkeypatch.setattr(ray, "cancel", lambda *_, **__: None)
     monkeypatch.setattr(pool, "SECONDS_WITHOUT_ACTORS", 0)
     with pytest.raises(fedkeel.Error, match="has had no node with a free CPU and GPU"):
-        list(tasks.spread([list], Room(1, gpu=True)))
+        list(tasks.spread([list], Resources(1, gpu=True)))

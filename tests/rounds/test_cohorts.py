@@ -11,7 +11,7 @@ import torch
 import fedkeel
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.server import aggregators
 from support import affine, blobs, flat, mlp, scalars
 

@@ -9,12 +9,13 @@ from hypothesis.extra.numpy import arrays
 
 import fedkeel
 from fedkeel.core.moves import Moves
-from fedkeel.transforms.updates import Uplink
+from fedkeel.transforms.updates import Updates
 from support import affine, blobs, mlp
 
 
 def sent(rows, **settings):
-    return Uplink(**settings).send_update(Moves.of(torch.tensor(rows)), None, 4).moves.dense().tolist()
+    uploads, _ = Updates(**settings).pipeline().at_client({"dx": Moves.of(torch.tensor(rows))}, (), {}, None)
+    return uploads["dx"].dense().tolist()
 
 
 def test_clipping_leaves_a_zero_update_alone():
@@ -46,11 +47,11 @@ def test_top_k_sends_later_what_it_left_out(tmp_path):
     st.sampled_from([{"clip": 1.0}, {"compress": "float16"}, {"compress": "topk", "keep": 0.3, "clip": 5.0}]),
 )
 def test_no_part_of_an_increment_is_ever_lost(increments, settings):
-    residual, total = None, 0
+    residuals, total = {}, 0
     for rows in torch.tensor(increments):
-        upload = Uplink(**settings).send_increment(Moves.of(rows), residual, 8)
-        residual, total = upload.residual, total + upload.moves.dense()
-    np.testing.assert_allclose(total + residual, increments.sum(0), atol=1e-9)
+        uploads, residuals = Updates(**settings).pipeline().at_client({"dc": Moves.of(rows)}, ["dc"], residuals, None)
+        total += uploads["dc"].dense()
+    np.testing.assert_allclose(total + residuals["dc"], increments.sum(0), atol=1e-9)
 
 
 D = 6 * 16 + 16 + 16 * 3 + 3

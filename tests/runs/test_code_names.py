@@ -9,7 +9,7 @@ from flower.in_process import Sites, assert_same_models, quietly, simulated
 
 import fedkeel
 from fedkeel.storage import checkpoint
-from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.writer import RunWriter
 from fedkeel.transports.sites.messages import SiteError
 from support import experiment_in
 
@@ -50,7 +50,7 @@ def test_a_change_to_any_file_stops_a_resume_and_a_move_does_not(files, model, t
 @pytest.mark.parametrize("kept", ["pkg_a/__init__.py", "pkg_b/__init__.py"])
 def test_a_checkpoint_with_one_hash_for_two_files_resumes_and_is_held_to_it(kept, tmp_path):
     simulated(experiment := study(tmp_path / "first", *MODELS[0]), tmp_path / "run")
-    state, notes = checkpoint.load(path := RunFolder(tmp_path / "run").checkpoint)
+    state, notes = checkpoint.load(path := RunWriter(tmp_path / "run").checkpoint)
     hashes = {what: digest for what, digest in notes["identity"]["hashes"].items() if "__init__" not in what}
     notes["identity"]["hashes"] = hashes | {"file __init__.py": hashlib.sha256(PACKAGES[kept].encode()).hexdigest()}
     checkpoint.save(path, state, notes)
@@ -88,8 +88,8 @@ def test_files_whose_copies_differ_only_in_case_are_refused_at_the_start(net, lo
     first, second = (name.partition("/")[0] for name in (net, loss))
     with pytest.raises(fedkeel.Error, match=f"copies of .*{first} and .*{second} would have one name"):
         fedkeel.run(experiment, tmp_path / "run")
-    assert RunFolder(tmp_path / "run").is_empty
+    assert RunWriter(tmp_path / "run").is_empty
 
     sources = {folder / name: (folder / name).read_bytes() for name in (net, loss)}
     study(tmp_path / "run" / "code", {net: NET, loss: LOSS}, {})
-    assert list(RunFolder(tmp_path / "run").keep_code(sources).values()) == [f"code/{net}", f"code/{loss}"]
+    assert list(RunWriter(tmp_path / "run").keep_code(sources).values()) == [f"code/{net}", f"code/{loss}"]

@@ -19,7 +19,7 @@ import fedkeel
 from fedkeel.config import catalogue
 from fedkeel.config.tables import read_tables
 from fedkeel.errors import ExperimentError
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from support import assert_same_bits, blobs, experiment_in, untimed
 
 PAGE = runpy.run_path(str(Path(__file__).parents[2] / "docs/generators/combinations.py"))

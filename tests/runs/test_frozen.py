@@ -8,8 +8,8 @@ from torch import nn
 import fedkeel
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
-from fedkeel.runs.run import open_run
-from fedkeel.storage.folder import RunFolder
+from fedkeel.runs.opening import open_run
+from fedkeel.storage.reader import RunReader
 from support import assert_same_bits, blobs, seeded
 
 WIDTH = 600
@@ -67,7 +67,7 @@ def test_checkpoints_leave_the_frozen_weights_out(tmp_path):
         next(run.rounds())
     assert sum(path.stat().st_size for path in tmp_path.rglob("*")) < given.module.base.weight.nbytes / 10
     with pytest.raises(fedkeel.Error, match="gets its model when the run ends"):
-        RunFolder(tmp_path).read_model()
+        RunReader(tmp_path).read_model()
     fedkeel.fit(given.module, CLIENTS, rounds=3, out=tmp_path, resume=True)
     safetensors.torch.load_model(loaded := Adapted(), tmp_path / "model.safetensors")
     assert_same_bits(loaded.state_dict(), fedkeel.fit(given.module, CLIENTS, rounds=3).model.state_dict())

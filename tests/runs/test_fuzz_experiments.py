@@ -19,19 +19,18 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 import fedkeel
-from fedkeel.config import catalogue
-from fedkeel.config.engine import ENGINES
-from fedkeel.config.experiment import SERVER_KEYS
+from fedkeel.config import catalogue, registry
 from fedkeel.config.game_tables import GAMES
-from fedkeel.config.parse import TABLES, known_keys, parse
+from fedkeel.config.parse import parse
+from fedkeel.config.registry import known_keys
 from fedkeel.config.tables import EXAMPLES, assign, read_tables, with_settings
 from fedkeel.core.options import keys_of
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
-from fedkeel.runs.run import open_run
-from fedkeel.server.settings import Group
-from fedkeel.server.topology import GRAPHS
-from fedkeel.storage.folder import experiment_text
+from fedkeel.runs.opening import open_run
+from fedkeel.server.graphs import GRAPHS
+from fedkeel.server.settings import SERVER_KEYS, Group
+from fedkeel.storage.writer import experiment_text
 from support import blobs
 
 TIMES = int(os.environ.get("FEDKEEL_FUZZ", "1"))
@@ -57,10 +56,13 @@ NEEDS = {
 
 def places():
     """Every key of every table, with the other settings that make room for it."""
-    found = [(key, NEEDS.get(key, NEEDS.get(key.partition(".")[0], {}))) for key in (*known_keys(), *TABLES, "compare")]
+    found = [
+        (key, NEEDS.get(key, NEEDS.get(key.partition(".")[0], {})))
+        for key in (*known_keys(), *registry.tables(), "compare")
+    ]
     tables = {"data": catalogue.sources(), "model": catalogue.models(), "algorithm": catalogue.algorithms()}
     tables |= {"aggregator": catalogue.aggregators(), "attack": catalogue.attacks(), "partition": PARTITIONS}
-    for table, kinds in (tables | {"graph": GRAPHS, "engine": ENGINES, "game": GAMES}).items():
+    for table, kinds in (tables | {"graph": GRAPHS, "engine": catalogue.engines(), "game": GAMES}).items():
         found += [(f"{table}.name", {}), (f"{table}.args", {f"{table}.name": "own.py:thing"})]
         for name, kind in kinds.items():
             room = {table: {"name": name}} | NEEDS.get(table, {}) | NEEDS.get(name, {})
@@ -149,7 +151,7 @@ def test_each_odd_value_for_each_key():
 
 MARKS = [*"[]{}=.,\"'\n#\0\\", "[[", '"""', "nan", "-inf", "true", "1e999", "1979-05-27", r'"\u0000"', '"~no one"']
 LONG = ["0x" + "f" * 5000, "9" * 5000, "[" * 3000, "{a=" * 3000, "a." * 3000]
-PIECES = st.text(max_size=3) | st.sampled_from([*MARKS, *LONG, *TABLES, "name", "path", "a.py:b"])
+PIECES = st.text(max_size=3) | st.sampled_from([*MARKS, *LONG, *registry.tables(), "name", "path", "a.py:b"])
 
 
 @pytest.mark.parametrize("count", [25, pytest.param(200, marks=pytest.mark.slow)])
@@ -180,7 +182,7 @@ def test_damaged_files_and_any_setting(count):
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("table", ["", *TABLES])
+@pytest.mark.parametrize("table", ["", *registry.tables()])
 def test_extreme_values_get_through_set_up_and_a_round_or_are_refused(table):
     def sweep():
         tried, failures = set(), []
@@ -268,7 +270,7 @@ def parsed(**tables):
 
 def test_removing_a_key_does_not_turn_its_table_on():
     experiment = typed("early_stopping.patience=", "privacy.clip=")
-    assert experiment.early_stopping is experiment.privacy is None
+    assert experiment.early_stopping is None and not experiment.plugins
 
 
 def test_a_deployment_that_is_typed_is_found_from_the_shell(tmp_path):

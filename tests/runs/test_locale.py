@@ -10,7 +10,7 @@ import numpy as np
 import pytest
 
 import fedkeel
-from fedkeel.storage.folder import experiment_text
+from fedkeel.storage.writer import experiment_text
 
 ASCII = {"LC_ALL": "C", "PYTHONUTF8": "0", "PYTHONCOERCECLOCALE": "0"}
 RUN = """

@@ -86,8 +86,8 @@ def test_a_containers_limit_counts(tmp_path, monkeypatch, membership, files):
             "anon 40000000\ninactive_file 10000000\ntotal_inactive_file 10000000\n"
         )
     (tmp_path / "cgroup").write_text(f"{membership}\n")
-    monkeypatch.setattr("fedkeel.runs.memory_limits.CGROUPS", tmp_path)
-    monkeypatch.setattr("fedkeel.runs.memory_limits.OWN_CGROUPS", tmp_path / "cgroup")
+    monkeypatch.setattr("fedkeel.factory.memory_limits.CGROUPS", tmp_path)
+    monkeypatch.setattr("fedkeel.factory.memory_limits.OWN_CGROUPS", tmp_path / "cgroup")
     monkeypatch.setattr("psutil.Process.memory_info", lambda _: SimpleNamespace(rss=0))
     with pytest.raises(fedkeel.Error, match=r"may use 50\.0 MB.*the container or job"):
         fedkeel.fit(mlp(width=200_000), blobs([2]), rounds=1)

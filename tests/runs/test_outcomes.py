@@ -12,10 +12,10 @@ from torch import nn
 from zoo import Forward
 
 import fedkeel
-from fedkeel.config.experiment import EarlyStopping
+from fedkeel.config.general import EarlyStopping
 from fedkeel.config.tables import read_tables, with_settings
-from fedkeel.runs.run import open_run
-from fedkeel.runs.stopping import Patience
+from fedkeel.runs.opening import open_run
+from fedkeel.runs.stopping import EarlyStopper
 from support import affine, assert_same_bits, blobs, experiment_in, flat, mlp, scalars, seeded
 
 
@@ -203,9 +203,9 @@ def test_the_2nn_reaches_97_percent_within_twice_the_published_87_rounds(shared)
 
 
 def test_a_score_from_only_some_sites_neither_wins_nor_costs_patience():
-    patience = Patience(EarlyStopping(patience=1))
-    assert not patience.is_spent({"validation_loss": 1.0}, "first", 1)
-    assert not patience.is_spent({"validation_loss": 0.1, "sites_unscored": 1}, "second", 2)
+    patience = EarlyStopper(EarlyStopping(patience=1))
+    assert not patience.should_stop({"validation_loss": 1.0}, "first", 1)
+    assert not patience.should_stop({"validation_loss": 0.1, "sites_unscored": 1}, "second", 2)
     assert patience.best == "first"
 
 

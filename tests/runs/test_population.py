@@ -10,7 +10,7 @@ from torch import nn
 import fedkeel
 from fedkeel import Population
 from fedkeel.core.ids import Numbered
-from fedkeel.storage.client_table import read_census
+from fedkeel.storage.reader import RunReader
 from support import assert_same_bits, mlp, untimed
 
 SIZES = [9, 14, 5, 22, 7, 11, 16, 8]
@@ -77,7 +77,7 @@ def test_only_the_panel_and_the_cohorts_are_made_or_saved(tmp_path, small_panel)
     assert set(resumed.models) == set(unbroken.records["client"].to_pylist())
     for client in resumed.models:
         assert_same_bits(resumed.models[client].state_dict(), unbroken.models[client].state_dict())
-    assert read_census(tmp_path).ids == [str(index) for index in calls[11:15]]
+    assert RunReader(tmp_path).read_clients().ids == [str(index) for index in calls[11:15]]
 
 
 def test_a_panel_client_is_scored_with_its_own_model(small_panel):

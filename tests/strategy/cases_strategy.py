@@ -40,7 +40,7 @@ from fedkeel.config import catalogue
 from fedkeel.deployment import server_app
 from fedkeel.deployment.payload import wrapped
 from fedkeel.flower import Strategy
-from fedkeel.transports.flower.settings import ALGORITHMS
+from fedkeel.transports.flower.experiment import ALGORITHMS
 from support import blobs, mlp
 
 TaskIdentity.run_id = TaskIdentity.node_id = TaskIdentity.task_id = 1

@@ -13,7 +13,7 @@ from isolated import assert_only_loopback, run_cases
 
 import fedkeel
 from fedkeel.transports.flower.arrays import Form
-from fedkeel.transports.flower.settings import experiment_for
+from fedkeel.transports.flower.experiment import experiment_for
 
 needs_flower = pytest.mark.skipif(
     not any(importlib.metadata.distributions(name="flwr")), reason="needs the flower extra"

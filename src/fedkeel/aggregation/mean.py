@@ -2,9 +2,11 @@
 
 from dataclasses import dataclass
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core.arrays import Bools
 from fedkeel.core.options import Options
 from fedkeel.core.state import State
 
@@ -28,6 +30,15 @@ def _finite_part(old: Tensor) -> Tensor:
 def buffer_change(old: Tensor, new: Tensor) -> Tensor:
     """`new - old`. It is finite wherever `new` is, and zero where nothing changed."""
     return torch.where(new == old, 0, new - _finite_part(old))
+
+
+def finite_clients(initial: State, buffers: State, k: int) -> Bools:
+    """Which of k clients have buffers, `[k, ...]`, that are finite wherever they differ from the initial ones."""
+    finite = np.ones(k, np.bool_)
+    for name, rows in buffers.items():
+        if is_averaged(rows):
+            finite &= buffer_change(initial[name], rows).isfinite().reshape(k, -1).all(1).cpu().numpy()
+    return finite
 
 
 def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:

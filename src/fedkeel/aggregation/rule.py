@@ -8,8 +8,8 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.options import Options
-from fedkeel.core.problem import Map
 from fedkeel.core.state import State
+from fedkeel.core.workers import Map
 
 
 @dataclass(frozen=True)

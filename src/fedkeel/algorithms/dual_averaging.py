@@ -8,7 +8,7 @@ from torch import Tensor
 
 from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
 from fedkeel.core.iterates import Iterate, advanced, started
-from fedkeel.core.options import NonNegative, OptionError, Positive
+from fedkeel.core.options import IgnoredOption, NonNegative, OptionError, Positive
 from fedkeel.core.state import State
 
 
@@ -39,7 +39,7 @@ class DualAveraging(Algorithm):
 
     def check(self) -> None:
         if self.penalised != ["*"] and not (self.l1 or self.l2):
-            raise OptionError("penalised", "would be ignored: neither l1 nor l2 is set.")
+            raise IgnoredOption("penalised", "would be ignored: neither l1 nor l2 is set.")
 
     def traits(self) -> Traits:
         return Traits(plain_sgd=True, regularised=bool(self.l1 or self.l2), solves_games=True)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedkeel.algorithms.alignment import Alignment
 from fedkeel.core.algorithm import Traits
-from fedkeel.core.options import NonNegative, OptionError, Ratio
+from fedkeel.core.options import IgnoredOption, NonNegative, Ratio
 from fedkeel.core.peer_algorithm import PeerAlgorithm
 from fedkeel.core.peers import Exam, Examination, Kernel, Peers, Trust
 
@@ -60,7 +60,7 @@ class Lightyear(PeerAlgorithm):
 
     def check(self) -> None:
         if self.head is not None and self.score != "last_layer":
-            raise OptionError("head", 'would be ignored: only score = "last_layer" has one.')
+            raise IgnoredOption("head", 'would be ignored: only score = "last_layer" has one.')
 
     def traits(self) -> Traits:
         traits = super().traits()

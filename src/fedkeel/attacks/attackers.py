@@ -10,78 +10,82 @@ from torch import Tensor
 from fedkeel.attacks.attack import Attack, Scene
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.messages import ClientResult
+from fedkeel.core.model import ModelInfo
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Problem, Work
+from fedkeel.core.problem import Participants
 from fedkeel.core.state import State
-from fedkeel.core.transport import Delivery
+from fedkeel.core.training import Work
 
 Honest = dict[str, Tensor]
 """For each upload, the honest clients' finite rows."""
 
 
-class Adversary:
-    def __init__(self, attack: Attack, problem: Problem) -> None:
-        self._attack, self._problem = attack, problem
-        self.members: Bools = attack.among(problem.ids)
+class Attackers:
+    def __init__(self, attack: Attack, clients: Participants, model: ModelInfo) -> None:
+        self._attack = attack
+        self._clients = clients
+        self._model = model
+        self.members: Bools = attack.among(clients.ids)
         self.colludes = attack.colludes
-        self._caught = self._wronged = self._missed = 0
+        self._true_positives = self._false_positives = self._false_negatives = 0
 
-    def overhear(self, arrivals: Sequence[tuple[Work, Delivery]]) -> Honest:
+    def overhear(self, replies: Sequence[tuple[Work, ClientResult]]) -> Honest:
         places = [
             (block, row)
-            for block, (work, _) in enumerate(arrivals)
+            for block, (work, _) in enumerate(replies)
             for row in np.flatnonzero(~self.members[work.clients])
         ]
-        places.sort(key=lambda place: self._problem.keys[arrivals[place[0]][0].clients[place[1]]])
+        places.sort(key=lambda place: self._clients.keys[replies[place[0]][0].clients[place[1]]])
         heard = {}
-        for name in arrivals[0][1].uploads:
-            blocks = [delivery.uploads[name].dense() for _, delivery in arrivals]
+        for name in replies[0][1].uploads:
+            blocks = [result.uploads[name].dense() for _, result in replies]
             finite = [block.norm(dim=1).isfinite().tolist() for block in blocks]
             rows = [blocks[block][row] for block, row in places if finite[block][row]]
             heard[name] = torch.stack(rows) if rows else blocks[0][:0]
         return heard
 
-    def tamper(self, work: Work, delivery: Delivery, message: State, honest: Honest, attackers: int) -> Delivery:
+    def corrupt(self, work: Work, result: ClientResult, message: State, honest: Honest, attackers: int) -> ClientResult:
         """Every upload is corrupted. Only an update as wide as the model counts as a move from it."""
         mine = np.flatnonzero(self.members[work.clients])
-        if not len(mine) or not delivery.uploads or self._attack.flips_labels:
-            return delivery
-        at, sent = torch.from_numpy(mine).to(self._problem.device), {}
-        for number, (name, moves) in enumerate(delivery.uploads.items()):
-            rows, base = moves.dense().clone(), message.get("x") if delivery.starts is None else delivery.starts[at]
-            is_move = base is not None and base.shape[-1] == moves.width and (name in delivery.updates or not number)
+        if not len(mine) or not result.uploads or self._attack.flips_labels:
+            return result
+        at, sent = torch.from_numpy(mine).to(self._model.device), {}
+        for number, (name, moves) in enumerate(result.uploads.items()):
+            rows, base = moves.dense().clone(), message.get("x") if result.starts is None else result.starts[at]
+            is_move = base is not None and base.shape[-1] == moves.width and (name in result.updates or not number)
             scene = Scene(
                 moves=rows[at],
                 base=base if is_move and base is not None else rows.new_zeros(moves.width),
                 keys=streams.derive(work.keys[mine], "attack"),
-                fresh=lambda key, width=moves.width: self._problem.fresh(key)[:width],  # type: ignore[misc]
+                fresh=lambda key, width=moves.width: self._model.random_weights(key)[:width],  # type: ignore[misc]
                 honest=honest.get(name),
                 attackers=attackers,
             )
             rows[at] = self._attack.corrupt(scene)
             sent[name] = Moves.of(rows)
-        assert delivery.sent_norms is not None
-        return replace(
-            delivery,
-            updates={name: sent[name] for name in delivery.updates},
-            increments={name: sent[name] for name in delivery.increments},
-            sent_norms=delivery.sent_norms.index_copy(0, at, next(iter(sent.values())).norms()[at]),
-        )
+        if (statistics := result.statistics) is not None and statistics.update_norms is not None:
+            norms = statistics.update_norms.index_copy(0, at, next(iter(sent.values())).norms()[at])
+            statistics = replace(statistics, update_norms=norms)
+        return replace(result.with_uploads(sent), statistics=statistics)
 
-    def tally(self, senders: Ints, rejected: Bools) -> None:
+    def count_decisions(self, senders: Ints, rejected: Bools) -> None:
         """Count a defence's decisions on these senders."""
         attacks = self.members[senders]
-        self._caught += int(np.count_nonzero(attacks & rejected))
-        self._wronged += int(np.count_nonzero(~attacks & rejected))
-        self._missed += int(np.count_nonzero(attacks & ~rejected))
+        self._true_positives += int(np.count_nonzero(attacks & rejected))
+        self._false_positives += int(np.count_nonzero(~attacks & rejected))
+        self._false_negatives += int(np.count_nonzero(attacks & ~rejected))
 
     def scores(self) -> dict[str, float]:
         """Over all decisions so far. Each is left out while it has nothing to count."""
-        totals = {"defence_precision": self._caught + self._wronged, "defence_recall": self._caught + self._missed}
-        return {key: self._caught / total for key, total in totals.items() if total}
+        totals = {
+            "defence_precision": self._true_positives + self._false_positives,
+            "defence_recall": self._true_positives + self._false_negatives,
+        }
+        return {key: self._true_positives / total for key, total in totals.items() if total}
 
     def snapshot(self) -> State:
-        return State(counts=torch.tensor([self._caught, self._wronged, self._missed]))
+        return State(counts=torch.tensor([self._true_positives, self._false_positives, self._false_negatives]))
 
     def restore(self, saved: State) -> None:
-        self._caught, self._wronged, self._missed = saved.counts.tolist()
+        self._true_positives, self._false_positives, self._false_negatives = saved.counts.tolist()

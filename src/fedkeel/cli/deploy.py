@@ -155,7 +155,7 @@ def rehearse(
         with rehearsal.everyone():
             if status := rehearsal.train(out / "run"):
                 raise typer.Exit(status)
-    if handout.experiment.privacy is not None:
+    if "privacy" in handout.experiment.plugins:
         print("Its noise is secret, so it cannot be compared with a simulation.")
         return
     if (rows := rows_as_agreed(handout, RunFolder(out / "run"))) is not None:

@@ -2,34 +2,11 @@
 
 import inspect
 import textwrap
-from collections.abc import Mapping
 
-from fedkeel.config import catalogue
-from fedkeel.config.engine import ENGINES
-from fedkeel.config.game_tables import GAMES
+from fedkeel.config import registry
 from fedkeel.config.tables import examples
-from fedkeel.core.options import Options
-from fedkeel.data.partitions import PARTITIONS
-from fedkeel.problems.constraints import CONSTRAINTS
-from fedkeel.server.topology import GRAPHS
 
 _WIDTH = 100
-
-
-def choices() -> dict[str, tuple[str, Mapping[str, type[Options]]]]:
-    """For each table that has a `name`: a title, and what can be named."""
-    return {
-        "data": ("Data sets", catalogue.sources()),
-        "partition": ("Partitions", PARTITIONS),
-        "model": ("Models", catalogue.models()),
-        "algorithm": ("Algorithms", catalogue.algorithms()),
-        "aggregator": ("Aggregators", catalogue.aggregators()),
-        "attack": ("Attacks", catalogue.attacks()),
-        "graph": ("Graphs", GRAPHS),
-        "game": ("Games", GAMES),
-        "constraints": ("Constraints", CONSTRAINTS),
-        "engine": ("Engines", ENGINES),
-    }
 
 
 def summary(thing: object) -> str:
@@ -39,8 +16,10 @@ def summary(thing: object) -> str:
 
 def print_choices() -> None:
     sections = {"Examples (fedkeel run NAME)": examples()}
-    for table, (title, kinds) in choices().items():
-        sections[f"{title} ({table}.name)"] = {name: summary(kind).replace("`", "") for name, kind in kinds.items()}
+    for key, table in registry.tables().items():
+        if table.choices:
+            described = {name: summary(kind).replace("`", "") for name, kind in table.choices.items()}
+            sections[f"{table.title} ({key}.name)"] = described
     column = max(len(name) for texts in sections.values() for name in texts) + 4
     for title, texts in sections.items():
         print(title)

@@ -10,7 +10,7 @@ from fedkeel.cli.output import print_aligned, print_notice
 from fedkeel.config.tables import Tables
 from fedkeel.core import file_names
 from fedkeel.errors import RunFolderError
-from fedkeel.reports.run import run_and_report
+from fedkeel.runner import run_and_report
 from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
 

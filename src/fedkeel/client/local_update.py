@@ -12,12 +12,14 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm, Context, Local, Operators
+from fedkeel.core.algorithm import Algorithm, Local, Operators
 from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.messages import FitRequest
 from fedkeel.core.moves import Moves
-from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Objective, Problem, StepRule, Work
+from fedkeel.core.options import IgnoredOption
+from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.subspace import Subspace
+from fedkeel.core.training import Objective, Trainer, Work
 from fedkeel.errors import ModelError
 from fedkeel.kernels import operators, optimizer
 
@@ -40,10 +42,12 @@ class _DeviceOperators(Operators):
         clients: How many of the block's first clients are taking the current step.
     """
 
-    def __init__(self, visit: "Visit", work: Work) -> None:
-        self._visit, self._work, self.clients = visit, work, len(work)
-        self._oracle = visit.problem.oracle(work, visit.buffers)
-        self._noise = visit.setting("gradient_noise", 0) if "gradient_noise" in work.devices else None
+    def __init__(self, update: "LocalUpdate", work: Work) -> None:
+        self._update = update
+        self._work = work
+        self.clients = len(work)
+        self._oracle = update.trainer.oracle(work, update.buffers)
+        self._noise = update.setting("gradient_noise", 0) if "gradient_noise" in work.devices else None
         self._batch, self._draws = -1, itertools.count()
         self.taken = work.steps.copy()
         self.calls = np.zeros(len(work), np.int64)
@@ -51,32 +55,32 @@ class _DeviceOperators(Operators):
 
     def unclipped(self, points: Tensor, same_batch: bool = False) -> Tensor:
         """For the clients that are stepping, `[m, d]`."""
-        visit, m = self._visit, len(points)
-        self._batch = max(0, self._batch + (not same_batch))
+        update, m = self._update, len(points)
+        self._batch = max(0, self._batch) if same_batch else self._batch + 1
         losses, values = self._oracle(self._rounded(points), self._batch)
         self.calls[:m] += 1
         if losses is not None:
             padded = functional.pad(losses, (0, len(self._work) - m))
             self.loss_sums = padded if self.loss_sums is None else self.loss_sums + padded
-        if visit.rule.weight_decay:
-            values.add_(points, alpha=visit.rule.weight_decay)
+        if update.rule.weight_decay:
+            values.add_(points, alpha=update.rule.weight_decay)
         if self._noise is not None:
             keys = streams.derive(self._work.keys[:m], "gradient noise", self._batch)
             values.addcmul_(_normal(keys, values), self._noise[:m])
-        values, rates = self._rounded(values), visit.context.domain.rates
+        values, rates = self._rounded(values), update.context.domain.rates
         return values if rates is None else values.mul_(rates)
 
     def _rounded(self, rows: Tensor) -> Tensor:
         if "precision" not in self._work.devices:
             return rows
-        return torch.where(self._visit.degraded[: len(rows)], rows.half().to(rows.dtype), rows)
+        return torch.where(self._update.degraded[: len(rows)], rows.half().to(rows.dtype), rows)
 
     def __call__(self, points: Tensor, *, same_batch: bool = False) -> Tensor:
-        shape = [len(self._work), self._visit.context.layout.size]
+        shape = [len(self._work), self._update.context.layout.size]
         if list(points.shape) not in (shape, shape[1:]):
             raise ValueError(f"points should have shape {shape[1:]} or {shape}, not {list(points.shape)}")
         values = self.unclipped(points.expand(shape)[: self.clients], same_batch)
-        if (clip := self._visit.rule.clip) is not None:
+        if (clip := self._update.rule.clip) is not None:
             values.mul_((clip / values.norm(dim=1, keepdim=True)).clamp_(max=1))
         return values if self.clients == shape[0] else functional.pad(values, (0, 0, 0, shape[0] - self.clients))
 
@@ -89,32 +93,30 @@ class _DeviceOperators(Operators):
             self._oracle.stepped(self.clients)
 
     def steps(self) -> Iterator[Tensor]:
-        self._visit.takes_own_steps = True
-        return (self._visit.steps > step for step, _ in enumerate(self.schedule()))
+        self._update.takes_own_steps = True
+        return (self._update.steps > step for step, _ in enumerate(self.schedule()))
 
     def normal(self) -> Tensor:
-        like = self._visit.problem.initial.x[None]
+        like = self._update.plan.model.initial.x[None]
         return _normal(streams.derive(self._work.keys, "normal", next(self._draws)), like)
 
 
-class Visit(Local):
-    """It also keeps the loss, the steps and the operator calls for the records.
+class LocalUpdate(Local):
+    """One block's local update. It also keeps the loss, the steps and the operator calls for the records.
 
-    The first two are those of the first descent or run of operators. A visit without one counts its evaluations,
+    The first two are those of the first descent or run of operators. An update without one counts its evaluations,
     and gives the last one's loss.
-
     """
 
-    def __init__(
-        self,
-        problem: Problem,
-        work: Work,
-        context: Context,
-        buffers: dict[str, Tensor],
-        rule: StepRule,
-    ) -> None:
-        self.problem, self._work, self.context, self.buffers, self.rule = problem, work, context, buffers, rule
-        self.lr, self.steps = self._column(work.lr), self._column(work.steps.astype(np.float64))
+    def __init__(self, plan: TrainingPlan, trainer: Trainer, request: FitRequest, buffers: dict[str, Tensor]) -> None:
+        self.plan = plan
+        self.trainer = trainer
+        self.buffers = buffers
+        self.rule = plan.step_rule
+        self.context = plan.context(request.round)
+        self._work = work = request.work
+        self.lr = self._column(work.lr)
+        self.steps = self._column(work.steps.astype(np.float64))
         self._loss: Tensor | None = None
         self._taken, self._calls = np.zeros((2, len(work)), np.int64)
         self._runs: list[_DeviceOperators | None] = []
@@ -134,15 +136,16 @@ class Visit(Local):
         return replace(self._work, keys=streams.derive(self._work.keys, len(self._runs)))
 
     def _check_no_assignment(self, how: str) -> None:
-        if (name := self.problem.assigned) is not None:
+        if (name := self.plan.model.trial.assigned) is not None:
             raise ModelError(
                 f"The model changes its parameter {name} in its forward pass, which would be lost in steps {how}. "
                 "Use an algorithm that runs the local optimiser freely, such as fedavg, or a parametrisation."
             )
 
-    def check_optimiser_was_used(self, algorithm: Algorithm) -> None:
+    def check_optimiser_was_used(self) -> None:
         """Only `descend` runs the local optimiser. An algorithm may go without it in some rounds."""
-        rule, has_operators = self.rule, any(run is not None for run in self._runs)
+        rule, algorithm = self.rule, self.plan.algorithm
+        has_operators = any(run is not None for run in self._runs)
         settings = {
             "local.momentum": bool(rule.momentum),
             f'local.optimizer = "{rule.optimizer}"': rule.optimizer != "sgd",
@@ -150,7 +153,7 @@ class Visit(Local):
         }
         key = next((key for key, is_set in settings.items() if is_set), None)
         if key and not self._has_descended and (self.takes_own_steps or not _mentions_descend(type(algorithm))):
-            raise OptionError(key, f"would be ignored: {type(algorithm).__name__} steps without local.descend.")
+            raise IgnoredOption(key, f"would be ignored: {type(algorithm).__name__} steps without local.descend.")
 
     def operators(self) -> _DeviceOperators:
         self._check_no_assignment("that go through operators")
@@ -160,7 +163,7 @@ class Visit(Local):
     @property
     def _kernel_can_descend(self) -> bool:
         domain, imperfect = self.context.domain, {"gradient_noise", "precision"} & self._work.devices.keys()
-        return self.problem.has_descent and not (domain.constrained or domain.rates is not None or imperfect)
+        return self.trainer.has_descent and not (domain.constrained or domain.rates is not None or imperfect)
 
     def descend(
         self,
@@ -196,7 +199,7 @@ class Visit(Local):
             F = self.operators()
             descent = optimizer.Descent(layout, replace(self.rule, weight_decay=0), objective, self._work.lr)
             return operators.descend(F.unclipped, F.schedule(), descent, layout, self.context.domain, F.taken)
-        outcome = self.problem.descend(self._next_work(), objective, self.buffers)
+        outcome = self.trainer.descend(self._next_work(), objective, self.buffers)
         if not self._runs:
             self._loss, self._taken = outcome.loss, outcome.steps
         self._runs.append(None)
@@ -205,15 +208,15 @@ class Visit(Local):
 
     def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         self._check_no_assignment("that take only its gradient")
-        losses, gradients = self.problem.gradients(self._work, points.expand(len(self._work), -1), self.buffers)
+        losses, gradients = self.trainer.gradients(self._work, points.expand(len(self._work), -1), self.buffers)
         self._calls += 1
         if not self._runs:
-            self._loss = losses.clone() if self.problem.has_loss else None
+            self._loss = losses.clone() if self.plan.model.has_loss else None
             self._taken += 1
         rates = self.context.domain.rates
         return losses, gradients if rates is None else gradients * rates
 
-    def account(self) -> tuple[Tensor | None, Ints, Ints]:
+    def totals(self) -> tuple[Tensor | None, Ints, Ints]:
         """Each client's mean loss, steps and operator calls."""
         calls = self._calls + sum(run.calls for run in self._runs if run is not None)
         if not self._runs or (first := self._runs[0]) is None:

@@ -1,4 +1,4 @@
-"""Every client's state: in memory up to a budget, and past it in one file of fixed-size slots.
+"""Every client's state: in memory up to a limit, and past it in one file of fixed-size slots.
 
 A slot that the last checkpoint refers to is never written, so a run can die at any moment. That is also
 why a checkpoint has to write only the clients that changed.
@@ -21,6 +21,7 @@ from torch import Tensor
 from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.sparse import positions_of, sparse_state
 from fedkeel.core.state import State, nest, unnest
+from fedkeel.core.transport import StateStore
 from fedkeel.errors import ModelError, RunFolderError
 
 Bytes = NDArray[np.uint8]
@@ -36,7 +37,7 @@ def _checksum(parts: Sequence[Bytes]) -> int:
     return reduce(lambda running, part: zlib.crc32(part.data, running), parts, 0)
 
 
-class ClientStore:
+class ClientStore(StateStore):
     """Safe for threads that work on different clients.
 
     Args:
@@ -44,7 +45,9 @@ class ClientStore:
     """
 
     def __init__(self, ids: Sequence[str], memory_mb: float = DEFAULT_MEMORY_MB, path: Path | None = None) -> None:
-        self._ids, self._budget, self._path = ids, int(memory_mb * 1e6), path
+        self._ids = ids
+        self._most_bytes = int(memory_mb * 1e6)
+        self._path = path
         self._lock = threading.RLock()
         self._file: BinaryIO | None = None
         self._template = State()
@@ -68,7 +71,7 @@ class ClientStore:
     def _adopt(self, template: State) -> None:
         self._template = template
         self._edges = offsets_of(np.array([tensor.nbytes for tensor in template.values()], np.int64))
-        self._most_rows = self._budget // max(1, int(self._edges[-1]))
+        self._most_rows = self._most_bytes // max(1, int(self._edges[-1]))
 
     def load(self, clients: Ints, fresh: Mapping[str, Tensor], device: torch.device) -> State:
         """New `[k, ...]` tensors. A client without state gets `fresh`, and zeros for what that lacks."""
@@ -89,7 +92,6 @@ class ClientStore:
         return State(**{name: rows.to(device) for name, rows in block.items()})
 
     def commit(self, clients: Ints, block: State, positions: Ints) -> None:
-        """Keep the rows of `block` at `positions`, which index `clients` too."""
         if not block:
             return
         with self._lock:
@@ -148,7 +150,7 @@ class ClientStore:
         return nest(form=forms).replace(**sparse_state(self._slot >= 0, slot=self._slot, checksum=self._checksum))
 
     def snapshot_saved(self) -> None:
-        """Call once the snapshot is safely on disk. The slots of the one before it can then be reused."""
+        """The slots of the snapshot before can now be reused."""
         self._saved_slot[:] = self._slot
         in_use = np.zeros(self._slots_used, np.bool_)
         in_use[self._slot[self._slot >= 0]] = True

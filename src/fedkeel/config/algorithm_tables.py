@@ -7,14 +7,13 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.config import catalogue
-from fedkeel.config.choices import choose
-from fedkeel.config.experiment import GIVEN, SERVER_KEYS
+from fedkeel.config.choices import GIVEN, choose
 from fedkeel.config.tables import Tables, placed, with_values
 from fedkeel.core import usercode
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.options import OptionError, build, keys_of, refuse_unknown
+from fedkeel.core.options import IgnoredOption, OptionError, build, keys_of, refuse_unknown
 from fedkeel.errors import ExperimentError, blame
-from fedkeel.server.settings import Schedule
+from fedkeel.server.settings import SERVER_KEYS, Schedule
 
 
 def parse_algorithm(
@@ -42,7 +41,7 @@ def parse_algorithm(
         if key not in at_server and key in SERVER_KEYS:
             users = [other for other, known in catalogue.algorithms().items() if key in keys_of(known)]
             valid = f" Its keys in [server]: {', '.join([*at_server, *keys_of(Schedule)])}." if at_server else ""
-            raise OptionError(f"server.{key}", f"would be ignored by {name}; it is for {', '.join(users)}.{valid}")
+            raise IgnoredOption(f"server.{key}", f"would be ignored by {name}; it is for {', '.join(users)}.{valid}")
     refuse_unknown(server, [*at_server, *keys_of(Schedule)], "server")
     for key in table:
         if key in at_server and (prefix == "algorithm" or key in server):
@@ -54,9 +53,7 @@ def parse_algorithm(
         with blame(ExperimentError, f"Setting up {name} failed"):
             return build(kind, {**fields, **table, **server}, ""), name
     except OptionError as failure:
-        raise OptionError(
-            f"{'server' if failure.key in at_server else prefix}.{failure.key}", failure.complaint
-        ) from None
+        raise failure.within("server" if failure.key in at_server else prefix) from None
 
 
 def without_own_algorithm(tables: Tables) -> Tables:

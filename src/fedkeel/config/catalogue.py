@@ -1,36 +1,41 @@
-"""Everything that an experiment can choose by name."""
-
-from functools import cache
+"""The classes that an experiment can choose by name, of those kinds that are found by discovery."""
 
 from fedkeel.aggregation.mean import Mean
 from fedkeel.aggregation.rule import Rule
 from fedkeel.attacks.attack import Attack
+from fedkeel.config.engine import EngineSettings
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.options import Options, discover
+from fedkeel.core.discovery import discover
+from fedkeel.core.options import Options
+from fedkeel.core.plugin import Plugin
 from fedkeel.data.source import Source
 from fedkeel.models.spec import ModelSpec
 
 
-@cache
 def algorithms() -> dict[str, type[Algorithm]]:
-    return discover("fedkeel.algorithms", Algorithm)  # type: ignore[type-abstract]
+    return discover("fedkeel.algorithms", Algorithm)
 
 
-@cache
 def sources() -> dict[str, type[Source]]:
     return discover("fedkeel.data.sources", Source)
 
 
-@cache
 def models() -> dict[str, type[ModelSpec]]:
-    return discover("fedkeel.models", ModelSpec)  # type: ignore[type-abstract]
+    return discover("fedkeel.models", ModelSpec)
 
 
-@cache
 def aggregators() -> dict[str, type[Options]]:
-    return {Mean.name: Mean, **discover("fedkeel.aggregation.rules", Rule)}  # type: ignore[type-abstract]
+    return {Mean.name: Mean, **discover("fedkeel.aggregation.rules", Rule)}
 
 
-@cache
 def attacks() -> dict[str, type[Attack]]:
-    return discover("fedkeel.attacks", Attack)  # type: ignore[type-abstract]
+    return discover("fedkeel.attacks", Attack)
+
+
+def engines() -> dict[str, type[EngineSettings]]:
+    return discover("fedkeel.transports", EngineSettings)
+
+
+def plugins() -> dict[str, type[Plugin]]:
+    """In the order in which they plug in, each before the ones that came earlier."""
+    return discover("fedkeel.transforms", Plugin) | discover("fedkeel.privacy", Plugin)

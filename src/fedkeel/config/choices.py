@@ -5,10 +5,15 @@ from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
 
-from fedkeel.config.experiment import GIVEN
 from fedkeel.config.tables import placed
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, OptionsT, build, keys_of, nearest, refuse_unknown
+
+GIVEN = "python"
+"""The name of data, a model or a loss that was passed to `fit`, and so cannot be written down."""
+
+APP = "flower_app"
+"""The name of the data and the model of a Flower app that used `fedkeel.flower.Strategy`."""
 
 
 def choose(name: Any, table: str, choices: Mapping[str, type[OptionsT]]) -> type[OptionsT]:

@@ -1,64 +1,174 @@
-"""Tables that are each valid and do not go together. `rounds/rules.py` has those that concern a round alone."""
+"""Settings that are each valid and do not go together.
 
-from collections.abc import Mapping
+A conflict is an `OptionError` that has not been raised: its `key` is the setting at fault, and its class says whether
+that is merely ignored. Plugins and engines add conflicts of their own.
+"""
+
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
+from fedkeel.config import registry
 from fedkeel.config.experiment import Experiment
-from fedkeel.config.round_conflicts import check_combination
 from fedkeel.config.tables import flatten
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import IgnoredOption, OptionError, as_table, incompatible
 from fedkeel.data.source import RowSource
 
-_ON_WHEN_EMPTY = ("early_stopping", "partition")
+Conflicts = Iterator[OptionError]
 
 
-def check_conflicts(experiment: Experiment, values: Mapping[str, Any]) -> None:
-    """All that can be refused before any data is read. `values` are the tables as they were written."""
-    written = [*flatten(values), *(table for table in _ON_WHEN_EMPTY if table in values)]
+def refuse(found: Iterable[OptionError]) -> None:
+    """Raise the first, if there is one."""
+    for conflict in found:
+        raise conflict
+
+
+def conflicts(experiment: Experiment, values: Mapping[str, Any]) -> Conflicts:
+    """All that show before any data is read. `values` are the tables as they were written."""
+    written = [*flatten(values), *filter(registry.is_optional, values)]
     for ignored, reason in experiment.ignored().items():
         if found := [key for key in written if f"{key}.".startswith(f"{ignored}.")]:
-            raise OptionError(found[0], f"would be ignored: {reason}. Remove it.")
-    check_combination(experiment.algorithm_name, experiment.algorithm.traits(), experiment.round_settings)
-    _check_contest(experiment)
-    _check_early_stopping(experiment)
+            yield IgnoredOption(found[0], f"would be ignored: {reason}. Remove it.")
+    yield from _of_the_algorithm(experiment)
+    yield from _of_the_aggregator(experiment)
+    yield from _with_too_few_replies(experiment, experiment.clients.per_round)
+    for plugin in experiment.plugins.values():
+        yield from plugin.conflicts(experiment)
+    yield from _of_the_schedule(experiment)
+    yield from _of_minimax(experiment)
+    yield from _of_early_stopping(experiment)
+    yield from experiment.engine.conflicts(experiment)
 
 
-def _check_contest(experiment: Experiment) -> None:
-    contest, attack, traits = experiment.contest, experiment.attack, experiment.algorithm.traits()
+def conflicts_with_population(experiment: Experiment, population: int) -> Conflicts:
+    """Those that show once the number of clients is known."""
+    clients = experiment.clients
+    population = max(0, population - len(set(map(str, clients.exclude))))
+    yield from _with_too_few_replies(experiment, clients.per_round or population)
+    if clients.per_round in (None, population):
+        yield from _with_everyone(experiment)
+    elif experiment.algorithm.traits().full_participation:
+        yield incompatible("clients.per_round", experiment.algorithm_name, _NEEDS_EVERYONE)
+    if (clients.per_round or 0) > population > 0:
+        yield OptionError("clients.per_round", f"is {clients.per_round}, but there are only {population} clients.")
+
+
+_NEEDS_EVERYONE = "its duals sum to zero only while every client takes part in every round"
+
+
+def _of_the_algorithm(experiment: Experiment) -> Conflicts:
+    name, traits = experiment.algorithm_name, experiment.algorithm.traits()
+    clients, local, updates = experiment.clients, experiment.local, experiment.updates
+    serverless = "aggregator" in traits.ignores
+    if traits.plain_sgd and (local.optimizer != "sgd" or local.momentum):
+        key = "local.momentum" if local.momentum else f'local.optimizer = "{local.optimizer}"'
+        reason = "its rule is written for plain SGD, in which a client moves by the rate times its operator"
+        yield incompatible(key, name, reason)
+    if traits.increments and updates.normalize:
+        reason = "its increments must shrink to zero for the server's sum to settle"
+        yield incompatible("updates.normalize", name, reason)
+    if traits.increments and clients.weighting in ("reliability", "quality"):
+        reason = "the server keeps a weighted sum over all clients, which is wrong once weights change"
+        key = f'clients.weighting = "{clients.weighting}"'
+        yield incompatible(key, name, f"{reason}. clients.sampling can use it instead")
+    if traits.prompt_increments and (updates.clip or updates.compress == "topk"):
+        reason = "its duals would run ahead of what the server has been sent, and it would not converge"
+        key = "updates.clip" if updates.clip else 'updates.compress = "topk"'
+        yield incompatible(key, name, f"{reason}. local.clip and float16 work")
+    if traits.exact_uploads and updates.pipeline().transforms:
+        key = "clip" if updates.clip else "normalize" if updates.normalize else "compress"
+        yield incompatible(f"updates.{key}", name, f"{traits.exact_uploads}. local.clip bounds the gradients instead")
+    for number, group in enumerate(clients.groups, 1):
+        unused = [key for key in as_table(group) if {f"local.{key}", f"clients.{key}"} & {*traits.ignores}]
+        unused += [key for key in group.device if key in ("lam", "noise_prior") and key not in traits.by_group]
+        if traits.needs_loss:
+            unused += group.device
+        if serverless and group.agreement_below is not None:
+            unused.append("agreement_below")
+        if unused:
+            yield incompatible(f"clients.groups[{number}].{unused[0]}", name, "it would be ignored")
+    if serverless and clients.sampling in ("reliability", "quality"):
+        key = f'clients.sampling = "{clients.sampling}"'
+        yield incompatible(key, name, "its clients send nothing to judge them by")
+
+
+def _of_the_aggregator(experiment: Experiment) -> Conflicts:
+    if (rule := experiment.round_settings.rule) is None:
+        return
+    name, traits, clients = experiment.algorithm_name, experiment.algorithm.traits(), experiment.clients
+    key, is_its_own = f'aggregator.name = "{rule.name}"', rule.name == traits.aggregator
+    if traits.increments and not is_its_own:
+        reason = (
+            "it keeps a sum over all clients' increments. Filtering those would leave the sum wrong for ever, and "
+            "exempting them would let an attacker through. Use an averaging algorithm"
+        )
+        yield incompatible(key, name, reason)
+    if traits.discloses:
+        yield incompatible(key, name, f"{traits.discloses}, and a client could lie about those")
+    if clients.weighting != "uniform" and not is_its_own:
+        reason = "a robust rule counts every client alike, so that claiming many rows buys nothing"
+        yield incompatible(f'clients.weighting = "{clients.weighting}"', key, reason)
+    if clients.sampling == "size" and not is_its_own:
+        reason = "a client could claim many rows, and so be asked in every round"
+        yield incompatible('clients.sampling = "size"', key, reason)
+
+
+def _with_too_few_replies(experiment: Experiment, cohort: int | None) -> Conflicts:
+    if (rule := experiment.round_settings.rule) is not None and cohort and cohort < rule.fewest_replies():
+        remedy = "Lower aggregator.faulty, or take more clients." if hasattr(rule, "faulty") else "Take more clients."
+        complaint = f"needs {rule.fewest_replies()} replies a round, and there are {cohort}. {remedy}"
+        yield OptionError(f'aggregator.name = "{rule.name}"', complaint)
+
+
+def _with_everyone(experiment: Experiment) -> Conflicts:
+    if experiment.clients.sampling != "uniform":
+        yield IgnoredOption("clients.sampling", "would be ignored: all clients take part. Set clients.per_round lower.")
+
+
+def _of_the_schedule(experiment: Experiment) -> Conflicts:
+    """Of who takes part in a round, and of the server's learning rate."""
+    clients, horizon = experiment.clients, experiment.round_settings.horizon
+    may_fail = clients.failure_rate or any(group.failure_rate for group in clients.groups)
+    if may_fail and experiment.algorithm.traits().full_participation:
+        yield incompatible("clients.failure_rate", experiment.algorithm_name, _NEEDS_EVERYONE)
+    if clients.per_round is None:
+        yield from _with_everyone(experiment)
+    if experiment.server.schedule == "cosine" and experiment.server.warmup >= horizon:
+        yield OptionError("server.warmup", f"leaves no rounds for the cosine: the horizon is {horizon}.")
+
+
+def _of_minimax(experiment: Experiment) -> Conflicts:
+    minimax, attack, traits = experiment.minimax, experiment.attack, experiment.algorithm.traits()
     name, personal = experiment.algorithm_name, experiment.model is not None and experiment.model.personal
-    if personal and (contest.game or contest.constraints or contest.rates):
+    if personal and (minimax.game or minimax.constraints or minimax.rates):
         reason = "games, constraints and rates span one model that all clients share"
-        raise OptionError("model.personal", f"cannot be used with a game, constraints or rates: {reason}.")
-    if attack and attack.flips_labels and not (isinstance(experiment.data, RowSource) and contest.supervises):
-        problem = "this game uses" if contest.game else "affine clients have"
-        raise OptionError(f'attack.name = "{attack.name}"', f"shifts class labels, and {problem} none.")
-    if traits.needs_loss and contest.game:
-        raise OptionError("algorithm", f"cannot be {name} with this solver: it minimises a loss, and a game has none.")
-    if traits.examines and contest.game:
+        yield OptionError("model.personal", f"cannot be used with a game, constraints or rates: {reason}.")
+    if attack and attack.flips_labels and not (isinstance(experiment.data, RowSource) and minimax.supervises):
+        problem = "this game uses" if minimax.game else "affine clients have"
+        yield OptionError(f'attack.name = "{attack.name}"', f"shifts class labels, and {problem} none.")
+    if traits.needs_loss and minimax.game:
+        yield OptionError("algorithm", f"cannot be {name} with this solver: it minimises a loss, and a game has none.")
+    if traits.examines and minimax.game:
         reason = "it judges each peer's model by one loss on validation rows, and a game has two players"
-        raise OptionError("algorithm", f"cannot be {name} in a game: {reason}.")
-    if traits.unconstrained and (contest.constraints or (contest.game and contest.game.constrained)):
-        problem = "on a problem" if contest.constraints else "in a game"
-        raise OptionError("algorithm", f"cannot be {name} {problem} with constraints: {traits.unconstrained}.")
-    if traits.needs_loss and (personal or contest.rates):
+        yield OptionError("algorithm", f"cannot be {name} in a game: {reason}.")
+    if traits.unconstrained and (minimax.constraints or (minimax.game and minimax.game.constrained)):
+        problem = "on a problem" if minimax.constraints else "in a game"
+        yield OptionError("algorithm", f"cannot be {name} {problem} with constraints: {traits.unconstrained}.")
+    if traits.needs_loss and (personal or minimax.rates):
         reason = "it minimises one loss over all parameters at once, so it has no place for rates or personal layers"
-        raise OptionError("algorithm", f"cannot be {name} with this solver: {reason}.")
+        yield OptionError("algorithm", f"cannot be {name} with this solver: {reason}.")
 
 
-def _check_early_stopping(experiment: Experiment) -> None:
+def _of_early_stopping(experiment: Experiment) -> Conflicts:
     if experiment.early_stopping is None:
         return
-    if experiment.contest.game is not None:
+    if experiment.minimax.game is not None:
         reason = "it would keep the model from a round in which its adversary lagged behind"
-        raise OptionError("early_stopping", f"cannot be used with a game: {reason}.")
-    if experiment.privacy is not None:
-        reason = "it would choose by scores that have no noise"
-        raise OptionError("early_stopping", f"cannot be used with privacy: {reason}.")
+        yield OptionError("early_stopping", f"cannot be used with a game: {reason}.")
     causes = {
         experiment.algorithm_name: experiment.algorithm.traits().own_models,
         "model.personal": experiment.model is not None and experiment.model.personal,
-        'model.buffers = "local"': experiment.round_settings.local_buffers,
+        'model.buffers = "local"': experiment.model is not None and experiment.model.buffers == "local",
     }
     if cause := next((cause for cause, applies in causes.items() if applies), None):
         reason = "it keeps the best global model, and this run has one for each client"
-        raise OptionError("early_stopping", f"cannot be used with {cause}: {reason}.")
+        yield OptionError("early_stopping", f"cannot be used with {cause}: {reason}.")

@@ -7,9 +7,9 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.config.choices import named
-from fedkeel.config.minimax import Contest
+from fedkeel.config.minimax import Minimax
 from fedkeel.config.tables import flatten, placed
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import IgnoredOption, OptionError
 from fedkeel.problems.constraints import CONSTRAINTS
 from fedkeel.problems.games.fair import Fair
 from fedkeel.problems.games.gan import Gan
@@ -21,11 +21,11 @@ GAMES: dict[str, type[Game]] = {kind.name: kind for kind in (Fair, Gan, Worst)}
 MOST_BLOCKS = 1000
 
 
-def parse_contest(values: Mapping[str, Any], folder: Path, given: GivenGame | None) -> Contest:
+def parse_minimax(values: Mapping[str, Any], folder: Path, given: GivenGame | None) -> Minimax:
     game: Game | None = given
     if "game" in values:
         if given is not None:
-            raise OptionError("game", "would be ignored: solve's own arguments are the game.")
+            raise IgnoredOption("game", "would be ignored: solve's own arguments are the game.")
         game = named(values["game"], "game", GAMES, None, folder, OwnGame)
         if isinstance(game, OwnGame):
             written = {key: getattr(game, key) for key in ("start", "adversary", "solution")}
@@ -44,4 +44,4 @@ def parse_contest(values: Mapping[str, Any], folder: Path, given: GivenGame | No
             complaint = f"should be a factor on local.lr from 1e-12 to 1e12, not {reprlib.repr(rate)}."
             raise OptionError(f"rates.{pattern}", complaint)
     constraints = [named(table, f"constraints[{i}]", CONSTRAINTS) for i, table in enumerate(listed, 1)]
-    return Contest(game, constraints, {pattern: float(rate) for pattern, rate in rates.items()})
+    return Minimax(game, constraints, {pattern: float(rate) for pattern, rate in rates.items()})

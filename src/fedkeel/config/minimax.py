@@ -11,7 +11,7 @@ from fedkeel.problems.games.spec import Game
 
 
 @dataclass(frozen=True)
-class Contest:
+class Minimax:
     """What makes an experiment more than a free minimisation. By default, nothing does."""
 
     game: Game | None = None
@@ -32,7 +32,8 @@ class Contest:
         if self.supervises:
             return {}
         keys = ["model.loss", "data.group"]
-        keys += ["data.test_fraction", "data.validation_fraction"] * isinstance(self.game, OwnGame)
+        if isinstance(self.game, OwnGame):
+            keys += ["data.test_fraction", "data.validation_fraction"]
         reasons = dict.fromkeys(keys, "this game has no model that predicts the targets")
         return reasons if self.has_model else reasons | {"model": "game.start is this game's first player"}
 

@@ -6,7 +6,7 @@ from typing import Any
 import numpy as np
 from torch import Tensor, nn
 
-from fedkeel.config.experiment import GIVEN
+from fedkeel.config.choices import GIVEN
 from fedkeel.config.parse import Given
 from fedkeel.data.population import Population
 from fedkeel.data.triples import is_triple

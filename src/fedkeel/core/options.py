@@ -2,8 +2,6 @@
 
 import dataclasses
 import difflib
-import importlib
-import pkgutil
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -30,15 +28,36 @@ _STRICT = ConfigDict(strict=True, allow_inf_nan=False, arbitrary_types_allowed=T
 
 
 class OptionError(ExperimentError):
-    """A complaint about one key, raised by a class that does not know which table it stands in."""
+    """A complaint about one setting. Programs go by its class and its `key`, and never by its words.
 
-    def __init__(self, key: str, complaint: str) -> None:
-        super().__init__(f"{key} {complaint}")
-        self.key, self.complaint = key, complaint
+    Args:
+        setting: As the message shows it: a dotted key, which may number an item of a list or quote its value.
+    """
+
+    def __init__(self, setting: str, complaint: str) -> None:
+        super().__init__(f"{setting} {complaint}")
+        self.setting, self.complaint = setting, complaint
+
+    @property
+    def key(self) -> str:
+        """The dotted key alone."""
+        return re.split(r"[ \[]", self.setting)[0]
+
+    def within(self, table: str) -> "OptionError":
+        """The same complaint with the table named, which the class that raised it does not know."""
+        return type(self)(dotted(table, self.setting), self.complaint)
 
     def __reduce__(self) -> tuple[Any, ...]:
         """To cross between processes, an exception is rebuilt from these."""
-        return type(self), (self.key, self.complaint)
+        return type(self), (self.setting, self.complaint)
+
+
+class IgnoredOption(OptionError):
+    """A setting that would have no effect, so that removing it changes nothing."""
+
+
+def incompatible(setting: str, other: str, reason: str) -> OptionError:
+    return OptionError(setting, f"cannot be used with {other}: {reason}.")
 
 
 @dataclasses.dataclass(frozen=True, kw_only=True)
@@ -136,7 +155,7 @@ def build(kind: type[OptionsT], values: Any, table: str, folder: Path | None = N
     try:
         built = kind(**values)
     except OptionError as failure:
-        raise OptionError(dotted(table, failure.key), failure.complaint) from None
+        raise failure.within(table) from None
     for key in keys_of(kind):
         if folder is not None and isinstance(path := getattr(built, key), Path):
             object.__setattr__(built, key, absolute(path, dotted(table, key), folder))
@@ -168,13 +187,3 @@ def as_table(options: Options) -> dict[str, Any]:
 
     values = {key: getattr(options, key) for key in keys_of(type(options))}
     return {key: plain(value) for key, value in values.items() if value is not None}
-
-
-def discover(package: str, base: type[OptionsT]) -> dict[str, type[OptionsT]]:
-    """Every named subclass of `base` in a package, so that adding one needs only its own file."""
-    found: dict[str, type[OptionsT]] = {}
-    for module in pkgutil.iter_modules(importlib.import_module(package).__path__, f"{package}."):
-        for value in vars(importlib.import_module(module.name)).values():
-            if isinstance(value, type) and issubclass(value, base) and value.name:
-                found[value.name] = value
-    return dict(sorted(found.items()))

@@ -1,135 +1,88 @@
-"""What passes between the server and its clients. An engine moves these, and does nothing else."""
+"""How a server reaches its clients. A transport carries requests and results, and knows no algorithm."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Iterable, Iterator, Sequence
-from dataclasses import dataclass, replace
-from typing import TypeVar
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from typing import TYPE_CHECKING, TypeVar
 
+import numpy as np
+import torch
 from torch import Tensor
 
-from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.moves import Moves
-from fedkeel.core.peers import Trust
-from fedkeel.core.problem import Model, Work
+from fedkeel.core.arrays import Ints
+from fedkeel.core.evaluation import Evaluation
+from fedkeel.core.messages import ClientResult, FitRequest, MixRequest, MixResult
+from fedkeel.core.model import Model, Models
 from fedkeel.core.state import State
+from fedkeel.core.training import Work
+from fedkeel.core.workers import Map
 
-In = TypeVar("In")
+if TYPE_CHECKING:
+    from fedkeel.server.server import Server
+
 Out = TypeVar("Out")
 
 
-@dataclass(frozen=True)
-class Order:
-    """The server's request to one block of clients. `block` numbers it within its round."""
-
-    round: int
-    block: int
-    work: Work
-    message: State
-    buffers: State
-
-
-@dataclass(frozen=True)
-class Delivery:
-    """A block's answer to an order, as the server decodes it.
-
-    Attributes:
-        buffers: Each client's buffers after training, `[k, ...]`, unless they stay with it.
-        calls: How often each one's operator was evaluated.
-        starts: For clients that send one another models, the ones that their moves begin from, `[k, d]`.
-        sent_norms: The norm of each client's first upload before it was clipped or compressed.
-        bytes_each: What one client's upload takes on the wire.
-        pending: The clients' new state. It counts once the server has accepted the reply.
-        unseen: For state that stays at a client's site, a number that is finite only if that state is, `[k]`.
-    """
-
-    round: int
-    block: int
-    updates: dict[str, Moves]
-    increments: dict[str, Moves]
-    scalars: State
-    weight: Tensor | None
-    buffers: State
-    loss: Tensor | None
-    steps: Ints
-    calls: Ints
-    starts: Tensor | None
-    sent_norms: Tensor | None
-    bytes_each: int
-    pending: State
-    unseen: Tensor | None = None
+class StateStore:
+    """The clients' state, as far as the server's process holds it. This base class holds none."""
 
     @property
-    def uploads(self) -> dict[str, Moves]:
-        return self.updates | self.increments
+    def unwritten_bytes(self) -> int:
+        """What the next snapshot has to write."""
+        return 0
 
-    def select(self, rows: Tensor) -> "Delivery":
-        """Only these clients' uploads and state."""
+    def load(self, clients: Ints, fresh: Mapping[str, Tensor], device: torch.device) -> State:
+        """New `[k, ...]` tensors. A client without state gets `fresh`."""
+        return State(**{name: torch.stack([tensor.to(device)] * len(clients)) for name, tensor in fresh.items()})
 
-        def of(tensors: State) -> State:
-            return State(**{name: values[rows] for name, values in tensors.items()})
+    def commit(self, clients: Ints, block: State, positions: Ints) -> None:
+        """Keep the rows of `block` at `positions`, which index `clients` too."""
 
-        return replace(
-            self,
-            updates={name: moves.select(rows) for name, moves in self.updates.items()},
-            increments={name: moves.select(rows) for name, moves in self.increments.items()},
-            scalars=of(self.scalars),
-            weight=None if self.weight is None else self.weight[rows],
-            buffers=of(self.buffers),
-            starts=None if self.starts is None else self.starts[rows],
-            pending=of(self.pending),
-        )
+    def snapshot(self) -> State:
+        return State()
+
+    def snapshot_saved(self) -> None:
+        """Called once the snapshot is safely on disk."""
+
+    def restore(self, saved: State) -> None:
+        """Go back to a snapshot."""
 
 
-@dataclass(frozen=True)
-class Parcel:
-    """What one client has to mix in a peer-to-peer round.
-
-    Attributes:
-        models: Its neighbours' are the `rows` of these, and of each of the `buffers`.
-        metropolis: The weight of each of those links in plain gossip.
-        moved: How far its own training took it, and `held` all that it holds after that.
+class Transport(ABC):
+    """Attributes:
+    map: Runs the server's own work on this machine's cores.
+    local_workers: How many blocks train at once in this process.
     """
 
-    round: int
-    client: int
-    models: Tensor
-    buffers: State
-    rows: Tensor
-    metropolis: Floats
-    moved: float
-    held: State
+    store: StateStore = StateStore()
+    map: Map = staticmethod(map)
+    local_workers: int = 0
 
+    def start(self, server: "Server") -> None:  # noqa: B027
+        """Do whatever takes long, now that the server has found nothing to refuse."""
 
-@dataclass(frozen=True)
-class Judgement:
-    """Which of a parcel's models were fit to be shown to the client's rule, and what that made of them."""
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        """Positions in `work` of the clients that share a request, as in `Trainer.blocks`. By default none do."""
+        return list(np.arange(len(work))[:, None])
 
-    shown: Ints
-    trust: Trust | None
-
-
-class Engine(ABC):
     @abstractmethod
-    def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
-        """Apply `function` to each item on this machine's cores, and yield the results in order."""
+    def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
+        """Have each request carried out, and yield what `receive` makes of each result.
 
-    def exchange(
-        self, orders: list[Order], visit: Callable[[Order], Delivery], receive: Callable[[Delivery], Out]
-    ) -> Iterator[Out]:
-        """Have each order visited, and yield what `receive` makes of each delivery.
-
-        Deliveries may be lost, repeated, late or out of order: `receive` and its caller allow for that.
+        Results may be lost, repeated, late or out of order. `receive` may be called on any thread.
         """
-        return self.map(lambda order: receive(visit(order)), orders)
 
-    def relay(self, parcels: Sequence[Parcel], mix: Callable[[Parcel], Judgement]) -> Iterator[Judgement | None]:
-        """Have each client mix its parcel and keep the result. None stands for one that did not answer."""
-        return self.map(mix, parcels)
+    @abstractmethod
+    def evaluate(self, models: Models) -> Evaluation:
+        """Score the models on the clients' rows."""
 
-    def set_aside(self) -> dict[int, str]:
+    def mix(self, requests: Sequence[MixRequest]) -> Iterator[MixResult | None]:
+        """Have each client mix in its neighbours' models and keep the result. None stands for no answer."""
+        raise NotImplementedError("this transport has no peer-to-peer rounds")
+
+    def take_faults(self) -> dict[int, str]:
         """The clients whose replies could not be used since this was last called, and why."""
         return {}
 
-    def conclude(self, model: Model | Callable[[int], Model]) -> tuple[dict[int, Model] | None, list[str]]:
+    def finish(self, models: Models) -> tuple[dict[int, Model] | None, list[str]]:
         """At the end of a run: if the clients' own models are elsewhere, those that could be fetched; and warnings."""
         return None, []

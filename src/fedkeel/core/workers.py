@@ -1,4 +1,4 @@
-"""All clients in this process, with one single-threaded worker for each core."""
+"""A pool of threads, with one single-threaded worker for each core."""
 
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
@@ -6,12 +6,17 @@ from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack
 from functools import cached_property
 from threading import Barrier
-from typing import Self
+from typing import Any, Self, TypeVar
 
 import torch
 
 from fedkeel.core.torch_settings import set_own_threads, without_compiling
-from fedkeel.core.transport import Engine, In, Out
+
+In = TypeVar("In")
+Out = TypeVar("Out")
+
+Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
+"""Like the built-in `map`, but free to use every core."""
 
 MOST_DEFAULT_WORKERS = 8
 """Workers share the interpreter's lock between operations, so beyond some number they only queue for it."""
@@ -22,7 +27,7 @@ def _start_worker() -> None:
     torch.set_grad_enabled(False)
 
 
-class LocalEngine(Engine):
+class WorkerPool:
     """While it is open, PyTorch uses one thread for each operation.
 
     That is faster than threads within operations, above all beside other programs, and it makes the
@@ -55,6 +60,7 @@ class LocalEngine(Engine):
         return pool
 
     def map(self, function: Callable[[In], Out], items: Iterable[In]) -> Iterator[Out]:
+        """Apply `function` to each item, and yield the results in order."""
         items = list(items)
         if self.workers == 1 or len(items) == 1:
             yield from map(function, items)

@@ -4,7 +4,7 @@ from collections.abc import Callable
 from dataclasses import dataclass, field, replace
 from typing import Any, ClassVar
 
-from fedkeel.core.options import OptionError, Options, Share
+from fedkeel.core.options import IgnoredOption, OptionError, Options, Share
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import check_alike
 from fedkeel.data.federation import Federation, Pool, hold_out
@@ -90,7 +90,7 @@ class RowSource(Source):
         if pool.test is not None:
             check_alike([pool.examples, pool.test], ["the training set", "the test set"])
             if test_fraction:
-                raise OptionError("data.test_fraction", "would be ignored: this data brings its own test set.")
+                raise IgnoredOption("data.test_fraction", "would be ignored: this data brings its own test set.")
         elif test_fraction is None:
             test_fraction = DEFAULT_TEST_FRACTION
         if (test_fraction or 0) + self.validation_fraction >= 1:

@@ -13,7 +13,8 @@ from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
 from fedkeel.deployment.sources import sources_of
-from fedkeel.storage.folder import RunFolder, experiment_text
+from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites.bundle import Handout
 from fedkeel.transports.sites.run_config import map_references, references_in
 
@@ -56,14 +57,14 @@ def write_deployment(
     (listen, address), experiment = _addresses(host, port), handout.experiment
     _check_folder_names(handout.sites)
     sources = sources_of(references_in(handout.tables))
-    RunFolder(out).check_code(sources)
+    RunWriter(out).check_code(sources)
     authority, certificate, key = keys.certificates(host)
     hub = CoordinatorFolder(out / "coordinator")
     sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in handout.sites}
     for party in (hub, *sites.values()):
         # The coordinator's has its key and, by default, its runs. A site's has nothing private yet.
         party.path.mkdir(0o700 if party is hub else 0o777, parents=True)
-        copies = RunFolder(party.path).keep_code(sources)
+        copies = RunWriter(party.path).keep_code(sources)
         tables = map_references(handout.tables.values, partial(_copied, copies=copies))
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)

@@ -14,9 +14,9 @@ from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded, Reading, Source
 from fedkeel.diagnosis.rows import InMemory
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
-from fedkeel.runs.run import open_run
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports.sites.bundle import Handout
 from fedkeel.transports.sites.coordinator import saved_versions

@@ -5,18 +5,12 @@ from collections.abc import Iterator
 from contextlib import contextmanager
 from multiprocessing.connection import Connection
 
-from fedkeel.config.engine import FlowerSettings
-from fedkeel.config.experiment import Experiment
 from fedkeel.core import file_names
 from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
 from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
-from fedkeel.factory.setup import Setup
-from fedkeel.server.server import Simulation
-from fedkeel.storage.folder import RunFolder
-from fedkeel.transports.sites.coordinator import coordinate
 from fedkeel.transports.sites.rpc import Line, log
-from fedkeel.transports.sites.run_config import check_deployable
+from fedkeel.transports.sites.settings import FlowerSettings
 
 _SECONDS_TO_START = 120
 
@@ -58,11 +52,3 @@ def flower_line(settings: FlowerSettings) -> Iterator[Line]:
             raise DeploymentError("Flower did not start the app. See the output of fedkeel deploy serve.") from None
         with Connection(accepted.detach()) as relay:
             yield _RelayLine(relay)
-
-
-@contextmanager
-def reach(experiment: Experiment, folder: RunFolder | None) -> Iterator[tuple[Setup, Simulation]]:
-    assert isinstance(experiment.engine, FlowerSettings)
-    check_deployable(experiment)
-    with flower_line(experiment.engine) as line, coordinate(experiment, folder, line) as launched:
-        yield launched

@@ -8,8 +8,9 @@ import torch
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Objective, Problem, Work
-from fedkeel.diagnosis.controls import Lab, Plan, excluded, spread_buffers
+from fedkeel.core.problem import Problem
+from fedkeel.core.training import Objective, Work
+from fedkeel.diagnosis.controls import Lab, Plan, excluded
 from fedkeel.errors import Error
 
 _CLIENTS, _STEPS = 2, 40
@@ -43,13 +44,15 @@ class Alone:
 
 
 def train_alone(lab: Lab, plan: Plan) -> Alone | None:
-    if "local.lr" not in plan.now or not (lab.problem.has_loss and lab.problem.has_descent):
+    if "local.lr" not in plan.now or not (lab.problem.model.has_loss and lab.problem.trainer.has_descent):
         return None
     rate, losses = plan.now["local.lr"], dict[int, float]()
     # A user's model may raise an error of its own at a rate that makes it overflow.
     with suppress(Error), lab.opened(plan, lab.reshuffled(plan)) as run:
         problem = run.problem
-        clients = np.argsort(np.isin(problem.ids, excluded(plan)) - problem.rows / problem.rows.sum())[:_CLIENTS]
+        clients = np.argsort(
+            np.isin(problem.clients.ids, excluded(plan)) - problem.clients.rows / problem.clients.rows.sum()
+        )[:_CLIENTS]
         powers = np.arange(_RATES_AT_ONCE) - _RATES_AT_ONCE // 2
         for _ in range(_MOST_WINDOWS):
             found = _mean_losses(problem, clients, rate * _FACTOR**powers, lab.seed)
@@ -68,10 +71,12 @@ def train_alone(lab: Lab, plan: Plan) -> Alone | None:
 def _mean_losses(problem: Problem, clients: Ints, rates: Floats, seed: int) -> Floats:
     """Every rate gets the same batches, so that tiny differences between small rates still count."""
     each = np.tile(clients, len(rates))
-    keys = streams.derive(seed, "alone", problem.keys[each])
+    keys = streams.derive(seed, "alone", problem.clients.keys[each])
     work, losses = Work(each, np.repeat(rates, len(clients)), np.full(len(each), _STEPS), keys), np.empty(len(each))
-    for block in problem.blocks(work, False):
-        outcome = problem.descend(work[block], Objective(problem.initial.x), spread_buffers(problem, len(block)))
+    for block in problem.trainer.blocks(work, False):
+        outcome = problem.trainer.descend(
+            work[block], Objective(problem.model.initial.x), problem.model.initial.stacked_buffers(len(block))
+        )
         assert outcome.loss is not None
         losses[block] = outcome.loss.cpu().numpy()
     return np.asarray(np.where(np.isfinite(losses), losses, np.inf).reshape(len(rates), -1).mean(1))

@@ -6,9 +6,10 @@ from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Floats
-from fedkeel.core.problem import Problem, Work
+from fedkeel.core.problem import Problem
+from fedkeel.core.training import Work
 from fedkeel.diagnosis import costs, rows
-from fedkeel.diagnosis.controls import Lab, excluded, spread_buffers
+from fedkeel.diagnosis.controls import Lab, excluded
 from fedkeel.diagnosis.findings import named
 from fedkeel.diagnosis.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, span
 from fedkeel.errors import Error
@@ -18,7 +19,7 @@ _MOST_NUMBERS_AUDITED = 1 << 26
 
 
 def most_audited(lab: Lab) -> int:
-    return max(3, _MOST_NUMBERS_AUDITED // lab.problem.layout.size)
+    return max(3, _MOST_NUMBERS_AUDITED // lab.problem.model.layout.size)
 
 
 @torch.no_grad()
@@ -28,7 +29,7 @@ def audit(lab: Lab) -> list[Suspicion]:
     Honest clients pass however skewed their rows are, and however unstable the run's own rates.
     """
     problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
-    taking_part, most = len(problem.ids) - len(left_out), most_audited(lab)
+    taking_part, most = len(problem.clients) - len(left_out), most_audited(lab)
     rate = now.get("local.lr", 0.05)
     local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
     clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
@@ -36,14 +37,14 @@ def audit(lab: Lab) -> list[Suspicion]:
     plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping")))
     if taking_part < 2 or plan is None:
         return []
-    cosines, sizes = np.full((2, len(problem.ids)), np.nan)
+    cosines, sizes = np.full((2, len(problem.clients)), np.nan)
     try:
         with lab.opened(plan, lab.federation and rows.a_few_each(lab.federation, _ROWS_EACH, lab.seed)) as run:
-            problem, report = run.problem, run.simulation.step()
-            for positions, upload in report.uploads:
+            problem, report = run.problem, run.server.step()
+            for positions, upload in report.first_uploads:
                 if isinstance(upload, Sketch):
                     return []
-                asked = report.ledger.work[positions]
+                asked = report.log.work[positions]
                 sent, due = upload.dense().cpu().double(), _gradient_steps(problem, asked, rate).cpu().double()
                 sizes[asked.clients] = (sent.norm(dim=1) / due.norm(dim=1)).numpy()
                 cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).numpy()
@@ -51,12 +52,12 @@ def audit(lab: Lab) -> list[Suspicion]:
         return []
     lab.checks.append("one step from each client, against its gradient")
     lab.budget -= costs.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row
-    return _misfits(np.array(problem.ids), cosines, sizes)
+    return _misfits(np.array(problem.clients.ids), cosines, sizes)
 
 
 def _gradient_steps(problem: Problem, asked: Work, rate: float) -> Tensor:
-    start, domain = problem.initial.x.expand(len(asked), -1), problem.domain
-    steps = -rate * problem.gradients(asked, start, spread_buffers(problem, len(asked)))[1]
+    start, domain = problem.model.initial.x.expand(len(asked), -1), problem.model.domain
+    steps = -rate * problem.trainer.gradients(asked, start, problem.model.initial.stacked_buffers(len(asked)))[1]
     steps = steps if domain.rates is None else steps * domain.rates
     return domain.project(start + steps) - start if domain.constrained else steps
 

@@ -41,7 +41,7 @@ def expected_controls(lab: Lab, now: Current) -> list[Current]:
     kinds = remedies.usual_penalty, remedies.steadier_moment, remedies.loosened, remedies.shorter_server_step
     faster = 0 if symptoms.blow_up(lab.past) else 1 + bool(remedies.longer_server_step(now))
     count = 4 + faster + sum(bool(kind(now)) for kind in kinds) + lab.past.averages_statistics
-    cohort = remedies.larger_cohort(now, len(lab.problem.ids))
+    cohort = remedies.larger_cohort(now, len(lab.problem.clients))
     return [now] * count + [{**now, **cohort}] * bool(cohort)
 
 
@@ -104,7 +104,7 @@ def leads(inquiry: Inquiry, alone: Alone | None) -> list[Lead]:
 
 
 def _sampling(inquiry: Inquiry) -> Lead:
-    now, clients = inquiry.now, len(inquiry.lab.problem.ids) - len(excluded(inquiry.base.plan))
+    now, clients = inquiry.now, len(inquiry.lab.problem.clients) - len(excluded(inquiry.base.plan))
     settings = remedies.larger_cohort(now, clients)
     # No setting makes lost replies arrive, but a control can show what they cost.
     settings |= {"clients.failure_rate": 0.0} if now.get("clients.failure_rate", 0) > 0.3 else {}
@@ -116,7 +116,7 @@ def _sampling(inquiry: Inquiry) -> Lead:
 def _of_heterogeneity(inquiry: Inquiry) -> list[Lead]:
     sampling, lab = _sampling(inquiry), inquiry.lab
     # A client's own model gains from rows like its own, so for such runs reshuffling shows nothing.
-    is_telling = len(lab.problem.ids) > 1 and (lab.has_one_model or lab.shares_test_rows)
+    is_telling = len(lab.problem.clients) > 1 and (lab.has_one_model or lab.shares_test_rows)
     iid = inquiry.reshuffled() if is_telling else None
     support = updates.disagreement(lab.past.probes)
     if iid and iid.probes and inquiry.base.probes and (within := updates.spread(iid.probes[0])) > 0:
@@ -168,7 +168,7 @@ def finding(inquiry: Inquiry, lead: Lead, symptom: str) -> Finding:
     remedy = inquiry.remedy(lead.trial)
     evidence = sentences(symptom, lead.support, inquiry.outcome(lead.trial, lead.how or f"With {written(remedy)}"))
     if lead.how or "clients.failure_rate" in remedy:
-        answers = remedies.answers(lead.cause, inquiry.now, len(inquiry.lab.problem.ids))
+        answers = remedies.answers(lead.cause, inquiry.now, len(inquiry.lab.problem.clients))
         other, tried = _best_of(inquiry, answers, clearly=not lead.how)
         if other or lead.how:
             remedy, evidence = other, sentences(evidence, tried)

@@ -8,13 +8,10 @@ from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
-import torch
-from torch import Tensor
-
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import Tables, flatten, with_values
-from fedkeel.core.problem import Problem
+from fedkeel.core.model import Models
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
 from fedkeel.diagnosis import costs, rows
@@ -24,9 +21,9 @@ from fedkeel.diagnosis.row_yardstick import RowYardstick
 from fedkeel.diagnosis.yardstick import Marks, ResidualYardstick, Yardstick
 from fedkeel.errors import Error, ExperimentError
 from fedkeel.factory.setup import load_rows
-from fedkeel.problems.inner import supervised_in
-from fedkeel.runs.run import Run, open_run
-from fedkeel.storage.update_products import Probe
+from fedkeel.runs.opening import open_run
+from fedkeel.runs.run import Run
+from fedkeel.storage.update_products import UpdateProducts
 from fedkeel.studies.settings import Settings
 from fedkeel.studies.variants import vary
 
@@ -63,7 +60,7 @@ class Trial:
     course: Course
     diverged: bool
     marks: Marks
-    probes: list[Probe]
+    probes: list[UpdateProducts]
 
 
 class Lab:
@@ -87,10 +84,10 @@ class Lab:
             if run.problem.fingerprint()["data"] != past.summary.get("data_sha256"):
                 raise NoControls("The data is no longer what the run trained on.")
         self.shares_test_rows = whole is not None and whole.test is not None and whole.test.shared
-        if whole is not None and supervised_in(run.problem) is not None:
+        if whole is not None and run.problem.supervised is not None:
             self.federation = rows.with_validation(whole, self.seed)
         with self.opened(self.original) as run:
-            self.problem, self.has_one_model = run.problem, run.simulation.has_one_model
+            self.problem, self.has_one_model = run.problem, run.setup.plan.has_one_model
             self.yardstick = self._yardstick().without(excluded(self.original))
             self.prices = costs.prices(past, self.problem)
             self.saved = self.yardstick.saved(past, self.problem)
@@ -101,8 +98,10 @@ class Lab:
         self.checks: list[str] = []
 
     def _yardstick(self) -> Yardstick:
-        if (whole := supervised_in(self.problem)) is None or self.federation is None:
-            residual = self.problem.score(self.problem.initial, map).get("residual") or 0
+        if (whole := self.problem.supervised) is None or self.federation is None:
+            residual = (
+                self.problem.evaluator.evaluate(Models(self.problem.model.initial), map).scores.get("residual") or 0
+            )
             # A network's residual also vanishes when the network dies.
             if not (self.past.is_operator and 0 < residual < math.inf):
                 raise NoControls("This problem has no score by which to compare them.")
@@ -158,7 +157,7 @@ class Lab:
                 return None
             self.budget -= costs.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
             diverged = run.status == "diverged"
-            self.trials[key] = Trial(name, plan, rounds, Course(run.history), diverged, marks, run.probes.taken)
+            self.trials[key] = Trial(name, plan, rounds, Course(run.history), diverged, marks, run.products.taken)
         return self.trials[key]
 
     def _complete(self, run: Run, rounds: int) -> Marks:
@@ -168,13 +167,13 @@ class Lab:
         kept, least = None, math.inf
         for line in run.rounds():
             if stopping is None and line["round"] in scored:
-                marks.append(self.yardstick.marks(problem, run.simulation.model))
+                marks.append(self.yardstick.marks(problem, run.server.models))
             elif stopping is not None and (value := line.get(f"validation_{stopping.metric}")) is not None:
                 cost = value if stopping.metric == "loss" else -value
-                kept, least = (run.simulation.model, cost) if cost < least else (kept, least)
+                kept, least = (run.server.models, cost) if cost < least else (kept, least)
         if marks and run.status == "running":
             return Marks.mean(marks)
-        return self.yardstick.marks(problem, kept or run.simulation.model)
+        return self.yardstick.marks(problem, kept or run.server.models)
 
     def log(self, suspects: list[str]) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]] = [
@@ -193,8 +192,3 @@ def _plan(tables: Tables, experiment: Experiment) -> Plan:
 
 def excluded(plan: Plan) -> list[str]:
     return [str(client) for client in plan.now.get("clients.exclude", [])]
-
-
-def spread_buffers(problem: Problem, clients: int) -> dict[str, Tensor]:
-    """The initial buffers, once for each of a block of clients."""
-    return {name: torch.stack([buffer] * clients) for name, buffer in problem.initial.buffers.items()}

@@ -12,8 +12,7 @@ from torch.utils.flop_counter import FlopCounterMode
 from fedkeel.core.problem import Problem
 from fedkeel.diagnosis.past_run import Past
 from fedkeel.diagnosis.remedies import Current
-from fedkeel.problems.affine import AffineProblem
-from fedkeel.problems.inner import supervised_in
+from fedkeel.problems.affine import AffineTrainer
 
 SETTING_UP = 40.0
 _ROUND, _CLIENT = 3.0, 0.08
@@ -59,21 +58,23 @@ def prices(past: Past, problem: Problem) -> Prices:
     rows = np.minimum(visits.rows, past.settings.get("local.batch_size", np.inf)) @ visits.steps / len(rounds)
     longest, steps = np.maximum.reduceat(visits.steps, starts).mean(), visits.steps.sum() / len(rounds)
     together, each = _STEP.get(problem.kernel.partition(":")[0], _STEP["loop"])
-    if isinstance(problem, AffineProblem):
+    if isinstance(problem.trainer, AffineTrainer):
         together, each = _AFFINE_STEP
     if past.settings.get("algorithm.solver") == "lbfgs":
         together += _LBFGS_ITERATION
     row = 3 * _operations(problem) / _OPERATIONS_IN_A_UNIT
-    clients = len(visits.round) / len(rounds) * (_CLIENT + problem.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
+    clients = len(visits.round) / len(rounds) * (_CLIENT + problem.model.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
     training = each * steps + row * rows
-    return Prices(past.settings, len(problem.ids), together * longest, training, clients, training / max(steps, 1), row)
+    return Prices(
+        past.settings, len(problem.clients), together * longest, training, clients, training / max(steps, 1), row
+    )
 
 
 def _operations(problem: Problem) -> float:
     """Of one row's forward pass. The counter misses some layers, which use each weight at least once."""
-    least = 2.0 * problem.layout.size
-    if (whole := supervised_in(problem)) is None or all(len(shape) <= 2 for shape in whole.layout.shapes):
+    least = 2.0 * problem.model.layout.size
+    if (whole := problem.supervised) is None or all(len(shape) <= 2 for shape in whole.model.layout.shapes):
         return least
     with FlopCounterMode(display=False) as counter, torch.no_grad():
-        whole.scorer.by_row(whole.train, whole.train.rows[:1], whole.initial)
+        whole.scorer.by_row(whole.train, whole.train.rows[:1], whole.model.initial)
     return max(least, counter.get_total_flops())

@@ -7,7 +7,7 @@ from pathlib import Path
 
 import numpy as np
 
-from fedkeel.config.experiment import GIVEN
+from fedkeel.config.choices import GIVEN
 from fedkeel.core.torch_settings import plain_modes
 from fedkeel.diagnosis import causes, costs, fixing, outliers, remedies, suspects, symptoms, units
 from fedkeel.diagnosis.alone import USUAL_STEPS, Alone, train_alone
@@ -20,8 +20,8 @@ from fedkeel.diagnosis.repeating import Objects, reopen
 from fedkeel.diagnosis.screening import WITHHELD, screen
 from fedkeel.diagnosis.updates import Suspicion
 from fedkeel.errors import Error, RunFolderError, blame
-from fedkeel.runs.launch import in_this_process
 from fedkeel.studies.settings import written
+from fedkeel.transports.ray.settings import in_this_process
 
 BUDGET = 4200.0
 """In the units of `costs`. A run that cost more than this may have its own cost spent on it again."""

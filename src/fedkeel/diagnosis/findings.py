@@ -6,8 +6,8 @@ from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.core.phrases import some
-from fedkeel.storage.folder import write_whole
 from fedkeel.studies.settings import Settings
 
 FILE = "diagnosis.json"

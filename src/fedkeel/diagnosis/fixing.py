@@ -7,14 +7,15 @@ from dataclasses import replace
 from functools import partial
 from pathlib import Path
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.diagnosis import remedies, symptoms
 from fedkeel.diagnosis.controls import Lab, Plan, Trial
 from fedkeel.diagnosis.findings import Diagnosis, Finding
 from fedkeel.diagnosis.yardstick import Yardstick
 from fedkeel.errors import Error
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
-from fedkeel.runs.run import open_run
-from fedkeel.storage.folder import experiment_text, write_whole
+from fedkeel.storage.writer import experiment_text
 from fedkeel.studies.settings import Settings, written
 
 BUDGET = 18_000.0
@@ -101,7 +102,7 @@ def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosi
 
 def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
     def answers(finding: Finding, plan: Plan) -> list[Settings]:
-        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(lab.problem.ids))]
+        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(lab.problem.clients))]
         if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
             found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
         return found
@@ -110,7 +111,9 @@ def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
     # Where labels are skewed, personal layers win by learning each client's mix. They are a last resort, because
     # they leave no model for a new client.
     if findings[0].cause in ("client_drift", "batchnorm_shift", "unexplained") and not search.has_helped():
-        search.attempt(lab.original, [] if lab.shares_test_rows else [remedies.personal(lab.problem.layout.names)])
+        search.attempt(
+            lab.original, [] if lab.shares_test_rows else [remedies.personal(lab.problem.model.layout.names)]
+        )
     for finding in findings[1:]:
         search.attempt(search.best, answers(finding, lab.original)[:3])
     search.improve(lambda plan: remedies.retuned(plan.now))

@@ -36,7 +36,7 @@ def try_without(
     conflicts = suspects.conflicting(lab, fair.marks, everyone_in(sent + held))
     recorded = updates.oversized(past.visits, _GAP_IN_NORMS) or updates.oversized(past.visits, _GAP_IN_NORMS, True)
     recorded += updates.identical(past.probes) + updates.never_finite(past.visits)
-    if audited and most_audited(lab) < len(lab.problem.ids):
+    if audited and most_audited(lab) < len(lab.problem.clients):
         sent += [found for found in recorded if found.flagrant]
     # Skewed labels also make clients pull opposite ways, so that only suggests whom to check for conflicts.
     firm, opposed = sent + held + conflicts, updates.opposed(past.probes)
@@ -67,14 +67,14 @@ def try_without(
     outcome = among_the_rest.outcome(without, how) if without else ""
     outcome += "" if harmful or without is None else " The others lose little by them, but gain nothing."
     evidence = sentences(*dict.fromkeys(reasons), updates.layer_of(past.probes, clients), outcome)
-    remedy = remedies.leaving_out(inquiry.now, clients, len(lab.problem.ids))
-    order = {client: position for position, client in enumerate(lab.problem.ids)}
+    remedy = remedies.leaving_out(inquiry.now, clients, len(lab.problem.clients))
+    order = {client: position for position, client in enumerate(lab.problem.clients.ids)}
     found = Finding("outlier_clients", sorted(clients, key=order.__getitem__), evidence, remedy, without is not None)
     return found, replace(among_the_rest, base=without, strictness=1.0) if without else None
 
 
 def _without(inquiry: Inquiry, clients: list[str]) -> Trial | None:
-    population = len(inquiry.lab.problem.ids)
+    population = len(inquiry.lab.problem.clients)
     if not clients or len({*clients, *excluded(inquiry.base.plan)}) >= population:
         return None
     return inquiry.control(f"without {named(clients)}", remedies.leaving_out(inquiry.now, clients, population))

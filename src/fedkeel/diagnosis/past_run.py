@@ -14,9 +14,9 @@ import safetensors
 from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.errors import RunFolderError
-from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.reader import RunReader
 from fedkeel.storage.records import SCHEMA, read_part, record_files
-from fedkeel.storage.update_products import Probe, read_probes
+from fedkeel.storage.update_products import UpdateProducts
 
 _VISITS_AT_EACH_END = 50_000
 
@@ -78,7 +78,7 @@ class Past(Course):
             raise RunFolderError(f"There is no run folder {path}.")
         if (path / "comparison.json").exists() or (path / "trials.jsonl").exists():
             raise RunFolderError(f"{path} holds several runs. Name one of them: LABEL/seed-N or trial-N within it.")
-        self.folder = RunFolder(path.absolute())
+        self.folder = RunReader(path.absolute())
         self.summary = self.folder.read_summary()
         self.settings = flatten({key: value for key, value in self.folder.read_experiment().items() if key != "attack"})
         super().__init__(self.folder.read_history())
@@ -116,8 +116,8 @@ class Past(Course):
             raise RunFolderError(f"{self.folder.model} is corrupt or unreadable: {failure}.") from None
 
     @cached_property
-    def probes(self) -> list[Probe]:
-        return read_probes(self.folder.probes)
+    def probes(self) -> list[UpdateProducts]:
+        return self.folder.read_update_products()
 
     @cached_property
     def visits(self) -> Visits:

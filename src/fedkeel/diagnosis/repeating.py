@@ -4,7 +4,7 @@ from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
-from fedkeel.config.experiment import APP, GIVEN
+from fedkeel.config.choices import APP, GIVEN
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables, read_tables, with_values
 from fedkeel.diagnosis.controls import NoControls

@@ -5,8 +5,8 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.problem import Problem, Work
-from fedkeel.diagnosis.controls import spread_buffers
+from fedkeel.core.problem import Problem
+from fedkeel.core.training import Work
 
 
 @torch.no_grad()
@@ -15,14 +15,14 @@ def skewness(problem: Problem, seed: int) -> float:
 
     It is measured at the start, in the plane of the operator's value and of the way that value turns.
     """
-    n, x = len(problem.ids), problem.initial.x
-    work = Work(np.arange(n), np.ones(n), np.ones(n, np.int64), streams.derive(seed, "rotation", problem.keys))
-    shares = torch.from_numpy(problem.mass / problem.mass.sum()).to(x)
+    n, x = len(problem.clients), problem.model.initial.x
+    work = Work(np.arange(n), np.ones(n), np.ones(n, np.int64), streams.derive(seed, "rotation", problem.clients.keys))
+    shares = torch.from_numpy(problem.clients.mass / problem.clients.mass.sum()).to(x)
 
     def operator(point: Tensor) -> Tensor:
         total = torch.zeros_like(x)
-        for block in problem.blocks(work, True):
-            oracle = problem.oracle(work[block], spread_buffers(problem, len(block)))
+        for block in problem.trainer.blocks(work, True):
+            oracle = problem.trainer.oracle(work[block], problem.model.initial.stacked_buffers(len(block)))
             total += shares[block] @ oracle(point.expand(len(block), -1), 0)[1]
         return total
 

@@ -1,7 +1,7 @@
 """Scoring controls row by row, so that clients can be left out afterwards and differences tested against noise."""
 
 import math
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from typing import Self
 
@@ -10,15 +10,15 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints
-from fedkeel.core.problem import Model, Problem
+from fedkeel.core.model import Model, Models
+from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.data.federation import Split
 from fedkeel.diagnosis.past_run import Past
 from fedkeel.diagnosis.rows import owners
-from fedkeel.diagnosis.yardstick import Marks, Models, Yardstick
+from fedkeel.diagnosis.yardstick import Marks, Yardstick
 from fedkeel.metrics.classification import mean_overlap
-from fedkeel.problems.inner import supervised_in
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import Supervised
 
 MATERIAL = 0.05
 """A difference in accuracy, Dice or explained variance that is worth a finding."""
@@ -30,10 +30,10 @@ _WORST_LOSS = 1e4
 _MODELS_SCORED_ON_SHARED_ROWS = 6
 
 
-def _holding(problem: SupervisedProblem, weights: dict[str, Tensor]) -> Model:
-    buffers = {name: weights.get(name, first).to(first) for name, first in problem.initial.buffers.items()}
-    x = problem.layout.join(weights[name] for name in problem.layout.names)
-    return Model(x.to(problem.initial.x), State(**buffers))
+def _holding(problem: Supervised, weights: dict[str, Tensor]) -> Model:
+    buffers = {name: weights.get(name, first).to(first) for name, first in problem.model.initial.buffers.items()}
+    x = problem.model.layout.join(weights[name] for name in problem.model.layout.names)
+    return Model(x.to(problem.model.initial.x), State(**buffers))
 
 
 @dataclass(frozen=True)
@@ -61,9 +61,12 @@ class RowYardstick(Yardstick):
     trivial_loss: float
 
     @classmethod
-    def on(cls, problem: SupervisedProblem, ids: Sequence[str], held: Split, seen: Split, shared: bool) -> Self:
+    def on(cls, problem: Supervised, ids: Sequence[str], held: Split, seen: Split, shared: bool) -> Self:
         rows, owner = np.concatenate([held.rows, seen.rows]), np.concatenate([owners(held), owners(seen)])
-        first, y = problem.scorer.by_row(problem.train, rows, problem.initial), problem.train.examples.y[rows].cpu()
+        first, y = (
+            problem.scorer.by_row(problem.train, rows, problem.model.initial),
+            problem.train.examples.y[rows].cpu(),
+        )
         labels, measure, merit = np.zeros(len(rows), np.int64), "loss", 0.0
         loss = abs(float(first["loss"].mean()))
         if "right" in first:
@@ -85,37 +88,37 @@ class RowYardstick(Yardstick):
         return replace(self, counted=counted) if (counted & self.held).any() and (counted & ~self.held).any() else self
 
     def marks(self, problem: Problem, models: Models) -> Marks:
-        whole = supervised_in(problem)
+        whole = problem.supervised
         assert whole is not None
 
         def complete(model: Model) -> Model:
-            return model if whole is problem else _holding(whole, problem.weights(model))
+            return model if whole.model is problem.model else _holding(whole, problem.model.weights(model))
 
-        return self._of(whole, complete(models) if isinstance(models, Model) else lambda i: complete(models(i)))
+        return self._of(whole, models.map(complete))
 
     def saved(self, past: Past, problem: Problem) -> Marks:
-        whole, read = supervised_in(problem), past.folder.read_model
+        whole, read = problem.supervised, past.folder.read_model
         assert whole is not None
         if not past.folder.models.is_dir():
-            return self._of(whole, _holding(whole, read()))
-        return self._of(whole, lambda client: _holding(whole, read(problem.ids[client])))
+            return self._of(whole, Models(_holding(whole, read())))
+        return self._of(whole, Models(None, lambda client: _holding(whole, read(problem.clients.ids[client]))))
 
-    def _of(self, problem: SupervisedProblem, models: Model | Callable[[int], Model]) -> Marks:
-        if isinstance(models, Model):
-            return self._marks(problem, self.rows, models)
+    def _of(self, problem: Supervised, models: Models) -> Marks:
+        if models.shared is not None:
+            return self._marks(problem, self.rows, models.shared)
         clients = np.unique(self.owner[self.counted])
         if self.shared:
             some = clients[:: math.ceil(len(clients) / _MODELS_SCORED_ON_SHARED_ROWS)]
-            return Marks.mean([self._marks(problem, self.rows, models(int(client))) for client in some])
+            return Marks.mean([self._marks(problem, self.rows, models.of(int(client))) for client in some])
         merit, loss = np.zeros((2, len(self.rows)))
         for client in clients.tolist():
             theirs = self.owner == client
-            found = self._marks(problem, self.rows[theirs], models(client))
+            found = self._marks(problem, self.rows[theirs], models.of(client))
             merit[theirs], loss[theirs] = found.merit, found.loss
         return Marks(merit, loss)
 
     @torch.no_grad()
-    def _marks(self, problem: SupervisedProblem, rows: Ints, model: Model) -> Marks:
+    def _marks(self, problem: Supervised, rows: Ints, model: Model) -> Marks:
         found, worst = problem.scorer.by_row(self.table, rows, model), _WORST_LOSS * self.trivial_loss
         loss = np.minimum(np.nan_to_num(found["loss"], nan=worst), worst)
         if self.measure == "Dice":

@@ -6,7 +6,7 @@ Records show symptoms, and different causes share them. So this speaks only of m
 from collections import defaultdict
 from pathlib import Path
 
-from fedkeel.config.experiment import APP
+from fedkeel.config.choices import APP
 from fedkeel.core.phrases import counted
 from fedkeel.diagnosis import remedies, symptoms, updates
 from fedkeel.diagnosis.findings import Diagnosis, Finding, named, saved, sentences

@@ -9,7 +9,7 @@ import numpy as np
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.diagnosis.findings import named
 from fedkeel.diagnosis.past_run import Visits
-from fedkeel.storage.update_products import Probe
+from fedkeel.storage.update_products import UpdateProducts
 
 FLAGRANT_NORM = 6.0
 _FIRST_VISITS, _MOST_ROUNDS = 3, 500
@@ -102,7 +102,7 @@ def never_finite(visits: Visits) -> list[Suspicion]:
     return [Suspicion(clients, reason, True)]
 
 
-def opposed(probes: Sequence[Probe]) -> list[Suspicion]:
+def opposed(probes: Sequence[UpdateProducts]) -> list[Suspicion]:
     """A minority whose updates point against those of a majority that agrees.
 
     Only early rounds count, since cosines near zero are normal once the model has converged.
@@ -126,7 +126,7 @@ def opposed(probes: Sequence[Probe]) -> list[Suspicion]:
     return [Suspicion(clients, reason, False)]
 
 
-def identical(probes: Sequence[Probe]) -> list[Suspicion]:
+def identical(probes: Sequence[UpdateProducts]) -> list[Suspicion]:
     """Some clients, but not all, that send the same update, which different rows would not give."""
     if not probes or not (probe := probes[0]).clients:
         return []
@@ -146,13 +146,13 @@ def mean_cosine(products: Floats) -> float:
     return float(cosines[~np.eye(len(cosines), dtype=bool)].mean())
 
 
-def spread(probe: Probe) -> float:
+def spread(probe: UpdateProducts) -> float:
     """The variance of the updates about their mean, summed over the parameters."""
     whole = probe.products.sum(0)
     return float((whole.diagonal().mean() - whole.mean()) * len(whole) / max(len(whole) - 1, 1))
 
 
-def disagreement(probes: Sequence[Probe]) -> str:
+def disagreement(probes: Sequence[UpdateProducts]) -> str:
     """The first updates' cosines and norms, overall and in the layer where each is worst."""
     if not probes or np.isnan(overall := mean_cosine((probe := probes[0]).products.sum(0))):
         return ""
@@ -164,7 +164,7 @@ def disagreement(probes: Sequence[Probe]) -> str:
     return f"{text}, and their norms run from {span(norms)}."
 
 
-def layer_of(probes: Sequence[Probe], clients: Sequence[str]) -> str:
+def layer_of(probes: Sequence[UpdateProducts], clients: Sequence[str]) -> str:
     """Where some clients' updates are most out of scale, if that is one layer more than the rest."""
     for probe in probes[:_EARLY_PROBES]:
         if len(probe.layers) > 1 and 0 < (theirs := np.isin(probe.clients, clients)).sum() < len(theirs):

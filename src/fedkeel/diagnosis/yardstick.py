@@ -2,17 +2,16 @@
 
 import math
 from abc import ABC, abstractmethod
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
 
 from fedkeel.core.arrays import Floats
-from fedkeel.core.problem import Model, Problem
+from fedkeel.core.model import Models
+from fedkeel.core.problem import Problem
 from fedkeel.diagnosis.past_run import Past
-
-Models = Model | Callable[[int], Model]
 
 _DECADES = 5
 
@@ -81,7 +80,7 @@ class ResidualYardstick(Yardstick):
     initial: float
 
     def marks(self, problem: Problem, models: Models) -> Marks:
-        return self._marks(problem.score(models, map).get("residual"))
+        return self._marks(problem.evaluator.evaluate(models, map).scores.get("residual"))
 
     def saved(self, past: Past, problem: Problem) -> Marks:
         return self._marks(past.summary["final"].get("residual"))

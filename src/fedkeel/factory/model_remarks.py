@@ -10,28 +10,29 @@ from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.factory.target_remarks import warning_on_target
 from fedkeel.kernels.trial_runs import unsaved_buffer
-from fedkeel.privacy.coverage import buffers_not_kept
 from fedkeel.problems import fitting
-from fedkeel.problems.inner import supervised_in
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.outputs import are_zeros_and_ones
 from fedkeel.tasks.skipped_targets import SkippedLabels
 
 
-def _sample(problem: SupervisedProblem) -> tuple[Tensor, Tensor]:
+def _sample(problem: Supervised) -> tuple[Tensor, Tensor]:
     return problem.train.examples.take(fitting.sample_rows(problem.train))
 
 
-def _remark_on_unsaved_buffers(problem: SupervisedProblem, remarks: Remarks) -> None:
-    if problem.initial.buffers and (name := unsaved_buffer(problem.network.template, _sample(problem)[0])) is not None:
+def _remark_on_unsaved_buffers(problem: Supervised, remarks: Remarks) -> None:
+    if (
+        problem.model.initial.buffers
+        and (name := unsaved_buffer(problem.network.template, _sample(problem)[0])) is not None
+    ):
         remarks.warnings.append(
             f"Training changes the buffer {name}, and the outputs depend on it, but it is not saved. So the saved "
             "model will not score as the run reports. Register it without persistent=False."
         )
 
 
-def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> None:
+def _remark_on_skipped_classes(problem: Supervised, remarks: Remarks) -> None:
     """A label that has an output and that the loss ignores may be padding, or a real class with a weight of 0."""
     loss, outputs, shape = problem.network.loss, problem.outputs, problem.output_shape
     if isinstance(loss, RowLoss) or outputs.kind != "classes" or shape is None or len(problem.given_data.splits) == 1:
@@ -39,7 +40,7 @@ def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> 
     if (y := _sample(problem)[1]).dim() > len(shape):
         return
     with streams.global_streams(streams.key(0, "skipped labels")):
-        skipped = SkippedLabels(loss, outputs).among(problem.initial.x.new_zeros(len(y), *shape), y)
+        skipped = SkippedLabels(loss, outputs).among(problem.model.initial.x.new_zeros(len(y), *shape), y)
     if classes := [label for label in skipped if 0 <= label < shape[-1 if outputs.classes_last else 0]]:
         # In masks, 0 is usually the background, on which false positives should count.
         (remarks.warnings if y.dim() > 2 and 0 in classes else remarks.notes).append(
@@ -51,22 +52,17 @@ def _remark_on_skipped_classes(problem: SupervisedProblem, remarks: Remarks) -> 
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
     """What the user could not tell from the result. `experiment` is as they gave it."""
     if modules := sorted(experiment.code.already_imported):
-        # A private run keeps no notes.
-        (remarks.notes if experiment.privacy is None else remarks.warnings).append(
+        # Where notes are not recorded, it is a warning, which at least reaches the caller.
+        (remarks.notes if experiment.round_settings.allowed.data_statistics else remarks.warnings).append(
             f"Your program had already imported {some(modules)}, so the run uses what it has in memory. A run folder "
             "keeps the files as they are on disk, without changes made in memory."
         )
-    if problem.shared_state is not None:
+    if (shared_state := problem.model.trial.shared_state) is not None:
         remarks.warnings.append(
-            f"Training reads and changes {problem.shared_state}, which is outside the model. So it passes from one "
+            f"Training reads and changes {shared_state}, which is outside the model. So it passes from one "
             "client to the next, counts trial steps too, and is not saved for a resume. Keep it in a buffer."
         )
-    if problem.integer_buffer in buffers_not_kept(experiment, problem):
-        remarks.warnings.append(
-            f"Training changes the buffer {problem.integer_buffer}, but a private run sends no buffer, so it starts "
-            'afresh whenever a client starts to train. To let each client keep its own, set model.buffers = "local".'
-        )
-    if (inner := supervised_in(problem)) is None:
+    if (inner := problem.supervised) is None:
         return
     federation, spec = inner.given_data, experiment.model
     assert spec is not None

@@ -5,7 +5,6 @@ from dataclasses import replace
 
 import torch
 
-from fedkeel.config.engine import FlowerSettings
 from fedkeel.config.experiment import Experiment
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
@@ -15,12 +14,12 @@ from fedkeel.data.source import Loaded
 from fedkeel.data.sources.arrays import Arrays
 from fedkeel.data.sources.own import OwnRows
 from fedkeel.errors import ModelError, blame
+from fedkeel.factory import memory
 from fedkeel.kernels.copies import cast, copy_module
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.problems import fitting
-from fedkeel.problems.supervised import SupervisedProblem
-from fedkeel.runs import memory
+from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
 from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
 
@@ -36,18 +35,18 @@ def module_for(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: to
     return module
 
 
-def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Shapes) -> Predictor:
-    federation, outputs, private = problem.given_data, problem.outputs, experiment.privacy is not None
+def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -> Predictor:
+    federation, outputs, may_use_rows = problem.given_data, problem.outputs, problem.training.may_use_rows
     examples, fitted = federation.train.examples, federation.preprocessing
     if fitted is not None and not fitted.labels:
         outputs = Outputs("quantities")
     if outputs.kind == "binary":
         shapes = replace(shapes, outputs=tuple(examples.y.shape[1:]) or (1,))
     is_own = not isinstance(problem.network.loss, RowLoss)
-    if is_own and outputs.scale == "probabilities" and (private or not are_zeros_and_ones(examples.y)):
+    if is_own and outputs.scale == "probabilities" and not (may_use_rows and are_zeros_and_ones(examples.y)):
         # They may be proportions, or an autoencoder's pixels, so they are given as they are.
         outputs = Outputs("quantities") if examples.y.is_floating_point() else outputs
-    if private and fitted is None and not isinstance(experiment.model, BuiltIn):
+    if not may_use_rows and fitted is None and not isinstance(experiment.model, BuiltIn):
         # The largest label and token are some client's, and only a built-in model has to be rebuilt from them.
         classes = (problem.output_shape or (1,))[-1 if outputs.classes_last else 0]
         has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
@@ -55,15 +54,30 @@ def predictor_for(experiment: Experiment, problem: SupervisedProblem, shapes: Sh
     return Predictor(shapes, outputs, isinstance(examples, TensorExamples) and examples.pixels is not None, fitted)
 
 
+def model_without_targets(
+    experiment: Experiment, federation: Federation
+) -> tuple[torch.nn.Module | None, Predictor | None]:
+    """The first player of a game that predicts no targets, if it is a model. `predict` gives its plain outputs."""
+    game, spec, fitted = experiment.minimax.game, experiment.model, federation.preprocessing
+    if game is None or spec is None:
+        return None, None
+    usual = fitting.shapes_for(federation, Loss(lambda outputs, targets: outputs))
+    shapes = game.shapes(usual)
+    if not experiment.round_settings.allowed.data_statistics and fitted is None and not isinstance(spec, BuiltIn):
+        shapes = replace(shapes, outputs=shapes.outputs if shapes is not usual else (1,), symbols=0)
+    plain = fitted.model_copy(update={"target_mean": 0.0, "target_scale": 1.0}) if fitted and shapes is usual else None
+    return spec.seeded(shapes, experiment.code, experiment.general.seed), Predictor(shapes, Outputs(), False, plain)
+
+
 def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tuple[int, ...]:
     """Label i has output i. Those past the named labels are spare, and so are a built-in model's that no row has."""
     federation = loaded.federation
     if (fitted := federation.preprocessing) is not None:
         return tuple(range(max(2, len(fitted.labels)), classes)) if fitted.labels else ()
-    sees_all_rows = loaded.population is None and not isinstance(experiment.engine, FlowerSettings)
+    sees_all_rows = loaded.population is None and not experiment.engine.remote
     if not (isinstance(experiment.model, BuiltIn) and isinstance(experiment.data, Arrays | OwnRows) and sees_all_rows):
         return ()
-    if experiment.privacy is not None or not fitting.has_labels(federation):
+    if not (experiment.round_settings.allowed.data_statistics and fitting.has_labels(federation)):
         return ()
     used = {label for table in federation.tables for label in table.y.unique().tolist()}
     return tuple(label for label in range(classes) if label not in used) if len(used) > 1 else ()

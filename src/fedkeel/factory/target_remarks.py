@@ -11,7 +11,7 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import is_number
 from fedkeel.kernels.trial_runs import on_a_copy
 from fedkeel.problems import fitting
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.skipped_targets import skipped_quantities
 
@@ -29,7 +29,7 @@ def _bound(outputs: Tensor) -> str | None:
     return None
 
 
-def _masks_a_marker(problem: SupervisedProblem, fitted: Preprocessing, outputs: Tensor, y: Tensor) -> bool:
+def _masks_a_marker(problem: Supervised, fitted: Preprocessing, outputs: Tensor, y: Tensor) -> bool:
     """Whether the loss would leave out 0 or one of the extreme targets, such as -999, if it got them as they are."""
     extremes = torch.stack([*problem.train.examples.y.aminmax()]).double() * fitted.target_scale + fitted.target_mean
     markers = torch.cat([extremes.round(), extremes.new_zeros(1)]).to(y).view(3, *[1] * (y.dim() - 1))
@@ -37,7 +37,7 @@ def _masks_a_marker(problem: SupervisedProblem, fitted: Preprocessing, outputs: 
     return bool((skipped | unclear).any())
 
 
-def _need_of_units(problem: SupervisedProblem, fitted: Preprocessing) -> str | None:
+def _need_of_units(problem: Supervised, fitted: Preprocessing) -> str | None:
     x, y = problem.train.examples.take(fitting.sample_rows(problem.train))
     loss = problem.network.loss
 
@@ -62,7 +62,7 @@ def _need_of_units(problem: SupervisedProblem, fitted: Preprocessing) -> str | N
     return on_a_copy(problem.network.template, find, x.device)
 
 
-def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: SupervisedProblem) -> str | None:
+def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: Supervised) -> str | None:
     if fitted.kind != "table":
         return None
     if fitted.labels:

@@ -5,7 +5,7 @@ from torch import Tensor
 from torch.func import vmap
 
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Outcome
+from fedkeel.core.training import Outcome
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.network import Network

@@ -9,7 +9,7 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys, offsets_of, positions_within
-from fedkeel.core.problem import Work
+from fedkeel.core.training import Work
 from fedkeel.data.federation import Split
 
 _SHUFFLE_BITS = 36

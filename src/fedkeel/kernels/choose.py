@@ -8,7 +8,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams
-from fedkeel.core.problem import Outcome, StepRule
+from fedkeel.core.training import Outcome, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels import under_vmap

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Outcome, Work
+from fedkeel.core.training import Outcome, Work
 from fedkeel.kernels.batches import Batches
 from fedkeel.kernels.network import Kept
 from fedkeel.kernels.optimizer import Descent

@@ -12,7 +12,7 @@ from torch.utils import _pytree as pytree
 from fedkeel.core import streams
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
-from fedkeel.core.problem import Model
+from fedkeel.core.model import Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
 from fedkeel.errors import describe_failure

@@ -10,7 +10,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.domain import Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Objective, Oracle, Outcome, StepRule
+from fedkeel.core.training import Objective, Oracle, Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import Block

@@ -10,7 +10,7 @@ from torch import Tensor
 from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import FormedPiece, Piece
-from fedkeel.core.problem import Objective, StepRule
+from fedkeel.core.training import Objective, StepRule
 
 ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
 

@@ -11,7 +11,7 @@ from torch import Tensor
 from torch.utils import _pytree as pytree
 
 from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Model
+from fedkeel.core.model import Model
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network

@@ -1,21 +1,25 @@
 """How a model's losses and mistakes differ between groups of rows."""
 
-from collections.abc import Callable, Collection
-from typing import Any, Literal
+from collections.abc import Collection
+from typing import TYPE_CHECKING, Any, Literal
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Map, Model
+from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
+from fedkeel.core.model import Model, Models
+from fedkeel.core.workers import Map
 from fedkeel.data.federation import Split
 from fedkeel.data.groups import Groups
 from fedkeel.errors import ModelError, blame
-from fedkeel.metrics.held_out import rows_in_a_chunk
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.metrics.held_out import HELD_OUT, rows_in_a_chunk
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.outputs import Outputs
+
+if TYPE_CHECKING:
+    from fedkeel.problems.supervised import Supervised
 
 Rate = Literal["error", "false_negative", "false_positive", "positive"]
 RATES: tuple[Rate, ...] = ("error", "false_negative", "false_positive", "positive")
@@ -44,46 +48,46 @@ def classified(kind: Outputs, outputs: Any, y: Tensor) -> tuple[Tensor, Tensor] 
     return found if found is not None and found[1].dim() == 1 else None
 
 
-class Disparity:
+class Disparity(Metric):
     """For some splits: the worst group's loss and accuracy, and the widest gap between two groups in each rate.
 
     Args:
         groups: If None, each of a row's targets is in a group of its own.
         word: What the metrics' names call a group.
-
-    Attributes:
-        totals: By split and measure, each group's sum and rows in the latest scoring.
     """
 
     def __init__(
-        self, problem: SupervisedProblem, groups: Groups | None, splits: Collection[str], word: str = "group"
+        self, supervised: "Supervised", groups: Groups | None, splits: Collection[str], word: str = "group"
     ) -> None:
-        self._network, self._scorer, self._groups, self.word = problem.network, problem.scorer, groups, word
-        self._outputs = problem.outputs
-        self.totals: dict[str, dict[str, Floats]] = {}
-        self._splits = {name: split for name, split in problem.federation.splits.items() if name in splits}
-        self._chunk = 8 * rows_in_a_chunk(problem.train, problem.network.activation_bytes)
+        self._network = supervised.network
+        self._outputs = supervised.outputs
+        self._scored = supervised.training.scored
+        self._groups = groups
+        self.word = word
+        self._splits = {name: split for name, split in supervised.federation.splits.items() if name in splits}
+        self._chunk = 8 * rows_in_a_chunk(supervised.train, supervised.network.activation_bytes)
 
-    @property
-    def training_keys(self) -> frozenset[str]:
-        worst = [f"{key}_worst_{self.word}" for key in ("loss", "accuracy")]
-        return frozenset(f"train_{key}" for key in (*worst, *(f"{rate}_gap" for rate in RATES)))
-
-    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        return {
-            f"{name}_{key}": value
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        return Evaluation.merged(
+            self._from_sums(name, self._sums(name, split.only(self._scored), models, map_))
             for name, split in self._splits.items()
-            for key, value in self._scores(name, split.only(self._scorer.scored), model, map_).items()
-        }
+        )
 
-    def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, float]:
-        clients = np.flatnonzero(self._scorer.scored).tolist()
-        held = {0: split.rows} if isinstance(model, Model) else {client: split.of(client) for client in clients}
+    def combine(self, models: Models, sites: SiteSums) -> Evaluation:
+        by_split = {name: sites.stacked(f"{name} by {self.word}") for name in ("train", *HELD_OUT)}
+        return Evaluation.merged(
+            self._from_sums(name, {key: rows.sum(0) for key, rows in sums.items()}) for name, sums in by_split.items()
+        )
+
+    def _sums(self, name: str, split: Split, models: Models, map_: Map) -> dict[str, Floats]:
+        """By measure, each group's sum and its number of rows."""
+        clients = np.flatnonzero(self._scored).tolist()
+        held = {0: split.rows} if models.shared else {client: split.of(client) for client in clients}
         chunks = [(i, rows[j : j + self._chunk]) for i, rows in held.items() for j in range(0, len(rows), self._chunk)]
 
         def tally(chunk: tuple[int, Ints]) -> dict[str, Floats]:
             client, rows = chunk
-            measured = self._measure(split, rows, model if isinstance(model, Model) else model(client))
+            measured = self._measure(split, rows, models.of(client))
             sums, (of, size) = {}, self._group_of(name, split, rows)
             for key, (values, counts) in measured.items():
                 kept = counts.cpu().numpy()
@@ -94,16 +98,18 @@ class Disparity:
         totals: dict[str, Floats] = {}
         for sums in map_(tally, chunks):
             totals = {key: totals.get(key, 0) + part for key, part in sums.items()}
-        self.totals[name] = totals
-        return self.summary(totals)
+        return totals
 
-    def summary(self, totals: dict[str, Floats]) -> dict[str, float]:
+    def _from_sums(self, split: str, totals: dict[str, Floats]) -> Evaluation:
         means = {key: total[rows > 0] / rows[rows > 0] for key, (total, rows) in totals.items() if rows.any()}
         scores = {f"loss_worst_{self.word}": float(means["loss"].max())} if "loss" in means else {}
         if "error" in means:
             scores[f"accuracy_worst_{self.word}"] = 1 - float(means["error"].max())
         rates = [rate for rate in RATES if len(means.get(rate, ())) > 1 and self.word == "group"]
-        return scores | {f"{rate}_gap": float(np.ptp(means[rate])) for rate in rates}
+        scores |= {f"{rate}_gap": float(np.ptp(means[rate])) for rate in rates}
+        return Evaluation(
+            {f"{split}_{key}": value for key, value in scores.items()}, {f"{split} by {self.word}": totals}
+        )
 
     def _group_of(self, name: str, split: Split, rows: Ints) -> tuple[Ints, int]:
         if (groups := self._groups) is None:

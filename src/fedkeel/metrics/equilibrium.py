@@ -1,7 +1,6 @@
 """How far a point is from an equilibrium."""
 
-from collections.abc import Callable
-from typing import Any
+from dataclasses import dataclass
 
 import numpy as np
 import torch
@@ -10,10 +9,11 @@ from torch import Tensor
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.domain import Domain
-from fedkeel.core.problem import Map, Model, Problem, Work
-
-MEASURES = frozenset({"residual", "stability", "gap", "distance"})
-"""Each is computed from the clients' operators."""
+from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
+from fedkeel.core.model import Model, Models
+from fedkeel.core.problem import Problem
+from fedkeel.core.training import Trainer, Work
+from fedkeel.core.workers import Map
 
 
 def residual(x: Tensor, value: Tensor, domain: Domain) -> float:
@@ -31,44 +31,55 @@ def stability(norms: Tensor) -> float:
     return float(norms.std(correction=0))
 
 
-class Equilibrium:
+@dataclass(frozen=True)
+class Equilibrium(Metric):
     """Those measures for clients that hold rows, from one pass over all of them.
 
-    Args:
-        mass: The clients' weights in the mean operator.
-        scored: Gives the clients that count, which are known only once the run has been set up.
-
     Attributes:
-        value: The mean operator at the point that was last measured.
+        work: For the clients that count, and `mass` their weights in the mean operator.
     """
 
-    def __init__(self, problem: Problem, mass: Floats, scored: Callable[[], Bools], with_gap: bool = False) -> None:
-        self._problem, self._mass, self._scored, self._with_gap = problem, mass, scored, with_gap
-        everyone = np.arange(len(problem.ids))
-        self._work = Work(everyone, np.ones(len(mass)), np.ones_like(everyone), streams.derive(problem.keys, "measure"))
+    trainer: Trainer
+    domain: Domain
+    work: Work
+    mass: Floats
+    with_gap: bool
 
-    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        if not isinstance(model, Model):
-            return {}
+    @classmethod
+    def of(cls, problem: Problem, mass: Floats, scored: Bools, with_gap: bool) -> "Equilibrium":
+        clients = np.flatnonzero(scored)
+        keys = streams.derive(problem.clients.keys[clients], "measure")
+        work = Work(clients, np.ones(len(clients)), np.ones_like(clients), keys)
+        return cls(problem.trainer, problem.model.domain, work, mass[clients], with_gap)
 
-        # Pooled rows are one client, whoever they came from.
-        work = self._work[self._scored()] if len(self._mass) > 1 else self._work
-        shares = torch.from_numpy(self._mass[work.clients] / self._mass[work.clients].sum())
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        if (model := models.shared) is None:
+            return Evaluation()
+        shares = torch.from_numpy(self.mass / self.mass.sum())
 
         def measure(block: Ints) -> tuple[Tensor, Tensor]:
-            buffers = {name: torch.stack([buffer] * len(block)) for name, buffer in model.buffers.items()}
+            points, buffers = model.x.expand(len(block), -1), model.stacked_buffers(len(block))
             with torch.no_grad():
-                _, values = self._problem.gradients(work[block], model.x.expand(len(block), -1), buffers)
-            values = values.cpu().double()
+                values = self.trainer.gradients(self.work[block], points, buffers)[1].cpu().double()
             return shares[block] @ values, values.norm(dim=1)
 
-        self.value, norms = torch.zeros(len(model.x), dtype=torch.float64), []
-        for part, block_norms in map_(measure, self._problem.blocks(work, formed=True)):
-            self.value += part
+        value, norms = torch.zeros(len(model.x), dtype=torch.float64), []
+        for part, block_norms in map_(measure, self.trainer.blocks(self.work, formed=True)):
+            value += part
             norms.append(block_norms)
-        return self.summary(model, self.value, torch.cat(norms))
+        return self._from_operator(model, value, torch.cat(norms))
 
-    def summary(self, model: Model, value: Tensor, norms: Tensor) -> dict[str, float]:
-        x, domain = model.x.cpu().double(), self._problem.domain
-        scores = {"residual": residual(x, value, domain), "stability": stability(norms)}
-        return scores | {"gap": gap(x, value, domain)} if self._with_gap else scores
+    def combine(self, models: Models, sites: SiteSums) -> Evaluation:
+        values = {site: sums["operator/value"] for site, sums in sites.by_site.items() if "operator/value" in sums}
+        # Without one site's operator, the mean is that of another problem.
+        if models.shared is None or len(values) != np.count_nonzero(sites.mass):
+            return Evaluation()
+        operators, shares = torch.stack([*values.values()]), torch.from_numpy(sites.mass[[*values]] / sites.mass.sum())
+        return self._from_operator(models.shared, shares @ operators, operators.norm(dim=1))
+
+    def _from_operator(self, model: Model, value: Tensor, norms: Tensor) -> Evaluation:
+        x = model.x.cpu().double()
+        scores = {"residual": residual(x, value, self.domain), "stability": stability(norms)}
+        if self.with_gap:
+            scores["gap"] = gap(x, value, self.domain)
+        return Evaluation(scores, {"operator": {"value": value.numpy()}})

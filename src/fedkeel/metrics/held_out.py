@@ -1,20 +1,24 @@
 """Scoring models on held-out rows, overall and client by client."""
 
 import math
-from collections.abc import Callable, Iterable, Iterator, Sequence
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Map, Model
+from fedkeel.core.arrays import Bools, Floats, Ints
+from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
+from fedkeel.core.model import Model, Models
+from fedkeel.core.workers import Map
 from fedkeel.data.federation import Federation, Split
 from fedkeel.kernels.network import Network
 from fedkeel.metrics.chunk_scores import MOST_SCORES_RANKED, Chunk, ChunkScorer
 from fedkeel.metrics.classification import auroc, mean_overlap
 from fedkeel.metrics.set_loss import SetLoss
 from fedkeel.tasks.outputs import Outputs
+
+HELD_OUT = "validation", "test"
 
 _INPUT_NUMBERS_IN_A_CHUNK = 1 << 18
 _MOST_ROWS_IN_A_CHUNK = 1024
@@ -37,54 +41,48 @@ def _has_labels(sums: Sums) -> bool:
     return "right" in sums and not np.any(sums.get("not_labels", 0))
 
 
-class Scorer:
-    """`by_client` has, under a key such as `test_accuracy`, who was in the latest scoring and what each scored.
+class Scorer(Metric):
+    """The scores on the validation and test rows. Only the rows and models of the `scored` clients count."""
 
-    Attributes:
-        scored: The clients whose rows and models count.
-        sums: By split, those of the latest scoring. Its counts for F1 are under `classes`, in a single row.
-    """
-
-    def __init__(self, network: Network, federation: Federation, outputs: Outputs, set_loss: SetLoss) -> None:
-        self._federation, self._set_loss = federation, set_loss
+    def __init__(
+        self, network: Network, federation: Federation, outputs: Outputs, set_loss: SetLoss, scored: Bools
+    ) -> None:
+        self._federation = federation
+        self._set_loss = set_loss
+        self._scored = scored
         self._measure = ChunkScorer(network, outputs, set_loss)
-        self.scored = np.ones(len(federation.ids), np.bool_)
-        self.by_client: dict[str, tuple[Ints, Floats]] = {}
-        self.sums: dict[str, Sums] = {}
         self._chunk = rows_in_a_chunk(federation.train, network.activation_bytes)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        scores: dict[str, Any] = {}
-        for name, split in self._federation.splits.items():
-            if name != "train":
-                found = self._scores(name, split.only(self.scored), model, map_)
-                self.by_client |= {f"{name}_{key}": each for key, each in found.pop("by_client", {}).items()}
-                scores |= {f"{name}_{key}": value for key, value in found.items()}
-        return scores
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        splits = {name: split for name, split in self._federation.splits.items() if name in HELD_OUT}
+        return Evaluation.merged(
+            self._on(name, split.only(self._scored), models, map_) for name, split in splits.items()
+        )
 
-    def _scores(self, name: str, split: Split, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        clients, one_model = len(self._federation.ids), isinstance(model, Model)
-        scored = len(split.rows) * (clients if split.shared and not one_model else 1)
+    def combine(self, models: Models, sites: SiteSums) -> Evaluation:
+        """Each site has sent a single row of sums."""
+        by_split = {name: {key: rows[:, 0] for key, rows in sites.stacked(name).items()} for name in HELD_OUT}
+        return Evaluation.merged(self._from_sums(name, sums, sites.ids) for name, sums in by_split.items())
+
+    def _on(self, name: str, split: Split, models: Models, map_: Map) -> Evaluation:
+        clients, shared = len(self._federation.ids), models.shared
+        scored = len(split.rows) * (clients if split.shared and shared is None else 1)
 
         def shared_model(begin: int) -> list[Chunk]:
-            assert isinstance(model, Model)
             positions = np.arange(begin, min(begin + self._chunk, len(split.rows)))
             owners = np.searchsorted(split.offsets, positions, side="right") - 1
-            return [self._measure(split, split.rows[positions], owners, model, scored)]
+            return [self._measure(split, split.rows[positions], owners, models.of(0), scored)]
 
         def own_model(client: int) -> list[Chunk]:
-            assert not isinstance(model, Model)
-            rows, own = split.of(client), model(client)
+            rows, own = split.of(client), models.of(client)
             parts = (rows[i : i + self._chunk] for i in range(0, len(rows), self._chunk))
             return [self._measure(split, part, np.full(len(part), client), own, scored) for part in parts]
 
-        if one_model:
+        if one_model := shared is not None:
             results = map_(shared_model, range(0, len(split.rows), self._chunk))
         else:
-            results = map_(
-                own_model, [client for client in np.flatnonzero(self.scored).tolist() if len(split.of(client))]
-            )
+            results = map_(own_model, [i for i in np.flatnonzero(self._scored).tolist() if len(split.of(i))])
         sums: Sums = {}
         overlap, ranked = None, []
         for chunk in self._with_set_losses((chunk for chunks in results for chunk in chunks), one_model):
@@ -94,17 +92,14 @@ class Scorer:
                 np.add.at(sums[key], chunk.owners, values)
             overlap = chunk.overlap if overlap is None or chunk.overlap is None else overlap + chunk.overlap
             ranked += [] if chunk.ranked is None else [chunk.ranked]
-        self.sums[name] = sums if overlap is None else sums | {"classes": overlap[None]}
-        summary = self.summary(sums, not (split.shared and one_model), self._federation.ids)
-        if "accuracy" in summary and overlap is not None:
-            summary["f1"] = mean_overlap(overlap)
-        if (
-            "accuracy" in summary
-            and ranked
-            and (area := auroc(*(np.concatenate(side) for side in zip(*ranked, strict=True)))) is not None
-        ):
-            summary["auroc"] = area
-        return summary
+        if overlap is not None:
+            sums["classes"] = overlap[None]
+        found = self._from_sums(name, sums, None if split.shared and one_model else self._federation.ids)
+        if ranked and f"{name}_accuracy" in found.scores:
+            labels, scores = (np.concatenate(side) for side in zip(*ranked, strict=True))
+            if (area := auroc(labels, scores)) is not None:
+                found.scores[f"{name}_auroc"] = area
+        return found
 
     def _with_set_losses(self, chunks: Iterable[Chunk], one_model: bool) -> Iterator[Chunk]:
         """The same chunks, each with the loss of all the rows around it that the same model scored."""
@@ -131,12 +126,21 @@ class Scorer:
         found = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
         return found if _has_labels(found) else {key: each for key, each in found.items() if key not in _OF_LABELS}
 
-    def summary(self, sums: Sums, by_client: bool, ids: Sequence[str]) -> dict[str, Any]:
-        if not sums:
-            return {}
+    def _from_sums(self, split: str, sums: Sums, ids: Sequence[str] | None) -> Evaluation:
+        """`sums` has the counts for F1 under `classes`. With `ids`, there are scores by client too."""
+        scores, by_client = self._summary(sums, ids) if sums else ({}, {})
+        if "accuracy" in scores and "classes" in sums:
+            scores["f1"] = mean_overlap(sums["classes"].sum(0))
+        return Evaluation(
+            {f"{split}_{key}": value for key, value in scores.items()},
+            {split: sums},
+            {f"{split}_{key}": value for key, value in by_client.items()},
+        )
+
+    def _summary(self, sums: Sums, ids: Sequence[str] | None) -> tuple[dict[str, Any], dict[str, tuple[Ints, Floats]]]:
         counts = sums["labelled"] if _has_labels(sums) else sums.get("targets", sums["rows"])
         if not len(held := np.flatnonzero(counts)):
-            return {}
+            return {}, {}
         rows = counts[held]
         summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / sums["rows"].sum())}
         if _has_labels(sums):
@@ -148,15 +152,12 @@ class Scorer:
             worst = each.argmin()
         elif "squared_error" in sums and not np.any(sums.get("unclear_targets", 0)):
             name, each = "rmse", np.sqrt(sums["squared_error"][held] / rows) * self._target_scale
-            summary[name], worst = (
-                math.sqrt(sums["squared_error"].sum() / rows.sum()) * self._target_scale,
-                each.argmax(),
-            )
+            summary[name] = math.sqrt(sums["squared_error"].sum() / rows.sum()) * self._target_scale
+            worst = each.argmax()
         else:
-            return summary
-        if by_client:
-            summary["by_client"] = {name: (held, each)}
-            with np.errstate(invalid="ignore", over="ignore"):
-                summary |= {f"{name}_mean": float(each.mean()), f"{name}_std": float(each.std())}
-            summary |= {f"{name}_worst": float(each[worst]), "worst_client": ids[held[worst]]}
-        return summary
+            return summary, {}
+        if ids is None:
+            return summary, {}
+        with np.errstate(invalid="ignore", over="ignore"):
+            summary |= {f"{name}_mean": float(each.mean()), f"{name}_std": float(each.std())}
+        return summary | {f"{name}_worst": float(each[worst]), "worst_client": ids[held[worst]]}, {name: (held, each)}

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints
+from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
 from fedkeel.core.peers import Exam, Examination
-from fedkeel.core.problem import Model
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.network import Network

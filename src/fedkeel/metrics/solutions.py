@@ -1,11 +1,16 @@
 """Exact solutions of convex problems, for runs to measure their distance from."""
 
+from dataclasses import dataclass
+
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Floats
 from fedkeel.core.domain import Domain
+from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
+from fedkeel.core.model import Models
+from fedkeel.core.workers import Map
 from fedkeel.data.federation import Split
 
 _NEWTON_STEPS = 50
@@ -16,6 +21,20 @@ _MOST_PRODUCTS = 4 * 10**9
 def distance(x: Tensor, solution: Tensor) -> float:
     """Relative to the solution's norm, unless that is zero."""
     return float((x.cpu().double() - solution).norm()) / (float(solution.norm()) or 1.0)
+
+
+@dataclass(frozen=True)
+class Distance(Metric):
+    """That of the shared model from a solution, which either `is_given` or was computed from the rows here."""
+
+    solution: Tensor
+    is_given: bool
+
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        return Evaluation({"distance": distance(models.shared.x, self.solution)} if models.shared else {})
+
+    def combine(self, models: Models, sites: SiteSums) -> Evaluation:
+        return self.evaluate(models, map) if self.is_given else Evaluation()
 
 
 def affine_solution(matrix: Tensor, offset: Tensor, domain: Domain) -> Tensor | None:

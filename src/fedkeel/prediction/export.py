@@ -11,11 +11,11 @@ from typing import Any, TextIO
 
 import pyarrow as pa
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.data.images.folders import MADE_BY, is_predicted_mask
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.errors import Error
 from fedkeel.prediction.predictor import Masks
-from fedkeel.storage.folder import write_whole
 
 SUFFIXES = (".csv", ".tsv", ".parquet", ".xlsx")
 LARGEST_SHEET = (1_048_575, 16_384)

@@ -1,31 +1,31 @@
-"""Under differential privacy: refusing what would leave a client without noise, and naming what is not covered."""
+"""Refusing what would leave a client without noise, and naming what the guarantee does not cover."""
 
-from collections.abc import Sequence
-from typing import Any
+from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import partial
+from typing import TYPE_CHECKING, Any
 
-from fedkeel.config.engine import FlowerSettings
-from fedkeel.config.experiment import Experiment
-from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Problem
-from fedkeel.data.preprocessing import Preprocessing
-from fedkeel.privacy.shapes import Size
-from fedkeel.server.server import Simulation
+import numpy as np
+from torch import Tensor
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.options import IgnoredOption, OptionError
+from fedkeel.data.federation import Federation, Split
+from fedkeel.data.sources.arrays import Arrays
+from fedkeel.data.sources.own import GivenRows, OwnRows
+from fedkeel.models.spec import BuiltIn
+from fedkeel.problems import fitting
+from fedkeel.problems.games.fair import Fair
+
+if TYPE_CHECKING:
+    from fedkeel.config.experiment import Experiment
+    from fedkeel.factory.setup import Setup
+    from fedkeel.privacy.settings import Privacy
 
 
-def buffers_not_kept(experiment: Experiment, problem: Problem) -> set[str]:
-    """Those whose changes a private run loses, since they are neither sent nor left with the client."""
-    if (
-        experiment.privacy is None
-        or experiment.round_settings.local_buffers
-        or experiment.algorithm.traits().own_models
-    ):
-        return set()
-    return problem.initial.buffers.keys() - problem.private
-
-
-def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None) -> None:
-    if (privacy := experiment.privacy) is None:
-        return
+def check_model_and_data(privacy: "Privacy", setup: "Setup[Any]") -> None:
+    fitted = setup.predictor.preprocessing if setup.predictor else None
+    trial, lost_buffers = setup.plan.model.trial, setup.plan.server_buffers
     if fitted is not None and not privacy.public_summaries:
         raise OptionError(
             "privacy",
@@ -34,45 +34,135 @@ def check(experiment: Experiment, problem: Problem, fitted: Preprocessing | None
             "privacy.public_summaries = true. Otherwise prepare arrays yourself, from public figures.",
         )
     if fitted is None and privacy.public_summaries:
-        raise OptionError("privacy.public_summaries", "would be ignored: this data has no fitted preprocessing.")
-    if problem.shared_state is not None:
+        raise IgnoredOption("privacy.public_summaries", "would be ignored: this data has no fitted preprocessing.")
+    if trial.shared_state is not None:
         raise OptionError(
             "privacy",
-            f"does not cover {problem.shared_state}, which is outside the model and which one client's training leaves "
+            f"does not cover {trial.shared_state}, which is outside the model and which one client's training leaves "
             "to the next. Keep it in a buffer.",
         )
-    if problem.learns_buffers and buffers_not_kept(experiment, problem):
+    if trial.learns_buffers and lost_buffers:
         raise OptionError(
             "privacy",
             "does not cover buffers that follow the data, such as BatchNorm's statistics. Keep them with their clients "
             'by model.buffers = "local", or use GroupNorm or LayerNorm.',
         )
+    if trial.integer_buffer in [*lost_buffers]:
+        setup.remarks.warnings.append(
+            f"Training changes the buffer {trial.integer_buffer}, but a private run sends no buffer, so it starts "
+            'afresh whenever a client starts to train. To let each client keep its own, set model.buffers = "local".'
+        )
 
 
-def is_overheard(experiment: Experiment) -> bool:
+@dataclass(frozen=True)
+class _Size:
+    """A size in the model that was read off the clients' rows, which no noise hides.
+
+    Attributes:
+        sole_owner: Finds the client that alone decides it, if there is one.
+    """
+
+    what: str
+    sole_owner: Callable[[], str | None]
+    remedy: str
+
+
+def _sole_owner(federation: Federation, values: Callable[[Split], Ints], needed: Callable[[Ints], Ints]) -> str | None:
+    """A client without whose training rows one of the `needed` values would not occur."""
+    train, others = federation.train, [split for name, split in federation.splits.items() if name != "train"]
+    own, held_out = values(train), np.concatenate([np.zeros(0, np.int64), *map(values, others)])
+    owners = np.repeat(np.arange(len(train.counts)), train.counts)
+    for value in np.setdiff1d(needed(np.concatenate([own, held_out])), held_out):
+        if len(holders := np.unique(owners[own == value])) == 1:
+            return federation.ids[int(holders[0])]
+    return None
+
+
+def _largest(split: Split, table: Tensor) -> Ints:
+    """In each of its rows."""
+    largest: Ints = table.reshape(len(table), -1).amax(1).long().cpu().numpy()[split.rows]
+    return largest
+
+
+def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
+    """Labels and tokens of a published data set are no secret, and fitted preprocessing has a key of its own."""
+    experiment, loaded = setup.experiment, setup.loaded
+    if loaded is None or not isinstance(experiment.data, Arrays | OwnRows | GivenRows):
+        return
+    federation, game, model = loaded.federation, experiment.minimax.game, experiment.model
+    if federation.preprocessing is not None:
+        return
+    over, flips = getattr(game, "over", None), experiment.attack is not None and experiment.attack.flips_labels
+    counts_classes = experiment.minimax.supervises and (isinstance(model, BuiltIn) or flips or over == "class")
+    if counts_classes and fitting.has_labels(federation):
+
+        def owner_of_label() -> str | None:
+            # There are two outputs in any case.
+            if fitting.label_range(federation)[1] <= 1:
+                return None
+            return _sole_owner(federation, lambda split: _largest(split, split.examples.y).clip(min=1), np.max)
+
+        remedy = "Give a test set that has it, or a model of your own whose outputs are fixed."
+        yield _Size("the largest label", owner_of_label, remedy)
+    if isinstance(model, BuiltIn) and model.takes_text and fitting.symbols(federation):
+        owner = partial(_sole_owner, federation, lambda split: _largest(split, vars(split.examples)["x"]), np.max)
+        yield _Size("the largest token", owner, "Give a test set that has it, or a model of your own.")
+    if (groups := loaded.groups) is not None and (isinstance(game, Fair) or over == "group"):
+
+        def group_of(split: Split) -> Ints:
+            apart = split.examples is not federation.train.examples
+            return (groups.of_test if apart and groups.of_test is not None else groups.of)[split.rows]
+
+        yield _Size("the set of groups", partial(_sole_owner, federation, group_of, np.unique), "Merge rare groups.")
+
+
+def check_shapes(setup: "Setup[Any]") -> None:
+    """With two clients behind a size, it is the same without either of them."""
+    for size in _sizes(setup):
+        if (owner := size.sole_owner()) is not None:
+            raise OptionError(
+                "privacy",
+                f"does not cover the model's shape, which follows {size.what}, and client {owner} alone decides "
+                f"that. {size.remedy}",
+            )
+
+
+def _is_overheard(privacy: "Privacy", experiment: "Experiment") -> bool:
     """Whether attackers see the honest updates before any noise is added."""
-    privacy, attack = experiment.privacy, experiment.attack
-    return privacy is not None and privacy.at == "server" and attack is not None and attack.colludes
+    return privacy.is_central and experiment.attack is not None and experiment.attack.colludes
 
 
-def facts(
-    experiment: Experiment, simulation: Simulation, scores: dict[str, Any], sizes: Sequence[Size]
-) -> dict[str, Any]:
-    assert simulation.budget is not None and experiment.privacy is not None
-    at_sites = isinstance(experiment.engine, FlowerSettings)
+def warnings(privacy: "Privacy", experiment: "Experiment", clients: int) -> list[str]:
+    found = []
+    if _is_overheard(privacy, experiment):
+        found.append(
+            "Epsilon does not hold against these attackers: they overhear the honest updates before the server adds "
+            'its noise, and their own follow from those. With privacy.at = "client" it does.'
+        )
+    if privacy.delta >= 1 / clients:
+        found.append(
+            f"privacy.delta is {privacy.delta:g}, which with {clients:,} clients allows for disclosing one "
+            "of them outright. It should be well under one over their number."
+        )
+    return found
+
+
+def not_covered(privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, Any]) -> list[str]:
+    experiment, one_model = setup.experiment, setup.plan.has_one_model
+    at_sites = experiment.engine.remote
     outside = {
-        "the noise, which anyone who knows the seed can compute and remove": not experiment.privacy.secret,
+        "the noise, which anyone who knows the seed can compute and remove": not privacy.secret,
         "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
-        "the fitted preprocessing": experiment.privacy.public_summaries,
-        "each client's own model": not simulation.has_one_model,
-        "the scores of those models, even on public rows": not (simulation.has_one_model or at_sites),
+        "the fitted preprocessing": privacy.public_summaries,
+        "each client's own model": not one_model,
+        "the scores of those models, even on public rows": not (one_model or at_sites),
         "each site's number of rows, its highest label and token, and the names of its groups": at_sites,
         "how long each site takes, and whether it refuses or fails outside training": at_sites,
-        "the updates that colluding attackers overhear, and pass on in their own": is_overheard(experiment),
+        "the updates that colluding attackers overhear, and pass on in their own": _is_overheard(privacy, experiment),
         "the checkpoint": True,
         "the notes and warnings on the data, which are printed but not saved": True,
         "the seconds that each round took": True,
         "the number of clients and the shape of a row": True,
-        **{f"{size.what}, which the model's shape follows": True for size in sizes},
+        **{f"{size.what}, which the model's shape follows": True for size in _sizes(setup)},
     }
-    return simulation.budget.facts(simulation.round) | {"not_covered": [what for what, so in outside.items() if so]}
+    return [what for what, applies in outside.items() if applies]

@@ -1,94 +1,129 @@
-"""One run's differential privacy: its noise, the randomness that must stay hidden, and what has been spent."""
+"""The parts that differential privacy puts in a round: transforms, a sampler, an aggregator and an accountant."""
 
 import secrets
-from typing import Any
+from collections.abc import Collection
+from dataclasses import dataclass
 
 import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.client.schema import UploadSchema
 from fedkeel.core import streams
-from fedkeel.core.arrays import Ints
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.messages import FitRequest
+from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.state import State
-from fedkeel.privacy import accountant
-from fedkeel.privacy.settings import Privacy
-from fedkeel.sampling import weighted
-from fedkeel.server.history import Roster
-from fedkeel.server.settings import RoundSettings
+from fedkeel.core.transform import Transform, Uploads
+from fedkeel.sampling.sampler import MOST_SCANNED, Sampler
+from fedkeel.server.aggregators import Aggregate, Aggregator, weighted_sum
+from fedkeel.server.collector import Collector
+from fedkeel.server.history import ClientHistory
+from fedkeel.server.round import message_bytes
 
 _SECRET_WORDS = 8
 
 
-class Budget:
-    """At the server, a client is present or absent, and hides among Poisson-sampled cohorts.
+@dataclass
+class HiddenRandomness:
+    """The source of the noise and of the cohorts, which nobody who sees the results may know."""
 
-    At the client, the server sees who takes part, so sampling hides nothing: the count is that of the client
-    asked most often. Its rows may be swapped for any others, which can move its update by twice the clip.
+    entropy: list[int]
 
-    Attributes:
-        noise: The standard deviation over the clip.
-    """
+    @classmethod
+    def from_system(cls) -> "HiddenRandomness":
+        return cls([secrets.randbits(32) for _ in range(_SECRET_WORDS)])
 
-    def __init__(self, privacy: Privacy, settings: RoundSettings, roster: Roster) -> None:
-        self.privacy, self._roster = privacy, roster
-        self.central = privacy.at == "server"
-        self.expected_cohort = settings.clients.per_round or len(roster.present)
-        self._rate = self.expected_cohort / len(roster.present) if self.central else 1.0
-        self._sensitivity = 1 if self.central else 2
-        # It is kept in the checkpoint, so that a round run again after a crash releases nothing new.
-        self._entropy = [secrets.randbits(32) for _ in range(_SECRET_WORDS)] if privacy.secret else [settings.seed]
-        self.noise = privacy.noise or self._calibrated(settings.horizon)
-        if privacy.epsilon is not None and (first := self._epsilon(1)) > privacy.epsilon:
-            raise OptionError("privacy.noise", f"spends epsilon {first:.3g} in one round, which is over the budget.")
-
-    def _calibrated(self, horizon: int) -> float:
-        assert self.privacy.epsilon is not None
-        releases = horizon
-        if not self.central and self.expected_cohort < len(self._roster.present):
-            asked = np.zeros_like(self._roster.asked)
-            for round in range(1, horizon + 1):
-                asked[self._roster.sample(round)] += 1
-            releases = int(asked.max())
-        return self._sensitivity * accountant.least_noise(
-            self.privacy.epsilon, releases, self._rate, self.privacy.delta
-        )
-
-    def _epsilon(self, releases: int) -> float:
-        return accountant.epsilon_after(releases, self._rate, self.noise / self._sensitivity, self.privacy.delta)
-
-    def spent(self, rounds: int) -> float:
-        return self._epsilon(rounds if self.central else int(self._roster.asked.max()))
-
-    def allows(self, round: int) -> bool:
-        """Whether this, the next round, would stay within the budget."""
-        if self.privacy.epsilon is None:
-            return True
-        releases = round if self.central else int(self._roster.asked[self._roster.sample(round)].max()) + 1
-        return self._epsilon(releases) <= self.privacy.epsilon
-
-    def _generator(self, purpose: str, *parts: int) -> np.random.Generator:
-        entropy = np.random.SeedSequence(self._entropy, spawn_key=[streams.text_key(purpose), *parts])
+    def generator(self, purpose: str, *parts: int) -> np.random.Generator:
+        entropy = np.random.SeedSequence(self.entropy, spawn_key=[streams.text_key(purpose), *parts])
         return np.random.Generator(np.random.Philox(entropy))
 
-    def sample(self, round: int) -> Ints:
-        if not self.central:
-            return self._roster.sample(round)
-        present = self._roster.present
-        return np.sort(present[weighted.poisson(self._generator("cohort", round), len(present), self._rate)])
+    def noise(self, scale: float, like: Tensor, name: str, round: int, client_key: int = 0) -> Tensor:
+        """Gaussian noise for one upload, in the shape of `like`."""
+        normal = self.generator(f"noise {name}", round, client_key).standard_normal(like.shape)
+        return torch.from_numpy(normal * scale).to(like)
 
-    def draw(self, like: Tensor, name: str, round: int, client_key: int = 0) -> Tensor:
-        """Noise for one upload, in the shape of `like`."""
-        normal = self._generator(f"noise {name}", round, client_key).standard_normal(like.shape)
-        return torch.from_numpy(normal * (self.noise * self.privacy.clip)).to(like)
 
-    def facts(self, rounds: int) -> dict[str, Any]:
-        privacy = self.privacy
-        facts = {"epsilon": self.spent(rounds), "delta": privacy.delta, "noise": self.noise, "clip": privacy.clip}
-        return facts | {"at": privacy.at, "sampling_rate": self._rate}
+def clip_together(uploads: Uploads, bound: float) -> Uploads:
+    """All of a client's uploads are one vector, whose norm is then at most `bound`."""
+    if not uploads:
+        return {}
+    norms = torch.linalg.vector_norm(torch.stack([moves.norms() for moves in uploads.values()]), dim=0)
+    # A norm that overflowed must leave the row not finite, and not quietly zero.
+    factors = torch.where(norms.isfinite(), (bound / norms).clamp_(max=1), torch.nan)
+    return {name: moves.scaled(factors) for name, moves in uploads.items()}
 
-    def snapshot(self) -> State:
-        return State(entropy=torch.tensor(self._entropy))
 
-    def restore(self, saved: State) -> None:
-        self._entropy = saved.entropy.tolist()
+@dataclass(frozen=True)
+class JointClip(Transform):
+    """For noise at the server, which does not take a client's word for having clipped."""
+
+    clip: float
+
+    def at_client(self, uploads: Uploads, request: FitRequest) -> Uploads:
+        return clip_together({name: moves.formed() for name, moves in uploads.items()}, self.clip)
+
+    def at_server(self, uploads: Uploads, increments: Collection[str]) -> Uploads:
+        return clip_together(uploads, self.clip)
+
+
+@dataclass(frozen=True)
+class LocalNoise(Transform):
+    """The Gaussian mechanism at each client. `noise` is the standard deviation over the clip."""
+
+    clip: float
+    noise: float
+    randomness: HiddenRandomness
+    adds_noise = True
+
+    def at_client(self, uploads: Uploads, request: FitRequest) -> Uploads:
+        noised, scale = {}, self.noise * self.clip
+        for name, moves in JointClip(self.clip).at_client(uploads, request).items():
+            # Dropping out on an update that is not finite would tell the server something that no noise covers.
+            rows = torch.where(moves.norms().isfinite()[:, None], moves.dense(), 0)
+            keys = request.client_keys.tolist()
+            noise = torch.stack([self.randomness.noise(scale, rows[0], name, request.round, key) for key in keys])
+            noised[name] = Moves.of(rows.add_(noise))
+        return noised
+
+    def parameters(self) -> dict[str, float]:
+        return {"noise": self.noise}
+
+
+class PoissonSampler(Sampler):
+    """Takes each client with the same probability, whatever becomes of the others."""
+
+    def __init__(self, history: ClientHistory, size: int, randomness: HiddenRandomness) -> None:
+        super().__init__(history, size, seed=0)
+        self._randomness = randomness
+
+    def choose(self, round: int) -> Ints:
+        rng, population = self._randomness.generator("cohort", round), len(self.history.present)
+        if population <= MOST_SCANNED:
+            return np.flatnonzero(rng.random(population) < self.size / population)
+        return rng.choice(population, rng.binomial(population, self.size / population), replace=False)
+
+
+@dataclass
+class NoisyMean(Aggregator):
+    """The sum over the `expected` cohort, with noise even if nobody replied: a skipped round would be a release."""
+
+    scale: float
+    expected: int
+    randomness: HiddenRandomness
+    _schema: UploadSchema | None = None
+
+    def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
+        total, log = weighted_sum(collector, np.full(len(weights), 1 / self.expected)), collector.log
+        self._schema = self._schema or collector.schema()
+        widths = self._schema.updates
+        if total.updates and {name: len(value) for name, value in total.updates.items()} != widths:
+            complaint = f"needs the same updates from every client in every round: {', '.join(widths)}."
+            raise OptionError("privacy", complaint)
+        for name, width in widths.items():
+            like = collector.server.plan.model.initial.x.new_empty(width)
+            noise = self.randomness.noise(self.scale, like, name, log.round).div_(self.expected)
+            total.updates[name] = noise.add_(total.updates.get(name, 0))
+        log.bytes_up = self.expected * self._schema.bytes_each
+        log.bytes_down = self.expected * message_bytes(collector.message)
+        return total

@@ -1,20 +1,34 @@
-"""The `[privacy]` table, and the clipping that bounds what one client can do to a round."""
+"""The `[privacy]` table, and how it plugs into a run."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
-from typing import Annotated, Literal
+from collections.abc import Iterator, Mapping
+from dataclasses import dataclass, replace
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
-import torch
 from pydantic import Field
 
-from fedkeel.core.moves import Moves
-from fedkeel.core.options import OptionError, Options, Positive
+from fedkeel.core.allow_list import AllowList
+from fedkeel.core.options import OptionError, Positive, incompatible
+from fedkeel.core.plugin import Plugin
+from fedkeel.core.transform import Transform
+from fedkeel.privacy import coverage
+from fedkeel.privacy.accountant import NOISE_RANGE, PrivacyAccountant
+from fedkeel.privacy.mechanisms import HiddenRandomness, JointClip, LocalNoise, NoisyMean, PoissonSampler
+from fedkeel.server.parts import RoundParts
+from fedkeel.server.server import Server
 
-NOISE_RANGE = (0.01, 1e5)
+if TYPE_CHECKING:
+    from fedkeel.config.experiment import Experiment
+    from fedkeel.factory.setup import Setup
+
+MOST_ROUNDS_FORESEEN = 10_000
+
+_HELD_OUT = r"loss|accuracy|f1|auroc|dice|rmse|energy_distance|(loss|accuracy)_worst_(group|class|output)|\w+_gap"
+_SCORES = rf"(validation|test)_({_HELD_OUT})|distance|sites_unscored"
+"""Those on all held-out rows together, and the distance to a solution that the user gave."""
 
 
 @dataclass(frozen=True, kw_only=True)
-class Privacy(Options):
+class Privacy(Plugin):
     """Differential privacy for all of one client's training rows together.
 
     Args:
@@ -29,6 +43,7 @@ class Privacy(Options):
         public_summaries: Your word that the fitted preprocessing may be disclosed.
     """
 
+    name = "privacy"
     epsilon: Positive | None = None
     noise: Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -41,12 +56,107 @@ class Privacy(Options):
         if self.epsilon is None and self.noise is None:
             raise OptionError("epsilon", "is required, unless privacy.noise sets the noise level.")
 
+    @property
+    def is_central(self) -> bool:
+        return self.at == "server"
 
-def clip_together(uploads: Mapping[str, Moves], bound: float) -> dict[str, Moves]:
-    """All of a client's uploads are one vector, whose norm is then at most `bound`."""
-    if not uploads:
-        return {}
-    norms = torch.linalg.vector_norm(torch.stack([moves.norms() for moves in uploads.values()]), dim=0)
-    # A norm that overflowed must leave the row spoilt, and not quietly zero.
-    factors = torch.where(norms.isfinite(), (bound / norms).clamp_(max=1), torch.nan)
-    return {name: moves.scaled(factors) for name, moves in uploads.items()}
+    @classmethod
+    def defaults(cls, written: Mapping[str, Any], remote: bool) -> dict[str, Any]:
+        # Noise at the server is scaled for a sum.
+        aggregator = {"aggregator.name": "mean"} if written.get("at", cls.at) == "server" else {}
+        return {"privacy.secret": remote, "clients.weighting": "uniform", **aggregator}
+
+    @property
+    def allow_list(self) -> AllowList:
+        return AllowList(table=self.name, scores=_SCORES, cohort=not self.is_central)
+
+    def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
+        name, traits, clients = experiment.algorithm_name, experiment.algorithm.traits(), experiment.clients
+        settings = experiment.round_settings
+        if "aggregator" in traits.ignores:
+            yield incompatible(
+                "privacy", name, "it sends no updates to a server, so there is nothing to clip and add noise to"
+            )
+        if traits.increments:
+            reason = "noise on its increments would leave the server's sum wrong for ever"
+            yield incompatible(
+                "privacy", name, f"{reason}, and without noise they would disclose each client's gradient"
+            )
+        if traits.discloses:
+            yield incompatible("privacy", name, traits.discloses)
+        if traits.regularised and (experiment.local.epochs or any(group.epochs for group in clients.groups)):
+            reason = "with local.epochs its model depends on the clients' row counts. Set local.steps"
+            yield incompatible("privacy", name, reason)
+        for key in ("sampling", "weighting"):
+            if (basis := getattr(clients, key)) != "uniform":
+                reason = "it depends on clients' data, which the noise would not hide"
+                yield incompatible(f'clients.{key} = "{basis}"', "privacy", reason)
+        for number, group in enumerate(clients.groups, 1):
+            if group.agreement_below is not None or (group.fewer_rows_than and traits.regularised):
+                yield OptionError(
+                    f"clients.groups[{number}]", "must go by ids: under privacy the server knows no more."
+                )
+        if settings.rule is not None and self.is_central:
+            reason = 'the noise is scaled for a sum. With privacy.at = "client" any rule will do'
+            yield incompatible(f'aggregator.name = "{settings.rule.name}"', "privacy", reason)
+        if not self.is_central and self.noise is None and clients.per_round and settings.horizon > MOST_ROUNDS_FORESEEN:
+            reason = f"every cohort is drawn ahead to find it, for a horizon of at most {MOST_ROUNDS_FORESEEN:,} rounds"
+            yield OptionError(
+                "privacy.noise", f'is required with privacy.at = "client" and clients.per_round: {reason}.'
+            )
+        if experiment.early_stopping is not None:
+            yield incompatible("early_stopping", "privacy", "it would choose by scores that have no noise")
+
+    def obstacles_at_sites(self, fits_preprocessing: bool, lacks_some: bool) -> dict[str, str]:
+        found = {}
+        # A simulation finds this once it has fitted them, which here would be after they had left the sites.
+        if fits_preprocessing and not self.public_summaries:
+            reason = "its noise does not cover the means, scales, categories and label names on which sites agree"
+            found["privacy"] = f"{reason}. If those may be disclosed, set privacy.public_summaries = true"
+        if not self.secret:
+            found["privacy.secret = false"] = "every party knows the seed, and could compute the noise and remove it"
+        if lacks_some:
+            reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
+            found["engine.quorum"] = reason
+        return found
+
+    def check_setup(self, setup: "Setup[Any]") -> None:
+        coverage.check_model_and_data(self, setup)
+
+    def check_new_run(self, setup: "Setup[Any]") -> None:
+        coverage.check_shapes(setup)
+
+    def transforms(self) -> tuple[Transform, ...]:
+        """A site draws from entropy of its own, and has been told the noise."""
+        if self.is_central:
+            return (JointClip(self.clip),)
+        assert self.noise is not None
+        return (LocalNoise(self.clip, self.noise, HiddenRandomness.from_system()),)
+
+    def plug_in(self, parts: RoundParts, server: Server) -> RoundParts:
+        randomness = HiddenRandomness.from_system() if self.secret else HiddenRandomness([server.plan.seed])
+        accountant = PrivacyAccountant(self, parts.sampler, server.plan.horizon, randomness)
+        if not self.is_central:
+            transforms = parts.transforms.after(LocalNoise(self.clip, accountant.noise, randomness))
+            return replace(parts, transforms=transforms, accountant=accountant)
+        return RoundParts(
+            sampler=PoissonSampler(server.history, parts.sampler.size, randomness),
+            transforms=parts.transforms.after(JointClip(self.clip)),
+            aggregator=NoisyMean(accountant.noise * self.clip, parts.sampler.size, randomness),
+            accountant=accountant,
+        )
+
+    def warnings(self, setup: "Setup[Any]", server: Server) -> list[str]:
+        return coverage.warnings(self, setup.experiment, len(server.history.present))
+
+    def summary(self, setup: "Setup[Any]", server: Server, scores: Mapping[str, Any]) -> dict[str, Any]:
+        accountant = server.parts.accountant
+        assert isinstance(accountant, PrivacyAccountant)
+        return accountant.spent(server.round) | {
+            "delta": self.delta,
+            "noise": accountant.noise,
+            "clip": self.clip,
+            "at": self.at,
+            "sampling_rate": accountant.sampling_rate,
+            "not_covered": coverage.not_covered(self, setup, scores),
+        }

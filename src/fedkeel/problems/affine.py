@@ -3,18 +3,21 @@
 import math
 from collections.abc import Callable
 from functools import cached_property
-from operator import itemgetter
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.domain import Domain
+from fedkeel.core.evaluation import Evaluation, Evaluator, Metric
 from fedkeel.core.layout import Layout
+from fedkeel.core.model import Model, ModelInfo, Models
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
+from fedkeel.core.problem import Participants, Problem
 from fedkeel.core.state import State
+from fedkeel.core.training import Objective, Oracle, Outcome, StepRule, Trainer, Work
+from fedkeel.core.workers import Map
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.sources.affine import Operators
 from fedkeel.kernels import optimizer
@@ -22,6 +25,35 @@ from fedkeel.metrics import equilibrium
 from fedkeel.metrics.solutions import affine_solution, distance
 
 _NUMBERS_IN_A_BLOCK = 1 << 21
+
+
+def affine_problem(
+    operators: Operators,
+    rule: StepRule,
+    like: Tensor,
+    block_size: int | None = None,
+    constrain: Callable[[ModelInfo], ModelInfo] = lambda model: model,
+) -> Problem:
+    """Client i's gradient is `A[i] x + b[i]`. It has no metrics: see `AffineScores`.
+
+    Args:
+        block_size: How many clients step together, if not as many as fit the cache.
+    """
+    n, d = operators.offsets.shape
+    layout, ones = Layout(("x",), ((d,),)), np.ones(n, np.int64)
+
+    def hashes() -> dict[str, str]:
+        data = fingerprint(operators.matrices, operators.offsets, operators.weights)
+        return {"data": data.hex(), "initial model": fingerprint(operators.start).hex()}
+
+    return Problem(
+        clients=Participants([str(i) for i in range(n)], ones, operators.weights.numpy(), ones),
+        model=constrain(ModelInfo(layout=layout, initial=Model(operators.start.to(like), State()), has_loss=False)),
+        kernel="loop: as asked" if block_size == 1 else "batched: the operators are affine",
+        fingerprint=hashes,
+        trainer=AffineTrainer(operators, layout, rule, like, block_size or max(1, _NUMBERS_IN_A_BLOCK // d**2)),
+        evaluator=Evaluator([]),
+    )
 
 
 class _Exact(Oracle):
@@ -32,54 +64,21 @@ class _Exact(Oracle):
         return None, _apply(self._matrices[: len(points)], self._offsets[: len(points)], points)
 
 
-class AffineProblem(Problem):
-    """Client i's gradient is `A[i] x + b[i]`.
+class AffineTrainer(Trainer):
+    has_descent = True
 
-    Args:
-        block_size: How many clients step together, if not as many as fit the cache.
-        measured: Whether to report the residual and the distance, which a regulariser would make misleading.
-    """
-
-    has_loss = False
-    measures_training_rows = equilibrium.MEASURES
-
-    def __init__(
-        self, operators: Operators, rule: StepRule, like: Tensor, block_size: int | None = None, measured: bool = True
-    ) -> None:
-        n, d = operators.offsets.shape
-        self.ids, self.rows = [str(i) for i in range(n)], np.ones(n, np.int64)
-        self.mass = operators.weights.numpy()
-        self.layout, self.initial = Layout(("x",), ((d,),)), Model(operators.start.to(like), State())
-        self._operators, self._rule, self._measured = operators, rule, measured
-        self._matrices, self._offsets = operators.matrices.to(like), operators.offsets.to(like)
-        self._block_size = block_size or max(1, _NUMBERS_IN_A_BLOCK // d**2)
-        self.kernel = "loop: as asked" if block_size == 1 else "batched: the operators are affine"
-        self.score_only(np.ones(n, np.bool_))
-
-    def score_only(self, clients: Bools) -> None:
-        self._counted = np.flatnonzero(clients)
-        self.score_on(self._operators, clients)
-
-    def score_on(self, whole: Operators, clients: Bools) -> None:
-        """These need not be the operators that train, which may have been pooled."""
-        kept = slice(None) if clients.all() else torch.from_numpy(clients)
-        self._scored = Operators(whole.matrices[kept], whole.offsets[kept], whole.start, whole.weights[kept])
-        self._mean = mean_operator(self._scored)
-        self._mean.matrices[0].diagonal().add_(self._rule.weight_decay)
-        self._is_game = not torch.allclose(self._mean.matrices, self._mean.matrices.mT, equal_nan=True)
-
-    @cached_property
-    def _solution(self) -> Tensor | None:
-        return affine_solution(self._mean.matrices[0], self._mean.offsets[0], self.domain)
-
-    def steps_per_epoch(self, clients: Ints) -> Ints:
-        return np.ones_like(clients)
+    def __init__(self, operators: Operators, layout: Layout, rule: StepRule, like: Tensor, block_size: int) -> None:
+        self._matrices = operators.matrices.to(like)
+        self._offsets = operators.offsets.to(like)
+        self._layout = layout
+        self._rule = rule
+        self._block_size = block_size
 
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return np.array_split(np.lexsort((work.keys, -work.steps)), math.ceil(len(work) / self._block_size))
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        descent = optimizer.Descent(self.layout, self._rule, objective, work.lr)
+        descent = optimizer.Descent(self._layout, self._rule, objective, work.lr)
         point = optimizer.Parameter(descent, 0)
         matrices, offsets = self._of(work)
         steps = work.steps.copy()
@@ -101,38 +100,44 @@ class AffineProblem(Problem):
         return ((gradients + offsets) * points).sum(1) / 2, gradients
 
     def _of(self, work: Work) -> tuple[Tensor, Tensor]:
-        clients = torch.from_numpy(work.clients).to(self.device)
+        clients = torch.from_numpy(work.clients).to(self._offsets.device)
         return self._matrices[clients], self._offsets[clients]
 
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        if not self._measured:
-            return {}
-        if isinstance(model, Model):
-            x, own = model.x.cpu().double(), self._scored
-            norms = (own.matrices @ x + own.offsets + self._rule.weight_decay * x).norm(dim=1)
-            return self._score(model) | {"stability": equilibrium.stability(norms)}
-        each = [self._score(model(client)) for client in self._counted.tolist()]
-        mass = self.mass[self._counted]
-        return {key: float(mass @ [scores[key] for scores in each] / mass.sum()) for key in each[0]}
+
+class AffineScores(Metric):
+    """How far a point is from the equilibrium of the `scored` clients' mean operator."""
+
+    def __init__(self, operators: Operators, scored: Bools, weight_decay: float, domain: Domain) -> None:
+        kept = slice(None) if scored.all() else torch.from_numpy(scored)
+        matrices, offsets = operators.matrices[kept], operators.offsets[kept]
+        self._own = Operators(matrices, offsets, operators.start, operators.weights[kept])
+        self._clients = np.flatnonzero(scored).tolist()
+        self._weight_decay = weight_decay
+        self._domain = domain
+        self._mean = mean_operator(self._own)
+        self._mean.matrices[0].diagonal().add_(weight_decay)
+        self._is_game = not torch.allclose(self._mean.matrices, self._mean.matrices.mT, equal_nan=True)
+
+    @cached_property
+    def _solution(self) -> Tensor | None:
+        return affine_solution(self._mean.matrices[0], self._mean.offsets[0], self._domain)
+
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        own = self._own
+        if models.shared is not None:
+            x = models.shared.x.cpu().double()
+            norms = (own.matrices @ x + own.offsets + self._weight_decay * x).norm(dim=1)
+            return Evaluation(self._score(models.shared) | {"stability": equilibrium.stability(norms)})
+        each, mass = [self._score(models.of(client)) for client in self._clients], own.weights.numpy()
+        return Evaluation({key: float(mass @ [scores[key] for scores in each] / mass.sum()) for key in each[0]})
 
     def _score(self, model: Model) -> dict[str, float]:
         x = model.x.cpu().double()
         value = _apply(self._mean.matrices, self._mean.offsets, x[None])[0]
-        scores = {"residual": equilibrium.residual(x, value, self.domain)}
+        scores = {"residual": equilibrium.residual(x, value, self._domain)}
         if self._is_game:
-            scores["gap"] = equilibrium.gap(x, value, self.domain)
+            scores["gap"] = equilibrium.gap(x, value, self._domain)
         return scores if self._solution is None else scores | {"distance": distance(x, self._solution)}
-
-    def weights(self, model: Model) -> dict[str, Tensor]:
-        return {"x": model.x.cpu().clone()}
-
-    def assembler(self) -> Callable[[dict[str, Tensor]], Tensor]:
-        return itemgetter("x")
-
-    def fingerprint(self) -> dict[str, str]:
-        operators = self._operators
-        data = fingerprint(operators.matrices, operators.offsets, operators.weights)
-        return {"data": data.hex(), "initial model": fingerprint(operators.start).hex()}
 
 
 def _apply(matrices: Tensor, offsets: Tensor, points: Tensor) -> Tensor:

@@ -1,44 +1,42 @@
-"""A supervised problem whose clients are made when they train."""
+"""Supervised clients that are made when they train. They are set up and scored on a fixed panel of them."""
 
 import threading
 from collections.abc import Callable
 from dataclasses import replace
-from typing import Any
 
 import numpy as np
-from torch import nn
 
-from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.arrays import Ints
+from fedkeel.core.evaluation import Evaluator
 from fedkeel.core.ids import Numbered
-from fedkeel.core.problem import Map, Model, Work
+from fedkeel.core.model import Models
+from fedkeel.core.problem import Participants, Problem
+from fedkeel.core.training import Work
 from fedkeel.data.examples import Form, fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.population import OnDemand
 from fedkeel.problems import fitting
-from fedkeel.problems.supervised import SupervisedProblem, Training
+from fedkeel.problems.row_trainer import RowTrainer
+from fedkeel.problems.supervised import Supervised
 
 BLOCK_ROW_BYTES = 64 << 20
 """A block has about this much in rows at most, unless one client has more."""
 
-Spoil = Callable[[Federation, Ints], Federation]
+Poison = Callable[[Federation, Ints], Federation]
 """Changes the rows of these clients as an attack would."""
 
 
-class OnDemandProblem(SupervisedProblem):
-    """It is set up and scored on the population's panel, which is its `federation`."""
+class _OnDemandTrainer(RowTrainer):
+    def __init__(self, panel: Supervised, clients: Participants, population: OnDemand, poison: Poison | None) -> None:
+        super().__init__(panel, clients)
+        self.population = population
+        self._poison = poison
+        self._threads = threading.local()
+        x, y = panel.train.examples.take(panel.train.rows[:2])
+        self._form = Form(panel.model.device, x.dtype, y.dtype)
+        self._classes = fitting.classes_scored(self.network.template, self.network.loss, x, y)
 
-    def __init__(
-        self, module: nn.Module, panel: Federation, training: Training, population: OnDemand, spoil: Spoil | None = None
-    ) -> None:
-        super().__init__(module, panel, training)
-        self.population, self._spoil, self._panel = population, spoil, population.maker.panel
-        self.rows = population.training_rows()
-        self.ids, self.mass = Numbered(len(self.rows)), self.rows.astype(np.float64)
-        x, y = self.train.examples.take(self.train.rows[:2])
-        self._form, self._threads = Form(self.device, x.dtype, y.dtype), threading.local()
-        self._classes = fitting.classes_scored(self.network.template, training.loss, x, y)
-
-    def holdings(self, work: Work) -> tuple[Split, Work]:
+    def rows_for(self, work: Work) -> tuple[Split, Work]:
         """Each thread keeps its latest block, since some algorithms pass over the rows several times."""
         kept = self._threads
         if getattr(kept, "clients", None) != work.clients.tobytes():
@@ -47,7 +45,7 @@ class OnDemandProblem(SupervisedProblem):
             # The compiled kernel checks no bounds.
             fitting.check_labels(made, self.network.loss)
             fitting.check_classes(made, self._classes)
-            made = made if self._spoil is None else self._spoil(made, work.clients)
+            made = made if self._poison is None else self._poison(made, work.clients)
             kept.clients, kept.train = work.clients.tobytes(), made.to(self._form).train
         return kept.train, replace(work, clients=np.arange(len(work)))
 
@@ -58,17 +56,20 @@ class OnDemandProblem(SupervisedProblem):
             blocks += np.split(block, np.flatnonzero(np.diff(part)) + 1)
         return blocks
 
-    @property
-    def scored(self) -> Bools:
-        chosen = np.zeros(len(self.ids), np.bool_)
-        chosen[self._panel] = self.scorer.scored
-        return chosen
 
-    def score_only(self, clients: Bools) -> None:
-        super().score_only(clients[self._panel])
+def on_demand(panel: Problem, population: OnDemand, poison: Poison | None) -> Problem:
+    """The problem of the whole population, from that of its panel."""
+    supervised, rows, members = panel.supervised, population.training_rows(), population.maker.panel
+    assert supervised is not None
+    clients = supervised.training.participants(Numbered(len(rows)), rows, supervised.network)
 
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        return super().score(model if isinstance(model, Model) else lambda i: model(int(self._panel[i])), map_)
+    def of_the_panel(models: Models) -> Models:
+        return models if models.shared else Models(None, lambda member: models.of(int(members[member])))
 
-    def fingerprint(self) -> dict[str, str]:
-        return super().fingerprint() | {"population": fingerprint(self.population.maker.sizes).hex()}
+    return replace(
+        panel,
+        clients=clients,
+        trainer=_OnDemandTrainer(supervised, clients, population, poison),
+        evaluator=Evaluator([panel.evaluator], of_the_panel),
+        fingerprint=lambda: panel.fingerprint() | {"population": fingerprint(population.maker.sizes).hex()},
+    )

@@ -1,21 +1,53 @@
 """Personal layers: parameters that each client trains with the rest, and keeps."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
-from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.arrays import Ints
+from fedkeel.core.evaluation import Evaluator
 from fedkeel.core.layout import Layout
+from fedkeel.core.model import Model, ModelInfo
 from fedkeel.core.moves import FormedPiece, Moves
 from fedkeel.core.options import OptionError
 from fedkeel.core.peers import Examination
-from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
+from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.core.training import Objective, Oracle, Outcome, PeerEvaluator, Trainer, Work
+
+
+def with_personal_layers(whole: Problem, patterns: Sequence[str]) -> Problem:
+    """Algorithms see only the shared parameters. The personal ones are kept as buffers that stay with the client.
+
+    A module's true buffers stay too when all of its parameters are personal.
+    """
+    assert whole.supervised is not None
+    full = whole.model
+    personal = _personal_names(whole.supervised.network.template, full.layout, patterns)
+    values = dict(zip(full.layout.names, full.layout.split(full.initial.x), strict=True))
+    layout = Layout.of((name, value) for name, value in values.items() if name not in personal)
+    buffers = full.initial.buffers.replace(**{name: values[name].clone() for name in personal})
+    owners = {_owner(name) for name in personal} - {_owner(name) for name in layout.names}
+    parts = _Parts(full, layout, personal)
+    model = replace(
+        full,
+        layout=layout,
+        initial=Model(Layout.join(values[name] for name in layout.names), buffers),
+        local_buffers=frozenset(name for name in buffers if name in personal or _owner(name) in owners),
+        weights=lambda model: full.weights(parts.complete(model)),
+        reinitialise=lambda key: parts.shared(full.random_weights(key)[None])[0],
+    )
+    trainer = _PersonalTrainer(whole.trainer, parts, whole.supervised.training.rule.weight_decay)
+    evaluator = Evaluator([whole.evaluator], lambda models: models.map(parts.complete))
+    return replace(whole, model=model, trainer=trainer, evaluator=evaluator)
+
+
+def _owner(name: str) -> str:
+    return name.rpartition(".")[0]
 
 
 def _personal_names(module: nn.Module, layout: Layout, patterns: Sequence[str]) -> list[str]:
@@ -40,123 +72,98 @@ def _personal_names(module: nn.Module, layout: Layout, patterns: Sequence[str]) 
     return names
 
 
-class PersonalProblem(Problem):
-    """Algorithms see only the shared parameters. The personal ones travel as private buffers.
+@dataclass(frozen=True)
+class _Parts:
+    """Converts between the `whole` model's vector, and the shared parameters in `layout` with the `personal` ones."""
 
-    A module's buffers are personal too when all of its parameters are.
-    """
+    whole: ModelInfo
+    layout: Layout
+    personal: list[str]
 
-    def __init__(self, whole: SupervisedProblem, patterns: Sequence[str], rule: StepRule) -> None:
-        self.whole, self._rule = whole, rule
-        self._personal = _personal_names(whole.network.template, whole.layout, patterns)
-        values = dict(zip(whole.layout.names, whole.layout.split(whole.initial.x), strict=True))
-        self.layout = Layout.of((name, value) for name, value in values.items() if name not in self._personal)
-        held = whole.initial.buffers.replace(**{name: values[name].clone() for name in self._personal})
-        self.initial = Model(Layout.join(values[name] for name in self.layout.names), held)
-        owners = {_owner(name) for name in self._personal} - {_owner(name) for name in self.layout.names}
-        self.private = frozenset(name for name in held if name in self._personal or _owner(name) in owners)
-        self.ids, self.rows, self.mass, self.kernel = whole.ids, whole.rows, whole.mass, whole.kernel
-        self.initial_loss, self.signature = whole.initial_loss, whole.signature
-        self.learns_buffers, self.changes_when_run = whole.learns_buffers, whole.changes_when_run
-        self.assigned, self.shared_state = whole.assigned, whole.shared_state
-        self.measures_training_rows, self.integer_buffer = whole.measures_training_rows, whole.integer_buffer
-
-    def _widened(self, shared: Tensor, narrow: Layout, wide: Layout, own: dict[str, Tensor]) -> Tensor:
+    def widened(self, shared: Tensor, narrow: Layout, wide: Layout, own: dict[str, Tensor]) -> Tensor:
         """`[k, n]` rows in `narrow` as rows in `wide`, with `own` or else zeros for the personal parameters."""
         parts, k = dict(zip(narrow.names, shared.split(narrow.sizes, 1), strict=True)), len(shared)
-        parts |= {name: own[name][:k].reshape(k, -1) for name in self._personal if name in own}
+        parts |= {name: own[name][:k].reshape(k, -1) for name in self.personal if name in own}
         sizes = zip(wide.names, wide.sizes, strict=True)
         return torch.cat([parts[name] if name in parts else shared.new_zeros(k, size) for name, size in sizes], 1)
 
     def joined(self, shared: Tensor, own: dict[str, Tensor]) -> Tensor:
-        return self._widened(shared, self.layout, self.whole.layout, own)
+        return self.widened(shared, self.layout, self.whole.layout, own)
 
     def parted(self, rows: Tensor, wide: Layout) -> tuple[list[Tensor], dict[str, Tensor]]:
         parts = dict(zip(wide.names, rows.split(wide.sizes, 1), strict=True))
-        return [parts[name] for name in self.layout.names], {name: parts[name] for name in self._personal}
+        return [parts[name] for name in self.layout.names], {name: parts[name] for name in self.personal}
+
+    def shared(self, rows: Tensor) -> Tensor:
+        return torch.cat(self.parted(rows, self.whole.layout)[0], 1)
 
     def true_buffers(self, buffers: dict[str, Tensor]) -> dict[str, Tensor]:
         return {name: buffers[name] for name in self.whole.initial.buffers}
 
     def complete(self, model: Model) -> Model:
-        x = self.joined(model.x[None], {name: model.buffers[name][None] for name in self._personal})[0]
+        x = self.joined(model.x[None], {name: model.buffers[name][None] for name in self.personal})[0]
         return Model(x, State(**self.true_buffers(dict(model.buffers))))
 
-    def steps_per_epoch(self, clients: Ints) -> Ints:
-        return self.whole.steps_per_epoch(clients)
+
+@dataclass(frozen=True)
+class _PersonalTrainer(Trainer):
+    whole: Trainer
+    parts: _Parts
+    weight_decay: float
+    has_descent = True
 
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return self.whole.blocks(work, formed=True)
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        k, names, subspace = len(work), self.whole.layout.names, objective.subspace
-        wider = subspace and subspace.within(self.whole.layout, self.initial.x)
-        narrow, wide = (subspace.narrow, wider.narrow) if subspace and wider else (self.layout, self.whole.layout)
-        rates = objective.rates and dict(zip(self.layout.names, objective.rates, strict=True))
+        k, parts, subspace = len(work), self.parts, objective.subspace
+        full = parts.whole.layout
+        wider = subspace and subspace.within(full, parts.whole.initial.x)
+        narrow, wide = (subspace.narrow, wider.narrow) if subspace and wider else (parts.layout, full)
+        rates = objective.rates and dict(zip(parts.layout.names, objective.rates, strict=True))
         whole = Objective(
-            start=self.joined(objective.start.expand(k, -1), buffers),
-            shift=None if objective.shift is None else self._widened(objective.shift.expand(k, -1), narrow, wide, {}),
+            start=parts.joined(objective.start.expand(k, -1), buffers),
+            shift=None if objective.shift is None else parts.widened(objective.shift.expand(k, -1), narrow, wide, {}),
             pull=objective.pull,
-            anchor=None if objective.anchor is None else self.joined(objective.anchor.expand(k, -1), {}),
+            anchor=None if objective.anchor is None else parts.joined(objective.anchor.expand(k, -1), {}),
             tolerance=objective.tolerance,
             subspace=wider,
-            rates=[rates.get(name, 1.0) for name in names] if rates else None,
-            unpulled=frozenset(names.index(name) for name in self._personal),
+            rates=[rates.get(name, 1.0) for name in full.names] if rates else None,
+            unpulled=frozenset(full.names.index(name) for name in parts.personal),
         )
-        outcome = self.whole.descend(work, whole, self.true_buffers(buffers))
-        shared, own = self.parted(outcome.moves.dense(), wide)
+        outcome = self.whole.descend(work, whole, parts.true_buffers(buffers))
+        shared, own = parts.parted(outcome.moves.dense(), wide)
         for name, move in own.items():
             buffers[name] += move.reshape(buffers[name].shape)
         return Outcome(Moves([FormedPiece(part) for part in shared]), outcome.loss, outcome.steps)
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
-        return _PersonalOracle(self, work, buffers, self._rule.weight_decay)
+        return _PersonalOracle(self, work, buffers)
 
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        losses, gradients = self.whole.gradients(work, self.joined(points, buffers), self.true_buffers(buffers))
-        return losses, torch.cat(self.parted(gradients, self.whole.layout)[0], 1)
+        parts = self.parts
+        losses, gradients = self.whole.gradients(work, parts.joined(points, buffers), parts.true_buffers(buffers))
+        return losses, parts.shared(gradients)
 
-    def fresh(self, key: int) -> Tensor:
-        return torch.cat(self.parted(self.whole.fresh(key)[None], self.whole.layout)[0], 1)[0]
-
-    def examiner(self, examination: Examination, clients: Ints) -> Examiner:
-        examine = self.whole.examiner(examination, clients)
-        return lambda client, model, features: examine(client, self.complete(model), features)
-
-    def score_only(self, clients: Bools) -> None:
-        self.whole.score_only(clients)
-
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        if isinstance(model, Model):
-            return self.whole.score(self.complete(model), map_)
-        return self.whole.score(lambda client: self.complete(model(client)), map_)
-
-    def weights(self, model: Model) -> dict[str, Tensor]:
-        return self.whole.weights(self.complete(model))
-
-    def assembler(self) -> Callable[[dict[str, Tensor]], Any]:
-        return self.whole.assembler()
-
-    def fingerprint(self) -> dict[str, str]:
-        return self.whole.fingerprint()
-
-
-def _owner(name: str) -> str:
-    return name.rpartition(".")[0]
+    def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
+        evaluate = self.whole.peer_evaluator(examination, clients)
+        return lambda client, model, features: evaluate(client, self.parts.complete(model), features)
 
 
 class _PersonalOracle(Oracle):
     """After each local step, the personal layers take a plain step along their gradient at its last call."""
 
-    def __init__(self, problem: PersonalProblem, work: Work, buffers: dict[str, Tensor], weight_decay: float) -> None:
-        self._problem, self._buffers, self._decay = problem, buffers, weight_decay
-        self._whole = problem.whole.oracle(work, problem.true_buffers(buffers))
-        self._lr = torch.from_numpy(work.lr[:, None]).to(problem.initial.x)
+    def __init__(self, trainer: _PersonalTrainer, work: Work, buffers: dict[str, Tensor]) -> None:
+        self._parts = trainer.parts
+        self._buffers = buffers
+        self._decay = trainer.weight_decay
+        self._whole = trainer.whole.oracle(work, self._parts.true_buffers(buffers))
+        self._lr = torch.from_numpy(work.lr[:, None]).to(self._parts.whole.initial.x)
         self._gradients: dict[str, Tensor] = {}
 
     def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
-        losses, values = self._whole(self._problem.joined(points, self._buffers), batch)
-        shared, self._gradients = self._problem.parted(values, self._problem.whole.layout)
+        losses, values = self._whole(self._parts.joined(points, self._buffers), batch)
+        shared, self._gradients = self._parts.parted(values, self._parts.whole.layout)
         return losses, torch.cat(shared, 1)
 
     def stepped(self, clients: int) -> None:

@@ -1,8 +1,7 @@
-"""A module, a loss, and clients that hold rows."""
+"""A module and a loss on the clients' rows: checked, tried out, and given a kernel and a scorer."""
 
 import math
-from collections.abc import Callable
-from contextlib import AbstractContextManager
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
@@ -13,27 +12,25 @@ from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Bools, Ints, Keys
-from fedkeel.core.peers import Examination
-from fedkeel.core.problem import Examiner, Map, Model, Objective, Oracle, Outcome, Problem, StepRule, Work
+from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.model import Model, ModelInfo, TrialStep
+from fedkeel.core.problem import Participants
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.torch_settings import without_compiling
-from fedkeel.data.examples import TensorExamples, fingerprint
+from fedkeel.core.training import Objective, StepRule, Work
+from fedkeel.data.examples import Examples, TensorExamples, fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.batches import Batches, Minibatches, steps_per_epoch
+from fedkeel.kernels.batches import Batches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.copies import copy_module
-from fedkeel.kernels.kernel import Block, cut_into_blocks
-from fedkeel.kernels.network import Kept, Network
-from fedkeel.kernels.operators import KernelOracle
+from fedkeel.kernels.kernel import Block
+from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.trial import TRIAL_SIZES
 from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy
-from fedkeel.metrics.held_out import Scorer, rows_in_a_chunk
-from fedkeel.metrics.peer_evaluation import RowExaminer
+from fedkeel.metrics.held_out import Scorer
 from fedkeel.metrics.set_loss import SetLoss
-from fedkeel.metrics.solutions import distance
 from fedkeel.models.spec import StatedOutputs
 from fedkeel.problems import fitting
 from fedkeel.problems.output_checks import work_out
@@ -42,221 +39,172 @@ from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.outputs import Outputs
 
 POOLED_ID = "all"
-_CHUNKS_IN_ONE_STEP = 4
-LARGEST_PRIVATE_BATCH = 1024
-"""What a kernel is chosen for at most, where the clients' numbers of rows may not decide that."""
+_LARGEST_ASSUMED_BATCH = 1024
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, kw_only=True)
 class Training:
-    """How a module is to be trained and scored.
+    """How the clients' rows are to be trained on.
 
     Attributes:
         like: Has the run's dtype and device.
-        key: Seeds the module's lazy layers.
-        private: The clients' values may decide nothing that the run releases, such as its kernel.
+        pooled: All rows train as those of one client.
+        scored: The clients of the federation that count in the scores.
+        may_use_rows: Whether the clients' values may decide anything that the run releases, such as its kernel.
     """
 
-    loss: Loss
     rule: StepRule
     like: Tensor
-    kernel: Choice = "auto"
-    key: int = 0
-    private: bool = False
-    outputs: StatedOutputs | None = None
-    unused_outputs: Callable[[int], tuple[int, ...]] = lambda classes: ()
+    kernel: Choice
+    pooled: bool
+    scored: Bools
+    may_use_rows: bool
+
+    def rows_of(self, federation: Federation) -> tuple[Sequence[str], Split]:
+        """The clients that train, and their rows."""
+        return ([POOLED_ID], federation.train.merged()) if self.pooled else (federation.ids, federation.train)
+
+    def participants(self, ids: Sequence[str], rows: Ints, network: Network) -> Participants:
+        return Participants.by_rows(ids, rows, steps_per_epoch(rows, self.rule.batch_size, network.has_batch_norm))
+
+    def largest_batch(self, train: Split) -> int:
+        """What a kernel is chosen for."""
+        return min(self.rule.batch_size, int(train.counts.max()) if self.may_use_rows else _LARGEST_ASSUMED_BATCH)
 
 
-class SupervisedProblem(Problem):
-    """Client i minimises the mean loss over its training rows.
+def trial_step(network: Network, *more_signature: float, changes_when_run: bool) -> TrialStep:
+    """What the network has just observed."""
+    behaviour = network.trial.behaviour
+    signature = [value if math.isfinite(value) else 1.0 for value in (*network.trial.signature, *more_signature)]
+    return TrialStep(
+        loss=abs(signature[0]),
+        signature=signature,
+        learns_buffers=signature[2] > 0,
+        integer_buffer=behaviour.integer_buffer,
+        assigned=next((name for name in network.layout.names if name in behaviour.written), None),
+        shared_state=behaviour.carried,
+        changes_when_run=changes_when_run,
+    )
+
+
+def hashes(federation: Federation, model: ModelInfo) -> dict[str, str]:
+    initial = fingerprint(*model.weights(model.initial).values(), *model.adversary(model.initial).values())
+    trained = f"{streams.text_key(' '.join(model.layout.names)):x}"
+    return {"data": federation.fingerprint(), "initial model": initial.hex(), "set of frozen parameters": trained}
+
+
+class Supervised:
+    """Client i minimises the mean loss over its training rows. Nothing here changes once it has been made.
+
+    Args:
+        key: Seeds the module's lazy layers.
+        unused_outputs: Given the number of classes, those that no label has.
+        constrain: Gives the model its domain.
 
     Attributes:
-        solution: The exact minimiser, for the few problems that know theirs.
+        given_data: The rows as they were read, and `federation` the same in the run's types and on its device.
         output_shape: For one row, if the outputs are a tensor.
+        rounded: What was given in float64 and gives another result without that precision.
     """
 
-    measures_training_rows = frozenset({"distance"})
-
-    def __init__(self, module: nn.Module, federation: Federation, training: Training, pooled: bool = False) -> None:
-        self.given_data, self._rule = federation, training.rule
-        fitted = fitting.fit_together(module, training.loss, federation, training.like, training.key, training.private)
-        training = replace(training, loss=fitted.loss)
-        self.network, self.federation = Network(fitted.template, training.loss), fitted.federation
-        self.changes_when_run, self.rounded = fitted.changes_when_run, fitted.rounded
-        self.train = self.federation.train.merged() if pooled else self.federation.train
-        self.ids = [POOLED_ID] if pooled else federation.ids
-        self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
-        self.layout = self.network.layout
-        self.solution: Tensor | None = None
+    def __init__(
+        self,
+        module: nn.Module,
+        loss: Loss,
+        federation: Federation,
+        training: Training,
+        *,
+        key: int,
+        stated_outputs: StatedOutputs | None,
+        unused_outputs: Callable[[int], tuple[int, ...]],
+        constrain: Callable[[ModelInfo], ModelInfo],
+    ) -> None:
+        fitted = fitting.fit_together(module, loss, federation, training.like, key, not training.may_use_rows)
+        self.given_data = federation
+        self.federation = fitted.federation
+        self.rounded = fitted.rounded
+        self.training = training
+        self.network = network = Network(fitted.template, fitted.loss)
+        ids, self.train = training.rows_of(self.federation)
 
         rows = fitting.sample_rows(self.train)
         real = self.train.examples.take(rows)
         made_up = made_up_rows(*real)
         with blame(ModelError, "A trial step of training failed"), without_compiling():
-            self.network.observe(*real)
-            self.signature = [value if math.isfinite(value) else 1.0 for value in self.network.trial.signature]
-            self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
-            self.shared_state = self.network.trial.behaviour.carried
-            self.integer_buffer = self.network.trial.behaviour.integer_buffer
-            self._trial_rows = self.train.examples, rows
-            if training.private:
-                self.network.observe_made_up(*made_up)
-                self._trial_rows = TensorExamples(*made_up), np.arange(len(rows))
-            x = self.layout.join(fitted.template.get_parameter(name).detach() for name in self.layout.names)
-            self.initial = Model(x, self.network.initial_buffers())
-            self._chunk = rows_in_a_chunk(self.train, self.network.activation_bytes)
-            batch = min(self._rule.batch_size, LARGEST_PRIVATE_BATCH if training.private else int(self.rows.max()))
-            self._kernel, self.kernel = choose(
-                self.network, training.kernel, self.train.examples, batch, self._trial_block, self._rule
+            network.observe(*real)
+            trial = trial_step(network, changes_when_run=fitted.changes_when_run)
+            tried: tuple[Examples, Ints] = self.train.examples, rows
+            if not training.may_use_rows:
+                network.observe_made_up(*made_up)
+                tried = TensorExamples(*made_up), np.arange(len(rows))
+            x = network.layout.join(fitted.template.get_parameter(name).detach() for name in network.layout.names)
+            initial = Model(x, network.initial_buffers())
+            block, batch = partial(self._trial_block, *tried, initial), training.largest_batch(self.train)
+            self.kernel, self.kernel_choice = choose(
+                network, training.kernel, self.train.examples, batch, block, training.rule
             )
-        self.assigned = next((name for name in self.layout.names if name in self.network.trial.behaviour.written), None)
         try:
-            self._read_outputs(training, *made_up)
+            self._read_outputs(stated_outputs, unused_outputs, *made_up)
         except ModelError:
-            self._read_outputs(training, *real)
+            self._read_outputs(stated_outputs, unused_outputs, *real)
+        self.clients = training.participants(ids, self.train.counts, network)
+        model = ModelInfo(
+            layout=network.layout,
+            initial=initial,
+            trial=trial,
+            weights=partial(weights_of, network.template, network.layout),
+            assemble=partial(with_weights, network.template),
+            reinitialise=partial(_reinitialised, network, x.device),
+        )
+        self.model = constrain(model)
 
-    def _read_outputs(self, training: Training, x: Tensor, y: Tensor) -> None:
+    def _read_outputs(
+        self, stated: StatedOutputs | None, unused: Callable[[int], tuple[int, ...]], x: Tensor, y: Tensor
+    ) -> None:
+        network = self.network
+
         def read(module: nn.Module) -> tuple[Any, Outputs]:
             with torch.enable_grad():
                 outputs = module(x.clone())
-            return pytree.tree_map_only(Tensor, Tensor.detach, outputs), work_out(
-                training.loss, outputs, y, training.outputs
-            )
+            return pytree.tree_map_only(Tensor, Tensor.detach, outputs), work_out(network.loss, outputs, y, stated)
 
         with blame(ModelError, "The model failed in evaluation mode"):
-            outputs, self.outputs = on_a_copy(self.network.template, read, x.device)
+            outputs, self.outputs = on_a_copy(network.template, read, x.device)
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(outputs.shape) == 2:
-            self.outputs = replace(self.outputs, unused=training.unused_outputs(outputs.shape[1]))
-        self.scorer = Scorer(self.network, self.federation, self.outputs, SetLoss(self.network, (outputs, y)))
+            self.outputs = replace(self.outputs, unused=unused(outputs.shape[1]))
+        set_loss = SetLoss(network, (outputs, y))
+        self.scorer = Scorer(network, self.federation, self.outputs, set_loss, self.training.scored)
 
-    def _trial_block(self) -> Block:
+    def _trial_block(self, examples: Examples, sample: Ints, initial: Model) -> Block:
         """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
-        examples, sample = self._trial_rows
+        network, rule = self.network, self.training.rule
         split = Split(examples, np.resize(sample, 20), np.array([0, 8, 16, 20]))
-        batch_size = min(max(TRIAL_SIZES), self._rule.batch_size)
+        batch_size = min(max(TRIAL_SIZES), rule.batch_size)
         keys = streams.derive(0, np.arange(3))
-        # A rate scaled to the gradient keeps the trial finite whatever the scale of the data.
-        norm = self.network.trial.signature[1]
+        # A learning rate scaled to the gradient keeps the trial finite whatever the scale of the data.
+        norm = network.trial.signature[1]
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
         # Decay that is strong enough to show which parameters a kernel leaves out of it.
-        rule = StepRule(batch_size, weight_decay=float(bool(self._rule.weight_decay)))
-        descent = Descent(self.layout, rule, Objective(self.initial.x), work.lr)
-        return Block(work, Batches(split, work, batch_size, self.network.has_batch_norm), descent, self._spread(3))
+        tried = StepRule(batch_size, weight_decay=1.0 if rule.weight_decay else 0.0)
+        descent = Descent(network.layout, tried, Objective(initial.x), work.lr)
+        return Block(
+            work, Batches(split, work, batch_size, network.has_batch_norm), descent, initial.stacked_buffers(3)
+        )
 
-    def _spread(self, k: int) -> dict[str, Tensor]:
-        return {name: torch.stack([buffer] * k) for name, buffer in self.initial.buffers.items()}
 
-    def steps_per_epoch(self, clients: Ints) -> Ints:
-        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self.network.has_batch_norm)
-
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
-        return cut_into_blocks(self._kernel, work, self.rows[work.clients], self._rule.batch_size, formed)
-
-    def holdings(self, work: Work) -> tuple[Split, Work]:
-        """Training rows that include these clients', and the work with their positions in that split."""
-        return self.train, work
-
-    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
-        batches = Batches(*self.holdings(work), self._rule.batch_size, self.network.has_batch_norm)
-        block = Block(work, batches, Descent(self.layout, self._rule, objective, work.lr), buffers)
-        with self._naming(work):
-            return self._kernel.train(block)
-
-    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
-        def train(block: Block) -> Outcome:
-            with self._naming(work[: len(block.work)]):
-                return self._kernel.train(block)
-
-        batches = Minibatches(*self.holdings(work), self._rule.batch_size, self.network.has_batch_norm)
-        return KernelOracle(train, self.layout, batches, buffers)
-
-    def _naming(self, work: Work) -> AbstractContextManager[None]:
-        names = ", ".join(self.ids[client] for client in work.clients[:8])
-        return blame(ModelError, f"Training failed at client {names}{' or another' if len(work) > 8 else ''}")
-
-    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
-        longest, (train, placed) = int(self.rows[work.clients].max()), self.holdings(work)
-        with self._naming(work):
-            if longest * len(work) <= _CHUNKS_IN_ONE_STEP * self._chunk:
-                # One step at rate 1 on all of a client's rows is minus its gradient, and gets the tuned kernel.
-                step = replace(placed, lr=np.ones(len(work)), steps=np.ones_like(work.steps))
-                descent = Descent(self.layout, StepRule(longest), Objective(points), step.lr)
-                outcome = self._kernel.train(Block(step, Batches(train, step, longest, False), descent, buffers))
-                assert outcome.loss is not None
-                losses, gradients = outcome.loss, -outcome.moves.dense()
-            else:
-                found = [
-                    self._gradient(train, train.of(client), points[i], buffers, work.keys[i : i + 1], i)
-                    for i, client in enumerate(placed.clients)
-                ]
-                losses, gradients = torch.stack([loss for loss, _ in found]), torch.stack([g for _, g in found])
-        if decay := self._rule.weight_decay:
-            return losses + decay / 2 * points.square().sum(1), gradients.add_(points, alpha=decay)
-        return losses, gradients
-
-    def _gradient(
-        self, train: Split, rows: Ints, point: Tensor, buffers: dict[str, Tensor], keys: Keys, position: int
-    ) -> tuple[Tensor, Tensor]:
-        """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
-        loss, gradient = point.new_zeros(()), torch.zeros_like(point)
-        own, kept = {name: buffer[position] for name, buffer in buffers.items()}, Kept()
-        for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
-            x, y = train.examples.take(chunk)
-            part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step, kept, 0)
-            loss.add_(part_loss, alpha=len(chunk) / len(rows))
-            for total, part in zip(self.layout.split(gradient), parts, strict=True):
-                if part is not None:
-                    total.add_(part, alpha=len(chunk) / len(rows))
-        return loss, gradient
-
-    def fresh(self, key: int) -> Tensor:
-        """Layers are reset as they were built. A parameter that none resets gets noise of its initial size."""
-        module = copy_module(self.network.template, share=False)
-        trained = [layer for layer in module.modules() if any(p.requires_grad for p in layer.parameters())]
-        resetting = [layer for layer in trained if callable(getattr(layer, "reset_parameters", None))]
-        # A frozen parameter may share its memory, so one that will be reset gets its own first.
-        written = {id(parameter) for layer in resetting for parameter in layer.parameters()}
-        with (Randomness.GLOBAL if self.network.trial.behaviour.own_code else Randomness.TORCH).seeded(
-            key, self.device
-        ):
-            for parameter in module.parameters():
-                if parameter.requires_grad or id(parameter) in written:
-                    parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
-            for layer in resetting:
-                layer.reset_parameters()  # type: ignore[operator]
-        return self.layout.join(module.get_parameter(name).detach() for name in self.layout.names)
-
-    def examiner(self, examination: Examination, clients: Ints) -> Examiner:
-        return RowExaminer(self.network, self.outputs, self.federation, examination, clients)
-
-    @property
-    def scored(self) -> Bools:
-        """The clients that count in the scores."""
-        return self.scorer.scored
-
-    def score_only(self, clients: Bools) -> None:
-        self.scorer.scored = clients
-
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        scores = self.scorer.score(model, map_)
-        if self.solution is not None and isinstance(model, Model):
-            scores["distance"] = distance(model.x, self.solution)
-        for measure in self.measures:
-            scores |= measure(model, map_)
-        return scores
-
-    def weights(self, model: Model) -> dict[str, Tensor]:
-        return weights_of(self.network.template, self.layout, model)
-
-    def assembler(self) -> Callable[[dict[str, Tensor]], nn.Module]:
-        return partial(with_weights, self.network.template)
-
-    def fingerprint(self) -> dict[str, str]:
-        initial = fingerprint(*self.weights(self.initial).values())
-        trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
-        return {
-            "data": self.given_data.fingerprint(),
-            "initial model": initial.hex(),
-            "set of frozen parameters": trained,
-        }
+def _reinitialised(network: Network, device: torch.device, key: int) -> Tensor:
+    """Layers are reset as they were built. A parameter that none resets gets noise of its initial size."""
+    module = copy_module(network.template, share=False)
+    trained = [layer for layer in module.modules() if any(p.requires_grad for p in layer.parameters())]
+    resetting = [layer for layer in trained if callable(getattr(layer, "reset_parameters", None))]
+    # A frozen parameter may share its memory, so one that will be reset gets its own first.
+    written = {id(parameter) for layer in resetting for parameter in layer.parameters()}
+    randomness = Randomness.GLOBAL if network.trial.behaviour.own_code else Randomness.TORCH
+    with randomness.seeded(key, device):
+        for parameter in module.parameters():
+            if parameter.requires_grad or id(parameter) in written:
+                parameter.data = torch.randn_like(parameter) * parameter.data.square().mean().sqrt()
+        for layer in resetting:
+            layer.reset_parameters()  # type: ignore[operator]
+    return network.layout.join(module.get_parameter(name).detach() for name in network.layout.names)

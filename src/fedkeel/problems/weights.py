@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.layout import Layout
-from fedkeel.core.problem import Model
+from fedkeel.core.model import Model
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, held_once
 

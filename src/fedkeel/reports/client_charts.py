@@ -8,7 +8,7 @@ from fedkeel.reports.chart import COLOURS, MOST_NAMED, MOST_POINTS, Axis, Bars, 
 from fedkeel.reports.curves import styled
 from fedkeel.reports.metrics import capitalised, higher_is_better, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded
-from fedkeel.storage.client_table import Census
+from fedkeel.storage.client_table import ClientTable
 
 MOST_CLIENTS_DRAWN = 1000
 
@@ -44,7 +44,7 @@ def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, 
     return Chart(name, title, caption, client_axis(run, ids, "client's rank"), y, lines)
 
 
-def _scores(census: Census | None, key: str) -> dict[str, float]:
+def _scores(census: ClientTable | None, key: str) -> dict[str, float]:
     if census is None or key not in census.scores:
         return {}
     return {

@@ -13,8 +13,8 @@ import numpy as np
 from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Floats
 from fedkeel.errors import RunFolderError
-from fedkeel.storage.client_table import Census, read_census
-from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.client_table import ClientTable
+from fedkeel.storage.reader import RunReader
 
 T = TypeVar("T")
 
@@ -35,7 +35,7 @@ class Recorded:
     """`damage` lists what could not be read so far."""
 
     def __init__(self, path: Path) -> None:
-        self.path, self.folder = path, RunFolder(path)
+        self.path, self.folder = path, RunReader(path)
         self.name = path.name
         self.damage: list[str] = []
         self.summary = self.attempt(self.folder.read_summary) or {}
@@ -86,8 +86,8 @@ class Recorded:
             self.note(f"{self.folder.metrics} is corrupt at line {bad[0]:,}. Lines left out: {len(bad):,}.")
 
     @cached_property
-    def census(self) -> Census | None:
-        return self.attempt(lambda: read_census(self.path))
+    def census(self) -> ClientTable | None:
+        return self.attempt(self.folder.read_clients)
 
     @cached_property
     def final(self) -> dict[str, Any]:

@@ -1,6 +1,6 @@
 """The page of one run."""
 
-from fedkeel.config.experiment import GIVEN
+from fedkeel.config.choices import GIVEN
 from fedkeel.core.phrases import counted
 from fedkeel.diagnosis.findings import Diagnosis
 from fedkeel.reports import client_charts, update_charts

@@ -8,8 +8,8 @@ from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any, Protocol
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.reports.recorded import numbers_in
-from fedkeel.storage.folder import write_whole
 
 History = Sequence[Mapping[str, Any]]
 

@@ -13,7 +13,6 @@ from fedkeel.reports.client_charts import client_axis, ranking
 from fedkeel.reports.curves import ROUND
 from fedkeel.reports.digest import Digest, mean_links, norms_of
 from fedkeel.reports.recorded import Recorded
-from fedkeel.storage.update_products import read_probes
 
 _MOST_ALL_DRAWN, _SINGLED_OUT = 6, 3
 _MOST_TRUST_ROWS = 100
@@ -54,7 +53,7 @@ def _alike_together(cosines: Floats) -> Ints:
 
 
 def cosine_maps(run: Recorded) -> Iterator[Chart]:
-    probes = [probe for probe in run.attempt(lambda: read_probes(run.folder.probes)) or () if len(probe.clients) > 1]
+    probes = [probe for probe in run.attempt(run.folder.read_update_products) or () if len(probe.clients) > 1]
     captions = {
         "early": "Blue pairs pull the same way and red pairs against each other. Like clients stand together.",
         "late": "Near a solution the updates cancel, so values around zero are normal.",

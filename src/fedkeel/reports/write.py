@@ -4,6 +4,7 @@ from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.core.phrases import some
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.reports.choices import chosen
@@ -12,7 +13,6 @@ from fedkeel.reports.exports import KINDS, exported
 from fedkeel.reports.page import SIGNATURE, render
 from fedkeel.reports.several import of_several
 from fedkeel.reports.single import of_one
-from fedkeel.storage.folder import write_whole
 
 PAGE = "report.html"
 

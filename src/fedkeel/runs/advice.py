@@ -9,8 +9,8 @@ import numpy as np
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.options import as_table
 from fedkeel.core.phrases import counted, some
-from fedkeel.privacy import coverage
-from fedkeel.server.server import Simulation
+from fedkeel.factory.setup import Setup
+from fedkeel.server.server import Server
 
 _MOST_CLIENTS_NAMED = 10
 _WORRYING_RISE = 10
@@ -28,37 +28,27 @@ def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
     return f"The run diverged in round {round}: {reason}. It keeps its last finite model. Try {'; or '.join(remedies)}."
 
 
-def on_settings(experiment: Experiment, simulation: Simulation) -> list[str]:
-    roster, notices = simulation.roster, []
-    caution = experiment.algorithm.traits().caution_if_short
-    hides_steps = experiment.privacy is not None and experiment.round_settings.steps_follow_rows
-    if caution and not hides_steps and roster.plan(roster.present, 1)[0].steps.max() < 3:
-        notices.append(caution)
-    if coverage.is_overheard(experiment):
-        notices.append(
-            "Epsilon does not hold against these attackers: they overhear the honest updates before the server adds "
-            'its noise, and their own follow from those. With privacy.at = "client" it does.'
-        )
-    if (privacy := experiment.privacy) is not None and privacy.delta >= 1 / len(roster.present):
-        notices.append(
-            f"privacy.delta is {privacy.delta:g}, which with {len(roster.present):,} clients allows for disclosing one "
-            "of them outright. It should be well under one over their number."
-        )
-    return notices
+def on_settings(setup: Setup[Any], server: Server) -> list[str]:
+    warnings = [warning for plugin in setup.experiment.plugins.values() for warning in plugin.warnings(setup, server)]
+    may_count_steps = server.plan.allowed.data_statistics or not server.settings.steps_follow_rows
+    if (caution := server.plan.traits.caution_if_short) and may_count_steps:
+        work, _ = server.assigner.assign(server.history.present, 1)
+        return [caution, *warnings] if work.steps.max() < 3 else warnings
+    return warnings
 
 
-def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list[str]:
-    notices = []
-    roster, ids = simulation.roster, simulation.problem.ids
-    if simulation.budget is not None:
+def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
+    if not server.plan.allowed.client_statistics:
         return []
-    if len(spoilt := np.flatnonzero(roster.spoilt)):
+    notices = []
+    clients, ids, initial_loss = server.history, server.clients.ids, server.plan.model.trial.loss
+    if len(non_finite := np.flatnonzero(clients.non_finite)):
         named = [
-            f"client {ids[client]} ({roster.spoilt[client]} of {roster.asked[client]}, "
-            f"first in round {roster.first_spoilt[client]})"
-            for client in spoilt[:_MOST_CLIENTS_NAMED]
+            f"client {ids[client]} ({clients.non_finite[client]} of {clients.asked[client]}, "
+            f"first in round {clients.first_non_finite[client]})"
+            for client in non_finite[:_MOST_CLIENTS_NAMED]
         ]
-        more = f" and {len(spoilt) - len(named)} more" if len(spoilt) > len(named) else ""
+        more = f" and {len(non_finite) - len(named)} more" if len(non_finite) > len(named) else ""
         notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
     if aside := Counter(pair for line in history for pair in line.get("set_aside", {}).items()):
         named = [f"{client} ({why}, in {counted(rounds, 'round')})" for (client, why), rounds in sorted(aside.items())]
@@ -68,12 +58,12 @@ def on_finish(simulation: Simulation, history: Sequence[dict[str, Any]]) -> list
             f"{len(short)} of {len(history)} rounds were skipped, first round {short[0]}: after drop-outs they had "
             "fewer replies than the aggregator needs. Take more clients a round, or lower aggregator.faulty."
         )
-    elif history and not roster.accepted.any() and not len(spoilt):
+    elif history and not clients.accepted.any() and not len(non_finite):
         notices.append("Every reply was lost, so the model is the initial one.")
     losses = [line["train_loss"] for line in history[-3:] if line.get("train_loss") is not None]
-    if losses and min(losses) > _WORRYING_RISE * max(1.0, simulation.problem.initial_loss):
+    if losses and min(losses) > _WORRYING_RISE * max(1.0, initial_loss):
         notices.append(
             f"The training loss ended at {losses[-1]:.3g}, and the initial model's was about "
-            f"{simulation.problem.initial_loss:.3g}. Try smaller learning rates, or inputs scaled to about 1."
+            f"{initial_loss:.3g}. Try smaller learning rates, or inputs scaled to about 1."
         )
     return notices

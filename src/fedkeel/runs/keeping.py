@@ -1,66 +1,72 @@
-"""Keeping a run's models: in its folder if it has one, and otherwise in memory."""
+"""Keeping a run's final models: in its folder if it has one, and otherwise in memory."""
 
-from collections.abc import Callable
 from dataclasses import replace
 
 import numpy as np
 
 from fedkeel.core.ids import Numbered
-from fedkeel.core.problem import Model, Problem
+from fedkeel.core.model import Model, ModelInfo, Models, Weights
 from fedkeel.core.state import size_in_bytes
-from fedkeel.factory.setup import Setup
+from fedkeel.prediction.predictor import Predictor
 from fedkeel.runs.result import Contents, folder_contents
-from fedkeel.server.server import Simulation
-from fedkeel.storage.folder import RunFolder, write_tensors
+from fedkeel.server.server import Server
+from fedkeel.storage.reader import RunReader
 from fedkeel.storage.records import Records
+from fedkeel.storage.writer import RunWriter
 
 MOST_FROZEN_BYTES_REWRITTEN = 1 << 20
 
 
-def is_mostly_frozen(problem: Problem) -> bool:
+def is_mostly_frozen(model: ModelInfo) -> bool:
     """Its model file is then written when the run ends or stops, and not at each checkpoint."""
-    changing = problem.initial.x.nbytes + size_in_bytes(problem.initial.buffers)
-    return size_in_bytes(problem.weights(problem.initial)) - changing > max(changing, MOST_FROZEN_BYTES_REWRITTEN)
+    changing = model.initial.x.nbytes + size_in_bytes(model.initial.buffers)
+    return size_in_bytes(model.weights(model.initial)) - changing > max(changing, MOST_FROZEN_BYTES_REWRITTEN)
 
 
-def _owners(simulation: Simulation) -> list[int]:
-    """Of a population that is made on demand, only the clients that have trained, or one if none has."""
-    roster = simulation.roster
-    chosen = roster.accepted if isinstance(simulation.problem.ids, Numbered) else roster.included
-    return [int(client) for client in (np.flatnonzero(chosen) if chosen.any() else roster.present[:1])]
+class FinalModels:
+    """`fetched` are the clients' own models, if those are not in this process."""
 
+    def __init__(self, server: Server, models: Models, fetched: dict[int, Model] | None) -> None:
+        self._info = server.plan.model
+        self._models = models if fetched is None else Models(None, fetched.__getitem__)
+        self._owners: dict[str, int] = {}
+        if models.shared is None:
+            self._owners = {server.clients.ids[i]: i for i in (_owners(server) if fetched is None else fetched)}
+        self.shared = self._info.weights(models.shared) if models.shared else None
+        self._adversary = self._info.adversary(models.shared) if models.shared else {}
 
-def keep(
-    setup: Setup,
-    simulation: Simulation,
-    model: Model | Callable[[int], Model],
-    fetched: dict[int, Model] | None,
-    records: Records,
-    folder: RunFolder | None,
-) -> Contents:
-    """`fetched` are the clients' own models, if those are not in the simulation's store."""
-    problem, predictor = setup.problem, setup.predictor
-    owners: dict[str | None, int] = {None: 0}
-    if not isinstance(model, Model):
-        owners = {problem.ids[i]: i for i in (_owners(simulation) if fetched is None else fetched)}
-        model = model if fetched is None else fetched.__getitem__
-    weights = ((owner, problem.weights(model if isinstance(model, Model) else model(i))) for owner, i in owners.items())
-    adversary = problem.adversary(model) if isinstance(model, Model) else {}
-    named = [owner for owner in owners if owner is not None]
-    if folder is None:
-        table, links = records.table(), records.links()
-        held = dict(weights).__getitem__
+    def _weights(self, client: int) -> Weights:
+        return self._info.weights(self._models.of(client))
+
+    def in_memory(self, records: Records, predictor: Predictor | None) -> Contents:
+        weights: dict[str | None, Weights] = {name: self._weights(client) for name, client in self._owners.items()}
+        if self.shared is not None:
+            weights[None] = self.shared
+        (table, links), adversary = records.in_memory(), self._adversary
         return Contents(
-            named, held, problem.assembler(), lambda: table, lambda: predictor, lambda: adversary, lambda: links
+            owners=[*self._owners],
+            weights=weights.__getitem__,
+            assemble=self._info.assemble,
+            records=lambda: table,
+            predictor=lambda: predictor,
+            adversary=lambda: adversary,
+            links=lambda: links,
         )
-    if adversary:
-        write_tensors(folder.adversary, adversary)
-    if isinstance(model, Model):
-        folder.write_model(tensors := dict(weights)[None])
-    else:
-        folder.write_client_models(named, (own for _, own in weights))
-    contents = folder_contents(folder, problem.assembler())
-    if isinstance(model, Model) and is_mostly_frozen(problem):
-        # Reading the file back would make a second copy of the frozen weights.
-        return replace(contents, weights=lambda _: tensors)
-    return contents
+
+    def in_folder(self, writer: RunWriter) -> Contents:
+        if (shared := self.shared) is None:
+            writer.write_client_models(self._owners, map(self._weights, self._owners.values()))
+        else:
+            writer.write_model(shared, self._adversary)
+        contents = folder_contents(RunReader(writer.path), self._info.assemble)
+        if shared is not None and is_mostly_frozen(self._info):
+            # Reading the file back would make a second copy of the frozen weights.
+            return replace(contents, weights=lambda _: shared)
+        return contents
+
+
+def _owners(server: Server) -> list[int]:
+    """Of a population that is made on demand, only the clients that have trained, or one if none has."""
+    history = server.history
+    chosen = history.accepted if isinstance(server.clients.ids, Numbered) else history.included
+    return [int(client) for client in (np.flatnonzero(chosen) if chosen.any() else history.present[:1])]

@@ -58,12 +58,12 @@ def _figures(latest: Mapping[str, Any]) -> str:
 
 def complete(run: Run, show: bool, catch_signals: bool, after_round: Callable[[], None] = lambda: None) -> Result:
     console = Console(stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    total, problem = run.experiment.general.rounds, run.problem
+    total, problem = run.experiment.general.rounds, run.setup.problem
     console.print(
-        f"{run.experiment.algorithm_name} on {len(problem.ids):,} clients, {problem.layout.size:,} parameters, "
-        f"{problem.device}. Kernel {problem.kernel}."
+        f"{run.experiment.algorithm_name} on {len(problem.clients):,} clients, "
+        f"{problem.model.layout.size:,} parameters, {problem.model.device}. Kernel {problem.kernel}."
     )
-    for note in run.remarks.notes[:_MOST_NOTES]:
+    for note in run.setup.remarks.notes[:_MOST_NOTES]:
         console.print(f"Note: {note}")
     if run.history:
         console.print(f"Resuming after round {len(run.history)}.")

@@ -9,10 +9,11 @@ from pathlib import Path
 from typing import Any
 
 import pyarrow as pa
-from torch import Tensor, nn
+from torch import nn
 
-from fedkeel.config.experiment import APP, GIVEN
+from fedkeel.config.choices import APP, GIVEN
 from fedkeel.config.parse import parse_model
+from fedkeel.core.model import Weights
 from fedkeel.core.options import nearest
 from fedkeel.core.phrases import some
 from fedkeel.core.usercode import UserCode
@@ -23,11 +24,8 @@ from fedkeel.prediction import export
 from fedkeel.prediction.predictor import Masks, Predictor
 from fedkeel.prediction.sample_outputs import warn_if_different
 from fedkeel.problems.weights import with_weights
-from fedkeel.storage.folder import RunFolder
-from fedkeel.storage.records import read_links, read_records
-from fedkeel.storage.schema import check_outline, saved_predictor, saved_shapes
-
-Weights = dict[str, Tensor]
+from fedkeel.storage.reader import RunReader
+from fedkeel.storage.schema import check_outline, saved_shapes
 
 
 class _OnDemand(Mapping[str, Any]):
@@ -163,22 +161,22 @@ def predictions(result: Result, given: Any, client: str | int | None, remarks: R
     return predictor.predict(owners[str(client)], given, remarks)
 
 
-def folder_contents(folder: RunFolder, assemble: Callable[[Weights], Any]) -> Contents:
+def folder_contents(folder: RunReader, assemble: Callable[[Weights], Any]) -> Contents:
     return Contents(
         folder.clients_with_models(),
         folder.read_model,
         assemble,
-        lambda: read_records(folder.records),
-        lambda: saved_predictor(folder.read_summary(), folder.path, folder.read_preprocessing),
+        folder.read_records,
+        folder.read_predictor,
         folder.read_adversary,
-        lambda: read_links(folder.records),
+        folder.read_links,
     )
 
 
 def load_result(path: Path, module: nn.Module | None) -> Result:
     if not path.is_dir():
         raise RunFolderError(f"There is no run folder {path}.")
-    folder = RunFolder(path.absolute())
+    folder = RunReader(path.absolute())
     summary = folder.read_summary()
 
     def assemble(weights: Weights) -> Any:

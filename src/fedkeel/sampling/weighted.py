@@ -1,36 +1,67 @@
-"""Drawing a cohort, at a cost that does not grow with a large population."""
+"""Weighted sampling without replacement, at a cost that does not grow with a large population."""
 
-from collections.abc import Callable
+from functools import cached_property
 
 import numpy as np
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.sampling.sampler import MOST_SCANNED, Sampler
 
-MOST_SCANNED = 10_000
-"""Up to this many clients, a draw looks at each. That costs less than a round's other bookkeeping."""
-
-_MOST_PROPOSALS_EACH = 64
+_MOST_BATCHES_OF_PROPOSALS = 32
 
 
-def race(odds: Floats, keys: Keys, count: int) -> Ints:
-    """The first to finish an exponential race are a weighted sample without replacement."""
-    return np.argpartition(odds / np.log(streams.uniform(keys)), count)[:count]
+class _Weighted(Sampler):
+    def odds(self, clients: Ints) -> Floats:
+        """By default those of the history, which are at most 1."""
+        return self.history.merit(self.name, clients)
+
+    def propose(self, rng: np.random.Generator, draws: int) -> Ints:
+        """Up to this many positions, drawn with replacement."""
+        tried = rng.integers(len(self.history.present), size=draws)
+        return tried[rng.random(draws) < self.odds(self.history.present[tried])]
+
+    def choose(self, round: int) -> Ints:
+        present = self.history.present
+        drawn = self._distinct_proposals(round) if len(present) > MOST_SCANNED else np.zeros(0, np.int64)
+        if not (missing := self.size - len(drawn)):
+            return drawn
+        rest = np.delete(np.arange(len(present)), drawn)
+        keys = streams.derive(self.seed, "cohort", round, self.history.clients.keys[present[rest]])
+        # The first to finish an exponential race are a weighted sample without replacement.
+        first = np.argpartition(self.odds(present[rest]) / np.log(streams.uniform(keys)), missing)[:missing]
+        return np.concatenate([drawn, rest[first]])
+
+    def _distinct_proposals(self, round: int) -> Ints:
+        """They have the same distribution. There are too few if repeats and refusals prevail."""
+        rng = streams.generator(self.seed, "cohort", round)
+        drawn = np.zeros(0, np.int64)
+        for _ in range(_MOST_BATCHES_OF_PROPOSALS):
+            drawn = np.concatenate([drawn, self.propose(rng, 2 * self.size)])
+            drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
+            if len(drawn) >= self.size:
+                break
+        return drawn[: self.size]
 
 
-def first_distinct(propose: Callable[[int], Ints], count: int) -> Ints:
-    """The same distribution from draws with replacement. It gives fewer if repeats and refusals prevail."""
-    drawn = np.zeros(0, np.int64)
-    for _ in range(_MOST_PROPOSALS_EACH // 2):
-        drawn = np.concatenate([drawn, propose(2 * count)])
-        drawn = drawn[np.sort(np.unique(drawn, return_index=True)[1])]
-        if len(drawn) >= count:
-            break
-    return drawn[:count]
+class BySize(_Weighted):
+    name = "size"
+
+    def odds(self, clients: Ints) -> Floats:
+        return self.history.clients.mass[clients]
+
+    @cached_property
+    def _running_mass(self) -> Floats:
+        return self.odds(self.history.present).cumsum()
+
+    def propose(self, rng: np.random.Generator, draws: int) -> Ints:
+        marks: Floats = rng.random(draws) * self._running_mass[-1]
+        return np.searchsorted(self._running_mass, marks)
 
 
-def poisson(rng: np.random.Generator, population: int, rate: float) -> Ints:
-    """Each position is taken with this probability, whatever becomes of the others."""
-    if population <= MOST_SCANNED:
-        return np.flatnonzero(rng.random(population) < rate)
-    return rng.choice(population, rng.binomial(population, rate), replace=False)
+class ByReliability(_Weighted):
+    name = "reliability"
+
+
+class ByQuality(_Weighted):
+    name = "quality"

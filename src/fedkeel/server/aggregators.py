@@ -1,7 +1,9 @@
-"""Combining a round's valid replies: by a mean that streams, by a private sum, or by a robust rule."""
+"""Combining a round's valid replies: by a mean that streams, or by a robust rule."""
 
-from collections.abc import Callable, Iterable
+from abc import ABC, abstractmethod
+from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import partial
 
 import numpy as np
 import torch
@@ -11,13 +13,10 @@ from fedkeel.aggregation import mean
 from fedkeel.aggregation.rule import Replies, Rule
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Context
-from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Map, Problem
+from fedkeel.core.arrays import Floats
 from fedkeel.core.state import State
-from fedkeel.server.collector import Arrival
-from fedkeel.server.log import Ledger, Uploads
+from fedkeel.server.collector import Collector, ValidReplies
+from fedkeel.server.log import FirstUploads
 
 KEPT_UPDATES_BYTES = 512 << 20
 """Cosines to the aggregate are exact while the cohort's updates fit in this, and sketched beyond it."""
@@ -28,10 +27,11 @@ class EmptyRound(Exception):
 
 
 @dataclass
-class Pooled:
+class Aggregate:
     """Uploads by name: sums while blocks are still being added, and then the round's result.
 
     Attributes:
+        memory: What the aggregator is to find in `server.aggregator_memory` in the next round.
         uncommitted: The commits of blocks that have no weight. If no other has any, the round is skipped without them.
     """
 
@@ -39,143 +39,154 @@ class Pooled:
     increments: dict[str, Tensor] = field(default_factory=dict)
     scalars: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
-    firsts: Uploads = field(default_factory=list)
+    first_uploads: FirstUploads = field(default_factory=list)
+    memory: State = field(default_factory=State)
     uncommitted: list[Callable[[], None]] = field(default_factory=list)
 
-    def add(self, part: "Pooled") -> None:
+    def add(self, part: "Aggregate") -> None:
         for kind in ("updates", "increments", "scalars", "buffers"):
             mean.accumulate(getattr(self, kind), getattr(part, kind))
-        self.firsts += part.firsts
+        self.first_uploads += part.first_uploads
         self.uncommitted += part.uncommitted
 
 
-@dataclass(frozen=True)
-class Pool:
-    """`weights` are the cohort's in the mean of the updates, and `shares` theirs in the population."""
+class Aggregator(ABC):
+    @abstractmethod
+    def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
+        """Collect the replies, commit those that count, and combine them, or raise `EmptyRound`.
 
-    context: Context
-    ledger: Ledger
-    weights: Floats
-    shares: Floats
-    buffers: State
+        Args:
+            weights: The cohort's, in a mean of their updates.
+        """
 
-    def _tensor(self, values: Floats) -> Tensor:
-        return torch.from_numpy(values).to(self.context.device, self.context.dtype)
 
-    def _first(self, arrival: Arrival) -> Uploads:
-        if (moves := next(iter(arrival.delivery.uploads.values()), None)) is None:
-            return []
-        self.ledger.received_norm[arrival.positions] = moves.norms().cpu().numpy()
-        fits = moves.nbytes * len(self.weights) <= KEPT_UPDATES_BYTES * len(arrival.positions)
-        return [(arrival.positions, moves if fits else Sketch(moves))]
+def _tensor(collector: Collector, values: Floats) -> Tensor:
+    model = collector.server.plan.model
+    return torch.from_numpy(values).to(model.device, model.dtype)
 
-    def _weigh(self, arrival: Arrival, trusting: bool = True) -> None:
-        own = arrival.delivery.weight
-        factors = own.cpu().numpy() if own is not None and trusting else 1
-        self.ledger.weight[arrival.positions] = self.weights[arrival.positions] * factors
 
-    def sums(self, arrival: Arrival) -> Pooled:
-        self._weigh(arrival)
-        delivery, at = arrival.delivery, arrival.positions
-        if counts := self.ledger.weight[at].any():
-            arrival.commit()
-        weights, shares = self._tensor(np.stack([self.weights[at], self.shares[at]]))
-        update_weights = weights if delivery.weight is None else weights * delivery.weight
-        return Pooled(
-            {name: moves.combine(update_weights) for name, moves in delivery.updates.items()},
-            {name: moves.combine(shares) for name, moves in delivery.increments.items()},
-            {name: weights @ values.to(weights.dtype) for name, values in delivery.scalars.items()},
-            mean.sum_buffers(self.buffers, delivery.buffers, weights),
-            self._first(arrival),
-            [] if counts else [arrival.commit],
-        )
+def _weigh(collector: Collector, weights: Floats, replies: ValidReplies, by_own_weights: bool = True) -> None:
+    own = replies.result.weight
+    factors = own.cpu().numpy() if own is not None and by_own_weights else 1
+    collector.log.weight[replies.positions] = weights[replies.positions] * factors
 
-    def mean(self, parts: Iterable[Pooled]) -> Pooled:
-        total = Pooled()
-        for part in parts:
-            total.add(part)
-        if not (weight := float(self.ledger.weight.sum())) > 0:
+
+def _increments_and_first_upload(collector: Collector, replies: ValidReplies) -> Aggregate:
+    """What every aggregator does alike with a block."""
+    log, result, part = collector.log, replies.result, Aggregate()
+    if result.increments:
+        shares = _tensor(collector, collector.server.history.shares[log.work.clients[replies.positions]])
+        part.increments = {name: moves.combine(shares) for name, moves in result.increments.items()}
+    if result.uploads and collector.server.plan.allowed.client_statistics:
+        first = next(iter(result.uploads.values()))
+        log.received_norm[replies.positions] = first.norms().cpu().numpy()
+        fits = first.nbytes * len(log.work) <= KEPT_UPDATES_BYTES * len(replies.positions)
+        part.first_uploads = [(replies.positions, first if fits else Sketch(first))]
+    return part
+
+
+def weighted_sum(collector: Collector, weights: Floats) -> Aggregate:
+    """Each block is reduced to its partial sums as it arrives, so the cohort's updates are never all in memory."""
+
+    def partial_sums(replies: ValidReplies) -> Aggregate:
+        _weigh(collector, weights, replies)
+        counts = collector.log.weight[replies.positions].any()
+        if counts:
+            replies.commit()
+        result, own = replies.result, _tensor(collector, weights[replies.positions])
+        update_weights = own if result.weight is None else own * result.weight
+        part = _increments_and_first_upload(collector, replies)
+        part.updates = {name: moves.combine(update_weights) for name, moves in result.updates.items()}
+        part.scalars = {name: own @ values.to(own.dtype) for name, values in result.scalars.items()}
+        part.buffers = mean.sum_buffers(collector.server.buffers, result.buffers, own)
+        part.uncommitted = [] if counts else [replies.commit]
+        return part
+
+    total = Aggregate()
+    for part in collector.collect(partial_sums):
+        total.add(part)
+    return total
+
+
+class MeanAggregator(Aggregator):
+    def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
+        total, log = weighted_sum(collector, weights), collector.log
+        if not (weight := float(log.weight.sum())) > 0:
             raise EmptyRound
         for commit in total.uncommitted:
             commit()
-        replied = float(self.weights[self.ledger.accepted].sum())
-        self.ledger.weight /= weight
-        for sums, divisor in ((total.updates, weight), (total.scalars, replied)):
-            for value in sums.values():
-                value.div_(divisor)
-        total.buffers = dict(mean.finish_buffers(self.buffers, total.buffers, replied))
+        replied = float(weights[log.accepted].sum())
+        log.weight /= weight
+        for update in total.updates.values():
+            update.div_(weight)
+        for scalar in total.scalars.values():
+            scalar.div_(replied)
+        total.buffers = dict(mean.finish_buffers(collector.server.buffers, total.buffers, replied))
         return total
 
-    def by_rule(
-        self,
-        arrivals: list[Arrival],
-        rule: Rule,
-        memory: State,
-        base: Tensor,
-        problem: Problem,
-        trusting: bool,
-        map_: Map,
-    ) -> tuple[Pooled, State]:
-        """All of a client's updates are one row. Its scalars and buffers are outvoted by a median.
 
-        Args:
-            trusting: Whether the weights that clients give themselves count.
-        """
-        ledger = self.ledger
-        if (n := int(ledger.accepted.sum())) < rule.fewest_replies():
-            ledger.too_few, ledger.accepted = ledger.accepted, np.zeros_like(ledger.accepted)
-            raise EmptyRound
-        for arrival in arrivals:
-            self._weigh(arrival, trusting)
-        if not ledger.weight.sum() > 0:
-            raise EmptyRound
-        valid = np.flatnonzero(ledger.accepted)
-        order = valid[np.argsort(problem.keys[ledger.work.clients[valid]])]
-        place = np.empty(len(self.weights), np.int64)
-        place[order] = np.arange(n)
-        widths = {name: moves.width for name, moves in arrivals[0].delivery.updates.items()}
-        rows = base.new_empty(n, sum(widths.values()))
+@dataclass(frozen=True)
+class RobustAggregator(Aggregator):
+    """All of a client's updates are one row for the rule. Its scalars and buffers are outvoted by a median.
 
-        def stack(arrival: Arrival) -> Pooled:
-            arrival.commit()
-            delivery, at = arrival.delivery, torch.from_numpy(place[arrival.positions]).to(rows.device)
-            for columns, moves in zip(rows.split([*widths.values()], 1), delivery.updates.values(), strict=True):
+    Attributes:
+        by_own_weights: Whether the weights that clients give themselves count.
+    """
+
+    rule: Rule
+    by_own_weights: bool
+
+    def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
+        server, log, blocks = collector.server, collector.log, collector.collect_all()
+        if log.accepted.sum() < self.rule.fewest_replies():
+            log.too_few, log.accepted = log.accepted, np.zeros_like(log.accepted)
+            raise EmptyRound
+        for replies in blocks:
+            _weigh(collector, weights, replies, self.by_own_weights)
+        if not log.weight.sum() > 0:
+            raise EmptyRound
+
+        valid = np.flatnonzero(log.accepted)
+        order = valid[np.argsort(server.clients.keys[log.work.clients[valid]])]
+        row_of = np.empty(len(weights), np.int64)
+        row_of[order] = np.arange(len(order))
+        x = collector.message.get("x", server.plan.model.initial.x)
+        widths = {name: moves.width for name, moves in blocks[0].result.updates.items()}
+        rows = x.new_empty(len(order), sum(widths.values()))
+
+        def stack(replies: ValidReplies) -> Aggregate:
+            replies.commit()
+            at = torch.from_numpy(row_of[replies.positions]).to(rows.device)
+            for columns, moves in zip(rows.split([*widths.values()], 1), replies.result.updates.values(), strict=True):
                 columns[at] = moves.dense()
-            shares = self._tensor(self.shares[arrival.positions])
-            increments = {name: moves.combine(shares) for name, moves in delivery.increments.items()}
-            return Pooled(increments=increments, firsts=self._first(arrival))
+            return _increments_and_first_upload(collector, replies)
 
-        total = Pooled()
-        for part in map_(stack, arrivals):
+        total = Aggregate()
+        for part in server.transport.map(stack, blocks):
             total.add(part)
-        weights = self._tensor(ledger.weight[order] / ledger.weight.sum())
-        bases = torch.cat([base if width == len(base) else base.new_zeros(width) for width in widths.values()])
-        key = streams.key(self.context.seed, "rule", self.context.round)
-        verdict = rule.combine(
-            Replies(rows, weights, ledger.work.clients[order], len(problem.ids), bases, key, map_), memory
+        stacked = Replies(
+            rows=rows,
+            weights=_tensor(collector, log.weight[order] / log.weight.sum()),
+            clients=log.work.clients[order],
+            population=len(server.clients),
+            base=torch.cat([x if width == len(x) else x.new_zeros(width) for width in widths.values()]),
+            key=streams.key(server.plan.seed, "rule", log.round),
+            map=server.transport.map,
         )
+        verdict = self.rule.combine(stacked, server.aggregator_memory)
         total.updates = dict(zip(widths, verdict.update.split([*widths.values()]), strict=True))
-        ledger.weight[order] = np.nan if verdict.shares is None else verdict.shares.cpu().numpy()
+        total.memory = verdict.memory
+        log.weight[order] = np.nan if verdict.shares is None else verdict.shares.cpu().numpy()
         if verdict.trusted is not None:
-            ledger.distrusted[order], ledger.judged = ~verdict.trusted, True
-        self._vote(arrivals, total)
-        return total, verdict.memory
+            log.filtered[order] = ~verdict.trusted
+            log.has_filter = True
 
-    def _vote(self, arrivals: list[Arrival], total: Pooled) -> None:
-        positions: Ints = np.concatenate([arrival.positions for arrival in arrivals])
-        trusted = ~self.ledger.distrusted[positions]
-        voters = torch.from_numpy(trusted if trusted.any() else ~trusted).to(self.context.device)
-        for kind, result in (("scalars", total.scalars), ("buffers", total.buffers)):
-            for name in getattr(arrivals[0].delivery, kind):
-                votes = torch.cat([getattr(arrival.delivery, kind)[name] for arrival in arrivals])[voters]
-                result[name] = mean.middle(votes)
+        kept = ~log.filtered[np.concatenate([replies.positions for replies in blocks])]
+        median = partial(_medians, torch.from_numpy(kept if kept.any() else ~kept).to(rows.device))
+        total.scalars = median([replies.result.scalars for replies in blocks])
+        total.buffers = median([replies.result.buffers for replies in blocks])
+        return total
 
 
-def cosines(firsts: Uploads, aggregate: Tensor, ledger: Ledger, weights: Floats, map_: Map) -> None:
-    def dots_of(first: tuple[Ints, Moves | Sketch]) -> Floats:
-        return first[1].dots(aggregate).cpu().numpy()
-
-    dots = np.full(len(weights), np.nan)
-    for (positions, _), values in zip(firsts, map_(dots_of, firsts), strict=True):
-        dots[positions] = values
-    ledger.compare(dots, float(aggregate.norm()), np.nan_to_num(weights))
+def _medians(voters: Tensor, blocks: list[State]) -> dict[str, Tensor]:
+    return {name: mean.middle(torch.cat([block[name] for block in blocks])[voters]) for name in blocks[0]}

@@ -2,18 +2,21 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
+from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Bools, Floats, Ints
+from fedkeel.core.messages import ClientStatistics, MixResult
 from fedkeel.core.moves import Moves
-from fedkeel.core.peers import Trust
-from fedkeel.core.problem import Work
-from fedkeel.core.transport import Delivery
+from fedkeel.core.problem import Participants
+from fedkeel.core.training import Work
+from fedkeel.core.workers import Map
 
-Uploads = list[tuple[Ints, Moves | Sketch]]
+FirstUploads = list[tuple[Ints, Moves | Sketch]]
 """Block by block: positions in the cohort, and those clients' first uploads as the server received them."""
 
 
@@ -38,7 +41,7 @@ class Links:
     bytes: Ints
 
     @classmethod
-    def unjudged(cls, client: int, peers: Ints, bytes_each: int) -> "Links":
+    def undecided(cls, client: int, peers: Ints, bytes_each: int) -> "Links":
         m = len(peers)
         agreement, peer_score, own_score = np.full((3, m), np.nan)
         flags = np.zeros(m, np.bool_), np.ones(m, np.bool_)
@@ -49,8 +52,14 @@ class Links:
     def joined(cls, parts: Sequence["Links"]) -> "Links":
         return cls(*(np.concatenate([getattr(part, field.name) for part in parts]) for field in fields(cls)))
 
-    def enter(self, shown: Ints, trust: Trust) -> None:
-        """What the client's rule made of the models at these positions."""
+    def enter(self, finite: Bools, result: MixResult | None) -> None:
+        """What one client made of its neighbours' models, of which it was sent the `finite` ones."""
+        self.reason[:] = np.where(finite, "lost" if result is None else "huge", "non-finite")
+        if result is None:
+            self.decided[:] = False
+        if result is None or (trust := result.trust) is None:
+            return
+        shown = np.flatnonzero(finite)[result.shown]
         found = (self.weight, trust.weights), (self.agreement, trust.agreements), (self.peer_score, trust.scores)
         for column, values in found:
             if values is not None:
@@ -61,45 +70,89 @@ class Links:
         self.reason[shown] = [None if accepted else "distrusted" for accepted in self.accepted[shown]]
 
 
-class Ledger:
+class RoundLog:
     """Every array has an entry for each client of the cohort. NaN stands for what is not known.
 
     Attributes:
-        spoilt: The reply arrived but was not finite.
-        too_few: It was valid, but the round had fewer such replies than its aggregator needs.
-        distrusted: It was accepted, but the aggregator left it out. `judged` says whether that chooses at all.
-        set_aside: By client, why the engine could not use a reply.
+        clients: The whole population, and `work` the cohort's.
+        too_few: The reply was valid, but the round had fewer such replies than its aggregator needs.
+        filtered: It was accepted, but the aggregator left it out. `has_filter` says whether that chooses at all.
+        faults: By client, why the transport could not use a reply.
         links: In a peer-to-peer round, what each client made of each neighbour.
         weight: Its part in the mean of the updates.
-        update_norm: Of its first upload before clipping, and `received_norm` after it.
+        update_norm: Of its first upload before the transforms, and `received_norm` after them.
         cosine: Between that upload and the aggregate.
         agreement: The same, with the client's own part taken out of the aggregate.
     """
 
-    def __init__(self, work: Work) -> None:
-        self.work, n = work, len(work)
-        self.accepted, self.spoilt, self.too_few, self.distrusted = np.zeros((4, n), np.bool_)
-        self.judged = False
+    def __init__(self, round: int, clients: Participants, work: Work) -> None:
+        self.round = round
+        self.clients = clients
+        self.work = work
+        n = len(work)
+        self.accepted, self.non_finite, self.too_few, self.filtered = np.zeros((4, n), np.bool_)
+        self.has_filter = False
         self.links: Links | None = None
-        self.set_aside: dict[int, str] = {}
-        (self.steps, self.calls), self.weight = np.zeros((2, n), np.int64), np.zeros(n)
+        self.faults: dict[int, str] = {}
+        self.steps, self.calls = np.zeros((2, n), np.int64)
+        self.weight = np.zeros(n)
         self.loss, self.update_norm, self.received_norm, self.cosine, self.agreement = np.full((5, n), np.nan)
         self.bytes_up = self.bytes_down = 0
 
-    def enter(self, positions: Ints, delivery: Delivery, finite: Bools) -> None:
-        self.accepted[positions], self.spoilt[positions] = finite, ~finite
-        self.steps[positions], self.calls[positions] = delivery.steps, delivery.calls
-        if delivery.loss is not None:
-            self.loss[positions] = delivery.loss.cpu().numpy()
-        if delivery.sent_norms is not None:
-            self.update_norm[positions] = delivery.sent_norms.cpu().numpy()
+    def names(self, chosen: Bools) -> list[str]:
+        return self.clients.names(self.work.clients[chosen])
 
-    def compare(self, dots: Floats, aggregate_norm: float, weights: Floats) -> None:
-        """From each upload's inner product with the aggregate, in which it has `weights`."""
-        norms = self.received_norm
+    def enter(self, positions: Ints, statistics: ClientStatistics | None, finite: Bools) -> None:
+        self.accepted[positions] = finite
+        self.non_finite[positions] = ~finite
+        if statistics is None:
+            return
+        self.steps[positions] = statistics.steps
+        self.calls[positions] = statistics.calls
+        if statistics.loss is not None:
+            self.loss[positions] = statistics.loss.cpu().numpy()
+        if statistics.update_norms is not None:
+            self.update_norm[positions] = statistics.update_norms.cpu().numpy()
+
+    def enter_cosines(self, uploads: FirstUploads, aggregate: Tensor, weights: Floats, map_: Map) -> None:
+        """Compare each upload with the aggregate, in which it has `weights`."""
+        dots = np.full(len(weights), np.nan)
+        found = map_(lambda block: block[1].dots(aggregate).cpu().numpy(), uploads)
+        for (positions, _), values in zip(uploads, found, strict=True):
+            dots[positions] = values
+        weights, norms, size = np.nan_to_num(weights), self.received_norm, float(aggregate.norm())
         with np.errstate(all="ignore"):
-            others_squared = np.square(aggregate_norm) - 2 * weights * dots + (weights * norms) ** 2
+            others_squared = np.square(size) - 2 * weights * dots + (weights * norms) ** 2
             # With nobody else in the round, what is left of the aggregate is rounding.
-            others = np.where(others_squared > 1e-4 * np.square(aggregate_norm), np.sqrt(others_squared), np.nan)
-            self.cosine = np.clip(dots / (norms * aggregate_norm), -1, 1)
+            others = np.where(others_squared > 1e-4 * np.square(size), np.sqrt(others_squared), np.nan)
+            self.cosine = np.clip(dots / (norms * size), -1, 1)
             self.agreement = np.clip((dots - weights * norms**2) / (norms * others), -1, 1)
+
+    def decisions(self, attackers: Bools) -> tuple[Ints, Bools]:
+        """The senders on whom the server or an honest peer decided, and whether each was rejected."""
+        if (links := self.links) is not None:
+            counted = links.decided & ~attackers[links.client]
+            return links.peer[counted], ~links.accepted[counted]
+        arrived = (self.accepted | self.non_finite) & (self.has_filter or self.non_finite.any())
+        return self.work.clients[arrived], (self.non_finite | self.filtered)[arrived]
+
+    def metrics(self, has_loss: bool) -> dict[str, Any]:
+        """Under their names in `metrics.jsonl`."""
+        metrics: dict[str, Any] = {
+            "clients": len(self.work),
+            "accepted": int(self.accepted.sum()),
+            "operator_calls": int(self.calls.sum()),
+        }
+        if self.has_filter:
+            metrics["distrusted"] = int(self.filtered.sum())
+        if self.too_few.any():
+            metrics["too_few"] = int(self.too_few.sum())
+        if has_loss:
+            counted = self.accepted & ~self.filtered
+            rows = self.clients.rows[self.work.clients[counted]]
+            metrics["train_loss"] = float(self.loss[counted] @ rows / rows.sum()) if len(rows) else None
+        if self.non_finite.any():
+            metrics["rejected"] = self.names(self.non_finite)
+        if self.faults:
+            metrics["set_aside"] = {self.clients.ids[client]: why for client, why in sorted(self.faults.items())}
+        return metrics

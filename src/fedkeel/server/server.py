@@ -1,198 +1,188 @@
-"""A federation in motion: the server's state, and the step from one round to the next."""
+"""The server: its state, and the step from one round to the next. It needs no data and no client object."""
 
 import math
-from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
 
-from fedkeel.attacks.attackers import Adversary
-from fedkeel.client.runtime import Site
-from fedkeel.client.store import ClientStore
-from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Model, Problem
+from fedkeel.attacks.attackers import Attackers
+from fedkeel.core.discovery import discover
+from fedkeel.core.evaluation import Evaluation
+from fedkeel.core.model import Model, Models
+from fedkeel.core.plan import TrainingPlan
+from fedkeel.core.problem import Participants
 from fedkeel.core.state import State, nest, unnest
-from fedkeel.core.transport import Engine
+from fedkeel.core.transport import Transport
 from fedkeel.errors import ModelError, blame
-from fedkeel.privacy.mechanisms import Budget
-from fedkeel.server.aggregators import EmptyRound
-from fedkeel.server.divergence import Watch
-from fedkeel.server.gossip import Mesh
-from fedkeel.server.history import Roster
-from fedkeel.server.log import Ledger, Uploads
-from fedkeel.server.round import Exchange, Parties
+from fedkeel.sampling.sampler import Sampler
+from fedkeel.server.aggregators import Aggregator, EmptyRound, MeanAggregator, RobustAggregator
+from fedkeel.server.assignment import Assigner
+from fedkeel.server.divergence import DivergenceMonitor
+from fedkeel.server.gossip import Topology
+from fedkeel.server.history import ClientHistory
+from fedkeel.server.log import FirstUploads, RoundLog
+from fedkeel.server.parts import Accountant, RoundParts
+from fedkeel.server.round import ServerRound
 from fedkeel.server.settings import RoundSettings
 
 RUNAWAY_NORM = 1e12
-_BY_CLIENT = ("_mean", "_std", "_worst", "worst_client")
+OVERFLOW = "the server's step overflowed"
 
 
 @dataclass(frozen=True)
-class Report:
-    """One round's outcome. `divergence` says why the run cannot usefully go on, if it cannot."""
+class RoundResult:
+    """What may be recorded of a round. `divergence` says why the run cannot usefully go on, if it cannot."""
 
     metrics: dict[str, Any]
-    ledger: Ledger
-    uploads: Uploads
+    log: RoundLog
+    first_uploads: FirstUploads
     converged: bool
     divergence: str | None
 
 
-class Simulation:
+class Server:
+    """Attributes:
+    round: How many rounds have been run.
+    state: The algorithm's, with the global model as `x`.
+    """
+
     def __init__(
-        self, problem: Problem, algorithm: Algorithm, settings: RoundSettings, engine: Engine, store: ClientStore
+        self, clients: Participants, plan: TrainingPlan, settings: RoundSettings, transport: Transport
     ) -> None:
-        self.problem, self.algorithm, self.engine, self.store = problem, algorithm, engine, store
-        traits, self.roster = algorithm.traits(), Roster(problem, settings)
-        self.budget = Budget(settings.privacy, settings, self.roster) if settings.privacy else None
-        self.site = Site(problem, algorithm, settings, store, self.budget)
-        self.adversary = Adversary(settings.attack, problem) if settings.attack and not traits.pooled else None
-        scored = self.roster.included & ~(self.adversary.members if self.adversary else np.False_)
-        if not scored.any():
-            raise OptionError("clients.exclude", "leaves only attackers.")
-        if not scored.all():
-            problem.score_only(scored)
-        mesh = Mesh(self.site, self.roster.present) if traits.peer_to_peer else None
-        self._parties = Parties(self.site, self.roster, engine, self.adversary, mesh)
-        self._memory = State()
+        self.clients = clients
+        self.plan = plan
+        self.settings = settings
+        self.transport = transport
+        self.history = ClientHistory(clients, settings.clients)
+        self.assigner = Assigner(self.history, settings)
+        self.parts = self.usual_parts()
+        for plugin in settings.plugins:
+            self.parts = plugin.plug_in(self.parts, self)
+        self.attackers = Attackers(settings.attack, clients, plan.model) if settings.attack else None
+        self.topology = Topology(settings.graph, self.history, plan) if plan.traits.peer_to_peer else None
+        self._monitor = DivergenceMonitor(self.history, plan)
+
+        model, algorithm = plan.model, plan.algorithm
         self.round = 0
         with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
-            self.server = self._checked(algorithm.init(problem.domain.project(problem.initial.x.clone())))
-        self.buffers = State(**{n: b for n, b in problem.initial.buffers.items() if n not in self.site.own_buffers})
-        self._watch = Watch(problem, self.roster, traits.peer_to_peer)
-        self._largest_norm = RUNAWAY_NORM * max(1.0, float(problem.initial.x.norm()))
+            self.state = self._checked(algorithm.init(model.domain.project(model.initial.x.clone())))
+        self.buffers = plan.server_buffers
+        self.aggregator_memory = State()
+        self._largest_norm = RUNAWAY_NORM * max(1.0, float(model.initial.x.norm()))
 
-    def _checked(self, server: object) -> State:
-        if not isinstance(server, State) or "x" not in server or server.x.shape != self.problem.initial.x.shape:
-            raise TypeError(f"it should return a State whose x has shape [{self.problem.layout.size}], not {server}")
-        return server
+    def usual_parts(self) -> RoundParts:
+        """Those that the experiment's own tables choose, before any plugin has had its say."""
+        settings = self.settings
+        sampler = discover("fedkeel.sampling", Sampler)[settings.clients.sampling]
+        aggregator: Aggregator = MeanAggregator()
+        if (rule := settings.rule) is not None:
+            aggregator = RobustAggregator(rule, by_own_weights=rule.name == self.plan.traits.aggregator)
+        return RoundParts(
+            sampler(self.history, settings.clients.per_round, settings.seed),
+            settings.updates.pipeline(),
+            aggregator,
+            Accountant(),
+        )
 
-    @torch.no_grad()
-    def step(self) -> Report:
-        exchange = Exchange(self._parties, self.round + 1, self.buffers, self._memory)
-        divergence = None
-        with blame(ModelError, f"The server step of {type(self.algorithm).__name__} failed", spare=OSError):
-            try:
-                server = self._checked(self.algorithm.round(self.server, exchange))
-            except EmptyRound:
-                exchange.metrics["skipped"] = True
-            else:
-                divergence = self._take(server, exchange)
-        self.round += 1
-        ledger = exchange.ledger
-        self.roster.record(ledger.work.clients, self.round, ledger.accepted, ledger.spoilt, ledger.agreement)
-        self._tally(ledger)
-        if self.budget is not None:
-            # What became of each client is not covered, and neither would be a decision that rests on it.
-            metrics = {"bytes_up": ledger.bytes_up, "bytes_down": ledger.bytes_down} | exchange.metrics
-            metrics["epsilon"] = self.budget.spent(self.round)
-            return Report(metrics, Ledger(ledger.work[:0]), [], exchange.has_converged, divergence)
-        divergence = divergence or self._watch.divergence(ledger)
-        return Report(self._metrics(exchange), ledger, exchange.uploads, exchange.has_converged, divergence)
-
-    def _tally(self, ledger: Ledger) -> None:
-        if self.adversary is None or self.budget is not None:
-            return
-        if (links := ledger.links) is not None:
-            counted = links.decided & ~self.adversary.members[links.client]
-            self.adversary.tally(links.peer[counted], ~links.accepted[counted])
-        elif ledger.judged or ledger.spoilt.any():
-            arrived = ledger.accepted | ledger.spoilt
-            self.adversary.tally(ledger.work.clients[arrived], (ledger.spoilt | ledger.distrusted)[arrived])
-
-    def scores(self, model: Model | Callable[[int], Model]) -> dict[str, Any]:
-        scores = self.problem.score(model, self.engine.map)
-        if self.budget is None:
-            return scores | (self.adversary.scores() if self.adversary else {})
-        withheld = self.problem.measures_training_rows
-        kept = {key: value for key, value in scores.items() if key not in withheld and not key.endswith(_BY_CLIENT)}
-        return kept | {"epsilon": self.budget.spent(self.round)}
+    def _checked(self, state: object) -> State:
+        model = self.plan.model
+        if not isinstance(state, State) or "x" not in state or state.x.shape != model.initial.x.shape:
+            raise TypeError(f"it should return a State whose x has shape [{model.layout.size}], not {state}")
+        return state
 
     @property
     def can_go_on(self) -> bool:
-        """Whether the privacy budget, if there is one, allows another round."""
-        return self.budget is None or self.budget.allows(self.round + 1)
+        return self.parts.accountant.allows(self.round + 1)
 
-    def _take(self, server: State, exchange: Exchange) -> str | None:
-        if not math.isfinite(norm := float(server.x.norm())):
-            return "the server's step overflowed"
-        server = server.replace(x=self.problem.domain.project(server.x))
-        if self._parties.mesh is None:
-            exchange.metrics["step_norm"] = float(torch.dist(server.x, self.server.x))
-        self.server, self.buffers, self._memory = server, exchange.buffers, exchange.memory
+    @torch.no_grad()
+    def step(self) -> RoundResult:
+        """Run one round."""
+        algorithm, cohort, divergence = self.plan.algorithm, ServerRound(self), None
+        with blame(ModelError, f"The server step of {type(algorithm).__name__} failed", spare=OSError):
+            try:
+                state = self._checked(algorithm.round(self.state, cohort))
+            except EmptyRound:
+                cohort.metrics["skipped"] = True
+            else:
+                divergence = self._advance(state, cohort)
+        self.round += 1
+        log = cohort.log
+        self.history.record(log)
+
+        metrics: dict[str, Any] = {"bytes_up": log.bytes_up, "bytes_down": log.bytes_down}
+        if self.plan.traits.pooled:
+            metrics = dict.fromkeys(metrics, 0)
+        if self.plan.allowed.client_statistics:
+            metrics |= log.metrics(self.plan.model.has_loss)
+            divergence = divergence or self._monitor.divergence(log)
+            if self.attackers is not None:
+                self.attackers.count_decisions(*log.decisions(self.attackers.members))
+        else:
+            log = RoundLog(log.round, self.clients, log.work[:0])
+        metrics |= cohort.metrics | self.parts.accountant.spent(self.round)
+        return RoundResult(metrics, log, cohort.first_uploads, cohort.has_converged, divergence)
+
+    def _advance(self, state: State, cohort: ServerRound) -> str | None:
+        """Take over the round's results, unless they overflowed. Returns the sign of divergence, if there is one."""
+        if not math.isfinite(norm := float(state.x.norm())):
+            return OVERFLOW
+        state = state.replace(x=self.plan.model.domain.project(state.x))
+        if self.topology is None:
+            cohort.metrics["step_norm"] = float(torch.dist(state.x, self.state.x))
+        self.state = state
+        self.buffers = cohort.buffers
+        self.aggregator_memory = cohort.aggregator_memory
         return f"the model's norm grew to {norm:.2g}" if norm > self._largest_norm else None
 
-    def _metrics(self, exchange: Exchange) -> dict[str, Any]:
-        ledger, pooled = exchange.ledger, self.algorithm.traits().pooled
-        metrics: dict[str, Any] = {
-            "bytes_up": 0 if pooled else ledger.bytes_up,
-            "bytes_down": 0 if pooled else ledger.bytes_down,
-            "clients": len(ledger.work),
-            "accepted": int(ledger.accepted.sum()),
-            "operator_calls": int(ledger.calls.sum()),
-        }
-        if ledger.judged:
-            metrics["distrusted"] = int(ledger.distrusted.sum())
-        if ledger.too_few.any():
-            metrics["too_few"] = int(ledger.too_few.sum())
-        if self.problem.has_loss:
-            counted = ledger.accepted & ~ledger.distrusted
-            rows = self.problem.rows[ledger.work.clients[counted]]
-            metrics["train_loss"] = float(ledger.loss[counted] @ rows / rows.sum()) if len(rows) else None
-        if ledger.spoilt.any():
-            metrics["rejected"] = [self.problem.ids[client] for client in ledger.work.clients[ledger.spoilt]]
-        if ledger.set_aside:
-            metrics["set_aside"] = {self.problem.ids[client]: why for client, why in sorted(ledger.set_aside.items())}
-        return metrics | exchange.metrics
-
     @property
-    def has_one_model(self) -> bool:
-        return not (self.algorithm.traits().own_models or self.site.own_buffers)
-
-    @property
-    def model(self) -> Model | Callable[[int], Model]:
-        """The global model, or a function that gives each client's own."""
-        if self.has_one_model:
-            return Model(self.server.x, self.buffers)
+    def models(self) -> Models:
+        plan, shared = self.plan, Model(self.state.x, self.buffers)
+        if plan.has_one_model:
+            return Models(shared)
         # An algorithm with one model may start its clients from a message that is not its server's state.
-        fresh = nest(buffer=self.site.own_buffers)
-        if self.algorithm.traits().own_models:
-            fresh = self.site.fresh(self.server, self.site.context(self.round))
+        own_x = plan.traits.own_models
+        fresh = plan.new_client_state(self.state, self.round) if own_x else nest(buffer=plan.client_buffers)
 
         def own(client: int) -> Model:
-            held = self.store.load(np.array([client]), fresh, self.problem.device)
-            x = held["algorithm/x"][0] if self.algorithm.traits().own_models else self.server.x
-            return Model(x, self.buffers.replace(**{name: rows[0] for name, rows in unnest(held, "buffer").items()}))
+            block = self.transport.store.load(np.array([client]), fresh, plan.model.device)
+            return plan.client_model(shared, State(**{name: rows[0] for name, rows in block.items()}))
 
-        return own
+        return Models(None, own)
+
+    def evaluate(self, models: Models) -> Evaluation:
+        """Only the scores that may be recorded."""
+        found, allowed = self.transport.evaluate(models), self.plan.allowed
+        scores = allowed.recorded(found.scores | (self.attackers.scores() if self.attackers else {}))
+        by_client = found.by_client if allowed.client_statistics else {}
+        return Evaluation(scores | self.parts.accountant.spent(self.round), by_client=by_client)
 
     def snapshot(self) -> State:
         state = nest(
-            server=self.server,
+            state=self.state,
             buffer=self.buffers,
-            memory=self._memory,
-            roster=self.roster.snapshot(),
-            store=self.store.snapshot(),
-            budget=self.budget.snapshot() if self.budget else {},
-            adversary=self.adversary.snapshot() if self.adversary else {},
+            memory=self.aggregator_memory,
+            history=self.history.snapshot(),
+            store=self.transport.store.snapshot(),
+            accountant=self.parts.accountant.snapshot(),
+            attackers=self.attackers.snapshot() if self.attackers else {},
         )
-        return state.replace(
-            round=torch.tensor(self.round), failing=torch.tensor(sorted(self._watch.failing), dtype=torch.int64)
-        )
+        failing = torch.tensor(sorted(self._monitor.failing), dtype=torch.int64)
+        return state.replace(round=torch.tensor(self.round), failing=failing)
 
     def restore(self, saved: State) -> None:
         def placed(group: str, order: State) -> State:
             found = {**order, **unnest(saved, group)}
-            return State(**{name: tensor.to(self.problem.device, copy=True) for name, tensor in found.items()})
+            return State(**{name: tensor.to(self.plan.model.device, copy=True) for name, tensor in found.items()})
 
-        self.server, self.buffers = placed("server", self.server), placed("buffer", self.buffers)
-        self.round, self._watch.failing = int(saved["round"]), set(saved["failing"].tolist())
-        self._memory = placed("memory", State())
-        for name, part in (("budget", self.budget), ("adversary", self.adversary)):
-            if part is not None:
-                part.restore(unnest(saved, name))
-        self.roster.restore(unnest(saved, "roster"))
-        self.store.restore(unnest(saved, "store"))
+        self.round = int(saved["round"])
+        self.state = placed("state", self.state)
+        self.buffers = placed("buffer", self.buffers)
+        self.aggregator_memory = placed("memory", State())
+        self._monitor.failing = set(saved["failing"].tolist())
+        self.parts.accountant.restore(unnest(saved, "accountant"))
+        if self.attackers is not None:
+            self.attackers.restore(unnest(saved, "attackers"))
+        self.history.restore(unnest(saved, "history"))
+        self.transport.store.restore(unnest(saved, "store"))

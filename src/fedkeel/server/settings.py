@@ -1,21 +1,41 @@
 """The tables of an experiment that shape a round."""
 
 import math
+import operator
+from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Literal
+from functools import reduce
+from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import Field
 
 from fedkeel.aggregation.rule import Rule
 from fedkeel.attacks.attack import Attack
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.allow_list import EVERYTHING, AllowList
+from fedkeel.core.arrays import Bools
+from fedkeel.core.discovery import discover
+from fedkeel.core.ids import named
+from fedkeel.core.model import ModelInfo
 from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive, Ratio, Share, Steps, Whole
-from fedkeel.core.problem import StepRule
-from fedkeel.privacy.settings import Privacy
-from fedkeel.server.topology import Complete, Graph
-from fedkeel.transforms.updates import Uplink
+from fedkeel.core.plan import TrainingPlan
+from fedkeel.core.plugin import Plugin
+from fedkeel.core.training import StepRule
+from fedkeel.core.transform import Pipeline
+from fedkeel.sampling.sampler import Sampler, Uniform
+from fedkeel.server.graphs import Complete, Graph
+from fedkeel.transforms.updates import Updates
 
-Basis = Literal["uniform", "size", "reliability", "quality"]
+if TYPE_CHECKING:
+    Sampling = str
+else:
+    Sampling = Literal[tuple(sorted(discover("fedkeel.sampling", Sampler), key=lambda name: name != Uniform.name))]
+
+Weighting = Literal["uniform", "size", "reliability", "quality"]
 Probability = Annotated[float, Field(ge=0, le=1)]
+
+SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
+"""An algorithm's fields of these names stand in `[server]`, and the rest in `[algorithm]`."""
 
 DEVICE_KEYS = ("gradient_noise", "precision", "lam", "noise_prior")
 """The keys of a group that its clients are told. The last two stand in for the algorithm's keys of those names."""
@@ -88,8 +108,8 @@ class Clients(Options):
 
     per_round: Count | None = None
     failure_rate: Probability = 0.0
-    sampling: Basis = "uniform"
-    weighting: Basis | None = None
+    sampling: Sampling = "uniform"
+    weighting: Weighting | None = None
     exclude: list[str | int] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
 
@@ -97,6 +117,12 @@ class Clients(Options):
         if self.weighting is None:
             # Sampling by size already favours the large; weighting by it too would count rows twice.
             object.__setattr__(self, "weighting", "uniform" if self.sampling == "size" else "size")
+
+    def included(self, ids: Sequence[str]) -> Bools:
+        included = ~named(ids, self.exclude, "clients.exclude")
+        if self.exclude and not included.any():
+            raise OptionError("clients.exclude", "leaves no client.")
+        return included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -158,17 +184,32 @@ class Schedule(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundSettings:
+    """All of an experiment that a server needs, besides the algorithm."""
+
     seed: int = 0
     horizon: int = 1
     clients: Clients = field(default_factory=Clients)
     local: LocalTraining = field(default_factory=LocalTraining)
     schedule: Schedule = field(default_factory=Schedule)
-    uplink: Uplink = field(default_factory=Uplink)
-    local_buffers: bool = False
+    updates: Updates = field(default_factory=Updates)
     rule: Rule | None = None
     attack: Attack | None = None
-    privacy: Privacy | None = None
     graph: Graph = field(default_factory=Complete)
+    plugins: Sequence[Plugin] = ()
+
+    @property
+    def allowed(self) -> AllowList:
+        return reduce(operator.and_, (plugin.allow_list for plugin in self.plugins), EVERYTHING)
+
+    def client_transforms(self) -> Pipeline:
+        """For a site, which takes no transform from the server. Its own copy of the experiment decides what leaves."""
+        pipeline = self.updates.pipeline()
+        for plugin in self.plugins:
+            pipeline = pipeline.after(*plugin.transforms())
+        return pipeline
+
+    def plan(self, model: ModelInfo, algorithm: Algorithm) -> TrainingPlan:
+        return TrainingPlan(model, algorithm, self.local.rule, self.seed, self.horizon, self.allowed)
 
     @property
     def steps_follow_rows(self) -> bool:

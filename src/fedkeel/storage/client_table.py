@@ -1,6 +1,7 @@
 """`clients.parquet`: a row for each client, with its training rows, its count of each label and its scores."""
 
 import io
+from collections.abc import Mapping
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -10,14 +11,11 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.problem import ProblemInfo
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.errors import RunFolderError
-from fedkeel.problems.inner import supervised_in
-from fedkeel.runs.run import Run
-from fedkeel.storage.folder import write_whole
 
-FILE = "clients.parquet"
 MOST_LABELS_COUNTED = 100
 
 _LABEL = "label "
@@ -26,7 +24,7 @@ _LABELS_AT_ONCE = 1 << 22
 
 
 @dataclass(frozen=True)
-class Census:
+class ClientTable:
     """Every array has an entry for each of `ids`. A client that was not scored has NaN."""
 
     ids: list[str]
@@ -38,6 +36,11 @@ class Census:
     def columns(self) -> dict[str, Any]:
         labels = {_LABEL + name: counts for name, counts in self.labels.items()}
         return {"client": np.array(self.ids, object), "rows": self.rows, **self.scores, **labels}
+
+    def to_parquet(self) -> bytes:
+        table = pa.table({name: pa.array(values, from_pandas=True) for name, values in self.columns.items()})
+        parquet.write_table(table, content := io.BytesIO())
+        return content.getvalue()
 
 
 def count_labels(federation: Federation) -> dict[str, Ints]:
@@ -65,28 +68,22 @@ def count_labels(federation: Federation) -> dict[str, Ints]:
     return named | ({_OTHER_LABELS: table[-1] + named.get(_OTHER_LABELS, 0)} if table[-1].any() else {})
 
 
-def write_census(run: Run, folder: Path, scored: bool) -> None:
-    """`scored` is for a run that has just finished, whose last scoring was of the saved model."""
-    if run.experiment.privacy is not None:
-        return
-    if (problem := supervised_in(run.problem)) is not None:
-        data, by_client = problem.given_data, problem.scorer.by_client
-        census = Census(list(data.ids), data.train.counts, count_labels(data), {})
-    elif by_client := run.problem.scores_by_client():
-        census = Census(list(run.problem.ids), run.problem.rows, {}, {})
+def client_table(problem: ProblemInfo, by_client: Mapping[str, tuple[Ints, Floats]]) -> ClientTable | None:
+    """None if there is nothing to say of the clients. `by_client` is that of an `Evaluation`."""
+    if problem.supervised is not None:
+        data = problem.supervised.given_data
+        table = ClientTable(list(data.ids), data.train.counts, count_labels(data), {})
+    elif by_client:
+        table = ClientTable(list(problem.clients.ids), problem.clients.rows, {}, {})
     else:
-        return
-    for key, (clients, values) in by_client.items() if scored else ():
-        census.scores[key] = np.full(len(census.ids), np.nan)
-        census.scores[key][clients] = values
-    table = pa.table({name: pa.array(values, from_pandas=True) for name, values in census.columns.items()})
-    parquet.write_table(table, content := io.BytesIO())
-    write_whole(folder / FILE, content.getvalue())
-
-
-def read_census(folder: Path) -> Census | None:
-    if not (path := folder / FILE).exists():
         return None
+    for key, (clients, values) in by_client.items():
+        table.scores[key] = np.full(len(table.ids), np.nan)
+        table.scores[key][clients] = values
+    return table
+
+
+def read(path: Path) -> ClientTable:
     try:
         table = parquet.ParquetFile(path).read()
         columns = {name: table[name].to_numpy() for name in table.column_names}
@@ -94,4 +91,6 @@ def read_census(folder: Path) -> Census | None:
     except (OSError, KeyError, pa.ArrowException) as failure:
         raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
     labels = {name.removeprefix(_LABEL): values for name, values in columns.items() if name.startswith(_LABEL)}
-    return Census(ids, rows, labels, {name: values for name, values in columns.items() if not name.startswith(_LABEL)})
+    return ClientTable(
+        ids, rows, labels, {name: values for name, values in columns.items() if not name.startswith(_LABEL)}
+    )

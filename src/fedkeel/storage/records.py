@@ -9,12 +9,10 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 from numpy.typing import NDArray
 
-from fedkeel.core.arrays import Ints
-from fedkeel.core.problem import Problem
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.data.tables.parquet import read_parquet
 from fedkeel.errors import DataError, RunFolderError
-from fedkeel.server.log import Ledger, Links
-from fedkeel.storage.folder import write_whole
+from fedkeel.server.log import Links, RoundLog
 
 SCHEMA = pa.schema(
     {"round": pa.int64(), "client": pa.string(), "rows": pa.int64(), "steps": pa.int64()}
@@ -37,27 +35,27 @@ class Records:
         files: How many have been written since the run began.
     """
 
-    def __init__(self, problem: Problem, folder: Path | None) -> None:
-        self._problem, self._folder = problem, folder
-        self._held: list[tuple[int, Ledger]] = []
+    def __init__(self, folder: Path | None) -> None:
+        self._folder = folder
+        self._held: list[RoundLog] = []
         self._rows_held = self.files = 0
         self._tables: dict[str, list[pa.Table]] = {"": [], LINKS: []}
 
-    def add(self, round: int, ledger: Ledger) -> None:
-        if not len(ledger.work):
+    def add(self, log: RoundLog) -> None:
+        if not len(log.work):
             return
-        self._held.append((round, ledger))
+        self._held.append(log)
         # A round's own bookkeeping weighs about as much as this many rows.
-        self._rows_held += len(ledger.work) + 30 + (len(ledger.links.client) if ledger.links else 0)
+        self._rows_held += len(log.work) + 30 + (len(log.links.client) if log.links else 0)
         if self._rows_held > _MOST_ROWS_HELD:
             self.flush()
 
     def flush(self) -> None:
         if not self._held:
             return
-        self._keep("", self._table([round for round, _ in self._held], [ledger for _, ledger in self._held]))
-        if linked := {round: ledger.links for round, ledger in self._held if ledger.links is not None}:
-            self._keep(LINKS, self._link_table(linked))
+        self._keep("", _client_table(self._held))
+        if any(log.links is not None for log in self._held):
+            self._keep(LINKS, _link_table(self._held))
         self._held, self._rows_held = [], 0
 
     def _keep(self, kind: str, table: pa.Table) -> None:
@@ -66,39 +64,8 @@ class Records:
             return
         content = pa.BufferOutputStream()
         parquet.write_table(table, content)
-        write_whole(self._folder / kind / f"{self._held[0][0]:010}.parquet", content.getvalue().to_pybytes())
+        write_whole(self._folder / kind / f"{self._held[0].round:010}.parquet", content.getvalue().to_pybytes())
         self.files += 1
-
-    def _named(self, clients: Ints) -> NDArray[np.object_]:
-        return np.array([self._problem.ids[client] for client in clients.tolist()], object)
-
-    def _link_table(self, by_round: Mapping[int, Links]) -> pa.Table:
-        links = Links.joined([*by_round.values()])
-        rounds = np.repeat([*by_round], [len(each.client) for each in by_round.values()])
-        named = {"round": rounds, "client": self._named(links.client), "peer": self._named(links.peer)}
-        return _as_table(vars(links) | named, LINK_SCHEMA)
-
-    def _table(self, rounds: Sequence[int], ledgers: Sequence[Ledger]) -> pa.Table:
-        def column(name: str) -> NDArray[Any]:
-            return np.concatenate([getattr(ledger, name) for ledger in ledgers])
-
-        clients = np.concatenate([ledger.work.clients for ledger in ledgers])
-        causes = {"non-finite": column("spoilt"), "too few": column("too_few"), "distrusted": column("distrusted")}
-        rejected, reason = ~column("accepted") | causes["distrusted"], np.full(len(clients), None, object)
-        for cause, applies in {"lost": rejected, **causes}.items():
-            reason[applies] = cause
-        if any(ledger.set_aside for ledger in ledgers):
-            told = [ledger.set_aside.get(client) for ledger in ledgers for client in ledger.work.clients.tolist()]
-            reason = np.array([why if old == "lost" and why else old for old, why in zip(reason, told, strict=True)])
-        columns = {name: column(name) for name in ("steps", "weight", "loss", "update_norm", "cosine")} | {
-            "round": np.repeat(rounds, [len(ledger.work) for ledger in ledgers]),
-            "client": self._named(clients),
-            "rows": self._problem.rows[clients],
-            "lr": np.concatenate([ledger.work.lr for ledger in ledgers]),
-            "rejected": rejected,
-            "reason": reason,
-        }
-        return _as_table(columns, SCHEMA)
 
     def cut(self, round: int) -> int:
         """Forget the rounds after this one, which are about to be run again. Returns how many files are left."""
@@ -108,13 +75,42 @@ class Records:
             path.unlink()
         return len(paths) - len(later)
 
-    def table(self) -> pa.Table:
+    def in_memory(self) -> tuple[pa.Table, pa.Table]:
+        """The records and the links of a run without a folder."""
         self.flush()
-        return read_records(self._folder) if self._folder else _joined(SCHEMA, self._tables[""])
+        return _joined(SCHEMA, self._tables[""]), _joined(LINK_SCHEMA, self._tables[LINKS])
 
-    def links(self) -> pa.Table:
-        self.flush()
-        return read_links(self._folder) if self._folder else _joined(LINK_SCHEMA, self._tables[LINKS])
+
+def _link_table(logs: Sequence[RoundLog]) -> pa.Table:
+    by_round = {log.round: log.links for log in logs if log.links is not None}
+    links, clients = Links.joined([*by_round.values()]), logs[-1].clients
+    rounds = np.repeat([*by_round], [len(each.client) for each in by_round.values()])
+    named = {key: np.array(clients.names(getattr(links, key)), object) for key in ("client", "peer")}
+    return _as_table(vars(links) | named | {"round": rounds}, LINK_SCHEMA)
+
+
+def _client_table(logs: Sequence[RoundLog]) -> pa.Table:
+    def column(name: str) -> NDArray[Any]:
+        return np.concatenate([getattr(log, name) for log in logs])
+
+    positions, clients = np.concatenate([log.work.clients for log in logs]), logs[-1].clients
+    causes = {"non-finite": column("non_finite"), "too few": column("too_few"), "distrusted": column("filtered")}
+    rejected = ~column("accepted") | causes["distrusted"]
+    reason = np.full(len(positions), None, object)
+    for cause, applies in {"lost": rejected, **causes}.items():
+        reason[applies] = cause
+    if any(log.faults for log in logs):
+        told = [log.faults.get(client) for log in logs for client in log.work.clients.tolist()]
+        reason = np.array([why if old == "lost" and why else old for old, why in zip(reason, told, strict=True)])
+    columns = {name: column(name) for name in ("steps", "weight", "loss", "update_norm", "cosine")} | {
+        "round": np.repeat([log.round for log in logs], [len(log.work) for log in logs]),
+        "client": np.array(clients.names(positions), object),
+        "rows": clients.rows[positions],
+        "lr": np.concatenate([log.work.lr for log in logs]),
+        "rejected": rejected,
+        "reason": reason,
+    }
+    return _as_table(columns, SCHEMA)
 
 
 def _as_table(columns: Mapping[str, NDArray[Any]], schema: pa.Schema) -> pa.Table:
@@ -137,14 +133,5 @@ def read_part(path: Path, schema: pa.Schema = SCHEMA) -> pa.Table:
         raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
 
 
-def read_records(folder: Path) -> pa.Table:
-    return _read(folder, SCHEMA)
-
-
-def read_links(folder: Path) -> pa.Table:
-    """`folder` is that of the records."""
-    return _read(folder / LINKS, LINK_SCHEMA)
-
-
-def _read(folder: Path, schema: pa.Schema) -> pa.Table:
+def read(folder: Path, schema: pa.Schema) -> pa.Table:
     return _joined(schema, [read_part(path, schema) for path in record_files(folder)])

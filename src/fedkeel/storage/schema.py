@@ -1,4 +1,4 @@
-"""Checking what a run folder's files say, before anything is built from it. Keys that a later fedkeel adds may stay."""
+"""The form of a run folder's JSON, checked before anything is built from it. Keys of a later fedkeel may stay."""
 
 import math
 from collections.abc import Callable, Mapping
@@ -18,6 +18,8 @@ from fedkeel.errors import RunFolderError, blame
 from fedkeel.models.spec import Shapes
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.tasks.outputs import Kind, Outputs, Scale
+
+FORMAT = 1
 
 _MOST_NUMBERS_IN_A_ROW = 1 << 28
 
@@ -64,6 +66,13 @@ class _Line(_Strict):
     bytes_down: _Number
     train_loss: _Number | None = None
     test_loss: _Number | None = None
+
+
+def strict(value: Any) -> Any:
+    """The value with None for every NaN or infinity, which JSON does not have."""
+    if isinstance(value, Mapping):
+        return {key: strict(item) for key, item in value.items()}
+    return None if isinstance(value, float) and not math.isfinite(value) else value
 
 
 def _checked(validate: Callable[[Any], Any], content: Any) -> Any:

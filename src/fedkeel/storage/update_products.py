@@ -13,12 +13,13 @@ from torch import Tensor
 
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core.arrays import Floats
+from fedkeel.core.atomic_files import write_whole
+from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Map, Problem
+from fedkeel.core.workers import Map
 from fedkeel.errors import RunFolderError
 from fedkeel.server.aggregators import KEPT_UPDATES_BYTES
-from fedkeel.server.log import Ledger, Uploads
-from fedkeel.storage.folder import write_whole
+from fedkeel.server.log import FirstUploads, RoundLog
 
 MOST_CLIENTS = 48
 WHOLE = "all"
@@ -26,7 +27,7 @@ _COLUMNS = 1 << 15
 
 
 @dataclass(frozen=True)
-class Probe:
+class UpdateProducts:
     """`products[l, i, j]` is the inner product of the updates of `clients[i]` and `clients[j]` in `layers[l]`."""
 
     round: int
@@ -62,40 +63,40 @@ def _products(readers: list[Callable[[int, int], Tensor]], sizes: list[int], map
     return parts.new_zeros(len(sizes), *parts.shape[1:]).index_add_(0, layers, parts).numpy()
 
 
-class Probes:
+class ProductRecorder:
     """Without a folder they are kept in `taken`."""
 
-    def __init__(self, problem: Problem, folder: Path | None) -> None:
-        self._problem, self._folder = problem, folder
-        self.taken: list[Probe] = []
+    def __init__(self, layout: Layout, folder: Path | None) -> None:
+        self._layout = layout
+        self._folder = folder
+        self.taken: list[UpdateProducts] = []
 
-    def add(self, round: int, ledger: Ledger, uploads: Uploads, map_: Map = map) -> None:
-        if not (uploads and is_probed(round)):
+    def add(self, log: RoundLog, uploads: FirstUploads, device: torch.device, map_: Map = map) -> None:
+        if not (uploads and is_probed(log.round)):
             return
         replied = np.concatenate([positions for positions, _ in uploads])
         # Forming the updates that a kernel left in factors takes time in proportion to their whole size.
         first = uploads[0][1]
         fitting = MOST_CLIENTS if isinstance(first, Sketch) else KEPT_UPDATES_BYTES // (4 * first.width)
         # The same clients every time, as far as they take part.
-        chosen = replied[
-            np.argsort(self._problem.keys[ledger.work.clients[replied]])[: min(MOST_CLIENTS, max(2, fitting))]
-        ]
+        by_key = np.argsort(log.clients.keys[log.work.clients[replied]])
+        chosen = replied[by_key[: min(MOST_CLIENTS, max(2, fitting))]]
         readers, order, widths = [], [], set()
         for positions, upload in uploads:
             if len(wanted := np.flatnonzero(np.isin(positions, chosen))):
                 moves = Moves.of(upload.folded) if isinstance(upload, Sketch) else upload
-                readers.append(moves.reader(torch.from_numpy(wanted).to(self._problem.device)))
+                readers.append(moves.reader(torch.from_numpy(wanted).to(device)))
                 order += positions[wanted].tolist()
                 widths.add(moves.width)
         if len(widths) > 1:
             return
-        layout, by_position = self._problem.layout, np.argsort(order)
+        layout, by_position = self._layout, np.argsort(order)
         layers = dict(zip(layout.names, layout.sizes, strict=True)) if widths == {layout.size} else {WHOLE: max(widths)}
         products = _products(readers, list(layers.values()), map_)[:, by_position][:, :, by_position]
-        clients = [self._problem.ids[client] for client in ledger.work.clients[np.sort(order)]]
-        self._keep(Probe(round, clients, list(layers), products))
+        clients = log.clients.names(log.work.clients[np.sort(order)])
+        self._keep(UpdateProducts(log.round, clients, list(layers), products))
 
-    def _keep(self, probe: Probe) -> None:
+    def _keep(self, probe: UpdateProducts) -> None:
         if self._folder is None:
             self.taken.append(probe)
             return
@@ -114,13 +115,13 @@ def _files(folder: Path) -> list[Path]:
     return sorted(folder.glob(f"{'[0-9]' * 10}.safetensors"))
 
 
-def read_probes(folder: Path) -> list[Probe]:
+def read(folder: Path) -> list[UpdateProducts]:
     probes = []
     for path in _files(folder):
         try:
             with safetensors.safe_open(path, "numpy") as file:
                 clients, layers = json.loads(file.metadata()["names"])
-                probes.append(Probe(int(path.stem), clients, layers, file.get_tensor("products")))
+                probes.append(UpdateProducts(int(path.stem), clients, layers, file.get_tensor("products")))
         except (OSError, KeyError, TypeError, ValueError, safetensors.SafetensorError) as failure:
             raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
     return probes

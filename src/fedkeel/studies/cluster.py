@@ -10,19 +10,18 @@ from pathlib import Path
 import torch
 
 import fedkeel
-from fedkeel.config.engine import RaySettings
 from fedkeel.config.experiment import Experiment
 from fedkeel.errors import DataError, ExperimentError, RunFolderError
-from fedkeel.runs.launch import in_this_process
 from fedkeel.studies.workers import Out, Workers, in_worker
-from fedkeel.transports.ray.session import Room, require_cuda, session
+from fedkeel.transports.ray.session import Resources, require_cuda, session
+from fedkeel.transports.ray.settings import RaySettings, in_this_process
 
 _ADVICE = "To compare or tune on a cluster, keep the data, the code and the folder on a disk that all nodes share."
 
 
 @dataclass(frozen=True, kw_only=True)
 class Cluster(Workers):
-    room: Room
+    resources: Resources
     folder: Path | None
     needs_cuda: bool = False
     version: str = fedkeel.__version__
@@ -30,7 +29,7 @@ class Cluster(Workers):
     def run(self, jobs: Sequence[Callable[[], Out]]) -> Iterator[tuple[int, Out]]:
         from fedkeel.transports.ray.tasks import spread
 
-        return spread([partial(self._on_a_node, *numbered) for numbered in enumerate(jobs)], self.room)
+        return spread([partial(self._on_a_node, *numbered) for numbered in enumerate(jobs)], self.resources)
 
     def _on_a_node(self, number: int, job: Callable[[], Out]) -> tuple[int, Out]:
         node = f"The Ray node {platform.node()}"
@@ -60,6 +59,6 @@ def cluster_for(experiments: Sequence[Experiment], workers: int | None, folder: 
     if len(places) > 1 or not isinstance(settings, RaySettings):
         raise ExperimentError("On Ray, all variants need the same engine.name, engine.address and device.")
     workers = workers or settings.workers
-    with session(settings.address, workers or torch.get_num_threads(), device) as room:
-        room = replace(room, count=workers or room.count)
-        yield Cluster(room.count, room=room, folder=folder, needs_cuda=device.startswith("cuda"))
+    with session(settings.address, workers or torch.get_num_threads(), device) as resources:
+        resources = replace(resources, count=workers or resources.count)
+        yield Cluster(resources.count, resources=resources, folder=folder, needs_cuda=device.startswith("cuda"))

@@ -9,8 +9,9 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.config.tables import Tables, read_tables
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import ExperimentError, RunFolderError
-from fedkeel.storage.folder import FORMAT, write_whole
+from fedkeel.storage.schema import FORMAT
 from fedkeel.studies import standings
 from fedkeel.studies.entrants import Algorithms, Entrant, concerning, enter, labelled_settings
 from fedkeel.studies.measure import Measure

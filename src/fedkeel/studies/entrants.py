@@ -17,8 +17,8 @@ from fedkeel.core import file_names, usercode
 from fedkeel.core.options import OptionError, nearest
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
 from fedkeel.errors import Error, ExperimentError
-from fedkeel.runs.run import open_run
-from fedkeel.storage.checkpoint import hashes_of
+from fedkeel.runs.opening import open_run
+from fedkeel.storage.identity import hashes_of
 from fedkeel.studies.measure import Measure, find_measure, no_measure
 from fedkeel.studies.settings import Settings
 from fedkeel.studies.variants import Variant, vary
@@ -140,8 +140,8 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
             clock = [time.process_time(), *(time.process_time() for _ in islice(run.rounds(), 2))]
             facts["seconds"] = (clock[-1] - clock[-2]) * run.experiment.general.rounds
             facts["scores"] = [key for key, value in run.finish().final.items() if not isinstance(value, str | list)]
-            facts.update(hashes=hashes_of(run.experiment, run.problem), device=run.problem.device.type)
-            facts["remarks"] = list(run.remarks.warnings)
+            facts.update(hashes=hashes_of(run.experiment, run.problem), device=run.problem.model.device.type)
+            facts["remarks"] = list(run.setup.remarks.warnings)
             return run.experiment
 
     with concerning(label):

@@ -18,9 +18,10 @@ from pydantic import TypeAdapter
 
 from fedkeel.config.tables import flatten
 from fedkeel.core import streams
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import RunFolderError
-from fedkeel.storage import checkpoint
-from fedkeel.storage.folder import FORMAT, write_whole
+from fedkeel.storage.identity import check_same, identity_of
+from fedkeel.storage.schema import FORMAT
 from fedkeel.studies.entrants import Entrant
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.settings import as_words
@@ -128,13 +129,13 @@ class Search:
         # A run may be extended or evaluated at other rounds, but its trials would then have gone otherwise.
         course = {"rounds": experiment.general.rounds, "evaluate_every": experiment.general.evaluate_every}
         about = course | {"metric": self.measure.key, "target": self._target, "range of": self.ranges}
-        identity = checkpoint.identity(experiment.table() | {"search": about}, self.entrant.hashes)
+        identity = identity_of(experiment.table() | {"search": about}, self.entrant.hashes)
         path, journal = folder / "search.json", folder / "trials.jsonl"
         if not path.exists():
             write_whole(path, json.dumps({"format": FORMAT} | identity, indent=2).encode())
             return
         try:
-            checkpoint.check_same(json.loads(path.read_bytes()), identity, folder, experiment.defaults())
+            check_same(json.loads(path.read_bytes()), identity, folder, experiment.defaults())
             path = journal
             lines = path.read_bytes().splitlines() if path.exists() else []
             found = list(map(TypeAdapter(Trial).validate_json, lines))

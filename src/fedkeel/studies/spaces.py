@@ -8,11 +8,12 @@ from typing import Any, get_type_hints
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from pydantic import TypeAdapter
 
-from fedkeel.config.experiment import SERVER_KEYS, Experiment
+from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import flatten, with_values
 from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
+from fedkeel.server.settings import SERVER_KEYS
 from fedkeel.studies.entrants import Entrant
 from fedkeel.studies.variants import THE_QUESTION
 

@@ -17,14 +17,13 @@ from fedkeel.core.options import OptionError, Options
 from fedkeel.core.terminal import harmless, progress_lines
 from fedkeel.errors import RunFolderError, RunWarning
 from fedkeel.factory.reuse import KeptRows
-from fedkeel.runs.launch import in_this_process
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.result import Result
-from fedkeel.runs.run import open_run
-from fedkeel.storage.client_table import write_census
 from fedkeel.storage.folder import RunFolder
 from fedkeel.studies.cluster import cluster_for, names_ray
 from fedkeel.studies.entrants import Entrant
 from fedkeel.studies.workers import Workers
+from fedkeel.transports.ray.settings import in_this_process
 
 Place = str | PathLike[str]
 
@@ -101,8 +100,7 @@ def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]
         for _ in run.rounds():
             pass
         result = run.finish()
-        if folder is not None:
-            write_census(run, folder, scored=True)
+        run.write_clients(with_scores=True)
         return result, run.experiment
 
 

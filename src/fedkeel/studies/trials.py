@@ -10,7 +10,8 @@ from optuna.trial import FrozenTrial, TrialState, create_trial
 
 from fedkeel.config.tables import Tables
 from fedkeel.errors import ExperimentError, ModelError
-from fedkeel.runs.run import Run, open_run
+from fedkeel.runs.opening import open_run
+from fedkeel.runs.run import Run
 from fedkeel.studies.measure import Measure
 
 _MOST_CHECKS = 20

@@ -8,9 +8,10 @@ from typing import Any
 
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, read_tables, with_values
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import RunWarning
 from fedkeel.runs.result import Result
-from fedkeel.storage.folder import experiment_text, write_whole
+from fedkeel.storage.writer import experiment_text
 from fedkeel.studies.entrants import enter
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.search import Search, batch_of, carry_out

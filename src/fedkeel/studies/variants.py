@@ -6,13 +6,16 @@ from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
 
-from fedkeel.config.experiment import SERVER_KEYS, Experiment
+from fedkeel.config import catalogue, registry
+from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import Tables, flatten, with_values
-from fedkeel.core.options import OptionError, defaults_of
+from fedkeel.core.options import IgnoredOption, OptionError, defaults_of
+from fedkeel.server.settings import SERVER_KEYS
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
-THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "privacy", "rounds", "horizon", "seed")
+# The same goes for plugins.
+THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "rounds", "horizon", "seed")
 
 
 @dataclass(frozen=True)
@@ -62,6 +65,7 @@ def vary(
         varied, dropped = with_values(varied, dict.fromkeys(reasons)), dropped | reasons
     defaults, written = before.defaults(), flatten(tables.values)
     idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
+    idle = {key for key in idle if not registry.is_optional(key)}
     told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
     return Variant(varied, after, told)
 
@@ -82,14 +86,13 @@ def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> T
 
 def _giving_way(refusal: OptionError, values: Mapping[str, Any], dropped: Mapping[str, str]) -> str | None:
     """The key or table whose removal may lift a refusal."""
-    # A refusal may go on to quote the value, or to number an item of a list.
-    key = re.split(r"[ \[]", refusal.key)[0]
-    table = key.partition(".")[0]
-    ignored = refusal.complaint.startswith("would be ignored")
-    if (table in THE_QUESTION or key == "model.name") and not ignored:
+    key, table = refusal.key, refusal.key.partition(".")[0]
+    if (table in (*THE_QUESTION, *catalogue.plugins()) or key == "model.name") and not isinstance(
+        refusal, IgnoredOption
+    ):
         return None
     # What is left of a table means nothing without its name, or without a key that it requires.
-    if table != "algorithm" and (key == f"{table}.name" or key in dropped or table in ("attack", "privacy")):
+    if table != "algorithm" and (key == f"{table}.name" or key in dropped or table in ("attack", *catalogue.plugins())):
         key = table
     return key if _has(values, key) else None
 

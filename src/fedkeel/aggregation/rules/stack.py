@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedkeel.aggregation.rule import Verdict
 from fedkeel.core.arrays import Bools, Floats
-from fedkeel.core.problem import Map
+from fedkeel.core.workers import Map
 from fedkeel.errors import ExperimentError
 
 MOST_PAIRED = 5000

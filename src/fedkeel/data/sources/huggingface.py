@@ -4,7 +4,7 @@ from collections.abc import Collection
 from dataclasses import dataclass, fields
 from typing import Any
 
-from fedkeel.core.options import File, OptionError, keys_of, nearest
+from fedkeel.core.options import File, IgnoredOption, OptionError, keys_of, nearest
 from fedkeel.core.phrases import quoted, some
 from fedkeel.data import hub
 from fedkeel.data.images.keys import ImageKeys
@@ -47,7 +47,7 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
         if (self.path is None) == (self.dataset is None):
             raise OptionError("path", "or else dataset should say where the data is: in a folder, or on the Hub.")
         if self.subset is not None and self.path is not None and hub.is_saved(self.path):
-            raise OptionError("subset", "would be ignored: a folder from save_to_disk has only one.")
+            raise IgnoredOption("subset", "would be ignored: a folder from save_to_disk has only one.")
 
     def load(self, reading: Reading) -> Loaded:
         splits = self._splits()
@@ -94,7 +94,7 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
         for field in fields(self):
             default = field.default_factory() if callable(field.default_factory) else field.default
             if field.name in keys and getattr(self, field.name) != default:
-                raise OptionError(f"data.{field.name}", f"would be ignored: this data set is read as {what}.")
+                raise IgnoredOption(f"data.{field.name}", f"would be ignored: this data set is read as {what}.")
 
     def _table(self, splits: dict[str, Any], reading: Reading) -> Loaded:
         from fedkeel.data.tables.loading import load_tables

@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core.options import File, OptionError
+from fedkeel.core.options import File, IgnoredOption
 from fedkeel.data.binary import cifar_records, from_tar, read_idx
 from fedkeel.data.contents import read_bytes
 from fedkeel.data.download import Published, fetch, find
@@ -95,7 +95,7 @@ class Mnist(_Idx):
 
     def read(self, reading: Reading) -> Pool:
         if self.client and reading.partition is not None:
-            raise OptionError("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
+            raise IgnoredOption("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
         pool = super().read(reading)
         if self.client is None:
             return pool

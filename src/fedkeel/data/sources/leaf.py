@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 import torch
 
-from fedkeel.core.options import Count, File, OptionError
+from fedkeel.core.options import Count, File, IgnoredOption, OptionError
 from fedkeel.core.phrases import printable
 from fedkeel.data.characters import TextEncoding, padded, with_alphabet
 from fedkeel.data.examples import TensorExamples
@@ -84,7 +84,7 @@ class Leaf(RowSource):
         test = read_users(tests, True, may_be_empty=True, like=own) if tests else None
         if own.has_text:
             if self.shape is not None:
-                raise OptionError("data.shape", "would be ignored: these rows are text.")
+                raise IgnoredOption("data.shape", "would be ignored: these rows are text.")
             return load_labelled_texts(own, test, True, self, reading)
         shape = self.shape or list(own.x[0].shape[1:])
         if math.prod(shape) != own.x[0][0].size:

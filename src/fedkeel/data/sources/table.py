@@ -4,7 +4,7 @@ import re
 from dataclasses import dataclass, replace
 from pathlib import Path
 
-from fedkeel.core.options import File, OptionError, keys_of
+from fedkeel.core.options import File, IgnoredOption, OptionError, keys_of
 from fedkeel.core.phrases import some
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.files import composed, site_names, spelt_as
@@ -65,7 +65,7 @@ class Table(RowSource, FileKeys, ColumnKeys):
         kinds = {kind_of(file) for file in (*files, *tests)}
         for key, users in _KINDS_OF_FILE.items():
             if getattr(self, key) is not None and not kinds & users:
-                raise OptionError(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
+                raise IgnoredOption(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
         format = self.file_format()
         if held_out := [file for file in files if _TEST.search(file.name)]:
             remarks.warnings.append(

@@ -5,7 +5,7 @@ from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fedkeel.core.options import OptionError, Options
+from fedkeel.core.options import IgnoredOption, OptionError, Options
 from fedkeel.data.labels import Value
 from fedkeel.data.preprocessing import Stored
 from fedkeel.data.words import fold_name
@@ -79,14 +79,14 @@ class ColumnKeys(Options):
 
     def standardizes(self, has_classes: bool) -> bool:
         if has_classes and self.standardize_target is not None:
-            raise OptionError(
+            raise IgnoredOption(
                 "data.standardize_target", 'would be ignored: the target holds classes. Set data.task = "regression".'
             )
         return not has_classes and self.standardize_target is not False
 
     def check(self) -> None:
         if self.labels is not None and self.task == "regression":
-            raise OptionError("labels", 'would be ignored: task is "regression".')
+            raise IgnoredOption("labels", 'would be ignored: task is "regression".')
         if self.labels is not None and len(self.labels) < 2:
             raise OptionError("labels", "should name at least two classes, as in { no = [0], yes = [1, 2] }.")
         if needless := [word for word in self.not_missing if fold_name(word) not in map(fold_name, MISSING)]:

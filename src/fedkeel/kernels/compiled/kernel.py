@@ -12,8 +12,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
+from fedkeel.core.training import Outcome, StepRule
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.kernels import dropout
 from fedkeel.kernels.compiled.stages import stages_of

@@ -9,7 +9,7 @@ from torch.func import vmap
 
 from fedkeel.core.arrays import Bools
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Outcome, StepRule
+from fedkeel.core.training import Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.network import Network

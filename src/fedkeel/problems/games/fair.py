@@ -108,7 +108,7 @@ class Fair(Game):
         labels = (train.examples.y.cpu().reshape(-1) > 0.5).long()
         # A constraint's scale sets its multiplier's pace and nothing else, so a guess will do where counts are secret.
         scales = np.full((len(rates), len(groups.names)), float(len(groups.names)))
-        for scale, rate in () if stage.private else zip(scales, rates, strict=True):
+        for scale, rate in zip(scales, rates, strict=True) if stage.training.may_use_rows else ():
             shares = stage.shares(groups, counted(rate, labels[train.rows]).numpy())
             np.divide(1, shares, out=scale, where=shares > 0)
             if absent := [quoted(name) for name, share in zip(groups.names, shares, strict=True) if not share]:

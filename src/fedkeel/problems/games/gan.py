@@ -1,9 +1,8 @@
 """A small generative adversarial network: the model makes inputs like the clients' out of noise."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -13,9 +12,11 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.evaluation import Evaluation, Metric
+from fedkeel.core.model import Models
 from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Map, Model
+from fedkeel.core.workers import Map
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
@@ -51,18 +52,15 @@ def energy_distance(ours: Tensor, theirs: Tensor) -> float:
     return float(2 * torch.cdist(ours, theirs).mean() - torch.pdist(ours).mean() - torch.pdist(theirs).mean())
 
 
-@dataclass
-class _Likeness:
+@dataclass(frozen=True)
+class _EnergyDistance(Metric):
     network: Network
     splits: dict[str, Split]
     noise: Tensor
 
-    def score_only(self, clients: Bools) -> None:
-        self.splits = {name: split.only(clients) for name, split in self.splits.items()}
-
-    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        if not isinstance(model, Model):
-            return {}
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        if (model := models.shared) is None:
+            return Evaluation()
         evaluating = self.network.evaluating(model, [len(self.noise)], 0)
         with blame(ModelError, "The generator failed"), torch.no_grad(), evaluating as generator:
             made = generator(self.noise.clone())
@@ -71,7 +69,7 @@ class _Likeness:
             if name != "train" and len(split.rows) > 1:
                 rows = streams.generator(0, "compared").permutation(split.rows)[:_ROWS_COMPARED]
                 scores[f"{name}_energy_distance"] = energy_distance(made, split.examples.take(rows)[0])
-        return scores
+        return Evaluation(scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +115,6 @@ class Gan(Game):
         alone = Network(generator, Loss(lambda outputs, _: outputs.sum()))
         with blame(ModelError, "A trial step of the generator failed"):
             alone.observe(fixed[:4], fixed[:4])
-        likeness = _Likeness(alone, federation.splits, fixed)
-        return Staged(
-            _Contest(generator, discriminator), federation, noise, measures=[likeness], score_only=likeness.score_only
-        )
+        splits = {name: split.only(stage.training.scored) for name, split in federation.splits.items()}
+        metric = _EnergyDistance(alone, splits, fixed)
+        return Staged(_Contest(generator, discriminator), federation, noise, metrics=[metric])

@@ -7,11 +7,10 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Map, Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
-from fedkeel.metrics.solutions import distance
+from fedkeel.metrics.solutions import Distance
 from fedkeel.problems.games.play import Play, Point, Rows, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged
 
@@ -138,11 +137,7 @@ class OwnGame(Game):
         solution = self._tensor("solution", self._made("solution", stage))
         if solution.shape != model.x.shape:
             raise OptionError("game.solution", f"has {_described(solution)}, but the start has {_described(model.x)}.")
-
-        def measure(model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-            return {"distance": distance(model.x, solution.flatten())} if isinstance(model, Model) else {}
-
-        return Staged(play, federation, measures=[measure], has_loss=play.zero_sum)
+        return Staged(play, federation, metrics=[Distance(solution.flatten(), is_given=True)], has_loss=play.zero_sum)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -1,26 +1,26 @@
 """A game whose clients hold rows."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from functools import partial
 from operator import itemgetter
-from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.evaluation import Evaluator as MetricList
+from fedkeel.core.evaluation import Metric
 from fedkeel.core.layout import Layout
-from fedkeel.core.problem import Map, Model, Oracle, Problem, StepRule, Work
+from fedkeel.core.model import Model, ModelInfo, TrialStep, Weights
+from fedkeel.core.problem import Problem
 from fedkeel.core.state import unnest
 from fedkeel.core.torch_settings import without_compiling
-from fedkeel.data.examples import fingerprint
-from fedkeel.data.groups import Groups
+from fedkeel.core.training import Oracle, Trainer, Work
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.batches import Minibatches, steps_per_epoch
-from fedkeel.kernels.choose import Choice
+from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import clients_that_fit
 from fedkeel.kernels.network import Kept
 from fedkeel.kernels.trial import buffer_move
@@ -29,11 +29,57 @@ from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.evaluator import Evaluator
 from fedkeel.problems.games.play import Point, Rows
-from fedkeel.problems.games.spec import Staged
-from fedkeel.problems.supervised import LARGEST_PRIVATE_BATCH, POOLED_ID, SupervisedProblem
+from fedkeel.problems.games.spec import Stage, Staged
+from fedkeel.problems.supervised import Training, hashes, trial_step
 from fedkeel.problems.weights import weights_of, with_weights
 
 Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
+
+
+def game_problem(
+    staged: Staged, stage: Stage, metrics: Sequence[Metric], constrain: Callable[[ModelInfo], ModelInfo]
+) -> Problem:
+    """The model's numbers come first, under their own names, and then those of the adversary.
+
+    Args:
+        metrics: Scores of the model alone, besides the game's own.
+    """
+    play, groups, supervised = staged.play, stage.groups, stage.supervised
+    own = Layout.of((name, p) for name, p in play.model.named_parameters() if p.requires_grad)
+    if not own.size or any(name.partition(".")[0] == ADVERSARY for name in own.names):
+        raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
+    trainer = _GameTrainer(staged, stage.training, supervised is not None and supervised.model.trial.changes_when_run)
+    network = trainer.network
+
+    def first_player(both: Model) -> Model:
+        buffers = {name.replace(".", "/", 1): buffer for name, buffer in both.buffers.items()}
+        return Model(both.x[: own.size], unnest(buffers, "model"))
+
+    def adversary(both: Model) -> Weights:
+        tensors, prefix = weights_of(play, network.layout, both), f"{ADVERSARY}."
+        return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
+
+    unconstrained = ModelInfo(
+        layout=Layout(tuple(name.removeprefix("model.") for name in network.layout.names), network.layout.shapes),
+        initial=Model(trainer.start, network.initial_buffers()),
+        has_loss=staged.has_loss,
+        trial=trainer.trial,
+        weights=lambda both: weights_of(play.model, own, first_player(both)),
+        adversary=adversary,
+        assemble=itemgetter("x") if isinstance(play.model, Point) else partial(with_weights, play.model),
+    )
+    model = constrain(unconstrained)
+    return Problem(
+        clients=stage.training.participants(trainer.ids, trainer.rows, network),
+        model=model,
+        kernel=trainer.kernel,
+        fingerprint=lambda: (
+            hashes(staged.federation, model) | ({"set of groups": groups.fingerprint()} if groups else {})
+        ),
+        supervised=supervised,
+        trainer=trainer,
+        evaluator=MetricList([*metrics, *staged.metrics], lambda models: models.map(first_player)),
+    )
 
 
 class _GameOracle(Oracle):
@@ -48,45 +94,22 @@ class _GameOracle(Oracle):
         return losses if self._has_loss else None, values
 
 
-class GameProblem(Problem):
-    """The model's numbers come first, under their own names, and then those of the adversary.
+class _GameTrainer(Trainer):
+    def __init__(self, staged: Staged, training: Training, changes_when_run: bool) -> None:
+        self.ids, self.train = training.rows_of(staged.federation)
+        self.rows = self.train.counts
+        self.has_loss = staged.has_loss
+        self._rule = training.rule
+        self._chunk = rows_in_a_chunk(self.train)
+        self._evaluator = Evaluator(staged.play, self.train.examples, staged.extras)
+        self.network = network = self._evaluator.network
+        self.start = Layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
+        self.trial, self.kernel = self._try_out(training, changes_when_run)
+        self._row_size = network.sample(1)[0].numel()
 
-    Args:
-        supervised: The model alone on the same rows, if it predicts their targets. It gives the usual scores.
-    """
-
-    has_descent = False
-
-    def __init__(
-        self,
-        staged: Staged,
-        supervised: SupervisedProblem | None,
-        groups: Groups | None,
-        rule: StepRule,
-        kernel: Choice,
-        pooled: bool,
-        private: bool,
-    ) -> None:
-        play, federation = staged.play, staged.federation
-        self.staged, self.supervised, self._rule, self.has_loss = staged, supervised, rule, staged.has_loss
-        self._groups, self.scored = groups, np.ones(len(federation.ids), np.bool_)
-        self.train = federation.train.merged() if pooled else federation.train
-        self.ids = [POOLED_ID] if pooled else federation.ids
-        self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
-        self._evaluator = Evaluator(play, self.train.examples, staged.extras)
-        network, self._chunk = self._evaluator.network, rows_in_a_chunk(self.train)
-        names = network.layout.names
-        self._own = Layout.of((name, p) for name, p in play.model.named_parameters() if p.requires_grad)
-        if not self._own.size or any(name.partition(".")[0] == ADVERSARY for name in self._own.names):
-            raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
-        self.layout = Layout(tuple(name.removeprefix("model.") for name in names), network.layout.shapes)
-        self.changes_when_run = supervised is not None and supervised.changes_when_run
-        self._try_out(kernel, private)
-
-    def _try_out(self, kernel: Choice, private: bool) -> None:
-        """On three made-up clients with unequal batches: check the game, take a signature and choose a kernel."""
-        evaluator, network = self._evaluator, self._evaluator.network
-        x = self.layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
+    def _try_out(self, training: Training, changes_when_run: bool) -> tuple[TrialStep, str]:
+        """On three clients with unequal batches: check the game, take a signature and choose a kernel."""
+        evaluator, network, x = self._evaluator, self.network, self.start
         sample, sizes = sample_rows(self.train).reshape(3, -1), np.array([4, 3, 4])
         keys = streams.derive(0, np.arange(3))
         # Away from the start, where a player that is all zeros would hide the other's part of the operator.
@@ -105,32 +128,22 @@ class GameProblem(Problem):
 
         with blame(ModelError, "A trial step of the game failed"), torch.no_grad(), without_compiling():
             network.observe(*one_batch())
-            tried, found = [*network.trial.signature, float((trial()[1] * offsets).sum())], network.trial.behaviour
-            self.assigned = next((name for name in network.layout.names if name in found.written), None)
-            self.shared_state, self.integer_buffer = found.carried, found.integer_buffer
-            if private:
-                with evaluator.on_made_up_rows(sample):
-                    network.observe_made_up(*one_batch())
-                    self.kernel = evaluator.choose(kernel, trial, min(self._rule.batch_size, LARGEST_PRIVATE_BATCH))
-            else:
-                self.kernel = evaluator.choose(kernel, trial, min(self._rule.batch_size, int(self.rows.max())))
-        self.initial = Model(x, network.initial_buffers())
-        self.signature = [value if math.isfinite(value) else 1.0 for value in tried]
-        self.initial_loss, self.learns_buffers = abs(self.signature[0]), self.signature[2] > 0
-        self._row_size = network.sample(1)[0].numel()
-
-    def steps_per_epoch(self, clients: Ints) -> Ints:
-        return steps_per_epoch(self.rows[clients], self._rule.batch_size, self._evaluator.network.has_batch_norm)
+            step = trial_step(network, float((trial()[1] * offsets).sum()), changes_when_run=changes_when_run)
+            choose = partial(evaluator.choose, training.kernel, trial, training.largest_batch(self.train))
+            if training.may_use_rows:
+                return step, choose()
+            with evaluator.on_made_up_rows(sample):
+                network.observe_made_up(*one_batch())
+                return step, choose()
 
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
-        x, batch = self.initial.x, min(self._rule.batch_size, int(self.rows.max()))
+        x, batch = self.start, min(self._rule.batch_size, int(self.rows.max()))
         size = clients_that_fit(4 * (len(x) + batch * self._row_size) * x.element_size(), x)
         order = np.lexsort((work.keys, -self.rows[work.clients], -work.steps))
         return np.array_split(order, math.ceil(len(work) / (size if self._evaluator.together else 1)))
 
     def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
-        names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' * (len(clients) > 8)}"
-
+        names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' if len(clients) > 8 else ''}"
         kept: Kept = {}
 
         def evaluate(points: Tensor, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Tensor]:
@@ -140,7 +153,7 @@ class GameProblem(Problem):
         return evaluate
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
-        batches = Minibatches(self.train, work, self._rule.batch_size, self._evaluator.network.has_batch_norm)
+        batches = Minibatches(self.train, work, self._rule.batch_size, self.network.has_batch_norm)
         return _GameOracle(self._evaluate(work.clients, buffers), batches, self.has_loss)
 
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
@@ -151,7 +164,7 @@ class GameProblem(Problem):
         for piece in range(pieces.max()):
             who = np.flatnonzero(pieces > piece)
             begins, ends = (counts[who] * cut // pieces[who] for cut in (piece, piece + 1))
-            sizes, at = ends - begins, torch.from_numpy(who).to(self.device)
+            sizes, at = ends - begins, torch.from_numpy(who).to(points.device)
             rows = self.train.rows[(first[who] + begins)[:, None] + np.arange(sizes.max()) % sizes[:, None]]
             own = {name: buffer[at] for name, buffer in buffers.items()}
             evaluate, keys = self._evaluate(work.clients[who], own), streams.derive(work.keys[who], "piece", piece)
@@ -160,40 +173,3 @@ class GameProblem(Problem):
             losses[at] += shares * loss
             values[at] += shares[:, None] * value
         return losses, values
-
-    def _first(self, both: Model) -> Model:
-        buffers = {name.replace(".", "/", 1): buffer for name, buffer in both.buffers.items()}
-        return Model(both.x[: self._own.size], unnest(buffers, "model"))
-
-    def score_only(self, clients: Bools) -> None:
-        self.scored = clients
-        self.staged.score_only(clients)
-        if self.supervised is not None:
-            self.supervised.score_only(clients)
-
-    def score(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        first = self._first(model) if isinstance(model, Model) else lambda client: self._first(model(client))
-        scores = {} if self.supervised is None else self.supervised.score(first, map_)
-        for measure in self.staged.measures:
-            scores |= measure(first, map_)
-        for measure in self.measures:
-            scores |= measure(model, map_)
-        return scores
-
-    def weights(self, model: Model) -> dict[str, Tensor]:
-        return weights_of(self.staged.play.model, self._own, self._first(model))
-
-    def adversary(self, model: Model) -> dict[str, Tensor]:
-        both, prefix = weights_of(self.staged.play, self._evaluator.network.layout, model), f"{ADVERSARY}."
-        return {name.removeprefix(prefix): tensor for name, tensor in both.items() if name.startswith(prefix)}
-
-    def assembler(self) -> Callable[[dict[str, Tensor]], Any]:
-        model = self.staged.play.model
-        return itemgetter("x") if isinstance(model, Point) else partial(with_weights, model)
-
-    def fingerprint(self) -> dict[str, str]:
-        initial = fingerprint(*self.weights(self.initial).values(), *self.adversary(self.initial).values())
-        trained = f"{streams.text_key(' '.join(self.layout.names)):x}"
-        hashes = {"data": self.staged.federation.fingerprint(), "initial model": initial.hex()}
-        groups = {} if self._groups is None else {"set of groups": self._groups.fingerprint()}
-        return hashes | groups | {"set of frozen parameters": trained}

@@ -1,7 +1,6 @@
 """The `[game]` table, and what a game is made from."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
 from dataclasses import dataclass, field
 from typing import ClassVar
 
@@ -10,8 +9,8 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
+from fedkeel.core.evaluation import Metric
 from fedkeel.core.options import OptionError, Options
-from fedkeel.core.problem import Measure
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import Form
@@ -23,7 +22,7 @@ from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.play import Extras, Play
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import Supervised, Training
 from fedkeel.tasks.losses import RowLoss
 
 
@@ -35,18 +34,20 @@ class Stage:
         model: What `[model]` built, if the game has one.
         supervised: That model on the rows, if it predicts their targets.
         mass: The weight of each of the federation's clients in the objective.
-        private: No summary of the clients' rows may shape the game.
     """
 
     federation: Federation
     groups: Groups | None
     model: nn.Module | None
-    supervised: SupervisedProblem | None
+    supervised: Supervised | None
     mass: Floats
-    private: bool
-    like: Tensor
+    training: Training
     code: UserCode
     remarks: Remarks
+
+    @property
+    def like(self) -> Tensor:
+        return self.training.like
 
     def placed(self, module: nn.Module, what: str) -> nn.Module:
         """A copy in the run's dtype and on its device."""
@@ -63,7 +64,7 @@ class Stage:
         kinds = (self.like.dtype if part.is_floating_point() else torch.int64 for part in (x, y))
         return self.federation.to(Form(self.like.device, *kinds))
 
-    def row_loss(self, game: str) -> tuple[SupervisedProblem, RowLoss]:
+    def row_loss(self, game: str) -> tuple[Supervised, RowLoss]:
         assert self.supervised is not None
         if not isinstance(loss := self.supervised.network.loss, RowLoss):
             raise OptionError("model.loss", f"has to be a built-in one: the {game} game needs each row's own loss.")
@@ -83,7 +84,7 @@ class Staged:
     Attributes:
         constraints: Those that are part of the game.
         rates: Factors on the operator that suit the game, by pattern.
-        measures: Scores of the model, which is the first player.
+        metrics: Scores of the model, which is the first player.
         cells: For each row of the training table, the group or group-by-label cell for which the operator has a term
             of its own, or -1. None if there are no such terms.
     """
@@ -93,9 +94,8 @@ class Staged:
     extras: Extras | None = None
     constraints: list[Constraint] = field(default_factory=list)
     rates: list[tuple[str, float]] = field(default_factory=list)
-    measures: list[Measure] = field(default_factory=list)
+    metrics: list[Metric] = field(default_factory=list)
     has_loss: bool = True
-    score_only: Callable[[Bools], None] = lambda clients: None
     cells: Ints | None = None
 
 

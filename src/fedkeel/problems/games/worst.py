@@ -8,6 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedkeel.core.evaluation import Metric
 from fedkeel.core.options import OptionError
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE, Groups
@@ -59,7 +60,9 @@ class Worst(Game):
 
     def staged(self, stage: Stage) -> Staged:
         supervised, loss = stage.row_loss(self.name)
-        federation, extras, cells, measures = supervised.federation, None, None, []
+        federation = supervised.federation
+        extras = cells = None
+        measures: list[Metric] = []
         if self.over == "output":
             outputs = math.prod(federation.train.examples.y.shape[1:])
             if isinstance(loss, CrossEntropy) or outputs < 2:
@@ -72,7 +75,7 @@ class Worst(Game):
                 raise OptionError("game.over", f'= "{self.over}" needs two of them or more, and this data has one.')
             scales, extras = np.full(len(groups.names), float(len(groups.names))), group_of_rows(groups)
             cells = groups.of
-            if not stage.private:
+            if stage.training.may_use_rows:
                 shares = stage.shares(groups)
                 np.divide(1, shares, out=scales, where=shares > 0)
             if self.over != "group":
@@ -82,7 +85,7 @@ class Worst(Game):
         play = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
         # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
         rates = [("adversary.weights", 1 / len(scales) ** 2), ("adversary.level", _LEVEL_RATE)]
-        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures), cells=cells)
+        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, measures, cells=cells)
 
     def _groups(self, stage: Stage) -> Groups:
         federation = stage.federation

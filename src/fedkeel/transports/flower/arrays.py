@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkeel.core.layout import Layout
+from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Model
 from fedkeel.core.state import State
 from fedkeel.errors import ModelError
 

@@ -6,7 +6,6 @@ that bound, or refuses.
 
 import inspect
 import math
-from dataclasses import replace
 
 import numpy as np
 from flwr.serverapp.strategy import DifferentialPrivacyClientSideAdaptiveClipping
@@ -17,7 +16,6 @@ from fedkeel.algorithms.fedavg import FedAvg
 from fedkeel.config.experiment import Experiment
 from fedkeel.errors import ExperimentError
 from fedkeel.transports.flower.arrays import Arrays
-from fedkeel.transports.flower.server import Trained
 
 Wrapper = DifferentialPrivacyFixedClippingBase | DifferentialPrivacyAdaptiveBase
 
@@ -60,17 +58,16 @@ def check_wrapped(wrapper: Wrapper, experiment: Experiment, weighting: str | Non
             refuse(f"The array {name}", "Flower can clip and add noise only to finite floats, so leave it out")
 
 
-def clipped(trained: Trained, sent: Arrays, bound: float) -> Trained:
-    """With the weight of any other node, and all its arrays together within `bound` of those that were sent.
+def clipped(trained: Arrays, sent: Arrays, bound: float) -> Arrays:
+    """With all its arrays together within `bound` of those that were sent.
 
     Flower may have left clipping to the node, or clipped by position and not by name, or to an earlier bound.
     """
     with np.errstate(over="ignore", invalid="ignore"):
-        moves = {name: trained.arrays[name].astype(np.float64) - array for name, array in sent.items()}
+        moves = {name: trained[name].astype(np.float64) - array for name, array in sent.items()}
         norm = math.hypot(*(float(np.linalg.norm(move.ravel())) for move in moves.values()))
         factor = bound / max(norm, bound) if math.isfinite(norm) else math.nan
-        arrays = {name: np.asarray(array + factor * moves[name]) for name, array in sent.items()}
-    return replace(trained, arrays=arrays, examples=1)
+        return {name: np.asarray(array + factor * moves[name]) for name, array in sent.items()}
 
 
 def over_whole_cohort(stepped: Arrays | None, sent: Arrays, accepted: int, cohort: int) -> Arrays:

@@ -9,26 +9,24 @@ from typing import Any
 import torch
 from torch import Tensor
 
+from fedkeel.client.runtime import ClientRuntime
+from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.moves import Moves
 from fedkeel.core.state import State
 from fedkeel.core.torch_settings import without_compiling
-from fedkeel.core.transport import Delivery, Order
 from fedkeel.errors import ModelError, blame
-from fedkeel.transports.ray.payload import Parcel
+from fedkeel.transports.ray.payload import Payload
 from fedkeel.transports.ray.session import require_cuda
 
-Trainer = Callable[[Order, State], Delivery]
-"""Carries out an order, from the state that the driver holds for its clients."""
-
-Recipe = Callable[[torch.device], Trainer]
+ClientFactory = Callable[[torch.device], ClientRuntime]
 
 Steps = tuple[tuple[str, Any], ...]
 """Methods of `Moves` to call one after another, each with its argument."""
 
 
 @dataclass(frozen=True)
-class Receipt:
-    """Stands in a delivery for an upload that stayed with the actor."""
+class UploadHandle:
+    """Stands in a result for an upload that stayed with the actor."""
 
     width: int
     nbytes: int
@@ -48,15 +46,15 @@ class Actor:
         self._device = torch.device("cpu")
         self._kept: dict[int, dict[str, Moves]] = {}
 
-    def prepare(self, recipe: Parcel[Recipe], gpu: bool) -> None:
+    def prepare(self, factory: Payload[ClientFactory], gpu: bool) -> None:
         node = f"The Ray node {platform.node()}"
         if gpu:
             require_cuda()
         with blame(ModelError, f"{node} cannot load the experiment, and needs every module that its code imports"):
-            build = recipe.opened(torch.device("cpu"), copy=False)
+            build = factory.opened(torch.device("cpu"), copy=False)
         self._device = torch.device("cuda" if gpu else "cpu")
         with _as_a_worker(), torch.enable_grad():
-            self._trainer = build(self._device)
+            self._runtime = build(self._device)
 
     def ping(self) -> None:
         """Fails if the actor is gone."""
@@ -64,38 +62,37 @@ class Actor:
     def train(
         self,
         ticket: int,
-        broadcast: Parcel[tuple[State, State]],
-        task: Parcel[tuple[Order, State]],
+        broadcast: Payload[tuple[State, State]],
+        task: Payload[tuple[FitRequest, State]],
         most_sent_bytes: int | None,
         released: list[int],
-    ) -> Parcel[Delivery]:
+    ) -> Payload[ClientResult]:
         """An upload stays here, until its ticket is released, if that saves enough traffic.
 
         Args:
-            broadcast: The message and buffers that the order lacks.
+            broadcast: The message and buffers that the request lacks.
             most_sent_bytes: Up to this size, sending an upload costs less than being asked about it. None sends all.
         """
         for old in released:
             self._kept.pop(old, None)
-        (message, buffers), (order, held) = broadcast.opened(self._device), task.opened(self._device)
+        (message, buffers), (request, held) = broadcast.opened(self._device), task.opened(self._device)
 
         def sent(name: str, moves: Moves) -> Any:
             one_sum = moves.width * (norms := moves.norms()).itemsize
             if most_sent_bytes is None or moves.nbytes <= max(most_sent_bytes, 2 * one_sum):
                 return moves
             self._kept.setdefault(ticket, {})[name] = moves
-            return Receipt(moves.width, moves.nbytes, norms)
+            return UploadHandle(moves.width, moves.nbytes, norms)
 
         with _as_a_worker():
-            delivery = self._trainer(replace(order, message=message, buffers=buffers), held)
-            updates = {name: sent(name, moves) for name, moves in delivery.updates.items()}
-            increments = {name: sent(name, moves) for name, moves in delivery.increments.items()}
-            return Parcel.of(replace(delivery, updates=updates, increments=increments))
+            result = self._runtime.fit(replace(request, message=message, buffers=buffers), held)
+            uploads = {name: sent(name, moves) for name, moves in result.uploads.items()}
+            return Payload.of(result.with_uploads(uploads))
 
-    def answer(self, ticket: int, name: str, steps: Parcel[Steps], last: Parcel[Steps]) -> Parcel[Any]:
+    def answer(self, ticket: int, name: str, steps: Payload[Steps], last: Payload[Steps]) -> Payload[Any]:
         """The steps come in two parts, because the last ones can be large and the same for every block."""
         with _as_a_worker():
             found: Any = self._kept[ticket][name]
             for method, argument in (*steps.opened(self._device), *last.opened(self._device)):
                 found = getattr(found, method)(argument)
-            return Parcel.of(found)
+            return Payload.of(found)

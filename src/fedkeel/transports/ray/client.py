@@ -11,27 +11,18 @@ import torch
 from ray import cloudpickle
 
 import fedkeel
-from fedkeel.client.runtime import Site
-from fedkeel.client.store import ClientStore
+from fedkeel.client.runtime import ClientRuntime
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.tables import flatten
 from fedkeel.core import usercode
 from fedkeel.core.problem import Problem
-from fedkeel.core.state import State, nest, unnest
-from fedkeel.core.transport import Delivery, Order
 from fedkeel.data.source import Loaded
 from fedkeel.data.sources.affine import Operators
 from fedkeel.data.sources.own import GivenRows
 from fedkeel.errors import Error, ModelError, blame
 from fedkeel.factory.setup import set_up
-from fedkeel.privacy.mechanisms import Budget
-from fedkeel.privacy.settings import Privacy
-from fedkeel.server.history import Roster
-from fedkeel.server.server import Simulation
-from fedkeel.transports.ray.actor import Recipe, Trainer
-from fedkeel.transports.ray.payload import Parcel
-from fedkeel.transports.ray.session import Room
-from fedkeel.transports.ray.transport import RayEngine
+from fedkeel.transports.ray.actor import ClientFactory
+from fedkeel.transports.ray.payload import Payload
 
 
 @dataclass
@@ -45,57 +36,47 @@ class _SentCode(usercode.UserCode):
 
 
 @dataclass(frozen=True)
-class _Recipe:
-    """`version` and `kernel` are the driver's. `privacy` has the noise that it calibrated."""
+class _ClientFactory:
+    """`version` and `kernel` are the driver's."""
 
     experiment: Experiment
     data: Loaded | Operators
-    privacy: Privacy | None
     version: str
     kernel: tuple[str, str]
 
-    def __call__(self, device: torch.device) -> Trainer:
+    def __call__(self, device: torch.device) -> ClientRuntime:
         node = f"The Ray node {platform.node()}"
         if fedkeel.__version__ != self.version:
             raise Error(f"{node} has fedkeel {fedkeel.__version__}, and this machine {self.version}.")
-        problem, settings = set_up(self.experiment, device, self.data).problem, self.experiment.round_settings
+        setup = set_up(self.experiment, device, self.data)
         # Kernels round differently, so the result would depend on which node took which block.
-        if (kernel := _kernel_of(problem)) != self.kernel and kernel[0] == self.kernel[0]:
+        if (kernel := _kernel_of(setup.problem)) != self.kernel and kernel[0] == self.kernel[0]:
             raise Error(
                 f"{node} would train with the {kernel[1]} kernel, and this machine with {self.kernel[1]}. "
                 "Install fedkeel alike on both, or set engine.kernel."
             )
-        budget = None if self.privacy is None else Budget(self.privacy, settings, Roster(problem, settings))
-        site = Site(problem, self.experiment.algorithm, settings, ClientStore(()), budget)
-
-        def train(order: Order, state: State) -> Delivery:
-            if budget is not None and not budget.central:
-                budget.restore(unnest(state, "secret"))
-            return site.train(order, unnest(state, "held"))
-
-        return train
+        return ClientRuntime(setup.plan, setup.problem.trainer)
 
 
 def _kernel_of(problem: Problem) -> tuple[str, str]:
-    return problem.device.type, problem.kernel.partition(":")[0]
+    return problem.model.device.type, problem.kernel.partition(":")[0]
 
 
-def recipe_for(experiment: Experiment, data: Loaded | Operators, simulation: Simulation) -> Parcel[Recipe]:
+def client_factory(experiment: Experiment, data: Loaded | Operators, problem: Problem) -> Payload[ClientFactory]:
     written = [(key, value) for key, value in flatten(experiment.table()).items() if isinstance(value, str)]
     references = [v for k, v in written if k.count(".") == 1 and not k.startswith("data.") and usercode.is_reference(v)]
     code = _SentCode(things={reference: experiment.code.load(reference) for reference in references})
-    source, budget = experiment.data, simulation.budget
+    source = experiment.data
     # The rows go once, and without what only scoring or describing them needs.
     source = replace(source, clients=None, test=None) if isinstance(source, GivenRows) else source
-    recipe = _Recipe(
+    factory = _ClientFactory(
         replace(experiment, data=source, code=code),
         replace(data, profile=None) if isinstance(data, Loaded) else data,
-        None if budget is None else replace(budget.privacy, noise=budget.noise, epsilon=None),
         fedkeel.__version__,
-        _kernel_of(simulation.problem),
+        _kernel_of(problem),
     )
     with _by_value(experiment.code), blame(ModelError, "The model, loss, data and algorithm cannot all be sent to Ray"):
-        return Parcel.of(recipe)
+        return Payload.of(factory)
 
 
 @contextmanager
@@ -114,18 +95,3 @@ def _by_value(code: usercode.UserCode) -> Iterator[None]:
     finally:
         for module in modules:
             cloudpickle.unregister_pickle_by_value(module)  # type: ignore[no-untyped-call]
-
-
-def start(
-    engine: RayEngine, recipe: Parcel[Recipe], room: Room, experiment: Experiment, simulation: Simulation
-) -> None:
-    budget = simulation.budget
-    site = Site(simulation.problem, experiment.algorithm, experiment.round_settings, simulation.store, budget)
-
-    def state_of(order: Order) -> State:
-        # A resumed run takes its secret from the checkpoint, after the actors have started.
-        return nest(held=site.held(order), secret=budget.snapshot() if budget and not budget.central else {})
-
-    cohort = 1 if site.algorithm.traits().pooled else experiment.clients.per_round or len(site.problem.ids)
-    room = replace(room, count=experiment.engine.workers or min(room.count, cohort))
-    engine.start(recipe, room, state_of, site.settings.rule is None and not site.algorithm.traits().peer_to_peer)

@@ -22,18 +22,18 @@ _LEAST_SHARED_BYTES = 1 << 16
 
 
 @dataclass(frozen=True)
-class Parcel(Generic[Content]):
+class Payload(Generic[Content]):
     """`arrays` has a tensor's bytes, with its type and shape beside them, or else a large array as it is."""
 
     pickled: bytes
     arrays: list[tuple[NDArray[Any], tuple[torch.dtype, tuple[int, ...]] | None]]
 
     @staticmethod
-    def of(content: Content) -> "Parcel[Content]":
+    def of(content: Content) -> "Payload[Content]":
         file = io.BytesIO()
         packer = _Packer(file)
         packer.dump(content)  # type: ignore[no-untyped-call]
-        return Parcel(file.getvalue(), [_bare(array) for array in packer.taken])
+        return Payload(file.getvalue(), [_bare(array) for array in packer.taken])
 
     def opened(self, device: torch.device, copy: bool = True) -> Content:
         """Without `copy`, tensors on the CPU share their memory with the node's other actors, and must not change."""

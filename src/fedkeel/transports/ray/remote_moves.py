@@ -7,28 +7,28 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.moves import Moves
-from fedkeel.transports.ray.actor import Receipt, Steps
+from fedkeel.transports.ray.actor import Steps, UploadHandle
 
 Ask = Callable[[Steps, Steps], Any]
 """The result of these steps on an upload. The second lot are the same for every block of the round."""
 
 
-class KeptMoves(Moves):
+class RemoteMoves(Moves):
     """The actor does what the server would have done with the rows, so the results are the same."""
 
-    def __init__(self, receipt: Receipt, ask: Ask, steps: Steps = ()) -> None:
-        self._receipt, self._ask, self._steps = receipt, ask, steps
+    def __init__(self, handle: UploadHandle, ask: Ask, steps: Steps = ()) -> None:
+        self._handle, self._ask, self._steps = handle, ask, steps
 
     @property
     def width(self) -> int:
-        return self._receipt.width
+        return self._handle.width
 
     @property
     def nbytes(self) -> int:
-        return self._receipt.nbytes
+        return self._handle.nbytes
 
     def norms(self) -> Tensor:
-        return self._receipt.norms
+        return self._handle.norms
 
     def _asked(self, method: str, argument: Any) -> Tensor:
         found: Tensor = self._ask((*self._steps, (method, argument)), ())
@@ -60,5 +60,5 @@ class KeptMoves(Moves):
         return self._after("select", rows, self.norms()[rows])
 
     def _after(self, method: str, argument: Tensor, norms: Tensor) -> Moves:
-        receipt = Receipt(self.width, self.nbytes * len(norms) // max(1, len(self.norms())), norms)
-        return KeptMoves(receipt, self._ask, (*self._steps, (method, torch.clone(argument))))
+        handle = UploadHandle(self.width, self.nbytes * len(norms) // max(1, len(self.norms())), norms)
+        return RemoteMoves(handle, self._ask, (*self._steps, (method, torch.clone(argument))))

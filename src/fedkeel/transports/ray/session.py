@@ -37,7 +37,7 @@ _PLAINER = {
 
 
 @dataclass(frozen=True)
-class Room:
+class Resources:
     """How many workers the cluster has room for, and what each of them takes."""
 
     count: int
@@ -48,13 +48,13 @@ class Room:
         return {"num_cpus": 1, "num_gpus": int(self.gpu)}
 
     @staticmethod
-    def on_cluster(gpu: bool) -> "Room":
+    def on_cluster(gpu: bool) -> "Resources":
         """Node by node, since a GPU is of no use without a CPU beside it."""
         import ray
 
         nodes = [node["Resources"] for node in ray.nodes() if node["Alive"]]  # type: ignore[no-untyped-call]
         kinds = ("CPU", "GPU") if gpu else ("CPU",)
-        return Room(sum(int(min(node.get(kind, 0) for kind in kinds)) for node in nodes), gpu)
+        return Resources(sum(int(min(node.get(kind, 0) for kind in kinds)) for node in nodes), gpu)
 
     def lacking(self, seconds: int) -> Error:
         return Error(f"For {seconds} s the Ray cluster has had no node with a free CPU{' and GPU' * self.gpu}.")
@@ -86,7 +86,7 @@ def require_cuda() -> None:
 
 
 @contextmanager
-def session(address: str | None, cores: int, device: str) -> Iterator[Room]:
+def session(address: str | None, cores: int, device: str) -> Iterator[Resources]:
     """A Ray that the caller's program has started or joined already is used as it is, and left running.
 
     Args:
@@ -104,16 +104,16 @@ def session(address: str | None, cores: int, device: str) -> Iterator[Room]:
         yield _room_for(device)
 
 
-def _room_for(device: str) -> Room:
+def _room_for(device: str) -> Resources:
     # Ray counts Apple's GPU as a GPU too, and an actor trains only with CUDA.
     if device.startswith("cuda") or (device == "auto" and sys.platform != "darwin"):
-        if (room := Room.on_cluster(gpu=True)).count:
-            return room
+        if (resources := Resources.on_cluster(gpu=True)).count:
+            return resources
         if device != "auto":
             raise OptionError("device", f"cannot be {device!r}: no node of the Ray cluster offers a GPU and a CPU.")
     # An autoscaler adds nodes only once something waits for them.
-    room = Room.on_cluster(gpu=False)
-    return replace(room, count=max(1, room.count))
+    resources = Resources.on_cluster(gpu=False)
+    return replace(resources, count=max(1, resources.count))
 
 
 def private_home(folder: Path) -> dict[str, str]:

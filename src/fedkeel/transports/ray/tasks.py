@@ -10,7 +10,7 @@ from ray.exceptions import NodeDiedError, RayError, WorkerCrashedError
 
 from fedkeel.transports.ray import pool
 from fedkeel.transports.ray.failures import LOSSES, MOST_LOSSES, as_error, too_many_losses
-from fedkeel.transports.ray.session import Room
+from fedkeel.transports.ray.session import Resources
 
 Out = TypeVar("Out")
 
@@ -21,14 +21,14 @@ def _perform(job: Callable[[], Out]) -> Out:
     return job()
 
 
-def spread(jobs: Sequence[Callable[[], Out]], room: Room) -> Iterator[Out]:
-    """Each job's result as it ends, with at most `room.count` of them under way."""
+def spread(jobs: Sequence[Callable[[], Out]], resources: Resources) -> Iterator[Out]:
+    """Each job's result as it ends, with at most `resources.count` of them under way."""
     # With no limit on calls, a worker that has a GPU is used again too, and keeps the rows that it has read.
-    task: Any = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **room.each)(_perform)
+    task: Any = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **resources.each)(_perform)
     waiting, running = iter(jobs), list[Any]()
     try:
-        while running := running + [task.remote(job) for job in islice(waiting, room.count - len(running))]:
-            ended, running = _first_to_end(running, room)
+        while running := running + [task.remote(job) for job in islice(waiting, resources.count - len(running))]:
+            ended, running = _first_to_end(running, resources)
             yield ray.get(ended)
     except (*LOSSES, NodeDiedError, WorkerCrashedError) as loss:
         raise too_many_losses(loss) from None
@@ -40,14 +40,14 @@ def spread(jobs: Sequence[Callable[[], Out]], room: Room) -> Iterator[Out]:
             ray.cancel(reference, force=True)
 
 
-def _first_to_end(running: list[Any], room: Room) -> tuple[Any, list[Any]]:
+def _first_to_end(running: list[Any], resources: Resources) -> tuple[Any, list[Any]]:
     """And the others. Ray would wait for ever for a kind of node that the cluster no longer has."""
     last_possible = time.monotonic()
     while True:
         ended, others = ray.wait(running, timeout=_SECONDS_BETWEEN_LOOKS)
         if ended:
             return ended[0], others
-        if Room.on_cluster(room.gpu).count:
+        if Resources.on_cluster(resources.gpu).count:
             last_possible = time.monotonic()
         elif time.monotonic() - last_possible > pool.SECONDS_WITHOUT_ACTORS:
-            raise room.lacking(pool.SECONDS_WITHOUT_ACTORS)
+            raise resources.lacking(pool.SECONDS_WITHOUT_ACTORS)

@@ -8,15 +8,12 @@ from pathlib import Path
 
 from pydantic import TypeAdapter
 
+from fedkeel.core.atomic_files import write_whole
 from fedkeel.privacy import accountant
 from fedkeel.privacy.settings import Privacy
-from fedkeel.storage.folder import write_whole
 from fedkeel.transports.sites.disk import Disk, lost_state
 from fedkeel.transports.sites.messages import Refusal
 from fedkeel.transports.sites.wire import Said
-
-_SENSITIVITY = 2
-"""In clips. Other rows can move an update from one side of the clipping ball to the other."""
 
 
 class Release(Said):
@@ -37,7 +34,7 @@ _BY_RUN = TypeAdapter(dict[str, list[Release]])
 
 def epsilon_of(noises: Iterable[float], delta: float) -> float:
     """Gaussian releases compose exactly to one, whose precision is the sum of theirs."""
-    precision = math.fsum((_SENSITIVITY / noise) ** 2 for noise in noises)
+    precision = math.fsum((accountant.LOCAL_SENSITIVITY / noise) ** 2 for noise in noises)
     return accountant.epsilon_after(1, 1.0, precision**-0.5, delta) if precision else 0.0
 
 
@@ -46,7 +43,7 @@ def _noise_for(privacy: Privacy, releases: int) -> float:
     if privacy.noise is not None:
         return privacy.noise
     assert privacy.epsilon is not None
-    return _SENSITIVITY * accountant.least_noise(privacy.epsilon, releases, 1.0, privacy.delta)
+    return accountant.LOCAL_SENSITIVITY * accountant.least_noise(privacy.epsilon, releases, 1.0, privacy.delta)
 
 
 class Account:

@@ -1,21 +1,22 @@
 """From an experiment that is simulated to the same one across sites, and to the files that each site would have."""
 
 import copy
+from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
 from fedkeel.config.algorithm_tables import without_own_algorithm
-from fedkeel.config.engine import FlowerSettings
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, assign
 from fedkeel.core import usercode
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import OptionError, as_table
 from fedkeel.data.files import site_names
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.sources.table import Heart, Table, paired
 from fedkeel.factory.setup import load_rows
-from fedkeel.transports.sites.run_config import check_deployable, map_references
+from fedkeel.transports.sites.run_config import map_references
+from fedkeel.transports.sites.settings import FlowerSettings
 
 _PATHS = "path", "test_path"
 
@@ -39,16 +40,16 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     """Without `sites`, they are those of `[engine]`, or else the clients of the experiment's data."""
     values = map_references(copy.deepcopy(tables.values), lambda name: usercode.resolve(name, tables.folder))
     given, files = _parsed(tables), {}
-    if not isinstance(given.engine, FlowerSettings):
+    if not given.engine.remote:
         kernel = {key: value for key, value in values.get("engine", {}).items() if key == "kernel"}
         values["engine"] = {"name": FlowerSettings.name, "sites": ["any"], **kernel}
-        for key in ("data.path", "data.test_path", "privacy.secret"):
-            if key.partition(".")[0] in values:
-                assign(values, key, None)
+        for key in ("data.path", "data.test_path", *_keys_with_another_default(given)):
+            assign(values, key, None)
         # A source may choose its model by looking at the files.
         if (model := given.table().get("model")) is not None and given.data.name == "images":
             values["model"] = model
-        check_deployable(_parsed(Tables(values, tables.folder, tables.title)))
+        # What cannot be deployed is refused before any file is read.
+        _parsed(Tables(values, tables.folder, tables.title))
         if sites is None:
             files = _files_by_site(given)
         values["engine"]["sites"] = list(files)
@@ -57,8 +58,14 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     values.pop("compare", None)
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
-    check_deployable(experiment := _parsed(deployed))
-    return Handout(deployed, experiment, values["engine"]["sites"], files)
+    return Handout(deployed, _parsed(deployed), values["engine"]["sites"], files)
+
+
+def _keys_with_another_default(experiment: Experiment) -> Iterator[str]:
+    """A simulation's choice of these does not carry over to sites."""
+    for plugin in experiment.plugins.values():
+        simulated, deployed = (plugin.defaults(as_table(plugin), remote) for remote in (False, True))
+        yield from (key for key, value in deployed.items() if simulated.get(key) != value)
 
 
 def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:

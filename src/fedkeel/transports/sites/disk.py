@@ -1,15 +1,13 @@
 """What a site keeps of one run: versions of its state, its latest noisy updates, and in the end its model."""
 
 import json
-from dataclasses import asdict
 from pathlib import Path
 from typing import Any
 
-import safetensors.torch
-
 from fedkeel.config.experiment import Experiment
+from fedkeel.core.atomic_files import write_whole
+from fedkeel.core.model import Model
 from fedkeel.core.options import keys_of
-from fedkeel.core.problem import Model
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.data.sources.table import Table
 from fedkeel.data.tables.encoding import TableEncoding
@@ -17,7 +15,8 @@ from fedkeel.data.tables.format import FileKeys
 from fedkeel.errors import RunFolderError
 from fedkeel.factory.setup import Setup
 from fedkeel.storage import checkpoint
-from fedkeel.storage.folder import FORMAT, RunFolder, experiment_text, write_whole
+from fedkeel.storage.summary import prediction_facts
+from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites.messages import Refusal, Request
 
 
@@ -32,7 +31,7 @@ class Disk:
     """
 
     def __init__(self, path: Path) -> None:
-        self.folder = RunFolder(path)
+        self.folder = RunWriter(path)
         self._versions = path / "state"
         self.books, self._releases = self._versions / "books.json", self._versions / "releases"
 
@@ -102,22 +101,14 @@ class Disk:
             if path.stem.isdecimal() and int(path.stem) <= up_to_round:
                 path.unlink()
 
-    def write_model(self, experiment: Experiment, setup: Setup, model: Model, scores: dict[str, Any]) -> None:
+    def write_model(self, experiment: Experiment, setup: Setup[Any], model: Model, scores: dict[str, Any]) -> None:
         """With as much of a run folder as `fedkeel predict` needs."""
-        folder, predictor = self.folder, setup.predictor
-        write_whole(folder.experiment, experiment_text(experiment.table()).encode())
-        folder.write_model(setup.problem.weights(model))
-        if adversary := setup.problem.adversary(model):
-            write_whole(folder.adversary, safetensors.torch.save(adversary))
-        if predictor is not None and (fitted := predictor.preprocessing) is not None:
-            if isinstance(experiment.data, Table) and isinstance(fitted, TableEncoding):
-                own = {key: value for key in keys_of(FileKeys) if (value := getattr(experiment.data, key)) is not None}
-                shown = {key: getattr(fitted.format, key) for key in ("day_first", "decimal_by_separator")}
-                fitted = fitted.model_copy(
-                    update={"format": experiment.data.file_format().model_copy(update=shown | own)}
-                )
-            write_whole(folder.preprocessing, fitted.model_dump_json(indent=1).encode())
-        folder.cut_history(0)
-        facts = {"shapes": predictor and asdict(predictor.shapes), "prediction": predictor and predictor.facts()}
-        code = folder.keep_code(experiment.code.sources)
-        folder.write_summary({"format": FORMAT, "status": "finished", "final": scores, "code": code} | facts)
+        fitted = setup.predictor.preprocessing if setup.predictor else None
+        if isinstance(experiment.data, Table) and isinstance(fitted, TableEncoding):
+            own = {key: value for key in keys_of(FileKeys) if (value := getattr(experiment.data, key)) is not None}
+            shown = {key: getattr(fitted.format, key) for key in ("day_first", "decimal_by_separator")}
+            fitted = fitted.model_copy(update={"format": experiment.data.file_format().model_copy(update=shown | own)})
+        code = self.folder.begin(experiment_text(experiment.table()), experiment.code.sources, fitted)
+        self.folder.write_model(setup.problem.model.weights(model), setup.problem.model.adversary(model))
+        summary = {"status": "finished", "final": scores, "code": code}
+        self.folder.write_summary(summary | prediction_facts(setup.predictor))

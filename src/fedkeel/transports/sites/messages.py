@@ -5,7 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedkeel.errors import Error
-from fedkeel.privacy.settings import NOISE_RANGE
+from fedkeel.privacy.accountant import NOISE_RANGE
 from fedkeel.transports.sites.wire import Said
 
 MOST_ROWS = 10**12

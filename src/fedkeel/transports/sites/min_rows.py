@@ -35,9 +35,9 @@ def check_splits(rows: Mapping[str, int], min_rows: int, which: str = "") -> Non
             raise Refusal(reason, f"This site has {found}{which}, and its min_rows is {min_rows}.")
 
 
-def check_targets(rows: Mapping[str, int], min_rows: int, private: bool) -> None:
-    """As `check_splits`, of the rows with a target. Under privacy a refusal may not depend on training targets."""
-    checked = {split: count for split, count in rows.items() if split != "train" or not private}
+def check_targets(rows: Mapping[str, int], min_rows: int, with_training: bool = True) -> None:
+    """As `check_splits`, of the rows with a target. In some runs a refusal may not depend on training targets."""
+    checked = {split: count for split, count in rows.items() if split != "train" or with_training}
     check_splits(checked, min_rows, " with a target")
 
 

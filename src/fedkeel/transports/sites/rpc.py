@@ -8,9 +8,9 @@ from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import fedkeel
-from fedkeel.config.engine import FlowerSettings
 from fedkeel.core.phrases import some
 from fedkeel.transports.sites.messages import REFUSALS, Agreement, Answer, Request, SiteError, Terms, Topic
+from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
 
@@ -66,14 +66,14 @@ class Call(Generic[Read]):
 
 
 class Caller:
-    """`set_aside` has the latest fault of each site. Whoever reads it clears it."""
+    """`latest_faults` has the latest fault of each site. Whoever reads it clears it."""
 
     def __init__(self, line: Line, settings: FlowerSettings, versions: Versions, terms: Terms) -> None:
         self._line, self._settings, self._versions, self.terms = line, settings, versions, terms
         self._position = {name: site for site, name in enumerate(settings.sites)}
         self._answered: dict[int, int] = {}
         self.agreement: Agreement | None = None
-        self.set_aside: dict[int, str] = {}
+        self.latest_faults: dict[int, str] = {}
 
     def ask(self, call: Call[Read]) -> dict[int, Read]:
         """The answers in the order of the sites. Short of a quorum it asks again, and in the end raises."""
@@ -151,13 +151,13 @@ class Caller:
         return True
 
     def fault(self, call: Call[Read], site: int, fault: str) -> None:
-        call.faults[site] = self.set_aside[site] = fault
+        call.faults[site] = self.latest_faults[site] = fault
         log.warning("Set aside site %s (%s): %s.", self._settings.sites[site], call.topic, _explained(fault))
 
     def _note(self, site: int, fault: str) -> None:
         """An answer that nobody was waiting for. It is logged once, however many a site sends."""
-        if site not in self.set_aside:
-            self.set_aside[site] = fault
+        if site not in self.latest_faults:
+            self.latest_faults[site] = fault
             log.warning("Set aside a %s answer from site %s.", fault, self._settings.sites[site])
 
 

@@ -2,10 +2,11 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
+from itertools import starmap
 from pathlib import Path
 from typing import Any
 
-from fedkeel.config.engine import FlowerSettings
+from fedkeel.config import catalogue
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
@@ -20,46 +21,41 @@ from fedkeel.transports.sites.messages import Refusal, Terms
 
 _FRACTIONS = "test_fraction", "validation_fraction"
 _OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
-"""The keys of `[data]` in which a site may differ from the coordinator, but for the fractions under privacy."""
+"""The keys of `[data]` in which a site may differ from the coordinator."""
 
 
-def check_deployable(experiment: Experiment) -> None:
-    def refuse(key: str, reason: str) -> None:
-        raise OptionError(key, f"cannot be used across sites: {reason}.")
+def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]:
+    """What cannot run across sites. With `lacks_some`, a round may go on without some of them."""
 
-    settings, traits, data = experiment.engine, experiment.algorithm.traits(), experiment.data
-    assert isinstance(settings, FlowerSettings)
+    def obstacle(key: str, reason: str) -> OptionError:
+        return OptionError(key, f"cannot be used across sites: {reason}.")
+
+    traits, data = experiment.algorithm.traits(), experiment.data
     if isinstance(data, GivenRows):
-        refuse("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
-    is_fitted, privacy = kind_of(data) is not ArrayHolding, experiment.privacy
-    # A simulation finds this once it has fitted them, which here would be after they had left the sites.
-    if is_fitted and privacy is not None and not privacy.public_summaries:
-        reason = "its noise does not cover the means, scales, categories and label names on which sites agree"
-        refuse("privacy", f"{reason}. If those may be disclosed, set privacy.public_summaries = true")
+        yield obstacle("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
+    is_fitted = kind_of(data) is not ArrayHolding
+    for plugin in experiment.plugins.values():
+        yield from starmap(obstacle, plugin.obstacles_at_sites(is_fitted, lacks_some).items())
     if experiment.partition is not None:
-        refuse("partition", "it deals out rows that lie in one place, and each site keeps its own")
+        yield obstacle("partition", "it deals out rows that lie in one place, and each site keeps its own")
     if experiment.attack is not None:
-        refuse("attack", "attackers are simulated, and these sites are real")
-    if privacy is not None and not privacy.secret:
-        refuse("privacy.secret = false", "every party knows the seed, and could compute the noise and remove it")
+        yield obstacle("attack", "attackers are simulated, and these sites are real")
     if traits.examines is not None and isinstance(data, RowSource) and not data.validation_fraction:
-        raise OptionError("data.validation_fraction", "leaves no validation rows, on which sites judge their peers.")
+        yield OptionError("data.validation_fraction", "leaves no validation rows, on which sites judge their peers.")
     if traits.pooled:
-        refuse(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
+        yield obstacle(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
     if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
-        refuse('early_stopping.metric = "auroc"', "it ranks all sites' rows together, and no row's score leaves a site")
-    if settings.quorum is not None and settings.quorum < len(settings.sites):
-        if traits.full_participation:
-            refuse("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
-        if privacy is not None:
-            reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
-            refuse("engine.quorum", reason)
+        reason = "it ranks all sites' rows together, and no row's score leaves a site"
+        yield obstacle('early_stopping.metric = "auroc"', reason)
+    if lacks_some and traits.full_participation:
+        yield obstacle("engine.quorum", f"{experiment.algorithm_name} needs every site in every round")
 
 
 def keeps_parameters(experiment: Experiment) -> bool:
-    """Whether a site's own model stays there: part of it is promised to, or it has had none of privacy's noise."""
+    """Whether a site's own model stays there: part of it is promised to, or it is not on the allow-list."""
     model = experiment.model
-    return experiment.privacy is not None or (model is not None and bool(model.personal or model.buffers == "local"))
+    has_local_part = model is not None and bool(model.personal or model.buffers == "local")
+    return has_local_part or not experiment.round_settings.allowed.client_models
 
 
 def map_references(value: Any, change: Callable[[str], str]) -> Any:
@@ -126,26 +122,27 @@ def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment
         return known[reference]
 
     theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
-    check_deployable(theirs)
-    private = own.privacy is not None
-    for (what, ours), asked in zip(_fixed(own, private).items(), _fixed(theirs, private).values(), strict=True):
+    if not theirs.engine.remote:
+        raise Refusal("other terms", "The coordinator's experiment is not one for sites.")
+    with_split = not own.round_settings.allowed.data_statistics
+    for (what, ours), asked in zip(_fixed(own, with_split).items(), _fixed(theirs, with_split).values(), strict=True):
         if asked != ours:
             raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
     data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
     return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
 
 
-def _fixed(experiment: Experiment, private: bool) -> dict[str, Any]:
+def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
     data, model = experiment.data, experiment.model
     shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
-    # Privacy covers only the training rows, so these must stay the same in every run.
+    # Where only the training rows are protected, they must be the same ones in every run.
     split = {"seed": experiment.general.seed} | {f"data.{key}": getattr(data, key) for key in _FRACTIONS}
     return {
         "[data]": {"name": data.name} | map_references(shared, _unplaced),
-        "[privacy]": experiment.privacy and as_table(experiment.privacy),
+        **{f"[{name}]": experiment.table().get(name) for name in catalogue.plugins()},
         "model.personal": model.personal if model else [],
         "model.buffers": model.buffers if model else "average",
-    } | (split if private else {})
+    } | (split if with_split else {})
 
 
 def check_code(terms: Terms, experiment: Experiment) -> None:

@@ -8,15 +8,15 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints
+from fedkeel.core.messages import ClientStatistics
 from fedkeel.core.phrases import counted
-from fedkeel.core.problem import Problem, Work
+from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
-from fedkeel.core.transport import Delivery
+from fedkeel.core.training import Work
 from fedkeel.data.federation import Split
 from fedkeel.data.source import Loaded
 from fedkeel.kernels.batches import Batches
 from fedkeel.metrics.held_out import rows_in_a_chunk
-from fedkeel.problems.inner import supervised_in
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.skipped_targets import SkippedLabels
 from fedkeel.transports.sites import min_rows
@@ -25,9 +25,9 @@ from fedkeel.transports.sites.messages import Refusal
 _OUTPUTS_IN_A_CHUNK = 1 << 22
 
 
-def _skipped_labels(made_up: Problem, y: Tensor) -> list[int]:
+def _skipped_labels(example: Problem, y: Tensor) -> list[int]:
     """Those of `y` that a loss of the user's takes no account of, such as its `ignore_index`."""
-    if (problem := supervised_in(made_up)) is None or isinstance(problem.network.loss, RowLoss):
+    if (problem := example.supervised) is None or isinstance(problem.network.loss, RowLoss):
         return []
     like, shape = problem.train.examples.y, problem.output_shape
     if shape is None or like.is_floating_point() or not problem.outputs.classifies:
@@ -35,8 +35,8 @@ def _skipped_labels(made_up: Problem, y: Tensor) -> list[int]:
     skipped, found = SkippedLabels(problem.network.loss, problem.outputs), set()
     with streams.global_streams(streams.key(0, "skipped labels")):
         for labels in y.split(max(1, _OUTPUTS_IN_A_CHUNK // math.prod(shape))):
-            outputs = problem.initial.x.new_zeros(len(labels), *shape)
-            found.update(skipped.among(outputs, labels.to(problem.device, like.dtype)))
+            outputs = problem.model.initial.x.new_zeros(len(labels), *shape)
+            found.update(skipped.among(outputs, labels.to(problem.model.device, like.dtype)))
     return sorted(found)
 
 
@@ -53,13 +53,13 @@ class Targets:
 
     Args:
         origins: As the site's `Holding` has them.
-        made_up: The problem on made-up rows. Its loss is the one that is tried out, so that training's is left alone.
+        example: The problem on the example batch. Its loss is tried out, so that training's is left alone.
 
     Attributes:
         cells: As the game on these rows has them, once that is set up.
     """
 
-    def __init__(self, loaded: Loaded, origins: dict[str, Ints], made_up: Problem, fewest: int) -> None:
+    def __init__(self, loaded: Loaded, origins: dict[str, Ints], example: Problem, fewest: int) -> None:
         self._splits, self._groups, self._min_rows = loaded.federation.splits, loaded.groups, fewest
         self._origins = origins
         self.cells: Ints | None = None
@@ -67,7 +67,7 @@ class Targets:
         for name, split in self._splits.items():
             y = split.examples.y[split.rows]
             self._has_target[name] = np.zeros(len(split.examples), np.bool_)
-            self._has_target[name][split.rows] = min_rows.with_target(y, _skipped_labels(made_up, y))
+            self._has_target[name][split.rows] = min_rows.with_target(y, _skipped_labels(example, y))
 
     def _count(self, name: str, rows: Ints) -> int:
         return len(np.unique(self._origins[name][rows[self._has_target[name][rows]]]))
@@ -91,13 +91,13 @@ class Targets:
             found = f"would come from {counted(int(count), 'training row')}"
             raise Refusal(reason, f"A group's term in the game {found}, and this site's min_rows is {self._min_rows}.")
 
-    def check_update(self, work: Work, delivery: Delivery, batch_size: int, steps_per_epoch: int) -> None:
+    def check_update(self, work: Work, taken: ClientStatistics, batch_size: int, steps_per_epoch: int) -> None:
         """Refuse an update whose batches held too few rows with a target, in all or in one of the game's cells."""
-        train, steps = self._splits["train"], max(1, int(delivery.steps[0]))
+        train, steps = self._splits["train"], max(1, int(taken.steps[0]))
         read = [train.rows]
         if steps < steps_per_epoch:
             # A step may call the operator on several batches and move by just one of them, as extragradient does.
-            calls = 1 if self.cells is None else max(1, int(delivery.calls[0]) // steps)
+            calls = 1 if self.cells is None else max(1, int(taken.calls[0]) // steps)
             # The batches of a visit's first descent.
             first = replace(work, steps=np.array([steps * calls]), keys=streams.derive(work.keys, 0))
             drawn = Batches(train, first, batch_size, steps_per_epoch * batch_size < len(train.rows))
@@ -119,7 +119,7 @@ class Targets:
             # Labels are finite, so rows that were not scored were left out for their inputs.
             if has_labels and scored is not None and scored.sum() < len(split.rows):
                 rows = _with_finite_inputs(split, rows)
-                min_rows.check_targets({name: self._count(name, rows)}, self._min_rows, private=False)
+                min_rows.check_targets({name: self._count(name, rows)}, self._min_rows)
             if (groups := self._groups) is not None:
                 of = groups.of_test if name == "test" and groups.of_test is not None else groups.of
                 small += [name] if self._smallest(name, rows, of) < self._min_rows else []

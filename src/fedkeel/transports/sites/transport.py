@@ -1,105 +1,116 @@
-"""The engine whose clients are sites. It turns orders into requests, and checked answers into deliveries."""
+"""The transport whose clients are sites. It sends them requests as messages, and checks each answer's form."""
 
 import math
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
 
-from fedkeel.client.runtime import Site
+from fedkeel.client.schema import upload_schema
+from fedkeel.core.arrays import Floats
+from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
+from fedkeel.core.messages import ClientResult, FitRequest, MixRequest, MixResult
+from fedkeel.core.model import Model, Models
 from fedkeel.core.phrases import some
-from fedkeel.core.problem import Model
+from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, unnest
-from fedkeel.core.transport import Delivery, Judgement, Order, Out, Parcel
-from fedkeel.core.workers import LocalEngine
-from fedkeel.server.gossip import travelling_buffers
-from fedkeel.transports.sites import uploads
-from fedkeel.transports.sites.messages import Ending, Mixing, Task
+from fedkeel.core.transport import Out, Transport
+from fedkeel.core.workers import Map
+from fedkeel.transports.sites import scoring, uploads
+from fedkeel.transports.sites.messages import Ending, Mixing, Nothing, Task
+from fedkeel.transports.sites.min_rows import lacks_groups
 from fedkeel.transports.sites.rpc import Call, Caller
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Tensors, conformed, packed_size
 
-_FIRST = np.zeros(1, np.int64)
 
-
-class SitesEngine(LocalEngine):
-    """`site` is the simulation's own, on made-up rows, and has to be set before the first round.
-
-    Args:
-        fetches: Whether the sites' own models, if they have any, may be brought to the coordinator in the end.
+@dataclass(kw_only=True)
+class SitesTransport(Transport):
+    """Attributes:
+    metrics: They only combine the sites' sums, which have the form of `sums_form`.
+    mass: Each site's weight in the objective, or 0 if it is excluded.
+    fetches: Whether the sites' own models, if they have any, may be brought to the coordinator in the end.
+    warnings: The run's, to which it adds.
     """
 
-    site: Site
+    plan: TrainingPlan
+    ids: Sequence[str]
+    rpc: Caller
+    store: Versions
+    map: Map
+    metrics: Metric
+    sums_form: State
+    mass: Floats
+    fetches: bool
+    warnings: list[str]
 
-    def __init__(
-        self, workers: int | None, device: torch.device, caller: Caller, versions: Versions, fetches: bool
-    ) -> None:
-        super().__init__(workers, device)
-        self._caller, self._versions, self._fetches = caller, versions, fetches
-
-    def exchange(
-        self, orders: list[Order], visit: Callable[[Order], Delivery], receive: Callable[[Delivery], Out]
-    ) -> Iterator[Out]:
-        if not orders:
+    def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
+        if not requests:
             return
-        self._versions.round = orders[0].round
-        trial = visit(replace(orders[0], work=replace(orders[0].work, steps=np.ones(1, np.int64))))
-        form, by_site = uploads.delivery_tensors(self.site, trial), {int(o.work.clients[0]): o for o in orders}
+        plan, first = self.plan, requests[0]
+        self.store.round = first.round
+        schema = upload_schema(plan, first)
+        form = uploads.result_tensors(plan, first, uploads.blank_result(plan, first, schema))
+        by_site = {int(request.work.clients[0]): request for request in requests}
 
-        def read(site: int, body: str, tensors: Tensors) -> Delivery:
-            return replace(uploads.read_delivery(self.site, tensors, trial, form), block=by_site[site].block)
+        def read(site: int, body: str, tensors: Tensors) -> ClientResult:
+            return uploads.read_result(plan, by_site[site], schema, conformed(tensors, form))
 
-        questions = {site: (self._task(o), nest(message=o.message, buffer=o.buffers)) for site, o in by_site.items()}
+        questions = {site: (_task(r), nest(message=r.message, buffer=r.buffers)) for site, r in by_site.items()}
         call = Call("train", questions, read, packed_size(form))
-        for delivery in self._caller.ask(call).values():
-            version = {"version": torch.tensor([call.ticket])} if trial.pending else {}
-            yield receive(replace(delivery, pending=delivery.pending.replace(**version)))
+        for result in self.rpc.ask(call).values():
+            version = {"version": torch.tensor([call.ticket])} if schema.has_state else {}
+            yield receive(replace(result, pending=result.pending.replace(**version)))
 
-    def _task(self, order: Order) -> Task:
-        work, budget = order.work, self.site.budget
-        return Task(
-            round=order.round,
-            lr=float(work.lr[0]),
-            steps=int(work.steps[0]),
-            key=int(work.keys[0]),
-            devices={key: None if math.isnan(values[0]) else float(values[0]) for key, values in work.devices.items()},
-            noise=None if budget is None else budget.noise,
-        )
-
-    def relay(self, parcels: Sequence[Parcel], mix: Callable[[Parcel], Judgement]) -> Iterator[Judgement | None]:
+    def mix(self, requests: Sequence[MixRequest]) -> Iterator[MixResult | None]:
         """A site that does not answer is left as its training left it, as if it had heard from nobody."""
-        by_site, questions = {parcel.client: parcel for parcel in parcels}, {}
-        for site, parcel in by_site.items():
-            self._accept(site, int(parcel.held.version))
-            buffers = {name: parcel.buffers[name][parcel.rows] for name in travelling_buffers(self.site)}
-            mixing = Mixing(round=parcel.round, metropolis=parcel.metropolis.tolist(), moved=parcel.moved)
-            questions[site] = mixing, nest(buffer=buffers).replace(models=parcel.models[parcel.rows])
+        by_site, questions = {request.client: request for request in requests}, {}
+        for site, request in by_site.items():
+            self.store.accepted[site] = int(request.pending.version)
+            buffers = {name: request.buffers[name][request.rows] for name in self.plan.peer_buffers}
+            mixing = Mixing(round=request.round, metropolis=request.metropolis.tolist(), moved=request.moved)
+            questions[site] = mixing, nest(buffer=buffers).replace(models=request.models[request.rows])
 
-        def read(site: int, body: str, tensors: Tensors) -> Judgement:
-            return uploads.read_judgement(tensors, len(by_site[site].rows))
+        def read(site: int, body: str, tensors: Tensors) -> MixResult:
+            return uploads.read_mix(tensors, len(by_site[site].rows))
 
-        call = Call("mix", questions, read, packed_size(uploads.judgement_form(len(parcels))))
-        judgements = self._caller.ask(call)
-        for site in judgements:
-            self._accept(site, call.ticket)
-        return (judgements.get(site) for site in by_site)
+        call = Call("mix", questions, read, packed_size(uploads.mix_form(len(requests))))
+        results = self.rpc.ask(call)
+        self.store.accepted[list(results)] = call.ticket
+        return (results.get(site) for site in by_site)
 
-    def _accept(self, site: int, version: int) -> None:
-        self.site.store.commit(np.array([site]), State(version=torch.tensor([version])), _FIRST)
+    def evaluate(self, models: Models) -> Evaluation:
+        """Where each site has its own model, it is sent a new client's, and puts in what it holds."""
+        form, question = self.sums_form, (Nothing(), uploads.model_tensors(models.of(0)))
+        questions = dict.fromkeys(np.flatnonzero(self.mass).tolist(), question)
+        call = Call("score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form))
+        by_site = self.rpc.ask(call)
+        # If no site's are finite, the fault is the model's, and the scores should show it.
+        if len(non_finite := [site for site, sums in by_site.items() if not scoring.is_finite(sums)]) < len(by_site):
+            for site in non_finite:
+                del by_site[site]
+                self.rpc.fault(call, site, "non-finite")
+        self._warn_of_small_groups(by_site)
+        sums = SiteSums(by_site, self.ids, self.mass)
+        unscored = Evaluation({"sites_unscored": len(call.faults)} if call.faults else {})
+        return Evaluation.merged([self.metrics.combine(models, sums), scoring.means_over_sites(sums), unscored])
 
-    def set_aside(self) -> dict[int, str]:
-        faults, self._caller.set_aside = self._caller.set_aside, {}
+    def _warn_of_small_groups(self, by_site: Mapping[int, State]) -> None:
+        if sites := [self.ids[site] for site, sums in by_site.items() if lacks_groups(sums, self.sums_form)]:
+            where = "where one has fewer rows than min_rows, in all or with one of two labels"
+            warning = f"The scores by group or class leave out {some(sites)}, {where}."
+            if warning not in self.warnings:
+                self.warnings.append(warning)
+
+    def take_faults(self) -> dict[int, str]:
+        faults, self.rpc.latest_faults = self.rpc.latest_faults, {}
         return faults
 
-    def conclude(self, model: Model | Callable[[int], Model]) -> tuple[dict[int, Model] | None, list[str]]:
+    def finish(self, models: Models) -> tuple[dict[int, Model] | None, list[str]]:
         """Every site gets the final model, and writes it with whatever it keeps for itself."""
-        common, ids, run = (
-            model if isinstance(model, Model) else model(0),
-            self.site.problem.ids,
-            self._caller.terms.run,
-        )
-        fetch, sent = self._fetches and common is not model, uploads.model_tensors(common)
+        common, has_own = models.of(0), models.shared is None
+        fetch, sent = self.fetches and has_own, uploads.model_tensors(common)
         form = sent if fetch else State()
 
         def read(site: int, body: str, tensors: Tensors) -> Model:
@@ -108,20 +119,33 @@ class SitesEngine(LocalEngine):
                 raise Malformed("its model is not finite")
             return Model(own.get("x", common.x), unnest(own, "buffer"))
 
-        questions = dict.fromkeys(range(len(ids)), (Ending(fetch=fetch), sent))
+        questions = dict.fromkeys(range(len(self.ids)), (Ending(fetch=fetch), sent))
         call = Call("conclude", questions, read, packed_size(form), quorum=0)
         # No round is left in whose metrics these would be named.
-        last = [f"{ids[site]} ({why})" for site, why in sorted(self.set_aside().items())]
+        last = [f"{self.ids[site]} ({why})" for site, why in sorted(self.take_faults().items())]
         warnings = [f"After the last round, answers were set aside from {some(last)}."] if last else []
-        models = self._caller.ask(call)
+        fetched = self.rpc.ask(call)
         if call.faults:
             lacking = "neither they nor this folder have their final models" if fetch else "they lack the final model"
-            absent = some(ids[site] for site in sorted(call.faults))
+            absent = some(self.ids[site] for site in sorted(call.faults))
             warnings.append(f"Some sites were away at the end ({absent}), so {lacking}. Resume the run to try again.")
-        if common is not model and not fetch:
-            warnings.append(
-                f"A site's own model never leaves it in this run, so this folder has none. Each site has runs/{run}."
-            )
-        if common is not model and self.site.budget is not None:
+        if not has_own:
+            return None, warnings
+        if not fetch:
+            where = f"Each site has runs/{self.rpc.terms.run}."
+            warnings.append(f"A site's own model never leaves it in this run, so this folder has none. {where}")
+        if not self.plan.allowed.client_models:
             warnings.append("The scores of the sites' own models have no noise, so they too are only at the sites.")
-        return None if common is model else models if fetch else {}, warnings
+        return fetched if fetch else {}, warnings
+
+
+def _task(request: FitRequest) -> Task:
+    work = request.work
+    return Task(
+        round=request.round,
+        lr=float(work.lr[0]),
+        steps=int(work.steps[0]),
+        key=int(work.keys[0]),
+        devices={key: None if math.isnan(values[0]) else float(values[0]) for key, values in work.devices.items()},
+        noise=request.transforms.parameters().get("noise"),
+    )

@@ -1,123 +1,121 @@
-"""A model, a site's delivery, and its judgement of its neighbours, as the tensors that travel."""
+"""A model, a site's result, and its mixing weights, as the tensors that travel."""
 
 import math
-from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
 
-from fedkeel.client.runtime import Site
+from fedkeel.aggregation.mean import finite_clients
+from fedkeel.client.schema import UploadSchema
+from fedkeel.core.messages import ClientResult, ClientStatistics, FitRequest, MixResult
+from fedkeel.core.model import Model
 from fedkeel.core.moves import Moves
 from fedkeel.core.peers import Trust
-from fedkeel.core.problem import Model
+from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, unnest
-from fedkeel.core.transport import Delivery, Judgement
-from fedkeel.server.collector import state_sums
-from fedkeel.server.gossip import travelling_buffers
 from fedkeel.transports.sites.wire import Malformed, Tensors, conformed
 
 _MOST_STEPS = 10**12
-_INDEX_BITS = 32
-_JUDGED = "weights", "accepted", "agreements", "scores"
+_MIXED = "weights", "accepted", "agreements", "scores"
 
 
 def model_tensors(model: Model) -> State:
     return nest(buffer=model.buffers).replace(x=model.x)
 
 
-def delivery_tensors(site: Site, delivery: Delivery) -> State:
-    """All that leaves a site in a round. Under privacy that is its uploads alone."""
-    tensors = nest(**{f"upload/{name}": _encoded(site, moves) for name, moves in delivery.uploads.items()})
-    if site.budget is not None:
-        return tensors
-    travelling = travelling_buffers(site) if site.algorithm.traits().peer_to_peer else {}
-    optional = {key: getattr(delivery, key) for key in ("weight", "loss", "starts", "sent_norms")}
+def result_tensors(plan: TrainingPlan, request: FitRequest, result: ClientResult) -> State:
+    """All that leaves a site in a round."""
+    codec = request.transforms.codec
+    tensors = nest(**{f"upload/{name}": codec.pack(moves.dense()[0]) for name, moves in result.uploads.items()})
+    peer = {name: result.pending[f"buffer/{name}"] for name in plan.peer_buffers}
+    optional = {"weight": result.weight, "starts": result.starts}
+    if (statistics := result.statistics) is not None:
+        optional |= {
+            "loss": None if statistics.loss is None else statistics.loss.to(plan.model.dtype),
+            "sent_norms": statistics.update_norms,
+            "counts": torch.tensor([int(statistics.steps[0]), int(statistics.calls[0])]),
+            "sound": torch.from_numpy(statistics.state_is_finite).byte(),
+        }
     return tensors.replace(
-        **nest(scalar=delivery.scalars, buffer=delivery.buffers),
-        **nest(peer={name: delivery.pending[f"buffer/{name}"] for name in travelling}),
+        **nest(scalar=result.scalars, buffer=result.buffers, peer=peer),
         **{key: tensor for key, tensor in optional.items() if tensor is not None},
-        counts=torch.tensor([int(delivery.steps[0]), int(delivery.calls[0])]),
-        sound=torch.tensor([all(total.isfinite() for total in state_sums(site, delivery, 1))]).byte(),
     )
 
 
-def read_delivery(site: Site, tensors: Tensors, trial: Delivery, form: Tensors) -> Delivery:
-    """`trial` is a delivery for the same order on made-up rows, and `form` its tensors."""
-    tensors = conformed(tensors, form)
-    counts = tensors["counts"].numpy() if "counts" in tensors else np.zeros(2, np.int64)
-    if not ((counts >= 0) & (counts <= _MOST_STEPS)).all():
-        raise Malformed("its count of steps is impossible")
-    uploads = {
-        name: _decoded(site, unnest(tensors, f"upload/{name}"), moves.width) for name, moves in trial.uploads.items()
-    }
-    unchecked = [tensors[key].norm() for key in ("starts", "loss") if key in tensors]
-    sound = bool(tensors.get("sound", True)) and all(size.isfinite() for size in unchecked)
-    return replace(
-        trial,
-        updates={name: uploads[name] for name in trial.updates},
-        increments={name: uploads[name] for name in trial.increments},
+def blank_result(plan: TrainingPlan, request: FitRequest, schema: UploadSchema) -> ClientResult:
+    """One of the form that the schema gives, with zero updates. A site's tensors must have the form of its own."""
+    initial, zero = plan.model.initial, plan.model.initial.x.new_zeros(1)
+    buffers, count = initial.stacked_buffers(1), np.zeros(1, np.int64)
+    norms = zero if schema.updates or schema.increments else None
+    statistics = ClientStatistics(zero if schema.has_loss else None, count, count, norms, np.ones(1, np.bool_))
+    return ClientResult(
+        round=request.round,
+        block=request.block,
+        updates={name: Moves.of(zero.new_zeros(1, width)) for name, width in schema.updates.items()},
+        increments={name: Moves.of(zero.new_zeros(1, width)) for name, width in schema.increments.items()},
+        scalars=State(**{name: zero.to(dtype) for name, dtype in schema.scalars.items()}),
+        weight=None if schema.weight is None else zero.to(schema.weight),
+        buffers=State(**{name: buffers[name] for name in request.buffers if plan.allowed.buffers}),
+        statistics=statistics if plan.allowed.client_statistics else None,
+        starts=initial.x[None] if plan.traits.peer_to_peer else None,
+        pending=nest(buffer=buffers),
+    )
+
+
+def read_result(plan: TrainingPlan, request: FitRequest, schema: UploadSchema, tensors: Tensors) -> ClientResult:
+    """From tensors whose form has been checked."""
+
+    def upload(name: str, width: int) -> Moves:
+        try:
+            row = request.transforms.codec.unpack(unnest(tensors, f"upload/{name}"), width)
+        except ValueError as failure:
+            raise Malformed(str(failure)) from None
+        return Moves.of(row.to(plan.model.dtype)[None])
+
+    peer, statistics = unnest(tensors, "peer"), None
+    if "counts" in tensors:
+        counts = tensors["counts"].numpy()
+        if not ((counts >= 0) & (counts <= _MOST_STEPS)).all():
+            raise Malformed("its count of steps is impossible")
+        finite = finite_clients(plan.model.initial.buffers, peer, 1) & bool(tensors["sound"])
+        finite &= all(tensors[key].norm().isfinite() for key in ("starts", "loss") if key in tensors)
+        statistics = ClientStatistics(tensors.get("loss"), counts[:1], counts[1:], tensors.get("sent_norms"), finite)
+    return ClientResult(
+        round=request.round,
+        block=request.block,
+        updates={name: upload(name, width) for name, width in schema.updates.items()},
+        increments={name: upload(name, width) for name, width in schema.increments.items()},
         scalars=unnest(tensors, "scalar"),
-        buffers=unnest(tensors, "buffer"),
         weight=tensors.get("weight"),
-        loss=tensors.get("loss"),
+        buffers=unnest(tensors, "buffer"),
+        statistics=statistics,
         starts=tensors.get("starts"),
-        sent_norms=tensors.get("sent_norms"),
-        steps=counts[:1],
-        calls=counts[1:],
-        pending=nest(buffer=unnest(tensors, "peer")),
-        unseen=site.problem.initial.x.new_tensor([0 if sound else math.nan]),
+        bytes_each=schema.bytes_each,
+        pending=nest(buffer=peer),
     )
 
 
-def _encoded(site: Site, moves: Moves) -> dict[str, Tensor]:
-    """`[updates] compress` has already rounded or thinned the row, so nothing more is lost here."""
-    row, uplink = moves.dense()[0], site.settings.uplink
-    if uplink.compress != "topk":
-        return {"values": row.half() if uplink.compress == "float16" else row}
-    kept = max(1, round(uplink.keep * len(row)))
-    places = row.abs().topk(kept, sorted=False).indices.sort().values
-    if kept * _INDEX_BITS <= len(row):
-        return {"values": row[places], "places": places.int()}
-    marks = np.zeros(len(row), np.bool_)
-    marks[places.cpu().numpy()] = True
-    return {"values": row[places], "marks": torch.from_numpy(np.packbits(marks))}
-
-
-def _decoded(site: Site, parts: State, width: int) -> Moves:
-    values = parts["values"].to(site.problem.dtype)
-    if len(parts) == 1:
-        return Moves.of(values[None])
-    if "marks" in parts:
-        places = torch.from_numpy(np.flatnonzero(np.unpackbits(parts.marks.numpy()))).to(values.device)
-    else:
-        places = parts.places.long()
-    if len(places) != len(values) or places[0] < 0 or places[-1] >= width or (places.diff() <= 0).any():
-        raise Malformed("the positions of its largest numbers are impossible")
-    return Moves.of(values.new_zeros(width).index_put_((places,), values)[None])
-
-
-def judgement_form(neighbours: int) -> State:
+def mix_form(neighbours: int) -> State:
     """NaN stands for what a rule does not say."""
-    rows = {key: torch.full((neighbours,), math.nan, dtype=torch.float64) for key in _JUDGED}
+    rows = {key: torch.full((neighbours,), math.nan, dtype=torch.float64) for key in _MIXED}
     return State(**rows, own_score=torch.tensor(math.nan, dtype=torch.float64), shown=torch.zeros(neighbours).byte())
 
 
-def judgement_tensors(judgement: Judgement, neighbours: int) -> State:
-    tensors, shown = judgement_form(neighbours), torch.from_numpy(judgement.shown)
-    if (trust := judgement.trust) is not None:
+def mix_tensors(result: MixResult, neighbours: int) -> State:
+    tensors, shown = mix_form(neighbours), torch.from_numpy(result.shown)
+    if (trust := result.trust) is not None:
         tensors.shown[shown] = 1
         tensors.own_score.fill_(math.nan if trust.own_score is None else trust.own_score)
-        for key in _JUDGED:
+        for key in _MIXED:
             if (values := getattr(trust, key)) is not None:
                 tensors[key][shown] = values.cpu().double()
     return tensors
 
 
-def read_judgement(tensors: Tensors, neighbours: int) -> Judgement:
+def read_mix(tensors: Tensors, neighbours: int) -> MixResult:
     """It goes only into the records."""
-    told = State(**conformed(tensors, judgement_form(neighbours)))
+    told = State(**conformed(tensors, mix_form(neighbours)))
     shown = told.shown.nonzero()[:, 0]
-    weights, accepted, agreements, scores = (told[key][shown] for key in _JUDGED)
+    weights, accepted, agreements, scores = (told[key][shown] for key in _MIXED)
     trust = Trust(weights, None if accepted.isnan().all() else accepted == 1, agreements, scores, float(told.own_score))
-    return Judgement(shown.numpy(), trust if len(shown) else None)
+    return MixResult(shown.numpy(), trust if len(shown) else None)

@@ -6,9 +6,9 @@ from collections.abc import Sequence
 import numpy as np
 import torch
 
-from fedkeel.client.store import ClientStore
 from fedkeel.core.arrays import Ints
 from fedkeel.core.state import State
+from fedkeel.core.transport import StateStore
 from fedkeel.storage.checkpoint import byte_tensor
 from fedkeel.transports.sites.messages import Agreement, Readiness
 from fedkeel.transports.sites.wire import Said
@@ -23,7 +23,7 @@ class Charter(Said):
     warnings: list[str]
 
 
-class Versions(ClientStore):
+class Versions(StateStore):
     """A reply's pending state is just its `version`. `load` gives the state of a client that is new.
 
     Attributes:
@@ -33,7 +33,6 @@ class Versions(ClientStore):
     """
 
     def __init__(self, ids: Sequence[str]) -> None:
-        super().__init__(ids, memory_mb=0)
         self.accepted, self.saved = np.zeros((2, len(ids)), np.int64)
         self.charter: Charter | None = None
         self.round = self.saved_round = self._ticket = 0

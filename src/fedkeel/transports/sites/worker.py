@@ -12,10 +12,11 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
 from fedkeel.core import streams
-from fedkeel.core.options import OptionError
-from fedkeel.core.workers import LocalEngine
+from fedkeel.core.options import IgnoredOption, OptionError
+from fedkeel.core.workers import WorkerPool
 from fedkeel.data.source import Reading
 from fedkeel.errors import DataError, Error
+from fedkeel.privacy.settings import Privacy
 from fedkeel.transports.sites import min_rows, run_config
 from fedkeel.transports.sites.account import Account
 from fedkeel.transports.sites.client import Member
@@ -44,9 +45,12 @@ class Worker:
         self, name: str, tables: Tables, files: dict[str, Path], runs: Path, limits: Limits | None = None
     ) -> None:
         own, limits = parse(tables), limits or Limits()
-        run_config.check_deployable(own)
-        if limits.total_epsilon is not None and (own.privacy is None or own.privacy.at != "client"):
-            raise OptionError("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
+        if not own.engine.remote:
+            raise OptionError("engine.name", 'should be "flower" in the experiment of a site.')
+        privacy = own.plugins.get("privacy")
+        self._privacy = privacy if isinstance(privacy, Privacy) else None
+        if limits.total_epsilon is not None and (self._privacy is None or self._privacy.is_central):
+            raise IgnoredOption("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
         self._min_rows, self._account = limits.min_rows, Account(runs, own.round_settings.horizon, limits.total_epsilon)
         restrict_to_owner(runs)
         with owner_only():
@@ -69,7 +73,8 @@ class Worker:
         with streams.global_streams(streams.key(seed, "set up")):
             holding = kind_of(source)(source, self._name, Reading(seed, experiment.code, None), self._min_rows)
         min_rows.check_splits(holding.row_counts(), self._min_rows)
-        min_rows.check_targets(holding.target_counts(), self._min_rows, experiment.privacy is not None)
+        may_refuse = experiment.round_settings.allowed.data_statistics
+        min_rows.check_targets(holding.target_counts(), self._min_rows, with_training=may_refuse)
         return holding
 
     def answer(self, message: bytes) -> bytes:
@@ -77,7 +82,7 @@ class Worker:
         try:
             request = _request_in(message)
             ticket = request.ticket
-            with owner_only(), LocalEngine(1, torch.device("cpu")):
+            with owner_only(), WorkerPool(1, torch.device("cpu")):
                 torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
         except Refusal as refusal:
@@ -134,7 +139,7 @@ class Worker:
             self._member = None
             experiment, holding = self._holding_for(offered)
             parts = experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows
-            member = Member(*parts) if experiment.privacy is None else PrivateMember(*parts, self._account)
+            member = Member(*parts) if self._privacy is None else PrivateMember(*parts, self._privacy, self._account)
             run_config.check_code(offered, experiment)
             self._member = offered, agreement, member
         return self._member[2]

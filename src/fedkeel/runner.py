@@ -2,23 +2,19 @@
 
 import time
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import AbstractContextManager, contextmanager, suppress
+from contextlib import contextmanager, suppress
 from dataclasses import replace
 from pathlib import Path
 
-from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables, flatten
 from fedkeel.errors import Error, blame, describe_failure
-from fedkeel.factory.setup import Setup
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
+from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
-from fedkeel.runs.run import Run, open_run
-from fedkeel.server.server import Simulation
-from fedkeel.storage.client_table import write_census
-from fedkeel.storage.folder import RunFolder
+from fedkeel.runs.run import Run
 
 _SECONDS_BETWEEN_LOGS = 2.0
 
@@ -60,12 +56,6 @@ class _Logs:
         self._each(lambda tracker: tracker.close(*((result.status, result.final) if result else ("failed", {}))))
 
 
-def _reach(experiment: Experiment, folder: RunFolder | None) -> AbstractContextManager[tuple[Setup, Simulation]]:
-    from fedkeel.deployment.reach import reach
-
-    return reach(experiment, folder)
-
-
 def run_and_report(
     tables: Tables, out: Path | None, resume: bool, given: Given | None, show: bool, log_to: str | Iterable[str] = ()
 ) -> Result:
@@ -73,20 +63,20 @@ def run_and_report(
     names, notices, result = chosen(log_to, TRACKERS, "log to"), list[str](), None
     if names and out is None:
         raise Error(f"To log to {names[0]}, name a run folder in out.")
-    with open_run(tables, out, resume, given, reach=_reach) as run:
+    with open_run(tables, out, resume, given, may_be_remote=True) as run:
         if out is None:
             return complete(run, show, catch_signals=False)
         folder = out.expanduser().absolute()
         logs = _Logs(names, run, folder, notices)
         # For a report made while it runs. A failure that lasts is told below.
         with suppress(Exception):
-            write_census(run, folder, scored=False)
+            run.write_clients(with_scores=False)
         try:
             result = complete(run, show, True, logs.after_round)
         finally:
             logs.close(result)
         with _optional(notices, "its table of clients was not written"):
-            write_census(run, folder, scored=True)
+            run.write_clients(with_scores=True)
         with _optional(notices, "its report was not written"):
             from fedkeel.reports.write import write_report
 

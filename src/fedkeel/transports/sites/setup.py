@@ -1,6 +1,7 @@
-"""An experiment's problem with a single client: a site's own rows, or made-up rows of the agreed form.
+"""Setting an experiment up for one site: on its own rows, or on an example batch of the agreed form.
 
-On made-up rows the coordinator has the model, the constraints and the form of every valid reply, with no site's data.
+A module may take its shapes from its first input, so a party without rows needs an example to build it. The example
+gives the model's description and the form of the scores' sums. No round trains on it or scores it.
 """
 
 import math
@@ -11,11 +12,13 @@ import numpy as np
 import torch
 from torch import nn
 
-from fedkeel.config.engine import FlowerSettings
 from fedkeel.config.experiment import Experiment
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats
+from fedkeel.core.model import Models
 from fedkeel.core.options import Options
+from fedkeel.core.problem import Problem
+from fedkeel.core.state import State
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.examples import GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation, Split
@@ -29,14 +32,16 @@ from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import Clients
 from fedkeel.storage.schema import parse_preprocessing
 from fedkeel.transports.sites.messages import Agreement, Outline, SiteError
+from fedkeel.transports.sites.scoring import sums_to_send
+from fedkeel.transports.sites.settings import FlowerSettings
 
 MOST_NUMBERS_IN_A_ROW = 1 << 26
 
-_MADE_UP_ROWS = 4
+_EXAMPLE_ROWS = 4
 
 
-def _made_up(agreement: Agreement, site: str, training_rows: int) -> Loaded:
-    form, rng, n = agreement.form, streams.generator(0, "made up"), _MADE_UP_ROWS
+def _example_rows(agreement: Agreement, site: str, training_rows: int) -> Loaded:
+    form, rng, n = agreement.form, streams.generator(0, "made up"), _EXAMPLE_ROWS
     if max(math.prod(form.x_shape), math.prod(form.y_shape)) > MOST_NUMBERS_IN_A_ROW:
         raise SiteError(f"The sites' rows are over the limit of {MOST_NUMBERS_IN_A_ROW:,} numbers each.")
 
@@ -118,7 +123,7 @@ class _AmongSites(Game):
         assert stage.supervised is not None
         staged, scored = replace(game, over="group").staged(replace(stage, groups=groups)), stage.supervised
         measure = Disparity(scored, groups, scored.federation.splits, game.over)
-        return replace(staged, measures=[measure])
+        return replace(staged, metrics=[measure])
 
     def _parts(self, game: Worst, federation: Federation) -> Groups | None:
         own, test, form = federation.train.examples, federation.test, self.agreement.form
@@ -133,8 +138,8 @@ class _AmongSites(Game):
 
 def set_up_alone(
     experiment: Experiment, agreement: Agreement, loaded: Loaded, device: torch.device, shapes: Shapes | None = None
-) -> tuple[Setup, list[list[float]]]:
-    """Also each set of groups' shares in these rows that a game asked for.
+) -> tuple[Setup[Problem], list[list[float]]]:
+    """The set-up and, for a game that weighs groups by their part of the objective, their shares in these rows.
 
     Args:
         shapes: Those of the model, if they are not to be read off these rows.
@@ -146,22 +151,29 @@ def set_up_alone(
         common = {part.name: getattr(spec, part.name) for part in fields(ModelSpec)}
         model = _Shaped(spec=spec, shapes=shapes, **common)
         alone = replace(alone, model=model)
-    if experiment.contest.game is None:
+    if experiment.minimax.game is None:
         return set_up(alone, device, loaded), []
-    game = _AmongSites(game=experiment.contest.game, sites=experiment.engine.sites, agreement=agreement)
-    return set_up(replace(alone, contest=replace(alone.contest, game=game)), device, loaded), game.asked
+    game = _AmongSites(game=experiment.minimax.game, sites=experiment.engine.sites, agreement=agreement)
+    return set_up(replace(alone, minimax=replace(alone.minimax, game=game)), device, loaded), game.asked
 
 
-def set_up_made_up(
-    experiment: Experiment, agreement: Agreement, device: torch.device, site: str, training_rows: int = _MADE_UP_ROWS
-) -> tuple[Setup, list[list[float]]]:
+def set_up_on_example(
+    experiment: Experiment, agreement: Agreement, device: torch.device, site: str, training_rows: int = _EXAMPLE_ROWS
+) -> tuple[Setup[Problem], list[list[float]]]:
     """It takes single steps on a few rows, which is not worth the trials that choose a kernel."""
-    rows, plain = _made_up(agreement, site, training_rows), replace(experiment.engine, kernel="loop")
+    rows, plain = _example_rows(agreement, site, training_rows), replace(experiment.engine, kernel="loop")
     return set_up_alone(replace(experiment, engine=plain), agreement, rows, device)
 
 
-def outline(setup: Setup) -> Outline:
-    problem = setup.problem
-    weights = problem.weights(problem.initial) | problem.adversary(problem.initial)
+def sums_form(example: Setup[Problem]) -> State:
+    """The names, shapes and types of all the sums that a site may send."""
+    initial = example.problem.model.initial
+    models = Models(initial) if example.plan.has_one_model else Models(None, lambda client: initial)
+    return sums_to_send(example.problem.evaluator.evaluate(models, map), example.plan.allowed)
+
+
+def outline(setup: Setup[Problem]) -> Outline:
+    model = setup.problem.model
+    weights = model.weights(model.initial) | model.adversary(model.initial)
     norm = math.hypot(*(float(tensor.double().nan_to_num(0, 0, 0).norm()) for tensor in weights.values()))
-    return Outline(shapes=dict(zip(problem.layout.names, map(list, problem.layout.shapes), strict=True)), norm=norm)
+    return Outline(shapes=dict(zip(model.layout.names, map(list, model.layout.shapes), strict=True)), norm=norm)

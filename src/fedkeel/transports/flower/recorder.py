@@ -1,23 +1,24 @@
 """The run folder of a Flower app: what the server saw, in the files that `report` and `doctor` read."""
 
-import platform
 from collections import Counter
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack, contextmanager
-from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
 import torch
 
-import fedkeel
 from fedkeel.core.phrases import some
 from fedkeel.errors import RunFolderError
-from fedkeel.storage.folder import FORMAT, RunFolder, experiment_text, strict, write_whole
+from fedkeel.server.server import OVERFLOW
+from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.records import Records
-from fedkeel.storage.update_products import Probes
+from fedkeel.storage.schema import strict
+from fedkeel.storage.summary import Summary
+from fedkeel.storage.update_products import ProductRecorder
+from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.flower.arrays import Arrays
-from fedkeel.transports.flower.server import Round, Server
+from fedkeel.transports.flower.transport import AppServer, Step
 
 _MOST_NAMED = 10
 
@@ -32,39 +33,40 @@ def _writing(folder: RunFolder) -> Iterator[None]:
 
 
 @contextmanager
-def open_journal(path: Path, server: Server, tables: Mapping[str, Any], initial: Arrays) -> Iterator["Journal"]:
+def recording(path: Path, server: AppServer, tables: Mapping[str, Any], initial: Arrays) -> Iterator["AppRecorder"]:
     """Whatever ends the block, the folder is left whole."""
-    folder = RunFolder(path)
+    folder = RunWriter(path)
     with ExitStack() as stack:
         with _writing(folder):
             if folder.is_empty:
                 stack.enter_context(folder.locked())
             if not folder.is_empty:
                 raise RunFolderError(f"{path} is not empty, and a Strategy does not resume. Choose a new folder.")
-            write_whole(folder.experiment, experiment_text(tables).encode())
-            folder.cut_history(0)
-            journal = Journal(folder, server, initial)
+            folder.begin(experiment_text(tables), {}, None)
+            recorder = AppRecorder(folder, server, initial)
         status = "interrupted"
         try:
-            yield journal
+            yield recorder
             status = "finished"
         finally:
-            journal.close(status)
+            recorder.close(status)
 
 
-class Journal:
+class AppRecorder:
     """A round's line waits for its scores, which Flower gathers after the step.
 
     Attributes:
         faults: How often each node's reply was set aside, by reason and node.
     """
 
-    def __init__(self, folder: RunFolder, server: Server, initial: Arrays) -> None:
-        self._folder, self._server, problem = folder, server, server.nodes.as_problem
-        self._records, self._probes = Records(problem, folder.records), Probes(problem, folder.probes)
-        self._totals: dict[str, float] = dict.fromkeys(
-            ("rounds", "model_round", "seconds", "bytes_up", "bytes_down"), 0
-        )
+    def __init__(self, folder: RunWriter, server: AppServer, initial: Arrays) -> None:
+        self._folder = folder
+        self._server = server
+        self._records = Records(folder.records)
+        self._products = ProductRecorder(server.form.layout, folder.update_products)
+        facts = {"algorithm": server.experiment.algorithm_name, "parameters": server.form.layout.size}
+        self._summary = Summary(facts, libraries=("flwr",))
+        self._model_round = 0
         self._line: dict[str, Any] = {}
         self._scores: dict[str, float] = {}
         self._final: dict[str, float] = {}
@@ -73,19 +75,20 @@ class Journal:
         self._write_model(initial)
         self._write_summary("running")
 
-    def add(self, round: Round, line: dict[str, Any]) -> None:
-        number, ledger = round.context.round, round.ledger
+    def add(self, step: Step, line: dict[str, Any]) -> None:
+        log = step.result.log
         self._line = line
-        if round.overflowed or (ledger.spoilt.any() and not (ledger.accepted | ledger.too_few).any()):
-            cause = "the server's step overflowed" if round.overflowed else "no client's update was finite"
-            self._divergence = self._divergence or f"The run diverged in round {number}: {cause}."
+        if step.overflowed or (log.non_finite.any() and not (log.accepted | log.too_few).any()):
+            cause = OVERFLOW if step.overflowed else "no client's update was finite"
+            self._divergence = self._divergence or f"The run diverged in round {log.round}: {cause}."
         with _writing(self._folder):
-            self._records.add(number, ledger)
+            self._records.add(log)
             self._records.flush()
-            self._probes.add(number, ledger, round.uploads)
-            if round.result is not None:
-                self._write_model(round.result)
-                self._totals["model_round"], self._final, self._divergence = number, {}, ""
+            self._products.add(log, step.result.first_uploads, torch.device("cpu"))
+            if step.arrays is not None:
+                self._write_model(step.arrays)
+                self._model_round = log.round
+                self._final, self._divergence = {}, ""
 
     def score(self, scores: Mapping[str, float]) -> None:
         """The clients' come first. If the server's follow, they are of other rows, so the clients' are renamed."""
@@ -97,8 +100,7 @@ class Journal:
         with _writing(self._folder):
             if "round" in line:
                 self._folder.append_metrics(strict(line))
-                self._totals |= {key: self._totals[key] + line[key] for key in ("seconds", "bytes_up", "bytes_down")}
-                self._totals["rounds"] = line["round"]
+                self._summary.count(line)
             self._write_summary(status)
 
     def close(self, status: str) -> None:
@@ -115,15 +117,5 @@ class Journal:
         return notices
 
     def _write_summary(self, status: str) -> None:
-        versions = {name: version(name) for name in ("torch", "numpy", "flwr")}
-        facts = {
-            "final": self._final,
-            "warnings": self._warnings(),
-            "algorithm": self._server.experiment.algorithm_name,
-            "clients": len(self._server.nodes.ids),
-            "parameters": self._server.form.layout.size,
-            "code": {},
-            "versions": {"fedkeel": fedkeel.__version__, **versions, "python": platform.python_version()},
-        }
-        unknown = dict.fromkeys(("shapes", "prediction", "data_sha256", "privacy", "attack"))
-        self._folder.write_summary({"format": FORMAT, "status": status} | self._totals | facts | unknown)
+        latest = {"final": self._final, "warnings": self._warnings(), "clients": len(self._server.rows)}
+        self._folder.write_summary(self._summary.content(status, self._model_round, **latest))

@@ -1,0 +1,80 @@
+"""Every table of an experiment, listed once. Parsing, writing, defaults and the reference all go by this list."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+from functools import cache
+from pathlib import Path
+from typing import Any
+
+from fedkeel.config import catalogue
+from fedkeel.config.choices import named
+from fedkeel.config.engine import EngineSettings
+from fedkeel.config.game_tables import GAMES
+from fedkeel.config.general import EarlyStopping, General
+from fedkeel.core.options import Options, build, keys_of
+from fedkeel.data.partitions import PARTITIONS
+from fedkeel.data.source import RowSource
+from fedkeel.problems.constraints import CONSTRAINTS
+from fedkeel.server.graphs import GRAPHS
+from fedkeel.server.settings import SERVER_KEYS, Clients, LocalTraining, Schedule
+from fedkeel.transforms.updates import Updates
+
+
+@dataclass(frozen=True)
+class Table:
+    """One table.
+
+    Attributes:
+        keys: The class of the keys that do not depend on a `name`.
+        choices: What its `name` can be, if it has one, and `title` what a list of those is called.
+        default: The name to take if none is given.
+        optional: Writing it turns something on, even if it is empty.
+    """
+
+    keys: type[Options] | None = None
+    choices: Mapping[str, type[Options]] = field(default_factory=dict)
+    title: str = ""
+    default: str | None = None
+    optional: bool = False
+
+    def parse(self, name: str, values: Mapping[str, Any], folder: Path) -> Any:
+        if self.choices:
+            return named(values, name, self.choices, self.default, folder)
+        assert self.keys is not None
+        return build(self.keys, values, name)
+
+
+@cache
+def tables() -> dict[str, Table]:
+    """In the order in which an experiment is written."""
+    return {
+        "data": Table(RowSource, catalogue.sources(), "Data sets"),
+        "partition": Table(None, PARTITIONS, "Partitions", default="iid", optional=True),
+        "model": Table(None, catalogue.models(), "Models"),
+        "game": Table(None, GAMES, "Games", optional=True),
+        "constraints": Table(None, CONSTRAINTS, "Constraints"),
+        "rates": Table(),
+        "clients": Table(Clients),
+        "local": Table(LocalTraining),
+        "algorithm": Table(None, catalogue.algorithms(), "Algorithms"),
+        "server": Table(Schedule),
+        "updates": Table(Updates),
+        "aggregator": Table(None, catalogue.aggregators(), "Aggregators"),
+        "graph": Table(None, GRAPHS, "Graphs", default="complete"),
+        "attack": Table(None, catalogue.attacks(), "Attacks", optional=True),
+        **{name: Table(plugin, optional=True) for name, plugin in catalogue.plugins().items()},
+        "early_stopping": Table(EarlyStopping, optional=True),
+        "engine": Table(EngineSettings, catalogue.engines(), "Engines", default="local"),
+    }
+
+
+def is_optional(key: str) -> bool:
+    """Whether a dotted key belongs to an optional table."""
+    table = tables().get(key.partition(".")[0])
+    return table is not None and table.optional
+
+
+def known_keys() -> list[str]:
+    """The dotted keys that do not depend on a choice of name, for suggestions."""
+    keys = [f"{name}.{key}" for name, table in tables().items() if table.keys for key in keys_of(table.keys)]
+    return [*keys_of(General), *keys, *(f"server.{key}" for key in SERVER_KEYS)]

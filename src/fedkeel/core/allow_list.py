@@ -1,0 +1,43 @@
+"""What a run may send and record besides the clients' updates."""
+
+import re
+from dataclasses import dataclass, fields
+from typing import Any
+
+
+@dataclass(frozen=True, kw_only=True)
+class AllowList:
+    """Whatever is not listed is withheld, so a new kind of output is withheld until somebody lists it.
+
+    Attributes:
+        table: The table of the experiment that imposes this list, for messages.
+        scores: A regular expression for the names of the scores that may be recorded.
+        scalars: Clients may upload scalars, and weights of their own.
+        buffers: Clients may upload their buffers.
+        client_statistics: Clients may report their loss, steps and norms. The server may record those, and what
+            became of each reply, and may act on them.
+        data_statistics: Set-up may go by the clients' training rows, and the folder may describe or quote them.
+        cohort: The algorithm may learn who was sampled.
+        client_models: A client's own model, and its scores, may leave its site.
+    """
+
+    table: str = ""
+    scores: str = ""
+    scalars: bool = False
+    buffers: bool = False
+    client_statistics: bool = False
+    data_statistics: bool = False
+    cohort: bool = False
+    client_models: bool = False
+
+    def __and__(self, other: "AllowList") -> "AllowList":
+        both = {name: getattr(self, name) and getattr(other, name) for name in _FLAGS}
+        return AllowList(table=self.table or other.table, scores=f"(?=(?:{self.scores})$)(?:{other.scores})", **both)
+
+    def recorded(self, scores: dict[str, Any]) -> dict[str, Any]:
+        return {name: value for name, value in scores.items() if re.fullmatch(self.scores, name)}
+
+
+_FLAGS = [field.name for field in fields(AllowList) if field.type is bool]
+
+EVERYTHING = AllowList(table="", scores=".*", **dict.fromkeys(_FLAGS, True))

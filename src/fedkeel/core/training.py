@@ -1,0 +1,131 @@
+"""Local training, as the clients' side of a round asks for it."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Literal
+
+from torch import Tensor
+
+from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.model import Model
+from fedkeel.core.moves import Moves
+from fedkeel.core.options import OptionError
+from fedkeel.core.peers import Exam, Examination
+from fedkeel.core.subspace import Subspace
+
+
+@dataclass(frozen=True)
+class StepRule:
+    """The local optimiser's settings that all clients share."""
+
+    batch_size: int = 10
+    optimizer: Literal["sgd", "adam"] = "sgd"
+    momentum: float = 0.0
+    weight_decay: float = 0.0
+    clip: float | None = None
+
+    @property
+    def plain(self) -> bool:
+        """Whether a step is linear in the gradient, so that the two can be fused."""
+        return self.optimizer == "sgd" and not self.momentum and self.clip is None
+
+
+@dataclass(frozen=True)
+class Work:
+    """What some clients are to do in one round. Every array has a row for each.
+
+    Attributes:
+        clients: Positions in the population.
+        keys: Where each one's randomness in this round comes from.
+        devices: The settings of their device classes, by key. NaN where a client's class has none.
+    """
+
+    clients: Ints
+    lr: Floats
+    steps: Ints
+    keys: Keys
+    devices: dict[str, Floats] = field(default_factory=dict)
+
+    def __len__(self) -> int:
+        return len(self.clients)
+
+    def __getitem__(self, rows: Any) -> "Work":
+        devices = {key: values[rows] for key, values in self.devices.items()}
+        return Work(self.clients[rows], self.lr[rows], self.steps[rows], self.keys[rows], devices)
+
+
+@dataclass(frozen=True)
+class Objective:
+    """The arguments of `Local.descend`. `unpulled` are the positions of parameters that `pull` leaves alone."""
+
+    start: Tensor
+    shift: Tensor | None = None
+    pull: float = 0.0
+    anchor: Tensor | None = None
+    tolerance: float | None = None
+    subspace: Subspace | None = None
+    rates: list[float] | None = None
+    unpulled: frozenset[int] = frozenset()
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """What local training gave: moves `[k, d]`, mean batch losses `[k]` and the steps really taken."""
+
+    moves: Moves
+    loss: Tensor | None
+    steps: Ints
+
+
+PeerEvaluator = Callable[[int, Model, bool], Exam]
+"""What a model shows on one client's validation rows. The last argument asks for its features too."""
+
+
+class Oracle(ABC):
+    """The operators of one block of clients during one local update, on minibatches and without weight decay."""
+
+    @abstractmethod
+    def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
+        """Losses `[m]`, if there are any, and new operator values `[m, d]`, for the block's first m clients.
+
+        Args:
+            points: `[m, d]`, not to be changed. A block is sorted by falling step count, so m never grows.
+            batch: Counts from 0 within the local update. The same number gives the same rows and random draws.
+        """
+
+    def stepped(self, clients: int) -> None:  # noqa: B027
+        """The block's first `clients` have finished a local step."""
+
+
+class Trainer(ABC):
+    """Computes on the clients' data. Its methods take one block, and change its `[k, ...]` buffers in place.
+
+    Attributes:
+        has_descent: Whether `descend` is implemented. If not, local steps are taken through the oracle.
+    """
+
+    has_descent: bool = False
+
+    @abstractmethod
+    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+        """Cut `work` into blocks that train well together, from shapes alone so that runs repeat.
+
+        Args:
+            formed: Whether the clients' `[k, d]` rows will be needed in memory.
+        """
+
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+        """Run the local optimiser, without regard to the domain."""
+        raise NotImplementedError
+
+    @abstractmethod
+    def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle: ...
+
+    @abstractmethod
+    def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
+        """Losses `[k]` and gradients `[k, d]` over all of each client's rows."""
+
+    def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
+        """It checks now that these clients can evaluate a model."""
+        raise OptionError("algorithm", "judges models on each client's validation rows, and this problem has none.")

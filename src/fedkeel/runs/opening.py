@@ -1,0 +1,77 @@
+"""Opening a run: from its tables to a server with a transport to its clients, and a locked folder."""
+
+from collections.abc import Iterator
+from contextlib import ExitStack, contextmanager
+from dataclasses import replace
+from pathlib import Path
+
+from fedkeel.config.parse import Given, parse
+from fedkeel.config.tables import Tables
+from fedkeel.core.ids import Numbered
+from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
+from fedkeel.data.source import Source
+from fedkeel.errors import RunFolderError
+from fedkeel.runs import memory
+from fedkeel.runs.run import Run
+from fedkeel.server.server import Server
+from fedkeel.storage.reader import RunReader
+from fedkeel.storage.writer import RunWriter, experiment_text
+
+
+@contextmanager
+def open_run(
+    tables: Tables,
+    out: Path | None,
+    resume: bool,
+    given: Given | None = None,
+    rows: Source | None = None,
+    may_be_remote: bool = False,
+) -> Iterator[Run]:
+    """Check everything, and only then touch the folder. It is locked until the block ends.
+
+    Args:
+        rows: Stands in for `[data]`, in control runs on rows that have been read already.
+        may_be_remote: Without it, a run whose clients are real sites is refused.
+    """
+    if resume and out is None:
+        raise RunFolderError("To resume, name the run's folder in out.")
+    folder = None if out is None else RunWriter(out.expanduser().absolute())
+    try:
+        with ExitStack() as stack:
+            stack.enter_context(plain_modes())
+            # A module in double precision may count on that being the default, as its own training script would.
+            if given is None or tables.values.get("dtype") != "float64":
+                stack.enter_context(single_precision_by_default())
+            earlier = None
+            if folder is not None:
+                folder.check_free(resume)
+                if not folder.is_empty:
+                    stack.enter_context(folder.locked())
+                    earlier = RunReader(folder.path).read_experiment()
+            experiment = parse(tables, given, earlier)
+            experiment = experiment if rows is None else replace(experiment, data=rows)
+            if not may_be_remote:
+                experiment.engine.require_rows_here()
+            setup, transport = stack.enter_context(experiment.engine.connect(experiment, folder))
+            server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport)
+            transport.start(server)
+            # Loading the user's files may have brought the compiler in.
+            stack.enter_context(without_compiling())
+            for plugin in experiment.plugins.values() if earlier is None else ():
+                plugin.check_new_run(setup)
+            memory.check_run(setup, server, folder is not None)
+            run = Run(setup, server, folder)
+            if folder is not None:
+                text = experiment_text(setup.experiment.table())
+                if not (setup.plan.has_one_model or isinstance(server.clients.ids, Numbered)):
+                    folder.check_names(server.clients.ids)
+                if earlier is None:
+                    stack.enter_context(folder.locked())
+                    folder.check_free(resume=False)
+                run.begin(text, earlier)
+            yield run
+    except OSError as failure:
+        where = failure.filename or (folder.path if folder else "a temporary file")
+        is_resumable = folder is not None and folder.checkpoint.exists()
+        kept = " The last checkpoint is whole: put that right, then resume." if is_resumable else ""
+        raise RunFolderError(f"Cannot write {where}: {failure.strerror or failure}.{kept}") from failure
