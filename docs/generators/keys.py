@@ -55,7 +55,7 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
     "graph": (None, None, "Who is linked in a [peer-to-peer run](peers.md). By default `complete`."),
     "game": (None, OwnGame, "See [games](games.md)."),
     "constraints": (Constraint, None, "A table for each [constraint](games.md#constraints)."),
-    "rates": (None, None, "Patterns of parameters, each with a [factor on the learning rate](games.md#learning-rates)."),
+    "rates": (None, None, "Parameter patterns, each with a [factor on the learning rate](games.md#learning-rates)."),
     "early_stopping": (EarlyStopping, None, ""),
     "engine": (EngineSettings, None, "By default `local`. See [Ray](ray.md) and [real sites](deployment.md)."),
     "compare": (None, None, "`[compare.NAME]` holds [one variant's settings](comparing.md#overrides-and-labels)."),
