@@ -28,6 +28,10 @@ class RunFolderError(Error):
     """A run folder is taken, damaged or cannot be written."""
 
 
+class SiteError(Error):
+    """Too few sites answered, or they cannot be brought to agree."""
+
+
 class RunWarning(UserWarning):
     """Something went wrong in a run that still returns a result."""
 

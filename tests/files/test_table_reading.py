@@ -15,7 +15,7 @@ from pyarrow import parquet
 
 import fedkeel
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.tables import agreement, sheet
+from fedkeel.data.tables import features, sheet
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.parsing import parse
 from fedkeel.data.tables.readers import read_sheet
@@ -224,7 +224,7 @@ def test_rows_without_a_target_and_retyped_columns_are_reported(tmp_path):
 
 def test_limits_are_enforced(tmp_path, monkeypatch):
     path = write(tmp_path / "a.csv", CLEAN)
-    monkeypatch.setattr(agreement, "MOST_CATEGORIES", 2)
+    monkeypatch.setattr(features, "MOST_CATEGORIES", 2)
     with pytest.raises(fedkeel.Error, match=r'"town" of .*a\.csv has 3 different values.*data\.drop'):
         load(table(path))
     monkeypatch.setattr(sheet, "MOST_COLUMNS", 6)

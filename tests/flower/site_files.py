@@ -1,9 +1,12 @@
 """Small experiments on the files of two sites."""
 
+import json
+
 import numpy as np
 from PIL import Image
 
 QUICK = {"rounds": 1, "dtype": "float64", "engine": {"kernel": "loop"}, "model": {"name": "linear"}}
+LSTM = {"model": {"name": "lstm", "width": 3, "embedding": 2}}
 
 
 def tables(folder, target=lambda site, row: ["no", "yes"][row % 2], extra=None, rows=24, **data):
@@ -41,3 +44,37 @@ def images(folder, masked):
     data = {"name": "images", "path": str(folder / "images"), "channels": 1, "augment": ["flip", "shift"]}
     model = {"name": "unet", "width": 2, "depth": 1} if masked else {"name": "linear"}
     return QUICK | {"data": data | {"tile" if masked else "size": 8}, "model": model}
+
+
+def speeches(folder, north=""):
+    """Each speaker has characters that the other lacks. `north` is said ten words into that speaker's text."""
+    rng = np.random.default_rng(0)
+    (folder / "texts").mkdir()
+    for site, words in {"north": ["to ", "be ", "not "], "south": ["to ", "bé ", "😀 "]}.items():
+        said = list(rng.choice(words, 150))
+        said.insert(10, north if site == "north" else "")
+        (folder / "texts" / f"{site}.txt").write_text("".join(said), "utf-8")
+    return QUICK | LSTM | {"data": {"name": "text", "path": str(folder / "texts"), "length": 6}}
+
+
+def leaf(folder, target=lambda site, row: row % 2, inputs=None, sites=("north", "south"), rows=60, **data):
+    """One file with a user for each site. By default a row is four numbers."""
+    rng = np.random.default_rng(0)
+    inputs = inputs or (lambda site, row: rng.normal(size=4).tolist())
+    held = {
+        site: {"x": [inputs(site, row) for row in range(rows)], "y": [target(site, row) for row in range(rows)]}
+        for site in sites
+    }
+    folder.mkdir(exist_ok=True)
+    (folder / "users.json").write_text(json.dumps({"users": sites, "user_data": held}))
+    return QUICK | {"data": {"name": "leaf", "path": str(folder / "users.json")} | data}
+
+
+def reviews(folder, north=None):
+    """Labelled texts, which are longer at one site. `north` is that site's first."""
+
+    def text(site, row):
+        usual = ["so good", "dull"] if site == "north" else ["fine", "very very dull"]
+        return north if north and (site, row) == ("north", 0) else usual[row % 2]
+
+    return leaf(folder, lambda site, row: "+-"[row % 2], text) | LSTM

@@ -11,7 +11,8 @@ from safetensors.torch import load_file
 
 import fedkeel
 from fedkeel.config.tables import read_tables
-from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.errors import SiteError
+from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 from support import assert_same_bits
 

@@ -12,7 +12,7 @@ import pytest
 import torch
 from capped import capped, one_case
 from flower.in_process import Sites, small
-from flower.site_files import images, tables
+from flower.site_files import images, leaf, reviews, speeches, tables
 from garbling import EFFORT, NUMBERS, garbled_bytes, garbled_json
 
 import fedkeel
@@ -107,8 +107,16 @@ def tokens(folder):
 @pytest.mark.slow
 @pytest.mark.parametrize(
     "experiment",
-    [tokens, tables, lambda folder: images(folder, masked=False), lambda folder: images(folder, masked=True)],
-    ids=["tokens", "tables", "images", "masks"],
+    [
+        tokens,
+        tables,
+        lambda folder: images(folder, masked=False),
+        lambda folder: images(folder, masked=True),
+        speeches,
+        leaf,
+        reviews,
+    ],
+    ids=["tokens", "tables", "images", "masks", "text", "leaf", "labelled text"],
 )
 def test_whatever_a_site_says_of_its_rows_is_agreed_on_or_refused(experiment, tmp_path):
     sites = Sites(experiment(tmp_path) | {"engine": {"kernel": "loop"}, "local": {"steps": 1}}, tmp_path)

@@ -12,9 +12,10 @@ from PIL import Image
 import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.deployment.comparison import rows_as_agreed, simulate
+from fedkeel.errors import SiteError
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports.sites.limits import Limits
-from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, tensors_of
 from support import blobs
 

@@ -14,8 +14,9 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedkeel
+from fedkeel.errors import SiteError
 from fedkeel.transports.sites.account import epsilon_of
-from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 BUDGET, CLIP, DELTA = 2.0, 0.5, 1e-5

@@ -11,7 +11,8 @@ from flower.in_process import Sites, small
 from flower.site_files import images, tables
 from safetensors.torch import load_file
 
-from fedkeel.transports.sites.messages import Answer, Mixing, SiteError
+from fedkeel.errors import SiteError
+from fedkeel.transports.sites.messages import Answer, Mixing
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 from support import blobs
 

@@ -5,7 +5,7 @@ import pytest
 from flower.in_process import Sites
 from flower.site_files import QUICK
 
-from fedkeel.transports.sites.messages import SiteError
+from fedkeel.errors import SiteError
 from fedkeel.transports.sites.wire import tensors_of
 
 ROWS = 60

@@ -7,7 +7,7 @@ from flower.in_process import Sites, assert_as_simulated
 from flower.site_files import QUICK, tables
 from flower.test_min_rows import arrays, told, with_image
 
-from fedkeel.transports.sites.messages import SiteError
+from fedkeel.errors import SiteError
 from fedkeel.transports.sites.wire import tensors_of
 
 ROWS = 60

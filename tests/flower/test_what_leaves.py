@@ -8,7 +8,8 @@ from flower.in_process import Sites, assert_as_simulated, assert_same_models, si
 from flower.site_files import images, tables
 
 import fedkeel
-from fedkeel.transports.sites.messages import Answer, SiteError
+from fedkeel.errors import SiteError
+from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 TARGETS = {
@@ -124,7 +125,9 @@ def test_a_site_holds_the_coordinator_to_its_own_copy(tmp_path):
         ({"partition": {"clients": 3}}, "partition cannot be used across sites"),
         ({"attack": {"name": "sign_flip", "clients": 1}}, "attack cannot be used across sites"),
         ({"algorithm": {"name": "centralized"}}, "moves all rows to one place"),
-        ({"data": {"name": "text"}}, "a site holds tables, images, arrays"),
+        ({"data": {"name": "adult"}}, "a site holds its own tables, images, texts"),
+        ({"data": {"name": "huggingface", "dataset": "a/b", "target": "y"}}, "each site reads a folder of its own"),
+        ({"privacy": {"noise": 1.0}, "data": {"name": "text"}}, "public_summaries = true"),
         ({"data": {"name": "arrays", "path": "rows.npz"}}, "each site names its own files"),
         ({"privacy": {"noise": 1.0, "secret": False}}, "every party knows the seed"),
         ({"privacy": {"noise": 1.0}, "data": {"name": "heart"}}, "public_summaries = true"),

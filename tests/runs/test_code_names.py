@@ -8,9 +8,9 @@ import tomli_w
 from flower.in_process import Sites, assert_same_models, quietly, simulated
 
 import fedkeel
+from fedkeel.errors import SiteError
 from fedkeel.storage import checkpoint
 from fedkeel.storage.writer import RunWriter
-from fedkeel.transports.sites.messages import SiteError
 from support import experiment_in
 
 NET = "import torch\ndef build():\n    return torch.nn.Linear(6, 3)\n"

@@ -10,9 +10,9 @@ from flower.in_process import Sites, quietly, simulated
 
 import fedkeel
 from fedkeel.core.usercode import UserCode
+from fedkeel.errors import SiteError
 from fedkeel.storage import checkpoint
 from fedkeel.storage.folder import RunFolder
-from fedkeel.transports.sites.messages import SiteError
 from support import experiment_in
 
 NET = """import torch

@@ -133,7 +133,8 @@ def _data(values: Mapping[str, Any], folder: Path, given: Given | None, validate
         refuse_unknown(table, keys_of(RowSource), "data")
         data = build(GivenRows, {"test_fraction": 0.0, **table, "clients": given.clients, "test": given.test}, "data")
     else:
-        if at_sites and (kind := catalogue.sources().get(str(table.get("name")))) and "path" in keys_of(kind):
+        kind = catalogue.sources().get(str(table.get("name")))
+        if at_sites and kind and "path" in keys_of(kind) and "dataset" not in table:
             # Each site puts its own in place of this.
             table = {"path": "(at each site)", **table}
         data = named(table, "data", catalogue.sources(), None, folder, OwnRows)

@@ -1,20 +1,23 @@
 """Text as rows of characters, whose alphabet the clients agree on."""
 
-from collections.abc import Sequence
-from typing import Any, Literal
+from collections.abc import Iterable, Sequence
+from typing import Annotated, Any, Literal
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from pydantic import Field
 
 from fedkeel.core.arrays import Ints, positions_within
 from fedkeel.core.phrases import counted, printable, quoted, some
 from fedkeel.data import leaf
+from fedkeel.data.agreement import WITHHELD_VALUES, Agreement, Strict, Warn
 from fedkeel.data.contents import read_json, read_text, with_unix_line_ends
 from fedkeel.data.examples import NO_TARGET, TensorExamples
-from fedkeel.data.federation import Federation
+from fedkeel.data.labels import MOST_LABELS
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
-from fedkeel.errors import DataError
+from fedkeel.data.withholding import common_values
+from fedkeel.errors import DataError, SiteError
 
 UNKNOWN = "(unknown)"
 """The label of token 0, which stands for padding and for any character outside the alphabet."""
@@ -30,26 +33,48 @@ def code_points(text: str) -> Points:
     return np.frombuffer(text.encode("utf-32-le", "replace"), "<i4")
 
 
-def padded(texts: Sequence[str], length: int, at_start: bool) -> Points:
+def padded(texts: Iterable[str], length: int, at_start: bool) -> Points:
     """The last `length` characters of each."""
     ends = [text[-length:] for text in texts]
     sizes = np.array([len(text) for text in ends], np.int64)
-    rows, owner = np.full((len(ends), length), PADDING, np.int32), np.repeat(np.arange(len(ends)), sizes)
-    rows[owner, positions_within(sizes) + at_start * (length - sizes)[owner]] = code_points("".join(ends))
+    rows = np.full((len(ends), length), PADDING, np.int32)
+    owner = np.repeat(np.arange(len(ends)), sizes)
+    first = (length - sizes)[owner] if at_start else 0
+    rows[owner, first + positions_within(sizes)] = code_points("".join(ends))
     return rows
 
 
-def agree_alphabet(federation: Federation, *points: Points) -> str:
-    """Each client names the characters of its training rows."""
-    used = np.zeros(_CODE_POINTS + 1, np.bool_)
-    for client in range(len(federation.ids)):
-        for rows in points:
-            used[rows[federation.train.of(client)]] = True
-    return "".join(map(chr, np.flatnonzero(used[:-1]).tolist()))
+class Characters(Strict):
+    """The characters of a party's training rows. With `withheld` it has others, in fewer than `min_rows` rows."""
+
+    characters: Annotated[str, Field(max_length=MOST_LABELS)]
+    withheld: bool
+
+    @classmethod
+    def of(cls, sides: Sequence[Points], min_rows: int) -> "Characters":
+        """`sides` are the training rows' inputs and, if they are characters too, the targets."""
+        used, common = np.zeros((2, _CODE_POINTS + 1), np.bool_)
+        for points in sides:
+            used[points] = True
+            if min_rows > 1:
+                common[common_values(points, min_rows)] = True
+        found, told = (np.flatnonzero(marks[:PADDING]) for marks in (used, common if min_rows > 1 else used))
+        return cls.model_construct(characters="".join(map(chr, told.tolist())), withheld=len(told) < len(found))
+
+
+def agree_alphabet(encoding: "TextEncoding", answers: dict[str, Characters], warn: Warn) -> Agreement:
+    """Complete an encoding with every character that some party named."""
+    alphabet = "".join(sorted({character for own in answers.values() for character in own.characters}))
+    if any(own.withheld for own in answers.values()):
+        if not alphabet:
+            raise SiteError("No character is in as many training rows at any site as that site's min_rows.")
+        warn(f"{WITHHELD_VALUES} its characters. A character that no site named is read as unknown.")
+    labels = [UNKNOWN, *alphabet] if encoding.continues else encoding.labels
+    return Agreement.on(encoding.model_copy(update={"alphabet": alphabet, "labels": labels}))
 
 
 class TextEncoding(Preprocessing):
-    """Token i + 1 is character i of the alphabet.
+    """The preprocessing of text. Token i + 1 is character i of the alphabet.
 
     Attributes:
         continues: The model gives the next character at every position, and not one label for the row.
@@ -74,7 +99,8 @@ class TextEncoding(Preprocessing):
 
     def tokens(self, points: Points, padding: int = 0) -> Ints:
         token_of = np.zeros(_CODE_POINTS + 1, np.int64)
-        token_of[code_points(self.alphabet)], token_of[PADDING] = np.arange(1, self.symbols), padding
+        token_of[code_points(self.alphabet)] = np.arange(1, self.symbols)
+        token_of[PADDING] = padding
         return token_of[points]
 
     def examples(self, x: Points, y: Points | Ints) -> TensorExamples:
@@ -129,13 +155,3 @@ def speeches(content: Any, where: object) -> dict[str, list[str]]:
             raise DataError(f"{where}: {quoted(speaker)} should have a text or a list of texts.")
         found[printable(speaker)] = texts
     return found
-
-
-def with_alphabet(
-    dealt: Federation, encoding: TextEncoding, own: tuple[Points, Any], test: tuple[Points, Any] | None
-) -> Federation:
-    """Rows that were dealt out as code points, now as tokens."""
-    alphabet = agree_alphabet(dealt, *(own if encoding.continues else own[:1]))
-    labels = [UNKNOWN, *alphabet] if encoding.continues else encoding.labels
-    encoding = encoding.model_copy(update={"alphabet": alphabet, "labels": labels})
-    return dealt.holding(encoding.examples(*own), None if test is None else encoding.examples(*test), encoding)

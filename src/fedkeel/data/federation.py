@@ -8,10 +8,11 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+import torch
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, offsets_of, positions_within
-from fedkeel.data.examples import Examples, Form, fingerprint
+from fedkeel.data.examples import Examples, Form, TensorExamples, fingerprint
 from fedkeel.data.groups import Groups
 from fedkeel.data.preprocessing import Preprocessing
 
@@ -45,6 +46,18 @@ class Pool:
     origin: Ints | None = None
     groups: Groups | None = None
     maker: "Maker | None" = None
+
+    @classmethod
+    def without_inputs(cls, y: torch.Tensor, count: int) -> "Pool":
+        """Rows whose inputs wait for their preprocessing. The targets after the first `count` are the test set's."""
+        own, test = (TensorExamples(torch.empty(len(part), 0), part) for part in (y[:count], y[count:]))
+        return cls(own, test=test if len(test) else None)
+
+    def with_owners(self, ids: Sequence[str], owner: Ints) -> "Pool":
+        """`owner` has each row's client, and then each test row's. If one of those is -1, all share the test set."""
+        count = len(self.examples)
+        by_client = self.test is not None and (owner >= 0).all()
+        return replace(self, ids=ids, owner=owner[:count], test_owner=owner[count:] if by_client else None)
 
 
 @dataclass(frozen=True)
@@ -87,6 +100,10 @@ class Federation:
     test: Split | None
     preprocessing: Preprocessing | None = None
 
+    @classmethod
+    def of(cls, ids: Sequence[str], splits: dict[str, Split], fitted: Preprocessing | None = None) -> "Federation":
+        return cls(ids, splits["train"], splits.get("validation"), splits.get("test"), fitted)
+
     @property
     def splits(self) -> dict[str, Split]:
         named = {"train": self.train, "validation": self.validation, "test": self.test}
@@ -97,12 +114,22 @@ class Federation:
         """The distinct sets of examples behind the splits."""
         return list({id(split.examples): split.examples for split in self.splits.values()}.values())
 
+    @property
+    def symbols(self) -> int:
+        """How many different tokens the inputs are made of, or 0 if they are quantities."""
+        if self.preprocessing is not None:
+            return self.preprocessing.symbols
+        inputs = [table.x for table in self.tables if isinstance(table, TensorExamples)]
+        if not inputs or any(x.is_floating_point() or x.min() < 0 for x in inputs):
+            return 0
+        return max(int(x.max()) for x in inputs) + 1
+
     def to(self, form: Form) -> "Federation":
         converted = {id(examples): examples.to(form) for examples in self.tables}
         splits = {name: replace(s, examples=converted[id(s.examples)]) for name, s in self.splits.items()}
-        return Federation(self.ids, splits["train"], splits.get("validation"), splits.get("test"), self.preprocessing)
+        return Federation.of(self.ids, splits, self.preprocessing)
 
-    def holding(self, examples: Examples, test: Examples | None, preprocessing: Preprocessing) -> "Federation":
+    def with_examples(self, examples: Examples, test: Examples | None, preprocessing: Preprocessing) -> "Federation":
         """The same splits of rows that have now been preprocessed. `test` is the test set that came with them."""
         return Federation(
             self.ids,

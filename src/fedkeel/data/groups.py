@@ -9,6 +9,7 @@ from fedkeel.data.examples import fingerprint
 from fedkeel.errors import DataError
 
 MOST_GROUPS = 100_000
+UNGROUPED = "(missing)"
 HOW_TO_GIVE = "Name a table's column in data.group, put a group array in an .npz, or give clients as (x, y, group)."
 
 
@@ -36,6 +37,10 @@ class Groups:
             return cls(*own)
         positions = {name: i for i, name in enumerate(dict.fromkeys(own[0] + test[0]))}
         return cls(list(positions), own[1], np.array([positions[name] for name in test[0]])[test[1]])
+
+    def of_split(self, name: str) -> Ints:
+        """For the table of examples behind the split of this name."""
+        return self.of_test if name == "test" and self.of_test is not None else self.of
 
     def fingerprint(self) -> str:
         return fingerprint(self.of, *([] if self.of_test is None else [self.of_test])).hex()

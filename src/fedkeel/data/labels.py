@@ -8,6 +8,8 @@ from fedkeel.core.phrases import quoted
 from fedkeel.data.words import TRUTH, fold, in_order, is_boolean
 
 MOST_LABELS = 100_000
+MOST_WHOLE_CLASSES = 20
+"""A target of whole numbers is taken for classes if it has no more values than this."""
 
 _TRUTH_PAIRS = (("no", "yes"), ("false", "true"), ("n", "y"), ("f", "t"), ("0", "1"))
 

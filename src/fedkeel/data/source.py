@@ -2,10 +2,12 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from typing import Any, ClassVar
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedkeel.core.options import IgnoredOption, OptionError, Options, Share
 from fedkeel.core.usercode import UserCode
+from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.examples import check_alike
 from fedkeel.data.federation import Federation, Pool, hold_out
 from fedkeel.data.groups import Groups
@@ -13,6 +15,9 @@ from fedkeel.data.partitions import Iid, Partition
 from fedkeel.data.population import OnDemand
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary
+
+if TYPE_CHECKING:
+    from fedkeel.data.local import LocalData
 
 DEFAULT_TEST_FRACTION = 0.2
 DEFAULT_VALIDATION_FRACTION = 0.1
@@ -25,14 +30,26 @@ Profile = dict[str, Summary]
 class Source(Options):
     """Anything that `[data] name` can name."""
 
+    def kind(self) -> "type[LocalData[Any]]":
+        """The kind of data that sites hold, as far as the keys say: a coordinator sees no file."""
+        reason = "a site holds its own tables, images, texts or arrays, or rows from a function of its own"
+        raise OptionError(f'data.name = "{self.name}"', f"cannot be used across sites: {reason}.")
+
 
 @dataclass(frozen=True)
 class Reading:
-    """What a source may need from the rest of the experiment."""
+    """What a source may need from the rest of the experiment.
+
+    Attributes:
+        site: The site that reads its own rows. A simulation, which reads every client's, has None.
+        min_rows: That site's.
+    """
 
     seed: int
     code: UserCode
     partition: Partition | None
+    site: str | None = None
+    min_rows: int = 1
 
 
 @dataclass(frozen=True)
@@ -75,16 +92,31 @@ class RowSource(Source):
         return self.default_model
 
     def read(self, reading: Reading) -> Pool:
-        """The rows, ready for a model. A source that fits preprocessing after the hold-out overrides `load` instead."""
+        """The rows, ready for a model. A source whose rows need preprocessing overrides `kind` and `open` instead."""
         raise NotImplementedError
 
+    def kind(self) -> "type[LocalData[Any]]":
+        from fedkeel.data.arrays import ArrayData
+
+        return ArrayData
+
+    def open(self, reading: Reading) -> "LocalData[Any]":
+        """Read the rows of a site or of a simulation, and hold some out."""
+        return self.kind()(self, reading)
+
+    def agree(self, ask: Ask, warn: Warn) -> Agreement:
+        """Fit the preprocessing at a coordinator."""
+        return self.kind().agree(self, ask, warn)
+
     def load(self, reading: Reading) -> Loaded:
-        return self.deal(self.read(reading), reading)
+        """Every client's rows, preprocessed, for a simulation."""
+        return self.open(reading).load()
 
-    def dealer(self, reading: Reading) -> Callable[[Pool], Loaded]:
-        return lambda pool: self.deal(pool, reading)
+    def site_files(self) -> dict[str, dict[str, Path]] | None:
+        """Each client's `path` and `test_path`, if the clients have files of their own."""
+        return None
 
-    def deal(self, pool: Pool, reading: Reading) -> Loaded:
+    def distribute(self, pool: Pool, reading: Reading) -> Loaded:
         """Give the rows to clients, and hold some out."""
         test_fraction = self.test_fraction
         if pool.test is not None:
@@ -102,12 +134,12 @@ class RowSource(Source):
             raise OptionError("partition", "deals out rows that are all in memory, and these are made on demand.")
         if partition is not None:
             pool = partition.apply(pool, reading.seed)
-        holding = test_fraction or 0, self.validation_fraction, reading.seed
-        loaded = Loaded(hold_out(pool, *holding), partition, test_fraction, groups=pool.groups)
+        shares = test_fraction or 0, self.validation_fraction, reading.seed
+        loaded = Loaded(hold_out(pool, *shares), partition, test_fraction, groups=pool.groups)
         if pool.maker is None:
             return loaded
         loaded.remarks.notes.append(
             f"Clients are made on demand. What is described or scored by client is a fixed panel of {len(pool.ids):,} "
             f"out of {len(pool.maker.sizes):,}."
         )
-        return replace(loaded, population=OnDemand(pool.maker, *holding))
+        return replace(loaded, population=OnDemand(pool.maker, *shares))

@@ -3,8 +3,11 @@
 import re
 import unicodedata
 from collections import defaultdict
-from collections.abc import Collection, Iterable
+from collections.abc import Collection, Iterable, Sequence
 
+import numpy as np
+
+from fedkeel.core.arrays import Ints
 from fedkeel.data.files import natural
 
 TRUTH = {"0": 0.0, "false": 0.0, "no": 0.0, "n": 0.0, "f": 0.0, "1": 1.0, "true": 1.0, "yes": 1.0, "y": 1.0, "t": 1.0}
@@ -64,3 +67,9 @@ def is_boolean(keys: Collection[str]) -> bool:
 def in_order(keys: Iterable[str]) -> list[str]:
     """Numbers by their value, and then words."""
     return sorted(keys, key=lambda key: (0, float(key), natural(key)) if is_number(key) else (1, 0.0, natural(key)))
+
+
+def positions_in(names: Sequence[str], values: Iterable[str]) -> Ints:
+    """Each value's position among the names, or -1."""
+    position = {name: i for i, name in enumerate(names)}
+    return np.array([position.get(value, -1) for value in values], np.int64)

@@ -9,6 +9,7 @@ import torch
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
 from fedkeel.core.arrays import offsets_of
+from fedkeel.data.agreement import WITHHELD_VALUES
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
@@ -20,8 +21,6 @@ from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports.sites.bundle import Handout
 from fedkeel.transports.sites.coordinator import saved_versions
-from fedkeel.transports.sites.data.table_agreement import WITHHELD_VALUES
-from fedkeel.transports.sites.data.tables import TableHolding
 
 
 def simulate(tables: Tables, rows: Source | None = None) -> Result:
@@ -35,9 +34,11 @@ def rows_as_agreed(handout: Handout, deployed: RunFolder) -> Source | None:
     if charter is None or not any(warning.startswith(WITHHELD_VALUES) for warning in charter.warnings):
         return None
     source: Any = experiment.data
-    reading = Reading(experiment.general.seed, experiment.code, None)
-    holdings = (TableHolding(replace(source, **handout.files[site]), site, reading, 1) for site in handout.sites)
-    return InMemory(loaded=_pooled([holding.load(charter.agreement) for holding in holdings]))
+    sites = []
+    for site in handout.sites:
+        reading = Reading(experiment.general.seed, experiment.code, None, site)
+        sites.append(replace(source, **handout.files[site]).open(reading).encode(charter.agreement))
+    return InMemory(loaded=_pooled(sites))
 
 
 def _pooled(sites: list[Loaded]) -> Loaded:
@@ -53,16 +54,14 @@ def _pooled(sites: list[Loaded]) -> Loaded:
             targets.append(y)
             counts[name][position] = len(y)
             if (own := site.groups) is not None:
-                groups.append((own.of_test if name == "test" and own.of_test is not None else own.of)[split.rows])
+                groups.append(own.of_split(name)[split.rows])
     examples, splits, first = TensorExamples(torch.cat(inputs), torch.cat(targets)), {}, 0
     for name, sizes in counts.items():
         if total := int(sizes.sum()):
             splits[name] = Split(examples, np.arange(first, first + total), offsets_of(sizes))
         first += total
     ids, one = [site.federation.ids[0] for site in sites], sites[0]
-    federation = Federation(
-        ids, splits["train"], splits.get("validation"), splits.get("test"), one.federation.preprocessing
-    )
+    federation = Federation.of(ids, splits, one.federation.preprocessing)
     return replace(one, federation=federation, groups=one.groups and Groups(one.groups.names, np.concatenate(groups)))
 
 

@@ -104,7 +104,7 @@ def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
 
         remedy = "Give a test set that has it, or a model of your own whose outputs are fixed."
         yield _Size("the largest label", owner_of_label, remedy)
-    if isinstance(model, BuiltIn) and model.takes_text and fitting.symbols(federation):
+    if isinstance(model, BuiltIn) and model.takes_text and federation.symbols:
         owner = partial(_sole_owner, federation, lambda split: _largest(split, vars(split.examples)["x"]), np.max)
         yield _Size("the largest token", owner, "Give a test set that has it, or a model of your own.")
     if (groups := loaded.groups) is not None and (isinstance(game, Fair) or over == "group"):

@@ -11,7 +11,7 @@ from torch.nn.parameter import is_lazy
 from fedkeel.core.arrays import Ints
 from fedkeel.core.python_state import digest
 from fedkeel.core.randomness import Randomness
-from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
+from fedkeel.data.examples import NO_TARGET, Form
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
@@ -40,16 +40,7 @@ def shapes_for(federation: Federation, loss: Loss) -> Shapes:
     if has_labels(federation) and (isinstance(loss, CrossEntropy) or not isinstance(loss, RowLoss)):
         named = len(federation.preprocessing.labels) if federation.preprocessing else 0
         outputs = (max(2, named or label_range(federation)[1] + 1), *outputs)
-    return Shapes(tuple(x.shape[1:]), outputs or (1,), symbols(federation) if x.dim() == 2 else 0)
-
-
-def symbols(federation: Federation) -> int:
-    if federation.preprocessing is not None:
-        return federation.preprocessing.symbols
-    inputs = [table.x for table in federation.tables if isinstance(table, TensorExamples)]
-    if not inputs or any(x.is_floating_point() or x.min() < 0 for x in inputs):
-        return 0
-    return max(int(x.max()) for x in inputs) + 1
+    return Shapes(tuple(x.shape[1:]), outputs or (1,), federation.symbols if x.dim() == 2 else 0)
 
 
 def check_labels(federation: Federation, loss: Loss) -> None:

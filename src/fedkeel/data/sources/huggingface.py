@@ -8,11 +8,17 @@ from fedkeel.core.options import File, IgnoredOption, OptionError, keys_of, near
 from fedkeel.core.phrases import quoted, some
 from fedkeel.data import hub
 from fedkeel.data.images.keys import ImageKeys
+from fedkeel.data.images.local import ImageData
+from fedkeel.data.labelled import LabelledData
 from fedkeel.data.leaf import Users, check_targets
+from fedkeel.data.local import LocalData
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.source import Loaded, Reading, RowSource
-from fedkeel.data.sources.leaf import load_labelled_texts
+from fedkeel.data.source import Reading, RowSource
 from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.tables.loading import TableFiles
+from fedkeel.data.tables.local import TableData
+from fedkeel.data.tables.sheet import from_arrow
+from fedkeel.data.tables.simulation import open_tables
 from fedkeel.data.words import fold_name
 from fedkeel.errors import DataError
 
@@ -49,7 +55,16 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
         if self.subset is not None and self.path is not None and hub.is_saved(self.path):
             raise IgnoredOption("subset", "would be ignored: a folder from save_to_disk has only one.")
 
-    def load(self, reading: Reading) -> Loaded:
+    def kind(self) -> type[LocalData[Any]]:
+        """Across sites, images need their size in the keys, and texts their column."""
+        if self.dataset is not None:
+            advice = "each site reads a folder of its own. Use save_to_disk, and give that folder as data.path"
+            raise OptionError("data.dataset", f"cannot be used across sites: {advice}.")
+        if self.channels or self.size or self.tile or self.augment:
+            return ImageData
+        return TableData if self.input is None else LabelledData
+
+    def open(self, reading: Reading) -> LocalData[Any]:
         splits = self._splits()
         first = next(iter(splits.values()))
         images = [name for name in hub.image_columns(first) if fold_name(name) != fold_name(self.target)]
@@ -63,11 +78,9 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
         assert source is not None and target is not None
         if source not in images:
             return self._texts(splits, source, target, client, reading)
-        from fedkeel.data.images.loading import load_pictures
-
         self._refuse(_TABLE_KEYS, "images")
         own, *test = (hub.pictures(split, where, source, target, client) for where, split in splits.items())
-        return load_pictures(self, self.labels, own, test[0] if test else [], self.dealer(reading), Remarks())
+        return ImageData(self, reading, Remarks(), own, test[0] if test else [])
 
     def _splits(self) -> dict[str, Any]:
         """The training split and any test split, by the names that messages give them."""
@@ -96,18 +109,17 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
             if field.name in keys and getattr(self, field.name) != default:
                 raise IgnoredOption(f"data.{field.name}", f"would be ignored: this data set is read as {what}.")
 
-    def _table(self, splits: dict[str, Any], reading: Reading) -> Loaded:
-        from fedkeel.data.tables.loading import load_tables
-        from fedkeel.data.tables.sheet import from_arrow
-
+    def _table(self, splits: dict[str, Any], reading: Reading) -> TableData:
         self._refuse(keys_of(ImageKeys), "a table")
         remarks = Remarks()
         sheets = (
             from_arrow(where, hub.as_table(split, split.column_names), remarks) for where, split in splits.items()
         )
-        return load_tables(self, self.format(), sheets, None, list(splits)[1:], self.dealer(reading), remarks)
+        return open_tables(self, reading, remarks, TableFiles(self.format(), sheets, None, list(splits)[1:]))
 
-    def _texts(self, splits: dict[str, Any], source: str, target: str, client: str | None, reading: Reading) -> Loaded:
+    def _texts(
+        self, splits: dict[str, Any], source: str, target: str, client: str | None, reading: Reading
+    ) -> LabelledData:
         self._refuse((*_TABLE_KEYS, "labels", *keys_of(ImageKeys)), "texts")
         held = []
         for where, split in splits.items():
@@ -117,4 +129,4 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
             if str(getattr(split.features[target], "dtype", "")).startswith("float"):
                 y = check_targets([float(value) for value in y], where)
             held.append(Users(hub.words(split, client, where) if client else [], hub.words(split, source, where), y))
-        return load_labelled_texts(held[0], held[1] if held[1:] else None, client is not None, self, reading)
+        return LabelledData(self, reading, held[0], held[1] if held[1:] else None, None)

@@ -4,11 +4,12 @@ from dataclasses import dataclass
 from typing import Any
 
 from fedkeel.core.options import File, OptionError
-from fedkeel.data.images.folders import Picture, find_pictures, has_masks
+from fedkeel.data.images.folders import find_pictures, has_masks
 from fedkeel.data.images.keys import ImageKeys
+from fedkeel.data.images.local import ImageData
 from fedkeel.data.labels import Value
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.source import Reading, RowSource
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -29,18 +30,14 @@ class Images(RowSource, ImageKeys):
     def model_defaults(self) -> dict[str, Any]:
         return {"name": "unet", "loss": "cross_entropy_dice"} if has_masks(self.path) else {"name": "cnn"}
 
-    def pictures(self, remarks: Remarks) -> tuple[list[Picture], list[Picture]]:
-        """Those to train on, and those to test on."""
+    def kind(self) -> type[ImageData]:
+        return ImageData
+
+    def open(self, reading: Reading) -> ImageData:
+        remarks = Remarks()
         own, test = find_pictures(self.path, remarks)
         if self.test_path is not None:
             if self.test_path.is_relative_to(self.path):
                 raise OptionError("data.test_path", "is inside data.path, so its images would be trained on too.")
             test += [picture for part in find_pictures(self.test_path, remarks) for picture in part]
-        return own, test
-
-    def load(self, reading: Reading) -> Loaded:
-        from fedkeel.data.images.loading import load_pictures
-
-        remarks = Remarks()
-        own, test = self.pictures(remarks)
-        return load_pictures(self, self.labels, own, test, self.dealer(reading), remarks)
+        return ImageData(self, reading, remarks, own, test)

@@ -3,16 +3,23 @@
 import re
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
-from fedkeel.core.options import File, IgnoredOption, OptionError, keys_of
+from fedkeel.core.options import File, IgnoredOption, OptionError
 from fedkeel.core.phrases import some
+from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.files import composed, site_names, spelt_as
+from fedkeel.data.local import LocalData
 from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.source import Reading, RowSource, Source
 from fedkeel.data.tables.finding import find_tables
-from fedkeel.data.tables.format import ColumnKeys, FileKeys, Format
+from fedkeel.data.tables.format import ColumnKeys, FileKeys
+from fedkeel.data.tables.loading import TableFiles
+from fedkeel.data.tables.local import TableData
+from fedkeel.data.tables.readers import kind_of, read_sheet
+from fedkeel.data.tables.simulation import open_tables
 from fedkeel.data.words import fold_name
 
 _KINDS_OF_FILE = {"separator": {"text"}, "encoding": {"text"}, "sheet": {"workbook"}, "columns": {"text", "workbook"}}
@@ -41,9 +48,6 @@ class Table(RowSource, FileKeys, ColumnKeys):
         ColumnKeys.check(self)
         FileKeys.check(self)
 
-    def file_format(self) -> Format:
-        return self.format().model_copy(update={key: getattr(self, key) for key in keys_of(FileKeys)})
-
     def files(self, remarks: Remarks) -> tuple[list[Path], list[Path]]:
         """Those to train on, and those to test on."""
         files, tests = find_tables(self.path, self.test_path, remarks)
@@ -51,29 +55,46 @@ class Table(RowSource, FileKeys, ColumnKeys):
             raise OptionError("data.test_path", "names every file of data.path, which leaves none to train on.")
         return files, tests
 
-    def load(self, reading: Reading) -> Loaded:
+    def kind(self) -> type[TableData]:
+        return TableData
+
+    def open(self, reading: Reading) -> TableData:
         remarks = Remarks()
         files, tests = self.files(remarks)
-        return self.load_files(files, site_names(files), tests, reading, remarks)
+        return self.open_files(files, site_names(files), tests, reading, remarks)
 
-    def load_files(
+    def open_files(
         self, files: list[Path], sites: list[str], tests: list[Path], reading: Reading, remarks: Remarks
-    ) -> Loaded:
-        from fedkeel.data.tables.loading import load_tables
-        from fedkeel.data.tables.readers import kind_of, read_sheet
+    ) -> TableData:
+        # A site may have been sent the keys for another's kind of file, and names its files as it likes.
+        if reading.site is None:
+            self._check_files(files, tests, remarks)
+        format = self.format()
+        sheets = (read_sheet(file, format, [fold_name(self.target)], remarks) for file in (*files, *tests))
+        return open_tables(self, reading, remarks, TableFiles(format, sheets, sites, paired(site_names(tests), sites)))
 
+    def _check_files(self, files: list[Path], tests: list[Path], remarks: Remarks) -> None:
         kinds = {kind_of(file) for file in (*files, *tests)}
         for key, users in _KINDS_OF_FILE.items():
             if getattr(self, key) is not None and not kinds & users:
                 raise IgnoredOption(f"data.{key}", f"would be ignored: it does not apply to {files[0].suffix} files.")
-        format = self.file_format()
         if held_out := [file for file in files if _TEST.search(file.name)]:
             remarks.warnings.append(
                 f'Files with "test" in their names are trained on: {some(held_out)}. '
                 "If they are for testing, name them in data.test_path."
             )
-        sheets = (read_sheet(file, format, [fold_name(self.target)], remarks) for file in (*files, *tests))
-        return load_tables(self, format, sheets, sites, paired(site_names(tests), sites), self.dealer(reading), remarks)
+
+    def site_files(self) -> dict[str, dict[str, Path]] | None:
+        if self.client:
+            return None
+        files, tests = self.files(Remarks())
+        if len(files) == 1:
+            return None
+        by_site = {site: {"path": file} for site, file in zip(site_names(files), files, strict=True)}
+        own = dict(zip(paired(site_names(tests), list(by_site)), tests, strict=True))
+        if own and own.keys() != by_site.keys():
+            raise OptionError("data.test_path", "should have a file for each site: no site sees another's rows.")
+        return {site: paths | ({"test_path": own[site]} if own else {}) for site, paths in by_site.items()}
 
 
 def paired(tests: list[str], sites: list[str]) -> list[str]:
@@ -114,9 +135,20 @@ class Heart(RowSource):
         folder = self.path or fetch(self.name, _HEART)
         return {hospital: find(folder, name) for hospital, name in zip(_HOSPITALS, _HEART.checksums, strict=True)}
 
-    def load(self, reading: Reading) -> Loaded:
+    def site_files(self) -> dict[str, dict[str, Path]]:
+        return {site: {"path": file} for site, file in self.files().items()}
+
+    def kind(self) -> type[TableData]:
+        return TableData
+
+    def open(self, reading: Reading) -> TableData:
+        if reading.site is not None:
+            return self.table().open(reading)
         files = self.files()
-        return self.table().load_files(list(files.values()), list(files), [], reading, Remarks())
+        return self.table().open_files(list(files.values()), list(files), [], reading, Remarks())
+
+    def agree(self, ask: Ask, warn: Warn) -> Agreement:
+        return self.table().agree(ask, warn)
 
     def table(self) -> Table:
         return Table(
@@ -157,7 +189,11 @@ class Adult(RowSource):
     path: File | None = None
     group: str = "sex"
 
-    def load(self, reading: Reading) -> Loaded:
+    def kind(self) -> type[LocalData[Any]]:
+        """It is one file, which only a partition makes clients of."""
+        return Source.kind(self)
+
+    def open(self, reading: Reading) -> TableData:
         folder = self.path or fetch(self.name, _ADULT)
         own, test = (find(folder, name) for name in _ADULT.checksums)
         table = Table(
@@ -172,4 +208,4 @@ class Adult(RowSource):
         )
         if reading.partition is None:
             reading = replace(reading, partition=Iid())
-        return table.load_files([own], ["adult"], [test], reading, Remarks())
+        return table.open_files([own], ["adult"], [test], reading, Remarks())

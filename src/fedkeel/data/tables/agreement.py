@@ -1,100 +1,216 @@
-"""From the clients' summaries to one encoding. Nothing here sees a row, so it can run far from the data.
+"""From the parties' summaries of their tables to one encoding.
 
-Clients answer twice: with each column's counts and moments, and then, for the columns that
-turn out to hold categories, with how often each occurs.
+Parties answer twice: with each column's counts and moments, and then, for the columns that turn out to hold
+categories, with how often each occurs.
 """
 
-from typing import Literal
+from collections import Counter
+from collections.abc import Mapping
+from typing import Annotated
 
-from pydantic import Field, PositiveFloat
+from pydantic import Field
 
-from fedkeel.core.phrases import quoted
-from fedkeel.data.preprocessing import Remarks, Stored
-from fedkeel.data.summary import Summary
-from fedkeel.data.tables.numbers import has_unit
-from fedkeel.data.words import TRUTH, is_boolean
-from fedkeel.errors import DataError
+from fedkeel.core.phrases import counted, quoted, some
+from fedkeel.data.agreement import (
+    WITHHELD_LABELS,
+    WITHHELD_VALUES,
+    Agreement,
+    Ask,
+    GroupNames,
+    Moments,
+    Name,
+    Strict,
+    Tally,
+    Warn,
+    agree_groups,
+)
+from fedkeel.data.labels import MOST_LABELS, MOST_WHOLE_CLASSES, agree_labels
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.data.tables.features import fit_feature, has_units, kind_of, needs_levels
+from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.words import fold, fold_name, is_number
+from fedkeel.errors import DataError, SiteError
 
-MOST_CATEGORIES = 10_000
-MOST_WHOLE_CLASSES = 20
-"""A target of whole numbers is taken for classes if it has no more values than this."""
-
-Kind = Literal["number", "date", "boolean", "category"]
+MOST_INPUTS = 200_000
 
 
-class Feature(Stored):
-    """How one column becomes inputs.
+class ColumnSummary(Strict):
+    """What a site tells of one input column.
 
     Attributes:
-        flagged: Training rows had gaps, so one more input says where the value is missing.
-        levels: A category has an input for each of these. All are 0 for any other value.
+        boolean: It has only such words as yes and no in it.
+        withheld: The moments leave out the numbers of fewer than `min_rows` rows.
     """
 
-    name: str
-    kind: Kind
-    mean: float = 0.0
-    scale: PositiveFloat = 1.0
-    flagged: bool = False
-    levels: list[str] = Field(default=[])
-
-    @property
-    def width(self) -> int:
-        return (len(self.levels) if self.kind == "category" else 1) + self.flagged
+    moments: Moments
+    boolean: bool
+    withheld: bool
 
 
-def kind_of(total: Summary) -> Kind:
-    """What most of the cells are. Whether words are Boolean shows only in their levels."""
-    if 2 * total.measured < total.present:
-        return "category"
-    return "date" if total.dates > total.numbers else "number"
+class TargetSummary(Strict):
+    """What tells a quantity from classes. `distinct` stops counting just above the most that classes could have."""
+
+    training: Moments
+    withheld: bool
+    rows: Tally
+    numbers: Tally
+    has_fractions: bool
+    distinct: Tally
 
 
-def looks_like_ids(total: Summary) -> bool:
-    return total.present >= 20 and len(total.levels) > 0.9 * total.present
+class TableSummary(Strict):
+    columns: Annotated[dict[Name, ColumnSummary], Field(max_length=MOST_INPUTS)]
+    target: TargetSummary | None
+    groups: GroupNames
+    day_first: bool | None
+    decimal_by_separator: Annotated[
+        dict[Annotated[str, Field(max_length=1)], Annotated[str, Field(pattern="^[.,]$")]], Field(max_length=8)
+    ]
 
 
-def has_units(total: Summary) -> bool:
-    """Whether the words are quantities such as 72 kg, which would be of no use as categories."""
-    return len(total.levels) > MOST_WHOLE_CLASSES and _mostly_quantities(total)
+class TableQuestion(Strict):
+    levels: list[str]
+    labels: bool
 
 
-def _mostly_quantities(total: Summary) -> bool:
-    with_unit = sum(count for level, count in total.levels.items() if has_unit(level))
-    return 2 * (with_unit + total.numbers) > total.present
+class TableDetail(Strict):
+    """The counts that were asked for. A site leaves out a column, or the labels, that look like names or free text.
+
+    Attributes:
+        labels: By spelling, how often it occurs and the label that it stands for.
+        withheld: The columns, the target included, with further values that fewer than `min_rows` rows have.
+    """
+
+    levels: dict[str, dict[Name, Tally]]
+    labels: dict[Name, tuple[Tally, Name]] | None
+    withheld: list[Name]
 
 
-def agree(name: str, kind: Kind, total: Summary, declared: bool, remarks: Remarks, where: str = "") -> Feature:
-    """`declared` says that the user listed the column as categorical, and `where` is a file that has it."""
-    flagged, column = total.missing > 0, f"Column {quoted(name)}"
-    if not total.present:
-        remarks.warnings.append(f"{column} has no value in any training row, so the model cannot use it.")
-        return Feature(name=name, kind="category")
-    if not declared and total.levels and is_boolean(total.levels):
-        share = sum(TRUTH[level] * count for level, count in total.levels.items()) / total.present
-        scale = (share * (1 - share)) ** 0.5
-        return Feature(name=name, kind="boolean", mean=share, scale=scale or 1.0, flagged=flagged)
-    if kind != "category":
-        return Feature(name=name, kind=kind, mean=total.mean, scale=total.deviation or 1.0, flagged=flagged)
-    if len(total.levels) > MOST_CATEGORIES:
-        raise DataError(
-            f"{column} of {where or 'the sites'} has {len(total.levels):,} different values, such as "
-            f"{quoted(next(iter(total.levels)))}. The limit is {MOST_CATEGORIES:,}, so list it in data.drop."
+def agree_on_tables(source: ColumnKeys, ask: Ask, warn: Warn, known: TableEncoding | None = None) -> Agreement:
+    summaries = ask(TableSummary)
+    names, declared = _same_columns(summaries), source.declared
+    columns = [{fold_name(name): own for name, own in summary.columns.items()} for summary in summaries.values()]
+    totals = {key: combine(own[key].moments.summary for own in columns) for key in names}
+    kinds = {key: kind_of(total, key in declared) for key, total in totals.items()}
+    worded = [key for key in names if needs_levels(kinds[key], totals[key], all(own[key].boolean for own in columns))]
+    targets = [summary.target for summary in summaries.values() if summary.target is not None]
+    most_classes = 0 if known else _most_classes(source, targets)
+    question = TableQuestion(levels=worded, labels=source.labels is None and most_classes > 0)
+    details = ask(TableDetail, question) if worded or question.labels else {}
+    for key in worded:
+        total = totals[key]
+        total.levels = _levels(names[key], total, details, key in declared)
+        # Rows whose values were all withheld count for nothing.
+        total.rows = total.missing + total.levels.total()
+
+    where = next(iter(summaries)) if known else "the sites"
+    warnings: list[str] = []
+    features = [fit_feature(names[k], kinds[k], totals[k], k in declared, warnings.append, where) for k in names]
+    if not 0 < (width := sum(feature.width for feature in features)) <= MOST_INPUTS:
+        problem = f"make {width:,} inputs, and a model takes from 1 to {MOST_INPUTS:,}."
+        if known:
+            raise DataError(f"The columns of {where} {problem}")
+        cause = " Sites withhold the values that fewer than their min_rows rows have." if not width else ""
+        raise SiteError(f"The sites' columns {problem}{cause}")
+
+    labels, classes = _labels(source, details, most_classes) if question.labels else (list(source.labels or ()), {})
+    if known is None:
+        marks = sorted(pair for summary in summaries.values() for pair in summary.decimal_by_separator.items())
+        shown = source.format().as_shown((summary.day_first for summary in summaries.values()), marks)
+        known = TableEncoding.unfitted(source, shown, labels)
+    standardizes = source.standardizes(bool(known.labels))
+    quantity = combine(target.training.summary for target in targets) if standardizes else Summary()
+    fitted = {"features": features, "target_mean": quantity.mean, "target_scale": quantity.deviation or 1.0}
+    if withheld := _withheld(names, summaries, details, None if known.labels else source.target):
+        warn(
+            f"{WITHHELD_VALUES} {some(withheld, 12)}. Means, scales and categories are those of the other rows, and a "
+            "category that no site named has no input."
         )
-    if not declared and total.measured:
-        remarks.warnings.append(
-            f"{column} mixes {total.measured:,} numbers or dates with {total.words:,} words, and is read as "
-            "categories. List it in data.categorical if that is right, or list the words in data.missing."
+    for warning in warnings:
+        warn(warning)
+    groups = agree_groups((summary.groups for summary in summaries.values()), fold) if source.group else None
+    return Agreement.on(known.model_copy(update=fitted), classes=classes, groups=groups)
+
+
+def _withheld(
+    names: dict[str, str],
+    summaries: Mapping[str, TableSummary],
+    details: Mapping[str, TableDetail],
+    quantity: str | None,
+) -> list[str]:
+    """The columns whose encoding may differ from a simulation's. `quantity` is the target, unless it holds classes."""
+    keys = {fold_name(name) for summary in summaries.values() for name, own in summary.columns.items() if own.withheld}
+    keys |= {key for detail in details.values() for key in detail.withheld}
+    columns = [name for key, name in names.items() if key in keys]
+    if quantity is not None and any(summary.target and summary.target.withheld for summary in summaries.values()):
+        columns.append(quantity)
+    return list(map(quoted, columns))
+
+
+def _same_columns(summaries: Mapping[str, TableSummary]) -> dict[str, str]:
+    """The inputs' names as the first site writes them, in the order of their folded ones."""
+    columns = {site: {fold_name(name): name for name in summary.columns} for site, summary in summaries.items()}
+    first = next(iter(columns))
+    for site in columns:
+        for having, lacking in ((first, site), (site, first)):
+            if extra := [name for key, name in columns[having].items() if key not in columns[lacking]]:
+                raise SiteError(
+                    f"Site {lacking} has no column {quoted(extra[0])}, which site {having} has. "
+                    "Add it there, or list it in data.drop."
+                )
+    return dict(sorted(columns[first].items()))
+
+
+def _levels(name: str, total: Summary, details: Mapping[str, TableDetail], declared: bool) -> Counter[str]:
+    key = fold_name(name)
+    if withheld := [site for site, detail in details.items() if key not in detail.levels]:
+        raise SiteError(
+            f"Column {quoted(name)} has values that occur only once at {some(withheld)}, like names or free text, so "
+            "its values were not sent. List it in data.drop, or in data.categorical if they may be disclosed."
         )
-    elif not declared and len(total.levels) > 2 and _mostly_quantities(total):
-        remarks.warnings.append(
-            f"{column} has numbers with a unit, such as {quoted(next(filter(has_unit, total.levels)))}, and is read "
-            "as categories. Take the units out, or list it in data.categorical if that is right."
+    levels = sum((Counter(detail.levels[key]) for detail in details.values()), Counter[str]())
+    # What a site withholds of a column's numbers and of its categories need not be the same rows.
+    is_whole = not any(key in detail.withheld for detail in details.values())
+    if levels.total() > total.rows or (is_whole and levels.total() < total.present):
+        raise SiteError(f"The sites' counts of the categories in column {quoted(name)} do not add up to their rows.")
+    if not declared and has_units(Summary(total.rows, total.missing, total.numbers, levels=levels)):
+        raise SiteError(
+            f"Column {quoted(name)} has numbers with units. Take those out, or list it in data.categorical."
         )
-    elif not declared and looks_like_ids(total):
-        remarks.warnings.append(
-            f"{column} has another word in nearly every row, and is read as {len(total.levels):,} categories. "
-            "If it is an id or free text, list it in data.drop."
+    return levels
+
+
+def _most_classes(keys: ColumnKeys, targets: list[TargetSummary]) -> int:
+    """With more different values than this the target is a quantity. At 0 that is known without seeing them."""
+    if keys.task == "regression":
+        return 0
+    if keys.task or keys.labels or 2 * sum(t.numbers for t in targets) <= sum(t.rows for t in targets):
+        return MOST_LABELS
+    most = 2 if any(target.has_fractions for target in targets) else MOST_WHOLE_CLASSES
+    return most if all(target.distinct <= most for target in targets) else 0
+
+
+def _labels(
+    keys: ColumnKeys, details: Mapping[str, TableDetail], most_classes: int
+) -> tuple[list[str], dict[str, int]]:
+    written = Counter[str]()
+    folded: dict[str, str] = {}
+    for site, detail in details.items():
+        if detail.labels is None:
+            raise SiteError(
+                f"The target {quoted(keys.target)} has values that occur only once at {site}, so they were not sent. "
+                'Set data.task to "regression", or to "classification" if they may be disclosed.'
+            )
+        written.update({text: count for text, (count, _) in detail.labels.items()})
+        folded |= {text: key for text, (_, key) in detail.labels.items()}
+    if most_classes < MOST_LABELS and len({key for key in folded.values() if is_number(key)}) > most_classes:
+        return [], {}
+    labels, classes = agree_labels(written, folded, None)
+    if not 2 <= len(labels) <= MOST_LABELS:
+        withheld = any(fold_name(keys.target) in detail.withheld for detail in details.values())
+        raise SiteError(
+            f"Over all sites the target {quoted(keys.target)} has {counted(len(labels), 'different value')}. "
+            f"Classification needs from 2 to {MOST_LABELS:,}.{WITHHELD_LABELS if withheld else ''}"
         )
-    # By frequency, so that the model does not depend on how the categories are spelt.
-    levels = sorted(total.levels, key=lambda level: (-total.levels[level], level))
-    return Feature(name=name, kind="category", levels=levels, flagged=flagged)
+    return labels, classes

@@ -13,10 +13,10 @@ from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.examples import Examples, Form, TensorExamples, fingerprint
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
-from fedkeel.data.tables.agreement import Feature, Kind
 from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.features import Feature, Kind
 from fedkeel.data.tables.finding import find_tables
-from fedkeel.data.tables.format import Format
+from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.tables.parsing import parse
 from fedkeel.data.tables.readers import read_sheet
 from fedkeel.data.tables.sheet import Sheet, from_arrow
@@ -143,13 +143,19 @@ def _of_one_type(values: Any) -> Any:
 
 
 class TableEncoding(Preprocessing):
-    """`carried` are the columns that the model does not use, which predictions repeat to identify their rows."""
+    """A table's preprocessing. `carried` are unused columns, which predictions repeat to identify their rows."""
 
     kind: Literal["table"] = "table"
     target: str
     features: list[Feature]
     carried: list[str]
     format: Format
+
+    @classmethod
+    def unfitted(cls, keys: ColumnKeys, format: Format, labels: list[str]) -> "TableEncoding":
+        """One that has no features yet."""
+        carried = [*keys.drop, *([keys.client] if keys.client else [])]
+        return cls(target=keys.target, features=[], carried=carried, format=format, labels=labels)
 
     @property
     def row_shape(self) -> tuple[int, ...]:

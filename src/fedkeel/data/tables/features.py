@@ -1,75 +1,98 @@
-"""In a simulation: asking each client about each column, as a coordinator would ask sites."""
+"""How a column becomes a model's inputs, given the summary of all clients' training rows."""
 
-import numpy as np
+from typing import Literal
 
-from fedkeel.core.arrays import Ints
-from fedkeel.data.federation import Federation
-from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.source import Profile
-from fedkeel.data.summary import Summary, combine
-from fedkeel.data.tables import agreement, doubts
-from fedkeel.data.tables.agreement import Feature
-from fedkeel.data.tables.columns import Part
-from fedkeel.data.tables.encoding import TableEncoding, check_cells
-from fedkeel.data.tables.rows import Rows, summarise
-from fedkeel.data.words import TRUTH, fold_name, is_boolean
+from pydantic import Field, PositiveFloat
 
-_ADVICE = "Correct it, list the word in data.missing, or list the column in data.categorical."
-_MOST_CODES = 12
-"""A column of numbers with no more values than this may be a coding, which sites can differ in."""
+from fedkeel.core.phrases import quoted
+from fedkeel.data.agreement import Warn
+from fedkeel.data.labels import MOST_WHOLE_CLASSES
+from fedkeel.data.preprocessing import Stored
+from fedkeel.data.summary import Summary
+from fedkeel.data.tables.numbers import has_unit
+from fedkeel.data.words import TRUTH, is_boolean
+from fedkeel.errors import DataError
 
+MOST_CATEGORIES = 10_000
 
-def fit_column(
-    clients: list[list[tuple[Part, Ints]]], parts: list[Part], key: str, name: str, declared: bool, remarks: Remarks
-) -> Feature:
-    """`clients` are each one's training rows, and `declared` says that the column is listed as categorical."""
-    total = combine(summarise(pieces, key) for pieces in clients)
-    kind = "category" if declared else agreement.kind_of(total)
-    # Words among numbers may be a site's "yes" for another's 1.
-    if kind == "category" or (total.words and all(is_boolean(part.columns[key].keys) for part in parts)):
-        for pieces in clients:
-            for part, rows in pieces:
-                total.levels.update(part.columns[key].levels(rows))
-    if kind != "category" and total.present and not (total.levels and is_boolean(total.levels)):
-        for part in parts:
-            check_cells(part, key, kind, _ADVICE)
-    elif not declared and agreement.has_units(total):
-        for part in parts:
-            check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
-    return agreement.agree(name, kind, total, declared, remarks, parts[0].where)
+Kind = Literal["number", "date", "boolean", "category"]
 
 
-def warn_of_words(parts: list[Part], features: list[Feature], declared: set[str], remarks: Remarks) -> None:
-    for feature in features:
-        key = fold_name(feature.name)
-        if feature.kind == "boolean":
-            doubts.warn_of_strays(parts, key, True, f"which is read as a gap. {_ADVICE}", remarks)
-        elif key not in declared and not TRUTH.keys().isdisjoint(feature.levels):
-            doubts.warn_of_strays(parts, key, False, f"so it is read as categories. {_ADVICE}", remarks)
-        if feature.levels:
-            doubts.remark_on_codes(parts, key, feature.levels, remarks)
+class Feature(Stored):
+    """How one column becomes inputs.
+
+    Attributes:
+        flagged: Training rows had gaps, so one more input says where the value is missing.
+        levels: A category has an input for each of these. All are 0 for any other value.
+    """
+
+    name: str
+    kind: Kind
+    mean: float = 0.0
+    scale: PositiveFloat = 1.0
+    flagged: bool = False
+    levels: list[str] = Field(default=[])
+
+    @property
+    def width(self) -> int:
+        return (len(self.levels) if self.kind == "category" else 1) + self.flagged
 
 
-def profiles_of(rows: Rows, federation: Federation) -> list[Profile]:
-    encoding = federation.preprocessing
-    assert isinstance(encoding, TableEncoding)
-    held = [rows.pieces(federation.own_rows(client)) for client in range(len(federation.ids))]
-    profiles: list[Profile] = [{} for _ in held]
-    for feature in encoding.features:
-        key = fold_name(feature.name)
-        coded = _has_few_values(rows, key) if feature.kind == "number" else feature.kind != "date"
-        for profile, pieces in zip(profiles, held, strict=True):
-            summary = summarise(pieces, key, coded)
-            if feature.kind in ("category", "boolean"):
-                written, summary = summary.levels, Summary(summary.rows, summary.missing)
-                for level, count in written.items():
-                    is_truth = feature.kind == "boolean" and level in TRUTH
-                    summary.levels[("no", "yes")[int(TRUTH[level])] if is_truth else level] += count
-            profile[feature.name] = summary
-    return profiles
+def kind_of(total: Summary, declared: bool) -> Kind:
+    """What most of the cells are. Whether words are Boolean shows only in their levels."""
+    if declared or 2 * total.measured < total.present:
+        return "category"
+    return "date" if total.dates > total.numbers else "number"
 
 
-def _has_few_values(rows: Rows, key: str) -> bool:
-    """The first rows usually settle it, without sorting them all."""
-    first = rows.parts[0].columns[key].numbers(slice(1000))
-    return len(np.unique(first)) <= _MOST_CODES and len(np.unique(rows.numbers(key))) <= _MOST_CODES
+def needs_levels(kind: Kind, total: Summary, all_boolean: bool) -> bool:
+    """Whether the column's values have to be counted. Words among numbers may be one site's "yes" for another's 1."""
+    return kind == "category" or (total.words > 0 and all_boolean)
+
+
+def has_units(total: Summary) -> bool:
+    """Whether the words are quantities such as 72 kg, which would be of no use as categories."""
+    return len(total.levels) > MOST_WHOLE_CLASSES and _mostly_quantities(total)
+
+
+def _mostly_quantities(total: Summary) -> bool:
+    with_unit = sum(count for level, count in total.levels.items() if has_unit(level))
+    return 2 * (with_unit + total.numbers) > total.present
+
+
+def fit_feature(name: str, kind: Kind, total: Summary, declared: bool, warn: Warn, where: str) -> Feature:
+    """A column's encoding. `declared` says that it is listed as categorical, and `where` is who has it."""
+    flagged = total.missing > 0
+    column = f"Column {quoted(name)}"
+    if not total.present:
+        warn(f"{column} has no value in any training row, so the model cannot use it.")
+        return Feature(name=name, kind="category")
+    if not declared and total.levels and is_boolean(total.levels):
+        share = sum(TRUTH[level] * count for level, count in total.levels.items()) / total.present
+        scale = (share * (1 - share)) ** 0.5
+        return Feature(name=name, kind="boolean", mean=share, scale=scale or 1.0, flagged=flagged)
+    if kind != "category":
+        return Feature(name=name, kind=kind, mean=total.mean, scale=total.deviation or 1.0, flagged=flagged)
+    if len(total.levels) > MOST_CATEGORIES:
+        raise DataError(
+            f"{column} of {where} has {len(total.levels):,} different values, such as "
+            f"{quoted(next(iter(total.levels)))}. The limit is {MOST_CATEGORIES:,}, so list it in data.drop."
+        )
+    if not declared and total.measured:
+        warn(
+            f"{column} mixes {total.measured:,} numbers or dates with {total.words:,} words, and is read as "
+            "categories. List it in data.categorical if that is right, or list the words in data.missing."
+        )
+    elif not declared and len(total.levels) > 2 and _mostly_quantities(total):
+        warn(
+            f"{column} has numbers with a unit, such as {quoted(next(filter(has_unit, total.levels)))}, and is read "
+            "as categories. Take the units out, or list it in data.categorical if that is right."
+        )
+    elif not declared and total.present >= 20 and len(total.levels) > 0.9 * total.present:
+        warn(
+            f"{column} has another word in nearly every row, and is read as {len(total.levels):,} categories. "
+            "If it is an id or free text, list it in data.drop."
+        )
+    # By frequency, so that the model does not depend on how the categories are spelt.
+    levels = sorted(total.levels, key=lambda level: (-total.levels[level], level))
+    return Feature(name=name, kind="category", levels=levels, flagged=flagged)

@@ -1,11 +1,13 @@
 """The keys of `[data]` that say how a table is written and what its columns are for."""
 
+from collections import Counter
+from collections.abc import Iterable
 from dataclasses import dataclass, field
 from typing import Annotated, Literal
 
 from pydantic import AfterValidator, Field
 
-from fedkeel.core.options import IgnoredOption, OptionError, Options
+from fedkeel.core.options import IgnoredOption, OptionError, Options, keys_of
 from fedkeel.data.labels import Value
 from fedkeel.data.preprocessing import Stored
 from fedkeel.data.words import fold_name
@@ -42,6 +44,18 @@ class Format(Stored):
     missing_in: dict[str, list[str]] = Field(default={})
     decimal_by_separator: dict[str, str] = Field(default={})
 
+    def as_shown(self, orders: Iterable[bool | None], marks: Iterable[tuple[str, str]]) -> "Format":
+        """With the date order, and each separator's decimal mark, where all training files showed the same.
+
+        A single row to predict for may not show them.
+        """
+        shown = set(orders) - {None}
+        day_first = shown.pop() if self.day_first is None and len(shown) == 1 else self.day_first
+        pairs = dict.fromkeys(marks)
+        counts = Counter(separator for separator, _ in pairs)
+        agreed = {separator: mark for separator, mark in pairs if counts[separator] == 1}
+        return self.model_copy(update={"day_first": day_first, "decimal_by_separator": agreed})
+
 
 @dataclass(frozen=True, kw_only=True)
 class ColumnKeys(Options):
@@ -77,6 +91,11 @@ class ColumnKeys(Options):
     not_missing: list[str] = field(default_factory=list)
     missing_in: dict[str, list[Value]] | None = None
 
+    @property
+    def declared(self) -> set[str]:
+        """The folded names of the columns that are listed as categorical."""
+        return {fold_name(name) for name in self.categorical}
+
     def standardizes(self, has_classes: bool) -> bool:
         if has_classes and self.standardize_target is not None:
             raise IgnoredOption(
@@ -103,7 +122,8 @@ class ColumnKeys(Options):
     def format(self) -> Format:
         by_column = {fold_name(name): [str(v) for v in values] for name, values in (self.missing_in or {}).items()}
         usual = [word for word in MISSING if fold_name(word) not in map(fold_name, self.not_missing)]
-        return Format(missing=[*usual, *map(str, self.missing)], missing_in=by_column)
+        written = {key: getattr(self, key) for key in keys_of(FileKeys)} if isinstance(self, FileKeys) else {}
+        return Format(missing=[*usual, *map(str, self.missing)], missing_in=by_column).model_copy(update=written)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,16 +8,21 @@ from functools import cached_property
 import numpy as np
 
 from fedkeel.core.arrays import Bools, Floats, Ints, offsets_of
+from fedkeel.core.options import OptionError, nearest
 from fedkeel.core.phrases import counted, quoted, some
-from fedkeel.data.labels import MOST_LABELS, agree_labels, usual_spellings
+from fedkeel.data.groups import UNGROUPED
+from fedkeel.data.labels import MOST_LABELS, MOST_WHOLE_CLASSES, agree_labels, usual_spellings
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary, combine
-from fedkeel.data.tables import agreement
 from fedkeel.data.tables.columns import Column, Part
 from fedkeel.data.tables.encoding import check_cells
-from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.tables.features import has_units
+from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.words import distinct_codes, fold_name, in_order
 from fedkeel.errors import DataError
+
+Pieces = list[tuple[Part, Ints]]
+"""Some rows, by the file that they are in."""
 
 
 @dataclass(frozen=True)
@@ -31,8 +36,8 @@ class Rows:
     def __len__(self) -> int:
         return int(self.offsets[-1])
 
-    def pieces(self, rows: Ints) -> list[tuple[Part, Ints]]:
-        """Some rows in rising order, by the file that they are in."""
+    def pieces(self, rows: Ints) -> Pieces:
+        """`rows` are in rising order."""
         first, last = np.searchsorted(self.offsets, rows[[0, -1]], side="right") - 1
         cuts = np.searchsorted(rows, self.offsets[first : last + 2])
         return [
@@ -69,6 +74,22 @@ class Rows:
         position = {key: i for i, key in enumerate(in_order(names))}
         return [names[key] for key in position], self.coded(key, {text: position[key] for text, key in keys.items()})
 
+    def groups_with_missing(self, name: str) -> tuple[list[str], Ints]:
+        """As `groups`, with a last one for the rows that have no value."""
+        if (key := fold_name(name)) not in (columns := self.parts[0].columns):
+            close = nearest(key, columns)
+            raise OptionError("partition.column", f"is {quoted(name)}, which is no column in use.{close}")
+        ids, owner = self.groups(key)
+        return ([*ids, UNGROUPED], np.where(owner < 0, len(ids), owner)) if (owner < 0).any() else (ids, owner)
+
+    def format_shown(self, format: Format) -> Format:
+        """`format` with the date order and decimal marks that these files showed."""
+        # By the first file with each separator, since the order is part of the data's hash.
+        separators = list(dict.fromkeys(part.separator for part in self.parts))
+        marks = [(part.separator, mark) for part in self.parts for mark in part.marks]
+        orders = (column.day_first for part in self.parts for column in part.columns.values())
+        return format.as_shown(orders, sorted(marks, key=lambda pair: separators.index(pair[0])))
+
     def fault(self, key: str, row: int, complaint: str) -> DataError:
         """A {} in `complaint` stands for the cell."""
         ((part, (within,)),) = self.pieces(np.array([row]))
@@ -76,12 +97,17 @@ class Rows:
         return part.fault(key, int(within), complaint.replace("{}", quoted(text), 1))
 
 
-def summarise(pieces: Sequence[tuple[Part, Ints]], key: str, levels: bool = False) -> Summary:
-    """One client's answer about one column."""
-    summary = combine(part.columns[key].summary(rows) for part, rows in pieces)
-    for part, rows in pieces if levels else ():
-        summary.levels.update(part.columns[key].levels(rows))
-    return summary
+def summarise(pieces: Pieces, key: str) -> Summary:
+    """One client's summary of one column, without its levels."""
+    return combine(part.columns[key].summary(rows) for part, rows in pieces)
+
+
+def count_levels(pieces: Pieces, key: str) -> Counter[str]:
+    """How many of these rows have each category."""
+    levels = Counter[str]()
+    for part, rows in pieces:
+        levels.update(part.columns[key].levels(rows))
+    return levels
 
 
 def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
@@ -120,13 +146,13 @@ def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks)
         for part in rows.parts:
             check_cells(part, key, "number", advice)
         values = rows.numbers(key)
-        most_classes = 2 if total.fractions else agreement.MOST_WHOLE_CLASSES
+        most_classes = 2 if total.fractions else MOST_WHOLE_CLASSES
         if not numeric or len(np.unique(values[: len(training)])) > most_classes:
             if numeric:
                 remarks.notes.append(f"The target {quoted(keys.target)} is read as a quantity, for regression.")
             return [], values
     written, folded = rows.spellings(key)
-    if keys.task is None and keys.labels is None and agreement.has_units(Summary(len(rows), levels=written)):
+    if keys.task is None and keys.labels is None and has_units(Summary(len(rows), levels=written)):
         for part in rows.parts:
             check_cells(part, key, "number", 'Take the units out, or set data.task = "classification".')
     labels, class_of = agree_labels(written, folded, keys.labels)

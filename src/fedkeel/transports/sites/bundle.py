@@ -11,9 +11,7 @@ from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, assign
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, as_table
-from fedkeel.data.files import site_names
-from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.sources.table import Heart, Table, paired
+from fedkeel.data.source import RowSource
 from fedkeel.factory.setup import load_rows
 from fedkeel.transports.sites.run_config import map_references
 from fedkeel.transports.sites.settings import FlowerSettings
@@ -70,16 +68,8 @@ def _keys_with_another_default(experiment: Experiment) -> Iterator[str]:
 
 def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:
     source = experiment.data
-    if isinstance(source, Heart):
-        return {site: {"path": file} for site, file in source.files().items()}
-    if isinstance(source, Table) and not source.client:
-        files, tests = source.files(Remarks())
-        by_site = {site: {"path": file} for site, file in zip(site_names(files), files, strict=True)}
-        if len(files) > 1:
-            own = dict(zip(paired(site_names(tests), list(by_site)), tests, strict=True))
-            if own and own.keys() != by_site.keys():
-                raise OptionError("data.test_path", "should have a file for each site: no site sees another's rows.")
-            return {site: paths | ({"test_path": own[site]} if own else {}) for site, paths in by_site.items()}
+    if isinstance(source, RowSource) and (files := source.site_files()):
+        return files
     if (loaded := load_rows(experiment)).partition or loaded.population or len(loaded.federation.ids) < 2:
         raise OptionError("data", "has no clients of its own to make sites of. Name the sites with --sites.")
     paths = {key: path for key in _PATHS if (path := getattr(source, key, None)) is not None}

@@ -16,8 +16,10 @@ from fedkeel.core.model import Model, Models
 from fedkeel.core.state import State, unnest
 from fedkeel.core.training import Work
 from fedkeel.core.transport import StateStore
+from fedkeel.data.agreement import Agreement, RowForm
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
+from fedkeel.data.withholding import RareValue
 from fedkeel.factory.setup import choose_device
 from fedkeel.models.spec import BuiltIn
 from fedkeel.problems import fitting
@@ -25,17 +27,7 @@ from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import RoundSettings
 from fedkeel.transports.sites import min_rows, uploads
 from fedkeel.transports.sites.disk import Disk
-from fedkeel.transports.sites.messages import (
-    Agreement,
-    Ending,
-    Mixing,
-    Outline,
-    Readiness,
-    Refusal,
-    Request,
-    RowForm,
-    Task,
-)
+from fedkeel.transports.sites.messages import Ending, Mixing, Outline, Readiness, Refusal, Request, Task
 from fedkeel.transports.sites.run_config import keeps_parameters
 from fedkeel.transports.sites.scoring import sums_to_send
 from fedkeel.transports.sites.setup import outline, set_up_alone, set_up_on_example
@@ -51,7 +43,7 @@ _ROUNDING = 1e-4
 
 
 class Member:
-    """`origins` are those of the site's `Holding`, and `fewest` is its `min_rows`."""
+    """`origins` are those of the site's `LocalData`, and `fewest` is its `min_rows`."""
 
     def __init__(
         self,
@@ -93,11 +85,11 @@ class Member:
         if counts_classes and form.highest_label is not None:
             self._check_agreed("label", fitting.label_range(federation)[1], form.highest_label)
         if embeds and form.highest_token is not None:
-            self._check_agreed("token", fitting.symbols(federation) - 1, form.highest_token)
+            self._check_agreed("token", federation.symbols - 1, form.highest_token)
 
     def _check_agreed(self, what: str, highest: int, agreed: int) -> None:
         if highest > agreed:
-            raise min_rows.rare_value(what, str(highest), self._min_rows)
+            raise RareValue(what, str(highest), self._min_rows)
 
     def ready(self, request: Request) -> Readiness:
         # Both ends compare what they built on the example batch, so that the answer says nothing of the rows.

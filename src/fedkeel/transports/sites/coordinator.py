@@ -17,14 +17,15 @@ from fedkeel.core.phrases import counted, some
 from fedkeel.core.problem import Participants, Problem, ProblemInfo
 from fedkeel.core.state import State, unnest
 from fedkeel.core.workers import WorkerPool
+from fedkeel.data.agreement import Agreement
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.errors import RunFolderError, blame
+from fedkeel.data.source import RowSource
+from fedkeel.errors import RunFolderError, SiteError, blame
 from fedkeel.factory.problems import objective_weights
 from fedkeel.factory.setup import Setup, choose_device
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.reader import RunReader
-from fedkeel.transports.sites.data.kinds import kind_of
-from fedkeel.transports.sites.messages import Agreement, Readiness, SiteError, Topic
+from fedkeel.transports.sites.messages import Nothing, Readiness, Topic
 from fedkeel.transports.sites.rpc import MOST_TEXT_BYTES, Call, Caller, Line, log
 from fedkeel.transports.sites.run_config import keeps_parameters, terms_of
 from fedkeel.transports.sites.settings import FlowerSettings
@@ -106,10 +107,14 @@ def _charter(experiment: Experiment, sites: list[str], rpc: Caller) -> Charter:
         call = Call(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, len(sites))
         return {sites[site]: told for site, told in rpc.ask(call).items()}
 
+    def ask_about_rows(answer: type[SaidT], question: Said | None = None) -> dict[str, SaidT]:
+        return ask("survey", Nothing(), answer) if question is None else ask("detail", question, answer)
+
     source, warnings = experiment.data, list[str]()
+    assert isinstance(source, RowSource)
     log.info("Agreeing with %s on their rows.", counted(len(sites), "site"))
     with blame(SiteError, "What the sites told of their rows does not fit together"):
-        agreement = kind_of(source).agree(source, ask, warnings.append)
+        agreement = source.agree(ask_about_rows, warnings.append)
     example, shares = _example(experiment, sites, agreement, rpc)
     told = ask("ready", outline(example), Readiness)
     for site, own in told.items():

@@ -107,7 +107,7 @@ class Disk:
         if isinstance(experiment.data, Table) and isinstance(fitted, TableEncoding):
             own = {key: value for key in keys_of(FileKeys) if (value := getattr(experiment.data, key)) is not None}
             shown = {key: getattr(fitted.format, key) for key in ("day_first", "decimal_by_separator")}
-            fitted = fitted.model_copy(update={"format": experiment.data.file_format().model_copy(update=shown | own)})
+            fitted = fitted.model_copy(update={"format": experiment.data.format().model_copy(update=shown | own)})
         code = self.folder.begin(experiment_text(experiment.table()), experiment.code.sources, fitted)
         self.folder.write_model(setup.problem.model.weights(model), setup.problem.model.adversary(model))
         summary = {"status": "finished", "final": scores, "code": code}

@@ -4,16 +4,10 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
-from fedkeel.errors import Error
+from fedkeel.data.agreement import MOST_ROWS, Agreement, Tally
 from fedkeel.privacy.accountant import NOISE_RANGE
 from fedkeel.transports.sites.wire import Said
 
-MOST_ROWS = 10**12
-LONGEST_TEXT = 10_000
-
-Tally = Annotated[int, Field(ge=0, le=MOST_ROWS)]
-Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
-Kind = Literal["float", "integer", "boolean", "pixels"]
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
 
 REFUSALS = {
@@ -47,44 +41,12 @@ REFUSALS = {
 """All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
 
 
-class SiteError(Error):
-    """Too few sites answered, or they cannot be brought to agree."""
-
-
 class Refusal(Exception):
     """At a site: `reason` is sent, and `detail` is only logged."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(detail or REFUSALS[reason])
         self.reason = reason
-
-
-class RowForm(Said):
-    """What a row is like. The highest values are those of integers, which are labels or tokens."""
-
-    x_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
-    y_shape: Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
-    x_kind: Kind = "float"
-    highest_token: Annotated[int, Field(ge=0, lt=1 << 63)] | None = None
-    highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
-    column: bool = False
-    boolean_labels: bool = False
-
-
-class Agreement(Said):
-    """What the sites' answers about their rows came to.
-
-    Attributes:
-        preprocessing: As `preprocessing.json` has it.
-        classes: The class of each way in which a label is written.
-        shares: For a game that weighs groups by their part of the objective, each set of those that it asks for.
-    """
-
-    form: RowForm
-    preprocessing: str | None = None
-    classes: dict[str, int] = Field(default={})
-    groups: list[str] | None = None
-    shares: list[list[float]] | None = None
 
 
 class Terms(Said):

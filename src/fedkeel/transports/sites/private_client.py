@@ -9,6 +9,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.core.arrays import Ints
 from fedkeel.core.messages import FitRequest
 from fedkeel.core.state import State, nest, unnest
+from fedkeel.data.agreement import Agreement
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded
@@ -17,7 +18,7 @@ from fedkeel.transports.sites import min_rows, uploads
 from fedkeel.transports.sites.account import Account, Release
 from fedkeel.transports.sites.client import Member
 from fedkeel.transports.sites.disk import Disk
-from fedkeel.transports.sites.messages import Agreement, Readiness, Refusal, Request, Task
+from fedkeel.transports.sites.messages import Readiness, Refusal, Request, Task
 from fedkeel.transports.sites.setup import set_up_alone, set_up_on_example
 from fedkeel.transports.sites.wire import Tensors, conformed, parsed
 

@@ -9,7 +9,9 @@ from typing import Generic, TypeVar
 
 import fedkeel
 from fedkeel.core.phrases import some
-from fedkeel.transports.sites.messages import REFUSALS, Agreement, Answer, Request, SiteError, Terms, Topic
+from fedkeel.data.agreement import Agreement
+from fedkeel.errors import SiteError
+from fedkeel.transports.sites.messages import REFUSALS, Answer, Request, Terms, Topic
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of

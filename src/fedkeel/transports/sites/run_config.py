@@ -15,8 +15,6 @@ from fedkeel.core.options import OptionError, as_table, keys_of
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.data.tables.format import FileKeys
-from fedkeel.transports.sites.data.arrays import ArrayHolding
-from fedkeel.transports.sites.data.kinds import kind_of
 from fedkeel.transports.sites.messages import Refusal, Terms
 
 _FRACTIONS = "test_fraction", "validation_fraction"
@@ -33,7 +31,7 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
     traits, data = experiment.algorithm.traits(), experiment.data
     if isinstance(data, GivenRows):
         yield obstacle("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
-    is_fitted = kind_of(data) is not ArrayHolding
+    is_fitted = data.kind().fits_preprocessing
     for plugin in experiment.plugins.values():
         yield from starmap(obstacle, plugin.obstacles_at_sites(is_fitted, lacks_some).items())
     if experiment.partition is not None:

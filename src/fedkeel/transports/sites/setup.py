@@ -20,10 +20,12 @@ from fedkeel.core.options import Options
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.core.usercode import UserCode
+from fedkeel.data.agreement import Agreement
 from fedkeel.data.examples import GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded
+from fedkeel.errors import SiteError
 from fedkeel.factory.setup import Setup, set_up
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.models.spec import ModelSpec, Shapes
@@ -31,7 +33,7 @@ from fedkeel.problems.games.spec import Game, Stage, Staged
 from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import Clients
 from fedkeel.storage.schema import parse_preprocessing
-from fedkeel.transports.sites.messages import Agreement, Outline, SiteError
+from fedkeel.transports.sites.messages import Outline
 from fedkeel.transports.sites.scoring import sums_to_send
 from fedkeel.transports.sites.settings import FlowerSettings
 

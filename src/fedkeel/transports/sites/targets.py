@@ -15,6 +15,7 @@ from fedkeel.core.state import State
 from fedkeel.core.training import Work
 from fedkeel.data.federation import Split
 from fedkeel.data.source import Loaded
+from fedkeel.data.withholding import with_target
 from fedkeel.kernels.batches import Batches
 from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.tasks.losses import RowLoss
@@ -52,7 +53,7 @@ class Targets:
     Rows of which none has one are not too few. Whatever is computed from those rests on all their inputs.
 
     Args:
-        origins: As the site's `Holding` has them.
+        origins: As the site's `LocalData` has them.
         example: The problem on the example batch. Its loss is tried out, so that training's is left alone.
 
     Attributes:
@@ -67,7 +68,7 @@ class Targets:
         for name, split in self._splits.items():
             y = split.examples.y[split.rows]
             self._has_target[name] = np.zeros(len(split.examples), np.bool_)
-            self._has_target[name][split.rows] = min_rows.with_target(y, _skipped_labels(example, y))
+            self._has_target[name][split.rows] = with_target(y, _skipped_labels(example, y))
 
     def _count(self, name: str, rows: Ints) -> int:
         return len(np.unique(self._origins[name][rows[self._has_target[name][rows]]]))
@@ -121,6 +122,6 @@ class Targets:
                 rows = _with_finite_inputs(split, rows)
                 min_rows.check_targets({name: self._count(name, rows)}, self._min_rows)
             if (groups := self._groups) is not None:
-                of = groups.of_test if name == "test" and groups.of_test is not None else groups.of
+                of = groups.of_split(name)
                 small += [name] if self._smallest(name, rows, of) < self._min_rows else []
         return min_rows.without_small_groups(tally, self._min_rows, small)

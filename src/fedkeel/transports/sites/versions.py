@@ -9,8 +9,9 @@ import torch
 from fedkeel.core.arrays import Ints
 from fedkeel.core.state import State
 from fedkeel.core.transport import StateStore
+from fedkeel.data.agreement import Agreement
 from fedkeel.storage.checkpoint import byte_tensor
-from fedkeel.transports.sites.messages import Agreement, Readiness
+from fedkeel.transports.sites.messages import Readiness
 from fedkeel.transports.sites.wire import Said
 
 

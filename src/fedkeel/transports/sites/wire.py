@@ -5,8 +5,9 @@ from typing import TypeVar
 
 import safetensors.torch
 import torch
-from pydantic import BaseModel, ConfigDict
 from torch import Tensor
+
+from fedkeel.data.agreement import Strict
 
 Tensors = Mapping[str, Tensor]
 
@@ -18,10 +19,7 @@ class Malformed(ValueError):
     """A message is not what it has to be. Its text never quotes the message."""
 
 
-class Said(BaseModel):
-    """The JSON of a message. Whatever is not declared, or not of exactly its type, is refused."""
-
-    model_config = ConfigDict(frozen=True, extra="forbid", strict=True, allow_inf_nan=False)
+Said = Strict
 
 
 SaidT = TypeVar("SaidT", bound=Said)

@@ -14,17 +14,18 @@ from fedkeel.config.tables import Tables
 from fedkeel.core import streams
 from fedkeel.core.options import IgnoredOption, OptionError
 from fedkeel.core.workers import WorkerPool
-from fedkeel.data.source import Reading
+from fedkeel.data.agreement import Agreement
+from fedkeel.data.local import LocalData
+from fedkeel.data.source import Reading, RowSource
+from fedkeel.data.withholding import RareValue
 from fedkeel.errors import DataError, Error
 from fedkeel.privacy.settings import Privacy
 from fedkeel.transports.sites import min_rows, run_config
 from fedkeel.transports.sites.account import Account
 from fedkeel.transports.sites.client import Member
-from fedkeel.transports.sites.data.holding import Holding
-from fedkeel.transports.sites.data.kinds import kind_of
 from fedkeel.transports.sites.disk import Disk
 from fedkeel.transports.sites.limits import Limits
-from fedkeel.transports.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
+from fedkeel.transports.sites.messages import Answer, Nothing, Refusal, Request, Terms
 from fedkeel.transports.sites.permissions import owner_only, restrict_to_owner
 from fedkeel.transports.sites.private_client import PrivateMember
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
@@ -57,25 +58,26 @@ class Worker:
             self._account.adopt_books()
         self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
-        self._holding: tuple[Terms, Experiment, Holding[Any]] | None = None
+        self._data: tuple[Terms, Experiment, LocalData[Any]] | None = None
         self._member: tuple[Terms, Agreement, Member] | None = None
 
     def check(self) -> None:
         """Read the site's files as its own copy of the experiment would, so that mistakes show before any run."""
         try:
-            self._read(self._own).survey()
+            self._read(self._own).answer(None)
         except Refusal as refusal:
             # The site goes on, so that it can tell the coordinator, who may be the one to put it right.
             log.warning("%s It will refuse a run that holds out these shares of its rows.", refusal)
 
-    def _read(self, experiment: Experiment) -> Holding[Any]:
+    def _read(self, experiment: Experiment) -> LocalData[Any]:
         source, seed = experiment.data, experiment.general.seed
+        assert isinstance(source, RowSource)
         with streams.global_streams(streams.key(seed, "set up")):
-            holding = kind_of(source)(source, self._name, Reading(seed, experiment.code, None), self._min_rows)
-        min_rows.check_splits(holding.row_counts(), self._min_rows)
+            data = source.open(Reading(seed, experiment.code, None, self._name, self._min_rows))
+        min_rows.check_splits(data.row_counts(), self._min_rows)
         may_refuse = experiment.round_settings.allowed.data_statistics
-        min_rows.check_targets(holding.target_counts(), self._min_rows, with_training=may_refuse)
-        return holding
+        min_rows.check_targets(data.row_counts(only_with_target=True), self._min_rows, with_training=may_refuse)
+        return data
 
     def answer(self, message: bytes) -> bytes:
         ticket = 0
@@ -85,9 +87,9 @@ class Worker:
             with owner_only(), WorkerPool(1, torch.device("cpu")):
                 torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
-        except Refusal as refusal:
+        except (Refusal, RareValue) as refusal:
             log.error("Refused a request: %s", refusal)
-            reason = refusal.reason
+            reason = refusal.reason if isinstance(refusal, Refusal) else "rare value"
         except Error as failure:
             log.error("%s", failure)
             reason = "unusable data" if isinstance(failure, DataError) else "failed"
@@ -103,8 +105,8 @@ class Worker:
             return answer
 
         if request.agreement is None:
-            holding = self._holding_for(request.terms)[1]
-            return packed(holding.survey() if request.topic == "survey" else holding.detail(request.body), {})
+            data = self._data_for(request.terms)[1]
+            return packed(data.answer(None if request.topic == "survey" else request.body), {})
         disk = Disk(self._runs / request.terms.run)
         member = self._member_for(request.terms, request.agreement, disk)
         disk.check_rows(member.fingerprint, begins=request.topic == "ready")
@@ -125,20 +127,20 @@ class Worker:
             disk.save(request, state, answer)
         return answer
 
-    def _holding_for(self, offered: Terms) -> tuple[Experiment, Holding[Any]]:
+    def _data_for(self, offered: Terms) -> tuple[Experiment, LocalData[Any]]:
         # The coordinator's list of files grows as it builds its model, which is no reason to read the rows again.
         key = offered.model_copy(update={"code": {}})
-        if self._holding is None or self._holding[0] != key:
-            self._holding = self._member = None
+        if self._data is None or self._data[0] != key:
+            self._data = self._member = None
             experiment = run_config.accepted(offered, self._own, self._references)
-            self._holding = key, experiment, self._read(experiment)
-        return self._holding[1:]
+            self._data = key, experiment, self._read(experiment)
+        return self._data[1:]
 
     def _member_for(self, offered: Terms, agreement: Agreement, disk: Disk) -> Member:
         if self._member is None or self._member[:2] != (offered, agreement):
             self._member = None
-            experiment, holding = self._holding_for(offered)
-            parts = experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows
+            experiment, data = self._data_for(offered)
+            parts = experiment, agreement, data.encode(agreement), data.origins(), disk, self._min_rows
             member = Member(*parts) if self._privacy is None else PrivateMember(*parts, self._privacy, self._account)
             run_config.check_code(offered, experiment)
             self._member = offered, agreement, member

@@ -1,0 +1,214 @@
+"""A party's tables: its answers about their columns, and their encoding once that is agreed."""
+
+from collections import Counter
+from dataclasses import replace
+from pathlib import Path
+from typing import cast
+
+import numpy as np
+import torch
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.phrases import quoted, some
+from fedkeel.data.agreement import LONGEST_NAME, Agreement, Moments
+from fedkeel.data.federation import Pool
+from fedkeel.data.groups import Groups
+from fedkeel.data.labels import MOST_WHOLE_CLASSES, agree_labels, usual_spellings
+from fedkeel.data.local import LocalData
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Reading, RowSource
+from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables.agreement import (
+    ColumnSummary,
+    TableDetail,
+    TableQuestion,
+    TableSummary,
+    TargetSummary,
+    agree_on_tables,
+)
+from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.encoding import LARGEST_NUMBER, TableEncoding, check_cells, encode
+from fedkeel.data.tables.format import ColumnKeys
+from fedkeel.data.tables.loading import TableFiles, read_parts
+from fedkeel.data.tables.rows import Rows, count_levels, only, summarise
+from fedkeel.data.withholding import RareValue, without_few_numbers, without_rare
+from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean
+from fedkeel.errors import DataError
+
+_MOST_LONE_VALUES = 5
+_LONGEST_LONE_VALUE = 40
+_MOST_WORDS_IN_A_LONE_VALUE = 3
+_ADVICE = "Correct it, or list the word in data.missing."
+
+
+class TableData(LocalData[TableEncoding]):
+    """All of a site's files are one client's, unless a column names the clients."""
+
+    agree = staticmethod(agree_on_tables)
+
+    def __init__(self, source: RowSource, reading: Reading, remarks: Remarks, files: TableFiles) -> None:
+        super().__init__(source, reading, remarks)
+        self._keys = cast(ColumnKeys, source)
+        self._files = files
+        self._target = fold_name(self._keys.target)
+        parts, self._names = read_parts(self._keys, files, remarks)
+        kept, training_files = self._own_parts(parts), len(parts) - len(files.tests)
+        self._own = Rows([part for part in kept[:training_files] if part])
+        self._all = Rows([part for part in kept if part])
+        pool = self._pool()
+        if self._keys.group:
+            names, of = self._all.groups_with_missing(self._keys.group)
+            own, tested = np.split(of, [len(self._own)])
+            pool = replace(pool, groups=Groups(names, own, tested if len(tested) else None))
+        self._hold_out(pool)
+        train = self.held_out.federation.train
+        self._summarise_over([train.of(client) for client in range(len(train.counts))])
+
+    def _own_parts(self, parts: list[Part]) -> list[Part | None]:
+        if self.site is None or not self._keys.client:
+            return [*parts]
+        ids, owner = (rows := Rows(parts)).groups(fold_name(self._keys.client))
+        kept = np.split(owner == ids.index(self._own_client(ids)), rows.offsets[1:-1])
+        return [only(part, mine) if mine.any() else None for part, mine in zip(parts, kept, strict=True)]
+
+    def _pool(self) -> Pool:
+        return Pool.without_inputs(torch.zeros(len(self._all)), len(self._own))
+
+    def _summarise_over(self, training: list[Ints]) -> None:
+        """Sum up each column over the clients, which have these training rows."""
+        self._training = training
+        by_client = [self._own.pieces(rows) for rows in training]
+        self._pieces = [piece for pieces in by_client for piece in pieces]
+        self._totals = {key: combine(summarise(pieces, key) for pieces in by_client) for key in self._names}
+
+    def _with_levels(self, key: str) -> Summary:
+        total = self._totals[key]
+        total.levels = total.levels or count_levels(self._pieces, key)
+        return total
+
+    def summarise(self) -> TableSummary:
+        columns = {}
+        for key, name in self._names.items():
+            moments, withheld = self._moments(name, self._totals[key])
+            columns[name] = ColumnSummary.model_construct(
+                moments=moments, boolean=self._is_boolean(key), withheld=withheld
+            )
+        shown = self._all.format_shown(self._files.format)
+        return TableSummary.model_construct(
+            columns=columns,
+            target=self._target_summary(),
+            groups=self._common_groups(),
+            day_first=shown.day_first,
+            decimal_by_separator=shown.decimal_by_separator,
+        )
+
+    def _moments(self, name: str, total: Summary) -> tuple[Moments, bool]:
+        """The moments to tell of a column, and whether they leave out some numbers."""
+        exact = Moments.of(total)
+        if self.site is None:
+            return exact, False
+        try:
+            Moments.model_validate(dict(exact))
+        except ValueError:
+            files = some(Path(part.where).name for part in self._own.parts)
+            raise DataError(f"{files}: column {quoted(name)} has a number over {LARGEST_NUMBER:g}.") from None
+        values = self._own.numbers(fold_name(name))[self._training[0]]
+        told = Moments.of(without_few_numbers(total, values, self.min_rows))
+        return told, told != exact
+
+    def _is_boolean(self, key: str) -> bool:
+        # Spelling out a column of measurements is slow, and one with a fraction or a date is no yes or no.
+        could_be = not self._totals[key].fractions and not self._totals[key].dates
+        return could_be and all(is_boolean(column.keys) for column in self._all.columns(key))
+
+    def _target_summary(self) -> TargetSummary | None:
+        if self._keys.labels is not None or self._keys.task == "classification":
+            return None
+        whole = summarise(self._own.pieces(np.arange(len(self._own))), self._target)
+        values = self._own.numbers(self._target)
+        moments, withheld = self._moments(self._keys.target, combine(Summary.of(values[r]) for r in self._training))
+        return TargetSummary.model_construct(
+            training=moments,
+            withheld=withheld,
+            rows=whole.rows,
+            numbers=whole.numbers,
+            has_fractions=whole.fractions > 0,
+            distinct=min(len(np.unique(values)), MOST_WHOLE_CLASSES + 1),
+        )
+
+    def detail(self, question: str) -> TableDetail:
+        asked = TableQuestion.model_validate_json(question)
+        found = {key: self._with_levels(key) for key in asked.levels}
+        if self.site is None:
+            levels = {key: total.levels for key, total in found.items()}
+            return TableDetail.model_construct(levels=levels, labels={}, withheld=[])
+        named = [key for key, own in found.items() if key in self._keys.declared or not _could_name_rows(own)]
+        common = {key: without_rare(found[key].levels, self.min_rows) for key in named}
+        withheld = [key for key in named if len(common[key]) < len(found[key].levels)]
+        if long := [key for key, own in common.items() if max(map(len, own), default=0) > LONGEST_NAME]:
+            raise DataError(f"Column {quoted(self._names[long[0]])} has a value of over {LONGEST_NAME:,} characters.")
+        written, keys = self._all.spellings(self._target) if asked.labels else (Counter[str](), {})
+        if self._keys.task is None and _could_name_rows(Summary(len(self._all), levels=written)):
+            return TableDetail(levels=common, labels=None, withheld=withheld)
+        labels = {text: (count, keys[text]) for text, count in self._common_labels(written, keys).items()}
+        if {keys[text] for text in labels} != {keys[text] for text in written}:
+            withheld.append(self._target)
+        return TableDetail(levels=common, labels=labels, withheld=withheld)
+
+    def _common_labels(self, written: Counter[str], keys: dict[str, str]) -> dict[str, int]:
+        """The count of each spelling. A rare spelling counts as its label's usual one."""
+        usual, merged = usual_spellings(written, keys), Counter[str]()
+        for text, count in written.items():
+            merged[text if count >= self.min_rows else usual[keys[text]]] += count
+        return without_rare(merged, self.min_rows)
+
+    def encode(self, agreement: Agreement) -> Loaded:
+        encoding = TableEncoding.model_validate_json(agreement.preprocessing or "")
+        y = self._targets(encoding, agreement)
+        if not encoding.labels:
+            y = (y - encoding.target_mean) / encoding.target_scale
+        count, tested = len(self._own), self._all.parts[len(self._own.parts) :]
+        examples = encode(encoding.features, self._own.parts, y[:count], None)
+        test = encode(encoding.features, tested, y[count:], None) if tested else None
+        return replace(self._encoded(examples, test, encoding), groups=self._agreed_groups(agreement, fold))
+
+    def _targets(self, encoding: TableEncoding, agreement: Agreement) -> torch.Tensor:
+        """Each row's class or quantity, once every cell is found to be of its column's agreed kind."""
+        kinds = {fold_name(feature.name): feature.kind for feature in encoding.features}
+        if not encoding.labels:
+            kinds[self._target] = "number"
+        for key, kind in kinds.items():
+            for part in self._all.parts if kind in ("number", "date") else ():
+                check_cells(part, key, kind, _ADVICE)
+        return torch.from_numpy(self._classes(agreement) if encoding.labels else self._all.numbers(self._target))
+
+    def _classes(self, agreement: Agreement) -> Ints:
+        written, keys = self._all.spellings(self._target)
+        if self._keys.labels is not None:
+            class_of = agree_labels(written, keys, self._keys.labels)[1]
+        else:
+            class_of = _with_own_spellings(agreement.classes, keys)
+            if rare := [text for text, count in written.items() if text not in class_of and count < self.min_rows]:
+                raise RareValue("label", rare[0], self.min_rows)
+        if ((y := self._all.coded(self._target, class_of)) < 0).any():
+            listed = "data.labels does not list" if self._keys.labels else f"is no agreed {quoted(self._keys.target)}"
+            raise self._all.fault(self._target, int(y.argmin()), f"has {{}}, which {listed}.")
+        return y
+
+
+def _with_own_spellings(agreed: dict[str, int], keys: dict[str, str]) -> dict[str, int]:
+    """The class of each of a site's spellings, where it has one. The coordinator has not heard of the rare ones."""
+    by_key = {fold(text): label for text, label in agreed.items()} | agreed
+    if is_boolean({*map(fold, agreed), *keys.values()}):
+        by_truth = {TRUTH[fold(text)]: label for text, label in agreed.items()}
+        by_key |= {word: by_truth[truth] for word, truth in TRUTH.items() if truth in by_truth}
+    return {text: by_key[key] for text, key in keys.items() if key in by_key} | agreed
+
+
+def _could_name_rows(column: Summary) -> bool:
+    """Whether it has values that occur once in the way of names, ids or a column of comments."""
+    lone = [level for level, count in column.levels.items() if count == 1]
+    if any(len(level) > _LONGEST_LONE_VALUE or len(level.split()) > _MOST_WORDS_IN_A_LONE_VALUE for level in lone):
+        return True
+    mostly_lone = len(lone) > _MOST_LONE_VALUES and 2 * len(lone) > len(column.levels)
+    return mostly_lone or (len(column.levels) > 2 and 2 * len(lone) > column.present)

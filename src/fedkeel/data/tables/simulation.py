@@ -1,0 +1,149 @@
+"""All clients' tables in one place, where a message can name the file and the row, and clients can be compared."""
+
+from dataclasses import replace
+from functools import partial
+
+import numpy as np
+import torch
+
+from fedkeel.core.arrays import Ints
+from fedkeel.core.phrases import quoted, some
+from fedkeel.data.agreement import Agreement
+from fedkeel.data.examples import Examples
+from fedkeel.data.federation import Federation, Pool
+from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.source import Loaded, Profile, Reading, RowSource
+from fedkeel.data.summary import Summary
+from fedkeel.data.tables import doubts
+from fedkeel.data.tables.agreement import TargetSummary
+from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
+from fedkeel.data.tables.features import Feature, has_units, kind_of, needs_levels
+from fedkeel.data.tables.loading import TableFiles
+from fedkeel.data.tables.local import TableData
+from fedkeel.data.tables.rows import Rows, count_levels, read_targets, summarise
+from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean, is_number, positions_in
+
+_ADVICE = "Correct it, list the word in data.missing, or list the column in data.categorical."
+_MOST_CODES = 12
+"""A column of numbers with no more values than this may be a coding, which sites can differ in."""
+
+
+class SimulatedTables(TableData):
+    known: TableEncoding
+
+    def _pool(self) -> Pool:
+        self.name = self._own.parts[0].where
+        doubts.warn_of_copies(self._own.parts, self.remarks)
+        labels, targets = read_targets(self._all, self._own, self._keys, self.remarks)
+        self._y = torch.from_numpy(targets)
+        self.known = TableEncoding.unfitted(self._keys, self._all.format_shown(self._files.format), labels)
+        pool = Pool.without_inputs(self._y, len(self._own))
+        pool = replace(pool, column=self._own.groups_with_missing, inputs=self._pooled_inputs)
+        if self._keys.client:
+            return pool.with_owners(*self._clients_by_column(fold_name(self._keys.client)))
+        if (clients := self._files.clients) is None:
+            return pool
+        by_file = [*range(len(clients)), *positions_in(clients, self._files.tests)]
+        return pool.with_owners(clients, np.repeat(by_file, np.diff(self._all.offsets)))
+
+    def _clients_by_column(self, key: str) -> tuple[list[str], Ints]:
+        rows, count = self._all, len(self._own)
+        ids, owner = rows.groups(key)
+        if (owner < 0).any():
+            raise rows.fault(key, int(owner.argmin()), "names no client. If it is a name, list it in data.not_missing.")
+        if len(strangers := np.flatnonzero(~np.isin(owner[count:], owner[:count]))):
+            raise rows.fault(key, count + int(strangers[0]), "names the client {}, which has no training rows.")
+        return ids, owner
+
+    def _pooled_inputs(self) -> Examples:
+        """The inputs as they would be for a single client with all rows, for a partition to go by."""
+        self._summarise_over([np.arange(len(self._own))])
+        agreement = self.agree(self._keys, self._ask, lambda warning: None, self.known)
+        features = TableEncoding.model_validate_json(agreement.preprocessing or "").features
+        return encode(features, self._own.parts, self._y[: len(self._own)], None)
+
+    def _summarise_over(self, training: list[Ints]) -> None:
+        """These totals are everyone's, so a cell that does not fit its column can be named at once."""
+        super()._summarise_over(training)
+        declared = self._keys.declared
+        for key, total in self._totals.items():
+            kind = kind_of(total, key in declared)
+            if needs_levels(kind, total, self._is_boolean(key)):
+                self._with_levels(key)
+            if kind != "category" and total.present and not (total.levels and is_boolean(total.levels)):
+                for part in self._all.parts:
+                    check_cells(part, key, kind, _ADVICE)
+            elif key not in declared and has_units(total):
+                for part in self._all.parts:
+                    check_cells(part, key, "number", "Take the units out, or list the column in data.categorical.")
+
+    def _is_boolean(self, key: str) -> bool:
+        # It matters only where there are words, and no other party has any.
+        return self._totals[key].words > 0 and super()._is_boolean(key)
+
+    def _target_summary(self) -> TargetSummary | None:
+        return super()._target_summary() if self._keys.standardizes(bool(self.known.labels)) else None
+
+    def _targets(self, encoding: TableEncoding, agreement: Agreement) -> torch.Tensor:
+        return self._y
+
+    def load(self) -> Loaded:
+        if self._keys.client and self.held_out.partition is not None:
+            client = quoted(self._keys.client)
+            self.remarks.notes.append(f"[partition] deals the rows out afresh, and {client} is only left out.")
+        loaded = super().load()
+        federation = loaded.federation
+        assert isinstance(federation.preprocessing, TableEncoding)
+        features = federation.preprocessing.features
+        self._warn_of_words(features)
+        self._warn_of_labels(self.known.labels)
+        return replace(loaded, profile=partial(_profiles, self._own, federation, features))
+
+    def _warn_of_words(self, features: list[Feature]) -> None:
+        parts, declared = self._all.parts, self._keys.declared
+        for feature in features:
+            key = fold_name(feature.name)
+            if feature.kind == "boolean":
+                doubts.warn_of_strays(parts, key, True, f"which is read as a gap. {_ADVICE}", self.remarks)
+            elif key not in declared and not TRUTH.keys().isdisjoint(feature.levels):
+                doubts.warn_of_strays(parts, key, False, f"so it is read as categories. {_ADVICE}", self.remarks)
+            if feature.levels:
+                doubts.remark_on_codes(parts, key, feature.levels, self.remarks)
+
+    def _warn_of_labels(self, labels: list[str]) -> None:
+        has_stray = len(labels) > 2 and not all(map(is_number, labels)) and any(fold(x) in TRUTH for x in labels)
+        if has_stray and self._keys.labels is None:
+            outcome = "which makes another class. Correct it, or list the classes in data.labels."
+            doubts.warn_of_strays(self._all.parts, self._target, False, outcome, self.remarks)
+        trained = self._y.numpy()[self.held_out.federation.train.rows]
+        if labels and len(unseen := np.setdiff1d(np.arange(len(labels)), trained)):
+            self.remarks.warnings.append(f"No training row has the label {some(quoted(labels[i]) for i in unseen)}.")
+
+
+def _profiles(rows: Rows, federation: Federation, features: list[Feature]) -> list[Profile]:
+    held = [rows.pieces(federation.own_rows(client)) for client in range(len(federation.ids))]
+    profiles: list[Profile] = [{} for _ in held]
+    for feature in features:
+        key = fold_name(feature.name)
+        is_coding = feature.kind == "number" and _has_few_values(rows, key)
+        for profile, pieces in zip(profiles, held, strict=True):
+            summary = summarise(pieces, key)
+            if is_coding:
+                summary.levels = count_levels(pieces, key)
+            elif feature.kind in ("category", "boolean"):
+                summary = Summary(summary.rows, summary.missing)
+                for level, count in count_levels(pieces, key).items():
+                    is_truth = feature.kind == "boolean" and level in TRUTH
+                    summary.levels[("no", "yes")[int(TRUTH[level])] if is_truth else level] += count
+            profile[feature.name] = summary
+    return profiles
+
+
+def _has_few_values(rows: Rows, key: str) -> bool:
+    """The first rows usually settle it, without sorting them all."""
+    first = rows.parts[0].columns[key].numbers(slice(1000))
+    return len(np.unique(first)) <= _MOST_CODES and len(np.unique(rows.numbers(key))) <= _MOST_CODES
+
+
+def open_tables(source: RowSource, reading: Reading, remarks: Remarks, files: TableFiles) -> TableData:
+    return (SimulatedTables if reading.site is None else TableData)(source, reading, remarks, files)
