@@ -19,7 +19,7 @@ from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import OwnRows
 from fedkeel.models.spec import ModelSpec, OwnModel
-from fedkeel.privacy.settings import Privacy
+from fedkeel.plugins.privacy.settings import Privacy
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.own import OwnGame
 from fedkeel.server.settings import SERVER_KEYS, Clients, Group, LocalTraining, Schedule

@@ -23,8 +23,8 @@ except ImportError:
     raise Error(f"fedkeel.flower needs an extra: {install_command('flower')}") from None
 
 from fedkeel.server.server import OVERFLOW, RoundResult
-from fedkeel.transports.flower import privacy
 from fedkeel.transports.flower import replies as reading
+from fedkeel.transports.flower import wrappers
 from fedkeel.transports.flower.arrays import Arrays, Form
 from fedkeel.transports.flower.experiment import experiment_for, recorded
 from fedkeel.transports.flower.grid import OneByOneGrid
@@ -99,7 +99,7 @@ class Strategy(FedAvg):
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
         self._sent, self._sent_bytes = reading.as_numpy(arrays), reading.size_of(arrays)
-        self._privacy_wrapper()
+        self._wrapper()
         self._server = self._server or self._server_without_start(self._sent)
         if misfit := self._server.form.misfit(self._sent):
             raise ModelError(f"The model of round {server_round} is not of the first one's form: {misfit}.")
@@ -109,14 +109,12 @@ class Strategy(FedAvg):
         self._began, self._lr = time.perf_counter(), lr if isinstance(lr := config.get("lr"), float) else math.nan
         return messages
 
-    def _privacy_wrapper(self) -> privacy.Wrapper | None:
-        """The one of Flower's that is calling, if any. It raises if that wrapper's guarantee would not hold."""
-        if (wrapper := privacy.calling_wrapper()) is not None:
-            privacy.check_wrapped(wrapper, self._experiment, self._settings.get("clients_weighting"), self._sent)
-        return wrapper
+    def _wrapper(self) -> wrappers.Unwrapped:
+        """It raises if one of Flower's wrappers is calling, and that one's guarantee would not hold."""
+        return wrappers.calling_wrapper(self._experiment, self._settings.get("clients_weighting"), self._sent)
 
     def _server_without_start(self, initial: Arrays) -> AppServer:
-        """Flower's wrappers, such as those for privacy, call the steps of a round from a loop of their own."""
+        """Flower's wrappers call the steps of a round from a loop of their own."""
         if self._out is not None:
             raise ExperimentError("out needs this Strategy's own start(), which tells it when the run is over.")
         if self._experiment.server.schedule == "cosine" and self._settings.get("horizon") is None:
@@ -142,19 +140,16 @@ class Strategy(FedAvg):
     ) -> tuple[ArrayRecord | None, MetricRecord | None]:
         if (server := self._server) is None:
             raise Error("aggregate_train needs the arrays that configure_train sent, so call that first.")
-        wrapper = self._privacy_wrapper()
+        wrapper = self._wrapper()
         answers, faults = self._answers(server_round, replies)
 
         trained = {}
         for node, answer in answers.items():
             try:
-                arrays, examples = reading.read_arrays(answer, server.form), answer.examples
+                arrays, examples = wrapper.reply(reading.read_arrays(answer, server.form), answer.examples)
             except BadReply as fault:
                 faults[node] = self._set_aside(server_round, node, fault)
                 continue
-            if wrapper is not None:
-                # The noise is scaled for equal weights.
-                arrays, examples = privacy.clipped(arrays, self._sent, wrapper.clipping_norm), 1
             trained[node] = Trained(server.form.model(arrays), examples, reading.train_loss_in(answer.metrics))
 
         step = server.step(server_round, self._sent, self._asked, trained, faults)
@@ -169,10 +164,7 @@ class Strategy(FedAvg):
         metrics = self._averaged(server_round, trusted, self.train_metrics_aggr_fn)
         if self._recorder is not None:
             self._recorder.add(step, self._line(step.result, answers, metrics))
-        if wrapper is not None and self._asked:
-            cohort = max(wrapper.num_sampled_clients, len(self._asked))
-            result = privacy.over_whole_cohort(result, self._sent, int(log.accepted.sum()), cohort)
-        if result is None:
+        if (result := wrapper.result(result, int(log.accepted.sum()), len(self._asked))) is None:
             return None, metrics
         return ArrayRecord({name: Array(array) for name, array in result.items()}), metrics
 

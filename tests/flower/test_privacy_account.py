@@ -14,7 +14,7 @@ from scipy.optimize import brentq
 from scipy.stats import norm
 
 import fedkeel
-from fedkeel.transports.sites.account import epsilon_of
+from fedkeel.plugins.privacy.site import epsilon_of
 from fedkeel.transports.sites.messages import Answer, SiteError
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 

@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 
 from fedkeel.core.problem import Participants
-from fedkeel.privacy import mechanisms
+from fedkeel.plugins.privacy import mechanisms
 from fedkeel.sampling import weighted
 from fedkeel.server.history import ClientHistory
 from fedkeel.server.settings import Clients

@@ -155,9 +155,10 @@ def rehearse(
         with rehearsal.everyone():
             if status := rehearsal.train(out / "run"):
                 raise typer.Exit(status)
-    if "privacy" in handout.experiment.plugins:
-        print("Its noise is secret, so it cannot be compared with a simulation.")
-        return
+    for plugin in handout.experiment.plugins.values():
+        if plugin.unlike_simulation:
+            print(f"{plugin.unlike_simulation}, so it cannot be compared with a simulation.")
+            return
     if (rows := rows_as_agreed(handout, RunFolder(out / "run"))) is not None:
         print("The sites withheld rare values, so the simulation is given the preprocessing on which they agreed.")
         simulated = simulate(tables, rows)

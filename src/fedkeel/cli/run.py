@@ -13,12 +13,13 @@ from fedkeel.errors import RunFolderError
 from fedkeel.runner import run_and_report
 from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.summary import describe_plugins
 
 _ENDINGS = {
     "finished": "Finished {rounds} rounds",
     "converged": "Converged after {rounds} rounds",
     "early_stopped": "Stopped early after {rounds} rounds",
-    "budget_spent": "The privacy budget was spent after {rounds} rounds",
+    "budget_spent": "The {budget} was spent after {rounds} rounds",
     "diverged": "Diverged after {rounds} rounds",
     "interrupted": "Interrupted after {rounds} rounds",
 }
@@ -56,16 +57,16 @@ def default_folder(tables: Tables, resume: bool) -> Path:
 
 def _print_summary(result: Result, out: Path) -> None:
     summary = result.summary
-    print(f"{_ENDINGS[result.status].format(**summary)}, with {summary['seconds']:.1f} s of training.")
+    plugins = describe_plugins({}, summary)
+    ending = _ENDINGS[result.status].format(rounds=summary["rounds"], budget=plugins.budget)
+    print(f"{ending}, with {summary['seconds']:.1f} s of training.")
     rows = {
         key.replace("_", " "): f"{value:.4g}" if isinstance(value, float) else value
         for key, value in result.final.items()
     }
     if summary["model_round"] != summary["rounds"]:
         rows["model"] = f"from round {summary['model_round']}, the best on the validation rows"
-    if privacy := summary.get("privacy"):
-        rows["epsilon"] = f"{privacy['epsilon']:.4g} at delta {privacy['delta']:g}, with noise {privacy['noise']:.4g}"
-        rows["not covered"] = "; ".join(privacy["not_covered"])
+    rows |= plugins.rows
     rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     files = [
         name for name in ("models/", "model.safetensors", "metrics.jsonl", "summary.json") if (out / name).exists()

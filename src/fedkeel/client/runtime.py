@@ -93,9 +93,7 @@ class ClientRuntime:
         if reply.increments and not traits.increments:
             raise ValueError("it uploads increments, so its traits() should return Traits(increments=True)")
         if not allowed.scalars and (reply.scalars or reply.weight is not None):
-            raise ValueError(
-                f"{allowed.table} covers only updates, so with context.private it may send no scalars or weight"
-            )
+            raise ValueError(f"{allowed.table} covers only updates, so it may send no scalars or weight")
         if traits.peer_to_peer and [*reply.updates, *reply.increments] != ["dx"]:
             raise ValueError("a peer uploads the move of its own x as the update dx, and nothing else")
         names = [*reply.updates, *reply.increments, *reply.scalars, "share"]

@@ -37,5 +37,5 @@ def engines() -> dict[str, type[EngineSettings]]:
 
 
 def plugins() -> dict[str, type[Plugin]]:
-    """In the order in which they plug in, each before the ones that came earlier."""
-    return discover("fedkeel.transforms", Plugin) | discover("fedkeel.privacy", Plugin)
+    """In the order in which they plug in, which is that of their names."""
+    return discover("fedkeel.plugins", Plugin)

@@ -14,7 +14,7 @@ class General(Options):
 
     Args:
         rounds: How many rounds to run.
-        horizon: The rounds that schedules and privacy budgets span. By default the first `rounds`; it stays when a
+        horizon: The rounds that schedules and budgets span. By default the first `rounds`; it stays when a
             run is extended.
         seed: Decides the split, initial weights, cohorts, batches, dropout and lost replies.
         dtype: The type of all floats.

@@ -74,8 +74,8 @@ def parse(
     plugins = {}
     for name, kind in catalogue.plugins().items():
         if name in values:
-            defaults |= kind.defaults(values[name], engine.remote)
-            plugins[name] = parsed(name)
+            plugins[name] = build(kind, {**(kind.defaults_at_sites if engine.remote else {}), **values[name]}, name)
+            defaults |= plugins[name].defaults()
     aggregator = parsed("aggregator")
     if aggregator.name not in ("mean", traits.aggregator):
         defaults.setdefault("clients.weighting", "uniform")

@@ -1,8 +1,9 @@
 """An optional table of an experiment that changes the round."""
 
-from collections.abc import Iterator, Mapping
-from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Any
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar
 
 from fedkeel.core.allow_list import EVERYTHING, AllowList
 from fedkeel.core.options import OptionError, Options
@@ -13,15 +14,49 @@ if TYPE_CHECKING:
     from fedkeel.factory.setup import Setup
     from fedkeel.server.parts import RoundParts
     from fedkeel.server.server import Server
+    from fedkeel.transports.sites.client import Member, SiteParts
+    from fedkeel.transports.sites.limits import Limits
+
+
+@dataclass(frozen=True, kw_only=True)
+class Description:
+    """What the readers of a run are told of a plugin.
+
+    Attributes:
+        rows: For the summary in the terminal, and `details` for the report's table of how it ran.
+        captions: Of metrics that the report shows first, and `limits` the lines to draw across their charts.
+        budget: What a run that ends as `budget_spent` has spent.
+        no_records: Why the report has nothing on single clients, and `no_controls` why the doctor runs no control.
+    """
+
+    rows: Mapping[str, str] = field(default_factory=dict)
+    details: Mapping[str, Any] = field(default_factory=dict)
+    notes: Sequence[str] = ()
+    captions: Mapping[str, str] = field(default_factory=dict)
+    limits: Mapping[str, float | None] = field(default_factory=dict)
+    budget: str = ""
+    no_records: str = ""
+    no_controls: str = ""
 
 
 @dataclass(frozen=True, kw_only=True)
 class Plugin(Options):
-    """Its `name` is its table's, and its fields are that table's keys. The methods are in the order of their use."""
+    """Its `name` is its table's, and its fields are that table's keys. The methods are in the order of their use.
 
-    @classmethod
-    def defaults(cls, written: Mapping[str, Any], remote: bool) -> dict[str, Any]:
-        """Other defaults for dotted keys of any table, given its own table as written and whether sites are real."""
+    Attributes:
+        defaults_at_sites: For its own keys, where the clients are real sites.
+        refusals: The reasons that its part at a site may give, each with its explanation.
+        caveat_for_studies: A warning for comparing and tuning, if they need one.
+        unlike_simulation: Why a run across sites does not give its simulation's result, if it does not.
+    """
+
+    defaults_at_sites: ClassVar[Mapping[str, Any]] = {}
+    refusals: ClassVar[Mapping[str, str]] = {}
+    caveat_for_studies: ClassVar[str] = ""
+    unlike_simulation: ClassVar[str] = ""
+
+    def defaults(self) -> dict[str, Any]:
+        """Other defaults for dotted keys of the tables that are not plugins."""
         return {}
 
     def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
@@ -50,6 +85,11 @@ class Plugin(Options):
         """The server's parts with its own among them. Override this to replace a sampler, aggregator or accountant."""
         return replace(parts, transforms=parts.transforms.after(*self.transforms()))
 
+    @classmethod
+    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], Member] | None":
+        """As a site starts, with or without this table: what makes its client, if the usual one will not do."""
+        return None
+
     def warnings(self, setup: "Setup[Any]", server: "Server") -> list[str]:
         """For the end of the run."""
         return []
@@ -57,3 +97,8 @@ class Plugin(Options):
     def summary(self, setup: "Setup[Any]", server: "Server", scores: Mapping[str, Any]) -> dict[str, Any] | None:
         """What `summary.json` has under its name."""
         return None
+
+    @classmethod
+    def describe(cls, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> Description:
+        """From a run's dotted settings, and what `summary` gave. In a damaged folder either may be empty."""
+        return Description()

@@ -15,6 +15,7 @@ from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flowe
 from fedkeel.deployment.sources import sources_of
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.writer import RunWriter, experiment_text
+from fedkeel.transports.sites import limits
 from fedkeel.transports.sites.bundle import Handout
 from fedkeel.transports.sites.run_config import map_references, references_in
 
@@ -82,8 +83,10 @@ def write_deployment(
     }
     data = " --data FILES" if hasattr(experiment.data, "path") else ""
     for name, site in sites.items():
-        files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address}) + texts.SITE_LIMITS
-        files[site.path / "README.txt"] = texts.SITE.format(name=name, data=data, **facts)
+        files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address}) + limits.TEMPLATE
+        files[site.path / "README.txt"] = texts.SITE.format(
+            kept_for_good=limits.KEPT_FOR_GOOD, name=name, data=data, **facts
+        )
     for path, text in files.items():
         path.write_text(text, "utf-8")
     return hub, sites

@@ -87,15 +87,6 @@ Keep this folder to yourself: server.key is your secret.
 Anyone with an account on this machine can have every site run code. Use a machine of your own.
 """
 
-SITE_LIMITS = """
-# This site summarises, trains on and scores no fewer rows than this. No coordinator can change it.
-# min_rows = 10
-
-# With privacy.at = "client": its budget for all runs together. Without it, every new run may spend
-# privacy.epsilon again.
-# total_epsilon = 8.0
-"""
-
 SITE = """\
 You are the site {name}. You need fedkeel {version} with its extra `flower`, and a way out to {coordinator}.
 No port has to be open to you.
@@ -109,7 +100,7 @@ No port has to be open to you.
        fedkeel deploy site .{data}
 
 Your state and your copy of each final model are kept in runs/. Keep a run's folder while it lasts, and
-runs/privacy.json for good: it counts the privacy that you have spent.
+{kept_for_good}.
 
 Your rows stay here. What leaves are the names of your columns and labels, counts and moments, model updates and
 scores: fedkeel's docs/deployment.md has the full list. Your own limits, such as min_rows, are in site.toml.

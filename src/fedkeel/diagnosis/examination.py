@@ -17,7 +17,7 @@ from fedkeel.diagnosis.findings import Diagnosis, Finding, sentences
 from fedkeel.diagnosis.inquiry import Inquiry
 from fedkeel.diagnosis.past_run import Past
 from fedkeel.diagnosis.repeating import Objects, reopen
-from fedkeel.diagnosis.screening import WITHHELD, screen
+from fedkeel.diagnosis.screening import screen
 from fedkeel.diagnosis.updates import Suspicion
 from fedkeel.errors import Error, RunFolderError, blame
 from fedkeel.studies.settings import written
@@ -43,8 +43,8 @@ def examine(
     if objects is not None and past.settings.get("data.name") != GIVEN:
         raise Error("model and clients would be ignored: this run's experiment names its own.")
     unfixed = ["Nothing was fixed, since remedies are chosen by control runs."] if fix else []
-    if past.private:
-        return Diagnosis(suspected, rounds, [WITHHELD, *unfixed])
+    if past.no_controls:
+        return Diagnosis(suspected, rounds, [past.no_controls, *unfixed])
     if [finding.cause for finding in suspected] == ["no_updates"]:
         return Diagnosis(suspected, rounds, ["No control was run, since there is no training to repeat.", *unfixed])
     try:

@@ -16,6 +16,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.errors import RunFolderError
 from fedkeel.storage.reader import RunReader
 from fedkeel.storage.records import SCHEMA, read_part, record_files
+from fedkeel.storage.summary import describe_plugins
 from fedkeel.storage.update_products import UpdateProducts
 
 _VISITS_AT_EACH_END = 50_000
@@ -89,9 +90,10 @@ class Past(Course):
     def diverged(self) -> bool:
         return bool(self.summary["status"] == "diverged")
 
-    @property
-    def private(self) -> bool:
-        return bool(self.summary.get("privacy"))
+    @cached_property
+    def no_controls(self) -> str:
+        """Why the run has no records and allows no control on its rows, if that is so."""
+        return describe_plugins(self.settings, self.summary).no_controls
 
     @property
     def is_operator(self) -> bool:

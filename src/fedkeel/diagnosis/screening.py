@@ -13,10 +13,6 @@ from fedkeel.diagnosis.findings import Diagnosis, Finding, named, saved, sentenc
 from fedkeel.diagnosis.past_run import Past
 from fedkeel.studies.settings import Settings
 
-WITHHELD = (
-    "The per-client records and the training loss were withheld for privacy, and no control was run on the rows. "
-    "The held-out scores alone cannot tell the effect of the noise from a fault."
-)
 _GAP_IN_NORMS = 4.0
 _REJECTIONS = {
     "lost": "no reply in time",
@@ -31,7 +27,7 @@ _REJECTIONS = {
 def verdict(run: Path) -> Diagnosis:
     """The doctor's saved answer if it is of the run as it stands, and otherwise what the records suggest."""
     past = Past(run)
-    notes = [WITHHELD] if past.private else ["This rests on the run's records alone. fedkeel doctor adds control runs."]
+    notes = [past.no_controls or "This rests on the run's records alone. fedkeel doctor adds control runs."]
     return saved(past.folder.path, len(past.history)) or Diagnosis(screen(past), len(past.history), notes)
 
 
@@ -122,7 +118,7 @@ def _of_training(past: Past) -> list[Finding]:
     if (overfit := symptoms.overfitting(past)) and not (past.averages_statistics and symptoms.never_fits(past)):
         return _one("overfitting", stop, overfit) if (stop := remedies.stopping_early(now)) else []
     unsteady = symptoms.unsteady(past)
-    if past.private:
+    if past.no_controls:
         final, chance = past.summary["final"], past.chance_loss
         if chance and (loss := final.get("validation_loss") or final.get("test_loss") or 0) >= chance:
             return _one(

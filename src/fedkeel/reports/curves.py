@@ -101,7 +101,7 @@ def curves_of_one(run: Recorded) -> list[Placed]:
                 low, high = (np.interp(line.x, edge.rounds, edge.values) for edge in edges)
                 line = replace(line, band=(low, high))
             lines.append(replace(styled(line, len(lines)), dashed="_worst" in key))
-        if panel.name == "epsilon" and (budget := run.settings.get("privacy.epsilon")):
+        if budget := run.plugins.limits.get(panel.name):
             lines.append(Line("budget", lines[0].x[[0, -1]], np.full(2, float(budget)), COLOURS[3], dashed=True))
         has_caption = panel.name != "loss" or "train_loss" in run.series
         charts += _by_round(panel if has_caption else replace(panel, caption=""), lines)

@@ -12,9 +12,11 @@ import numpy as np
 
 from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Floats
+from fedkeel.core.plugin import Description
 from fedkeel.errors import RunFolderError
 from fedkeel.storage.client_table import ClientTable
 from fedkeel.storage.reader import RunReader
+from fedkeel.storage.summary import describe_plugins
 
 T = TypeVar("T")
 
@@ -98,9 +100,9 @@ class Recorded:
     def attackers(self) -> frozenset[str]:
         return frozenset((self.summary.get("attack") or {}).get("clients", ()))
 
-    @property
-    def is_private(self) -> bool:
-        return any(key.startswith("privacy.") for key in self.settings)
+    @cached_property
+    def plugins(self) -> Description:
+        return describe_plugins(self.settings, self.summary)
 
     def running_total(self, keys: tuple[str, ...], rounds: Floats) -> Floats:
         """The sum of these metrics from the first round up to each of `rounds`."""

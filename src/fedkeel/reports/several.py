@@ -68,7 +68,7 @@ def _standings(groups: Groups, key: str, comparison: Mapping[str, Any]) -> Table
 
 
 def _on_the_same_rows(groups: Groups) -> bool:
-    """A private run keeps no hash of its rows, and then the settings that choose them have to do."""
+    """Where a run keeps no hash of its rows, the settings that choose them have to do."""
     hashed = all(run.summary.get("data_sha256") for runs in groups.values() for run in runs)
 
     def rows(run: Recorded) -> str:

@@ -13,7 +13,6 @@ from fedkeel.reports.verdict import diagnose, judge, shown
 from fedkeel.studies.settings import as_flags
 
 _IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"
-_WITHHELD = "This run is private, so nothing about single clients was recorded."
 
 
 def _subtitle(run: Recorded) -> str:
@@ -29,7 +28,7 @@ def _details(run: Recorded) -> list[Table]:
     facts: dict[str, object] = {
         key: summary[key] for key in ("model_round", "device", "kernel") if summary.get(key) is not None
     }
-    facts |= {f"privacy: {key}": value for key, value in (summary.get("privacy") or {}).items() if key != "not_covered"}
+    facts |= run.plugins.details
     facts |= summary.get("versions", {})
     return [
         Table("Scores of the saved model", [[words(key), shown(v)] for key, v in summary.get("final", {}).items()]),
@@ -63,8 +62,8 @@ def of_one(run: Recorded) -> Content:
     )
     charts += placed(PAIRS, update_charts.trust(run), update_charts.cosine_maps(run)) + curves_of_one(run)
     remarks = {}
-    if run.is_private:
-        remarks[CLIENTS] = _WITHHELD
+    if run.plugins.no_records:
+        remarks[CLIENTS] = run.plugins.no_records
     elif run.status == "running":
         remarks[CLIENTS] = "The clients' records go as far as the last checkpoint."
     if not run.rounds:

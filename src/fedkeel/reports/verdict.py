@@ -18,7 +18,7 @@ _ENDINGS = {
     "finished": "Finished {}",
     "converged": "Converged after {}",
     "early_stopped": "Stopped early after {}",
-    "budget_spent": "Spent its privacy budget in {}",
+    "budget_spent": "Spent its {budget} in {}",
     "diverged": "Diverged after {}",
     "interrupted": "Interrupted after {}",
     "running": "Still running, or killed, after {}",
@@ -71,9 +71,9 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
             tiles.append((shown(final[f"{key}_worst"]), "worst client" + (f" ({who})" if who else "")))
     if "residual" in final and key != "residual":
         tiles.append((shown(final["residual"]), "residual"))
-    if "epsilon" in run.series:
-        delta = run.settings.get("privacy.delta")
-        tiles.append((f"{run.series['epsilon'].values[-1]:.3g}", f"epsilon at delta {shown(delta)}"))
+    for key, caption in run.plugins.captions.items():
+        if key in run.series:
+            tiles.append((f"{run.series[key].values[-1]:.3g}", caption))
     tiles += [
         (shown(final[key]), words(key)) for key in ("defence_precision", "defence_recall") if final.get(key) is not None
     ]
@@ -90,7 +90,7 @@ def _ruling(run: Recorded, diagnosis: Diagnosis | None) -> tuple[str, str]:
         return DOUBTFUL, ", but its folder is damaged."
     if run.summary.get("warnings"):
         return DOUBTFUL, ", with warnings."
-    if diagnosis is None or run.is_private or not run.rounds:
+    if diagnosis is None or run.plugins.no_records or not run.rounds:
         return OPEN, "."
     # Records alone can miss a fault, so only control runs earn a clean bill.
     return (GOOD, ". The doctor found no fault.") if diagnosis.controls else (OPEN, ". Its records show no fault.")
@@ -116,10 +116,10 @@ def _fix(diagnosis: Diagnosis) -> Point | None:
 
 def judge(run: Recorded, diagnosis: Diagnosis | None) -> Verdict:
     tone, ending = _ruling(run, diagnosis)
-    headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round")) + ending
+    headline = _ENDINGS.get(run.status, "Recorded {}").format(counted(run.rounds, "round"), budget=run.plugins.budget)
+    headline += ending
     warnings = [str(warning) for warning in run.summary.get("warnings", ())]
-    outside = (run.summary.get("privacy") or {}).get("not_covered")
-    notes = [f"Epsilon does not cover: {'; '.join(outside)}."] if outside else []
+    notes = [*run.plugins.notes]
     if diagnosis is None:
         return Verdict(tone, headline, "No diagnosis could be made from this folder.", [], warnings, _tiles(run), notes)
     points = [

@@ -101,7 +101,7 @@ class Clients(Options):
         failure_rate: The chance that a reply is lost. The client's state is then as before.
         sampling: What the odds of being asked follow.
         weighting: What a reply's weight follows: `reliability` and `quality` are times size. By default `size`, but
-            `uniform` under privacy, a robust aggregator, or sampling by size without control variates or duals.
+            `uniform` under a robust aggregator, or when sampling by size without control variates or duals.
         exclude: Ids to leave out: they are never asked, weighted or scored. Preprocessing is still fitted on all.
         groups: Other settings for some clients, each headed `[[clients.groups]]`.
     """

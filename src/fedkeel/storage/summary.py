@@ -11,6 +11,7 @@ import torch
 
 import fedkeel
 from fedkeel.config import catalogue
+from fedkeel.core.plugin import Description
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.storage.schema import FORMAT
 
@@ -23,6 +24,18 @@ def prediction_facts(predictor: Predictor | None) -> dict[str, Any]:
         key: list(value) if isinstance(value, tuple) else value for key, value in asdict(predictor.shapes).items()
     }
     return {"shapes": shapes, "prediction": predictor.facts()}
+
+
+def describe_plugins(settings: Mapping[str, Any], summary: Mapping[str, Any]) -> Description:
+    """All those of a run together, from its dotted settings and its summary."""
+    whole: dict[str, Any] = {}
+    for name, plugin in catalogue.plugins().items():
+        if summary.get(name) or any(key.startswith(f"{name}.") for key in settings):
+            for key, part in vars(plugin.describe(settings, summary.get(name) or {})).items():
+                if part and key in whole:
+                    part = {**whole[key], **part} if isinstance(part, Mapping) else whole[key] + part
+                whole |= {key: part} if part else {}
+    return Description(**whole)
 
 
 class Summary:

@@ -148,9 +148,10 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
         try:
             return Entrant(label, settings, vary(tables, settings, two_rounds), **facts)
         except OptionError as refusal:
-            if refusal.key != "privacy" or "algorithm.name" not in settings:
+            if refusal.setting not in catalogue.plugins() or "algorithm.name" not in settings:
                 raise
-            raise ExperimentError(f"{refusal} To run it without, put privacy = {{}} in [compare.{label}].") from None
+            remedy = f"To run it without, put {refusal.key} = {{}} in [compare.{label}]."
+            raise ExperimentError(f"{refusal} {remedy}") from None
 
 
 def enter(

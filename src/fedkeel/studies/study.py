@@ -75,12 +75,10 @@ class Study:
             if held and held != (written | entrant.settings).get("data.validation_fraction"):
                 self.note(f"Every run holds out {held:.0%} of its clients' rows for validation.")
         notices = [remark for entrant in entrants for remark in entrant.remarks]
-        if any("privacy" in entrant.variant.tables.values for entrant in entrants):
-            notices.append(
-                "Each run's epsilon covers that run alone. Every further run on the same rows spends more, and so "
-                "does choosing among them; neither is accounted for. Compare and tune on public data if you can."
-            )
-            self.notes.append(notices[-1])
+        plugins = [plugin for entrant in entrants for plugin in entrant.variant.experiment.plugins.values()]
+        for caveat in {plugin.caveat_for_studies for plugin in plugins} - {""}:
+            notices.append(caveat)
+            self.notes.append(caveat)
         for notice in dict.fromkeys(notices):
             warnings.warn(notice, RunWarning, stacklevel=3)
 

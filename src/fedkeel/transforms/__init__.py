@@ -1,1 +1,1 @@
-"""What is done to uploads between a client and the server. A new transform is one file here."""
+"""The transforms of `[updates]`: clipping and compression. Plugins bring their own."""

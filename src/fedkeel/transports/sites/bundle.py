@@ -1,7 +1,6 @@
 """From an experiment that is simulated to the same one across sites, and to the files that each site would have."""
 
 import copy
-from collections.abc import Iterator
 from dataclasses import dataclass
 from pathlib import Path
 
@@ -10,7 +9,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, assign
 from fedkeel.core import usercode
-from fedkeel.core.options import OptionError, as_table
+from fedkeel.core.options import OptionError
 from fedkeel.data.files import site_names
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.sources.table import Heart, Table, paired
@@ -43,7 +42,8 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     if not given.engine.remote:
         kernel = {key: value for key, value in values.get("engine", {}).items() if key == "kernel"}
         values["engine"] = {"name": FlowerSettings.name, "sites": ["any"], **kernel}
-        for key in ("data.path", "data.test_path", *_keys_with_another_default(given)):
+        simulated_only = [f"{name}.{key}" for name, each in given.plugins.items() for key in each.defaults_at_sites]
+        for key in ("data.path", "data.test_path", *simulated_only):
             assign(values, key, None)
         # A source may choose its model by looking at the files.
         if (model := given.table().get("model")) is not None and given.data.name == "images":
@@ -59,13 +59,6 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
     return Handout(deployed, _parsed(deployed), values["engine"]["sites"], files)
-
-
-def _keys_with_another_default(experiment: Experiment) -> Iterator[str]:
-    """A simulation's choice of these does not carry over to sites."""
-    for plugin in experiment.plugins.values():
-        simulated, deployed = (plugin.defaults(as_table(plugin), remote) for remote in (False, True))
-        yield from (key for key, value in deployed.items() if simulated.get(key) != value)
 
 
 def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:

@@ -2,7 +2,7 @@
 
 import logging
 import math
-from dataclasses import replace
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -50,19 +50,22 @@ ONLY = np.zeros(1, np.int64)
 _ROUNDING = 1e-4
 
 
-class Member:
-    """`origins` are those of the site's `Holding`, and `fewest` is its `min_rows`."""
+@dataclass(frozen=True)
+class SiteParts:
+    """What a site's client is made from. `origins` are those of its local data set, and `min_rows` is its limit."""
 
-    def __init__(
-        self,
-        experiment: Experiment,
-        agreement: Agreement,
-        loaded: Loaded,
-        origins: dict[str, Ints],
-        disk: Disk,
-        fewest: int,
-    ) -> None:
-        self._disk = disk
+    experiment: Experiment
+    agreement: Agreement
+    loaded: Loaded
+    origins: dict[str, Ints]
+    disk: Disk
+    min_rows: int
+
+
+class Member:
+    def __init__(self, parts: SiteParts) -> None:
+        experiment, agreement, loaded, fewest = parts.experiment, parts.agreement, parts.loaded, parts.min_rows
+        self._disk = parts.disk
         self._training_rows = loaded.federation.train
         self._min_rows = fewest
         self.device = choose_device(experiment.general)
@@ -70,7 +73,7 @@ class Member:
         self._shapes = self._example.predictor.shapes if self._example.predictor else None
         self._experiment = replace(experiment, model=self._example.experiment.model)
         self._check_room(agreement.form, loaded.federation)
-        self._targets = Targets(loaded, origins, self._example.problem, fewest)
+        self._targets = Targets(loaded, parts.origins, self._example.problem, fewest)
         may_refuse = self._example.plan.allowed.data_statistics
         min_rows.check_targets(self._targets.counts(), fewest, with_training=may_refuse)
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, self._shapes)

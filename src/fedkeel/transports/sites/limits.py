@@ -6,6 +6,17 @@ from fedkeel.core.options import Count, Options, Positive
 
 DEFAULT_MIN_ROWS = 10
 
+KEPT_FOR_GOOD = "runs/privacy.json for good: it counts the privacy that you have spent"
+
+TEMPLATE = """
+# This site summarises, trains on and scores no fewer rows than this. No coordinator can change it.
+# min_rows = 10
+
+# With privacy.at = "client": its budget for all runs together. Without it, every new run may spend
+# privacy.epsilon again.
+# total_epsilon = 8.0
+"""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Limits(Options):

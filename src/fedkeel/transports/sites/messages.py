@@ -4,8 +4,8 @@ from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
+from fedkeel.config import catalogue
 from fedkeel.errors import Error
-from fedkeel.privacy.accountant import NOISE_RANGE
 from fedkeel.transports.sites.wire import Said
 
 MOST_ROWS = 10**12
@@ -16,14 +16,15 @@ Text = Annotated[str, Field(max_length=LONGEST_TEXT)]
 Kind = Literal["float", "integer", "boolean", "pixels"]
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
 
-REFUSALS = {
+_REFUSALS = {
     "failed": "it failed, and its own log says why",
     "unusable data": "its files do not fit the experiment, and its own log says why",
     "changed data": "its files have changed since this run began. It has to put the earlier ones back",
     "lost state": "IT HAS LOST ITS STATE for this run, so that it no longer agrees with the coordinator's. It has to "
     "restore its folder from a backup, or else a new run is needed",
-    "other terms": "its copy of the experiment has another [data], [privacy], model.personal, model.buffers or .py "
-    "file or, under privacy, another seed, data.test_fraction or data.validation_fraction. Its own log says which",
+    "other terms": "its copy of the experiment has another [data], {plugins}, model.personal, model.buffers or .py "
+    "file or, under {plugin_names}, another seed, data.test_fraction or data.validation_fraction. Its own log "
+    "says which",
     "other model": "it built another initial model, perhaps with another version of PyTorch",
     "other version": "it has another version of fedkeel",
     "few rows": "it has fewer training rows than the min_rows in its site.toml (10 by default). Hold out fewer rows, "
@@ -38,13 +39,17 @@ REFUSALS = {
     "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
     "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
     "model of your own, merge small groups, or ask it to lower min_rows",
-    "budget spent": "another update would take it over its privacy budget: the run's, or the total_epsilon of all "
-    "runs in its site.toml",
-    "round released": "it has sent its noisy update for this round already, in answer to another model or other "
-    "settings. Resume from the latest checkpoint on the same machine, or start a new run",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
 }
 """All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
+
+
+def refusals() -> dict[str, str]:
+    """Those, and the plugins' own."""
+    plugins = catalogue.plugins()
+    names = {"plugins": ", ".join(f"[{name}]" for name in plugins), "plugin_names": " or ".join(plugins)}
+    own = {reason: text.format_map(names) for reason, text in _REFUSALS.items()}
+    return own | {reason: text for plugin in plugins.values() for reason, text in plugin.refusals.items()}
 
 
 class SiteError(Error):
@@ -55,7 +60,7 @@ class Refusal(Exception):
     """At a site: `reason` is sent, and `detail` is only logged."""
 
     def __init__(self, reason: str, detail: str = "") -> None:
-        super().__init__(detail or REFUSALS[reason])
+        super().__init__(detail or refusals()[reason])
         self.reason = reason
 
 
@@ -147,14 +152,14 @@ class Readiness(Said):
 
 
 class Task(Said):
-    """One site's work in a round. `noise` is that of `[privacy]`, as the coordinator has calibrated it."""
+    """One site's work in a round. `noise` is a parameter of its transforms, if the coordinator has settled one."""
 
     round: int
     lr: float
     steps: int
     key: int
     devices: dict[str, float | None]
-    noise: Annotated[float, Field(ge=NOISE_RANGE[0])] | None
+    noise: Annotated[float, Field(gt=0)] | None
 
 
 class Mixing(Said):

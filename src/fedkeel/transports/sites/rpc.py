@@ -9,7 +9,7 @@ from typing import Generic, TypeVar
 
 import fedkeel
 from fedkeel.core.phrases import some
-from fedkeel.transports.sites.messages import REFUSALS, Agreement, Answer, Request, SiteError, Terms, Topic
+from fedkeel.transports.sites.messages import Agreement, Answer, Request, SiteError, Terms, Topic, refusals
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
@@ -138,7 +138,7 @@ class Caller:
             if len(message) > call.limit + _FRAME_BYTES:
                 self.fault(call, site, "oversized")
             elif answer.refusal is not None or answer.ticket != call.ticket:
-                self.fault(call, site, answer.refusal if answer.refusal in REFUSALS else "malformed")
+                self.fault(call, site, answer.refusal if answer.refusal in refusals() else "malformed")
             else:
                 call.answers[site] = call.read(site, answer.body, tensors_of(message))
                 call.faults.pop(site, None)
@@ -169,4 +169,4 @@ def _short_header(message: bytes) -> Answer | None:
 
 
 def _explained(fault: str) -> str:
-    return (_FAULTS | REFUSALS)[fault]
+    return (_FAULTS | refusals())[fault]

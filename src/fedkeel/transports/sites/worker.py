@@ -8,25 +8,23 @@ from typing import Any
 import torch
 
 import fedkeel
+from fedkeel.config import catalogue
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
 from fedkeel.core import streams
-from fedkeel.core.options import IgnoredOption, OptionError
+from fedkeel.core.options import OptionError
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.source import Reading
 from fedkeel.errors import DataError, Error
-from fedkeel.privacy.settings import Privacy
 from fedkeel.transports.sites import min_rows, run_config
-from fedkeel.transports.sites.account import Account
-from fedkeel.transports.sites.client import Member
+from fedkeel.transports.sites.client import Member, SiteParts
 from fedkeel.transports.sites.data.holding import Holding
 from fedkeel.transports.sites.data.kinds import kind_of
 from fedkeel.transports.sites.disk import Disk
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
 from fedkeel.transports.sites.permissions import owner_only, restrict_to_owner
-from fedkeel.transports.sites.private_client import PrivateMember
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.site")
@@ -47,14 +45,11 @@ class Worker:
         own, limits = parse(tables), limits or Limits()
         if not own.engine.remote:
             raise OptionError("engine.name", 'should be "flower" in the experiment of a site.')
-        privacy = own.plugins.get("privacy")
-        self._privacy = privacy if isinstance(privacy, Privacy) else None
-        if limits.total_epsilon is not None and (self._privacy is None or self._privacy.is_central):
-            raise IgnoredOption("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
-        self._min_rows, self._account = limits.min_rows, Account(runs, own.round_settings.horizon, limits.total_epsilon)
+        self._min_rows = limits.min_rows
         restrict_to_owner(runs)
         with owner_only():
-            self._account.adopt_books()
+            makers = [plugin.site_client(own, runs, limits) for plugin in catalogue.plugins().values()]
+        self._new_client = next(filter(None, makers), Member)
         self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
         self._holding: tuple[Terms, Experiment, Holding[Any]] | None = None
@@ -138,8 +133,8 @@ class Worker:
         if self._member is None or self._member[:2] != (offered, agreement):
             self._member = None
             experiment, holding = self._holding_for(offered)
-            parts = experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows
-            member = Member(*parts) if self._privacy is None else PrivateMember(*parts, self._privacy, self._account)
+            parts = SiteParts(experiment, agreement, holding.load(agreement), holding.origins(), disk, self._min_rows)
+            member = self._new_client(parts)
             run_config.check_code(offered, experiment)
             self._member = offered, agreement, member
         return self._member[2]

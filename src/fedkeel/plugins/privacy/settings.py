@@ -1,24 +1,27 @@
 """The `[privacy]` table, and how it plugs into a run."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from fedkeel.core.allow_list import AllowList
 from fedkeel.core.options import OptionError, Positive, incompatible
-from fedkeel.core.plugin import Plugin
+from fedkeel.core.plugin import Description, Plugin
 from fedkeel.core.transform import Transform
-from fedkeel.privacy import coverage
-from fedkeel.privacy.accountant import NOISE_RANGE, PrivacyAccountant
-from fedkeel.privacy.mechanisms import HiddenRandomness, JointClip, LocalNoise, NoisyMean, PoissonSampler
+from fedkeel.plugins.privacy import coverage
+from fedkeel.plugins.privacy.accountant import NOISE_RANGE, PrivacyAccountant
+from fedkeel.plugins.privacy.mechanisms import HiddenRandomness, JointClip, LocalNoise, NoisyMean, PoissonSampler
 from fedkeel.server.parts import RoundParts
 from fedkeel.server.server import Server
 
 if TYPE_CHECKING:
     from fedkeel.config.experiment import Experiment
     from fedkeel.factory.setup import Setup
+    from fedkeel.transports.sites.client import Member, SiteParts
+    from fedkeel.transports.sites.limits import Limits
 
 MOST_ROUNDS_FORESEEN = 10_000
 
@@ -29,7 +32,8 @@ _SCORES = rf"(validation|test)_({_HELD_OUT})|distance|sites_unscored"
 
 @dataclass(frozen=True, kw_only=True)
 class Privacy(Plugin):
-    """Differential privacy for all of one client's training rows together.
+    """Differential privacy for all of one client's training rows together. It makes `uniform` the default
+    `clients.weighting`.
 
     Args:
         epsilon: The budget. Alone, it sets the least noise that lasts for the `horizon`.
@@ -44,6 +48,19 @@ class Privacy(Plugin):
     """
 
     name = "privacy"
+    defaults_at_sites: ClassVar[Mapping[str, Any]] = {"secret": True}
+    refusals: ClassVar[Mapping[str, str]] = {
+        "budget spent": "another update would take it over its privacy budget: the run's, or the total_epsilon of all "
+        "runs in its site.toml",
+        "round released": "it has sent its noisy update for this round already, in answer to another model or other "
+        "settings. Resume from the latest checkpoint on the same machine, or start a new run",
+    }
+    unlike_simulation = "Its noise is secret"
+    caveat_for_studies = (
+        "Each run's epsilon covers that run alone. Every further run on the same rows spends more, and so "
+        "does choosing among them; neither is accounted for. Compare and tune on public data if you can."
+    )
+
     epsilon: Positive | None = None
     noise: Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
@@ -60,11 +77,9 @@ class Privacy(Plugin):
     def is_central(self) -> bool:
         return self.at == "server"
 
-    @classmethod
-    def defaults(cls, written: Mapping[str, Any], remote: bool) -> dict[str, Any]:
+    def defaults(self) -> dict[str, Any]:
         # Noise at the server is scaled for a sum.
-        aggregator = {"aggregator.name": "mean"} if written.get("at", cls.at) == "server" else {}
-        return {"privacy.secret": remote, "clients.weighting": "uniform", **aggregator}
+        return {"clients.weighting": "uniform"} | ({"aggregator.name": "mean"} if self.is_central else {})
 
     @property
     def allow_list(self) -> AllowList:
@@ -146,6 +161,12 @@ class Privacy(Plugin):
             accountant=accountant,
         )
 
+    @classmethod
+    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], Member] | None":
+        from fedkeel.plugins.privacy.site import start_site
+
+        return start_site(own, runs, limits)
+
     def warnings(self, setup: "Setup[Any]", server: Server) -> list[str]:
         return coverage.warnings(self, setup.experiment, len(server.history.present))
 
@@ -160,3 +181,21 @@ class Privacy(Plugin):
             "sampling_rate": accountant.sampling_rate,
             "not_covered": coverage.not_covered(self, setup, scores),
         }
+
+    @classmethod
+    def describe(cls, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> Description:
+        rows, outside = {}, "; ".join(facts.get("not_covered") or ())
+        delta = settings.get("privacy.delta")
+        if {"epsilon", "delta", "noise"} <= facts.keys():
+            rows["epsilon"] = "{epsilon:.4g} at delta {delta:g}, with noise {noise:.4g}".format_map(facts)
+        return Description(
+            rows=rows | {"not covered": outside},
+            details={f"privacy: {key}": value for key, value in facts.items() if key != "not_covered"},
+            notes=[f"Epsilon does not cover: {outside}."] if outside else [],
+            captions={"epsilon": f"epsilon at delta {delta:.4g}" if isinstance(delta, float) else "epsilon"},
+            limits={"epsilon": settings.get("privacy.epsilon")},
+            budget="privacy budget",
+            no_records="This run is private, so nothing about single clients was recorded.",
+            no_controls="The per-client records and the training loss were withheld for privacy, and no control was "
+            "run on the rows. The held-out scores alone cannot tell the effect of the noise from a fault.",
+        )

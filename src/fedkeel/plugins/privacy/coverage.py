@@ -20,7 +20,7 @@ from fedkeel.problems.games.fair import Fair
 if TYPE_CHECKING:
     from fedkeel.config.experiment import Experiment
     from fedkeel.factory.setup import Setup
-    from fedkeel.privacy.settings import Privacy
+    from fedkeel.plugins.privacy.settings import Privacy
 
 
 def check_model_and_data(privacy: "Privacy", setup: "Setup[Any]") -> None:

@@ -10,12 +10,12 @@ import torch
 from fedkeel.core.arrays import Floats
 from fedkeel.core.options import OptionError
 from fedkeel.core.state import State
-from fedkeel.privacy.mechanisms import HiddenRandomness
+from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.sampling.sampler import Sampler
 from fedkeel.server.parts import Accountant
 
 if TYPE_CHECKING:
-    from fedkeel.privacy.settings import Privacy
+    from fedkeel.plugins.privacy.settings import Privacy
 
 NOISE_RANGE = (0.01, 1e5)
 
