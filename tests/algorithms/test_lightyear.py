@@ -12,7 +12,7 @@ from fedkeel.algorithms.alignment import Alignment
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
 from fedkeel.core.peers import Exam, Peers
-from fedkeel.metrics.peer_scores import Tally
+from fedkeel.metrics.peer_scores import RunningScore
 from fedkeel.runs.run import open_run
 from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, mlp, seeded
@@ -140,14 +140,14 @@ def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels
     hot = nn.functional.one_hot(labels, 4).double()
     biased = 3 * hot + torch.from_numpy(rng.standard_normal((200, 4))) + torch.tensor([0, 0, 0, 20])
 
-    def tally(logits):
-        (found := Tally(CrossEntropy())).add(logits, labels)
+    def running(logits):
+        (found := RunningScore(CrossEntropy())).add(logits, labels)
         return found
 
     correlations = [np.corrcoef(biased.log_softmax(1)[:, c], hot[:, c])[0, 1] for c in range(3)]
-    assert tally(biased).score == 0
-    assert tally(biased).skill() == pytest.approx(np.average(correlations, weights=hot.std(0)[:3]))
-    assert tally(biased).skill() > 0.5 > 0 > tally(biased.roll(1, 1)).skill()
+    assert running(biased).score == 0
+    assert running(biased).skill() == pytest.approx(np.average(correlations, weights=hot.std(0)[:3]))
+    assert running(biased).skill() > 0.5 > 0 > running(biased.roll(1, 1)).skill()
 
 
 @pytest.mark.parametrize("scale", [1.0, 8.0])

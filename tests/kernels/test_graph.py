@@ -116,7 +116,7 @@ def changes_a_view(m, x):
 @pytest.mark.parametrize(
     ("forward", "reason"),
     [
-        (lambda m, x: m.b(m.a(m.a(x))), "weights are shared"),
+        (lambda m, x: m.b(m.a(m.a(x))), "two layers share a parameter"),
         (lambda m, x: m.b(m.a(x)[:, [1, 0, 2, 3, 4, 5]]), "rearranges"),
         (lambda m, x: m.b(x + m.a(x)[:, :1]), "differ in shape or order"),
         (lambda m, x: m.b(x + m.a(x).data), "no tuned form"),

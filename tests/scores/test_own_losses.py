@@ -8,7 +8,7 @@ from torch import nn
 from torch.nn import functional as F
 
 import fedkeel
-from fedkeel.metrics.peer_scores import Tally
+from fedkeel.metrics.peer_scores import RunningScore
 from fedkeel.tasks.losses import LOSSES
 from support import seeded
 
@@ -205,9 +205,9 @@ def test_dice_is_the_mean_over_channels(loss, y):
 
 
 def test_peers_are_judged_by_the_same_dice():
-    tally = Tally(LOSSES["bce"]())
-    tally.add(IMAGES, MASKS)
-    assert tally.score == pytest.approx(dice(MASKS, IMAGES > 0))
+    running = RunningScore(LOSSES["bce"]())
+    running.add(IMAGES, MASKS)
+    assert running.score == pytest.approx(dice(MASKS, IMAGES > 0))
 
 
 def test_the_slices_of_a_volume_are_not_channels():

@@ -10,7 +10,9 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core import trees
 from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.trees import Tree
 from fedkeel.errors import DataError
 
 NO_TARGET = -100
@@ -65,8 +67,14 @@ class Examples(ABC):
         return len(self.y)
 
     @abstractmethod
-    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
-        """New tensors of these rows. `keys` has one key a row for augmentation, or is None when scoring."""
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tree, Tensor]:
+        """New inputs and targets of these rows. `keys` has one key a row for augmentation, or is None when scoring."""
+
+    def take_by_client(self, rows: Ints, keys: Keys | None) -> tuple[Tree, Tensor]:
+        """As `take`, for rows and keys of shape `[clients, batch]`, which the tensors then start with."""
+        x, y = self.take(rows.ravel(), None if keys is None else keys.ravel())
+        x = trees.apply(lambda part: part.view(*rows.shape, *part.shape[1:]), x)
+        return x, y.view(*rows.shape, *y.shape[1:])
 
     def varies(self, rows: Ints) -> bool:
         """Whether these rows are changed at random even when they are scored."""
@@ -85,27 +93,27 @@ class TensorExamples(Examples):
     """Rows in memory.
 
     Attributes:
-        pixels: If set, `x` holds bytes, which are scaled to 0..1 in this type as they are taken.
+        pixels: If set, `x` is one tensor of bytes, which are scaled to 0..1 in this type as they are taken.
     """
 
-    x: Tensor
+    x: Tree
     y: Tensor
     pixels: torch.dtype | None = None
     given: GivenLabels = AS_KEPT
 
-    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
-        index = torch.as_tensor(rows, device=self.x.device)
-        x = self.x.index_select(0, index)
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tree, Tensor]:
+        index = torch.as_tensor(rows, device=self.y.device)
+        x = trees.apply(lambda part: part.index_select(0, index), self.x)
         return x if self.pixels is None else x.to(self.pixels).div_(255), self.y.index_select(0, index)
 
     def to(self, form: Form) -> Examples:
         y = self.y.to(form.y).to(form.device)
         if self.pixels is None:
-            return TensorExamples(self.x.to(form.x).to(form.device), y)
+            return TensorExamples(trees.cast(self.x, form.x, form.device), y)
         return replace(self, x=self.x.to(form.device), y=y, pixels=form.x)
 
     def fingerprint(self) -> bytes:
-        return fingerprint(self.x, self.y)
+        return fingerprint(*trees.tensors(self.x), self.y)
 
 
 def fingerprint(*arrays: Tensor | np.ndarray[Any, Any]) -> bytes:
@@ -156,7 +164,7 @@ def check_alike(parts: Sequence[Examples], names: Sequence[str]) -> None:
     def describe(part: Examples) -> str:
         x, y = part.take(np.zeros(1, np.int64))
         targets = "float targets" if y.is_floating_point() else "integer labels"
-        return f"inputs of shape {list(x.shape[1:])} and {targets} of shape {list(y.shape[1:])}"
+        return f"inputs of shape {trees.row_shapes(x)} and {targets} of shape {list(y.shape[1:])}"
 
     first = describe(parts[0])
     for part, name in zip(parts[1:], names[1:], strict=True):

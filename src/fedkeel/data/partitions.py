@@ -165,7 +165,7 @@ class Features(Partition):
         rows = len(examples)
 
         def inputs(chosen: Ints) -> Floats:
-            return examples.take(chosen)[0].reshape(len(chosen), -1).double().nan_to_num(0, 0, 0).numpy()
+            return np.asarray(examples.take(chosen)[0].reshape(len(chosen), -1).double().nan_to_num(0, 0, 0))
 
         chunk = max(2, _NUMBERS_AT_ONCE // inputs(np.arange(1)).size)
         sample = inputs(np.sort(rng.permutation(rows)[:chunk]))

@@ -2,10 +2,11 @@
 
 import torch
 from torch import Tensor
-from torch.func import vmap
 
+from fedkeel.core import trees
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome
+from fedkeel.core.trees import Tree
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.network import Network
@@ -42,12 +43,13 @@ class LoopKernel(Kernel):
 
     def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
         x, y = block.batches.take(step, who)
-        return self._of_one(block, values, step, who.start, x[0], y[0])
+        return self._of_one(block, values, step, who.start, trees.select(x, 0), y[0])
 
-    def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
+    def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tree, y: Tensor) -> Gradients:
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
-        own, keys = [value[client] for value in values], block.work.keys[client : client + 1]
-        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.kept, client)
+        own = [value[client] for value in values]
+        keys = block.work.keys[client : client + 1]
+        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.replicas, client)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 
@@ -74,17 +76,11 @@ class BatchedKernel(LoopKernel):
     def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
         if who.stop - who.start == 1:
             return super()._gradients(block, values, step, who)
-        network, keys = self._network, block.work.keys[who]
-
-        def client_loss(tensors: dict[str, Tensor], x: Tensor, y: Tensor, position: Tensor) -> Tensor:
-            with network.substituted(tensors) as replica, network.keyed(keys, step, len(x), position):
-                return network.loss(replica(x), y)
-
-        x, y = block.batches.take(step, who)
+        batches = block.batches.take(step, who)
         leaves = [value[who].detach().requires_grad_() for value in values]
-        tensors = dict(zip(network.layout.names, leaves, strict=True))
+        tensors = dict(zip(self._network.layout.names, leaves, strict=True))
         tensors |= {name: buffer[who] for name, buffer in block.buffers.items()}
         with torch.enable_grad():
-            losses = vmap(client_loss)(tensors, x, y, torch.arange(len(keys), device=x.device))
+            losses = self._network.losses_under_vmap(tensors, batches, block.work.keys[who], step)
             gradients = torch.autograd.grad(losses.sum(), leaves, allow_unused=True)
         return losses.detach(), list(gradients)

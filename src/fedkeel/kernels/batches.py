@@ -5,26 +5,26 @@ from collections.abc import Iterator
 from dataclasses import replace
 
 import numpy as np
-from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys, offsets_of, positions_within
 from fedkeel.core.problem import Work
 from fedkeel.data.federation import Split
+from fedkeel.tasks.task import Batch
 
 _SHUFFLE_BITS = 36
 
 
 def steps_per_epoch(rows: Ints, batch_size: int, merge_single: bool) -> Ints:
-    """With `merge_single`, a last batch of one row joins the batch before it, as BatchNorm needs."""
+    """Batches in an epoch. With `merge_single` a last one of one row joins the one before, as BatchNorm needs."""
     steps: Ints = -(-rows // batch_size)
     if merge_single:
-        steps -= (rows % batch_size == 1) & (steps > 1)
+        steps[(rows % batch_size == 1) & (steps > 1)] -= 1
     return steps
 
 
 class Batches:
-    """Each epoch is a fresh shuffle, which depends only on the client's key. Steps run on across epochs.
+    """A block's batches. Each epoch is a fresh shuffle by the client's key alone, and steps run on across epochs.
 
     Attributes:
         sizes: Rows in each client's batch at each step, `[steps, k]`; 0 once the client has finished.
@@ -32,7 +32,8 @@ class Batches:
     """
 
     def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
-        self.examples, self._keys = split.examples, work.keys
+        self.examples = split.examples
+        self._keys = work.keys
         rows = split.counts[work.clients]
         per_epoch = steps_per_epoch(rows, batch_size, merge_single)
         epochs = -(-work.steps // per_epoch)
@@ -48,13 +49,16 @@ class Batches:
 
         epoch, batch = np.divmod(np.arange(work.steps.max())[:, None], per_epoch)
         active = epoch * per_epoch + batch < work.steps
-        self.sizes: Ints = np.where(batch == per_epoch - 1, rows - batch * batch_size, batch_size) * active
-        self.begins = offsets_of(rows * epochs)[:-1] + (epoch * rows + batch * batch_size) * active
+        sizes = np.where(batch == per_epoch - 1, rows - batch * batch_size, batch_size)
+        self.sizes: Ints = np.where(active, sizes, 0)
+        self.begins = offsets_of(rows * epochs)[:-1] + np.where(active, epoch * rows + batch * batch_size, 0)
 
     def only(self, step: int, keys: Keys) -> "Batches":
-        """One step of the first clients, as if it were their whole visit and `keys` were its keys."""
-        one, at = copy.copy(self), np.s_[step : step + 1, : len(keys)]
-        one._keys, one.sizes, one.begins = keys, self.sizes[at].copy(), self.begins[at].copy()
+        """One step of the first clients, as if it were their whole local training and `keys` were its keys."""
+        one = copy.copy(self)
+        one._keys = keys
+        one.sizes = self.sizes[step : step + 1, : len(keys)].copy()
+        one.begins = self.begins[step : step + 1, : len(keys)].copy()
         return one
 
     def stop(self, step: int, who: slice, stopped: Bools) -> None:
@@ -72,22 +76,21 @@ class Batches:
         edges = [0, *(np.flatnonzero(np.diff(sizes)) + 1).tolist(), len(sizes)]
         return (slice(edges[i], edges[i + 1]) for i in range(len(edges) - 1) if sizes[edges[i]])
 
-    def take(self, step: int, who: slice) -> tuple[Tensor, Tensor]:
+    def take(self, step: int, who: slice) -> Batch:
         """Inputs and targets, `[clients, widest batch, ...]`. A short batch repeats its own first row."""
         return self._take(who, np.array([step]), np.arange(self.sizes[step, who].max()))
 
-    def take_all(self) -> tuple[Tensor, Tensor]:
+    def take_all(self) -> Batch:
         """What `take` would give for the whole block at every step, side by side."""
         widths = self.sizes.max(1)
         return self._take(slice(None), np.repeat(np.arange(len(widths)), widths), positions_within(widths))
 
-    def _take(self, who: slice, steps: Ints, slots: Ints) -> tuple[Tensor, Tensor]:
-        rows = self.order[self.begins[steps, who].T + slots * (slots < self.sizes[steps, who].T)]
+    def _take(self, who: slice, steps: Ints, slots: Ints) -> Batch:
+        rows = self.order[self.begins[steps, who].T + np.where(slots < self.sizes[steps, who].T, slots, 0)]
         keys = None
         if self.examples.random:
-            keys = streams.derive(self._keys[who, None], "augment", steps, slots).ravel()
-        x, y = self.examples.take(rows.ravel(), keys)
-        return x.view(*rows.shape, *x.shape[1:]), y.view(*rows.shape, *y.shape[1:])
+            keys = streams.derive(self._keys[who, None], "augment", steps, slots)
+        return self.examples.take_by_client(rows, keys)
 
 
 class Minibatches:
@@ -99,7 +102,7 @@ class Minibatches:
         self._drawn: Batches | None = None
 
     def at(self, batch: int, clients: int) -> tuple[Work, Batches]:
-        """A visit of one step at rate 1 for the first `clients`, with keys of its own."""
+        """One step at learning rate 1 for the first `clients`, with keys of its own."""
         if self._drawn is None or batch >= len(self._drawn.sizes):
             work = self._work[:clients]
             longer = replace(work, steps=np.full(clients, 2 * max(batch, int(work.steps[-1]))))

@@ -12,7 +12,7 @@ from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Outcome, Work
 from fedkeel.kernels.batches import Batches
-from fedkeel.kernels.network import Kept
+from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.optimizer import Descent
 
 MOST_CLIENTS = {"cpu": 256, "accelerator": 1024}
@@ -30,7 +30,7 @@ class Block:
     batches: Batches
     descent: Descent
     buffers: dict[str, Tensor]
-    kept: Kept = field(default_factory=dict)
+    replicas: ClientReplicas = field(default_factory=dict)
 
     def outcome(self, moves: Moves, loss_sums: Tensor) -> Outcome:
         steps = np.count_nonzero(self.batches.sizes, axis=0)
@@ -51,11 +51,13 @@ class Capacity:
     step_cost: int = 5
 
 
-class Unfit(Exception):
-    """Its message says why a kernel cannot run this model."""
+class Unsupported(Exception):
+    """A kernel cannot run this model. The message says why."""
 
 
 class Kernel(ABC):
+    """A way to take the local steps of a block of clients."""
+
     name: str
 
     @abstractmethod
@@ -79,11 +81,13 @@ def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, for
     blocks: list[Ints] = []
     begin = 0
     while begin < len(order):
-        batch, remaining = min(batch_size, int(rows[order[begin]])), len(order) - begin
+        batch = min(batch_size, int(rows[order[begin]]))
+        remaining = len(order) - begin
         capacity = kernel.capacity(batch, batch * int(steps[begin]), formed)
         count = math.ceil(remaining / capacity.clients)
         # An even number of blocks, unless that would split a cohort too small to be worth it.
-        count += (len(blocks) + count) % 2 and 5 * remaining > capacity.clients and (not blocks or count > 1)
+        if (len(blocks) + count) % 2 and 5 * remaining > capacity.clients and (not blocks or count > 1):
+            count += 1
         # Among many blocks the workers even things out, so only the last few are cut to equal effort.
         end = int(np.searchsorted(effort, effort[begin] + (effort[-1] - effort[begin]) / min(count, 4)))
         if capacity.padded:

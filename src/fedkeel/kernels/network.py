@@ -7,14 +7,15 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch.func import vmap
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
 from fedkeel.core.problem import Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
+from fedkeel.core.trees import Tree
 from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
 from fedkeel.kernels.dropout import KeyedStep
@@ -22,13 +23,16 @@ from fedkeel.kernels.replica import Replica
 from fedkeel.kernels.watched_step import Step
 from fedkeel.kernels.watching import watch_step
 from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Batch, Task
 
-Kept = dict[int, Replica]
+ClientReplicas = dict[int, Replica]
 """By a client's position in its block, the copy of the module that it has for the rest of its local training."""
 
 
 class Network:
-    """A module whose behaviour is known has one copy for each thread. Any other has a new one for each client.
+    """A module and its loss, with what is known of their behaviour.
+
+    A module whose behaviour is known has one copy for each thread. Any other has a new one for each client.
 
     Attributes:
         template: Never run, so that nothing of any rows stays in it.
@@ -36,25 +40,31 @@ class Network:
     """
 
     def __init__(self, template: nn.Module, loss: Loss) -> None:
-        self.template, self.loss = template, loss
+        self.template = template
+        self.loss = loss
         self.layout = Layout.of((name, p) for name, p in template.named_parameters() if p.requires_grad)
         self.trial = Step()
         self._behaviours: dict[tuple[int, bool], Behaviour] = {}
         self._threads = threading.local()
 
-    def observe(self, x: Tensor, y: Any) -> None:
+    def observe(self, x: Tree, y: Tree) -> None:
         """Watch a training step on these rows. They also serve, repeated, when another size of batch is first met."""
-        self.trial = watch_step(self.template, self.loss, x, y, training=True)
-        self._rows, self._behaviours = (x, y), {(len(x), True): self.trial.behaviour}
+        self._keep(x, y, watch_step(self.template, Task(self.loss), (x, y), training=True))
 
-    def observe_made_up(self, x: Tensor, y: Any) -> None:
+    def observe_made_up(self, x: Tree, y: Tree) -> None:
         """Forget what real rows showed. If the module fails on these, it is allowed to do anything."""
         try:
             self.observe(x, y)
         except Exception:
             worst = unknown(self.template, "it cannot be tried on made-up rows")
-            self.trial = Step(worst, self.trial.gives_rows)
-            self._rows, self._behaviours = (x, y), {(len(x), True): worst, (len(x), False): worst}
+            self._keep(x, y, Step(worst, self.trial.gives_rows))
+            self._behaviours[self._row_count, False] = worst
+
+    def _keep(self, x: Tree, y: Tree, trial: Step) -> None:
+        self.trial = trial
+        self._rows = x, y
+        self._row_count = trees.count_rows(x)
+        self._behaviours = {(self._row_count, True): trial.behaviour}
 
     @property
     def has_batch_norm(self) -> bool:
@@ -65,8 +75,8 @@ class Network:
         return self.trial.activation_bytes
 
     @property
-    def _gives_rows(self) -> bool:
-        return self.trial.gives_rows == [True]
+    def task(self) -> Task:
+        return Task(self.loss, gives_rows=self.trial.gives_rows == [True])
 
     def initial_buffers(self) -> State:
         """Frozen parameters that the module itself changes, such as a codebook's running means, count as buffers."""
@@ -75,14 +85,13 @@ class Network:
         tensors |= {name: p for name, p in self.template.named_parameters() if name in written}
         return State(**{name: tensor.detach().clone() for name, tensor in tensors.items()})
 
-    def sample(self, rows: int) -> tuple[Tensor, Any]:
+    def sample(self, rows: int) -> Batch:
         """A batch of any size, from the rows of the trial."""
-        chosen = torch.arange(rows) % len(self._rows[0])
-        found: tuple[Tensor, Any] = pytree.tree_map(lambda part: part[chosen], self._rows)
-        return found
+        batch: Batch = trees.select(self._rows, torch.arange(rows) % self._row_count)
+        return batch
 
     def behaviour(self, rows: int, training: bool) -> Behaviour:
-        usual = self._watched(len(self._rows[0]), training)
+        usual = self._watched(self._row_count, training)
         return self._watched(rows, training) if usual.is_known and usual.branches else usual
 
     def _watched(self, rows: int, training: bool) -> Behaviour:
@@ -90,7 +99,7 @@ class Network:
             with streams.one_at_a_time:
                 if (rows, training) not in self._behaviours:
                     try:
-                        step = watch_step(self.template, self.loss, *self.sample(rows), training, self._gives_rows)
+                        step = watch_step(self.template, self.task, self.sample(rows), training)
                     except Exception as failure:
                         step = Step(unknown(self.template, f"a trial step raised {describe_failure(failure)}"))
                     self._behaviours[rows, training] = step.behaviour
@@ -99,12 +108,11 @@ class Network:
     def acts_as_in_the_trial(self, rows: int) -> bool:
         """Whether a training batch of this size has no obstacle for a tuned kernel, and no operation that is new."""
         usual, found = self.trial.behaviour, self.behaviour(rows, training=True)
-        return (
-            found.obstacle is None and found.operations <= usual.operations and found.has_dropout <= usual.has_dropout
-        )
+        has_new_dropout = found.has_dropout and not usual.has_dropout
+        return found.obstacle is None and found.operations <= usual.operations and not has_new_dropout
 
     def new_replica(self, training: bool) -> Replica:
-        replica = Replica(self.template, self.layout.names, self._gives_rows)
+        replica = Replica(self.template, self.layout.names, self.task)
         replica.module.train(training)
         return replica
 
@@ -115,18 +123,34 @@ class Network:
             setattr(self._threads, purpose, replica)
         return replica
 
-    @contextmanager
-    def substituted(self, tensors: Mapping[str, Tensor]) -> Iterator[Replica]:
-        """The module in training mode, with tensors that `vmap` has batched for its parameters and buffers."""
+    def losses_under_vmap(
+        self,
+        tensors: dict[str, Tensor],
+        batches: Batch,
+        keys: Keys,
+        step: int,
+        inside: AbstractContextManager[Any] | None = None,
+    ) -> Tensor:
+        """The training losses of k clients, whose parameters, buffers and batches are all `[k, ...]`.
+
+        Args:
+            inside: A context for the user's code alone.
+        """
         is_new = not hasattr(self._threads, "batched")
         replica = self._reused("batched", training=True)
         if is_new:
-            replica.spoil(tensors)
-        with replica.substituting(tensors):
-            yield replica
+            replica.poison(tensors)
+
+        def client_loss(own: dict[str, Tensor], batch: Batch, position: Tensor) -> Tensor:
+            keyed = self.keyed(keys, step, trees.count_rows(batch[0]), position)
+            with replica.substituting(own), keyed, inside or nullcontext():
+                return replica.loss(batch)
+
+        losses: Tensor = vmap(client_loss)(tensors, batches, torch.arange(len(keys), device=trees.device(batches[0])))
+        return losses
 
     def keyed(self, keys: Keys, step: int, rows: int, position: Tensor | None = None) -> AbstractContextManager[Any]:
-        """Intercepting every call costs time, so it is done only for a step that may need it."""
+        """A context for keyed dropout. Intercepting every call costs time, so only a step that may need it has one."""
         found = self.behaviour(rows, training=True)
         masks = (found.has_dropout or not found.is_known) and not found.recomputes
         single = found.has_batch_norm and rows == 1
@@ -134,8 +158,9 @@ class Network:
 
     @contextmanager
     def running(self, behaviours: Iterable[Behaviour], keys: Keys, step: int, device: torch.device) -> Iterator[None]:
-        """Seeded, and alone if it has to be."""
-        randomness, alone = Randomness.NONE, False
+        """A context in which a module with these behaviours is seeded, and runs alone if it has to."""
+        randomness = Randomness.NONE
+        alone = False
         for found in behaviours:
             randomness = max(randomness, found.randomness, Randomness.NONE if found.is_known else Randomness.TORCH)
             alone |= found.shares_state
@@ -147,37 +172,40 @@ class Network:
         self,
         values: Sequence[Tensor],
         buffers: Mapping[str, Tensor],
-        x: Tensor,
-        y: Any,
+        x: Tree,
+        y: Tree,
         keys: Keys,
         step: int,
-        kept: Kept,
+        replicas: ClientReplicas,
         client: int,
     ) -> tuple[Tensor, list[Tensor | None]]:
         """One client's loss and gradients on one batch, by plain autograd. The module may change values and buffers."""
-        found = self.behaviour(len(x), training=True)
+        rows = trees.count_rows(x)
+        found = self.behaviour(rows, training=True)
         with ExitStack() as stack:
             if not found.is_known or found.randomness:
-                stack.enter_context(self.running([found], keys, step, x.device))
-            if found.is_known and client not in kept:
-                (replica := self._reused("training", training=True)).bind(values, buffers)
-            elif client in kept:
+                stack.enter_context(self.running([found], keys, step, trees.device(x)))
+            if client in replicas:
+                replica = replicas[client]
                 # What it has put in the place of its buffers stays there.
-                (replica := kept[client]).bind(values, {})
+                replica.bind(values, {})
                 stack.enter_context(replica.guarding_frozen())
+            elif found.is_known:
+                replica = self._reused("training", training=True)
+                replica.bind(values, buffers)
             else:
-                replica = kept[client] = Replica(self.template, self.layout.names, self._gives_rows, buffers)
+                replica = replicas[client] = Replica(self.template, self.layout.names, self.task, buffers)
                 stack.enter_context(replica.guarding_frozen())
                 replica.bind(values, buffers)
                 replica.module.train()
-            with torch.enable_grad(), self.keyed(keys, step, len(x)):
-                loss = self.loss(replica(x), y)
+            with torch.enable_grad(), self.keyed(keys, step, rows):
+                loss = replica.loss((x, y))
             if found.plain_backward and not found.shares_state:
                 stack.close()
             if loss.requires_grad:
                 loss.backward()
         gradients = replica.gradients()
-        if client in kept:
+        if client in replicas:
             replica.check_frozen()
             # As in torch.optim, a parameter that has been put in another's place is not stepped.
             replaced = replica.collect(values, buffers)
@@ -191,11 +219,12 @@ class Network:
         buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
         with self.running(behaviours, streams.derive(key), 0, model.x.device):
             if all(found.is_known for found in behaviours):
-                (replica := self._reused("evaluation", training=False)).bind(self.layout.split(model.x), buffers)
+                replica = self._reused("evaluation", training=False)
+                replica.bind(self.layout.split(model.x), buffers)
                 yield replica
                 return
             copied = {name for found in behaviours for name in found.written} | buffers.keys()
-            replica = Replica(self.template, self.layout.names, self._gives_rows, copied)
+            replica = Replica(self.template, self.layout.names, self.task, copied)
             replica.bind(self.layout.split(model.x.clone()), buffers)
             with replica.guarding_frozen():
                 replica.module.eval()

@@ -14,23 +14,26 @@ from fedkeel.core.problem import Objective, Oracle, Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import Block
-from fedkeel.kernels.network import Kept
+from fedkeel.kernels.network import ClientReplicas
 
 
 class KernelOracle(Oracle):
-    """One plain step at rate 1 is minus the gradient, so solvers get the tuned kernels too."""
+    """Gradients from a kernel, for solvers: one plain step at learning rate 1 is minus the gradient."""
 
     def __init__(
         self, train: Callable[[Block], Outcome], layout: Layout, batches: Minibatches, buffers: dict[str, Tensor]
     ) -> None:
-        self._train, self._layout, self._batches, self._buffers = train, layout, batches, buffers
-        self._kept: Kept = {}
+        self._train = train
+        self._layout = layout
+        self._batches = batches
+        self._buffers = buffers
+        self._replicas: ClientReplicas = {}
 
     def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
         work, batches = self._batches.at(batch, len(points))
         descent = optimizer.Descent(self._layout, StepRule(self._batches.batch_size), Objective(points), work.lr)
         buffers = {name: rows[: len(points)] for name, rows in self._buffers.items()}
-        outcome = self._train(Block(work, batches, descent, buffers, self._kept))
+        outcome = self._train(Block(work, batches, descent, buffers, self._replicas))
         return outcome.loss, outcome.moves.dense().neg_()
 
 

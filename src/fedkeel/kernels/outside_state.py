@@ -8,14 +8,14 @@ from weakref import WeakKeyDictionary
 
 import numpy as np
 import torch
-from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from fedkeel.core import trees
 from fedkeel.core.python_calls import Call
 from fedkeel.core.python_state import digest, is_immutable, outside_data
 from fedkeel.core.randomness import Watched, watch
 from fedkeel.kernels.watched_step import Step
 from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Batch
 
 Result = TypeVar("Result")
 
@@ -78,7 +78,7 @@ def _settled(entries: _Entries, changing: set[str], calls: list[Call]) -> str | 
 
 
 def shared_and_carried(
-    step: Callable[[Tensor, Any], Step], loss: Loss, x: Tensor, y: Any, calls: list[Call], hooks: list[Any]
+    step: Callable[[Batch], Step], loss: Loss, batch: Batch, calls: list[Call], hooks: list[Any]
 ) -> tuple[str | None, str | None]:
     """Something outside the module that a step changes, and something that it leaves to the next step.
 
@@ -89,7 +89,9 @@ def shared_and_carried(
     if all(map(is_immutable, data)) and not any(call.bytecode.assigned for call in own_calls):
         return None, None
 
-    def entered(x: Tensor, y: Any) -> tuple[_Entries, list[float]]:
+    device = trees.device(batch)
+
+    def entered() -> tuple[_Entries, list[float]]:
         found: _Entries = {(type(state), 0, _OF_THE_LOSS): digest(loss.state) for state in loss.state}
         counts = Counter[CodeType]()
 
@@ -98,11 +100,12 @@ def shared_and_carried(
             if not call.in_library and (number := counts[call.code]) <= _MOST_CALLS_COMPARED:
                 found.update({(call.code, number, name): held for name, held in _digests(call).items()})
 
-        return found, watch(lambda: step(x, y), 0, x.device, note).result.signature
+        return found, watch(lambda: step(batch), 0, device, note).result.signature
 
-    others = torch.arange(len(x) + 2) // 2 % len(x)
-    watch(lambda: step(x[others], pytree.tree_map(lambda part: part[others], y)), 0, x.device)
-    (after_others, one), (after_itself, other) = entered(x, y), entered(x, y)
+    rows = trees.count_rows(batch)
+    watch(lambda: step(trees.select(batch, torch.arange(rows + 2) // 2 % rows)), 0, device)
+    after_others, one = entered()
+    after_itself, other = entered()
     changing = [name for _, name in _changed(after_others, after_itself)]
     if (settled := _settled(after_itself, {*changing}, own_calls)) is not None:
         return settled, settled
@@ -114,6 +117,6 @@ def shared_and_carried(
     # What is only logged, as by a hook that counts its calls, does not come back into the result.
     logs: dict[CodeType | type, frozenset[str]] = {call.code: call.bytecode.logs for call in own_calls}
     hook_codes = {getattr(hook, "__code__", None) for hook in hooks}
-    growing = _changed(after_itself, entered(x, y)[0])
+    growing = _changed(after_itself, entered()[0])
     read = (name for code, name in growing if code not in hook_codes and name not in logs.get(code, ()))
     return changing[0], next(read, None)

@@ -8,9 +8,10 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core.dispatch import WriteWatch
+from fedkeel.core.trees import Tree
 from fedkeel.errors import ModelError
 from fedkeel.kernels.copies import copy_module
-from fedkeel.kernels.watched_step import with_batch_dimension
+from fedkeel.tasks.task import Batch, Task
 
 _Place = tuple[nn.Module, str]
 
@@ -37,17 +38,16 @@ def _refuse_change(name: str) -> None:
 
 
 class Replica:
-    """It shares the template's frozen parameters, apart from those in `copied`.
+    """A copy of the template. It shares the template's frozen parameters, apart from those in `copied`.
 
     Args:
         trained: The names of the parameters that `bind` is given.
-        gives_rows: The module's outputs are one tensor with the rows first.
     """
 
-    def __init__(
-        self, template: nn.Module, trained: Sequence[str], gives_rows: bool, copied: Collection[str] = ()
-    ) -> None:
-        self.module, self._gives_rows, self._trained = copy_module(template, share=True), gives_rows, trained
+    def __init__(self, template: nn.Module, trained: Sequence[str], task: Task, copied: Collection[str] = ()) -> None:
+        self.module = copy_module(template, share=True)
+        self._task = task
+        self._trained = trained
         self._tensors: dict[str, Tensor] = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
         places = _places(self.module)
         self._places = {name: places[id(tensor)] for name, tensor in self._tensors.items()}
@@ -57,9 +57,11 @@ class Replica:
             rest[name].data = rest[name].data.clone()
         self._shared = {name: parameter.data for name, parameter in rest.items() if name not in copied}
 
-    def __call__(self, x: Tensor, *more: Any) -> Any:
-        outputs = self.module(x, *more)
-        return with_batch_dimension(outputs, len(x)) if self._gives_rows else outputs
+    def __call__(self, inputs: Tree) -> Any:
+        return self._task.outputs(self.module, inputs)
+
+    def loss(self, batch: Batch) -> Tensor:
+        return self._task.loss(self.module, batch)
 
     def bind(self, values: Sequence[Tensor], buffers: Mapping[str, Tensor]) -> None:
         """The module keeps its own tensors, which it may hold in other attributes too, and they get new memory."""
@@ -83,7 +85,7 @@ class Replica:
                 table: dict[str, Any] = part._parameters if key in part._parameters else part._buffers
                 table[key] = tensor
 
-    def spoil(self, names: Iterable[str]) -> None:
+    def poison(self, names: Iterable[str]) -> None:
         """Make its own tensors NaN, so that a trial fails if it gets past their substitutes by another attribute."""
         for own in (self._tensors[name] for name in names):
             if own.is_floating_point():
@@ -95,7 +97,7 @@ class Replica:
         return next((tensor for tensor in found if tensor is not self._tensors[name]), self._tensors[name])
 
     def gradients(self) -> list[Tensor | None]:
-        """Takes them from the parameters."""
+        """The trained parameters' gradients, which they no longer hold afterwards."""
         found = [None if p.grad is None else p.grad.to_dense() for p in self.parameters]
         for parameter in self.parameters:
             parameter.grad = None
@@ -121,7 +123,7 @@ class Replica:
         return WriteWatch(self._shared.items(), _refuse_change) if self._shared else nullcontext()
 
     def check_frozen(self) -> None:
-        """For the changes that write to no memory."""
+        """Refuse a change to a frozen parameter that wrote to no memory, and so got past the guard."""
         for name, memory in self._shared.items():
             if (current := self._current(name)) is None or current.grad is not None or not _is_view_of(current, memory):
                 _refuse_change(name)

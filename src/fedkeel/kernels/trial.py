@@ -10,14 +10,16 @@ import torch
 from torch import Tensor
 
 from fedkeel.kernels.autograd import LoopKernel
-from fedkeel.kernels.kernel import Block, Kernel, Unfit
+from fedkeel.kernels.kernel import Block, Kernel, Unsupported
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
 
 TRIAL_SIZES = 2, 3
 """Of the batches in a trial, unless the run's are smaller."""
 
-_TOLERANCE = 0.01
+_TOLERANCE_OF_STEPS, _TOLERANCE_OF_ONE_EVALUATION = 1e-2, 1e-3
+"""Relative. Rounding grows from step to step, and a game's kernel takes no steps of its own."""
+_DIFFERED = "its result differed from the plain loop's in a trial"
 _NUDGE = 100
 """In units of rounding."""
 
@@ -35,14 +37,29 @@ def refusing_fallbacks() -> Iterator[None]:
         try:
             yield
         except UserWarning:
-            raise Unfit("PyTorch cannot batch one of its operations") from None
+            raise Unsupported("PyTorch cannot batch one of its operations") from None
 
 
-class Trial:
-    """`make` makes a small block of unequal clients, the same at every call."""
+def _is_close(ours: Tensor, theirs: Tensor, tolerance: float, rounding: float | Tensor) -> bool:
+    return bool((ours - theirs).norm() <= tolerance * theirs.norm() + rounding)
+
+
+def check_evaluation(evaluate: Callable[[], list[Tensor]], expected: list[Tensor]) -> None:
+    """Refuse a kernel whose one evaluation of an operator differs from the plain loop's."""
+    with refusing_fallbacks():
+        found = evaluate()
+    for ours, theirs in zip(found, expected, strict=True):
+        if not _is_close(ours.cpu().double(), theirs.cpu().double(), _TOLERANCE_OF_ONE_EVALUATION, 1e-6):
+            raise Unsupported(_DIFFERED)
+
+
+class KernelTrial:
+    """A few steps of local training. `make` makes a small block of unequal clients, the same at every call."""
 
     def __init__(self, network: Network, make: Callable[[], Block]) -> None:
-        self._layout, self._make, self._loop = network.layout, make, LoopKernel(network)
+        self._layout = network.layout
+        self._make = make
+        self._loop = LoopKernel(network)
         self._known: dict[tuple[bool, bool], list[Tensor]] = {}
         # What the model itself raises must not pass for a kernel's failing.
         self._expected(False, False)
@@ -59,7 +76,7 @@ class Trial:
         if self._agrees(found, one_step=False, nudged=False):
             return
         if not (self._agrees(found, False, True) and self._agrees(self._results(kernel, True), True, True)):
-            raise Unfit("its result differed from the plain loop's in a trial")
+            raise Unsupported(_DIFFERED)
 
     def _expected(self, one_step: bool, nudged: bool) -> list[Tensor]:
         if (one_step, nudged) not in self._known:
@@ -91,7 +108,7 @@ class Trial:
         for ours, theirs, other, scale in zip(found, expected, others, scales, strict=True):
             if not torch.equal(ours, theirs):
                 ours, theirs, other = ours.to(dtype), theirs.to(dtype), other.to(dtype)
-                slack = 16 * torch.finfo(dtype).eps * scale + _TOLERANCE * theirs.norm() + 2 * (other - theirs).norm()
-                if not (ours - theirs).norm() <= slack:
+                rounding = 16 * torch.finfo(dtype).eps * scale + 2 * (other - theirs).norm()
+                if not _is_close(ours, theirs, _TOLERANCE_OF_STEPS, rounding):
                     return False
         return True

@@ -8,17 +8,18 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
-from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
+from fedkeel.core.trees import Tree
 from fedkeel.kernels.copies import computed_attributes, copy_module, sparing_the_original
 from fedkeel.kernels.outside_state import noting_changes
 from fedkeel.kernels.watched_step import graph_of
+from fedkeel.tasks.task import Task
 
 Result = TypeVar("Result")
 
 
-def made_up_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
+def made_up_rows(x: Tree, y: Tensor) -> tuple[Tree, Tensor]:
     """Rows of the same shapes and types that owe nothing to anyone's values: floats from 0 to 1, or 0 and 1."""
     rng = streams.generator(0, "made-up rows")
 
@@ -26,11 +27,11 @@ def made_up_rows(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
         drawn = torch.from_numpy(rng.random(part.shape, np.float32))
         return (drawn if part.is_floating_point() else drawn > 0.5).to(part)
 
-    return like(x), like(y)
+    return trees.apply(like, x), like(y)
 
 
 def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: torch.device, key: int = 0) -> Result:
-    """Of what happens to a module in evaluation mode, nothing stays: it may keep the values that it sees."""
+    """What `use` gives for a new copy in evaluation mode. The copy is dropped: it may keep the values that it saw."""
 
     def tried() -> Result:
         with sparing_the_original(copied := copy_module(template, share=False)):
@@ -39,7 +40,12 @@ def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: t
     return noting_changes(tried, key, device).result
 
 
-def first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module, dict[str, Any]]:
+def outputs_of(module: nn.Module, x: Tree) -> Any:
+    """Its outputs for a clone of `x`, since a module may change its inputs in place."""
+    return Task().outputs(module, trees.clone(x))
+
+
+def first_pass(template: nn.Module, x: Tree, key: int) -> tuple[Any, nn.Module, dict[str, Any]]:
     """The outputs, the copy that gave them, and the arguments that each lazy layer got, in the order that they ran."""
 
     def run(module: nn.Module) -> tuple[Any, nn.Module, dict[str, Any]]:
@@ -53,27 +59,27 @@ def first_pass(template: nn.Module, x: Tensor, key: int) -> tuple[Any, nn.Module
             if any(map(is_lazy, own)) and hasattr(part, "_infer_parameters"):
                 part.register_forward_pre_hook(partial(note, name), prepend=True, with_kwargs=True)
         with torch.no_grad():
-            return module(x.clone()), module, arguments
+            return outputs_of(module, x), module, arguments
 
-    return on_a_copy(template, run, x.device, key)
+    return on_a_copy(template, run, trees.device(x), key)
 
 
-def stale_attribute(original: nn.Module, template: nn.Module, x: Tensor) -> str | None:
-    """One that was computed from parameters outside the forward pass, and that the outputs depend on."""
+def stale_attribute(original: nn.Module, template: nn.Module, x: Tree) -> str | None:
+    """An attribute that was computed from parameters outside the forward pass, and that the outputs depend on."""
     places = [(path, key) for path, layer in original.named_modules() for key in computed_attributes(layer)]
 
     def run(module: nn.Module) -> str | None:
         marked = {f"{path}.{key}": getattr(module.get_submodule(path), key).requires_grad_() for path, key in places}
         with torch.enable_grad():
-            outputs = [leaf for leaf in pytree.tree_leaves(module.train()(x.clone())) if isinstance(leaf, Tensor)]
+            outputs = trees.tensors(outputs_of(module.train(), x))
         reached = {id(getattr(node, "variable", None)) for output in outputs for node in graph_of(output)}
         return next((name.lstrip(".") for name, tensor in marked.items() if id(tensor) in reached), None)
 
-    return on_a_copy(template, run, x.device) if places else None
+    return on_a_copy(template, run, trees.device(x)) if places else None
 
 
-def unsaved_buffer(template: nn.Module, x: Tensor) -> str | None:
-    """One with `persistent=False` that training changes, and that the outputs in evaluation then depend on."""
+def unsaved_buffer(template: nn.Module, x: Tree) -> str | None:
+    """A buffer with `persistent=False` that training changes, and that the outputs in evaluation then depend on."""
     saved = template.state_dict(keep_vars=True)
     unsaved = {name: buffer for name, buffer in template.named_buffers() if name not in saved}
 
@@ -81,11 +87,12 @@ def unsaved_buffer(template: nn.Module, x: Tensor) -> str | None:
     def run(module: nn.Module) -> str | None:
         def evaluated() -> list[Tensor]:
             with streams.global_streams(0):
-                outputs = copy_module(module, share=True).eval()(x.clone())
-            return [leaf.nan_to_num() for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)]
+                outputs = outputs_of(copy_module(module, share=True).eval(), x)
+            return [leaf.nan_to_num() for leaf in trees.tensors(outputs)]
 
-        module.train()(x.clone())
-        after, trained = dict(module.named_buffers()), None
+        outputs_of(module.train(), x)
+        after = dict(module.named_buffers())
+        trained = None
         for name, initial in unsaved.items():
             # One that changes its shape is a cache, and is not averaged.
             if name in after and after[name].shape == initial.shape and not torch.equal(after[name], initial):
@@ -95,10 +102,10 @@ def unsaved_buffer(template: nn.Module, x: Tensor) -> str | None:
                     return name
         return None
 
-    return on_a_copy(template, run, x.device) if unsaved else None
+    return on_a_copy(template, run, trees.device(x)) if unsaved else None
 
 
-def with_shapes(template: nn.Module, x: Tensor) -> Any:
+def with_shapes(template: nn.Module, x: Tree) -> Any:
     """The outputs for `x`. Lazy layers and buffers take their shapes from it, and nothing else changes."""
     outputs, tried, arguments = first_pass(template, x, 0)
     with torch.no_grad():

@@ -12,10 +12,9 @@ import torch
 from torch import Tensor
 from torch.func import vmap
 from torch.overrides import TorchFunctionMode
-from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
-from fedkeel.kernels.kernel import Unfit
+from fedkeel.core import streams, trees
+from fedkeel.kernels.kernel import Unsupported
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial import TRIAL_SIZES, refusing_fallbacks
 from fedkeel.tasks.losses import RowLoss
@@ -42,48 +41,40 @@ class _Calls(TorchFunctionMode):
 
 
 def _for_each_client(tree: Any) -> Any:
-    return pytree.tree_map(lambda part: torch.stack([part.detach()] * _CLIENTS), tree)
-
-
-def _trial_rows(network: Network, batch: int) -> tuple[Tensor, Any]:
-    return network.sample(min(batch, max(TRIAL_SIZES)))
+    return trees.apply(lambda part: torch.stack([part.detach()] * _CLIENTS), tree)
 
 
 def _compare(found: _Calls, expected: _Calls) -> None:
     if found.made != expected.made:
-        raise Unfit("its code acts otherwise under vmap, as code that looks at requires_grad does")
+        raise Unsupported("its code acts otherwise under vmap, as code that looks at requires_grad does")
 
 
 @torch.enable_grad()
 @refusing_fallbacks()
 def check_module(network: Network, batch: int) -> None:
-    """The module with its loss, for a run whose batches have at most `batch` rows."""
+    """Check the module with its loss, for a run whose batches have at most `batch` rows."""
     if not network.trial.behaviour.own_code:
         return
-    x, y = _trial_rows(network, batch)
-    rows, plain = len(x), network.new_replica(training=True)
+    rows = min(batch, max(TRIAL_SIZES))
+    sample = network.sample(rows)
+    plain = network.new_replica(training=True)
     expected, found = _Calls(), _Calls()
-
-    def client_loss(tensors: dict[str, Tensor], x: Tensor, y: Any, position: Tensor) -> Tensor:
-        with network.substituted(tensors) as replica, network.keyed(_KEYS, 0, rows, position), found:
-            return network.loss(replica(x), y)
-
     trained = _for_each_client({name: network.template.get_parameter(name) for name in network.layout.names})
     tensors = {name: each.requires_grad_() for name, each in trained.items()}
     tensors |= _for_each_client(dict(network.initial_buffers()))
-    vmap(client_loss)(tensors, _for_each_client(x), _for_each_client(y), torch.arange(_CLIENTS, device=x.device))
+    network.losses_under_vmap(tensors, _for_each_client(sample), _KEYS, 0, found)
     with network.keyed(_KEYS[:1], 0, rows), expected:
-        network.loss(plain(x), y)
+        plain.loss(sample)
     _compare(found, expected)
 
 
 @torch.enable_grad()
 @refusing_fallbacks()
 def check_loss(network: Network, batch: int) -> None:
-    """The loss alone, for a kernel that runs the layers itself."""
+    """Check the loss alone, for a kernel that runs the layers itself."""
     if isinstance(network.loss, RowLoss):
         return
-    x, y = _trial_rows(network, batch)
+    x, y = network.sample(min(batch, max(TRIAL_SIZES)))
     expected, found = _Calls(), _Calls()
     with network.keyed(_KEYS[:1], 0, len(x)):
         outputs = network.new_replica(training=True)(x)

@@ -12,7 +12,7 @@ from torch.autograd.function import BackwardCFunction
 from torch.nn.modules import module as all_modules
 from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import OperationLog, WriteWatch, memory_of
 from fedkeel.core.python_state import digest, is_immutable
 from fedkeel.core.randomness import Randomness
@@ -20,7 +20,7 @@ from fedkeel.errors import ModelError
 from fedkeel.kernels.behaviour import Behaviour
 from fedkeel.kernels.copies import copy_module, sparing_the_original
 from fedkeel.kernels.dropout import KeyedStep
-from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Batch, Task
 
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _NOT_STATE = {"training", "_flat_weight_refs", *(f"_{kind}" for kind in _HOOKS)}
@@ -46,12 +46,6 @@ class Step:
     activation_bytes: int = 0
     signature: list[float] = field(default_factory=list)
     differentiated: frozenset[str] = frozenset()
-
-
-def with_batch_dimension(outputs: Any, rows: int) -> Any:
-    """Many modules end in `.squeeze()`, which for a batch of one row removes the batch too."""
-    squeezed = rows == 1 and isinstance(outputs, Tensor) and outputs.shape[:1] != (1,)
-    return outputs.unsqueeze(0) if squeezed else outputs
 
 
 def hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
@@ -110,12 +104,14 @@ class _Copy:
     """A new copy of the template, and how it was before it ran."""
 
     def __init__(self, template: nn.Module) -> None:
-        self.module, self._template = copy_module(template, share=False), template
-        self.parameters, self._buffers = dict(self.module.named_parameters()), dict(self.module.named_buffers())
+        self._template = template
+        self.module = copy_module(template, share=False)
+        self.parameters = dict(self.module.named_parameters())
+        tensors = self.parameters | dict(self.module.named_buffers())
         # Holding the memory keeps its address from being used again.
-        self._memory = {name: tensor.data for name, tensor in (self.parameters | self._buffers).items()}
-        parts = self.parameters | self._buffers | dict(self.module.named_modules())
-        self._parts, self._known = parts, {id(part): name for name, part in parts.items()}
+        self._memory = {name: tensor.data for name, tensor in tensors.items()}
+        self._parts = tensors | dict(self.module.named_modules())
+        self._known = {id(part): name for name, part in self._parts.items()}
         self._attributes, self._held = _attributes(self.module, self._known)
         self._trains = {name: parameter.requires_grad for name, parameter in self.parameters.items()}
         self.written: set[str] = set()
@@ -135,7 +131,7 @@ class _Copy:
         return WriteWatch([*self.parameters.items(), *held], note)
 
     def changes(self) -> tuple[str | None, str | None]:
-        """The first of them in words, and an attribute that changed and is no parameter or buffer."""
+        """The first change in words, and an attribute that changed and is no parameter or buffer."""
         now, held = _attributes(self.module, self._known)
         changed = [key for key in self._attributes | now if self._attributes.get(key, b"") != now.get(key, b"")]
         changed += [key for key, old in self._held.items() if [*map(id, old)] != [*map(id, held.get(key, old))]]
@@ -169,9 +165,13 @@ class _Copy:
         return [float(loss.detach()), *norms]
 
 
-def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool, gives_rows: bool) -> Step:
+def take_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> Step:
     copied = _Copy(template)
-    module, log, recomputed, inputs = copied.module, OperationLog(), list[bool](), x.clone()
+    module = copied.module
+    inputs, targets = trees.clone(batch)
+    rows = trees.count_rows(inputs)
+    log = OperationLog()
+    recomputed: list[bool] = []
     with ExitStack() as stack:
         for context in sparing_the_original(module), copied.watching_writes(), log:
             stack.enter_context(context)
@@ -179,14 +179,13 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         module.train(training)
         sizes = _output_bytes(module, stack)
         with KeyedStep(streams.derive(0), 0, masks=training) as mode:
-            outputs = module(inputs)
-            outputs = with_batch_dimension(outputs, len(x)) if gives_rows else outputs
-            value = loss(outputs, pytree.tree_map(torch.clone, y))
-        activation_bytes, graph = sum(sizes) // len(x), graph_of(value)
+            outputs = task.outputs(module, inputs)
+            value = task.criterion(outputs, targets)
+        activation_bytes = sum(sizes) // rows
+        graph = graph_of(value)
         own = {id(parameter) for parameter in (*copied.parameters.values(), *module.parameters())}
         if training and _parameters_in(graph) - own:
-            tensors = (leaf for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor))
-            if any(_parameters_in(graph_of(tensor)) - own for tensor in tensors):
+            if any(_parameters_in(graph_of(tensor)) - own for tensor in trees.tensors(outputs)):
                 raise ModelError(
                     "The model uses parameters that its copies would not train. Keep layers in an nn.ModuleList or "
                     "nn.ModuleDict, not a list or dict, and call them from methods, not from a lambda that holds self."
@@ -217,6 +216,6 @@ def take_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool
         has_half_precision=bool(log.dtypes & {torch.float16, torch.bfloat16}),
         operations=frozenset(each for each in log.operations if not (each.is_view or each in _BY_LAYOUT)),
     )
-    leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == x.shape[:1] for leaf in pytree.tree_leaves(outputs)]
+    leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in pytree.tree_leaves(outputs)]
     differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)
     return Step(behaviour, leading, activation_bytes, copied.signature(value), differentiated)

@@ -5,14 +5,14 @@ no hooks, no change to a parameter or an attribute, and no code that could make 
 """
 
 from dataclasses import replace
-from typing import Any
 
-from torch import Tensor, nn
+from torch import nn
 
+from fedkeel.core import trees
 from fedkeel.core.python_calls import Call, is_trusted
 from fedkeel.kernels.outside_state import noting_changes, shared_and_carried
 from fedkeel.kernels.watched_step import Step, hooks_of, take_step
-from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Batch, Task
 
 _READS_VALUES = {"numpy", "tolist", "asarray"}
 """These hand a tensor's values to Python without an operation."""
@@ -22,15 +22,17 @@ def _may_act_in_backward(call: Call) -> bool:
     return any("hook" in name or name in ("checkpoint", "apply") for name in call.code.co_names)
 
 
-def watch_step(template: nn.Module, loss: Loss, x: Tensor, y: Any, training: bool, gives_rows: bool = False) -> Step:
-    """`template` is left as it was. `gives_rows` says that its outputs are usually a tensor with the rows first."""
+def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> Step:
+    """What a step of a copy of `template` shows on this batch."""
 
-    def step(x: Tensor, y: Any) -> Step:
-        return take_step(template, loss, x, y, training, gives_rows)
+    def step(rows: Batch) -> Step:
+        return take_step(template, task, rows, training)
 
-    watched, hooks = noting_changes(lambda: step(x, y), 0, x.device, loss), hooks_of(template)
-    found, calls = watched.result.behaviour, watched.calls
-    shared, carried = shared_and_carried(step, loss, x, y, calls, hooks)
+    watched = noting_changes(lambda: step(batch), 0, trees.device(batch), task.criterion)
+    found = watched.result.behaviour
+    calls = watched.calls
+    hooks = hooks_of(template)
+    shared, carried = shared_and_carried(step, task.criterion, batch, calls, hooks)
     reasons = ["it has hooks" if hooks else None, found.side_effect, shared and f"it may change {shared} as it runs"]
     # Layers that stay in evaluation mode are commonly arranged by assignments in `train`, whose effect was seen.
     reasons += [call.side_effect for call in calls if call.code.co_name not in ("train", "eval")]

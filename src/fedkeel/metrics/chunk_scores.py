@@ -8,10 +8,11 @@ import numpy as np
 import torch
 from numpy.typing import NDArray
 from torch import Tensor
-from torch.utils import _pytree as pytree
 
+from fedkeel.core import trees
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Model
+from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
@@ -44,20 +45,16 @@ class Chunk:
     part: Part | None = None
 
 
-def _finite(values: Tensor) -> Tensor:
-    return values.reshape(len(values), -1).sum(1).isfinite()
-
-
-def _finite_outputs(outputs: Any, rows: int, device: torch.device) -> Tensor:
-    finite = torch.ones(rows, dtype=torch.bool, device=device)
-    for leaf in pytree.tree_leaves(outputs):
-        if isinstance(leaf, Tensor):
-            finite &= _finite(leaf) if leaf.shape[:1] == (rows,) else leaf.isfinite().all()
+def _finite(tree: Tree, y: Tensor) -> Tensor:
+    """For each of the rows of `y`, whether its numbers in the tree have a finite sum. Others count for every row."""
+    finite = torch.ones(len(y), dtype=torch.bool, device=y.device)
+    for part in trees.tensors(tree):
+        finite &= part.reshape(len(y), -1).sum(1).isfinite() if part.shape[:1] == (len(y),) else part.isfinite().all()
     return finite
 
 
 def _log_odds(logits: Tensor) -> Tensor:
-    """They rank rows as probabilities do, without the ties of those that round to 1."""
+    """Log-odds, which rank rows as probabilities do, without the ties of those that round to 1."""
     shifted = logits.double() - logits.amax(1, keepdim=True)
     powers, best = shifted.exp(), logits.argmax(1, keepdim=True)
     others = powers.scatter(1, best, 0).sum(1, keepdim=True)
@@ -81,28 +78,35 @@ class _Pass:
 
 
 class ChunkScorer:
+    """Measures a model on some rows."""
+
     def __init__(self, network: Network, outputs: Outputs, set_loss: SetLoss) -> None:
-        self._network, self._outputs, self._set_loss = network, outputs, set_loss
+        self._network = network
+        self._outputs = outputs
+        self._set_loss = set_loss
         self._own_loss = not isinstance(network.loss, RowLoss)
         self._skipped = SkippedLabels(network.loss, outputs)
 
-    def _run(self, module: Replica, x: Tensor, y: Tensor) -> _Pass:
-        """A row that holds NaN says nothing about the model, unless the model or the loss has a use for that."""
-        loss, usable, has_targets = self._network.loss, _finite(x), _finite(y)
+    def _run(self, module: Replica, x: Tree, y: Tensor) -> _Pass:
+        """A forward pass and its loss. A row that holds NaN does not count, unless the model or the loss takes it."""
+        loss = self._network.loss
+        usable = _finite(x, y)
+        has_targets = _finite(y, y)
         if usable.all():
             outputs = module(x)
         else:
-            outputs = module(x.clone())
-            usable |= _finite_outputs(outputs, len(x), x.device)
+            outputs = module(trees.clone(x))
+            usable |= _finite(outputs, y)
             if not usable.all():
-                x[~usable] = 0
+                for inputs in trees.tensors(x):
+                    inputs[~usable] = 0
                 outputs = module(x)
         if isinstance(loss, RowLoss):
             return _Pass(outputs, loss.rows(outputs, y), usable & has_targets)
 
         def loss_of(rows: Tensor) -> tuple[Tensor, Part]:
             part = self._set_loss.only(rows, outputs, y)
-            return loss(*pytree.tree_map_only(Tensor, torch.clone, part)), part
+            return loss(*trees.clone(part)), part
 
         value, part = loss_of(usable)
         if not (value.isfinite() or has_targets.all()):
@@ -113,7 +117,7 @@ class ChunkScorer:
         return _Pass(outputs, value.expand(len(y)), usable, part if usable.any() else None, skipped)
 
     def _errors(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
-        """Probabilities may be trained towards proportions, and are then scored as quantities."""
+        """Each row's squared error, for quantities and for probabilities that are trained towards proportions."""
         kind, scale = self._outputs.kind, self._outputs.scale
         may_be_proportions = y.is_floating_point() and (
             scale == "probabilities" if self._own_loss else kind == "binary"
@@ -140,14 +144,14 @@ class ChunkScorer:
         elif self._own_loss:
             strays.append(((y < 0) | (y >= classes)) & ~torch.isin(y, y.new_tensor(skipped)))
         if one_hot:
-            strays.append((y.sum(-1 if self._outputs.classes_last else 1) - 1).abs() > 1e-2)
+            strays.append((y.sum(self._outputs.class_axis) - 1).abs() > 1e-2)
         return {"not_labels": torch.cat([s.reshape(len(y), -1) for s in strays], 1).any(1)} if strays else {}
 
     @torch.no_grad()
     def __call__(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> Chunk:
-        """`scored` is how many rows are scored in all."""
+        """The measures of these rows, out of `scored` in all."""
         x, y = split.examples.take(rows)
-        evaluating = self._network.evaluating(model, [len(x)], int(rows[0]))
+        evaluating = self._network.evaluating(model, [len(y)], int(rows[0]))
         with blame(ModelError, "Scoring the model failed"), evaluating as module:
             found = self._run(module, x, y)
             classified = self._outputs.classes(found.outputs, y)
@@ -161,9 +165,11 @@ class ChunkScorer:
         if classified is None:
             return chunk
 
-        logits, classes = classified[0], classified[0].shape[1]
+        logits = classified[0]
+        classes = logits.shape[1]
         best, guesses = logits.max(1)
-        predicted, labels = guesses.masked_fill_(best.isnan(), -1).cpu().numpy(), classified[1].cpu().numpy()
+        predicted = guesses.masked_fill_(best.isnan(), -1).cpu().numpy()
+        labels = classified[1].cpu().numpy()
         # A negative label marks a position that has no target, such as padding.
         true = labels.reshape(len(y), -1)
         true = np.where(kept[:, None] & (true < classes) & ~np.isin(true, found.skipped), true, -1)

@@ -15,11 +15,11 @@ def overlap_counts(true: Ints, predicted: Ints, classes: int) -> Floats:
     true, predicted = true.reshape(rows, -1), predicted.reshape(rows, -1)
     first, counts = np.arange(rows)[:, None] * classes, true >= 0
 
-    def tally(labels: Ints, where: NDArray[np.bool_]) -> Ints:
+    def histogram(labels: Ints, where: NDArray[np.bool_]) -> Ints:
         return np.bincount((first + labels)[where], minlength=rows * classes).reshape(rows, classes)
 
-    sizes = tally(true, counts) + tally(predicted, counts & (predicted >= 0))
-    return np.stack([2 * tally(true, counts & (true == predicted)), sizes], 1).astype(np.float64)
+    sizes = histogram(true, counts) + histogram(predicted, counts & (predicted >= 0))
+    return np.stack([2 * histogram(true, counts & (true == predicted)), sizes], 1).astype(np.float64)
 
 
 def mask_counts(true: Ints, predicted: Ints, classes: int, channels: int) -> Floats:

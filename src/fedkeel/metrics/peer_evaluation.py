@@ -11,19 +11,21 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Ints
 from fedkeel.core.options import OptionError
 from fedkeel.core.peers import Exam, Examination
 from fedkeel.core.problem import Model
+from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
-from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
 from fedkeel.metrics.held_out import rows_in_a_chunk
-from fedkeel.metrics.peer_scores import Tally, coverage
+from fedkeel.metrics.peer_scores import RunningScore, coverage
 from fedkeel.tasks.outputs import Outputs
+from fedkeel.tasks.task import Batch
 
 FEWEST_ROWS = 4
 """The kernels of two centred rows always agree, and those of three nearly always."""
@@ -43,7 +45,7 @@ def _is_head(module: nn.Module) -> bool:
     return isinstance(module, nn.Linear)
 
 
-def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
+def _find_head(network: Network, x: Tree, wanted: str | None) -> str:
     """The last layer with parameters to run in a trial, unless one is named."""
     ran: dict[str, bool] = {}
     layers = {name: layer for name, layer in network.template.named_modules() if list(layer.parameters(recurse=False))}
@@ -56,9 +58,9 @@ def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
         for name in layers:
             module.get_submodule(name).register_forward_pre_hook(partial(note, name))
         with torch.enable_grad():
-            module(x.clone())
+            outputs_of(module, x)
 
-    on_a_copy(network.template, run, x.device)
+    on_a_copy(network.template, run, trees.device(x))
     usable = [name for name in ran if _is_head(layers[name])]
     head = next(reversed(ran), "") if wanted is None else wanted
     if head not in usable:
@@ -75,24 +77,28 @@ def _find_head(network: Network, x: Tensor, wanted: str | None) -> str:
     return head
 
 
-class RowExaminer:
-    """One forward pass gives both the score and the final layer's features."""
+class PeerEvaluator:
+    """Scores a model on a client's validation rows. The same forward pass gives the final layer's features."""
 
     def __init__(
         self, network: Network, outputs: Outputs, federation: Federation, examination: Examination, clients: Ints
     ) -> None:
         if (validation := federation.validation) is None:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
-        self._network, self._split, self._kernel = network, validation, examination.kernel
+        self._network = network
+        self._split = validation
+        self._train = federation.train
+        self._kernel = examination.kernel
         self._outputs = outputs
         self._chunk = rows_in_a_chunk(validation, network.activation_bytes)
-        self._threads, self._train = threading.local(), federation.train
+        self._threads = threading.local()
         self._coverage: dict[int, float] = {}
         x, y = validation.examples.take(validation.rows[:1])
         # Each pixel of a mask, or position of a sequence, counts as a row.
         fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
         if len(short := clients[validation.counts[clients] < fewest]):
-            client, others = int(short[0]), f", and so have {len(short) - 1} more" if len(short) > 1 else ""
+            client = int(short[0])
+            others = f", and so have {len(short) - 1} more" if len(short) > 1 else ""
             raise DataError(
                 f"Client {federation.ids[client]} has {validation.counts[client]} validation rows beside "
                 f"{federation.train.counts[client]} for training, too few{others}. It needs {fewest} to judge its "
@@ -103,58 +109,65 @@ class RowExaminer:
         if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
             raise OptionError('algorithm.score = "full"', f"would need {needed >> 30} GiB for this model's Jacobian.")
 
-    def _chunks(self, client: int) -> Iterator[tuple[Tensor, Tensor]]:
-        """One thread shows the same rows to model after model, so it keeps them if they are a single chunk."""
-        rows, kept = self._split.of(client), getattr(self._threads, "kept", None)
-        # A module may change its input in place.
-        if kept is not None and kept[:2] == (client, kept[2]._version):
-            yield kept[2], kept[3]
+    def _chunks(self, client: int) -> Iterator[Batch]:
+        """A client's rows. One thread shows them to model after model, so it keeps them if they are a single chunk."""
+        rows = self._split.of(client)
+        # A module may change its input in place, which the versions show.
+        latest = getattr(self._threads, "latest", None)
+        if latest is not None and latest[:2] == (client, _versions(latest[2][0])):
+            yield latest[2]
             return
         for begin in range(0, len(rows), self._chunk):
-            x, y = _usable(*self._split.examples.take(rows[begin : begin + self._chunk]))
-            if len(x):
-                self._threads.kept = (client, x._version, x, y) if len(rows) <= self._chunk else None
-                yield x, y
+            batch = _finite_only(self._split.examples.take(rows[begin : begin + self._chunk]))
+            if len(batch[1]):
+                if len(rows) <= self._chunk:
+                    self._threads.latest = client, _versions(batch[0]), batch
+                yield batch
 
     def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
-        network, rows = self._network, self._split.of(client)
-        tally, features = Tally(network.loss, self._outputs), []
+        network = self._network
+        rows = self._split.of(client)
+        running = RunningScore(network.loss, self._outputs)
+        features = []
         heard: list[Tensor] = []
 
         def keep(layer: nn.Module, inputs: tuple[Tensor, ...]) -> None:
             heard[:] = [inputs[0].movedim(1, -1) if isinstance(layer, _CONVOLUTIONS) else inputs[0]]
 
         listens = with_features and self._head is not None
-        sizes = [min(len(rows), self._chunk), len(rows) % self._chunk or self._chunk, *[1] * (self._kernel == "full")]
+        sizes = [min(len(rows), self._chunk), len(rows) % self._chunk or self._chunk]
+        if self._kernel == "full":
+            sizes.append(1)
         with ExitStack() as stack:
             stack.enter_context(blame(ModelError, "Examining a model failed"))
             module = stack.enter_context(network.evaluating(model, sizes, int(rows[0])))
             if listens:
                 stack.enter_context(module.module.get_submodule(str(self._head)).register_forward_pre_hook(keep))
             for x, y in self._chunks(client):
-                tally.add(module(x), y)
+                running.add(module(x), y)
                 if heard:
                     most = MOST_KERNEL_ROWS if heard[0].dim() == 2 else MOST_KERNEL_PIXELS
-                    features.append(_sampled(heard.pop(), most * len(x) // len(rows)))
+                    features.append(_sampled(heard.pop(), most * len(y) // len(rows)))
             if with_features and self._kernel == "full":
                 features = [self._jacobian_features(module, rows)]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
         if client not in self._coverage:
-            self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], tally.classes)
-        return Exam(tally.score, tally.loss, found, tally.skill, tally.losses, self._coverage[client])
+            self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], running.classes)
+        return Exam(running.score, running.loss, found, running.skill, running.losses, self._coverage[client])
 
     def _jacobian_features(self, module: Replica, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
-        parameters, (x, y) = module.parameters, _usable(*self._split.examples.take(rows[:MOST_JACOBIAN_ROWS]))
-        each = MOST_JACOBIAN_ROWS // max(1, len(x))
+        parameters = module.parameters
+        x, y = _finite_only(self._split.examples.take(rows[:MOST_JACOBIAN_ROWS]))
+        each = MOST_JACOBIAN_ROWS // max(1, len(y))
         outputs: list[Tensor] = []
         with torch.enable_grad():
-            for row in range(len(x)):
-                output = module(x[row : row + 1])
+            for row in range(len(y)):
+                output = module(trees.select(x, slice(row, row + 1)))
                 classified = self._outputs.classes(output, y[row : row + 1])
                 logits = output.reshape(1, -1) if classified is None else classified[0].movedim(1, -1)
                 outputs += _sampled(logits, each).unbind()
-            kernel = x.new_zeros((len(outputs), len(outputs)), dtype=parameters[0].dtype)
+            kernel = parameters[0].new_zeros((len(outputs), len(outputs)))
             for column in zip(*(output.unbind() for output in outputs), strict=True):
                 slopes = (
                     torch.autograd.grad(value, parameters, retain_graph=True, materialize_grads=True)
@@ -169,12 +182,17 @@ class RowExaminer:
         return root
 
 
-def _usable(x: Tensor, y: Tensor) -> tuple[Tensor, Tensor]:
-    """A row that holds NaN would make every model look spoilt."""
-    if math.isfinite(x.sum() + y.sum()):
-        return x, y
-    kept = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
-    return x[kept], y[kept]
+def _versions(x: Tree) -> list[int]:
+    return [tensor._version for tensor in trees.tensors(x)]
+
+
+def _finite_only(batch: Batch) -> Batch:
+    """Without the rows that hold NaN, which would make every model look non-finite."""
+    x, y = batch
+    if math.isfinite(sum((part.sum() for part in trees.tensors(x)), y.sum())):
+        return batch
+    finite = trees.finite_rows(batch)
+    return trees.select(x, finite), y[finite]
 
 
 def _sampled(features: Tensor, most: int) -> Tensor:

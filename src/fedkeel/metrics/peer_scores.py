@@ -19,11 +19,12 @@ def _are_labels(y: Tensor, classes: int) -> bool:
     return are_zeros_and_ones(y) if y.is_floating_point() else bool((y < classes).all())
 
 
-class Tally:
-    """Add the rows chunk by chunk."""
+class RunningScore:
+    """A model's loss and score on the chunks of rows that have been added."""
 
     def __init__(self, loss: Loss, outputs: Outputs | None = None) -> None:
-        self._loss_of, self._outputs = loss, outputs or Outputs.for_loss(loss)
+        self._loss_of = loss
+        self._outputs = outputs or Outputs.for_loss(loss)
         self._rows = self._right = self._labelled = 0
         self._loss_sum = 0.0
         self.losses: Tensor | None = None
@@ -46,8 +47,8 @@ class Tally:
                 self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
             return
         self._pairs.append(classified)
-        (logits, labels), classes = classified, classified[0].shape[1]
-        self.classes = classes
+        logits, labels = classified
+        classes = self.classes = logits.shape[1]
         guesses, true = logits.max(1).indices.cpu().numpy(), labels.cpu().numpy()
         counted = true >= 0
         self._right += int(np.count_nonzero(guesses == true))

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import OperationLog
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
@@ -25,9 +25,11 @@ Part = tuple[Any, Tensor]
 
 
 def _joined(parts: Sequence[Part], by_row: Sequence[bool]) -> Part | None:
-    """None if the outputs cannot be joined. `by_row` says which of their leaves have an entry for each row."""
-    flattened, sizes = [pytree.tree_flatten(outputs) for outputs, _ in parts], [len(y) for _, y in parts]
-    structure, leaves = flattened[0][1], list[Any]()
+    """The parts as one, or None. `by_row` says which leaves of the outputs have an entry for each row."""
+    flattened = [pytree.tree_flatten(outputs) for outputs, _ in parts]
+    sizes = [len(y) for _, y in parts]
+    structure = flattened[0][1]
+    leaves: list[Any] = []
     if any(other != structure for _, other in flattened) or structure.num_leaves != len(by_row):
         return None
     for has_rows, pieces in zip(by_row, zip(*(found for found, _ in flattened), strict=True), strict=True):
@@ -49,14 +51,15 @@ def _joined(parts: Sequence[Part], by_row: Sequence[bool]) -> Part | None:
 
 
 class SetLoss:
-    """`part` has the outputs and targets of a few rows.
+    """The user's loss of many chunks at once. `part` has the outputs and targets of a few rows.
 
     Attributes:
         most_rows: That one call is given. It is 0 if the loss has to be taken chunk by chunk.
     """
 
     def __init__(self, network: Network, part: Part) -> None:
-        self._network, self._behaviour = network, network.behaviour(len(part[1]), training=False)
+        self._network = network
+        self._behaviour = network.behaviour(len(part[1]), training=False)
         leaves = pytree.tree_leaves(part[0])
         self._by_row = [isinstance(leaf, Tensor) and leaf.shape[:1] == part[1].shape[:1] for leaf in leaves]
         # A loss that reads what a hook has left sees only the latest chunk there.
@@ -72,8 +75,7 @@ class SetLoss:
                     self._of(whole)
             except Exception:
                 return 0
-            given = sum(leaf.numel() for leaf in pytree.tree_leaves(whole) if isinstance(leaf, Tensor))
-            largest.append(max(given, log.largest))
+            largest.append(max(trees.count_numbers(whole), log.largest))
         # A loss that compares pairs of rows makes four times as many numbers from twice the rows.
         power = max(1, math.ceil(math.log2(largest[1] / largest[0]) - 0.01))
         return round(4 * len(part[1]) * math.pow(MOST_NUMBERS / largest[1], 1 / power))
@@ -83,7 +85,7 @@ class SetLoss:
             return float(self._network.loss(*part))
 
     def __call__(self, parts: Sequence[Part]) -> float | None:
-        """None if the parts cannot be joined."""
+        """The loss of all these parts, or None if they cannot be joined."""
         with blame(ModelError, "Scoring the model failed"):
             return None if (whole := _joined(parts, self._by_row)) is None else self._of(whole)
 

@@ -34,7 +34,7 @@ def _writing(path: Path) -> Iterator[None]:
 
 
 def _inert(cell: Any) -> Any:
-    """A spreadsheet would run text that starts like a formula, unless an apostrophe goes first."""
+    """A cell as it is written. A spreadsheet would run text that starts like a formula, so that gets an apostrophe."""
     if isinstance(cell, float):
         return f"{cell:.9g}"
     return f"'{cell}" if isinstance(cell, str) and _FORMULA.match(cell) and not _HARMLESS.fullmatch(cell) else cell
@@ -132,7 +132,9 @@ def write_masks(masks: Masks, out: Path, remarks: Remarks) -> dict[str, Path]:
         masks = iter(first)
     elif out.suffix.lower() in SUFFIXES:
         raise Error(f"This run makes a mask for each image, which {out} cannot hold. Name a folder.")
-    signature, written, replaced = PngImagePlugin.PngInfo(), {}, 0
+    written = {}
+    replaced = 0
+    signature = PngImagePlugin.PngInfo()
     signature.add_text("Software", MADE_BY)
     for name, mask in masks:
         path = written[name] = out if single else (out / name).with_suffix(".png")

@@ -21,11 +21,11 @@ from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
 from fedkeel.data.raw import raw_inputs
 from fedkeel.errors import DataError, ModelError, blame
 from fedkeel.kernels.trial_runs import on_a_copy
-from fedkeel.kernels.watched_step import with_batch_dimension
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.given_types import input_types
 from fedkeel.problems.output_checks import class_scale
 from fedkeel.tasks.outputs import Outputs
+from fedkeel.tasks.task import Task
 
 MOST_PROBABILITY_COLUMNS = 100
 
@@ -97,7 +97,7 @@ class Predictor:
 
     def _predict_rows(self, module: nn.Module, inputs: Inputs, where: str) -> pa.Table | Masks:
         fitted = self.preprocessing
-        if self.classifies and len(self.shapes.outputs) - (not self.binary) > 1:
+        if self.classifies and len(self.shapes.outputs) > (1 if self.binary else 2):
             return self._raw_masks(module, inputs, where)
         chunks = [self._columns(answers) for answers in self._all_answers(module, inputs, where)]
         columns = {name: np.concatenate([chunk[name] for chunk in chunks]) for name in chunks[0]}
@@ -117,24 +117,25 @@ class Predictor:
         """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
         dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
         *preferred, last = input_types(module, x, dtype)
+        task = Task(gives_rows=True)
 
         def run(copied: nn.Module) -> Any:
             with torch.no_grad():
                 for x_type in preferred:
                     with suppress(Exception):
-                        return copied(x.to(x_type, copy=True))
-                return copied(x.to(last, copy=True))
+                        return task.outputs(copied, x.to(x_type, copy=True))
+                return task.outputs(copied, x.to(last, copy=True))
 
         with blame(ModelError, f"The model failed on {where}"), plain_modes():
             outputs = on_a_copy(module, run, x.device)
-        outputs = with_batch_dimension(outputs, len(x))
         if not isinstance(outputs, Tensor):
             raise ModelError(f"The model returns a {type(outputs).__name__}, not a tensor. Call result.model yourself.")
         # A logit of minus infinity rules its class out.
         masked = outputs.isneginf() if self.outputs.kind == "classes" else False
         if not (outputs.isfinite() | masked).all() or outputs.isneginf().reshape(len(x), -1).all(1).any():
             raise DataError(f"The model's outputs for {where} are not finite. Look for a huge value among the inputs.")
-        outputs, fitted = outputs.double(), self.preprocessing
+        outputs = outputs.double()
+        fitted = self.preprocessing
         if not self.classifies:
             return outputs * fitted.target_scale + fitted.target_mean if fitted else outputs
         if self.binary:

@@ -9,12 +9,12 @@ from collections.abc import Callable
 from pathlib import Path
 
 import torch
-from torch import Tensor, nn
-from torch.utils import _pytree as pytree
+from torch import nn
 
+from fedkeel.core import trees
 from fedkeel.core.torch_settings import plain_modes
 from fedkeel.errors import RunWarning
-from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
 from fedkeel.models.spec import Shapes
 
 _MOST_NUMBERS = 8
@@ -28,8 +28,8 @@ def sample_outputs(build: Callable[[], nn.Module], shapes: Shapes) -> list[float
     def run(copied: nn.Module) -> list[float]:
         dtype = next(p.dtype for p in copied.parameters() if p.is_floating_point())
         with torch.no_grad():
-            outputs = copied(steps % 2 if shapes.symbols else (steps % 7).to(dtype) / 7)
-        flat = torch.cat([leaf.flatten().double() for leaf in pytree.tree_leaves(outputs) if isinstance(leaf, Tensor)])
+            outputs = outputs_of(copied, steps % 2 if shapes.symbols else (steps % 7).to(dtype) / 7)
+        flat = torch.cat([leaf.flatten().double() for leaf in trees.tensors(outputs)])
         return flat[:: max(1, len(flat) // _MOST_NUMBERS)][:_MOST_NUMBERS].nan_to_num(0, 0, 0).tolist()
 
     try:

@@ -2,15 +2,18 @@
 
 from dataclasses import dataclass
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
 
+from fedkeel.core import trees
 from fedkeel.core.arrays import Ints
 from fedkeel.core.python_state import digest
 from fedkeel.core.randomness import Randomness
+from fedkeel.core.trees import Tree
 from fedkeel.data.examples import NO_TARGET, Form, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
@@ -18,7 +21,7 @@ from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.kernels.outside_state import noting_changes
 from fedkeel.kernels.trial_runs import first_pass, made_up_rows, needs_shapes, stale_attribute, with_shapes
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.given_types import held_in_float64, input_types, rounding_matters
+from fedkeel.problems.given_types import input_types, rounded_away
 from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
 
 MOST_CLASSES = 100_000
@@ -89,8 +92,7 @@ def sample_rows(split: Split) -> Ints:
     """A few rows from across the clients, finite ones if there are any."""
     rows = split.rows[np.linspace(0, len(split.rows) - 1, 4 * _SAMPLE_ROWS).astype(np.int64)]
     # A few at a time, because a row may be a large image.
-    taken = ([part.reshape(len(few), -1) for part in split.examples.take(few)] for few in np.split(rows, 4))
-    finite = torch.cat([x.isfinite().all(1) & y.isfinite().all(1) for x, y in taken]).cpu().numpy()
+    finite = torch.cat([trees.finite_rows(split.examples.take(few)) for few in np.split(rows, 4)]).cpu().numpy()
     usable = rows[finite] if finite.any() else rows
     return usable[np.linspace(0, len(usable) - 1, _SAMPLE_ROWS).astype(np.int64)]
 
@@ -112,37 +114,29 @@ class Fitted:
 
 
 def fit_together(
-    module: nn.Module, loss: Loss, federation: Federation, like: Tensor, key: int, private: bool
+    module: nn.Module, loss: Loss, federation: Federation, like: Tensor, key: int, without_client_values: bool
 ) -> Fitted:
-    """`key` seeds lazy layers. With `private`, no client's values take part in making the copy."""
-    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
-        raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
-    if any(parameter.dtype.is_complex for parameter in module.parameters()):
-        raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
-    if sparse := next((name for name, buffer in module.named_buffers() if buffer.layout != torch.strided), None):
-        raise ModelError(f"The model's buffer {sparse} is sparse. Keep it in a plain attribute, or make it dense.")
+    """A copy of the module and the data in the form of `like`, once a few rows have shown that they fit the loss.
+
+    Args:
+        key: Seeds lazy layers.
+        without_client_values: No client's values may take part in making the copy, so made-up rows give it its shapes.
+    """
+    _check_kinds_of_tensor(module)
     with blame(ModelError, "The model cannot be copied"):
         template = cast(copy_module(module, share=False), like.dtype, like.device)
         with sparing_the_original(template):
             template.train()
-    x, y = federation.train.examples.take(sample_rows(federation.train))
+    given_x, given_y = federation.train.examples.take(sample_rows(federation.train))
     wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
     y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
-    x_types = input_types(template, x, like.dtype)
-    for x_type in x_types:
-        try:
-            with blame(ModelError, f"The model cannot take rows of shape {list(x.shape[1:])}"):
-                outputs, tried, _ = first_pass(template, x.to(x_type).to(like.device), key)
-            break
-        except ModelError:
-            if x_type == x_types[-1]:
-                raise
-    given = module, x if x.is_floating_point() else x.to(x_type), y if y.is_floating_point() else y.to(y_type)
-    x, y = x.to(x_type).to(like.device), y.to(y_type).to(like.device)
+    x_type, outputs, tried = _first_type_taken(template, given_x, like, key)
+    x = trees.cast(given_x, x_type, like.device)
+    y = trees.cast(given_y, y_type, like.device)
     loss = _fitting_loss(outputs, y, loss, federation, key)
     if needs_shapes(template, tried):
         with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
-            with_shapes(template, made_up_rows(x, y)[0] if private else x)
+            with_shapes(template, made_up_rows(x, y)[0] if without_client_values else x)
     with blame(ModelError, "A trial step of training failed"):
         stale = stale_attribute(module, template, x)
     if stale is not None:
@@ -150,13 +144,42 @@ def fit_together(
             f"The model's attribute {stale} was computed from parameters outside the forward pass, so in a copy of "
             "the model it would not follow them. Compute it in forward, or detach it if it should stay as it is."
         )
-    if isinstance(loss, CrossEntropy) and y.dim() == 2 and x.dim() > 1 and outputs.shape[1:] == (y.shape[1],) * 2:
+    is_sequence = isinstance(x, Tensor) and x.dim() > 1 and y.dim() == 2
+    if isinstance(loss, CrossEntropy) and is_sequence and outputs.shape[1:] == (y.shape[1],) * 2:
         _check_classes_come_second(template, x, y.shape[1])
     # A module may freeze a parameter in one of its modes only.
     trains = {name for name, parameter in tried.named_parameters() if parameter.requires_grad}
     for name, parameter in template.named_parameters():
         if name in trains and not parameter.requires_grad:
             parameter.requires_grad_()
+    _check_parameters(template)
+    changes = digest([*tried.state_dict().items()]) != digest([*template.state_dict().items()])
+    rounded = [] if like.dtype == torch.float64 else rounded_away(loss, module, (given_x, given_y), template, (x, y))
+    return Fitted(template, loss, federation.to(Form(like.device, x_type, y_type)), changes, rounded)
+
+
+def _check_kinds_of_tensor(module: nn.Module) -> None:
+    if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
+        raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
+    if any(parameter.dtype.is_complex for parameter in module.parameters()):
+        raise ModelError("The model has complex parameters. Store them as real ones, with torch.view_as_real.")
+    if sparse := next((name for name, buffer in module.named_buffers() if buffer.layout != torch.strided), None):
+        raise ModelError(f"The model's buffer {sparse} is sparse. Keep it in a plain attribute, or make it dense.")
+
+
+def _first_type_taken(template: nn.Module, x: Tree, like: Tensor, key: int) -> tuple[torch.dtype, Any, nn.Module]:
+    """The first type in which the module takes these inputs, its outputs, and the copy that gave them."""
+    for x_type in input_types(template, x, like.dtype):
+        try:
+            with blame(ModelError, f"The model cannot take rows of shape {trees.row_shapes(x)}"):
+                outputs, tried, _ = first_pass(template, trees.cast(x, x_type, like.device), key)
+            return x_type, outputs, tried
+        except ModelError as failure:
+            last_failure = failure
+    raise last_failure
+
+
+def _check_parameters(template: nn.Module) -> None:
     if not any(parameter.requires_grad for parameter in template.parameters()):
         raise ModelError("The model has no parameter to train.")
     for name, parameter in template.named_parameters():
@@ -165,10 +188,6 @@ def fit_together(
         # The sum comes first because it needs no memory.
         if not (parameter.detach().sum().isfinite() or parameter.isfinite().all()):
             raise ModelError(f"The model's parameter {name} is not finite before training.")
-    changes = digest([*tried.state_dict().items()]) != digest([*template.state_dict().items()])
-    wide = held_in_float64(*given) if like.dtype != torch.float64 else []
-    rounded = wide if wide and rounding_matters(loss, given, (template, x, y)) else []
-    return Fitted(template, loss, federation.to(Form(like.device, x_type, y_type)), changes, rounded)
 
 
 def _fitting_loss(outputs: object, y: Tensor, loss: Loss, federation: Federation, key: int) -> Loss:
@@ -199,8 +218,8 @@ def _classes(outputs: Tensor, y: Tensor) -> int:
     return 1 if outputs.numel() == y.numel() else classes_second(outputs, y).shape[1]
 
 
-def classes_scored(template: nn.Module, loss: Loss, x: Tensor, y: Tensor) -> int | None:
-    """How many the model gives a score, if the loss picks among them by label."""
+def classes_scored(template: nn.Module, loss: Loss, x: Tree, y: Tensor) -> int | None:
+    """How many classes the model gives a score, if the loss picks among them by label."""
     if not isinstance(loss, CrossEntropy) or y.is_floating_point():
         return None
     return _classes(first_pass(template, x, 0)[0], y)

@@ -1,6 +1,6 @@
 """Working out what a model's outputs are, from how it ends and from what its loss does to made-up outputs.
 
-No client's values take part. So every site comes to the same answer, and a private run may publish it.
+No client's values take part. So every site comes to the same answer, which tells nothing about any client.
 """
 
 import math
@@ -16,7 +16,7 @@ from fedkeel.core import streams
 from fedkeel.core.options import OptionError
 from fedkeel.kernels.watched_step import graph_of
 from fedkeel.models.spec import StatedOutputs
-from fedkeel.tasks.loss_probes import Probe, both_slopes, keeps_scale, prober
+from fedkeel.tasks.loss_gradients import ValueAndGrad, both_slopes, keeps_scale, value_and_grad
 from fedkeel.tasks.losses import Loss, RowLoss
 from fedkeel.tasks.outputs import Outputs, Scale
 
@@ -61,7 +61,7 @@ def _sums_to_one(values: Tensor, axis: int) -> bool:
 
 
 def _class_axes(outputs: Tensor, y: Tensor) -> list[int]:
-    """Those along which the outputs could have their classes."""
+    """The axes along which the outputs could have their classes."""
     axes = [axis for axis in (1, -1)[: outputs.dim() - 1] if outputs.shape[axis] > 1]
     if y.is_floating_point() or outputs.shape == y.shape:
         return axes if outputs.shape == y.shape else []
@@ -80,10 +80,11 @@ def _made_up_labels(outputs: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tens
     return labels, torch.zeros_like(y).scatter_(axis, labels.unsqueeze(axis), 1)
 
 
-def _favours_labels(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> Tensor | None:
+def _favours_labels(evaluate: ValueAndGrad, outputs: Tensor, y: Tensor, axis: int) -> Tensor | None:
     """The loss at equal outputs, if a step on it raises a class's output most where that class is the label."""
-    classes, (labels, targets) = outputs.shape[axis], _made_up_labels(outputs, y, axis)
-    if (found := probe(torch.full_like(outputs, 1 / classes), targets)) is None:
+    classes = outputs.shape[axis]
+    labels, targets = _made_up_labels(outputs, y, axis)
+    if (found := evaluate(torch.full_like(outputs, 1 / classes), targets)) is None:
         return None
     slopes, labels = found[1].movedim(axis, -1).reshape(-1, classes), labels.flatten()
     # The loss may skip a label, such as that of padding.
@@ -99,54 +100,56 @@ def _favours_labels(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> Tens
     return found[0] if gaps and min(gaps) >= 0 and max(gaps) > 0 and each_is_raised else None
 
 
-def _opposes_other_classes(probe: Probe, outputs: Tensor, y: Tensor, axis: int) -> bool:
+def _opposes_other_classes(evaluate: ValueAndGrad, outputs: Tensor, y: Tensor, axis: int) -> bool:
     """Whether a wrong class that scores highest is lowered, be it before or after the label.
 
     An ordinal loss raises the outputs on one side of the label or leaves them be, so the highest is not the class.
     """
-    classes, (labels, targets) = outputs.shape[axis], _made_up_labels(outputs, y, axis)
+    classes = outputs.shape[axis]
+    labels, targets = _made_up_labels(outputs, y, axis)
     signs: set[float] = set()
     for step in (-1, 1):
         rivals = ((labels + step) % classes).unsqueeze(axis)
-        if (found := probe(torch.full_like(outputs, 0.25).scatter_(axis, rivals, 0.75), targets)) is not None:
+        if (found := evaluate(torch.full_like(outputs, 0.25).scatter_(axis, rivals, 0.75), targets)) is not None:
             signs |= {*found[1].gather(axis, rivals)[found[1].any(axis, keepdim=True)].sign().unique().tolist()}
     return len(signs) < 2 and -1 not in signs
 
 
 def class_scale(outputs: Tensor, axis: int) -> Scale | None:
-    """If the outputs themselves show it."""
+    """The scale of a classifier's outputs, if they themselves show it."""
     if _sums_to_one(outputs, axis) and not _ends_in_sigmoid(outputs):
         return "probabilities"
     return "logits" if _sums_to_one(outputs.exp(), axis) else None
 
 
 def _as_classes(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
-    probe, readings = prober(loss), dict[int, Outputs]()
+    evaluate = value_and_grad(loss)
+    readings: dict[int, Outputs] = {}
     for axis in _class_axes(outputs, y):
-        if (value := _favours_labels(probe, outputs, y, axis)) is None:
+        if (value := _favours_labels(evaluate, outputs, y, axis)) is None:
             continue
         scale = class_scale(outputs, axis)
         if scale is None and _takes_softmax(value, outputs.shape):
             scale = "logits" if keeps_scale(loss, outputs, _made_up_labels(outputs, y, axis)[1]) else "scores"
         # A target for each output may as well be one of several labels, or a quantity.
-        if scale is not None or (outputs.shape != y.shape and _opposes_other_classes(probe, outputs, y, axis)):
+        if scale is not None or (outputs.shape != y.shape and _opposes_other_classes(evaluate, outputs, y, axis)):
             readings[axis] = Outputs("classes", scale or "scores", axis == -1)
     if len(readings) > 1 and outputs.shape == y.shape:
         # One-hot targets can pass along either axis. A softmax's gradient sums to 0 along its own.
         drawn = torch.from_numpy(streams.generator(0, "outputs").uniform(0.1, 0.9, y.shape)).to(outputs)
-        if (uneven := probe(drawn, _made_up_labels(outputs, y, 1)[1])) is not None:
+        if (uneven := evaluate(drawn, _made_up_labels(outputs, y, 1)[1])) is not None:
             return readings[min(readings, key=lambda axis: float(uneven[1].sum(axis).abs().sum()))]
     return next(iter(readings.values()), None)
 
 
 def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
-    probe = prober(loss)
+    evaluate = value_and_grad(loss)
     labels = torch.from_numpy(streams.generator(0, "labels").permutation(y.numel()) % 2).view(y.shape).to(y)
     towards = (2 * labels - 1).reshape(outputs.shape)
 
     def pushes(level: float) -> Tensor | None:
         """How hard a step moves each output towards its label, when all are at this level."""
-        found = probe(torch.full_like(outputs, level), labels)
+        found = evaluate(torch.full_like(outputs, level), labels)
         return None if found is None else -found[1] * towards
 
     def all_pushed(*levels: float) -> bool:
@@ -160,7 +163,7 @@ def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     if low is None or middle is None or high is None or torch.allclose(low, high) or not all_pushed(0.0):
         return None
     # A loss of agreement, such as the concordance correlation, pushes too, but is least at the labels themselves.
-    sure, equal = (probe(each.reshape(outputs.shape).to(outputs), labels) for each in (3 * towards, labels))
+    sure, equal = (evaluate(each.reshape(outputs.shape).to(outputs), labels) for each in (3 * towards, labels))
     if sure is not None and equal is not None and equal[0] < sure[0]:
         return None
     if all_pushed(-3.0, 3.0):
@@ -171,7 +174,8 @@ def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
 def _is_as_good_elsewhere(loss: Loss, outputs: Tensor, y: Tensor) -> bool:
     """Whether some outputs do no worse away from their targets, as a logit or an angle among quantities does."""
     # One value for a whole row, so that a penalty on smoothness has no gradient.
-    probe, levels = prober(loss), torch.linspace(0.2, 0.8, len(y)).view(-1, *[1] * (y.dim() - 1)).expand(y.shape)
+    levels = torch.linspace(0.2, 0.8, len(y)).view(-1, *[1] * (y.dim() - 1)).expand(y.shape)
+    evaluate = value_and_grad(loss)
     for factor in (1, 10):
         targets = (factor * (levels if y.is_floating_point() else 1 + 5 * levels)).to(y)
         best = targets.to(outputs.dtype)
@@ -185,61 +189,65 @@ def _is_as_good_elsewhere(loss: Loss, outputs: Tensor, y: Tensor) -> bool:
             if factor > 1:
                 away &= error * slopes[1] > 0
             if away.any():
-                least, moved = (probe(each.reshape(outputs.shape), targets) for each in (best, best + away * error))
+                least, moved = (
+                    evaluate(each.reshape(outputs.shape), targets)
+                    for each in (best, best + torch.where(away, error, 0))
+                )
                 if least is not None and moved is not None and moved[0] <= least[0] + 1e-7 * least[0].abs() + 1e-9:
                     return True
     return False
 
 
-def _ignores_order_or_sign(probe: Probe, best: Tensor, targets: Tensor) -> bool:
+def _ignores_order_or_sign(evaluate: ValueAndGrad, best: Tensor, targets: Tensor) -> bool:
     """Whether a row's outputs are as good in another order, as for sets of points, or negated, as for quaternions."""
-    if (least := probe(best, targets)) is None:
+    if (least := evaluate(best, targets)) is None:
         return False
     others = -best, *(best.flip(axis) for axis in range(1, best.dim()) if best.shape[axis] > 1)
-    found = (probe(other, targets) for other in others)
+    found = (evaluate(other, targets) for other in others)
     return any(each is not None and torch.isclose(each[0], least[0], atol=1e-6) for each in found)
 
 
-def _rectifies(probe: Probe, outputs: Tensor, y: Tensor) -> bool:
+def _rectifies(evaluate: ValueAndGrad, outputs: Tensor, y: Tensor) -> bool:
     """Whether a negative output is as good as 0, so that the prediction is not the output itself."""
-    below, at, above = (probe(torch.full_like(outputs, level), torch.zeros_like(y)) for level in (-3, 0, 3))
+    below, at, above = (evaluate(torch.full_like(outputs, level), torch.zeros_like(y)) for level in (-3, 0, 3))
     return below is not None and at is not None and above is not None and bool(below[0] <= at[0] < above[0])
 
 
-def _reads_sign(probe: Probe, best: Tensor, targets: Tensor) -> bool:
+def _reads_sign(evaluate: ValueAndGrad, best: Tensor, targets: Tensor) -> bool:
     """Whether a negative target is a code for its size, as it is for a censored time."""
     if not targets.dtype.is_signed:
         return False
-    equal, positive = probe(-best, -targets), probe(best, -targets)
+    equal, positive = evaluate(-best, -targets), evaluate(best, -targets)
     return equal is not None and positive is not None and bool(positive[0] < equal[0] - 1e-6)
 
 
 def _as_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
-    """They are if the loss is least where each equals its target."""
-    probe = prober(loss)
+    """The outputs as quantities, if the loss is least where each equals its target."""
+    evaluate = value_and_grad(loss)
     drawn = torch.from_numpy(streams.generator(0, "targets").uniform(0.2, 0.8, y.shape)).to(outputs.dtype)
     targets = (drawn if y.is_floating_point() else 1 + 5 * drawn).to(y)
     best = targets.reshape(outputs.shape).to(outputs.dtype)
 
     def losses(*changed: Tensor) -> list[float]:
         return [
-            float("inf") if (found := probe(each, targets)) is None else float(found[0].detach()) for each in changed
+            float("inf") if (found := evaluate(each, targets)) is None else float(found[0].detach()) for each in changed
         ]
 
-    (least,), near = losses(best), losses(best - 0.05, best + 0.05, best * 0.9, best * 1.1)
+    (least,) = losses(best)
+    near = losses(best - 0.05, best + 0.05, best * 0.9, best * 1.1)
     far = losses(best - 3, best + 3, best * 10)
     if min(near) < least - 1e-6 or min(far) <= least + 1e-6 or _is_as_good_elsewhere(loss, outputs, y):
         return None
-    if _rectifies(probe, outputs, y) or _reads_sign(probe, best, targets):
+    if _rectifies(evaluate, outputs, y) or _reads_sign(evaluate, best, targets):
         return None
     # Far apart, because a loss may forgive small errors.
-    return None if _ignores_order_or_sign(probe, 10 * best, 10 * targets) else Outputs("quantities")
+    return None if _ignores_order_or_sign(evaluate, 10 * best, 10 * targets) else Outputs("quantities")
 
 
 def _as_stated(stated: StatedOutputs, loss: Loss, outputs: Any, y: Tensor) -> Outputs:
     wanted = _STATED[stated]
     if isinstance(outputs, Tensor) and outputs.dim():
-        is_one_each, axes = outputs.numel() == y.numel(), _class_axes(outputs, y)
+        axes = _class_axes(outputs, y)
         if wanted.kind == "classes" and outputs.shape == y.shape and y.dim() > 2 and outputs.is_floating_point():
             # These may be one-hot along either axis, or a mask with one output a pixel.
             if (found := _as_classes(loss, outputs, y)) is not None:
@@ -247,7 +255,7 @@ def _as_stated(stated: StatedOutputs, loss: Loss, outputs: Any, y: Tensor) -> Ou
             axes = axes if y.is_floating_point() and y.shape[1] > 1 else []
         if wanted.kind == "classes" and axes:
             return replace(wanted, classes_last=axes[0] == -1)
-        if is_one_each:
+        if outputs.numel() == y.numel():
             return replace(wanted, kind="binary") if wanted.kind == "classes" else wanted
     if wanted.kind == "other":
         return wanted
@@ -259,7 +267,7 @@ def _as_stated(stated: StatedOutputs, loss: Loss, outputs: Any, y: Tensor) -> Ou
 
 
 def work_out(loss: Loss, outputs: Any, y: Tensor, stated: StatedOutputs | None) -> Outputs:
-    """`outputs` are the model's in evaluation mode, with their graph. Of `y` only the shape and type count."""
+    """What these outputs, from evaluation mode and with their graph, stand for. Of `y` only shape and type count."""
     if stated is not None:
         return _as_stated(stated, loss, outputs, y)
     if not isinstance(outputs, Tensor) or not outputs.is_floating_point() or outputs.shape[:1] != y.shape[:1]:

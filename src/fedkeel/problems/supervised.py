@@ -25,13 +25,13 @@ from fedkeel.kernels.batches import Batches, Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.kernel import Block, cut_into_blocks
-from fedkeel.kernels.network import Kept, Network
+from fedkeel.kernels.network import ClientReplicas, Network
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.trial import TRIAL_SIZES
 from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy
 from fedkeel.metrics.held_out import Scorer, rows_in_a_chunk
-from fedkeel.metrics.peer_evaluation import RowExaminer
+from fedkeel.metrics.peer_evaluation import PeerEvaluator
 from fedkeel.metrics.set_loss import SetLoss
 from fedkeel.metrics.solutions import distance
 from fedkeel.models.spec import StatedOutputs
@@ -200,7 +200,7 @@ class SupervisedProblem(Problem):
     ) -> tuple[Tensor, Tensor]:
         """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
         loss, gradient = point.new_zeros(()), torch.zeros_like(point)
-        own, kept = {name: buffer[position] for name, buffer in buffers.items()}, Kept()
+        own, kept = {name: buffer[position] for name, buffer in buffers.items()}, ClientReplicas()
         for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
             x, y = train.examples.take(chunk)
             part_loss, parts = self.network.gradients(self.layout.split(point.clone()), own, x, y, keys, step, kept, 0)
@@ -228,7 +228,7 @@ class SupervisedProblem(Problem):
         return self.layout.join(module.get_parameter(name).detach() for name in self.layout.names)
 
     def examiner(self, examination: Examination, clients: Ints) -> Examiner:
-        return RowExaminer(self.network, self.outputs, self.federation, examination, clients)
+        return PeerEvaluator(self.network, self.outputs, self.federation, examination, clients)
 
     @property
     def scored(self) -> Bools:

@@ -10,12 +10,15 @@ from fedkeel.kernels.copies import cast, copy_module, held_once
 
 
 def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
+    """The tensors of a model file, on the CPU, with one name for each tied weight."""
     tensors: dict[str, Tensor] = dict(template.named_buffers()) | dict(template.named_parameters())
     current = {id(tensors[name]): buffer for name, buffer in model.buffers.items()}
     trained = zip(layout.names, layout.split(model.x), strict=True)
     current |= {id(template.get_parameter(name)): value for name, value in trained}
     # A file cannot take two tensors in the same memory, so only one of those is shared.
-    weights, seen, shared = {}, set(), {p.data_ptr(): key for key, p in held_once(template).items()}.values()
+    shared = {parameter.data_ptr(): key for key, parameter in held_once(template).items()}.values()
+    weights = {}
+    seen = set()
     for name, tensor in template.state_dict(keep_vars=True).items():
         if isinstance(tensor, Tensor) and id(tensor) not in seen:
             seen.add(id(tensor))

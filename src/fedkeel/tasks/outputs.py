@@ -16,13 +16,13 @@ _NEVER = -1e9
 
 
 def are_zeros_and_ones(y: Tensor) -> bool:
-    """Apart from those that are missing."""
+    """Whether all targets are 0 or 1, apart from those that are missing."""
     return bool(((y == 0) | (y == 1) | y.isnan()).all())
 
 
 @dataclass(frozen=True)
 class Outputs:
-    """With the kind `other` nothing is known, and only the loss is scored.
+    """What a model's outputs stand for. With the kind `other` nothing is known, and only the loss is scored.
 
     Attributes:
         kind: With `classes` there is an output for each class, and with `binary` one for each yes or no.
@@ -46,6 +46,10 @@ class Outputs:
     @property
     def classifies(self) -> bool:
         return self.kind in ("classes", "binary")
+
+    @property
+    def class_axis(self) -> int:
+        return -1 if self.classes_last else 1
 
     def logits(self, outputs: Tensor) -> Tensor:
         """As `[rows, classes, ...]`, from outputs that have their classes second, or one for each yes or no."""
@@ -73,6 +77,6 @@ class Outputs:
             y = y.squeeze(1) if y.dim() > 1 else y
             labels = (y > 0.5).long().masked_fill_(y.isnan(), -1) if y.is_floating_point() else y
             return self.logits(outputs.reshape(y.shape)), labels
-        labels = y.argmax(-1 if self.classes_last else 1) if self.is_one_hot(outputs, y) else y
+        labels = y.argmax(self.class_axis) if self.is_one_hot(outputs, y) else y
         outputs = outputs.movedim(-1, 1) if self.classes_last else outputs
         return self.logits(classes_second(outputs, labels)), labels

@@ -6,7 +6,7 @@ This looks at the rows that are being scored, so it is no part of a run's set-up
 import torch
 from torch import Tensor
 
-from fedkeel.tasks.loss_probes import both_slopes, prober
+from fedkeel.tasks.loss_gradients import both_slopes, value_and_grad
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.outputs import Outputs
 
@@ -23,31 +23,36 @@ class SkippedLabels:
     """The labels that a loss of the user's takes no account of, as cross-entropy does of its `ignore_index`."""
 
     def __init__(self, loss: Loss, outputs: Outputs) -> None:
-        self._probe, self._outputs = prober(loss), outputs
+        self._evaluate = value_and_grad(loss)
+        self._outputs = outputs
         self._skips: dict[int, bool] = {}
 
     def _counted(self, outputs: Tensor, y: Tensor) -> set[int]:
         """The labels at whose positions the loss has a gradient, when all outputs are alike."""
         axis, has_classes = -1 if self._outputs.classes_last else 1, self._outputs.kind == "classes"
-        if (found := self._probe(torch.full_like(outputs, 1 / outputs.shape[axis] if has_classes else 0.5), y)) is None:
+        if (
+            found := self._evaluate(torch.full_like(outputs, 1 / outputs.shape[axis] if has_classes else 0.5), y)
+        ) is None:
             return set()
         moves = found[1].any(axis) if has_classes else found[1].reshape(y.shape) != 0
         return {*y[moves].unique().tolist()}
 
     def _is_skipped(self, label: int, outputs: Tensor, y: Tensor) -> bool:
         """A loss may pick the hardest rows, so the label is tried both by itself and beside another."""
-        pair, alone = outputs[[0, 0]], torch.full_like(y[[0, 0]], label)
-        mixed = torch.stack([alone[0], torch.full_like(alone[0], int(label == 0))])
-        is_flat = self._counted(pair, mixed) == {int(label == 0)} and not self._counted(pair, alone)
+        other = 1 if label == 0 else 0
+        pair = outputs[[0, 0]]
+        alone = torch.full_like(y[[0, 0]], label)
+        mixed = torch.stack([alone[0], torch.full_like(alone[0], other)])
+        is_flat = self._counted(pair, mixed) == {other} and not self._counted(pair, alone)
         return is_flat and not (self._outputs.kind == "classes" and self._prefers_a_class(pair, alone))
 
     def _prefers_a_class(self, outputs: Tensor, y: Tensor) -> bool:
         """Equal outputs may be best for this label, as for the middle grade under a loss of the expected grade."""
-        axis = -1 if self._outputs.classes_last else 1
+        axis = self._outputs.class_axis
         classes = outputs.shape[axis]
         rising = torch.arange(1, classes + 1).to(outputs) * 2 / (classes * (classes + 1))
         uneven = rising.expand(outputs.movedim(axis, -1).shape).movedim(-1, axis)
-        one, other = (self._probe(each.contiguous(), y) for each in (uneven, uneven.roll(1, axis)))
+        one, other = (self._evaluate(each.contiguous(), y) for each in (uneven, uneven.roll(1, axis)))
         return one is not None and other is not None and not torch.isclose(one[0], other[0], 1e-4, 1e-7)
 
     def among(self, outputs: Tensor, y: Tensor) -> list[int]:
@@ -64,7 +69,8 @@ def skipped_quantities(loss: Loss, outputs: Tensor, y: Tensor) -> tuple[Tensor, 
     A target counts if the loss has a gradient both in it and in its output. The second alone may come from a penalty
     on the outputs, but just as well from a target that the loss clips.
     """
-    rows, shape = len(y), (len(y) + 2, *outputs.shape[1:])
+    rows = len(y)
+    shape = rows + 2, *outputs.shape[1:]
     # Beside two ordinary rows, a loss has something to average or compare however few of these count.
     ordinary = (0.3, 0.7) if y.is_floating_point() else (1, 2)
     y = torch.cat([y, *(torch.full_like(y[:1], value) for value in ordinary)])

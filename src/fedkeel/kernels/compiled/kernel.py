@@ -16,9 +16,9 @@ from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.kernels import dropout
-from fedkeel.kernels.compiled.stages import stages_of
-from fedkeel.kernels.compiled.structs import Job, Layer, Parameter
-from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unfit, clients_that_fit
+from fedkeel.kernels.compiled.fusion import fuse
+from fedkeel.kernels.compiled.structs import CLayer, CParameter, Job
+from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unsupported, clients_that_fit
 from fedkeel.kernels.stack.factored import most_factored_rows
 from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
@@ -43,9 +43,9 @@ def library() -> ctypes.CDLL | None:
 
 def usable_library(like: Tensor) -> ctypes.CDLL:
     if (loaded := library()) is None:
-        raise Unfit("this installation has no compiled code for this processor")
+        raise Unsupported("this installation has no compiled code for this processor")
     if not like.is_cpu or like.dtype != torch.float32:
-        raise Unfit("the run is not in float32 on the CPU")
+        raise Unsupported("the run is not in float32 on the CPU")
     return loaded
 
 
@@ -62,7 +62,7 @@ def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExa
     else:
         fits = kind in _LOSSES and y.dtype == torch.float32 and y[0].numel() == width
     if not fits or examples.x.dtype not in (torch.float32, torch.uint8):
-        raise Unfit("the loss is not cross-entropy on one label, mse or bce")
+        raise Unsupported("the loss is not cross-entropy on one label, mse or bce")
     return _LOSSES.index(kind)
 
 
@@ -72,23 +72,26 @@ class CompiledKernel(Kernel):
     name = "compiled"
 
     def __init__(self, stack: StackKernel, rule: StepRule, examples: Examples, largest_batch: int) -> None:
-        network, like = stack.network, next(stack.network.template.parameters())
-        self._stack, self._layout = stack, network.layout
-        self._stages = stages_of(stack.links, stack.input_shape, network.template)
-        loaded = usable_library(like)
+        network = stack.network
+        self._stack = stack
+        self._layout = network.layout
+        self._layers = fuse(stack.chain, stack.input_shape)
+        self._like = next(network.template.parameters())
+        self._library = usable_library(self._like)
         if not rule.plain:
-            raise Unfit("the local optimiser is not plain SGD")
+            raise Unsupported("the local optimiser is not plain SGD")
         if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:
-            raise Unfit("the model or the batch is too large to stay in the cache")
-        if {name for stage in self._stages for name in (stage.weight, stage.bias) if name} != set(network.layout.names):
-            raise Unfit("some parameters are frozen or unused")
+            raise Unsupported("the model or the batch is too large to stay in the cache")
+        if {name for layer in self._layers for name in layer.weights.values()} != set(network.layout.names):
+            raise Unsupported("some parameters are frozen or unused")
         if type(examples) is not TensorExamples:
-            raise Unfit("the rows are not one tensor in memory")
-        self._library, self._like = loaded, like
+            raise Unsupported("the rows are not one tensor in memory")
         sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
-        self._products = sum(sizes[str(s.weight)] * (math.prod(s.geometry.convolved) or 1) for s in self._stages)
+        self._products = sum(
+            sizes[layer.weights["weight"]] * (math.prod(layer.geometry.convolved) or 1) for layer in self._layers
+        )
         self._spare: list[NDArray[np.float32]] = []
-        self._loss = _checked_loss(type(network.loss), stack.links[-1].shape, examples)
+        self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
@@ -116,12 +119,12 @@ class CompiledKernel(Kernel):
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         generators = self._dropout_generators(block)
         layers = [
-            Layer(
-                *(self._parameter(name, block, bases) for name in (stage.weight, stage.bias)),
-                *(math.prod(stage.inputs), math.prod(stage.outputs), stage.relu, stage.geometry),
-                *(stage.dropout, stage.dropped_together, states.ctypes.data),
+            CLayer(
+                *(self._parameter(layer.weights.get(role), block, bases) for role in ("weight", "bias")),
+                *(math.prod(layer.inputs), math.prod(layer.outputs), layer.relu, layer.geometry),
+                *(layer.dropout, layer.dropped_together, states.ctypes.data),
             )
-            for stage, states in zip(self._stages, generators, strict=True)
+            for layer, states in zip(self._layers, generators, strict=True)
         ]
         tensors = vectors | {
             "x": examples.x.contiguous(),
@@ -130,7 +133,7 @@ class CompiledKernel(Kernel):
             "loss_sums": loss_sums,
         }
         job = Job(
-            layers=(Layer * len(layers))(*layers),
+            layers=(CLayer * len(layers))(*layers),
             depth=len(layers),
             loss=self._loss,
             x_is_bytes=examples.x.dtype == torch.uint8,
@@ -150,16 +153,21 @@ class CompiledKernel(Kernel):
         return block.outcome(Moves.of(moves), loss_sums)
 
     def _dropout_generators(self, block: Block) -> list[NDArray[np.uint64]]:
-        """For each stage, the states that its masks are drawn from, `[steps, clients, 4]`."""
-        steps, found, calls = range(len(block.batches.sizes)), [], 0
-        for stage in self._stages:
-            generators = [dropout.generators(block.work.keys, step, calls) for step in steps if stage.dropout]
+        """For each layer, the states that its masks are drawn from, `[steps, clients, 4]`."""
+        found = []
+        calls = 0
+        for layer in self._layers:
+            generators = []
+            if layer.dropout:
+                generators = [
+                    dropout.generators(block.work.keys, step, calls) for step in range(len(block.batches.sizes))
+                ]
+                calls += 1
             found.append(np.array([[each.state["state"]["state"] for each in row] for row in generators], np.uint64))
-            calls += bool(stage.dropout)
         return found
 
     def _most_factored_rows(self, block: Block) -> int:
-        objective, first = block.descent.objective, self._stages[0]
+        objective, first = block.descent.objective, self._layers[0]
         only_loss = not (block.descent.has_slope or objective.pull or objective.subspace)
         if first.geometry.channels or objective.start.dim() > 1 or not only_loss:
             return 0
@@ -177,13 +185,13 @@ class CompiledKernel(Kernel):
         weakref.finalize(rows, self._spare.append, memory)
         return torch.from_numpy(rows)
 
-    def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> Parameter:
+    def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> CParameter:
         if name is None:
-            return Parameter()
+            return CParameter()
         index, subspace = self._stack.positions[name], block.descent.objective.subspace
         rows, columns = matrix_shape(self._layout.shapes[index])
         wide_at = sum(self._layout.sizes[:index])
-        parameter = Parameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))
+        parameter = CParameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))
         if subspace is not None and bases is not None:
             parameter.narrow_at = sum(subspace.narrow.sizes[:index])
             parameter.rank, parameter.basis = len(bases[index]), bases[index].data_ptr()

@@ -8,7 +8,7 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
-class Parameter(ctypes.Structure):
+class CParameter(ctypes.Structure):
     _fields_ = (*fields(c_int64, "rows columns wide_at narrow_at rank"), ("basis", c_void_p), ("rate", c_double))
 
 
@@ -19,9 +19,9 @@ class Geometry(ctypes.Structure):
     )
 
 
-class Layer(ctypes.Structure):
+class CLayer(ctypes.Structure):
     _fields_ = (
-        *fields(Parameter, "weight bias"),
+        *fields(CParameter, "weight bias"),
         *fields(c_int64, "inputs outputs relu"),
         ("geometry", Geometry),
         ("dropout", c_double),
@@ -32,7 +32,7 @@ class Layer(ctypes.Structure):
 
 class Job(ctypes.Structure):
     _fields_ = (
-        ("layers", ctypes.POINTER(Layer)),
+        ("layers", ctypes.POINTER(CLayer)),
         *fields(c_int64, "depth loss"),
         *fields(c_void_p, "x y"),
         ("x_is_bytes", c_int64),

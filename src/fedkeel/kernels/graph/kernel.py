@@ -10,10 +10,10 @@ from torch import Tensor
 
 from fedkeel.kernels.autograd import Gradients, LoopKernel
 from fedkeel.kernels.compiled.kernel import usable_library
+from fedkeel.kernels.graph.lowering import LayerGraph
 from fedkeel.kernels.graph.nodes import Kind, as_nodes, products
 from fedkeel.kernels.graph.places import as_positions
-from fedkeel.kernels.graph.trace import Graph
-from fedkeel.kernels.kernel import Block, Unfit
+from fedkeel.kernels.kernel import Block, Unsupported
 from fedkeel.kernels.network import Network
 
 MOST_PARAMETERS = 1 << 21
@@ -27,7 +27,7 @@ MOST_FLOATS = 1 << 27
 class _Workspace:
     """One thread's nodes, with their memory for batches of up to `rows`, and the gradients that they write."""
 
-    def __init__(self, network: Network, graph: Graph, lay_out: Callable[..., int], rows: int) -> None:
+    def __init__(self, network: Network, graph: LayerGraph, lay_out: Callable[..., int], rows: int) -> None:
         self.rows, self.nodes = rows, as_nodes(graph.layers)
         self._memory = torch.zeros(lay_out(self.nodes, len(self.nodes), rows, None), dtype=torch.float32)
         lay_out(self.nodes, len(self.nodes), rows, self._memory.data_ptr())
@@ -73,7 +73,7 @@ class GraphKernel(LoopKernel):
 
     name = "graph"
 
-    def __init__(self, network: Network, graph: Graph, x: Tensor, batch: int, only_if_faster: bool) -> None:
+    def __init__(self, network: Network, graph: LayerGraph, x: Tensor, batch: int, only_if_faster: bool) -> None:
         super().__init__(network)
         self._graph, self._threads, self._row = graph, threading.local(), (x.shape[1:], x.dtype)
         self._library = usable_library(next(network.template.parameters()))
@@ -83,9 +83,9 @@ class GraphKernel(LoopKernel):
         fixed, with_one = (self._lay_out(as_nodes(graph.layers), len(graph.layers), rows, None) for rows in (0, 1))
         self._most_rows = (MOST_FLOATS - fixed) // (with_one - fixed)
         if size > MOST_PARAMETERS or batch > self._most_rows:
-            raise Unfit("the model or the batch is too large to stay in the cache")
+            raise Unsupported("the model or the batch is too large to stay in the cache")
         if only_if_faster and batch * products(graph.layers) < FEWEST_USES_OF_A_WEIGHT * size:
-            raise Unfit("a step uses each weight too few times")
+            raise Unsupported("a step uses each weight too few times")
         tables = [layer.window["image"][0] for layer in graph.layers if layer.kind == Kind.EMBEDDING]
         self._symbols = min(tables, default=None)
 

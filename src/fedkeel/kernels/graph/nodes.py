@@ -15,12 +15,12 @@ Kind = enum.IntEnum("Kind", "INPUT COPY FILTER NORM MAX_POOL MEAN LAST_POSITION 
 
 
 @dataclass(frozen=True)
-class Layer:
+class GraphLayer:
     """Its result has `channels` numbers at each of an example's `positions`.
 
     Attributes:
         source: The index of the layer that it reads, as is `addend`, which is added before any `relu`.
-        tensors: The names of its parameters and buffers, by their field in `Node`.
+        tensors: The names of its parameters and buffers, by their field in `CNode`.
     """
 
     kind: Kind
@@ -43,7 +43,7 @@ def window(image: Pair, size: Pair, result: Pair, **moves: Pair) -> dict[str, Pa
     }
 
 
-def products(layers: list[Layer]) -> int:
+def products(layers: list[GraphLayer]) -> int:
     """The multiplications that an example's forward pass takes."""
     return sum(
         layer.positions * layer.channels * layers[layer.source].channels * math.prod(layer.window["size"])
@@ -52,7 +52,7 @@ def products(layers: list[Layer]) -> int:
     )
 
 
-def simplified(layers: list[Layer], output: int) -> list[Layer]:
+def simplified(layers: list[GraphLayer], output: int) -> list[GraphLayer]:
     """Without layers that the output does not need, and with sums and ReLUs done in place where nothing else reads."""
     readers = Counter([output])
     for index in range(output, 0, -1):
@@ -76,7 +76,7 @@ class Window(ctypes.Structure):
     _fields_ = fields(c_int64 * 2, "image size stride padding dilation result")
 
 
-class Node(ctypes.Structure):
+class CNode(ctypes.Structure):
     _fields_ = (
         *fields(c_int64, "kind source positions channels addend relu groups"),
         *fields(c_double, "momentum epsilon"),
@@ -87,11 +87,11 @@ class Node(ctypes.Structure):
     )
 
 
-def as_nodes(layers: list[Layer]) -> "ctypes.Array[Node]":
-    nodes = (Node * len(layers))()
+def as_nodes(layers: list[GraphLayer]) -> "ctypes.Array[CNode]":
+    nodes = (CNode * len(layers))()
     for index, layer in enumerate(layers):
         numbers = {key: value for key, value in vars(layer).items() if not isinstance(value, dict)}
-        nodes[index] = Node(**numbers, window=Window(**layer.window), stride=-(-layer.channels // STRIP) * STRIP)
+        nodes[index] = CNode(**numbers, window=Window(**layer.window), stride=-(-layer.channels // STRIP) * STRIP)
     # Filters read any stride, which spares an image of one channel fifteen of padding.
     if all(layer.addend and (layer.source or layer.kind in (Kind.FILTER, Kind.EMBEDDING)) for layer in layers[1:]):
         nodes[0].stride = layers[0].channels

@@ -10,8 +10,9 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from fedkeel.kernels.graph.nodes import Kind, Layer
-from fedkeel.kernels.kernel import Unfit
+from fedkeel.kernels.graph.nodes import GraphLayer, Kind
+from fedkeel.kernels.kernel import Unsupported
+from fedkeel.kernels.trace import TorchCall
 
 _LAYER = 1 << 40
 """A place is this times its layer's index, plus its offset in the layer's `[rows, positions, channels]`."""
@@ -25,25 +26,27 @@ def as_positions(x: Tensor) -> Tensor:
 
 
 class Places:
+    """The layers so far, and the twin of each tensor that the input `x` has led to."""
+
     def __init__(self, x: Tensor) -> None:
-        self.rows, self.layers = len(x), list[Layer]()
-        self._twins: dict[int, tuple[Tensor, Tensor, int]] = {}
+        self.rows = len(x)
+        self.layers: list[GraphLayer] = []
+        self._twins: dict[int, Tensor] = {}
         first = self.add(Kind.INPUT, 0, *as_positions(x).shape[1:])
         self.put(x, first.mT if x.dim() == 4 and x.is_floating_point() else first)
 
-    def __contains__(self, tensor: Tensor) -> bool:
+    def __contains__(self, tensor: object) -> bool:
         return id(tensor) in self._twins
 
     def put(self, tensor: Tensor, places: Tensor) -> None:
-        # With the tensor's own strides, the twin allows the same views. Holding the tensor keeps its id from reuse.
-        twin = torch.empty_like(tensor, dtype=torch.int64).copy_(places.reshape(tensor.shape))
-        self._twins[id(tensor)] = tensor, twin, tensor._version
+        # With the tensor's own strides, the twin allows the same views.
+        self._twins[id(tensor)] = torch.empty_like(tensor, dtype=torch.int64).copy_(places.reshape(tensor.shape))
 
-    def of(self, tensor: Tensor) -> Tensor:
-        _, twin, version = self._twins[id(tensor)]
-        if version != tensor._version:
-            raise Unfit("it changes a tensor through a view of it")
-        return twin
+    def read_by(self, call: TorchCall) -> list[Tensor]:
+        """The twins of those of its arguments that have one."""
+        if call.overwritten & self._twins.keys():
+            raise Unsupported("it changes a tensor through a view of it")
+        return [self._twins[id(tensor)] for tensor in call.tensors if tensor in self]
 
     def _whole(self, index: int) -> Tensor:
         shape = self.rows, self.layers[index].positions, self.layers[index].channels
@@ -67,18 +70,18 @@ class Places:
             return index
         last = self._whole(index)[:, -1]
         if places.shape[-1] != last.shape[-1] or not torch.equal(places.flatten(), last.flatten()):
-            raise Unfit("it rearranges its numbers in a way that has no tuned form")
+            raise Unsupported("it rearranges its numbers in a way that has no tuned form")
         return self._index(self.add(Kind.LAST_POSITION, index, 1, last.shape[-1]))
 
     def add(self, kind: Kind, source: int, positions: int, channels: int, **details: Any) -> Tensor:
         """A new layer's places."""
-        self.layers.append(Layer(kind, source, positions, channels, **details))
+        self.layers.append(GraphLayer(kind, source, positions, channels, **details))
         return self._whole(len(self.layers) - 1)
 
     def add_planes(self, result: Tensor, kind: Kind, x: Tensor, **details: Any) -> None:
         """A layer that reads and gives `[rows, channels, ...]`."""
         if len(x) != self.rows:
-            raise Unfit("it takes one row for several")
+            raise Unsupported("it takes one row for several")
         source = self.source(x.movedim(1, -1))
         self.put(result, self.add(kind, source, math.prod(result.shape[2:]), result.shape[1], **details).mT)
 
@@ -90,7 +93,7 @@ class Places:
             index = self._index(term)
             alike = self._whole(index).shape == self._whole(latest).shape and term.shape == offsets.shape
             if not alike or not torch.equal(term, offsets + index * _LAYER):
-                raise Unfit("it adds tensors that differ in shape or order")
+                raise Unsupported("it adds tensors that differ in shape or order")
         self.add(
             Kind.COPY, latest, layer.positions, layer.channels, addend=others[0] if others else -1, relu=not others
         )

@@ -64,7 +64,7 @@ class FactoredPiece:
 
 
 class Factored(SelfStepping):
-    """For any layer, when clients share their start and nothing but a pull towards it acts beside the loss."""
+    """A factored weight for any layer, if clients share their start and only a pull to it acts beside the loss."""
 
     def __init__(self, descent: Descent, index: int, rows: int) -> None:
         super().__init__(descent, index)
@@ -97,11 +97,10 @@ class Factored(SelfStepping):
         seen, end = self._seen, self._seen + inputs.shape[1]
         squares = front(self._squares, deltas)
         if seen and self._retained is not None:
-            retained = front(self._retained, deltas)
-            self._earlier_steps *= retained
-            self._correction *= retained
-            squares *= retained.view(-1).square()
-        steps = torch.mul(deltas, front(self._negated_lr, deltas), out=front(self._steps, deltas)[:, seen:end])
+            self._decay(self._earlier_steps)
+            self._decay(self._correction)
+            squares *= front(self._retained, deltas).view(-1).square()
+        steps = self._steps_for(deltas, out=front(self._steps, deltas)[:, seen:end])
         # |old + new|^2 = |old|^2 + <2 old + new, new>, from products that the forward pass has made.
         reach = self._correction.baddbmm_(self._own_gram, steps, beta=2) if seen else torch.bmm(self._own_gram, steps)
         squares += reach.mul_(steps).sum((1, 2))
@@ -112,7 +111,7 @@ class Factored(SelfStepping):
 
 
 class FirstFactored(SelfStepping):
-    """For the first layer, whose inputs for all steps are known beforehand, under any objective.
+    """A factored weight for the first layer, whose inputs for all steps are known beforehand, under any objective.
 
     Apart from the loss, s steps move the weight by `1 + retained + ... + retained^(s - 1)` times what the
     first does. So each wide matrix is multiplied once, by all the rows together, and a step costs only
@@ -144,7 +143,8 @@ class FirstFactored(SelfStepping):
         self._seen = 0
 
     def forward(self, inputs: Tensor) -> Tensor:
-        (n, batch, _), seen = inputs.shape, self._seen
+        n, batch, _ = inputs.shape
+        seen = self._seen
         outputs = self._outputs[:n, seen : seen + batch]
         if not seen:
             return outputs.clone(memory_format=torch.contiguous_format)
@@ -154,10 +154,11 @@ class FirstFactored(SelfStepping):
         raise NotImplementedError("nothing lies below the first layer")
 
     def learn(self, inputs: Tensor, deltas: Tensor) -> None:
-        (n, batch, _), seen = deltas.shape, self._seen
+        n, batch, _ = deltas.shape
+        seen = self._seen
         if seen and self._retained is not None:
-            self._steps[:n, :seen] *= front(self._retained, deltas)
-        torch.mul(deltas, front(self._negated_lr, deltas), out=self._steps[:n, seen : seen + batch])
+            self._decay(self._steps[:n, :seen])
+        self._steps_for(deltas, out=self._steps[:n, seen : seen + batch])
         self._seen += batch
 
     def moved(self) -> Piece:

@@ -13,43 +13,58 @@ from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.network import Network
-from fedkeel.kernels.stack import factored, layers, weights
-from fedkeel.kernels.stack.trace import Link
+from fedkeel.kernels.stack import factored, weights
+from fedkeel.kernels.stack.layers import LayerStack
+from fedkeel.kernels.trace import Node
 from fedkeel.tasks.losses import RowLoss
 
 _LARGEST_BLOCK_PAST_THE_CACHE = 128 << 20
 
 
 class StackKernel(Kernel):
+    """It runs a chain of layers for all of a block's clients at once.
+
+    Attributes:
+        first_layer: The position of the first that does more than reshape.
+        first_matrix: The name of that layer's weight, if it is a trained matrix.
+    """
+
     name = "stack"
 
-    def __init__(self, network: Network, rule: StepRule, links: list[Link], input_shape: tuple[int, ...]) -> None:
-        self.network, self.links, self.input_shape, self._rule = network, links, input_shape, rule
+    def __init__(self, network: Network, rule: StepRule, chain: list[Node], input_shape: tuple[int, ...]) -> None:
+        self.network = network
+        self.chain = chain
+        self.input_shape = input_shape
         self.positions = {name: i for i, name in enumerate(network.layout.names)}
+        self._rule = rule
         self._like = next(network.template.parameters())
-        computed = [link.shape for link in links if link.kind != "reshape"]
-        self._activations = math.prod(input_shape) + 2 * sum(math.prod(shape) for shape in computed)
-        matrices = [link.weight for link in links if link.kind == "linear" and link.weight in self.positions]
-        self._matrices = {str(name): network.layout.shapes[self.positions[str(name)]] for name in matrices}
-        trains = [bool({link.weight, link.bias} & self.positions.keys()) for link in links]
-        self.first_trained = trains.index(True) if any(trains) else len(links)
-        first = next((link for link in links if link.kind != "reshape"), None)
-        self.first_matrix = first.weight if first is not None and first.weight in self._matrices else None
+        computing = [position for position, node in enumerate(chain) if node.op != "reshape"]
+        self._activations = math.prod(input_shape) + 2 * sum(math.prod(chain[i].shape) for i in computing)
+        matrices = [node.weights["weight"] for node in chain if node.op == "linear"]
+        shapes = dict(zip(network.layout.names, network.layout.shapes, strict=True))
+        self._matrices = {name: shapes[name] for name in matrices if name in shapes}
+        self.first_layer = min(computing, default=0)
+        first_weight = chain[self.first_layer].weights.get("weight") if computing else None
+        self.first_matrix = first_weight if first_weight in self._matrices else None
 
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        numbers, shared, padded = self.network.layout.size * (2 if formed or not self._rule.plain else 1), 0, False
+        numbers = self.network.layout.size * (2 if formed or not self._rule.plain else 1)
+        shared = 0
+        padded = False
+        factors_any_layer = not formed and not self._rule.weight_decay
         for name, shape in self._matrices.items() if self._rule.plain else ():
-            anywhere = not formed and not self._rule.weight_decay
-            if rows_seen <= factored.most_factored_rows(shape) and (anywhere or name == self.first_matrix):
+            if rows_seen <= factored.most_factored_rows(shape) and (factors_any_layer or name == self.first_matrix):
                 numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if formed else 2)) // 2
-                shared, padded = shared + math.prod(shape), padded or name == self.first_matrix
-        each, size = numbers + batch * self._activations, self._like.element_size()
+                shared += math.prod(shape)
+                padded |= name == self.first_matrix
+        each = numbers + batch * self._activations
+        size = self._like.element_size()
         # Factored clients read one shared matrix. Once that has left the cache, a block must be worth fetching it for.
         worth = min(4 * shared, _LARGEST_BLOCK_PAST_THE_CACHE // size) // each
         return Capacity(max(clients_that_fit(each * size, self._like), min(worth, 32)), padded)
 
     def train(self, block: Block) -> Outcome:
-        stack = _Stack(self, block)
+        stack = _BlockState(self, block)
         loss_sums = block.descent.lr.new_zeros(block.descent.k)
         for step in range(len(block.batches.sizes)):
             if not (n := block.batches.active(step)):
@@ -80,34 +95,22 @@ class StackKernel(Kernel):
         return losses, deltas
 
 
-class _Stack:
+class _BlockState:
     """The layers and parameters of one block."""
 
     def __init__(self, kernel: StackKernel, block: Block) -> None:
-        self._kernel, self._descent, self._batches = kernel, block.descent, block.batches
+        self._kernel = kernel
+        self._descent = block.descent
+        self._batches = block.batches
         self._all_rows: tuple[Tensor, Tensor] | None = None
-        self._first_run = self._rows_taken = 0
+        self._rows_taken = 0
         self._rows_seen = int(block.batches.sizes.max(1).sum())
         self._self_stepping: dict[int, weights.SelfStepping] = {}
         self._stepped: dict[int, optimizer.Parameter] = {}
-        self.layers: list[layers.Layer] = []
-        for link in kernel.links:
-            self.layers.append(self._layer(link, block))
+        self._layers = LayerStack(kernel.chain, block.work.keys, kernel.positions, self._values, self._weight)
         for name, index in kernel.positions.items():
             if index not in self._self_stepping:
                 self._values(name)
-
-    def _layer(self, link: Link, block: Block) -> layers.Layer:
-        bias = None if link.bias is None else self._values(link.bias)
-        match link.kind:
-            case "linear":
-                return layers.Linear(link, self._weight(str(link.weight)), bias)
-            case "conv":
-                trains = bool({link.weight, link.bias} & self._kernel.positions.keys())
-                return layers.Convolution(link, self._values(str(link.weight)), bias, trains)
-            case _:
-                dropouts = sum(isinstance(layer, layers.Dropout) for layer in self.layers)
-                return layers.without_parameters(link, block.work.keys, dropouts)
 
     def _values(self, name: str) -> Tensor:
         """The `[k, ...]` values of a parameter that the optimiser steps, or of a frozen one."""
@@ -131,7 +134,7 @@ class _Stack:
         if pays and name == self._kernel.first_matrix:
             x, y = self._batches.take_all()
             # The layers before this one only reshape.
-            self._all_rows, self._first_run = (x.view(*x.shape[:2], -1), y), len(self.layers)
+            self._all_rows = x.view(*x.shape[:2], -1), y
             weight = factored.FirstFactored(descent, index, self._all_rows[0], self._batches.sizes)
         elif objective.subspace is not None:
             weight = weights.Projected(descent, index)
@@ -145,23 +148,15 @@ class _Stack:
     def forward(self, step: int, who: slice) -> tuple[Tensor, Tensor]:
         """The outputs for this step's batches, and their targets."""
         if self._all_rows is None:
-            activations, targets = self._batches.take(step, who)
-        else:
-            begin, self._rows_taken = self._rows_taken, self._rows_taken + int(self._batches.sizes[step].max())
-            activations, targets = (rows[who, begin : self._rows_taken] for rows in self._all_rows)
-        for layer in self.layers[self._first_run :]:
-            activations = layer.forward(activations, step)
-        return activations, targets
+            x, y = self._batches.take(step, who)
+            return self._layers.forward(x, step), y
+        begin = self._rows_taken
+        self._rows_taken += int(self._batches.sizes[step].max())
+        x, y = (rows[who, begin : self._rows_taken] for rows in self._all_rows)
+        return self._layers.forward(x, step, self._kernel.first_layer), y
 
     def learn(self, who: slice, deltas: Tensor) -> Bools | None:
-        gradients: dict[str, Tensor | None] = {}
-        first = self._kernel.first_trained
-        for position in range(len(self.layers) - 1, first - 1, -1):
-            layer = self.layers[position]
-            # The layer below needs this layer's weights as they were before the step.
-            below = layer.backward(deltas) if position > first else deltas
-            layer.learn(deltas, gradients)
-            deltas = below
+        gradients = self._layers.backward(deltas)
         names = self._kernel.network.layout.names
         return optimizer.step(self._descent, self._stepped, who, [gradients.get(names[i]) for i in self._stepped])
 

@@ -47,10 +47,11 @@ class Frozen(Weight):
 
 
 class Formed(Weight):
-    """For optimisers that need the gradient itself: momentum, Adam and clipping."""
+    """A matrix for each client. It forms its gradient, as momentum, Adam and clipping need."""
 
     def __init__(self, values: Tensor) -> None:
-        self._values, self._transposed = values, values.mT
+        self._values = values
+        self._transposed = values.mT
 
     def forward(self, inputs: Tensor) -> Tensor:
         return torch.bmm(inputs, front(self._transposed, inputs))
@@ -58,7 +59,7 @@ class Formed(Weight):
     def backward(self, deltas: Tensor) -> Tensor:
         return torch.bmm(deltas, front(self._values, deltas))
 
-    def learn(self, inputs: Tensor, deltas: Tensor) -> Tensor:
+    def learn(self, inputs: Tensor, deltas: Tensor) -> Tensor | None:
         return torch.bmm(deltas.mT, inputs)
 
 
@@ -71,31 +72,33 @@ class SelfStepping(Weight):
         # What a step leaves of the distance that the weight has come.
         self._retained = 1 + decay * self._negated_lr if (decay := descent.decay(index)) else None
 
+    def _decay(self, earlier: Tensor) -> None:
+        """Shrink in place what earlier steps have made."""
+        if self._retained is not None:
+            earlier.mul_(front(self._retained, earlier))
+
+    def _steps_for(self, deltas: Tensor, out: Tensor | None = None) -> Tensor:
+        """A step adds `steps^T inputs` to the weight."""
+        return torch.mul(deltas, front(self._negated_lr, deltas), out=out)
+
     @abstractmethod
     def moved(self) -> Piece: ...
 
 
-class Fused(SelfStepping):
-    """One matrix product both computes the gradient and applies it."""
+class Fused(SelfStepping, Formed):
+    """A matrix for each client, where one product both computes the gradient and applies it."""
 
     def __init__(self, descent: Descent, index: int, values: Tensor | None = None) -> None:
-        super().__init__(descent, index)
-        self._values = self._start.clone(memory_format=torch.contiguous_format) if values is None else values
-        self._transposed, self._offset = self._values.mT, descent.offset(index)
-
-    def forward(self, inputs: Tensor) -> Tensor:
-        return torch.bmm(inputs, front(self._transposed, inputs))
-
-    def backward(self, deltas: Tensor) -> Tensor:
-        return torch.bmm(deltas, front(self._values, deltas))
+        SelfStepping.__init__(self, descent, index)
+        Formed.__init__(self, self._start.clone(memory_format=torch.contiguous_format) if values is None else values)
+        self._offset = descent.offset(index)
 
     def learn(self, inputs: Tensor, deltas: Tensor) -> None:
-        values, negated_lr = front(self._values, inputs), front(self._negated_lr, inputs)
-        if self._retained is not None:
-            values.mul_(front(self._retained, inputs))
+        values = front(self._values, inputs)
+        self._decay(values)
         if self._offset is not None:
-            values.addcmul_(front(self._offset, inputs), negated_lr)
-        values.baddbmm_((deltas * negated_lr).mT, inputs)
+            values.addcmul_(front(self._offset, inputs), front(self._negated_lr, inputs))
+        values.baddbmm_(self._steps_for(deltas).mT, inputs)
 
     def moved(self) -> Piece:
         return FormedPiece(self._values.sub_(self._start).flatten(1))

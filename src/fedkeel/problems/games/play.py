@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from fedkeel.core.arrays import Ints, Keys
 from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.task import Task
 
 
 class Rows(NamedTuple):
@@ -81,9 +82,7 @@ class OnOutputs(Play):
 
     def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
         adversary = (part[None] for part in self.adversary.values())
-        outputs = self.model(x)
-        # A model that ends in `.squeeze()` drops the batch of a single row too.
-        outputs = outputs[None] if len(x) == 1 and outputs.shape[:1] != (1,) else outputs
+        outputs = Task(gives_rows=True).outputs(self.model, x)
         potential, losses = self.terms(outputs[None], Rows(*(part[None] for part in rows)), *adversary)
         return potential, losses[0]
 

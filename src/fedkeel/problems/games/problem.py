@@ -22,12 +22,12 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Minibatches, steps_per_epoch
 from fedkeel.kernels.choose import Choice
 from fedkeel.kernels.kernel import clients_that_fit
-from fedkeel.kernels.network import Kept
+from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.trial import buffer_move
 from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
-from fedkeel.problems.games.evaluator import Evaluator
+from fedkeel.problems.games.evaluator import GameOperator
 from fedkeel.problems.games.play import Point, Rows
 from fedkeel.problems.games.spec import Staged
 from fedkeel.problems.supervised import LARGEST_PRIVATE_BATCH, POOLED_ID, SupervisedProblem
@@ -73,7 +73,7 @@ class GameProblem(Problem):
         self.train = federation.train.merged() if pooled else federation.train
         self.ids = [POOLED_ID] if pooled else federation.ids
         self.rows, self.mass = self.train.counts, self.train.counts.astype(np.float64)
-        self._evaluator = Evaluator(play, self.train.examples, staged.extras)
+        self._evaluator = GameOperator(play, self.train.examples, staged.extras)
         network, self._chunk = self._evaluator.network, rows_in_a_chunk(self.train)
         names = network.layout.names
         self._own = Layout.of((name, p) for name, p in play.model.named_parameters() if p.requires_grad)
@@ -131,7 +131,7 @@ class GameProblem(Problem):
     def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
         names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' * (len(clients) > 8)}"
 
-        kept: Kept = {}
+        kept: ClientReplicas = {}
 
         def evaluate(points: Tensor, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Tensor]:
             with blame(ModelError, f"The game failed at client {names}"):

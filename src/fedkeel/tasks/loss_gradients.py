@@ -10,15 +10,15 @@ from fedkeel.core import streams
 from fedkeel.core.dispatch import Operation, ThreadMode
 from fedkeel.tasks.losses import Loss
 
-Probe = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
+ValueAndGrad = Callable[[Tensor, Tensor], tuple[Tensor, Tensor] | None]
 """The loss and its gradient in the outputs, or None if it fails or is not finite."""
 
 _SOFTMAXES = "_softmax", "_log_softmax", "logsumexp"
 _SIGMOIDS = "sigmoid", "log_sigmoid_forward", "softplus", "binary_cross_entropy_with_logits", "soft_margin_loss"
 
 
-def prober(loss: Loss) -> Probe:
-    def probe(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
+def value_and_grad(loss: Loss) -> ValueAndGrad:
+    def evaluate(outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:
         try:
             with torch.enable_grad():
                 leaf = outputs.detach().clone().requires_grad_()
@@ -28,7 +28,7 @@ def prober(loss: Loss) -> Probe:
             return None
         return (value, gradient) if value.isfinite() and gradient.isfinite().all() else None
 
-    return probe
+    return evaluate
 
 
 def both_slopes(loss: Loss, outputs: Tensor, y: Tensor) -> tuple[Tensor, Tensor] | None:

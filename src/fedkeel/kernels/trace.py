@@ -1,0 +1,309 @@
+"""Recording a forward pass as a graph of calls to PyTorch, whatever the module's class.
+
+The tensors are the graph's edges. Each tuned kernel lowers the graph to what it runs, or says why it cannot.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any, Generic, Literal, TypeVar
+
+import torch
+from torch import Tensor, nn
+from torch.nn import functional
+from torch.overrides import TorchFunctionMode
+
+from fedkeel.core import trees
+from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.kernels.copies import copy_module
+from fedkeel.kernels.dropout import DROPOUTS
+from fedkeel.kernels.kernel import Unsupported
+from fedkeel.tasks.task import Task
+
+Lowered = TypeVar("Lowered")
+
+Op = Literal[
+    "linear", "conv", "norm", "embedding", "lstm", "count",
+    "relu", "dropout", "max_pool", "by_channel", "pointwise", "sum",
+    "identity", "reshape", "view", "query", "other", "output",
+]  # fmt: skip
+
+NOT_PARAMETERS = "a layer's weights are not parameters"
+
+RESHAPES = {
+    *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
+    *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze, Tensor.contiguous),
+}
+CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.long, Tensor.type_as}
+_VIEWS = {Tensor.t, Tensor.permute, Tensor.transpose, Tensor.__getitem__, torch.permute, torch.transpose}
+_QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
+_RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
+_SUMS = {Tensor.add, Tensor.add_, torch.add}
+_POINTWISE = {
+    *(functional.leaky_relu, functional.gelu, functional.silu, functional.elu, functional.selu),
+    *(functional.softplus, functional.hardtanh, functional.relu6, functional.hardswish, functional.mish),
+    *(torch.tanh, torch.sigmoid, Tensor.tanh, Tensor.sigmoid),
+    *(Tensor.mul, Tensor.div, Tensor.add, Tensor.sub, torch.mul, torch.div, torch.add, torch.sub),
+}
+_BY_CHANNEL = {functional.avg_pool2d, functional.adaptive_avg_pool2d, functional.adaptive_max_pool2d}
+_SOFTMAXES = {functional.log_softmax, functional.softmax, torch.log_softmax, torch.softmax}
+
+
+@dataclass(frozen=True)
+class TorchCall:
+    """One call as the module made it.
+
+    Attributes:
+        tensors: Those among its arguments.
+        overwritten: The ids of those that were changed through a view since a call gave them.
+    """
+
+    function: Any
+    args: tuple[Any, ...]
+    kwargs: dict[str, Any]
+    result: Any
+    tensors: list[Tensor]
+    overwritten: set[int]
+    has_gradient: bool
+
+    @property
+    def name(self) -> str:
+        return getattr(self.function, "__name__", str(self.function))
+
+    @property
+    def input(self) -> Any:
+        return self.args[0] if self.args else None
+
+    def named(self, names: str) -> dict[str, Any]:
+        """Its arguments by name. `names` are those of the positions after the input."""
+        return dict(zip(names.split(), self.args[1:], strict=False)) | self.kwargs
+
+    def refusal(self) -> Unsupported:
+        return Unsupported(f"it calls {self.name}, which has no tuned form")
+
+    def require_gradient(self) -> None:
+        if not self.has_gradient:
+            raise Unsupported("part of it defines its own gradient, or has none")
+
+
+@dataclass(frozen=True)
+class Node:
+    """A call, read as a layer. Nodes are equal if they do the same to each row, whatever the size of the batch.
+
+    Attributes:
+        shape: Of its result, for one row.
+        weights: The names of its parameters and buffers, by their role. No other node has any of them.
+        obstacle: Why a layer of a known kind had to be read as `other`.
+    """
+
+    op: Op
+    shape: tuple[int, ...]
+    call: TorchCall = field(compare=False)
+    options: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, str] = field(default_factory=dict)
+    obstacle: str | None = None
+
+    def refusal(self) -> Unsupported:
+        return self.call.refusal() if self.obstacle is None else Unsupported(self.obstacle)
+
+
+@dataclass(frozen=True)
+class Trace:
+    """A forward pass on `input`: its calls in order, and then the `output` node, whose input the module returned."""
+
+    input: Tensor
+    nodes: list[Node]
+    output: Node
+    buffers: set[str]
+
+
+def _pair(value: Any) -> list[int]:
+    values = [value] if isinstance(value, int) else list(value)
+    return values * 2 if len(values) == 1 else values
+
+
+def _convolution_geometry(given: dict[str, Any]) -> dict[str, Any]:
+    padding = given.get("padding", 0)
+    dilation = _pair(given.get("dilation", 1))
+    if padding == "valid":
+        padding = 0
+    elif padding == "same":
+        reach = [gap * (side - 1) for gap, side in zip(dilation, given["weight"].shape[2:], strict=True)]
+        if any(total % 2 for total in reach):
+            raise Unsupported("a convolution pads one side more than the other")
+        padding = [total // 2 for total in reach]
+    stride = _pair(given.get("stride", 1))
+    return {"stride": stride, "padding": _pair(padding), "dilation": dilation, "groups": given.get("groups", 1)}
+
+
+def pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
+    return {
+        "kernel_size": _pair(given["kernel_size"]),
+        "stride": _pair(given.get("stride") or given["kernel_size"]),
+        "padding": _pair(given.get("padding", 0)),
+        "dilation": _pair(given.get("dilation", 1)),
+        "ceil_mode": given.get("ceil_mode", False),
+    }
+
+
+_Reading = tuple[Op, dict[str, Any], dict[str, Tensor | None]]
+"""A layer's kind, its options, and its weights by role."""
+
+
+def _read_weighted(call: TorchCall) -> _Reading | None:
+    """The call as a layer that has parameters or buffers, if it is one."""
+    function = call.function
+    if function is functional.linear:
+        given = call.named("weight bias")
+        weight, bias = given["weight"], given.get("bias")
+        # PyTorch broadcasts other shapes, and C would read past their end.
+        if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
+            raise Unsupported("a Linear layer has no matrix, or not one bias for each output")
+        return "linear", {}, {"weight": weight, "bias": bias}
+    if function is functional.conv2d and call.input.dim() == 4:
+        given = call.named("weight bias stride padding dilation groups")
+        options = _convolution_geometry(given) | {"size": tuple(given["weight"].shape[2:])}
+        return "conv", options, {"weight": given["weight"], "bias": given.get("bias")}
+    if function is functional.batch_norm and call.kwargs["training"]:
+        given = call.named("running_mean running_variance")
+        weights = {role: given[role] for role in ("weight", "bias", "running_mean", "running_variance")}
+        return "norm", {"momentum": given["momentum"], "epsilon": given["eps"]}, weights
+    if function is functional.group_norm:
+        given = call.named("groups")
+        weights = {role: given[role] for role in ("weight", "bias")}
+        return "norm", {"groups": given["groups"], "epsilon": given["eps"]}, weights
+    if function is functional.embedding:
+        return "embedding", {"symbols": len(call.args[1])}, {"weight": call.args[1]}
+    if function is torch.lstm and len(call.args) == 9:
+        return _read_lstm(*call.args[1:])
+    if function is Tensor.add_ and len(call.tensors) == 1 and call.args[1:] == (1,):
+        return None if call.result.is_floating_point() else ("count", {}, {"counter": call.result})
+    return None
+
+
+def _read_lstm(state: list[Tensor], weights: list[Tensor], *settings: Any) -> _Reading:
+    has_bias, depth, dropout, _, both_ways, batch_first = settings
+    kinds = ("weight", "bias") if has_bias else ("weight",)
+    roles = [f"{kind}_{side}_l{layer}" for layer in range(depth) for kind in kinds for side in ("ih", "hh")]
+    if dropout or both_ways or len(weights) != len(roles) or any(part.any() or part.requires_grad for part in state):
+        raise Unsupported("its LSTM has dropout, two directions, a projection or an initial state")
+    options = {"depth": depth, "width": state[1].shape[-1], "batch_first": batch_first}
+    return "lstm", options, dict(zip(roles, weights, strict=True))
+
+
+def _read_unweighted(call: TorchCall) -> tuple[Op, dict[str, Any]]:
+    """The kind and options of any other call. With a `function` among them, that is how to make it again."""
+    function, x, result = call.function, call.input, call.result
+    if function in _SUMS and len(call.tensors) == len(call.args) == 2 and not call.kwargs:
+        return "sum", {}
+    if function in CASTS and result is x:
+        return "identity", {}
+    if len(call.tensors) > 1 or not isinstance(result, Tensor):
+        return "other", {}
+    if function in RESHAPES and result.dtype == x.dtype:
+        return "reshape", {}
+    # Of a tensor's attributes, `mT` is a view and `data` is not.
+    if function in _VIEWS or (call.name == "__get__" and result.requires_grad == x.requires_grad):
+        return "view" if result.dtype == x.dtype else "other", {}
+    if function in _RELUS:
+        return "relu", {}
+    if function in DROPOUTS:
+        is_active = call.kwargs["training"] and call.kwargs["p"] > 0
+        return ("dropout", {"function": function, "p": call.kwargs["p"]}) if is_active else ("identity", {})
+    if function in (functional.max_pool2d, torch.max_pool2d) and x.dim() == 4:
+        return "max_pool", pooling_geometry(call.named("kernel_size stride padding dilation ceil_mode"))
+    if function in _SOFTMAXES and x.dim() == 2 and call.named("dim")["dim"] in (1, -1):
+        return "pointwise", {"function": function, "args": (-1,), "kwargs": {}}
+    if function in _POINTWISE or (function in _BY_CHANNEL and x.dim() == 4):
+        kwargs = call.kwargs | {"inplace": False} if "inplace" in call.kwargs else call.kwargs
+        options = {"function": function, "args": call.args[1:], "kwargs": kwargs}
+        return "pointwise" if function in _POINTWISE else "by_channel", options
+    return "other", {}
+
+
+class _Tracer(TorchFunctionMode):
+    def __init__(self, module: nn.Module, x: Tensor) -> None:
+        super().__init__()
+        self.nodes: list[Node] = []
+        self._names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
+        self._claimed: set[int] = set()
+        # The nodes hold every tensor, so no id is used twice.
+        self._versions = {id(x): x._version}
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        call = self.run(function, args, kwargs or {})
+        self.nodes.append(self._node(call))
+        return call.result
+
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
+        tensors = trees.tensors([args, kwargs])
+        given_earlier = [each for each in tensors if id(each) in self._versions]
+        overwritten = {id(each) for each in given_earlier if each._version != self._versions[id(each)]}
+        result = function(*args, **kwargs)
+        self._versions |= {id(each): each._version for each in trees.tensors(result) if not each.is_inference()}
+        return TorchCall(function, args, kwargs, result, tensors, overwritten, torch.is_grad_enabled())
+
+    def _node(self, call: TorchCall) -> Node:
+        gives_tensor = isinstance(call.result, Tensor)
+        shape = tuple(call.result.shape[1:]) if gives_tensor else ()
+        if call.name in _QUERIES and not gives_tensor:
+            return Node("query", shape, call)
+        if not isinstance(call.input, Tensor):
+            return Node("other", shape, call)
+        try:
+            if (reading := _read_weighted(call)) is None:
+                op, options = _read_unweighted(call)
+                return Node(op, shape, call, options)
+            op, options, weights = reading
+            names = {role: self._claim(tensor) for role, tensor in weights.items() if tensor is not None}
+            return Node(op, shape, call, options, names)
+        except Unsupported as obstacle:
+            # A kernel may stop at an earlier node, and then gives that one's reason.
+            return Node("other", shape, call, obstacle=str(obstacle))
+
+    def _claim(self, weight: Tensor) -> str:
+        """Its name. Tuned kernels write a gradient or step at once, which is right only if one layer has the weight."""
+        if id(weight) not in self._names:
+            raise Unsupported(NOT_PARAMETERS)
+        if id(weight) in self._claimed:
+            raise Unsupported("two layers share a parameter")
+        self._claimed.add(id(weight))
+        return self._names[id(weight)]
+
+
+def trace(template: nn.Module, x: Tensor) -> Trace:
+    """The module's forward pass in training mode on this batch."""
+    module = copy_module(template, share=True).train()
+    tracer = _Tracer(module, x)
+    # Its dropout would otherwise draw from the caller's generator.
+    with PrivateGenerator(0), torch.enable_grad(), tracer:
+        outputs = Task().outputs(module, x)
+    output = Node("output", (), tracer.run(lambda _: None, (outputs,), {}))
+    return Trace(x, tracer.nodes, output, {name for name, _ in module.named_buffers()})
+
+
+class CheckedTrace(Generic[Lowered]):
+    """A module's lowered trace. Python may branch on the size of the batch, so each size is checked against it.
+
+    Args:
+        sample: Gives inputs with any number of rows.
+        batch_size: The most rows in the run's batches.
+    """
+
+    def __init__(
+        self, lower: Callable[[Trace], Lowered], template: nn.Module, sample: Callable[[int], Tensor], batch_size: int
+    ) -> None:
+        self._lowered_at: Callable[[int], Lowered] = lambda rows: lower(trace(template, sample(rows)))
+        self._holds: dict[int, bool] = {}
+        self.lowered = self._lowered_at(2)
+        if batch_size > 1 and not all(map(self.holds_for, (3, min(batch_size, 256)))):
+            raise Unsupported("its layers depend on the size of the batch")
+
+    def holds_for(self, rows: int) -> bool:
+        if rows not in self._holds:
+            try:
+                self._holds[rows] = self._lowered_at(rows) == self.lowered
+            except Exception:
+                self._holds[rows] = False
+        return self._holds[rows]
