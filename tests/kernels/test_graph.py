@@ -4,8 +4,10 @@ import numpy as np
 import pytest
 import torch
 from agreement import assert_agrees, needs_compiled, pairs
+from awkward import rows
 from hypothesis import example, given
 from hypothesis import strategies as st
+from plain_pytorch import assert_trains_as_pytorch
 from torch import nn
 from torch.nn import functional as F
 from zoo import Forward, frozen, specimen
@@ -42,8 +44,8 @@ def test_any_residual_block(image, width, geometry, pooling, groups, flattens):
 
 def tokens(sizes, length, every_position):
     rng = np.random.default_rng(0)
-    rows = [rng.integers(7, size=(size, length)) for size in sizes]
-    return [(x, (x + 1) % 7 if every_position else x[:, -1]) for x in rows]
+    drawn = [rng.integers(7, size=(size, length)) for size in sizes]
+    return [(x, (x + 1) % 7 if every_position else x[:, -1]) for x in drawn]
 
 
 ENDINGS = {
@@ -148,3 +150,13 @@ def test_a_deep_network_is_not_turned_away_for_amplifying_rounding(tmp_path):
     experiment = {"rounds": 1, "data": data, "partition": {"name": "iid", "clients": 1}}
     result = fedkeel.run(experiment | {"model": {"name": "resnet", "depth": 110}})
     assert result.summary["kernel"].startswith("graph")
+
+
+def test_tracing_a_large_batch_leaves_the_initial_weights_alone():
+    def forward(m, x):
+        if len(x) == 30:
+            m.a.weight.data.zero_()
+        return m.b(m.a(x))
+
+    model = seeded(lambda: Forward(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 3)))
+    assert_trains_as_pytorch(model, rows([5, 30]))

@@ -98,7 +98,8 @@ class Minibatches:
 
     def __init__(self, split: Split, work: Work, batch_size: int, merge_single: bool) -> None:
         self._split, self._work = split, work
-        self.batch_size, self._merge_single = batch_size, merge_single
+        self.batch_size = batch_size
+        self._merge_single = merge_single
         self._drawn: Batches | None = None
 
     def at(self, batch: int, clients: int) -> tuple[Work, Batches]:

@@ -11,7 +11,6 @@ from fedkeel.core import streams
 from fedkeel.core.problem import Outcome, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
-from fedkeel.kernels import under_vmap
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
 from fedkeel.kernels.compiled.kernel import CompiledKernel, usable_library
 from fedkeel.kernels.copies import copy_module
@@ -22,7 +21,7 @@ from fedkeel.kernels.network import Network
 from fedkeel.kernels.stack.chain import as_chain
 from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.kernels.trace import CheckedTrace, Trace
-from fedkeel.kernels.trial import TRIAL_SIZES, KernelTrial
+from fedkeel.kernels.trial import TRIAL_SIZES, KernelTrial, check_loss_under_vmap, check_module_under_vmap
 
 Candidate = TypeVar("Candidate")
 Choice = Literal["auto", "compiled", "stack", "graph", "batched", "loop"]
@@ -122,12 +121,12 @@ def choose(
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
                 raise Unsupported("one client's step already fills the cache")
-            under_vmap.check_module(network, batch)
+            check_module_under_vmap(network, batch)
             return batched, None
         stack = StackKernel(network, rule, traced(as_chain).lowered, tuple(x.shape[1:]))
         if name == "compiled":
             return CompiledKernel(stack, rule, examples, batch), traced(as_chain)
-        under_vmap.check_loss(network, batch)
+        check_loss_under_vmap(network, batch)
         return stack, traced(as_chain)
 
     def attempt(name: str) -> Kernel:

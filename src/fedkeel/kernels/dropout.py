@@ -52,7 +52,10 @@ class KeyedStep(TorchFunctionMode):
 
     def __init__(self, keys: Keys, step: int, position: Tensor | None = None, masks: bool = True) -> None:
         super().__init__()
-        self._keys, self._step, self._position, self._masks = keys, step, position, masks
+        self._keys = keys
+        self._step = step
+        self._position = position
+        self._masks = masks
         self.dropout_calls = 0
         self.saw_batch_norm = self.saw_special_embedding = False
 

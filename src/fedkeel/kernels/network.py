@@ -20,8 +20,7 @@ from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
 from fedkeel.kernels.dropout import KeyedStep
 from fedkeel.kernels.replica import Replica
-from fedkeel.kernels.watched_step import Step
-from fedkeel.kernels.watching import watch_step
+from fedkeel.kernels.watching import Step, watch_step
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.task import Batch, Task
 

@@ -12,7 +12,8 @@ from fedkeel.core.layout import Layout
 from fedkeel.core.moves import FormedPiece, Piece
 from fedkeel.core.problem import Objective, StepRule
 
-ADAM_BETAS, ADAM_EPSILON = (0.9, 0.999), 1e-8
+ADAM_BETAS = (0.9, 0.999)
+ADAM_EPSILON = 1e-8
 
 
 def _per_client(values: Tensor, like: Tensor) -> Tensor:
@@ -33,8 +34,11 @@ class Descent:
     def __init__(self, layout: Layout, rule: StepRule, objective: Objective, lr: Floats) -> None:
         if objective.subspace is not None and objective.pull:
             raise ValueError("descend cannot combine a subspace with a pull")
-        self.rule, self.objective, self.k = rule, objective, len(lr)
-        self._layout, self._rates = layout, lr
+        self.rule = rule
+        self.objective = objective
+        self.k = len(lr)
+        self._layout = layout
+        self._rates = lr
         self.shared_lr = float(lr[0]) if objective.tolerance is None and np.all(lr == lr[0]) else None
 
     # The compiled kernel needs none of these four, and for a small model making them would show in a round's time.
@@ -64,7 +68,8 @@ class Descent:
         return self.rule.weight_decay + self.pull(index)
 
     def offset(self, index: int) -> Tensor | None:
-        shift, pull = None if self._shifts is None else self._shifts[index], self.pull(index)
+        shift = None if self._shifts is None else self._shifts[index]
+        pull = self.pull(index)
         if not pull:
             return shift
         pulled = (self._anchors or self.starts)[index] * -pull
@@ -75,7 +80,8 @@ class Descent:
         return bool(self._shifts or self._anchors or self.rule.weight_decay)
 
     def slope(self, index: int) -> Tensor | None:
-        start, slope = self.starts[index], None if self._shifts is None else self._shifts[index]
+        start = self.starts[index]
+        slope = None if self._shifts is None else self._shifts[index]
         terms = [(start - self._anchors[index], self.pull(index))] if self._anchors else []
         terms += [(start, self.rule.weight_decay)] if self.rule.weight_decay else []
         for term, factor in terms:
@@ -99,7 +105,8 @@ class Parameter:
     """
 
     def __init__(self, descent: Descent, index: int) -> None:
-        self._descent, self._rate = descent, descent.rate(index)
+        self._descent = descent
+        self._rate = descent.rate(index)
         self._pull, self._decay = descent.pull(index), descent.decay(index)
         self._start = descent.starts[index]
         self._offset = descent.offset(index)
@@ -114,7 +121,8 @@ class Parameter:
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
-        offset, decay = None if self._offset is None else _of(self._offset, who), self._decay
+        offset = None if self._offset is None else _of(self._offset, who)
+        decay = self._decay
         if gradient is None:
             # As in torch.optim, a parameter that took no part in the loss is not decayed.
             pull = self._pull

@@ -13,7 +13,6 @@ from fedkeel.core import trees
 from fedkeel.core.python_calls import Call
 from fedkeel.core.python_state import digest, is_immutable, outside_data
 from fedkeel.core.randomness import Watched, watch
-from fedkeel.kernels.watched_step import Step
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.task import Batch
 
@@ -78,11 +77,11 @@ def _settled(entries: _Entries, changing: set[str], calls: list[Call]) -> str | 
 
 
 def shared_and_carried(
-    step: Callable[[Batch], Step], loss: Loss, batch: Batch, calls: list[Call], hooks: list[Any]
+    step: Callable[[Batch], list[float]], loss: Loss, batch: Batch, calls: list[Call], hooks: list[Any]
 ) -> tuple[str | None, str | None]:
     """Something outside the module that a step changes, and something that it leaves to the next step.
 
-    The same step is taken after one on other rows, and then after itself. `calls` are those that it makes.
+    The same step is taken after one on other rows, and then after itself. It gives its signature, and makes `calls`.
     """
     own_calls = [call for call in calls if not call.in_library]
     data = [*loss.state, *(value for call in own_calls for value in outside_data(call).values())]
@@ -100,7 +99,7 @@ def shared_and_carried(
             if not call.in_library and (number := counts[call.code]) <= _MOST_CALLS_COMPARED:
                 found.update({(call.code, number, name): held for name, held in _digests(call).items()})
 
-        return found, watch(lambda: step(batch), 0, device, note).result.signature
+        return found, watch(lambda: step(batch), 0, device, note).result
 
     rows = trees.count_rows(batch)
     watch(lambda: step(trees.select(batch, torch.arange(rows + 2) // 2 % rows)), 0, device)

@@ -13,7 +13,7 @@ from torch.nn import functional
 from torch.overrides import TorchFunctionMode
 
 from fedkeel.core import trees
-from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.core.dispatch import PrivateGenerator, WriteWatch
 from fedkeel.kernels.copies import copy_module
 from fedkeel.kernels.dropout import DROPOUTS
 from fedkeel.kernels.kernel import Unsupported
@@ -24,7 +24,7 @@ Lowered = TypeVar("Lowered")
 Op = Literal[
     "linear", "conv", "norm", "embedding", "lstm", "count",
     "relu", "dropout", "max_pool", "by_channel", "pointwise", "sum",
-    "identity", "reshape", "view", "query", "other", "output",
+    "identity", "reshape", "view", "query", "other",
 ]  # fmt: skip
 
 NOT_PARAMETERS = "a layer's weights are not parameters"
@@ -48,22 +48,30 @@ _BY_CHANNEL = {functional.avg_pool2d, functional.adaptive_avg_pool2d, functional
 _SOFTMAXES = {functional.log_softmax, functional.softmax, torch.log_softmax, torch.softmax}
 
 
-@dataclass(frozen=True)
-class TorchCall:
-    """One call as the module made it.
+@dataclass
+class Node:
+    """One call, read as a layer. Nodes are equal if they do the same to each row, whatever the size of the batch.
 
     Attributes:
         tensors: Those among its arguments.
         overwritten: The ids of those that were changed through a view since a call gave them.
+        shape: Of its result, for one row.
+        weights: The names of its parameters and buffers, by their role. No other node has any of them.
+        obstacle: Why a layer of a known kind had to be left as `other`.
     """
 
-    function: Any
-    args: tuple[Any, ...]
-    kwargs: dict[str, Any]
-    result: Any
-    tensors: list[Tensor]
-    overwritten: set[int]
+    function: Any = field(compare=False)
+    args: tuple[Any, ...] = field(compare=False)
+    kwargs: dict[str, Any] = field(compare=False)
+    result: Any = field(compare=False)
+    tensors: list[Tensor] = field(compare=False)
+    overwritten: set[int] = field(compare=False)
     has_gradient: bool
+    shape: tuple[int, ...]
+    op: Op = "other"
+    options: dict[str, Any] = field(default_factory=dict)
+    weights: dict[str, str] = field(default_factory=dict)
+    obstacle: str | None = None
 
     @property
     def name(self) -> str:
@@ -78,7 +86,7 @@ class TorchCall:
         return dict(zip(names.split(), self.args[1:], strict=False)) | self.kwargs
 
     def refusal(self) -> Unsupported:
-        return Unsupported(f"it calls {self.name}, which has no tuned form")
+        return Unsupported(self.obstacle or f"it calls {self.name}, which has no tuned form")
 
     def require_gradient(self) -> None:
         if not self.has_gradient:
@@ -86,29 +94,8 @@ class TorchCall:
 
 
 @dataclass(frozen=True)
-class Node:
-    """A call, read as a layer. Nodes are equal if they do the same to each row, whatever the size of the batch.
-
-    Attributes:
-        shape: Of its result, for one row.
-        weights: The names of its parameters and buffers, by their role. No other node has any of them.
-        obstacle: Why a layer of a known kind had to be read as `other`.
-    """
-
-    op: Op
-    shape: tuple[int, ...]
-    call: TorchCall = field(compare=False)
-    options: dict[str, Any] = field(default_factory=dict)
-    weights: dict[str, str] = field(default_factory=dict)
-    obstacle: str | None = None
-
-    def refusal(self) -> Unsupported:
-        return self.call.refusal() if self.obstacle is None else Unsupported(self.obstacle)
-
-
-@dataclass(frozen=True)
 class Trace:
-    """A forward pass on `input`: its calls in order, and then the `output` node, whose input the module returned."""
+    """A forward pass on `input`. `output` is a last node that does nothing, whose input the module returned."""
 
     input: Tensor
     nodes: list[Node]
@@ -149,34 +136,34 @@ _Reading = tuple[Op, dict[str, Any], dict[str, Tensor | None]]
 """A layer's kind, its options, and its weights by role."""
 
 
-def _read_weighted(call: TorchCall) -> _Reading | None:
+def _read_weighted(node: Node) -> _Reading | None:
     """The call as a layer that has parameters or buffers, if it is one."""
-    function = call.function
+    function = node.function
     if function is functional.linear:
-        given = call.named("weight bias")
+        given = node.named("weight bias")
         weight, bias = given["weight"], given.get("bias")
         # PyTorch broadcasts other shapes, and C would read past their end.
         if weight.dim() != 2 or (bias is not None and bias.shape != weight.shape[:1]):
             raise Unsupported("a Linear layer has no matrix, or not one bias for each output")
         return "linear", {}, {"weight": weight, "bias": bias}
-    if function is functional.conv2d and call.input.dim() == 4:
-        given = call.named("weight bias stride padding dilation groups")
+    if function is functional.conv2d and node.input.dim() == 4:
+        given = node.named("weight bias stride padding dilation groups")
         options = _convolution_geometry(given) | {"size": tuple(given["weight"].shape[2:])}
         return "conv", options, {"weight": given["weight"], "bias": given.get("bias")}
-    if function is functional.batch_norm and call.kwargs["training"]:
-        given = call.named("running_mean running_variance")
+    if function is functional.batch_norm and node.kwargs["training"]:
+        given = node.named("running_mean running_variance")
         weights = {role: given[role] for role in ("weight", "bias", "running_mean", "running_variance")}
         return "norm", {"momentum": given["momentum"], "epsilon": given["eps"]}, weights
     if function is functional.group_norm:
-        given = call.named("groups")
+        given = node.named("groups")
         weights = {role: given[role] for role in ("weight", "bias")}
         return "norm", {"groups": given["groups"], "epsilon": given["eps"]}, weights
     if function is functional.embedding:
-        return "embedding", {"symbols": len(call.args[1])}, {"weight": call.args[1]}
-    if function is torch.lstm and len(call.args) == 9:
-        return _read_lstm(*call.args[1:])
-    if function is Tensor.add_ and len(call.tensors) == 1 and call.args[1:] == (1,):
-        return None if call.result.is_floating_point() else ("count", {}, {"counter": call.result})
+        return "embedding", {"symbols": len(node.args[1])}, {"weight": node.args[1]}
+    if function is torch.lstm and len(node.args) == 9:
+        return _read_lstm(*node.args[1:])
+    if function is Tensor.add_ and len(node.tensors) == 1 and node.args[1:] == (1,):
+        return None if node.result.is_floating_point() else ("count", {}, {"counter": node.result})
     return None
 
 
@@ -190,32 +177,32 @@ def _read_lstm(state: list[Tensor], weights: list[Tensor], *settings: Any) -> _R
     return "lstm", options, dict(zip(roles, weights, strict=True))
 
 
-def _read_unweighted(call: TorchCall) -> tuple[Op, dict[str, Any]]:
+def _read_unweighted(node: Node) -> tuple[Op, dict[str, Any]]:
     """The kind and options of any other call. With a `function` among them, that is how to make it again."""
-    function, x, result = call.function, call.input, call.result
-    if function in _SUMS and len(call.tensors) == len(call.args) == 2 and not call.kwargs:
+    function, x, result = node.function, node.input, node.result
+    if function in _SUMS and len(node.tensors) == len(node.args) == 2 and not node.kwargs:
         return "sum", {}
     if function in CASTS and result is x:
         return "identity", {}
-    if len(call.tensors) > 1 or not isinstance(result, Tensor):
+    if len(node.tensors) > 1 or not isinstance(result, Tensor):
         return "other", {}
     if function in RESHAPES and result.dtype == x.dtype:
         return "reshape", {}
     # Of a tensor's attributes, `mT` is a view and `data` is not.
-    if function in _VIEWS or (call.name == "__get__" and result.requires_grad == x.requires_grad):
+    if function in _VIEWS or (node.name == "__get__" and result.requires_grad == x.requires_grad):
         return "view" if result.dtype == x.dtype else "other", {}
     if function in _RELUS:
         return "relu", {}
     if function in DROPOUTS:
-        is_active = call.kwargs["training"] and call.kwargs["p"] > 0
-        return ("dropout", {"function": function, "p": call.kwargs["p"]}) if is_active else ("identity", {})
+        is_active = node.kwargs["training"] and node.kwargs["p"] > 0
+        return ("dropout", {"function": function, "p": node.kwargs["p"]}) if is_active else ("identity", {})
     if function in (functional.max_pool2d, torch.max_pool2d) and x.dim() == 4:
-        return "max_pool", pooling_geometry(call.named("kernel_size stride padding dilation ceil_mode"))
-    if function in _SOFTMAXES and x.dim() == 2 and call.named("dim")["dim"] in (1, -1):
+        return "max_pool", pooling_geometry(node.named("kernel_size stride padding dilation ceil_mode"))
+    if function in _SOFTMAXES and x.dim() == 2 and node.named("dim")["dim"] in (1, -1):
         return "pointwise", {"function": function, "args": (-1,), "kwargs": {}}
     if function in _POINTWISE or (function in _BY_CHANNEL and x.dim() == 4):
-        kwargs = call.kwargs | {"inplace": False} if "inplace" in call.kwargs else call.kwargs
-        options = {"function": function, "args": call.args[1:], "kwargs": kwargs}
+        kwargs = node.kwargs | {"inplace": False} if "inplace" in node.kwargs else node.kwargs
+        options = {"function": function, "args": node.args[1:], "kwargs": kwargs}
         return "pointwise" if function in _POINTWISE else "by_channel", options
     return "other", {}
 
@@ -232,35 +219,31 @@ class _Tracer(TorchFunctionMode):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        call = self.run(function, args, kwargs or {})
-        self.nodes.append(self._node(call))
-        return call.result
+        node = self.run(function, args, kwargs or {})
+        self.nodes.append(node)
+        try:
+            self._read(node)
+        except Unsupported as obstacle:
+            # A kernel may stop at an earlier node, and then gives that one's reason.
+            node.obstacle = str(obstacle)
+        return node.result
 
-    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> TorchCall:
+    def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         tensors = trees.tensors([args, kwargs])
         given_earlier = [each for each in tensors if id(each) in self._versions]
         overwritten = {id(each) for each in given_earlier if each._version != self._versions[id(each)]}
         result = function(*args, **kwargs)
         self._versions |= {id(each): each._version for each in trees.tensors(result) if not each.is_inference()}
-        return TorchCall(function, args, kwargs, result, tensors, overwritten, torch.is_grad_enabled())
+        shape = tuple(result.shape[1:]) if isinstance(result, Tensor) else ()
+        return Node(function, args, kwargs, result, tensors, overwritten, torch.is_grad_enabled(), shape)
 
-    def _node(self, call: TorchCall) -> Node:
-        gives_tensor = isinstance(call.result, Tensor)
-        shape = tuple(call.result.shape[1:]) if gives_tensor else ()
-        if call.name in _QUERIES and not gives_tensor:
-            return Node("query", shape, call)
-        if not isinstance(call.input, Tensor):
-            return Node("other", shape, call)
-        try:
-            if (reading := _read_weighted(call)) is None:
-                op, options = _read_unweighted(call)
-                return Node(op, shape, call, options)
-            op, options, weights = reading
-            names = {role: self._claim(tensor) for role, tensor in weights.items() if tensor is not None}
-            return Node(op, shape, call, options, names)
-        except Unsupported as obstacle:
-            # A kernel may stop at an earlier node, and then gives that one's reason.
-            return Node("other", shape, call, obstacle=str(obstacle))
+    def _read(self, node: Node) -> None:
+        if node.name in _QUERIES and not isinstance(node.result, Tensor):
+            node.op = "query"
+        elif isinstance(node.input, Tensor):
+            op, options, weights = _read_weighted(node) or (*_read_unweighted(node), {})
+            node.weights = {role: self._claim(tensor) for role, tensor in weights.items() if tensor is not None}
+            node.op, node.options = op, options
 
     def _claim(self, weight: Tensor) -> str:
         """Its name. Tuned kernels write a gradient or step at once, which is right only if one layer has the weight."""
@@ -276,10 +259,14 @@ def trace(template: nn.Module, x: Tensor) -> Trace:
     """The module's forward pass in training mode on this batch."""
     module = copy_module(template, share=True).train()
     tracer = _Tracer(module, x)
-    # Its dropout would otherwise draw from the caller's generator.
-    with PrivateGenerator(0), torch.enable_grad(), tracer:
+
+    def refuse_write(name: str) -> None:
+        raise Unsupported(f"it changes {name} as it runs")
+
+    # The parameters' memory is the template's, and dropout would otherwise draw from the caller's generator.
+    with WriteWatch(module.named_parameters(), refuse_write), PrivateGenerator(0), torch.enable_grad(), tracer:
         outputs = Task().outputs(module, x)
-    output = Node("output", (), tracer.run(lambda _: None, (outputs,), {}))
+    output = tracer.run(lambda _: None, (outputs,), {})
     return Trace(x, tracer.nodes, output, {name for name, _ in module.named_buffers()})
 
 

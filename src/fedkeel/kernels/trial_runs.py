@@ -13,7 +13,7 @@ from fedkeel.core import streams, trees
 from fedkeel.core.trees import Tree
 from fedkeel.kernels.copies import computed_attributes, copy_module, sparing_the_original
 from fedkeel.kernels.outside_state import noting_changes
-from fedkeel.kernels.watched_step import graph_of
+from fedkeel.kernels.watching import graph_of
 from fedkeel.tasks.task import Task
 
 Result = TypeVar("Result")

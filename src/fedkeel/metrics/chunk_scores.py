@@ -56,7 +56,8 @@ def _finite(tree: Tree, y: Tensor) -> Tensor:
 def _log_odds(logits: Tensor) -> Tensor:
     """Log-odds, which rank rows as probabilities do, without the ties of those that round to 1."""
     shifted = logits.double() - logits.amax(1, keepdim=True)
-    powers, best = shifted.exp(), logits.argmax(1, keepdim=True)
+    powers = shifted.exp()
+    best = logits.argmax(1, keepdim=True)
     others = powers.scatter(1, best, 0).sum(1, keepdim=True)
     return (shifted - (others + 1 - powers).scatter_(1, best, others).log_()).to(logits.dtype)
 
@@ -133,7 +134,8 @@ class ChunkScorer:
         errors = (outputs.reshape(y.shape) - y).square().masked_fill_(missing, 0).reshape(len(y), -1)
         if not self._own_loss:
             return {"squared_error": errors.mean(1)}
-        counted, unclear = (~missing).reshape(errors.shape).to(errors.dtype), unclear.reshape(errors.shape)
+        counted = (~missing).reshape(errors.shape).to(errors.dtype)
+        unclear = unclear.reshape(errors.shape)
         return {"squared_error": errors.mean(1), "targets": counted.mean(1), "unclear_targets": unclear.any(1)}
 
     def _not_labels(self, y: Tensor, one_hot: bool, classes: int, skipped: Sequence[int]) -> dict[str, Tensor]:

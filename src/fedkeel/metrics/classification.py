@@ -13,7 +13,8 @@ def overlap_counts(true: Ints, predicted: Ints, classes: int) -> Floats:
     """
     rows = len(true)
     true, predicted = true.reshape(rows, -1), predicted.reshape(rows, -1)
-    first, counts = np.arange(rows)[:, None] * classes, true >= 0
+    first = np.arange(rows)[:, None] * classes
+    counts = true >= 0
 
     def histogram(labels: Ints, where: NDArray[np.bool_]) -> Ints:
         return np.bincount((first + labels)[where], minlength=rows * classes).reshape(rows, classes)

@@ -14,7 +14,7 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.options import OptionError
-from fedkeel.kernels.watched_step import graph_of
+from fedkeel.kernels.watching import graph_of
 from fedkeel.models.spec import StatedOutputs
 from fedkeel.tasks.loss_gradients import ValueAndGrad, both_slopes, keeps_scale, value_and_grad
 from fedkeel.tasks.losses import Loss, RowLoss
@@ -70,7 +70,8 @@ def _class_axes(outputs: Tensor, y: Tensor) -> list[int]:
 
 def _made_up_labels(outputs: Tensor, y: Tensor, axis: int) -> tuple[Tensor, Tensor]:
     """A label for each position, and the same as targets like `y`, which may be one-hot."""
-    classes, positions = outputs.shape[axis], outputs.movedim(axis, -1).shape[:-1]
+    classes = outputs.shape[axis]
+    positions = outputs.movedim(axis, -1).shape[:-1]
     tried = np.unique([*range(min(classes, _MOST_LABELS_TRIED - 1)), classes - 1])
     # In no order, so that a loss which pairs an output with the next position's label does not pass.
     labels = torch.from_numpy(streams.generator(0, "labels").permutation(np.resize(tried, positions.numel())))
@@ -86,7 +87,8 @@ def _favours_labels(evaluate: ValueAndGrad, outputs: Tensor, y: Tensor, axis: in
     labels, targets = _made_up_labels(outputs, y, axis)
     if (found := evaluate(torch.full_like(outputs, 1 / classes), targets)) is None:
         return None
-    slopes, labels = found[1].movedim(axis, -1).reshape(-1, classes), labels.flatten()
+    slopes = found[1].movedim(axis, -1).reshape(-1, classes)
+    labels = labels.flatten()
     # The loss may skip a label, such as that of padding.
     counted = torch.isin(labels, labels[slopes.any(1)])
     sides = [
@@ -189,10 +191,8 @@ def _is_as_good_elsewhere(loss: Loss, outputs: Tensor, y: Tensor) -> bool:
             if factor > 1:
                 away &= error * slopes[1] > 0
             if away.any():
-                least, moved = (
-                    evaluate(each.reshape(outputs.shape), targets)
-                    for each in (best, best + torch.where(away, error, 0))
-                )
+                least = evaluate(best.reshape(outputs.shape), targets)
+                moved = evaluate(torch.where(away, best + error, best).reshape(outputs.shape), targets)
                 if least is not None and moved is not None and moved[0] <= least[0] + 1e-7 * least[0].abs() + 1e-9:
                     return True
     return False

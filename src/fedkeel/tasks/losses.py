@@ -108,7 +108,9 @@ class CrossEntropy(RowLoss):
     def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:
         if outputs.dim() != 3 or targets.dim() != 2:
             return super().weighted(outputs, targets, shares)
-        labels, log_probabilities, negated = targets.unsqueeze(2), outputs.log_softmax(2), -shares
+        labels = targets.unsqueeze(2)
+        log_probabilities = outputs.log_softmax(2)
+        negated = -shares
         losses = log_probabilities.gather(2, labels).mul_(negated).sum((1, 2))
         return losses, log_probabilities.exp_().mul_(shares).scatter_add_(2, labels, negated)
 

@@ -29,10 +29,10 @@ class SkippedLabels:
 
     def _counted(self, outputs: Tensor, y: Tensor) -> set[int]:
         """The labels at whose positions the loss has a gradient, when all outputs are alike."""
-        axis, has_classes = -1 if self._outputs.classes_last else 1, self._outputs.kind == "classes"
-        if (
-            found := self._evaluate(torch.full_like(outputs, 1 / outputs.shape[axis] if has_classes else 0.5), y)
-        ) is None:
+        axis = self._outputs.class_axis
+        has_classes = self._outputs.kind == "classes"
+        level = 1 / outputs.shape[axis] if has_classes else 0.5
+        if (found := self._evaluate(torch.full_like(outputs, level), y)) is None:
             return set()
         moves = found[1].any(axis) if has_classes else found[1].reshape(y.shape) != 0
         return {*y[moves].unique().tolist()}

@@ -1,9 +1,8 @@
 """Grouping a chain into the layers that the C code knows."""
 
 import math
-from dataclasses import dataclass, field
 
-from fedkeel.kernels.compiled.structs import Geometry
+from fedkeel.kernels.compiled.structs import CLayer, Geometry
 from fedkeel.kernels.dropout import mask_shape
 from fedkeel.kernels.kernel import Unsupported
 from fedkeel.kernels.trace import Node
@@ -11,28 +10,18 @@ from fedkeel.kernels.trace import Node
 MOST_PATCH_NUMBERS = 1 << 18
 
 
-@dataclass
-class FusedLayer:
-    """A Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and perhaps dropout."""
+def fuse(chain: list[Node], shape: tuple[int, ...]) -> list[CLayer]:
+    """The layers without their parameters, for inputs whose rows have this shape.
 
-    weights: dict[str, str]
-    inputs: tuple[int, ...]
-    outputs: tuple[int, ...]
-    relu: bool = False
-    dropout: float = 0.0
-    dropped_together: int = 1
-    geometry: Geometry = field(default_factory=Geometry)
-
-
-def fuse(chain: list[Node], shape: tuple[int, ...]) -> list[FusedLayer]:
-    """`shape` is that of one row's input."""
-    layers: list[FusedLayer] = []
+    Each is a Linear layer, or a convolution and its max pooling; then perhaps a ReLU, and perhaps dropout.
+    """
+    layers: list[CLayer] = []
     can_pool = False
     for node in chain:
-        if node.op == "linear":
-            layers.append(FusedLayer(node.weights, shape, node.shape))
-        elif node.op == "conv":
-            layers.append(FusedLayer(node.weights, shape, node.shape, geometry=_convolution(node, shape)))
+        if node.op in ("linear", "conv"):
+            layer = CLayer(inputs=math.prod(shape), outputs=math.prod(node.shape), dropped_together=1)
+            layer.geometry = _convolution(node, shape) if node.op == "conv" else Geometry()
+            layers.append(layer)
         elif node.op == "relu" and layers:
             layers[-1].relu = True
         elif node.op == "max_pool" and can_pool:
@@ -61,11 +50,11 @@ def _convolution(node: Node, image: tuple[int, ...]) -> Geometry:
     return Geometry(channels=image[0], image=image[1:], filter=size, **moves, **unpooled)
 
 
-def _add_pooling(layer: FusedLayer, node: Node) -> None:
+def _add_pooling(layer: CLayer, node: Node) -> None:
     pooling = node.options
     if any(pooling["padding"]) or pooling["ceil_mode"] or pooling["dilation"] != [1, 1]:
         raise Unsupported("its max pooling has padding or dilation")
     layer.geometry.window = tuple(pooling["kernel_size"])
     layer.geometry.window_stride = tuple(pooling["stride"])
     layer.geometry.pooled = node.shape[1:]
-    layer.outputs = node.shape
+    layer.outputs = math.prod(node.shape)

@@ -56,7 +56,8 @@ def _basis_matrices(subspace: Subspace) -> list[Tensor]:
 
 def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExamples) -> int:
     """C checks no bounds, so the targets must be exactly what it will read."""
-    y, width = examples.y, math.prod(output_shape)
+    y = examples.y
+    width = math.prod(output_shape)
     if kind is CrossEntropy:
         fits = y.dtype == torch.int64 and y.dim() == len(output_shape) == 1 and bool(0 <= y.min() <= y.max() < width)
     else:
@@ -76,20 +77,20 @@ class CompiledKernel(Kernel):
         self._stack = stack
         self._layout = network.layout
         self._layers = fuse(stack.chain, stack.input_shape)
+        self._weights = [node.weights for node in stack.chain if node.weights]
         self._like = next(network.template.parameters())
         self._library = usable_library(self._like)
         if not rule.plain:
             raise Unsupported("the local optimiser is not plain SGD")
         if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:
             raise Unsupported("the model or the batch is too large to stay in the cache")
-        if {name for layer in self._layers for name in layer.weights.values()} != set(network.layout.names):
+        if {name for names in self._weights for name in names.values()} != set(network.layout.names):
             raise Unsupported("some parameters are frozen or unused")
         if type(examples) is not TensorExamples:
             raise Unsupported("the rows are not one tensor in memory")
         sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
-        self._products = sum(
-            sizes[layer.weights["weight"]] * (math.prod(layer.geometry.convolved) or 1) for layer in self._layers
-        )
+        uses = [math.prod(layer.geometry.convolved) or 1 for layer in self._layers]
+        self._products = sum(sizes[names["weight"]] * each for names, each in zip(self._weights, uses, strict=True))
         self._spare: list[NDArray[np.float32]] = []
         self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
 
@@ -100,14 +101,16 @@ class CompiledKernel(Kernel):
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> Outcome:
-        objective, k = block.descent.objective, len(block.work)
+        objective = block.descent.objective
+        k = len(block.work)
         subspace, rule = objective.subspace, block.descent.rule
         too_wide = subspace is not None and any(m > WIDEST_DENSE_BASIS for _, m in subspace.wide.shapes)
         uneven_pull = bool(objective.pull and objective.unpulled)
         if objective.tolerance is not None or too_wide or uneven_pull or (subspace is not None and rule.weight_decay):
             return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
-        moves, loss_sums = self._recycled(k, width), torch.empty(k, dtype=torch.float32)
+        moves = self._recycled(k, width)
+        loss_sums = torch.empty(k, dtype=torch.float32)
         # These names keep alive all that the job points to.
         bases = None if subspace is None else _basis_matrices(subspace)
         anchor = objective.start if objective.anchor is None else objective.anchor
@@ -118,14 +121,11 @@ class CompiledKernel(Kernel):
         arrays = {"order": batches.order, "begins": batches.begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         generators = self._dropout_generators(block)
-        layers = [
-            CLayer(
-                *(self._parameter(layer.weights.get(role), block, bases) for role in ("weight", "bias")),
-                *(math.prod(layer.inputs), math.prod(layer.outputs), layer.relu, layer.geometry),
-                *(layer.dropout, layer.dropped_together, states.ctypes.data),
-            )
-            for layer, states in zip(self._layers, generators, strict=True)
-        ]
+        layers = (CLayer * len(self._layers))(*self._layers)
+        for layer, names, states in zip(layers, self._weights, generators, strict=True):
+            layer.weight = self._parameter(names["weight"], block, bases)
+            layer.bias = self._parameter(names.get("bias"), block, bases)
+            layer.generators = states.ctypes.data
         tensors = vectors | {
             "x": examples.x.contiguous(),
             "y": examples.y.contiguous(),
@@ -133,7 +133,7 @@ class CompiledKernel(Kernel):
             "loss_sums": loss_sums,
         }
         job = Job(
-            layers=(CLayer * len(layers))(*layers),
+            layers=layers,
             depth=len(layers),
             loss=self._loss,
             x_is_bytes=examples.x.dtype == torch.uint8,
@@ -154,24 +154,24 @@ class CompiledKernel(Kernel):
 
     def _dropout_generators(self, block: Block) -> list[NDArray[np.uint64]]:
         """For each layer, the states that its masks are drawn from, `[steps, clients, 4]`."""
+        steps = range(len(block.batches.sizes))
         found = []
         calls = 0
         for layer in self._layers:
             generators = []
             if layer.dropout:
-                generators = [
-                    dropout.generators(block.work.keys, step, calls) for step in range(len(block.batches.sizes))
-                ]
+                generators = [dropout.generators(block.work.keys, step, calls) for step in steps]
                 calls += 1
             found.append(np.array([[each.state["state"]["state"] for each in row] for row in generators], np.uint64))
         return found
 
     def _most_factored_rows(self, block: Block) -> int:
-        objective, first = block.descent.objective, self._layers[0]
+        objective = block.descent.objective
+        first = self._layers[0]
         only_loss = not (block.descent.has_slope or objective.pull or objective.subspace)
         if first.geometry.channels or objective.start.dim() > 1 or not only_loss:
             return 0
-        return most_factored_rows((*first.outputs, *first.inputs))
+        return most_factored_rows((first.outputs, first.inputs))
 
     def _recycled(self, k: int, width: int) -> Tensor:
         """Memory for a block's moves. Fresh pages from the system would cost a quarter of a round."""
@@ -188,7 +188,8 @@ class CompiledKernel(Kernel):
     def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> CParameter:
         if name is None:
             return CParameter()
-        index, subspace = self._stack.positions[name], block.descent.objective.subspace
+        index = self._stack.positions[name]
+        subspace = block.descent.objective.subspace
         rows, columns = matrix_shape(self._layout.shapes[index])
         wide_at = sum(self._layout.sizes[:index])
         parameter = CParameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))

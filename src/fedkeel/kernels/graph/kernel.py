@@ -28,12 +28,14 @@ class _Workspace:
     """One thread's nodes, with their memory for batches of up to `rows`, and the gradients that they write."""
 
     def __init__(self, network: Network, graph: LayerGraph, lay_out: Callable[..., int], rows: int) -> None:
-        self.rows, self.nodes = rows, as_nodes(graph.layers)
+        self.rows = rows
+        self.nodes = as_nodes(graph.layers)
         self._memory = torch.zeros(lay_out(self.nodes, len(self.nodes), rows, None), dtype=torch.float32)
         lay_out(self.nodes, len(self.nodes), rows, self._memory.data_ptr())
         self.inputs = self._view(0, "values")
         self.outputs, self.deltas = (self._view(-1, part) for part in ("values", "deltas"))
-        layout, frozen = network.layout, dict(network.template.named_parameters())
+        layout = network.layout
+        frozen = dict(network.template.named_parameters())
         positions = {name: i for i, name in enumerate(layout.names)}
         # A layer that the output does not need may still get a gradient of zero from autograd, and so be decayed.
         self.gradients: list[Tensor | None] = [
@@ -75,10 +77,13 @@ class GraphKernel(LoopKernel):
 
     def __init__(self, network: Network, graph: LayerGraph, x: Tensor, batch: int, only_if_faster: bool) -> None:
         super().__init__(network)
-        self._graph, self._threads, self._row = graph, threading.local(), (x.shape[1:], x.dtype)
+        self._graph = graph
+        self._threads = threading.local()
+        self._row = (x.shape[1:], x.dtype)
         self._library = usable_library(next(network.template.parameters()))
         self._lay_out = self._library.graph_lay_out
-        self._lay_out.argtypes, self._lay_out.restype = (c_void_p, c_int64, c_int64, c_void_p), c_int64
+        self._lay_out.argtypes = (c_void_p, c_int64, c_int64, c_void_p)
+        self._lay_out.restype = c_int64
         size = sum(parameter.numel() for parameter in network.template.parameters())
         fixed, with_one = (self._lay_out(as_nodes(graph.layers), len(graph.layers), rows, None) for rows in (0, 1))
         self._most_rows = (MOST_FLOATS - fixed) // (with_one - fixed)
@@ -106,7 +111,9 @@ class GraphKernel(LoopKernel):
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
         if not self._takes(x):
             return super()._of_one(block, values, step, client, x, y)
-        graph, rows, space = self._graph, len(x), self._workspace(len(x))
+        graph = self._graph
+        rows = len(x)
+        space = self._workspace(len(x))
         space.bind(values, block.buffers, client)
         space.inputs[:rows] = as_positions(x)
         self._library.graph_forward(space.nodes, c_int64(len(space.nodes)), c_int64(rows))

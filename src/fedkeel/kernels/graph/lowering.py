@@ -10,7 +10,7 @@ from torch.nn import functional
 from fedkeel.kernels.graph.nodes import STRIP, GraphLayer, Kind, simplified, window
 from fedkeel.kernels.graph.places import Places
 from fedkeel.kernels.kernel import Unsupported
-from fedkeel.kernels.trace import CASTS, Node, TorchCall, Trace, pooling_geometry
+from fedkeel.kernels.trace import CASTS, Node, Trace, pooling_geometry
 
 
 @dataclass(frozen=True)
@@ -32,39 +32,39 @@ class LayerGraph:
 def as_graph(trace: Trace) -> LayerGraph:
     places = Places(trace.input)
     for node in trace.nodes:
-        call = node.call
-        read = places.read_by(call)
+        read = places.read_by(node)
         # An LSTM's initial state may be made by hand. No other layer takes a tensor that the input did not lead to.
-        is_constant = not call.tensors or call.function is Tensor.new_zeros
-        if node.op in ("query", "count") or is_constant or (call.function in CASTS and call.input not in places):
+        is_constant = not node.tensors or node.function is Tensor.new_zeros
+        if node.op in ("query", "count") or is_constant or (node.function in CASTS and node.input not in places):
             continue
-        if call.input not in places:
+        if node.input not in places:
             raise node.refusal()
-        call.require_gradient()
+        node.require_gradient()
         if len(read) != (2 if node.op == "sum" else 1):
-            raise call.refusal()
+            raise node.refusal()
         _add_layer(places, node, *read)
 
-    outputs, rows = trace.output.call.input, len(trace.input)
-    if outputs not in places or outputs.shape[:1] != (rows,):
+    outputs = trace.output.input
+    if outputs not in places or outputs.shape[:1] != (places.rows,):
         raise Unsupported("its output is not that of a layer")
-    (found,) = places.read_by(trace.output.call)
+    (found,) = places.read_by(trace.output)
     channels_second = found.dim() > 2 and places.is_whole(found.movedim(1, -1))
-    last = places.source(found.movedim(1, -1) if channels_second else found.reshape(rows, -1, places.channels(found)))
+    ordered = found.movedim(1, -1) if channels_second else found.reshape(places.rows, -1, places.channels(found))
+    last = places.source(ordered)
     counters = [node.weights["counter"] for node in trace.nodes if node.op == "count"]
     return LayerGraph(simplified(places.layers, last), tuple(outputs.shape[1:]), channels_second, counters)
 
 
 def _add_layer(places: Places, node: Node, x: Tensor, *addend: Tensor) -> None:
     """`x` holds the places of the node's input."""
-    call, options, result = node.call, node.options, node.call.result
+    options, result = node.options, node.result
     match node.op:
         case "sum" | "relu":
             places.add_sum(result, x, *addend)
         case "identity":
             places.put(result, x)
         case "reshape" | "view":
-            places.put(result, call.function(x, *call.args[1:], **call.kwargs))
+            places.put(result, node.function(x, *node.args[1:], **node.kwargs))
         case "linear":
             places.put(result, _add_linear(places, x, result.shape[-1], node.weights))
         case "conv":
@@ -86,7 +86,7 @@ def _add_layer(places: Places, node: Node, x: Tensor, *addend: Tensor) -> None:
             places.put(result, places.add(Kind.EMBEDDING, source, *shape, window=table, tensors=node.weights))
         case "lstm":
             _add_lstm(places, node, x, **options)
-        case _ if _is_mean_of_planes(call):
+        case _ if _is_mean_of_planes(node):
             places.add_planes(result, Kind.MEAN, x)
         case _:
             raise node.refusal()
@@ -114,24 +114,24 @@ def _add_lstm(places: Places, node: Node, x: Tensor, depth: int, width: int, bat
     last_states = []
     for layer in range(depth):
         _add_linear(places, x, 4 * width, weights(f"_ih_l{layer}"))
-        source, gates = len(places.layers) - 1, places.layers[-1]
-        recurrent = weights(f"_hh_l{layer}")
-        x = places.add(Kind.RECURRENCE, source, gates.positions, width, window=gates.window, tensors=recurrent)
+        gates = places.layers[-1]
+        details = {"window": gates.window, "tensors": weights(f"_hh_l{layer}")}
+        x = places.add(Kind.RECURRENCE, len(places.layers) - 1, gates.positions, width, **details)
         last_states.append(x[:, -1])
-    outputs, hidden, _ = node.call.result
+    outputs, hidden, _ = node.result
     places.put(outputs, x if batch_first else x.transpose(0, 1))
     places.put(hidden, torch.stack(last_states))
 
 
-def _is_mean_of_planes(call: TorchCall) -> bool:
-    if call.input.dim() != 4:
+def _is_mean_of_planes(node: Node) -> bool:
+    if node.input.dim() != 4:
         return False
-    if call.function in (Tensor.mean, torch.mean):
-        dimensions = call.named("dim").get("dim")
+    if node.function in (Tensor.mean, torch.mean):
+        dimensions = node.named("dim").get("dim")
         return isinstance(dimensions, tuple | list) and {each % 4 for each in dimensions} == {2, 3}
-    if call.function is functional.avg_pool2d:
-        given = call.named("kernel_size stride padding ceil_mode with_padding divisor_override")
+    if node.function is functional.avg_pool2d:
+        given = node.named("kernel_size stride padding ceil_mode with_padding divisor_override")
         pool = pooling_geometry(given)
-        covers_plane = pool["kernel_size"] == list(call.input.shape[2:])
+        covers_plane = pool["kernel_size"] == list(node.input.shape[2:])
         return covers_plane and not (any(pool["padding"]) or given.get("divisor_override"))
-    return call.function is functional.adaptive_avg_pool2d and math.prod(call.result.shape[2:]) == 1
+    return node.function is functional.adaptive_avg_pool2d and math.prod(node.result.shape[2:]) == 1

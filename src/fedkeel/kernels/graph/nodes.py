@@ -58,7 +58,8 @@ def simplified(layers: list[GraphLayer], output: int) -> list[GraphLayer]:
     for index in range(output, 0, -1):
         if readers[index]:
             readers.update([layers[index].source, layers[index].addend])
-    kept, moved = [layers[0]], {-1: -1, 0: 0}
+    kept = [layers[0]]
+    moved = {-1: -1, 0: 0}
     for index in (i for i in range(1, output + 1) if readers[i]):
         layer = replace(layers[index], source=moved[layers[index].source], addend=moved[layers[index].addend])
         last = kept[-1]

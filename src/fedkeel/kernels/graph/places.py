@@ -12,7 +12,7 @@ from torch import Tensor
 
 from fedkeel.kernels.graph.nodes import GraphLayer, Kind
 from fedkeel.kernels.kernel import Unsupported
-from fedkeel.kernels.trace import TorchCall
+from fedkeel.kernels.trace import Node
 
 _LAYER = 1 << 40
 """A place is this times its layer's index, plus its offset in the layer's `[rows, positions, channels]`."""
@@ -42,11 +42,11 @@ class Places:
         # With the tensor's own strides, the twin allows the same views.
         self._twins[id(tensor)] = torch.empty_like(tensor, dtype=torch.int64).copy_(places.reshape(tensor.shape))
 
-    def read_by(self, call: TorchCall) -> list[Tensor]:
+    def read_by(self, node: Node) -> list[Tensor]:
         """The twins of those of its arguments that have one."""
-        if call.overwritten & self._twins.keys():
+        if node.overwritten & self._twins.keys():
             raise Unsupported("it changes a tensor through a view of it")
-        return [self._twins[id(tensor)] for tensor in call.tensors if tensor in self]
+        return [self._twins[id(tensor)] for tensor in node.tensors if tensor in self]
 
     def _whole(self, index: int) -> Tensor:
         shape = self.rows, self.layers[index].positions, self.layers[index].channels
@@ -88,7 +88,8 @@ class Places:
     def add_sum(self, result: Tensor, *terms: Tensor) -> None:
         """The sum of two terms, or the ReLU of one. The result keeps whatever order they share."""
         *others, latest = sorted(map(self._index, terms))
-        offsets, layer = terms[0] % _LAYER, self.layers[latest]
+        offsets = terms[0] % _LAYER
+        layer = self.layers[latest]
         for term in terms:
             index = self._index(term)
             alike = self._whole(index).shape == self._whole(latest).shape and term.shape == offsets.shape

@@ -18,24 +18,23 @@ def as_chain(trace: Trace) -> list[Node]:
     current = trace.input
     chain: list[Node] = []
     for node in trace.nodes:
-        call = node.call
         if node.op == "query":
             continue
-        if call.input is not current or not isinstance(call.result, Tensor):
-            raise Unsupported(f"its call to {call.name} is not a step in one chain of layers")
-        call.require_gradient()
+        if node.input is not current or not isinstance(node.result, Tensor):
+            raise Unsupported(f"its call to {node.name} is not a step in one chain of layers")
+        node.require_gradient()
         if current.shape[:1] != (rows,):
             raise Unsupported("it goes on after it has squeezed the batch away")
-        current = call.result
+        current = node.result
         if current.shape[:1] == (rows,):
             _check_layer(node, trace)
             if node.op != "identity":
                 chain.append(node)
-        elif rows == 1 and call.function in RESHAPES:
+        elif rows == 1 and node.function in RESHAPES:
             chain.append(replace(node, shape=tuple(current.shape)))
         else:
-            raise Unsupported(f"its call to {call.name} mixes the rows of a batch")
-    if trace.output.call.input is not current:
+            raise Unsupported(f"its call to {node.name} mixes the rows of a batch")
+    if trace.output.input is not current:
         raise Unsupported("its output is not that of its last layer")
     for i in range(len(chain) - 1):
         first, second = chain[i : i + 2]
@@ -46,8 +45,8 @@ def as_chain(trace: Trace) -> list[Node]:
 
 
 def _check_layer(node: Node, trace: Trace) -> None:
-    if node.op == "conv" or (node.op == "linear" and node.call.input.dim() == 2):
+    if node.op == "conv" or (node.op == "linear" and node.input.dim() == 2):
         if trace.buffers & {*node.weights.values()}:
             raise Unsupported(NOT_PARAMETERS)
-    elif node.op not in _WITHOUT_WEIGHTS or len(node.call.tensors) > 1:
+    elif node.op not in _WITHOUT_WEIGHTS or len(node.tensors) > 1:
         raise node.refusal()

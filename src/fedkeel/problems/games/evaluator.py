@@ -10,20 +10,57 @@ from torch import Tensor
 
 from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.layout import Layout
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError
-from fedkeel.kernels import under_vmap
 from fedkeel.kernels.choose import Choice, first_that_passes, takes_size
 from fedkeel.kernels.network import ClientReplicas, Network
 from fedkeel.kernels.stack.chain import as_chain
+from fedkeel.kernels.stack.layers import LayerStack
+from fedkeel.kernels.stack.weights import Formed
 from fedkeel.kernels.trace import CheckedTrace, Node
-from fedkeel.kernels.trial import check_evaluation
+from fedkeel.kernels.trial import check_evaluation, check_module_under_vmap
 from fedkeel.kernels.trial_runs import made_up_rows
 from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
-from fedkeel.problems.games.stacked import StackedOperator
 from fedkeel.tasks.losses import Loss
 
 Together = Callable[[Tensor, dict[str, Tensor], Tensor, Rows, Keys], tuple[Tensor, Tensor]]
+
+
+class _Stacked:
+    """Replays the model's chain of layers on a whole block. Only the game's own few terms go through autograd.
+
+    Args:
+        layout: Of both players.
+    """
+
+    def __init__(self, play: OnOutputs, layout: Layout, chain: list[Node]) -> None:
+        self._play = play
+        self._layout = layout
+        self._chain = chain
+        self._names = [name for name, parameter in play.model.named_parameters() if parameter.requires_grad]
+
+    def __call__(
+        self, points: Tensor, buffers: dict[str, Tensor], x: Tensor, rest: Rows, keys: Keys
+    ) -> tuple[Tensor, Tensor]:
+        parts = self._layout.split(points)
+        trained = dict(zip(self._names, parts, strict=False))
+
+        def values(name: str) -> Tensor:
+            if name in trained:
+                return trained[name]
+            frozen = self._play.model.get_parameter(name).data
+            return frozen.expand(len(keys), *frozen.shape)
+
+        layers = LayerStack(self._chain, keys, trained, values, lambda name: Formed(values(name)))
+        outputs = layers.forward(x, 0)
+        with torch.enable_grad():
+            leaves = [part.detach().requires_grad_() for part in (outputs, *parts[len(trained) :])]
+            potential, losses = self._play.terms(leaves[0], rest, *leaves[1:])
+            deltas, *of_adversary = torch.autograd.grad(potential, leaves)
+        found = layers.backward(deltas)
+        of_model = [torch.zeros_like(value) if (g := found.get(name)) is None else g for name, value in trained.items()]
+        return losses.detach(), torch.cat([part.reshape(len(points), -1) for part in (*of_model, *of_adversary)], 1)
 
 
 class GameOperator:
@@ -74,7 +111,7 @@ class GameOperator:
             together = None
         if together is None:
             sets = list(np.arange(len(sizes))[:, None])
-        elif self._play.pads and (isinstance(together, StackedOperator) or not self._may_mix_rows):
+        elif self._play.pads and (isinstance(together, _Stacked) or not self._may_mix_rows):
             sets = [np.arange(len(sizes))]
         else:
             sets = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
@@ -125,7 +162,8 @@ class GameOperator:
 
     def choose(self, wanted: Choice, trial: Callable[[], list[Tensor]], batch: int) -> str:
         """Take the first kernel with which `trial` gives what the plain loop gave. Returns a sentence on the choice."""
-        network, play = self.network, self._play
+        network = self.network
+        play = self._play
         names = ["stack", "batched"] if isinstance(play, OnOutputs) else ["batched"]
         if wanted not in ("auto", "loop", *names):
             raise ExperimentError(
@@ -136,9 +174,9 @@ class GameOperator:
         def attempt(name: str) -> Together:
             if name == "stack" and isinstance(play, OnOutputs):
                 self._traced = CheckedTrace(as_chain, play.model, lambda rows: network.sample(rows)[0], batch)
-                self.together = StackedOperator(play, network.layout, self._traced.lowered)
+                self.together = _Stacked(play, network.layout, self._traced.lowered)
             else:
-                under_vmap.check_module(network, batch)
+                check_module_under_vmap(network, batch)
                 self._traced = None
                 self.together = self._batched
             check_evaluation(trial, expected)
