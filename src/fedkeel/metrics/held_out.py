@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedkeel.core import trees
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Map, Model
 from fedkeel.data.federation import Federation, Split
@@ -27,7 +28,7 @@ Sums = dict[str, Floats]
 
 def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
     """How many go through the model at once. `activation_bytes` are those of one row."""
-    width = split.examples.take(split.rows[:1])[0].numel()
+    width = trees.count_numbers(split.examples.take(split.rows[:1])[0])
     limits = _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1), _ACTIVATION_BYTES_IN_A_CHUNK // max(activation_bytes, 1)
     return max(1, min(_MOST_ROWS_IN_A_CHUNK, *limits))
 

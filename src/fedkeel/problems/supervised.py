@@ -29,7 +29,7 @@ from fedkeel.kernels.network import ClientReplicas, Network
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.trial import TRIAL_SIZES
-from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy
+from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy, outputs_of
 from fedkeel.metrics.held_out import Scorer, rows_in_a_chunk
 from fedkeel.metrics.peer_evaluation import PeerEvaluator
 from fedkeel.metrics.set_loss import SetLoss
@@ -118,13 +118,13 @@ class SupervisedProblem(Problem):
     def _read_outputs(self, training: Training, x: Tensor, y: Tensor) -> None:
         def read(module: nn.Module) -> tuple[Any, Outputs]:
             with torch.enable_grad():
-                outputs = module(x.clone())
+                outputs = outputs_of(module, x)
             return pytree.tree_map_only(Tensor, Tensor.detach, outputs), work_out(
                 training.loss, outputs, y, training.outputs
             )
 
         with blame(ModelError, "The model failed in evaluation mode"):
-            outputs, self.outputs = on_a_copy(self.network.template, read, x.device)
+            outputs, self.outputs = on_a_copy(self.network.template, read, y.device)
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(outputs.shape) == 2:
             self.outputs = replace(self.outputs, unused=training.unused_outputs(outputs.shape[1]))
