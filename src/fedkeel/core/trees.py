@@ -48,7 +48,7 @@ def select(tree: Tree, rows: Tensor | slice | int) -> Tree:
 
 
 def cast(tree: Tree, dtype: torch.dtype, device: torch.device) -> Tree:
-    """One tensor takes this type whatever its own. Among several, integers are tokens or masks and keep theirs."""
+    """The tree in this type and on this device. Among several tensors, integers are tokens or masks and stay so."""
     if isinstance(tree, Tensor):
         return tree.to(dtype).to(device)
     return apply(lambda tensor: (tensor.to(dtype) if tensor.is_floating_point() else tensor).to(device), tree)

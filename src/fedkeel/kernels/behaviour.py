@@ -10,7 +10,7 @@ from fedkeel.core.randomness import Randomness
 
 @dataclass(frozen=True)
 class Behaviour:
-    """In training or in evaluation, at one size of batch.
+    """A module's behaviour in training or in evaluation, at one size of batch.
 
     Attributes:
         side_effect: Why a copy of the module may not serve one client after another, in words.
@@ -64,6 +64,6 @@ class Behaviour:
 
 
 def unknown(module: nn.Module, reason: str) -> Behaviour:
-    """For a module that could not be watched, so that anything is allowed for."""
+    """The behaviour of a module that could not be watched, which allows for anything."""
     has_batch_norm = any(isinstance(part, nn.modules.batchnorm._BatchNorm) for part in module.modules())
     return Behaviour(reason, Randomness.GLOBAL, shares_state=True, has_batch_norm=has_batch_norm, recomputes=True)

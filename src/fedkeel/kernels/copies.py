@@ -45,13 +45,13 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
 
 
 def cast(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """In place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
+    """Cast and move a module in place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
     return (module.double() if dtype == torch.float64 else module.float()).to(device)
 
 
 @contextmanager
 def sparing_the_original(copied: nn.Module) -> Iterator[None]:
-    """If the block changes a parameter that is held once, only this copy has the change afterwards."""
+    """A context after which a change to a parameter that is held once is only in this copy."""
     held = held_once(copied)
     parameters = {name: p for name, p in copied.named_parameters() if id(p) in held}
     memory = {name: parameter.data for name, parameter in parameters.items()}

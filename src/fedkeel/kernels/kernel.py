@@ -62,7 +62,7 @@ class Kernel(ABC):
 
     @abstractmethod
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        """For clients that each see `rows_seen` rows in batches of `batch`."""
+        """The size of a block, for clients that each see `rows_seen` rows in batches of `batch`."""
 
     @abstractmethod
     def train(self, block: Block) -> Outcome: ...

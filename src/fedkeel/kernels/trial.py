@@ -40,13 +40,13 @@ _KEYS = streams.derive(0, np.arange(_CLIENTS))
 
 
 def buffer_move(old: Tensor, new: Tensor) -> Tensor:
-    """A running mean may move by a thousandth of its value, so it is the move that must agree."""
+    """How a buffer changed. A running mean may move by a thousandth of its value, so the move must agree."""
     return torch.where(new == old, 0, new - old) if new.is_floating_point() or new.is_complex() else new
 
 
 @contextmanager
 def refusing_fallbacks() -> Iterator[None]:
-    """Where `vmap` has no rule for an operation it warns, and loops over the clients."""
+    """A context that refuses an operation for which `vmap` has no rule, and would warn and loop over the clients."""
     with warnings.catch_warnings():
         warnings.filterwarnings("error", message=".*performance drop.*")
         try:
@@ -83,7 +83,9 @@ class KernelTrial:
         self._buffer_sizes = [float((buffer * 1.0).nan_to_num(0, 0, 0).norm()) for buffer in block.buffers.values()]
 
     def check(self, kernel: Kernel) -> None:
-        """In a deep network, rounding that tips one ReLU grows with every step. So a kernel that differs still passes
+        """Refuse a kernel whose results differ from the loop's.
+
+        In a deep network, rounding that tips one ReLU grows with every step. So a kernel that differs still passes
         if the loop differs as much from itself when its start is nudged: over all steps, and over the first alone.
         """
         with refusing_fallbacks():

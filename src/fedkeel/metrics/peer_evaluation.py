@@ -187,7 +187,7 @@ def _versions(x: Tree) -> list[int]:
 
 
 def _finite_only(batch: Batch) -> Batch:
-    """Without the rows that hold NaN, which would make every model look non-finite."""
+    """The batch without the rows that hold NaN, which would make every model look non-finite."""
     x, y = batch
     if math.isfinite(sum((part.sum() for part in trees.tensors(x)), y.sum())):
         return batch

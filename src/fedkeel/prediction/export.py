@@ -122,7 +122,7 @@ def write_table(table: pa.Table, path: Path, remarks: Remarks) -> None:
 
 
 def write_masks(masks: Masks, out: Path, remarks: Remarks) -> dict[str, Path]:
-    """`out` is a folder, or for a single mask a .png file. Returns where each went."""
+    """Write masks into the folder `out`, or a single one to that .png file. Returns where each went."""
     from PIL import Image, PngImagePlugin
 
     if single := out.suffix.lower() == ".png" and not out.is_dir():

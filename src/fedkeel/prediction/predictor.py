@@ -60,7 +60,7 @@ class Predictor:
         return self.outputs.kind == "binary"
 
     def facts(self) -> dict[str, Any]:
-        """For `summary.json`."""
+        """What `summary.json` keeps of it."""
         flags = {key: getattr(self, key) for key in ("classifies", "binary", "pixels")}
         outputs = {"scale": self.outputs.scale, "classes_last": self.outputs.classes_last}
         return flags | {"preprocessed": self.preprocessing is not None} | outputs | {"unused": [*self.outputs.unused]}

@@ -202,7 +202,7 @@ def _fitting_loss(outputs: object, y: Tensor, loss: Loss, federation: Federation
 
 
 def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> None:
-    """With as many classes as positions, the outputs' shape cannot say which is which. A shorter input can."""
+    """Refuse outputs with their classes last. With as many classes as positions, only a shorter input shows it."""
     try:
         shorter = first_pass(template, x[:, :-1], 0)[0].shape[1:]
     except Exception:

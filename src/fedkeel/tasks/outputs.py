@@ -38,7 +38,7 @@ class Outputs:
 
     @classmethod
     def for_loss(cls, loss: Loss) -> "Outputs":
-        """As a built-in loss takes them."""
+        """The outputs that a built-in loss takes."""
         if isinstance(loss, CrossEntropy | BinaryCrossEntropy):
             return cls("classes" if isinstance(loss, CrossEntropy) else "binary")
         return cls("quantities" if isinstance(loss, RowLoss) else "other")
@@ -52,7 +52,7 @@ class Outputs:
         return -1 if self.classes_last else 1
 
     def logits(self, outputs: Tensor) -> Tensor:
-        """As `[rows, classes, ...]`, from outputs that have their classes second, or one for each yes or no."""
+        """Logits as `[rows, classes, ...]`, from outputs that have their classes second, or one for each yes or no."""
         if self.scale == "probabilities":
             chances = torch.stack([1 - outputs, outputs], 1) if self.kind == "binary" else outputs
             logits = chances.clamp(min=torch.finfo(chances.dtype).tiny).log()

@@ -29,7 +29,7 @@ class Task:
     gives_rows: bool = False
 
     def outputs(self, module: Callable[..., Any], inputs: Tree) -> Any:
-        """A tensor is the module's one argument, a tuple holds its positional arguments, and a dict its keywords."""
+        """The module's outputs. A tensor is its one argument, a tuple its positional ones, and a dict its keywords."""
         if isinstance(inputs, Tensor):
             outputs = module(inputs)
         elif isinstance(inputs, Mapping):

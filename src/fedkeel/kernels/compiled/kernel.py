@@ -55,7 +55,7 @@ def _basis_matrices(subspace: Subspace) -> list[Tensor]:
 
 
 def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExamples) -> int:
-    """C checks no bounds, so the targets must be exactly what it will read."""
+    """The loss's number in C. C checks no bounds, so the targets must be exactly what it will read."""
     y = examples.y
     width = math.prod(output_shape)
     if kind is CrossEntropy:
@@ -68,7 +68,7 @@ def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExa
 
 
 class CompiledKernel(Kernel):
-    """The few objectives that it cannot take go to the stack kernel that it was made from."""
+    """Takes all of a block's steps in C. The few objectives that it cannot take go to the stack kernel."""
 
     name = "compiled"
 

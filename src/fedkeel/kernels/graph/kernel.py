@@ -71,7 +71,7 @@ class _Workspace:
 
 
 class GraphKernel(LoopKernel):
-    """A batch that it cannot take goes through autograd, which also words any error."""
+    """Takes each step's gradients in C. A batch that it cannot take goes through autograd, which words any error."""
 
     name = "graph"
 
@@ -95,7 +95,7 @@ class GraphKernel(LoopKernel):
         self._symbols = min(tables, default=None)
 
     def _takes(self, x: Tensor) -> bool:
-        """C checks no bounds. And a single row may leave BatchNorm a single value."""
+        """Whether C can take this batch. It checks no bounds, and one row may leave BatchNorm a single value."""
         if (x.shape[1:], x.dtype) != self._row or len(x) > self._most_rows:
             return False
         if len(x) == 1 and self._network.has_batch_norm:

@@ -56,7 +56,7 @@ def as_graph(trace: Trace) -> LayerGraph:
 
 
 def _add_layer(places: Places, node: Node, x: Tensor, *addend: Tensor) -> None:
-    """`x` holds the places of the node's input."""
+    """Add the layers for one node, or give its result places. `x` holds the places of its input."""
     options, result = node.options, node.result
     match node.op:
         case "sum" | "relu":
@@ -103,7 +103,7 @@ def _add_linear(places: Places, x: Tensor, width: int, weights: dict[str, str]) 
 
 
 def _add_lstm(places: Places, node: Node, x: Tensor, depth: int, width: int, batch_first: bool) -> None:
-    """Each of its layers is a filter that gives the four gates' inputs, and a recurrence."""
+    """Add, for each layer of an LSTM, a filter that gives the four gates' inputs and a recurrence."""
 
     def weights(suffix: str) -> dict[str, str]:
         return {role.removesuffix(suffix): name for role, name in node.weights.items() if role.endswith(suffix)}

@@ -16,7 +16,7 @@ Kind = enum.IntEnum("Kind", "INPUT COPY FILTER NORM MAX_POOL MEAN LAST_POSITION 
 
 @dataclass(frozen=True)
 class GraphLayer:
-    """Its result has `channels` numbers at each of an example's `positions`.
+    """A layer whose result has `channels` numbers at each of an example's `positions`.
 
     Attributes:
         source: The index of the layer that it reads, as is `addend`, which is added before any `relu`.
@@ -53,7 +53,7 @@ def products(layers: list[GraphLayer]) -> int:
 
 
 def simplified(layers: list[GraphLayer], output: int) -> list[GraphLayer]:
-    """Without layers that the output does not need, and with sums and ReLUs done in place where nothing else reads."""
+    """The layers that the output needs, with sums and ReLUs done in place where nothing else reads."""
     readers = Counter([output])
     for index in range(output, 0, -1):
         if readers[index]:

@@ -20,7 +20,7 @@ from fedkeel.kernels.stack.weights import SelfStepping, front
 
 
 def most_factored_rows(shape: tuple[int, ...]) -> int:
-    """Up to here, the two factors of a client's move are smaller than the matrix."""
+    """The most rows for which the two factors of a client's move are smaller than the matrix."""
     return math.prod(shape) // sum(shape)
 
 

@@ -22,7 +22,7 @@ _LARGEST_BLOCK_PAST_THE_CACHE = 128 << 20
 
 
 class StackKernel(Kernel):
-    """It runs a chain of layers for all of a block's clients at once.
+    """Runs a chain of layers for all of a block's clients at once.
 
     Attributes:
         first_layer: The position of the first that does more than reshape.

@@ -16,7 +16,7 @@ from fedkeel.kernels.optimizer import Descent
 
 
 def front(block: Tensor, like: Tensor) -> Tensor:
-    """As many clients as `like` has. Even a view costs a hand-over of the interpreter's lock."""
+    """The block's first clients, as many as `like` has. Even a view costs a hand-over of the interpreter's lock."""
     n = like.shape[0]
     return block if n == block.shape[0] else block[:n]
 

@@ -83,7 +83,7 @@ class GameOperator:
 
     @contextmanager
     def on_made_up_rows(self, rows: Ints) -> Iterator[None]:
-        """Meanwhile `take` gives rows that have the form of these, and no client's values or groups."""
+        """A context in which `take` gives rows that have the form of these, and no client's values or groups."""
         x, real = trees.select(self.take(rows.reshape(1, -1), np.array([rows.size]), streams.derive(0)), 0)
         self._made_up = *made_up_rows(x, real.y), made_up_rows(real.extra, real.y)[0]
         try:
@@ -130,7 +130,7 @@ class GameOperator:
 
     @property
     def _may_mix_rows(self) -> bool:
-        """Padding would then change the real rows' outputs."""
+        """Whether a row's outputs may depend on other rows, and so on padding."""
         return self.network.has_batch_norm or self.network.trial.behaviour.own_code or bool([*self._play.buffers()])
 
     def _alone(
