@@ -13,7 +13,7 @@ from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
 from fedkeel.core.peers import Exam, Peers
 from fedkeel.metrics.peer_scores import RunningScore
-from fedkeel.runs.run import open_run
+from fedkeel.runs.opening import open_run
 from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, mlp, seeded
 
@@ -57,7 +57,7 @@ def test_the_recorded_agreement_is_that_of_true_jacobians(task, score):
         read_tables(values), None, False, Given(model, None, clients, None, fedkeel.Lightyear(score=score))
     ) as run:
         list(run.rounds())
-        held = run.problem.federation.validation
+        held = run.problem.supervised.federation.validation
         x, link = held.examples.take(held.of(0))[0], run.finish().links.to_pylist()[0]
     expected = true_agreement(trained.models.values(), x, lambda m: (m if score == "full" else m[-1]).parameters())
     assert (link["client"], link["agreement"]) == ("0", pytest.approx(expected, abs=1e-9))
@@ -140,14 +140,14 @@ def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels
     hot = nn.functional.one_hot(labels, 4).double()
     biased = 3 * hot + torch.from_numpy(rng.standard_normal((200, 4))) + torch.tensor([0, 0, 0, 20])
 
-    def running(logits):
+    def tally(logits):
         (found := RunningScore(CrossEntropy())).add(logits, labels)
         return found
 
     correlations = [np.corrcoef(biased.log_softmax(1)[:, c], hot[:, c])[0, 1] for c in range(3)]
-    assert running(biased).score == 0
-    assert running(biased).skill() == pytest.approx(np.average(correlations, weights=hot.std(0)[:3]))
-    assert running(biased).skill() > 0.5 > 0 > running(biased.roll(1, 1)).skill()
+    assert tally(biased).score == 0
+    assert tally(biased).skill() == pytest.approx(np.average(correlations, weights=hot.std(0)[:3]))
+    assert tally(biased).skill() > 0.5 > 0 > tally(biased.roll(1, 1)).skill()
 
 
 @pytest.mark.parametrize("scale", [1.0, 8.0])

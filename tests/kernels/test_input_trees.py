@@ -9,10 +9,12 @@ from torch import nn
 from torch.nn import functional as F
 
 from fedkeel.core import streams
-from fedkeel.core.problem import Objective, StepRule, Work
+from fedkeel.core.model import Models
+from fedkeel.core.training import Objective, StepRule, Work
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
-from fedkeel.problems.supervised import SupervisedProblem, Training
+from fedkeel.problems.row_trainer import RowTrainer
+from fedkeel.problems.supervised import Supervised, Training
 from fedkeel.tasks.losses import CrossEntropy
 from support import flat, seeded
 
@@ -34,18 +36,35 @@ class TwoInputs(nn.Module):
         return self.out(torch.cat([numbers, words], 1)).squeeze()
 
 
+DECLINED = "loop: not compiled or stack or graph or batched, because its inputs are not one tensor"
 FORMS = {
     "dict": lambda numbers, text: {"text": text, "numbers": numbers},
     "tuple": lambda numbers, text: (numbers, text),
 }
 
 
-def problem_for(model, form, numbers=NUMBERS):
+def supervised(model, form, numbers=NUMBERS):
     examples = TensorExamples(FORMS[form](numbers, {"tokens": TOKENS, "mask": MASK}), Y)
     train = Split(examples, np.arange(10), np.array([0, 9, 10]))
     test = Split(examples, np.arange(10, 20), np.array([0, 10]), shared=True)
-    training = Training(CrossEntropy(), StepRule(batch_size=100), torch.zeros(0))
-    return SupervisedProblem(model, Federation(["a", "b"], train, None, test), training)
+    training = Training(
+        rule=StepRule(batch_size=100),
+        like=torch.zeros(0),
+        kernel="auto",
+        pooled=False,
+        scored=np.ones(2, bool),
+        may_use_rows=True,
+    )
+    return Supervised(
+        model,
+        CrossEntropy(),
+        Federation(["a", "b"], train, None, test),
+        training,
+        key=0,
+        stated_outputs=None,
+        unused_outputs=lambda classes: (),
+        constrain=lambda info: info,
+    )
 
 
 def logits(model, rows):
@@ -55,10 +74,11 @@ def logits(model, rows):
 @pytest.mark.parametrize("form", FORMS)
 def test_the_loop_trains_them_as_torch_optim_does(form):
     model = seeded(TwoInputs)
-    problem = problem_for(model, form)
-    assert problem.kernel == "loop: not compiled or stack or graph or batched, because its inputs are not one tensor"
+    problem = supervised(model, form)
+    assert problem.kernel_choice == DECLINED
     work = Work(np.arange(2), np.full(2, 0.1), np.full(2, 3), streams.derive(0, np.arange(2)))
-    moves = problem.descend(work, Objective(problem.initial.x), {}).moves.dense()
+    trainer = RowTrainer(problem, problem.clients)
+    moves = trainer.descend(work, Objective(problem.model.initial.x), {}).moves.dense()
     for rows, move in zip(CLIENTS, moves, strict=True):
         own = copy.deepcopy(model)
         optimiser = torch.optim.SGD(own.parameters(), 0.1)
@@ -73,8 +93,8 @@ def test_the_loop_trains_them_as_torch_optim_does(form):
 def test_they_are_scored_without_the_rows_that_are_not_finite(form):
     model, numbers = seeded(TwoInputs), NUMBERS.clone()
     numbers[19, 2] = torch.nan
-    problem = problem_for(model, form, numbers)
-    scores = problem.score(problem.initial, map)
+    problem = supervised(model, form, numbers)
+    scores = problem.scorer.evaluate(Models(problem.model.initial), map).scores
     expected, labels = logits(model, slice(10, 19)).detach(), Y[10:19]
     assert scores["test_loss"] == pytest.approx(float(F.cross_entropy(expected, labels)))
     assert scores["test_accuracy"] == pytest.approx(float((expected.argmax(1) == labels).double().mean()))

@@ -9,9 +9,9 @@ from fedkeel.core.phrases import some
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import is_number
-from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
 from fedkeel.problems import fitting
-from fedkeel.problems.supervised import SupervisedProblem
+from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.skipped_targets import skipped_quantities
 
@@ -29,7 +29,7 @@ def _bound(outputs: Tensor) -> str | None:
     return None
 
 
-def _masks_a_marker(problem: SupervisedProblem, fitted: Preprocessing, outputs: Tensor, y: Tensor) -> bool:
+def _masks_a_marker(problem: Supervised, fitted: Preprocessing, outputs: Tensor, y: Tensor) -> bool:
     """Whether the loss would leave out 0 or one of the extreme targets, such as -999, if it got them as they are."""
     extremes = torch.stack([*problem.train.examples.y.aminmax()]).double() * fitted.target_scale + fitted.target_mean
     markers = torch.cat([extremes.round(), extremes.new_zeros(1)]).to(y).view(3, *[1] * (y.dim() - 1))
@@ -37,13 +37,13 @@ def _masks_a_marker(problem: SupervisedProblem, fitted: Preprocessing, outputs: 
     return bool((skipped | unclear).any())
 
 
-def _need_of_units(problem: SupervisedProblem, fitted: Preprocessing) -> str | None:
+def _need_of_units(problem: Supervised, fitted: Preprocessing) -> str | None:
     x, y = problem.train.examples.take(fitting.sample_rows(problem.train))
     loss = problem.network.loss
 
     def find(module: nn.Module) -> str | None:
         with torch.enable_grad():
-            outputs = module(x)
+            outputs = outputs_of(module, x)
         if isinstance(outputs, Tensor) and (bound := _bound(outputs)) is not None:
             return f"the model ends in {bound}, which limits its outputs"
         if isinstance(loss, RowLoss):
@@ -59,10 +59,10 @@ def _need_of_units(problem: SupervisedProblem, fitted: Preprocessing) -> str | N
         masks = is_one_each and _masks_a_marker(problem, fitted, outputs, y)
         return "the loss looks for a value that marks missing targets" if masks else None
 
-    return on_a_copy(problem.network.template, find, x.device)
+    return on_a_copy(problem.network.template, find, y.device)
 
 
-def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: SupervisedProblem) -> str | None:
+def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: Supervised) -> str | None:
     if fitted.kind != "table":
         return None
     if fitted.labels:

@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedkeel.core import trees
 from fedkeel.core.moves import Moves
-from fedkeel.core.problem import Outcome
+from fedkeel.core.training import Outcome
 from fedkeel.core.trees import Tree
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit

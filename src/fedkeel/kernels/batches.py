@@ -8,7 +8,7 @@ import numpy as np
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Ints, Keys, offsets_of, positions_within
-from fedkeel.core.problem import Work
+from fedkeel.core.training import Work
 from fedkeel.data.federation import Split
 from fedkeel.tasks.task import Batch
 

@@ -12,7 +12,7 @@ from torch.func import vmap
 from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Keys
 from fedkeel.core.layout import Layout
-from fedkeel.core.problem import Model
+from fedkeel.core.model import Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
 from fedkeel.core.trees import Tree
@@ -20,7 +20,7 @@ from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
 from fedkeel.kernels.dropout import KeyedStep
 from fedkeel.kernels.replica import Replica
-from fedkeel.kernels.watching import Step, watch_step
+from fedkeel.kernels.watching import WatchedStep, watch_step
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.task import Batch, Task
 
@@ -42,7 +42,7 @@ class Network:
         self.template = template
         self.loss = loss
         self.layout = Layout.of((name, p) for name, p in template.named_parameters() if p.requires_grad)
-        self.trial = Step()
+        self.trial = WatchedStep()
         self._behaviours: dict[tuple[int, bool], Behaviour] = {}
         self._threads = threading.local()
 
@@ -56,10 +56,10 @@ class Network:
             self.observe(x, y)
         except Exception:
             worst = unknown(self.template, "it cannot be tried on made-up rows")
-            self._keep(x, y, Step(worst, self.trial.gives_rows))
+            self._keep(x, y, WatchedStep(worst, self.trial.gives_rows))
             self._behaviours[self._row_count, False] = worst
 
-    def _keep(self, x: Tree, y: Tree, trial: Step) -> None:
+    def _keep(self, x: Tree, y: Tree, trial: WatchedStep) -> None:
         self.trial = trial
         self._rows = x, y
         self._row_count = trees.count_rows(x)
@@ -100,7 +100,7 @@ class Network:
                     try:
                         step = watch_step(self.template, self.task, self.sample(rows), training)
                     except Exception as failure:
-                        step = Step(unknown(self.template, f"a trial step raised {describe_failure(failure)}"))
+                        step = WatchedStep(unknown(self.template, f"a trial step raised {describe_failure(failure)}"))
                     self._behaviours[rows, training] = step.behaviour
         return self._behaviours[rows, training]
 

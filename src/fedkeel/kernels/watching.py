@@ -40,7 +40,7 @@ _READS_VALUES = {"numpy", "tolist", "asarray"}
 
 
 @dataclass
-class Step:
+class WatchedStep:
     """One step of a copy, and what it left.
 
     Attributes:
@@ -175,7 +175,7 @@ class _Copy:
         return [float(loss.detach()), *norms]
 
 
-def _take_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> Step:
+def _take_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> WatchedStep:
     copied = _Copy(template)
     module = copied.module
     inputs, targets = trees.clone(batch)
@@ -228,14 +228,14 @@ def _take_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
     )
     leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in pytree.tree_leaves(outputs)]
     differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)
-    return Step(behaviour, leading, activation_bytes, copied.signature(value), differentiated)
+    return WatchedStep(behaviour, leading, activation_bytes, copied.signature(value), differentiated)
 
 
 def _may_act_in_backward(call: Call) -> bool:
     return any("hook" in name or name in ("checkpoint", "apply") for name in call.code.co_names)
 
 
-def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> Step:
+def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) -> WatchedStep:
     """What a step of a copy of `template` shows on this batch."""
 
     step = partial(_take_step, template, task, training=training)

@@ -11,7 +11,7 @@ from torch import Tensor
 
 from fedkeel.core import trees
 from fedkeel.core.arrays import Floats, Ints
-from fedkeel.core.problem import Model
+from fedkeel.core.model import Model
 from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame

@@ -13,9 +13,9 @@ from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Ints
+from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
 from fedkeel.core.peers import Exam, Examination
-from fedkeel.core.problem import Model
 from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
@@ -77,7 +77,7 @@ def _find_head(network: Network, x: Tree, wanted: str | None) -> str:
     return head
 
 
-class PeerEvaluator:
+class ValidationScorer:
     """Scores a model on a client's validation rows. The same forward pass gives the final layer's features."""
 
     def __init__(

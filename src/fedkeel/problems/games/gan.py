@@ -1,9 +1,8 @@
 """A small generative adversarial network: the model makes inputs like the clients' out of noise."""
 
 import itertools
-from collections.abc import Callable
 from dataclasses import dataclass, field
-from typing import Annotated, Any
+from typing import Annotated
 
 import numpy as np
 import torch
@@ -13,17 +12,20 @@ from torch.func import functional_call
 from torch.nn import functional
 
 from fedkeel.core import streams
-from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.evaluation import Evaluation, Metric
+from fedkeel.core.model import Models
 from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Map, Model
+from fedkeel.core.workers import Map
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial_runs import with_shapes
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.games.play import Play, Rows
+from fedkeel.problems.games.players import GameTargets, Players
 from fedkeel.problems.games.spec import Game, Stage, Staged
 from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Task
 
 MOST_NUMBERS_IN_A_ROW = 1 << 16
 _ROWS_COMPARED = 1000
@@ -31,12 +33,12 @@ _ROWS_COMPARED = 1000
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 
-class _Contest(Play):
+class _Contest(Players):
     pads = True
     adversary: nn.Module
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        made = self.model(rows.extra).reshape(x.shape)
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
+        made = Task().outputs(self.model, rows.extra).reshape(x.shape)
         on_real, on_made = self.adversary(torch.cat([x, made.detach()])).view(2, -1)
         telling = ((functional.softplus(-on_real) + functional.softplus(on_made)) * rows.shares).sum()
         held = {name: parameter.detach() for name, parameter in self.adversary.named_parameters()}
@@ -51,18 +53,15 @@ def energy_distance(ours: Tensor, theirs: Tensor) -> float:
     return float(2 * torch.cdist(ours, theirs).mean() - torch.pdist(ours).mean() - torch.pdist(theirs).mean())
 
 
-@dataclass
-class _Likeness:
+@dataclass(frozen=True)
+class _EnergyDistance(Metric):
     network: Network
     splits: dict[str, Split]
     noise: Tensor
 
-    def score_only(self, clients: Bools) -> None:
-        self.splits = {name: split.only(clients) for name, split in self.splits.items()}
-
-    def __call__(self, model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-        if not isinstance(model, Model):
-            return {}
+    def evaluate(self, models: Models, map_: Map) -> Evaluation:
+        if (model := models.shared) is None:
+            return Evaluation()
         evaluating = self.network.evaluating(model, [len(self.noise)], 0)
         with blame(ModelError, "The generator failed"), torch.no_grad(), evaluating as generator:
             made = generator(self.noise.clone())
@@ -71,7 +70,7 @@ class _Likeness:
             if name != "train" and len(split.rows) > 1:
                 rows = streams.generator(0, "compared").permutation(split.rows)[:_ROWS_COMPARED]
                 scores[f"{name}_energy_distance"] = energy_distance(made, split.examples.take(rows)[0])
-        return scores
+        return Evaluation(scores)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -117,7 +116,6 @@ class Gan(Game):
         alone = Network(generator, Loss(lambda outputs, _: outputs.sum()))
         with blame(ModelError, "A trial step of the generator failed"):
             alone.observe(fixed[:4], fixed[:4])
-        likeness = _Likeness(alone, federation.splits, fixed)
-        return Staged(
-            _Contest(generator, discriminator), federation, noise, measures=[likeness], score_only=likeness.score_only
-        )
+        splits = {name: split.only(stage.training.scored) for name, split in federation.splits.items()}
+        metric = _EnergyDistance(alone, splits, fixed)
+        return Staged(_Contest(generator, discriminator), federation, noise, metrics=[metric])

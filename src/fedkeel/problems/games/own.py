@@ -7,12 +7,11 @@ from typing import Any
 from torch import Tensor, nn
 
 from fedkeel.core.options import OptionError
-from fedkeel.core.problem import Map, Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
-from fedkeel.metrics.solutions import distance
-from fedkeel.problems.games.play import Play, Point, Rows, moving_only
+from fedkeel.metrics.solutions import Distance
+from fedkeel.problems.games.players import GameTargets, Players, TensorPlayer, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged
 
 Function = Callable[..., Any]
@@ -23,14 +22,14 @@ def _described(value: Any) -> str:
     return f"shape {list(value.shape)}" if isinstance(value, Tensor) else f"a {type(value).__name__}"
 
 
-class _Operator(Play):
-    model: Point
+class _Operator(Players):
+    model: TensorPlayer
 
-    def __init__(self, start: Point, function: Function) -> None:
+    def __init__(self, start: TensorPlayer, function: Function) -> None:
         super().__init__(start, None)
         self._function = function
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
         point = self.model.x
         value = self._function(point.detach().clone(), inputs=x, targets=rows.y)
         if not isinstance(value, Tensor) or value.shape != point.shape:
@@ -41,15 +40,15 @@ class _Operator(Play):
         return moving_only(point, value.to(point.dtype)), point.new_zeros(())
 
 
-class _MinMax(Play):
+class _MinMax(Players):
     zero_sum = True
 
     def __init__(self, model: nn.Module, adversary: nn.Module, function: Function) -> None:
         super().__init__(model, adversary)
         self._function = function
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        players = (player.x if isinstance(player, Point) else player for player in (self.model, self.adversary))
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
+        players = (player.x if isinstance(player, TensorPlayer) else player for player in (self.model, self.adversary))
         loss = self._function(*players, inputs=x, targets=rows.y)
         if not isinstance(loss, Tensor) or loss.dim():
             raise ModelError(f"The game's loss should be one number as a tensor, a mean, not {_described(loss)}.")
@@ -111,7 +110,7 @@ class OwnGame(Game):
     def _player(self, key: str, stage: Stage) -> nn.Module:
         made = self._made(key, stage)
         is_module = key == "adversary" and isinstance(made, nn.Module)
-        player = stage.placed(made if is_module else Point(self._tensor(key, made)), key)
+        player = stage.placed(made if is_module else TensorPlayer(self._tensor(key, made)), key)
         if not any(parameter.requires_grad for parameter in player.parameters()):
             raise ModelError(f"The {key} has no parameter to train.")
         return player
@@ -126,23 +125,21 @@ class OwnGame(Game):
         else:
             model = self._player("start", stage) if stage.model is None else stage.placed(stage.model, "model")
             federation = stage.placed_rows()
-        play: Play
+        players: Players
         if self.adversary is None:
-            assert isinstance(model, Point)
-            play = _Operator(model, self._function(stage))
+            assert isinstance(model, TensorPlayer)
+            players = _Operator(model, self._function(stage))
         else:
-            play = _MinMax(model, self._player("adversary", stage), self._function(stage))
+            players = _MinMax(model, self._player("adversary", stage), self._function(stage))
         if self.solution is None:
-            return Staged(play, federation, has_loss=play.zero_sum)
-        assert isinstance(model, Point)
+            return Staged(players, federation, has_loss=players.zero_sum)
+        assert isinstance(model, TensorPlayer)
         solution = self._tensor("solution", self._made("solution", stage))
         if solution.shape != model.x.shape:
             raise OptionError("game.solution", f"has {_described(solution)}, but the start has {_described(model.x)}.")
-
-        def measure(model: Model | Callable[[int], Model], map_: Map) -> dict[str, Any]:
-            return {"distance": distance(model.x, solution.flatten())} if isinstance(model, Model) else {}
-
-        return Staged(play, federation, measures=[measure], has_loss=play.zero_sum)
+        return Staged(
+            players, federation, metrics=[Distance(solution.flatten(), is_given=True)], has_loss=players.zero_sum
+        )
 
 
 @dataclass(frozen=True, kw_only=True)

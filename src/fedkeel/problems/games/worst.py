@@ -8,12 +8,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from fedkeel.core.evaluation import Metric
 from fedkeel.core.options import OptionError
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE, Groups
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.problems.constraints import Simplex
-from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
+from fedkeel.problems.games.players import GameTargets, OnOutputs, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
 from fedkeel.tasks.losses import CrossEntropy, RowLoss
 
@@ -31,7 +32,7 @@ class _Weighted(OnOutputs):
         super().__init__(model, loss, weights=torch.full_like(scales, 1 / len(scales)), level=scales.new_zeros(1))
         self._scales, self._by_output = scales, by_output
 
-    def terms(self, outputs: Tensor, rows: Rows, *adversary: Tensor) -> tuple[Tensor, Tensor]:
+    def terms(self, outputs: Tensor, rows: GameTargets, *adversary: Tensor) -> tuple[Tensor, Tensor]:
         (weights, level), shares, part = adversary, rows.shares, rows.extra
         outputs, y, n = outputs.flatten(0, 1), rows.y.flatten(0, 1), len(self._scales)
         if self._by_output:
@@ -59,7 +60,9 @@ class Worst(Game):
 
     def staged(self, stage: Stage) -> Staged:
         supervised, loss = stage.row_loss(self.name)
-        federation, extras, cells, measures = supervised.federation, None, None, []
+        federation = supervised.federation
+        extras = cells = None
+        measures: list[Metric] = []
         if self.over == "output":
             outputs = math.prod(federation.train.examples.y.shape[1:])
             if isinstance(loss, CrossEntropy) or outputs < 2:
@@ -72,17 +75,17 @@ class Worst(Game):
                 raise OptionError("game.over", f'= "{self.over}" needs two of them or more, and this data has one.')
             scales, extras = np.full(len(groups.names), float(len(groups.names))), group_of_rows(groups)
             cells = groups.of
-            if not stage.private:
+            if stage.training.may_use_rows:
                 shares = stage.shares(groups)
                 np.divide(1, shares, out=scales, where=shares > 0)
             if self.over != "group":
                 shared = self.over == "client" and federation.test is not None and federation.test.shared
                 splits = [name for name in federation.splits if not (shared and name == "test")]
                 measures.append(Disparity(supervised, groups, splits, self.over))
-        play = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
+        players = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
         # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
         rates = [("adversary.weights", 1 / len(scales) ** 2), ("adversary.level", _LEVEL_RATE)]
-        return Staged(play, federation, extras, [Simplex(on="adversary.weights")], rates, list(measures), cells=cells)
+        return Staged(players, federation, extras, [Simplex(on="adversary.weights")], rates, measures, cells=cells)
 
     def _groups(self, stage: Stage) -> Groups:
         federation = stage.federation

@@ -21,10 +21,10 @@ from fedkeel.kernels.stack.weights import Formed
 from fedkeel.kernels.trace import CheckedTrace, Node
 from fedkeel.kernels.trial import check_evaluation, check_module_under_vmap
 from fedkeel.kernels.trial_runs import made_up_rows
-from fedkeel.problems.games.play import Extras, OnOutputs, Play, Rows
+from fedkeel.problems.games.players import Extras, GameTargets, OnOutputs, Players
 from fedkeel.tasks.losses import Loss
 
-Together = Callable[[Tensor, dict[str, Tensor], Tensor, Rows, Keys], tuple[Tensor, Tensor]]
+Together = Callable[[Tensor, dict[str, Tensor], Tensor, GameTargets, Keys], tuple[Tensor, Tensor]]
 
 
 class _Stacked:
@@ -34,14 +34,14 @@ class _Stacked:
         layout: Of both players.
     """
 
-    def __init__(self, play: OnOutputs, layout: Layout, chain: list[Node]) -> None:
-        self._play = play
+    def __init__(self, players: OnOutputs, layout: Layout, chain: list[Node]) -> None:
+        self._players = players
         self._layout = layout
         self._chain = chain
-        self._names = [name for name, parameter in play.model.named_parameters() if parameter.requires_grad]
+        self._names = [name for name, parameter in players.model.named_parameters() if parameter.requires_grad]
 
     def __call__(
-        self, points: Tensor, buffers: dict[str, Tensor], x: Tensor, rest: Rows, keys: Keys
+        self, points: Tensor, buffers: dict[str, Tensor], x: Tensor, rest: GameTargets, keys: Keys
     ) -> tuple[Tensor, Tensor]:
         parts = self._layout.split(points)
         trained = dict(zip(self._names, parts, strict=False))
@@ -49,14 +49,14 @@ class _Stacked:
         def values(name: str) -> Tensor:
             if name in trained:
                 return trained[name]
-            frozen = self._play.model.get_parameter(name).data
+            frozen = self._players.model.get_parameter(name).data
             return frozen.expand(len(keys), *frozen.shape)
 
         layers = LayerStack(self._chain, keys, trained, values, lambda name: Formed(values(name)))
         outputs = layers.forward(x, 0)
         with torch.enable_grad():
             leaves = [part.detach().requires_grad_() for part in (outputs, *parts[len(trained) :])]
-            potential, losses = self._play.terms(leaves[0], rest, *leaves[1:])
+            potential, losses = self._players.terms(leaves[0], rest, *leaves[1:])
             deltas, *of_adversary = torch.autograd.grad(potential, leaves)
         found = layers.backward(deltas)
         of_model = [torch.zeros_like(value) if (g := found.get(name)) is None else g for name, value in trained.items()]
@@ -70,16 +70,16 @@ class GameOperator:
         together: Evaluates many clients at once. Without it, each goes alone through plain autograd.
     """
 
-    def __init__(self, play: Play, examples: Examples, extras: Extras | None) -> None:
-        self.network = Network(play, Loss(lambda waiting, rows: waiting(rows)))
+    def __init__(self, players: Players, examples: Examples, extras: Extras | None) -> None:
+        self.network = Network(players, Loss(lambda waiting, rows: waiting(rows)))
         self.together: Together | None = None
         self._traced: CheckedTrace[list[Node]] | None = None
-        self._play = play
+        self._players = players
         self._examples = examples
         self._extras = extras
         self._made_up: tuple[Tensor, Tensor, Tensor] | None = None
-        self._like = next(play.parameters()).detach()
-        self._model_size = sum(p.numel() for p in play.model.parameters() if p.requires_grad)
+        self._like = next(players.parameters()).detach()
+        self._model_size = sum(p.numel() for p in players.model.parameters() if p.requires_grad)
 
     @contextmanager
     def on_made_up_rows(self, rows: Ints) -> Iterator[None]:
@@ -91,16 +91,16 @@ class GameOperator:
         finally:
             self._made_up = None
 
-    def take(self, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Rows]:
+    def take(self, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, GameTargets]:
         """The batches of `rows`, which has shape `[k, batch]`. Only each client's first `sizes` count."""
         slots = np.arange(rows.shape[1])
         shares = torch.from_numpy(np.where(slots < sizes[:, None], 1 / sizes[:, None], 0)).to(self._like)
         if self._made_up is not None:
             x, y, extra = trees.select(self._made_up, torch.arange(rows.size).view(rows.shape) % len(self._made_up[0]))
-            return x, Rows(y, shares, extra)
+            return x, GameTargets(y, shares, extra)
         augment = streams.derive(keys[:, None], "augment", slots) if self._examples.random else None
         x, y = self._examples.take_by_client(rows, augment)
-        return x, Rows(y, shares, shares if self._extras is None else self._extras(rows, keys).to(x.device))
+        return x, GameTargets(y, shares, shares if self._extras is None else self._extras(rows, keys).to(x.device))
 
     def __call__(
         self, points: Tensor, buffers: dict[str, Tensor], rows: Ints, sizes: Ints, keys: Keys, replicas: ClientReplicas
@@ -111,7 +111,7 @@ class GameOperator:
             together = None
         if together is None:
             sets = list(np.arange(len(sizes))[:, None])
-        elif self._play.pads and (isinstance(together, _Stacked) or not self._may_mix_rows):
+        elif self._players.pads and (isinstance(together, _Stacked) or not self._may_mix_rows):
             sets = [np.arange(len(sizes))]
         else:
             sets = [np.flatnonzero(sizes == size) for size in np.unique(sizes)]
@@ -124,14 +124,14 @@ class GameOperator:
             losses[at], values[at] = evaluate(points[at].clone(), own, x, rest, keys[who])
             for name, buffer in own.items() if len(sets) > 1 else ():
                 buffers[name][at] = buffer
-        if self._play.zero_sum:
+        if self._players.zero_sum:
             values[:, self._model_size :].neg_()
         return losses, values
 
     @property
     def _may_mix_rows(self) -> bool:
         """Whether a row's outputs may depend on other rows, and so on padding."""
-        return self.network.has_batch_norm or self.network.trial.behaviour.own_code or bool([*self._play.buffers()])
+        return self.network.has_batch_norm or self.network.trial.behaviour.own_code or bool([*self._players.buffers()])
 
     def _alone(
         self,
@@ -140,18 +140,18 @@ class GameOperator:
         points: Tensor,
         buffers: dict[str, Tensor],
         x: Tensor,
-        rest: Rows,
+        rest: GameTargets,
         keys: Keys,
     ) -> tuple[Tensor, Tensor]:
         parts = self.network.layout.split(points[0])
         own = {name: buffer[0] for name, buffer in buffers.items()}
-        rows = Rows(*(part[0] for part in rest))
+        rows = GameTargets(*(part[0] for part in rest))
         loss, found = self.network.gradients(parts, own, x[0], rows, keys, 0, replicas, client)
         gradients = (torch.zeros_like(part) if g is None else g for part, g in zip(parts, found, strict=True))
         return loss, self.network.layout.join(gradients)
 
     def _batched(
-        self, points: Tensor, buffers: dict[str, Tensor], x: Tensor, rest: Rows, keys: Keys
+        self, points: Tensor, buffers: dict[str, Tensor], x: Tensor, rest: GameTargets, keys: Keys
     ) -> tuple[Tensor, Tensor]:
         layout = self.network.layout
         with torch.enable_grad():
@@ -163,8 +163,8 @@ class GameOperator:
     def choose(self, wanted: Choice, trial: Callable[[], list[Tensor]], batch: int) -> str:
         """Take the first kernel with which `trial` gives what the plain loop gave. Returns a sentence on the choice."""
         network = self.network
-        play = self._play
-        names = ["stack", "batched"] if isinstance(play, OnOutputs) else ["batched"]
+        players = self._players
+        names = ["stack", "batched"] if isinstance(players, OnOutputs) else ["batched"]
         if wanted not in ("auto", "loop", *names):
             raise ExperimentError(
                 f'engine.kernel cannot be "{wanted}" in this game. It takes {", ".join(names)} or loop.'
@@ -172,9 +172,9 @@ class GameOperator:
         expected = [] if wanted == "loop" or network.trial.behaviour.obstacle else trial()
 
         def attempt(name: str) -> Together:
-            if name == "stack" and isinstance(play, OnOutputs):
-                self._traced = CheckedTrace(as_chain, play.model, lambda rows: network.sample(rows)[0], batch)
-                self.together = _Stacked(play, network.layout, self._traced.lowered)
+            if name == "stack" and isinstance(players, OnOutputs):
+                self._traced = CheckedTrace(as_chain, players.model, lambda rows: network.sample(rows)[0], batch)
+                self.together = _Stacked(players, network.layout, self._traced.lowered)
             else:
                 check_module_under_vmap(network, batch)
                 self._traced = None
