@@ -31,7 +31,7 @@ from fedkeel.prediction.predictor import Predictor
 from fedkeel.problems import fitting
 from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
 from fedkeel.problems.constraints import domain_of
-from fedkeel.problems.games.play import Point
+from fedkeel.problems.games.players import TensorPlayer
 from fedkeel.problems.games.problem import game_problem
 from fedkeel.problems.games.spec import Stage, Staged
 from fedkeel.problems.on_demand import on_demand
@@ -218,7 +218,7 @@ def _game(
         staged = game.staged(stage)
     metrics = [] if supervised is None else [supervised.scorer, *_disparity(supervised, loaded, ["train", *HELD_OUT])]
     problem = game_problem(staged, stage, metrics, partial(_constrained, experiment, game=staged))
-    with_gap = isinstance(staged.play.model, Point)
+    with_gap = isinstance(staged.players.model, TensorPlayer)
     return _with_equilibrium(experiment, problem, training.scored, with_gap), staged.cells
 
 

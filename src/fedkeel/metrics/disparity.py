@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core import trees
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.evaluation import Evaluation, Metric, SiteSums
 from fedkeel.core.model import Model, Models
@@ -119,8 +120,8 @@ class Disparity(Metric):
     def _measure(self, split: Split, rows: Ints, model: Model) -> dict[str, tuple[Tensor, Tensor]]:
         """Each row's value in each measure, and whether the row counts towards it."""
         network, (x, y) = self._network, split.examples.take(rows)
-        usable = x.reshape(len(x), -1).isfinite().all(1) & y.reshape(len(y), -1).isfinite().all(1)
-        evaluating = network.evaluating(model, [len(x)], int(rows[0]))
+        usable = trees.finite_rows((x, y))
+        evaluating = network.evaluating(model, [len(y)], int(rows[0]))
         with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), evaluating as module:
             outputs = module(x)
             if self._groups is None:

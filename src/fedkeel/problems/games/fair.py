@@ -18,11 +18,11 @@ from fedkeel.core.options import OptionError, Share
 from fedkeel.core.phrases import quoted, some
 from fedkeel.core.randomness import Randomness
 from fedkeel.data.groups import HOW_TO_GIVE
-from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
 from fedkeel.metrics.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.fitting import sample_rows
-from fedkeel.problems.games.play import OnOutputs, Rows, moving_only
+from fedkeel.problems.games.players import GameTargets, OnOutputs, moving_only
 from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.outputs import Outputs
@@ -51,7 +51,7 @@ class _Lagrangian(OnOutputs):
         super().__init__(model, loss, multipliers=multipliers, centres=centres)
         self._rates, self._bound, self._scales = rates, bound, scales
 
-    def terms(self, outputs: Tensor, rows: Rows, *adversary: Tensor) -> tuple[Tensor, Tensor]:
+    def terms(self, outputs: Tensor, rows: GameTargets, *adversary: Tensor) -> tuple[Tensor, Tensor]:
         (multipliers, centres), group = adversary, rows.extra
         outputs, y = outputs.flatten(0, 1), rows.y.flatten(0, 1)
         losses = (self.loss.rows(outputs, y).view_as(group) * rows.shares).sum(1)
@@ -97,7 +97,7 @@ class Fair(Game):
         rates = [self.equal] if isinstance(self.equal, str) else list(dict.fromkeys(self.equal))
         model, train = supervised.network.template, supervised.federation.train
         x, y = train.examples.take(sample_rows(train))
-        found = on_a_copy(model, lambda copied: classified(Outputs.for_loss(loss), copied(x), y), x.device)
+        found = on_a_copy(model, lambda copied: classified(Outputs.for_loss(loss), outputs_of(copied, x), y), y.device)
         if found is None or (y.is_floating_point() and y.numel() > len(y)):
             raise OptionError("game.name", '= "fair" needs a classifier with one label a row. Try "worst".')
         if rates != ["error"]:

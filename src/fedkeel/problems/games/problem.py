@@ -11,8 +11,7 @@ from torch import Tensor
 
 from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys
-from fedkeel.core.evaluation import Evaluator as MetricList
-from fedkeel.core.evaluation import Metric
+from fedkeel.core.evaluation import Evaluator, Metric
 from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model, ModelInfo, TrialStep, Weights
 from fedkeel.core.problem import Problem
@@ -22,13 +21,13 @@ from fedkeel.core.training import Oracle, Trainer, Work
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import clients_that_fit
-from fedkeel.kernels.network import Kept
+from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.trial import buffer_move
 from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
-from fedkeel.problems.games.evaluator import Evaluator
-from fedkeel.problems.games.play import Point, Rows
+from fedkeel.problems.games.operator import GameOperator
+from fedkeel.problems.games.players import GameTargets, TensorPlayer
 from fedkeel.problems.games.spec import Stage, Staged
 from fedkeel.problems.supervised import Training, hashes, trial_step
 from fedkeel.problems.weights import weights_of, with_weights
@@ -44,8 +43,8 @@ def game_problem(
     Args:
         metrics: Scores of the model alone, besides the game's own.
     """
-    play, groups, supervised = staged.play, stage.groups, stage.supervised
-    own = Layout.of((name, p) for name, p in play.model.named_parameters() if p.requires_grad)
+    players, groups, supervised = staged.players, stage.groups, stage.supervised
+    own = Layout.of((name, p) for name, p in players.model.named_parameters() if p.requires_grad)
     if not own.size or any(name.partition(".")[0] == ADVERSARY for name in own.names):
         raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
     trainer = _GameTrainer(staged, stage.training, supervised is not None and supervised.model.trial.changes_when_run)
@@ -56,7 +55,7 @@ def game_problem(
         return Model(both.x[: own.size], unnest(buffers, "model"))
 
     def adversary(both: Model) -> Weights:
-        tensors, prefix = weights_of(play, network.layout, both), f"{ADVERSARY}."
+        tensors, prefix = weights_of(players, network.layout, both), f"{ADVERSARY}."
         return {name.removeprefix(prefix): tensor for name, tensor in tensors.items() if name.startswith(prefix)}
 
     unconstrained = ModelInfo(
@@ -64,9 +63,9 @@ def game_problem(
         initial=Model(trainer.start, network.initial_buffers()),
         has_loss=staged.has_loss,
         trial=trainer.trial,
-        weights=lambda both: weights_of(play.model, own, first_player(both)),
+        weights=lambda both: weights_of(players.model, own, first_player(both)),
         adversary=adversary,
-        assemble=itemgetter("x") if isinstance(play.model, Point) else partial(with_weights, play.model),
+        assemble=itemgetter("x") if isinstance(players.model, TensorPlayer) else partial(with_weights, players.model),
     )
     model = constrain(unconstrained)
     return Problem(
@@ -78,7 +77,7 @@ def game_problem(
         ),
         supervised=supervised,
         trainer=trainer,
-        evaluator=MetricList([*metrics, *staged.metrics], lambda models: models.map(first_player)),
+        evaluator=Evaluator([*metrics, *staged.metrics], lambda models: models.map(first_player)),
     )
 
 
@@ -101,38 +100,38 @@ class _GameTrainer(Trainer):
         self.has_loss = staged.has_loss
         self._rule = training.rule
         self._chunk = rows_in_a_chunk(self.train)
-        self._evaluator = Evaluator(staged.play, self.train.examples, staged.extras)
-        self.network = network = self._evaluator.network
+        self._operator = GameOperator(staged.players, self.train.examples, staged.extras)
+        self.network = network = self._operator.network
         self.start = Layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
         self.trial, self.kernel = self._try_out(training, changes_when_run)
         self._row_size = network.sample(1)[0].numel()
 
     def _try_out(self, training: Training, changes_when_run: bool) -> tuple[TrialStep, str]:
         """On three clients with unequal batches: check the game, take a signature and choose a kernel."""
-        evaluator, network, x = self._evaluator, self.network, self.start
+        operator, network, x = self._operator, self.network, self.start
         sample, sizes = sample_rows(self.train).reshape(3, -1), np.array([4, 3, 4])
         keys = streams.derive(0, np.arange(3))
         # Away from the start, where a player that is all zeros would hide the other's part of the operator.
         offsets = torch.from_numpy(streams.generator(0, "trial").standard_normal((3, len(x)))).to(x)
         points = x + 0.01 * offsets
 
-        def one_batch() -> tuple[Tensor, Rows]:
-            inputs, rest = evaluator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
-            return inputs[0], Rows(*(part[0] for part in rest))
+        def one_batch() -> tuple[Tensor, GameTargets]:
+            inputs, rest = operator.take(sample.reshape(1, -1), np.array([sample.size]), keys[:1])
+            return inputs[0], GameTargets(*(part[0] for part in rest))
 
         def trial() -> list[Tensor]:
             before = network.initial_buffers()
             buffers = {name: torch.stack([buffer] * 3) for name, buffer in before.items()}
-            found = evaluator(points, buffers, sample, sizes, keys, {})
+            found = operator(points, buffers, sample, sizes, keys, {})
             return [*found, *(buffer_move(before[name], buffer) for name, buffer in buffers.items())]
 
         with blame(ModelError, "A trial step of the game failed"), torch.no_grad(), without_compiling():
             network.observe(*one_batch())
             step = trial_step(network, float((trial()[1] * offsets).sum()), changes_when_run=changes_when_run)
-            choose = partial(evaluator.choose, training.kernel, trial, training.largest_batch(self.train))
+            choose = partial(operator.choose, training.kernel, trial, training.largest_batch(self.train))
             if training.may_use_rows:
                 return step, choose()
-            with evaluator.on_made_up_rows(sample):
+            with operator.on_made_up_rows(sample):
                 network.observe_made_up(*one_batch())
                 return step, choose()
 
@@ -140,15 +139,15 @@ class _GameTrainer(Trainer):
         x, batch = self.start, min(self._rule.batch_size, int(self.rows.max()))
         size = clients_that_fit(4 * (len(x) + batch * self._row_size) * x.element_size(), x)
         order = np.lexsort((work.keys, -self.rows[work.clients], -work.steps))
-        return np.array_split(order, math.ceil(len(work) / (size if self._evaluator.together else 1)))
+        return np.array_split(order, math.ceil(len(work) / (size if self._operator.together else 1)))
 
     def _evaluate(self, clients: Ints, buffers: dict[str, Tensor]) -> Evaluate:
         names = f"{', '.join(self.ids[client] for client in clients[:8])}{' or another' if len(clients) > 8 else ''}"
-        kept: Kept = {}
+        replicas: ClientReplicas = {}
 
         def evaluate(points: Tensor, rows: Ints, sizes: Ints, keys: Keys) -> tuple[Tensor, Tensor]:
             with blame(ModelError, f"The game failed at client {names}"):
-                return self._evaluator(points, buffers, rows, sizes, keys, kept)
+                return self._operator(points, buffers, rows, sizes, keys, replicas)
 
         return evaluate
 
