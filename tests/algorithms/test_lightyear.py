@@ -12,7 +12,7 @@ from fedkeel.algorithms.alignment import Alignment
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
 from fedkeel.core.peers import Exam, Peers
-from fedkeel.metrics.peer_scores import Tally
+from fedkeel.metrics.peer_scores import RunningScore
 from fedkeel.runs.opening import open_run
 from fedkeel.tasks.losses import CrossEntropy
 from support import blobs, mlp, seeded
@@ -141,7 +141,7 @@ def test_skill_is_a_mean_correlation_that_survives_a_bias_and_not_shifted_labels
     biased = 3 * hot + torch.from_numpy(rng.standard_normal((200, 4))) + torch.tensor([0, 0, 0, 20])
 
     def tally(logits):
-        (found := Tally(CrossEntropy())).add(logits, labels)
+        (found := RunningScore(CrossEntropy())).add(logits, labels)
         return found
 
     correlations = [np.corrcoef(biased.log_softmax(1)[:, c], hot[:, c])[0, 1] for c in range(3)]

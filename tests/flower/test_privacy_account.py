@@ -15,7 +15,7 @@ from scipy.stats import norm
 
 import fedkeel
 from fedkeel.errors import SiteError
-from fedkeel.transports.sites.account import epsilon_of
+from fedkeel.plugins.privacy.site import epsilon_of
 from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 

@@ -9,7 +9,7 @@ from fedkeel.core.phrases import some
 from fedkeel.data.preprocessing import Preprocessing
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import is_number
-from fedkeel.kernels.trial_runs import on_a_copy
+from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
 from fedkeel.problems import fitting
 from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import RowLoss
@@ -43,7 +43,7 @@ def _need_of_units(problem: Supervised, fitted: Preprocessing) -> str | None:
 
     def find(module: nn.Module) -> str | None:
         with torch.enable_grad():
-            outputs = module(x)
+            outputs = outputs_of(module, x)
         if isinstance(outputs, Tensor) and (bound := _bound(outputs)) is not None:
             return f"the model ends in {bound}, which limits its outputs"
         if isinstance(loss, RowLoss):
@@ -59,7 +59,7 @@ def _need_of_units(problem: Supervised, fitted: Preprocessing) -> str | None:
         masks = is_one_each and _masks_a_marker(problem, fitted, outputs, y)
         return "the loss looks for a value that marks missing targets" if masks else None
 
-    return on_a_copy(problem.network.template, find, x.device)
+    return on_a_copy(problem.network.template, find, y.device)
 
 
 def warning_on_target(keys: ColumnKeys, fitted: Preprocessing, problem: Supervised) -> str | None:

@@ -16,11 +16,11 @@ from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, Minibatches
 from fedkeel.kernels.kernel import Block, cut_into_blocks
-from fedkeel.kernels.network import Kept
+from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.metrics.held_out import rows_in_a_chunk
-from fedkeel.metrics.peer_evaluation import RowExaminer
+from fedkeel.metrics.peer_evaluation import ValidationScorer
 from fedkeel.problems.supervised import Supervised
 
 _CHUNKS_IN_ONE_STEP = 4
@@ -87,11 +87,11 @@ class RowTrainer(Trainer):
     ) -> tuple[Tensor, Tensor]:
         """The same keys give the same dropout masks, so this is one fixed function for a solver to minimise."""
         loss, gradient = point.new_zeros(()), torch.zeros_like(point)
-        own, kept = {name: buffer[position] for name, buffer in buffers.items()}, Kept()
+        own, replicas = {name: buffer[position] for name, buffer in buffers.items()}, ClientReplicas()
         for step, chunk in enumerate(np.array_split(rows, math.ceil(len(rows) / self._chunk))):
             x, y = train.examples.take(chunk)
             part_loss, parts = self.network.gradients(
-                self.network.layout.split(point.clone()), own, x, y, keys, step, kept, 0
+                self.network.layout.split(point.clone()), own, x, y, keys, step, replicas, 0
             )
             loss.add_(part_loss, alpha=len(chunk) / len(rows))
             for total, part in zip(self.network.layout.split(gradient), parts, strict=True):
@@ -100,4 +100,6 @@ class RowTrainer(Trainer):
         return loss, gradient
 
     def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
-        return RowExaminer(self.network, self._supervised.outputs, self._supervised.federation, examination, clients)
+        return ValidationScorer(
+            self.network, self._supervised.outputs, self._supervised.federation, examination, clients
+        )

@@ -9,9 +9,8 @@ from typing import Any
 import numpy as np
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.model import Model, ModelInfo, TrialStep
 from fedkeel.core.problem import Participants
@@ -28,7 +27,7 @@ from fedkeel.kernels.kernel import Block
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.trial import TRIAL_SIZES
-from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy
+from fedkeel.kernels.trial_runs import made_up_rows, on_a_copy, outputs_of
 from fedkeel.metrics.held_out import Scorer
 from fedkeel.metrics.set_loss import SetLoss
 from fedkeel.models.spec import StatedOutputs
@@ -159,17 +158,17 @@ class Supervised:
         self.model = constrain(model)
 
     def _read_outputs(
-        self, stated: StatedOutputs | None, unused: Callable[[int], tuple[int, ...]], x: Tensor, y: Tensor
+        self, stated: StatedOutputs | None, unused: Callable[[int], tuple[int, ...]], x: trees.Tree, y: Tensor
     ) -> None:
         network = self.network
 
         def read(module: nn.Module) -> tuple[Any, Outputs]:
             with torch.enable_grad():
-                outputs = module(x.clone())
-            return pytree.tree_map_only(Tensor, Tensor.detach, outputs), work_out(network.loss, outputs, y, stated)
+                outputs = outputs_of(module, x)
+            return trees.apply(Tensor.detach, outputs), work_out(network.loss, outputs, y, stated)
 
         with blame(ModelError, "The model failed in evaluation mode"):
-            outputs, self.outputs = on_a_copy(network.template, read, x.device)
+            outputs, self.outputs = on_a_copy(network.template, read, y.device)
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(outputs.shape) == 2:
             self.outputs = replace(self.outputs, unused=unused(outputs.shape[1]))

@@ -22,9 +22,10 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial_runs import with_shapes
 from fedkeel.models.spec import Shapes
-from fedkeel.problems.games.play import Play, Rows
+from fedkeel.problems.games.players import GameTargets, Players
 from fedkeel.problems.games.spec import Game, Stage, Staged
 from fedkeel.tasks.losses import Loss
+from fedkeel.tasks.task import Task
 
 MOST_NUMBERS_IN_A_ROW = 1 << 16
 _ROWS_COMPARED = 1000
@@ -32,12 +33,12 @@ _ROWS_COMPARED = 1000
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 
-class _Contest(Play):
+class _Contest(Players):
     pads = True
     adversary: nn.Module
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
-        made = self.model(rows.extra).reshape(x.shape)
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
+        made = Task().outputs(self.model, rows.extra).reshape(x.shape)
         on_real, on_made = self.adversary(torch.cat([x, made.detach()])).view(2, -1)
         telling = ((functional.softplus(-on_real) + functional.softplus(on_made)) * rows.shares).sum()
         held = {name: parameter.detach() for name, parameter in self.adversary.named_parameters()}

@@ -21,7 +21,7 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.constraints import Constraint
-from fedkeel.problems.games.play import Extras, Play
+from fedkeel.problems.games.players import Extras, Players
 from fedkeel.problems.supervised import Supervised, Training
 from fedkeel.tasks.losses import RowLoss
 
@@ -89,7 +89,7 @@ class Staged:
             of its own, or -1. None if there are no such terms.
     """
 
-    play: Play
+    players: Players
     federation: Federation
     extras: Extras | None = None
     constraints: list[Constraint] = field(default_factory=list)

@@ -11,7 +11,7 @@ import fedkeel
 from fedkeel.core.phrases import some
 from fedkeel.data.agreement import Agreement
 from fedkeel.errors import SiteError
-from fedkeel.transports.sites.messages import REFUSALS, Answer, Request, Terms, Topic
+from fedkeel.transports.sites.messages import Answer, Request, Terms, Topic, refusals
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
@@ -140,7 +140,7 @@ class Caller:
             if len(message) > call.limit + _FRAME_BYTES:
                 self.fault(call, site, "oversized")
             elif answer.refusal is not None or answer.ticket != call.ticket:
-                self.fault(call, site, answer.refusal if answer.refusal in REFUSALS else "malformed")
+                self.fault(call, site, answer.refusal if answer.refusal in refusals() else "malformed")
             else:
                 call.answers[site] = call.read(site, answer.body, tensors_of(message))
                 call.faults.pop(site, None)
@@ -171,4 +171,4 @@ def _short_header(message: bytes) -> Answer | None:
 
 
 def _explained(fault: str) -> str:
-    return (_FAULTS | REFUSALS)[fault]
+    return (_FAULTS | refusals())[fault]

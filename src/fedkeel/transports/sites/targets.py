@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 from torch import Tensor
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.messages import ClientStatistics
 from fedkeel.core.phrases import counted
@@ -44,7 +44,7 @@ def _skipped_labels(example: Problem, y: Tensor) -> list[int]:
 def _with_finite_inputs(split: Split, rows: Ints) -> Ints:
     size = rows_in_a_chunk(split)
     inputs = (split.examples.take(rows[i : i + size])[0] for i in range(0, len(rows), size))
-    return rows[[finite for x in inputs for finite in x.reshape(len(x), -1).isfinite().all(1).tolist()]]
+    return rows[[finite for x in inputs for finite in trees.finite_rows(x).tolist()]]
 
 
 class Targets:

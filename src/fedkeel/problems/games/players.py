@@ -8,9 +8,10 @@ from torch import Tensor, nn
 
 from fedkeel.core.arrays import Ints, Keys
 from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.task import Task
 
 
-class Rows(NamedTuple):
+class GameTargets(NamedTuple):
     """What comes with a batch's inputs.
 
     Attributes:
@@ -24,10 +25,10 @@ class Rows(NamedTuple):
 
 
 Extras = Callable[[Ints, Keys], Tensor]
-"""`Rows.extra` as `[k, batch, ...]`, from those rows and a key for each client."""
+"""`GameTargets.extra` as `[k, batch, ...]`, from those rows and a key for each client."""
 
 
-class Point(nn.Module):
+class TensorPlayer(nn.Module):
     """A player that is just a tensor."""
 
     def __init__(self, x: Tensor) -> None:
@@ -35,8 +36,8 @@ class Point(nn.Module):
         self.x = nn.Parameter(x.detach().clone())
 
 
-class Play(nn.Module):
-    """Both players. A subclass says what moves them.
+class Players(nn.Module):
+    """Both players as one module. A subclass says what moves them.
 
     Attributes:
         pads: `potential` honours `shares`, so that batches of unequal size can go together.
@@ -50,14 +51,14 @@ class Play(nn.Module):
         super().__init__()
         self.model, self.adversary = model, adversary
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
         """A number whose gradient is the operator, and the loss to report.
 
         With `detach` each player can have an objective of its own, so the operator need not be a true gradient.
         """
         raise NotImplementedError
 
-    def forward(self, x: Tensor, rows: Rows | None = None) -> Any:
+    def forward(self, x: Tensor, rows: GameTargets | None = None) -> Any:
         """The loss's value with the potential's gradient. `Network` gives inputs first, and the rest to the result."""
         if rows is None:
             return partial(self, x)
@@ -65,7 +66,7 @@ class Play(nn.Module):
         return loss.detach() + (potential - potential.detach())
 
 
-class OnOutputs(Play):
+class OnOutputs(Players):
     """The adversary sees only the model's outputs, so the model can run on the tuned kernel's layers."""
 
     pads = True
@@ -75,16 +76,14 @@ class OnOutputs(Play):
         super().__init__(model, nn.ParameterDict(list(adversary.items())))
         self.loss = loss
 
-    def terms(self, outputs: Tensor, rows: Rows, *adversary: Tensor) -> tuple[Tensor, Tensor]:
+    def terms(self, outputs: Tensor, rows: GameTargets, *adversary: Tensor) -> tuple[Tensor, Tensor]:
         """For k clients, with everything `[k, ...]`: the sum of their potentials, and each one's loss."""
         raise NotImplementedError
 
-    def potential(self, x: Tensor, rows: Rows) -> tuple[Tensor, Tensor]:
+    def potential(self, x: Tensor, rows: GameTargets) -> tuple[Tensor, Tensor]:
         adversary = (part[None] for part in self.adversary.values())
-        outputs = self.model(x)
-        # A model that ends in `.squeeze()` drops the batch of a single row too.
-        outputs = outputs[None] if len(x) == 1 and outputs.shape[:1] != (1,) else outputs
-        potential, losses = self.terms(outputs[None], Rows(*(part[None] for part in rows)), *adversary)
+        outputs = Task(gives_rows=True).outputs(self.model, x)
+        potential, losses = self.terms(outputs[None], GameTargets(*(part[None] for part in rows)), *adversary)
         return potential, losses[0]
 
 
