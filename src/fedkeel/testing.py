@@ -28,7 +28,7 @@ from fedkeel.core.state import State
 from fedkeel.core.training import StepRule
 from fedkeel.core.transport import Out
 from fedkeel.core.workers import WorkerPool
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.errors import Error
 from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
 from fedkeel.server.server import Server
@@ -48,13 +48,13 @@ def _require(condition: bool, complaint: str) -> None:
         raise AssertionError(complaint)
 
 
-def _quadratics(alike: bool) -> Operators:
+def _quadratics(alike: bool) -> AffineOperators:
     rng, count = streams.generator(0, "contract"), 1 if alike else _SIZE
     rotations = torch.linalg.qr(torch.from_numpy(rng.standard_normal((count, _SIZE, _SIZE))))[0]
     matrices = rotations * torch.from_numpy(rng.uniform(0.5, 2, (count, 1, _SIZE))) @ rotations.mT
     offsets = torch.from_numpy(0.1 * rng.standard_normal((count, _SIZE)))
     weights = torch.from_numpy(rng.uniform(1, 3, _SIZE))
-    return Operators(matrices.expand(_SIZE, -1, -1), offsets.expand(_SIZE, -1), offsets.new_zeros(_SIZE), weights)
+    return AffineOperators(matrices.expand(_SIZE, -1, -1), offsets.expand(_SIZE, -1), offsets.new_zeros(_SIZE), weights)
 
 
 def _through_bytes(tensors: State) -> State:

@@ -8,8 +8,8 @@ from hypothesis import strategies as st
 
 from fedkeel.core.training import StepRule
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Pool, hold_out
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.federation import RawData, hold_out
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.diagnosis import rotation, rows, symptoms, updates
 from fedkeel.diagnosis.past_run import Course, Visits
 from fedkeel.problems.affine import affine_problem
@@ -88,7 +88,7 @@ def test_swings_are_told_from_a_climb_and_from_chance_on_few_rows():
 @pytest.mark.parametrize(("curvature", "turning"), [(1, 0), (0, 1), (3, 4)])
 def test_rotation_is_the_skew_share_of_the_jacobian(curvature, turning):
     matrix = torch.tensor([[curvature, turning], [-turning, curvature]], dtype=torch.float64)
-    operators = Operators(
+    operators = AffineOperators(
         matrix.expand(2, 2, 2).clone(), matrix.new_ones(2, 2), matrix.new_zeros(2), matrix.new_ones(2)
     )
     share = rotation.skewness(affine_problem(operators, StepRule(), matrix), seed=0)
@@ -98,7 +98,7 @@ def test_rotation_is_the_skew_share_of_the_jacobian(curvature, turning):
 @given(st.lists(st.integers(1, 60), min_size=1, max_size=8), st.sampled_from([0, 0.1, 0.3]), st.integers(0, 99))
 def test_controls_get_the_training_and_validation_rows_and_never_a_test_row(sizes, validation, seed):
     owner, ids = np.repeat(np.arange(len(sizes)), sizes), [str(i) for i in range(len(sizes))]
-    whole = hold_out(Pool(tensor_examples(owner[:, None] * 1.0, owner, "rows"), owner, ids), 0.2, validation, seed)
+    whole = hold_out(RawData(tensor_examples(owner[:, None] * 1.0, owner, "rows"), owner, ids), 0.2, validation, seed)
     held = rows.with_validation(whole, seed)
     assert held.test is None
     assert held.train.counts.min() >= 1

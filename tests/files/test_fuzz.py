@@ -33,7 +33,7 @@ from PIL import Image
 from pyarrow import parquet
 
 import fedkeel
-from fedkeel.data.survey import survey
+from fedkeel.data.description import describe
 from fedkeel.storage.schema import parse_preprocessing
 
 pytestmark = pytest.mark.slow
@@ -274,7 +274,7 @@ def reads(name, make, **keys):
         extra = rng.choice([{}, {}, {"client": "town"}, {"categorical": ["age"]}, {"target": "cost"}])
         yield
         loaded = load({"name": name, "path": str(path), **keys, **(extra if name == "table" else {})})
-        json.dumps(survey(loaded, dealt_out=False), ensure_ascii=False).encode()
+        json.dumps(describe(loaded, partitioned=False), ensure_ascii=False).encode()
         if (fitted := loaded.federation.preprocessing) is not None:
             assert parse_preprocessing(fitted.model_dump_json().encode()) == fitted
             for examples in loaded.federation.tables:

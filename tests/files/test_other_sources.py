@@ -15,7 +15,7 @@ from PIL import Image
 
 import fedkeel
 from fedkeel.data.examples import NO_TARGET, TensorExamples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.partitions import ByColumn, Features, Quantity
 
 LSTM = {"model": {"name": "lstm", "width": 16}, "local": {"optimizer": "adam", "lr": 0.05, "batch_size": 4}}
@@ -134,7 +134,7 @@ def test_synthetic_data_has_the_published_form():
 
 
 def pool_of(x):
-    return Pool(TensorExamples(torch.tensor(x), torch.zeros(len(x))))
+    return RawData(TensorExamples(torch.tensor(x), torch.zeros(len(x))))
 
 
 @given(st.integers(1, 30), st.floats(1e-3, 100), st.integers(0, 100))
@@ -159,7 +159,7 @@ def test_feature_skew_slices_along_the_widest_direction():
 @given(st.lists(st.integers(1, 200), min_size=1, max_size=12), st.data())
 def test_ranges_of_a_column_are_in_order_and_never_empty(counts, data):
     clients, values = data.draw(st.integers(1, len(counts))), np.repeat(np.arange(len(counts)), counts)
-    pool = Pool(pool_of(values).examples, column=lambda _: ([str(i) for i in range(len(counts))], values))
+    pool = RawData(pool_of(values).examples, column=lambda _: ([str(i) for i in range(len(counts))], values))
     owner = ByColumn(column="x", clients=clients).apply(pool, 0).owner
     assert (
         set(owner) == set(range(clients))

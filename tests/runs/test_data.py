@@ -19,15 +19,15 @@ from torch.utils.data import Dataset, Subset, TensorDataset
 import fedkeel
 from fedkeel.data.download import Published
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Pool, hold_out
+from fedkeel.data.federation import RawData, hold_out
 from fedkeel.data.partitions import Dirichlet, Iid, Shards
-from fedkeel.data.python import pool_of
+from fedkeel.data.python import from_clients
 from fedkeel.data.source import Reading
 from fedkeel.data.sources.known import Cifar10, Cifar100, Mnist
 from support import assert_same_bits, blobs, mlp
 
 LABELS = np.arange(1000) % 10
-POOL = Pool(tensor_examples(np.zeros(1000), LABELS, "pool"))
+POOL = RawData(tensor_examples(np.zeros(1000), LABELS, "pool"))
 READING = Reading(0, None, None)
 
 
@@ -67,7 +67,7 @@ def test_iid_is_even_and_shards_are_contiguous():
 @given(st.lists(st.integers(1, 40), min_size=1, max_size=5))
 def test_held_out_rows_are_apart_and_validation_leaves_the_test_rows_alone(sizes):
     owner = np.repeat(np.arange(len(sizes)), sizes)
-    pool = Pool(tensor_examples(owner, owner, "pool"), owner, [f"c{i}" for i in range(len(sizes))])
+    pool = RawData(tensor_examples(owner, owner, "pool"), owner, [f"c{i}" for i in range(len(sizes))])
     without, federation = hold_out(pool, 0.2, 0, 0), hold_out(pool, 0.2, 0.3, 0)
     assert sorted(np.concatenate([split.rows for split in federation.splits.values()])) == list(range(sum(sizes)))
     assert federation.train.counts.min() >= 1
@@ -115,7 +115,7 @@ def test_a_subclass_of_tensor_dataset_is_read_through_its_own_getitem():
         def __getitem__(self, row):
             return 2 * self.tensors[0][row], self.tensors[1][row]
 
-    pool = pool_of([Doubled(torch.ones(3, 1), torch.arange(3))], None)
+    pool = from_clients([Doubled(torch.ones(3, 1), torch.arange(3))], None)
     assert pool.examples.take(np.arange(3))[0].tolist() == [[2], [2], [2]]
 
 
@@ -126,14 +126,14 @@ def test_a_dataset_that_augments_with_its_own_generator_is_not_frozen():
         def __getitem__(self, row):
             return self.tensors[0][row] + self.generator.normal(), self.tensors[1][row]
 
-    examples = pool_of([Noisy(torch.ones(3, 1), torch.arange(3))], None).examples
+    examples = from_clients([Noisy(torch.ones(3, 1), torch.arange(3))], None).examples
     assert len({examples.take(np.arange(1))[0].item() for _ in range(5)}) == 5
 
 
 @pytest.mark.parametrize("y", [[0, 1], [0, 1, 0], [[0.5], [1.5], [2.5]]])
 def test_a_pair_of_lists_is_one_test_set(y):
     pair = ([[1.0, 2.0]] * len(y), y)
-    pool = pool_of([pair, pair], pair)
+    pool = from_clients([pair, pair], pair)
     assert pool.ids == ["0", "1"] and pool.test.y.tolist() == y and pool.test_owner is None
 
 

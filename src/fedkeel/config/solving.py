@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from fedkeel.config.choices import GIVEN
 from fedkeel.config.parse import Given
 from fedkeel.data.population import Population
-from fedkeel.data.triples import is_triple
+from fedkeel.data.python import is_triple
 from fedkeel.errors import DataError, ModelError
 from fedkeel.problems.games.own import GivenGame
 

@@ -1,1 +1,1 @@
-"""Reading rows, and dealing them out to clients."""
+"""Reading rows, partitioning them among clients, and preprocessing them."""

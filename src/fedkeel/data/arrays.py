@@ -35,14 +35,15 @@ class ArrayData(LocalData[Any]):
 
     def __init__(self, source: RowSource, reading: Reading) -> None:
         super().__init__(source, reading)
-        pool = source.read(reading)
-        if self.site is not None and pool.maker is not None:
+        raw = source.read(reading)
+        if self.site is not None and raw.maker is not None:
             raise OptionError("data", "makes its clients on demand, and a site holds one client's rows.")
-        if self.site is None or len(pool.ids) <= 1:
-            self._hold_out(pool)
+        if self.site is None or len(raw.ids) <= 1:
+            self._hold_out(raw)
             return
-        everyone = source.distribute(pool, reading)
-        client, splits = pool.ids.index(self._own_client(pool.ids)), {}
+        everyone = source.distribute(raw, reading)
+        client = raw.ids.index(self._own_client(raw.ids))
+        splits = {}
         for name, split in everyone.federation.splits.items():
             if len(rows := split.of(client)):
                 splits[name] = Split(split.examples, rows, np.array([0, len(rows)]))
@@ -54,7 +55,8 @@ class ArrayData(LocalData[Any]):
 
     def summarise(self) -> ArraySummary:
         federation = self.held_out.federation
-        examples, splits = federation.train.examples, federation.splits.values()
+        examples = federation.train.examples
+        splits = federation.splits.values()
         x, y = examples.take(federation.train.rows[:1])
         pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
         kind: InputKind = "float" if x.is_floating_point() else "boolean" if x.dtype == torch.bool else "integer"

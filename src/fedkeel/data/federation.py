@@ -23,8 +23,8 @@ FEWEST_HELD_OUT_WHOLE = 5
 
 
 @dataclass(frozen=True)
-class Pool:
-    """Rows as a source reads them.
+class RawData:
+    """Rows as a source reads them, before any are partitioned or held out.
 
     Attributes:
         owner: Each row's client as a position in `ids`, if the data has clients of its own.
@@ -48,12 +48,12 @@ class Pool:
     maker: "Maker | None" = None
 
     @classmethod
-    def without_inputs(cls, y: torch.Tensor, count: int) -> "Pool":
+    def without_inputs(cls, y: torch.Tensor, count: int) -> "RawData":
         """Rows whose inputs wait for their preprocessing. The targets after the first `count` are the test set's."""
         own, test = (TensorExamples(torch.empty(len(part), 0), part) for part in (y[:count], y[count:]))
         return cls(own, test=test if len(test) else None)
 
-    def with_owners(self, ids: Sequence[str], owner: Ints) -> "Pool":
+    def with_owners(self, ids: Sequence[str], owner: Ints) -> "RawData":
         """`owner` has each row's client, and then each test row's. If one of those is -1, all share the test set."""
         count = len(self.examples)
         by_client = self.test is not None and (owner >= 0).all()
@@ -85,7 +85,8 @@ class Split:
         """The other clients hold no rows in it."""
         if self.shared or clients.all():
             return self
-        return replace(self, rows=self.rows[np.repeat(clients, self.counts)], offsets=offsets_of(self.counts * clients))
+        counts = np.where(clients, self.counts, 0)
+        return replace(self, rows=self.rows[np.repeat(clients, self.counts)], offsets=offsets_of(counts))
 
     def merged(self) -> "Split":
         """The same rows as those of a single client."""
@@ -161,16 +162,19 @@ def kept_for_training(counts: Ints, test_fraction: float, validation_fraction: f
 
 
 def _roles(owner: Ints, ids: Sequence[str], test_fraction: float, validation_fraction: float, seed: int) -> Ints:
-    """0 for training, 1 for validation and 2 for testing."""
+    """Each row's role: 0 for training, 1 for validation and 2 for testing."""
     if not (test_fraction or validation_fraction):
         return np.zeros_like(owner)
-    order, counts = np.argsort(owner, kind="stable"), np.bincount(owner, minlength=len(ids))
-    owner, within = owner[order], positions_within(counts)
+    order = np.argsort(owner, kind="stable")
+    counts = np.bincount(owner, minlength=len(ids))
+    owner = owner[order]
+    within = positions_within(counts)
     keys = streams.derive(seed, "hold out", np.array([streams.text_key(name) for name in ids], np.uint64))
     rank, roles = np.empty_like(within), np.empty_like(within)
     rank[np.lexsort((streams.derive(keys[owner], within), owner))] = within
-    tested, held = _held(counts, test_fraction), counts - kept_for_training(counts, test_fraction, validation_fraction)
-    roles[order] = (rank < held[owner]).astype(np.int64) + (rank < tested[owner])
+    tested = _held(counts, test_fraction)
+    held = counts - kept_for_training(counts, test_fraction, validation_fraction)
+    roles[order] = np.select([rank < tested[owner], rank < held[owner]], [2, 1], 0)
     return roles
 
 
@@ -182,21 +186,23 @@ def _units(owner: Ints, origin: Ints) -> tuple[Ints, Ints]:
     return leaders, unit
 
 
-def hold_out(pool: Pool, test_fraction: float, validation_fraction: float, seed: int) -> Federation:
+def hold_out(raw: RawData, test_fraction: float, validation_fraction: float, seed: int) -> Federation:
     """Set rows aside within each client, which keeps at least one to train on.
 
     Test rows are drawn first, so asking for validation rows does not change them.
     """
-    assert pool.owner is not None
-    clients, owner, rows = len(pool.ids), pool.owner, np.arange(len(pool.owner))
-    leaders, unit = (rows, rows) if pool.origin is None else _units(owner, pool.origin)
-    role = _roles(owner[leaders], pool.ids, test_fraction, validation_fraction, seed)[unit]
+    assert raw.owner is not None
+    clients = len(raw.ids)
+    owner = raw.owner
+    rows = np.arange(len(raw.owner))
+    leaders, unit = (rows, rows) if raw.origin is None else _units(owner, raw.origin)
+    role = _roles(owner[leaders], raw.ids, test_fraction, validation_fraction, seed)[unit]
     train, validation, test = (
-        Split.by_owner(pool.examples, rows[role == r], owner[role == r], clients) for r in range(3)
+        Split.by_owner(raw.examples, rows[role == r], owner[role == r], clients) for r in range(3)
     )
-    if pool.test is not None:
-        rows = np.arange(len(pool.test))
-        test = Split(pool.test, rows, np.array([0, len(rows)]), shared=True)
-        if pool.test_owner is not None:
-            test = Split.by_owner(pool.test, rows, pool.test_owner, clients)
-    return Federation(pool.ids, train, validation if len(validation.rows) else None, test if len(test.rows) else None)
+    if raw.test is not None:
+        rows = np.arange(len(raw.test))
+        test = Split(raw.test, rows, np.array([0, len(rows)]), shared=True)
+        if raw.test_owner is not None:
+            test = Split.by_owner(raw.test, rows, raw.test_owner, clients)
+    return Federation(raw.ids, train, validation if len(validation.rows) else None, test if len(test.rows) else None)

@@ -13,7 +13,7 @@ from fedkeel.core.phrases import printable
 from fedkeel.data.agreement import WITHHELD_VALUES, Agreement, Ask, Name, Shape, Strict, Tally, Warn, check_same
 from fedkeel.data.characters import Characters, TextEncoding, agree_alphabet, padded
 from fedkeel.data.examples import TensorExamples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.files import natural
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.data.leaf import LeafEncoding, Users
@@ -120,12 +120,12 @@ class LabelledData(LocalData[Encoding]):
             self._x, self._y, owner = self._x[kept], self._y[kept], owner[kept]
             self._count = int(np.count_nonzero(kept[: self._count]))
         self._numbers = None if any(isinstance(y, str) for y in self._y) else self._y.astype(np.float64)
-        pool = Pool.without_inputs(torch.zeros(len(self._y)), self._count)
+        raw = RawData.without_inputs(torch.zeros(len(self._y)), self._count)
         if self.site is None:
             self.known = _agree_on_form(self._ask, self.remarks.warnings.append)
             self._known_y = self._targets(self.known.labels)
-            pool = replace(Pool.without_inputs(torch.from_numpy(self._known_y), self._count), inputs=self._raw_inputs)
-        self._hold_out(pool.with_owners(ids, owner) if ids else pool)
+            raw = replace(RawData.without_inputs(torch.from_numpy(self._known_y), self._count), inputs=self._raw_inputs)
+        self._hold_out(raw.with_owners(ids, owner) if ids else raw)
 
     def _raw_inputs(self) -> TensorExamples:
         """The numbers or code points, for a partition to go by."""
@@ -142,7 +142,8 @@ class LabelledData(LocalData[Encoding]):
         return [printable(y) if isinstance(y, str) else spell(float(y)) for y in self._y]
 
     def summarise(self) -> LabelledSummary:
-        numbers, highest = self._numbers, None
+        numbers = self._numbers
+        highest = None
         has_fractions = numbers is not None and bool((numbers != np.rint(numbers)).any())
         if numbers is not None and not has_fractions and 0 <= numbers.min() <= numbers.max() < MOST_LABELS:
             highest = highest_label(torch.from_numpy(numbers).long(), self.min_rows)

@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import quoted
 from fedkeel.data.agreement import Agreement, AnswerT, Ask, Strict, Warn
 from fedkeel.data.examples import Examples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.groups import UNGROUPED, Groups
 from fedkeel.data.preprocessing import Preprocessing, Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
@@ -98,11 +98,11 @@ class LocalData(ABC, Generic[EncodingT]):
             raise DataError(f"The data names {len(ids):,} clients, and none of them is {quoted(self.site or '')}.")
         return self.site
 
-    def _hold_out(self, pool: Pool) -> None:
+    def _hold_out(self, raw: RawData) -> None:
         """Set `held_out`. A site owns all the rows, and holds out those that it would in a simulation."""
         if self.site is not None:
-            pool = pool.with_owners([self.site], np.zeros(len(pool.examples) + len(pool.test or ()), np.int64))
-        self.held_out = self.source.distribute(pool, self.reading)
+            raw = raw.with_owners([self.site], np.zeros(len(raw.examples) + len(raw.test or ()), np.int64))
+        self.held_out = self.source.distribute(raw, self.reading)
 
     def _encoded(self, examples: Examples, test: Examples | None, encoding: Preprocessing) -> Loaded:
         """`held_out` with these rows in place of its own. `test` is the test set that came with the data."""

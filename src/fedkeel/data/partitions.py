@@ -1,4 +1,4 @@
-"""Ways to deal one pool of rows out to clients."""
+"""Ways to partition one set of rows among clients."""
 
 from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
@@ -8,7 +8,7 @@ import numpy as np
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints, positions_within
 from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 
 TARGET_BINS = 10
 _NUMBERS_AT_ONCE = 1 << 22
@@ -31,22 +31,22 @@ class Partition(Options, ABC):
         return 1
 
     @abstractmethod
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
         """Each row's client."""
 
-    def apply(self, pool: Pool, seed: int) -> Pool:
-        rows, needed = len(pool.examples), self.clients * self.fewest_rows
+    def apply(self, raw: RawData, seed: int) -> RawData:
+        rows, needed = len(raw.examples), self.clients * self.fewest_rows
         if needed > rows:
             raise OptionError(
                 "partition.clients",
                 f"= {self.clients} needs {needed} rows, at least {self.fewest_rows} each, but there are {rows}.",
             )
-        owner = self.owners(pool, streams.generator(seed, "partition"))
-        return replace(pool, owner=owner, ids=[str(i) for i in range(self.clients)], test_owner=None)
+        owner = self.owners(raw, streams.generator(seed, "partition"))
+        return replace(raw, owner=owner, ids=[str(i) for i in range(self.clients)], test_owner=None)
 
-    def _labels(self, pool: Pool) -> Ints:
+    def _labels(self, raw: RawData) -> Ints:
         """Classes from 0. Float targets are cut into bins of equal size."""
-        y = pool.examples.y.numpy()
+        y = raw.examples.y.numpy()
         if y.size != len(y):
             raise OptionError("partition.name", f'= "{self.name}" needs one label a row. Use "iid".')
         y = y.reshape(-1)
@@ -65,8 +65,8 @@ class Iid(Partition):
 
     name = "iid"
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        return rng.permutation(_equal_cuts(len(pool.examples), self.clients))
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        return rng.permutation(_equal_cuts(len(raw.examples), self.clients))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -84,8 +84,8 @@ class Shards(Partition):
     def fewest_rows(self) -> int:
         return self.per_client
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        labels, shards = self._labels(pool), self.clients * self.per_client
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        labels, shards = self._labels(raw), self.clients * self.per_client
         owner = np.empty(len(labels), np.int64)
         shard_owner = rng.permutation(shards) // self.per_client
         owner[np.lexsort((rng.random(len(labels)), labels))] = shard_owner[_equal_cuts(len(labels), shards)]
@@ -115,8 +115,8 @@ class Dirichlet(_Skewed):
 
     name = "dirichlet"
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        labels = self._labels(pool)
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        labels = self._labels(raw)
         dealt = [
             np.repeat(np.arange(self.clients), rng.multinomial(count, rng.dirichlet(np.full(self.clients, self.alpha))))
             for count in np.bincount(labels)
@@ -143,8 +143,8 @@ class Quantity(_Skewed):
 
     name = "quantity"
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        spare = len(pool.examples) - self.clients * self.min_rows
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        spare = len(raw.examples) - self.clients * self.min_rows
         counts = self.min_rows + rng.multinomial(spare, rng.dirichlet(np.full(self.clients, self.alpha)))
         return rng.permutation(np.repeat(np.arange(self.clients), counts))
 
@@ -160,8 +160,8 @@ class Features(Partition):
     name = "features"
     mixing: NonNegative = 0.0
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        examples = pool.examples if pool.inputs is None else pool.inputs()
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        examples = raw.examples if raw.inputs is None else raw.inputs()
         rows = len(examples)
 
         def inputs(chosen: Ints) -> Floats:
@@ -194,20 +194,20 @@ class ByColumn(Partition):
     column: str
     clients: Count | None = None  # type: ignore[assignment]
 
-    def _values(self, pool: Pool) -> tuple[list[str], Ints]:
-        if pool.column is None:
+    def _values(self, raw: RawData) -> tuple[list[str], Ints]:
+        if raw.column is None:
             raise OptionError("partition.name", '= "column" needs a table, and this data has no named columns.')
-        return pool.column(self.column)
+        return raw.column(self.column)
 
-    def owners(self, pool: Pool, rng: np.random.Generator) -> Ints:
-        return self._dealt(pool)[1]
+    def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
+        return self._dealt(raw)[1]
 
-    def apply(self, pool: Pool, seed: int) -> Pool:
-        ids, owner = self._dealt(pool)
-        return replace(pool, owner=owner, ids=ids, test_owner=None)
+    def apply(self, raw: RawData, seed: int) -> RawData:
+        ids, owner = self._dealt(raw)
+        return replace(raw, owner=owner, ids=ids, test_owner=None)
 
-    def _dealt(self, pool: Pool) -> tuple[list[str], Ints]:
-        values, value_of = self._values(pool)
+    def _dealt(self, raw: RawData) -> tuple[list[str], Ints]:
+        values, value_of = self._values(raw)
         if self.clients is None:
             return values, value_of
         if self.clients > len(values):

@@ -13,7 +13,7 @@ from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.core.randomness import Randomness, watch
 from fedkeel.data import python
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Federation, Pool, hold_out, kept_for_training
+from fedkeel.data.federation import Federation, RawData, hold_out, kept_for_training
 from fedkeel.errors import DataError, blame
 
 MOST_CLIENTS = 10_000_000
@@ -107,8 +107,8 @@ class Maker:
             if not self._draws:
                 with self._randomness.seeded(0) as seeded:
                     before, made = streams.global_streams_mark(), [self._one(client) for client in clients]
-                    is_private = isinstance(seeded, PrivateGenerator)
-                    if not (seeded.draws if is_private else streams.global_streams_mark() != before):
+                    has_own_generator = isinstance(seeded, PrivateGenerator)
+                    if not (seeded.draws if has_own_generator else streams.global_streams_mark() != before):
                         return made
                 self._draws = True
             made = []
@@ -117,23 +117,25 @@ class Maker:
                     made.append(self._one(client))
             return made
 
-    def pool(self, clients: Ints) -> Pool:
-        ids, made, form = [*map(str, clients.tolist())], self._made(clients.tolist()), _form(self._first)
+    def raw_data(self, clients: Ints) -> RawData:
+        ids = [*map(str, clients.tolist())]
+        made = self._made(clients.tolist())
+        form = _form(self._first)
         for name, pair in zip(ids, made, strict=True):
             if _form(pair) != form:
                 raise DataError(f"Client {name} has {_in_words(pair)}, but client 0 has {_in_words(self._first)}.")
         x, y = (np.concatenate(side) for side in zip(*made, strict=True))
         owner = np.repeat(np.arange(len(clients)), self.sizes[clients])
-        return Pool(tensor_examples(x, y, "The population"), owner, ids, maker=self)
+        return RawData(tensor_examples(x, y, "The population"), owner, ids, maker=self)
 
 
-def panel_of(population: Population, test: Any, seed: int) -> Pool:
+def panel_of(population: Population, test: Any, seed: int) -> RawData:
     """The clients that are kept, with the means to make the others."""
-    if test is not None and not python.is_one_holding(test):
+    if test is not None and not python.is_one_dataset(test):
         raise DataError("A Population's test set is one (x, y) or Dataset. data.test_fraction holds out clients' rows.")
     maker = Maker(population, seed)
-    pool = maker.pool(maker.panel)
-    return pool if test is None else replace(pool, test=python.join([test], ["the test set"])[0])
+    raw = maker.raw_data(maker.panel)
+    return raw if test is None else replace(raw, test=python.join([test], ["the test set"])[0])
 
 
 @dataclass(frozen=True)
@@ -149,4 +151,4 @@ class OnDemand:
         return kept_for_training(self.maker.sizes, self.test_fraction, self.validation_fraction)
 
     def federation(self, clients: Ints) -> Federation:
-        return hold_out(self.maker.pool(clients), self.test_fraction, self.validation_fraction, self.seed)
+        return hold_out(self.maker.raw_data(clients), self.test_fraction, self.validation_fraction, self.seed)

@@ -1,4 +1,4 @@
-"""Clients given as Python objects: `(x, y)` arrays or `torch.utils.data.Dataset`s."""
+"""Clients given as Python objects: `(x, y)` or `(x, y, group)` arrays, or `torch.utils.data.Dataset`s."""
 
 from collections.abc import Mapping, Sequence
 from contextlib import nullcontext
@@ -24,7 +24,9 @@ from fedkeel.data.examples import (
     fingerprint,
     tensor_examples,
 )
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
+from fedkeel.data.groups import Groups
+from fedkeel.data.words import positions_in
 from fedkeel.errors import DataError, blame
 
 LARGEST_COPIED_DATASETS = 2 << 30
@@ -100,16 +102,16 @@ def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamp
     return tensor_examples(torch.stack(inputs), torch.stack(targets), where), digest
 
 
-def _as_dataset(holding: Any, where: str) -> Any:
-    if isinstance(holding, Dataset):
-        if isinstance(holding, IterableDataset) or not hasattr(holding, "__len__"):
+def _as_dataset(data: Any, where: str) -> Any:
+    if isinstance(data, Dataset):
+        if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
             raise DataError(f"{where} is a Dataset without a length. Rows must be reachable by number.")
-        if not len(holding):
+        if not len(data):
             raise DataError(f"{where} has no rows.")
-        return holding
-    if not isinstance(holding, tuple | list) or len(holding) != 2:
-        raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(holding).__name__}.")
-    examples = tensor_examples(holding[0], holding[1], where)
+        return data
+    if not isinstance(data, tuple | list) or len(data) != 2:
+        raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(data).__name__}.")
+    examples = tensor_examples(data[0], data[1], where)
     return TensorDataset(examples.x, examples.given.restored(examples.y))
 
 
@@ -127,9 +129,9 @@ def _probe(dataset: Any, where: str) -> tuple[Randomness, bool, bool]:
     return max(each.randomness for each in found), first, later
 
 
-def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
-    """Everyone's rows end to end, and which of the holdings each came from."""
-    datasets = [_as_dataset(holding, name) for holding, name in zip(holdings, names, strict=True)]
+def join(sets: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
+    """Everyone's rows end to end, and which of the data sets each came from."""
+    datasets = [_as_dataset(data, name) for data, name in zip(sets, names, strict=True)]
     counts = np.array([len(dataset) for dataset in datasets])
     unread = [(d, name) for d, name in zip(datasets, names, strict=True) if type(d) is not TensorDataset]
     probes = [_probe(dataset, name) for dataset, name in unread]
@@ -141,8 +143,10 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
         parts, digests = zip(*(_read_once(d, n, keep) for d, n in zip(datasets, names, strict=True)), strict=True)
     random = any(any(probe[1:]) for probe in probes) or (isinstance(seeded, PrivateGenerator) and seeded.draws > 0)
     check_alike(parts, names)
-    y, owner = torch.cat([part.y for part in parts]), np.repeat(np.arange(len(counts)), counts)
-    given, digest = GivenLabels.in_all([part.given for part in parts]), b"".join(digests) + fingerprint(y)
+    y = torch.cat([part.y for part in parts])
+    owner = np.repeat(np.arange(len(counts)), counts)
+    given = GivenLabels.in_all([part.given for part in parts])
+    digest = b"".join(digests) + fingerprint(y)
     if keep:
         examples = TensorExamples(torch.cat([part.x for part in parts]), y, given=given)
         if not random:
@@ -156,7 +160,7 @@ def join(holdings: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]
     return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, given), owner
 
 
-def is_one_holding(value: Any) -> bool:
+def is_one_dataset(value: Any) -> bool:
     """Whether this is a Dataset or one `(x, y)` pair, rather than a collection of them."""
     pair = isinstance(value, tuple | list) and len(value) == 2
     return isinstance(value, Dataset) or (pair and (hasattr(value[0], "shape") or _holds_targets(value[1])))
@@ -171,26 +175,65 @@ def _holds_targets(value: Any) -> bool:
 
 
 def _by_id(clients: Any, what: str) -> dict[str, Any]:
-    if is_one_holding(clients) or not isinstance(clients, Mapping | list | tuple):
+    if is_one_dataset(clients) or not isinstance(clients, Mapping | list | tuple):
         raise DataError(f"{what} should be a list or a mapping with an (x, y) pair or a Dataset for each client.")
     pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
-    named = {str(name): holding for name, holding in pairs}
+    named = {str(name): data for name, data in pairs}
     if not named or len(named) != len(clients):
         raise DataError(f"{what} should hold at least one client, and no two with the same name.")
     return named
 
 
-def pool_of(clients: Any, test: Any) -> Pool:
-    """`test` is None, one holding that all clients share, or holdings by client like `clients`."""
+def is_triple(value: Any) -> bool:
+    return isinstance(value, tuple | list) and len(value) == 3 and hasattr(value[0], "shape")
+
+
+def _without_groups(given: Any, what: str) -> tuple[Any, tuple[list[str], Ints] | None]:
+    """The same data sets as pairs, and their groups' names and positions if they have any."""
+    if is_triple(given):
+        pairs, groups = _without_groups({"": given}, what)
+        return pairs[""], groups
+    if not isinstance(given, Mapping | list | tuple):
+        return given, None
+    held = dict(given.items() if isinstance(given, Mapping) else enumerate(given))
+    if not any(map(is_triple, held.values())):
+        return given, None
+    columns = []
+    for name, data in held.items():
+        whose = f"{what} {name}".strip()
+        if not is_triple(data):
+            raise DataError(f"{whose} should be (x, y, group), as others are.")
+        column = np.asarray(data[2])
+        if column.shape != tuple(data[0].shape[:1]):
+            raise DataError(f"{whose} should have one group for each row, not shape {list(column.shape)}.")
+        # So that one client's 1.0 is another's 1.
+        columns.append((column.astype(np.float64) if column.dtype.kind in "biuf" else column).astype(str))
+    names, positions = np.unique(np.concatenate(columns), return_inverse=True)
+    pairs = {name: tuple(data[:2]) for name, data in held.items()}
+    return pairs, ([name.removesuffix(".0") for name in names.tolist()], positions)
+
+
+def from_clients(clients: Any, test: Any) -> RawData:
+    """`test` is None, one data set that all clients share, or data sets by client like `clients`."""
+    clients, groups = _without_groups(clients, "Client")
+    test, test_groups = _without_groups(test, "The test set")
+    if test is not None and (groups is None) != (test_groups is None):
+        raise DataError("The clients and the test set should both be (x, y, group), or neither.")
+    raw = from_pairs(clients, test)
+    return raw if groups is None else replace(raw, groups=Groups.joined(groups, test_groups))
+
+
+def from_pairs(clients: Any, test: Any) -> RawData:
+    """As `from_clients`, without groups."""
     named = _by_id(clients, "clients")
     examples, owner = join(list(named.values()), [f"client {name}" for name in named])
-    pool = Pool(examples, owner, list(named))
+    raw = RawData(examples, owner, list(named))
     if test is None:
-        return pool
-    if is_one_holding(test):
-        return replace(pool, test=join([test], ["the test set"])[0])
-    tests, positions = _by_id(test, "test"), {name: i for i, name in enumerate(named)}
-    if strangers := [name for name in tests if name not in positions]:
+        return raw
+    if is_one_dataset(test):
+        return replace(raw, test=join([test], ["the test set"])[0])
+    tests = _by_id(test, "test")
+    if strangers := [name for name in tests if name not in named]:
         raise DataError(f"test has rows for {strangers[0]}, which is not one of the clients.")
     test_examples, test_owner = join(list(tests.values()), [f"client {name}'s test set" for name in tests])
-    return replace(pool, test=test_examples, test_owner=np.array([positions[name] for name in tests])[test_owner])
+    return replace(raw, test=test_examples, test_owner=positions_in(raw.ids, tests)[test_owner])

@@ -25,7 +25,8 @@ def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remark
     if path is not None and path.suffix.lower() not in (".npy", ".npz"):
         return _images(path, shape, remarks)
     if path is not None:
-        given, where = read_npz(path, ["x"], [])["x"] if path.suffix.lower() == ".npz" else read_npy(path), str(path)
+        given = read_npz(path, ["x"], [])["x"] if path.suffix.lower() == ".npz" else read_npy(path)
+        where = str(path)
     if isinstance(given, Dataset):
         with blame(DataError, "Reading the Dataset failed"):
             items = (given[row] for row in range(len(given)))  # type: ignore[arg-type]

@@ -9,7 +9,7 @@ from fedkeel.core.options import IgnoredOption, OptionError, Options, Share
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.examples import check_alike
-from fedkeel.data.federation import Federation, Pool, hold_out
+from fedkeel.data.federation import Federation, RawData, hold_out
 from fedkeel.data.groups import Groups
 from fedkeel.data.partitions import Iid, Partition
 from fedkeel.data.population import OnDemand
@@ -91,7 +91,7 @@ class RowSource(Source):
     def model_defaults(self) -> dict[str, Any]:
         return self.default_model
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         """The rows, ready for a model. A source whose rows need preprocessing overrides `kind` and `open` instead."""
         raise NotImplementedError
 
@@ -116,11 +116,11 @@ class RowSource(Source):
         """Each client's `path` and `test_path`, if the clients have files of their own."""
         return None
 
-    def distribute(self, pool: Pool, reading: Reading) -> Loaded:
+    def distribute(self, raw: RawData, reading: Reading) -> Loaded:
         """Give the rows to clients, and hold some out."""
         test_fraction = self.test_fraction
-        if pool.test is not None:
-            check_alike([pool.examples, pool.test], ["the training set", "the test set"])
+        if raw.test is not None:
+            check_alike([raw.examples, raw.test], ["the training set", "the test set"])
             if test_fraction:
                 raise IgnoredOption("data.test_fraction", "would be ignored: this data brings its own test set.")
         elif test_fraction is None:
@@ -128,18 +128,18 @@ class RowSource(Source):
         if (test_fraction or 0) + self.validation_fraction >= 1:
             raise OptionError("data.validation_fraction", "and data.test_fraction leave no rows to train on.")
         partition = reading.partition or (
-            Iid(clients=min(Iid.clients, len(pool.examples))) if pool.owner is None else None
+            Iid(clients=min(Iid.clients, len(raw.examples))) if raw.owner is None else None
         )
-        if partition is not None and pool.maker is not None:
+        if partition is not None and raw.maker is not None:
             raise OptionError("partition", "deals out rows that are all in memory, and these are made on demand.")
         if partition is not None:
-            pool = partition.apply(pool, reading.seed)
+            raw = partition.apply(raw, reading.seed)
         shares = test_fraction or 0, self.validation_fraction, reading.seed
-        loaded = Loaded(hold_out(pool, *shares), partition, test_fraction, groups=pool.groups)
-        if pool.maker is None:
+        loaded = Loaded(hold_out(raw, *shares), partition, test_fraction, groups=raw.groups)
+        if raw.maker is None:
             return loaded
         loaded.remarks.notes.append(
-            f"Clients are made on demand. What is described or scored by client is a fixed panel of {len(pool.ids):,} "
-            f"out of {len(pool.maker.sizes):,}."
+            f"Clients are made on demand. What is described or scored by client is a fixed panel of {len(raw.ids):,} "
+            f"out of {len(raw.maker.sizes):,}."
         )
-        return replace(loaded, population=OnDemand(pool.maker, *shares))
+        return replace(loaded, population=OnDemand(raw.maker, *shares))

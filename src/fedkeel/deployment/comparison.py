@@ -30,7 +30,8 @@ def simulate(tables: Tables, rows: Source | None = None) -> Result:
 
 def rows_as_agreed(handout: Handout, deployed: RunFolder) -> Source | None:
     """All sites' rows under the deployment's preprocessing, if they withheld values that a simulation would use."""
-    charter, experiment = saved_versions(handout.sites, deployed).charter, parse(handout.tables)
+    charter = saved_versions(handout.sites, deployed).charter
+    experiment = parse(handout.tables)
     if charter is None or not any(warning.startswith(WITHHELD_VALUES) for warning in charter.warnings):
         return None
     source: Any = experiment.data
@@ -42,26 +43,24 @@ def rows_as_agreed(handout: Handout, deployed: RunFolder) -> Source | None:
 
 
 def _pooled(sites: list[Loaded]) -> Loaded:
-    """One table of rows, by split and then by site."""
-    inputs, targets, groups, counts = [], [], [], {}
+    """One table of all sites' rows, by split and then by site."""
+    batches, groups = [], []
+    offsets = {}
     for name in ("train", "validation", "test"):
-        counts[name] = np.zeros(len(sites), np.int64)
+        counts = np.zeros(len(sites), np.int64)
         for position, site in enumerate(sites):
-            if (split := site.federation.splits.get(name)) is None:
-                continue
-            x, y = split.examples.take(split.rows)
-            inputs.append(x)
-            targets.append(y)
-            counts[name][position] = len(y)
-            if (own := site.groups) is not None:
-                groups.append(own.of_split(name)[split.rows])
-    examples, splits, first = TensorExamples(torch.cat(inputs), torch.cat(targets)), {}, 0
-    for name, sizes in counts.items():
-        if total := int(sizes.sum()):
-            splits[name] = Split(examples, np.arange(first, first + total), offsets_of(sizes))
-        first += total
-    ids, one = [site.federation.ids[0] for site in sites], sites[0]
-    federation = Federation.of(ids, splits, one.federation.preprocessing)
+            if (split := site.federation.splits.get(name)) is not None:
+                batches.append(split.examples.take(split.rows))
+                counts[position] = len(split.rows)
+                groups += [site.groups.of_split(name)[split.rows]] if site.groups else []
+        if counts.any():
+            offsets[name] = offsets_of(counts)
+    x, y = (torch.cat(side) for side in zip(*batches, strict=True))
+    examples = TensorExamples(x, y)
+    rows = np.split(np.arange(len(y)), np.cumsum([own[-1] for own in offsets.values()]))
+    splits = {name: Split(examples, rows[i], own) for i, (name, own) in enumerate(offsets.items())}
+    one = sites[0]
+    federation = Federation.of([site.federation.ids[0] for site in sites], splits, one.federation.preprocessing)
     return replace(one, federation=federation, groups=one.groups and Groups(one.groups.names, np.concatenate(groups)))
 
 

@@ -2,7 +2,7 @@
 
 import statistics
 
-from fedkeel.data import oddities
+from fedkeel.data import anomalies
 from fedkeel.data.source import Loaded
 from fedkeel.diagnosis.findings import Finding
 
@@ -17,13 +17,13 @@ def in_other_units(loaded: Loaded | None) -> list[Finding]:
     profiles, found = loaded.profile(), []
     for column in profiles[0]:
         sites = [profile[column] for profile in profiles]
-        for oddity in oddities.in_column(column, ids, sites):
-            if oddity.kind == "scale":
+        for anomaly in anomalies.in_column(column, ids, sites):
+            if anomaly.kind == "scale":
                 usual = statistics.median(site.deviation for site in sites if site.measured)
-                ratio = sites[ids.index(oddity.client)].deviation / usual if usual else 1
-                found += [oddity] if ratio and not 1 / _FLAGRANT_RATIO < ratio < _FLAGRANT_RATIO else []
+                ratio = sites[ids.index(anomaly.client)].deviation / usual if usual else 1
+                found += [anomaly] if ratio and not 1 / _FLAGRANT_RATIO < ratio < _FLAGRANT_RATIO else []
     if not found:
         return []
-    evidence = " ".join(oddity.message for oddity in found[:_MOST_QUOTED])
-    clients = list(dict.fromkeys(oddity.client for oddity in found))
+    evidence = " ".join(anomaly.message for anomaly in found[:_MOST_QUOTED])
+    clients = list(dict.fromkeys(anomaly.client for anomaly in found))
     return [Finding("outlier_clients", clients, f"{evidence} Repair the site's file: no setting can.", {})]

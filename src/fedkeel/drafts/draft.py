@@ -13,12 +13,12 @@ from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, flatten
 from fedkeel.core import file_names
 from fedkeel.data.contents import reading
+from fedkeel.data.description import label_warnings
 from fedkeel.data.federation import Federation
 from fedkeel.data.images.encoding import ImageEncoding
 from fedkeel.data.leaf import LeafEncoding
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded
-from fedkeel.data.survey import label_warnings
 from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.drafts import columns, layout, text, training
 from fedkeel.errors import Error, ExperimentError

@@ -99,6 +99,6 @@ def render(values: Mapping[str, Any], federation: Federation, folder: Path, comm
             ordered = sorted(keys, key=lambda key: _ORDER.index(key) if key in _ORDER else len(_ORDER))
             lines += ["", f"[{_key(table)}]", *(line(table, key, keys[key]) for key in ordered)]
             if table == "data" and hasattr(federation.preprocessing, "features"):
-                unused = {*keys, *["labels"] * (keys.get("task") == "regression")}
+                unused = {*keys, "labels"} if keys.get("task") == "regression" else set(keys)
                 lines += [f"# {text}" for key, text in _SUGGESTIONS.items() if key not in unused]
     return "\n".join(lines) + "\n"

@@ -19,7 +19,7 @@ from fedkeel.core.problem import Problem
 from fedkeel.data.federation import Federation
 from fedkeel.data.flipping import with_flipped_labels
 from fedkeel.data.source import Loaded, RowSource
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.factory import modelling
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.metrics.equilibrium import Equilibrium
@@ -80,7 +80,7 @@ def _constrained(experiment: Experiment, model: ModelInfo, game: Staged | None =
     return replace(model, domain=domain, initial=replace(model.initial, x=domain.project(model.initial.x)))
 
 
-def on_operators(experiment: Experiment, operators: Operators, like: Tensor) -> Problem:
+def on_operators(experiment: Experiment, operators: AffineOperators, like: Tensor) -> Problem:
     kernel, traits, rule = experiment.engine.kernel, experiment.algorithm.traits(), experiment.local.rule
     if kernel in ("compiled", "stack", "graph"):
         raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')

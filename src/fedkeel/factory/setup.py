@@ -16,11 +16,11 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.options import IgnoredOption, OptionError
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.problem import Problem, ProblemInfo
+from fedkeel.data.description import describe, with_differences
 from fedkeel.data.partitions import ByColumn
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Reading, RowSource
-from fedkeel.data.sources.affine import Operators, OperatorSource
-from fedkeel.data.survey import survey, with_differences
+from fedkeel.data.sources.affine import AffineOperators, OperatorSource
 from fedkeel.factory import problems
 from fedkeel.factory.model_remarks import remark_on
 from fedkeel.factory.reuse import kept_or_loaded
@@ -65,16 +65,18 @@ def choose_device(general: General) -> torch.device:
     return torch.device(general.device)
 
 
-def read_data(experiment: Experiment) -> Loaded | Operators:
+def read_data(experiment: Experiment) -> Loaded | AffineOperators:
     source = experiment.data
     return source.read(experiment.general.seed) if isinstance(source, OperatorSource) else load_rows(experiment)
 
 
-def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operators | None = None) -> Setup[Problem]:
+def set_up(
+    experiment: Experiment, device: torch.device, data: Loaded | AffineOperators | None = None
+) -> Setup[Problem]:
     """`data` is what `read_data` gave, if it has been called already."""
     data = read_data(experiment) if data is None else data
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
-    if isinstance(data, Operators):
+    if isinstance(data, AffineOperators):
         setup = Setup(experiment, problems.on_operators(experiment, data, like))
     else:
         # Runs of one study share their data, and each adds remarks of its own.
@@ -87,7 +89,7 @@ def set_up(experiment: Experiment, device: torch.device, data: Loaded | Operator
     refuse(conflicts_with_population(experiment, len(setup.problem.clients)))
     for plugin in experiment.plugins.values():
         plugin.check_setup(setup)
-    if isinstance(data, Operators):
+    if isinstance(data, AffineOperators):
         return setup
     remark_on(experiment, setup.problem, data.remarks)
     return replace(setup, remarks=with_differences(data))
@@ -114,4 +116,4 @@ def _read_rows(experiment: Experiment) -> Loaded:
 
 def describe_data(tables: Tables) -> dict[str, Any]:
     loaded = load_rows(parse(without_own_algorithm(tables)))
-    return survey(loaded, dealt_out=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))
+    return describe(loaded, partitioned=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))

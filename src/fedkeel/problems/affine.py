@@ -19,7 +19,7 @@ from fedkeel.core.state import State
 from fedkeel.core.training import Objective, Oracle, Outcome, StepRule, Trainer, Work
 from fedkeel.core.workers import Map
 from fedkeel.data.examples import fingerprint
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.kernels import optimizer
 from fedkeel.metrics import equilibrium
 from fedkeel.metrics.solutions import affine_solution, distance
@@ -28,7 +28,7 @@ _NUMBERS_IN_A_BLOCK = 1 << 21
 
 
 def affine_problem(
-    operators: Operators,
+    operators: AffineOperators,
     rule: StepRule,
     like: Tensor,
     block_size: int | None = None,
@@ -67,7 +67,9 @@ class _Exact(Oracle):
 class AffineTrainer(Trainer):
     has_descent = True
 
-    def __init__(self, operators: Operators, layout: Layout, rule: StepRule, like: Tensor, block_size: int) -> None:
+    def __init__(
+        self, operators: AffineOperators, layout: Layout, rule: StepRule, like: Tensor, block_size: int
+    ) -> None:
         self._matrices = operators.matrices.to(like)
         self._offsets = operators.offsets.to(like)
         self._layout = layout
@@ -107,10 +109,10 @@ class AffineTrainer(Trainer):
 class AffineScores(Metric):
     """How far a point is from the equilibrium of the `scored` clients' mean operator."""
 
-    def __init__(self, operators: Operators, scored: Bools, weight_decay: float, domain: Domain) -> None:
+    def __init__(self, operators: AffineOperators, scored: Bools, weight_decay: float, domain: Domain) -> None:
         kept = slice(None) if scored.all() else torch.from_numpy(scored)
         matrices, offsets = operators.matrices[kept], operators.offsets[kept]
-        self._own = Operators(matrices, offsets, operators.start, operators.weights[kept])
+        self._own = AffineOperators(matrices, offsets, operators.start, operators.weights[kept])
         self._clients = np.flatnonzero(scored).tolist()
         self._weight_decay = weight_decay
         self._domain = domain
@@ -144,8 +146,8 @@ def _apply(matrices: Tensor, offsets: Tensor, points: Tensor) -> Tensor:
     return torch.baddbmm(offsets.unsqueeze(2), matrices, points.unsqueeze(2)).squeeze(2)
 
 
-def mean_operator(operators: Operators) -> Operators:
+def mean_operator(operators: AffineOperators) -> AffineOperators:
     """The whole population as a single client."""
     shares = operators.weights / operators.weights.sum()
     matrix, offset = torch.tensordot(shares, operators.matrices, 1), shares @ operators.offsets
-    return Operators(matrix[None], offset[None], operators.start, shares.new_ones(1))
+    return AffineOperators(matrix[None], offset[None], operators.start, shares.new_ones(1))

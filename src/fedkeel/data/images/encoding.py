@@ -98,5 +98,6 @@ class ImageEncoding(Preprocessing):
 
 def _corners(shape: tuple[int, ...], side: int) -> Iterator[list[tuple[int, int]]]:
     tops, lefts = ([*range(0, length - side, side - side // 4), length - side] for length in shape)
-    corners, batch = [(top, left) for top in tops for left in lefts], max(1, _PIXELS_AT_ONCE // side**2)
+    corners = [(top, left) for top in tops for left in lefts]
+    batch = max(1, _PIXELS_AT_ONCE // side**2)
     return (corners[begin : begin + batch] for begin in range(0, len(corners), batch))

@@ -12,7 +12,7 @@ import torch
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.agreement import Agreement, Moments
-from fedkeel.data.federation import FEWEST_HELD_OUT_WHOLE, Federation, Pool
+from fedkeel.data.federation import FEWEST_HELD_OUT_WHOLE, Federation, RawData
 from fedkeel.data.files import natural, spelt_as
 from fedkeel.data.images import loading
 from fedkeel.data.images.agreement import Classes, ImageSummary, agree_on_images, has_alike, require_geometry
@@ -50,7 +50,8 @@ class ImageData(LocalData[ImageEncoding]):
         if self.site is not None and len(named := {picture.site or "" for picture in own}) > 1:
             others = named - {self._own_client(named)}
             own, test = ([picture for picture in side if picture.site not in others] for side in (own, test))
-        pictures, masked = [*own, *test], own[0].mask is not None
+        pictures = [*own, *test]
+        masked = own[0].mask is not None
         if any((picture.mask is not None) != masked for picture in test):
             raise DataError(f"Only one of {own[0].where} and the test image {test[0].where} has a mask.")
         headers = [read_header(picture) for picture in pictures]
@@ -70,11 +71,11 @@ class ImageData(LocalData[ImageEncoding]):
             self.known = geometry.model_copy(update={"labels": self._labels, "mask_values": self._values})
         self._pixels, self._moments = loading.decode(pictures, len(origin), geometry, any(h.deep for h in headers))
         stored, tested = self._stored(self._y)
-        pool = Pool(stored, test=tested, origin=origin[: self._count] if geometry.tiled else None)
+        raw = RawData(stored, test=tested, origin=origin[: self._count] if geometry.tiled else None)
         if own[0].site is not None:
             ids = sorted({picture.site or "" for picture in own}, key=natural)
-            pool = pool.with_owners(ids, positions_in(ids, spelt_as((p.site or "" for p in pictures), ids))[origin])
-        self._hold_out(pool)
+            raw = raw.with_owners(ids, positions_in(ids, spelt_as((p.site or "" for p in pictures), ids))[origin])
+        self._hold_out(raw)
 
     def _read_labels(self, pictures: Sequence[Picture]) -> tuple[list[str], Any]:
         """The party's own labels, and which each image has. Those of a simulation are the classes already."""
@@ -153,7 +154,8 @@ class ImageData(LocalData[ImageEncoding]):
         return [class_of[name] for name in self._labels]
 
     def load(self) -> Loaded:
-        loaded, origin = super().load(), self._origin
+        loaded = super().load()
+        origin = self._origin
         federation = loaded.federation
         assert self.known is not None
         self.remarks.notes.append(_description(self.known, int(origin[-1]) + 1, len(origin)))
@@ -181,7 +183,8 @@ def _description(encoding: ImageEncoding, images: int, rows: int) -> str:
 
 def _channels(moments: Floats, area: int) -> list[Summary]:
     """One client's summary of each channel, from each of its rows' means and variances."""
-    means, count = moments[:, 0], len(moments) * area
+    means = moments[:, 0]
+    count = len(moments) * area
     variances = moments[:, 1].mean(0) + means.var(0)
     return [
         Summary(rows=count, numbers=count, mean=float(mean), squares=float(variance * count))

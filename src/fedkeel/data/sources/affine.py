@@ -13,7 +13,7 @@ from fedkeel.errors import DataError
 
 
 @dataclass(frozen=True)
-class Operators:
+class AffineOperators:
     """Client i's operator is `matrices[i] @ x + offsets[i]`. All is float64."""
 
     matrices: Tensor
@@ -26,7 +26,7 @@ class Operators:
 class OperatorSource(Source):
     """A source of clients that hold no rows."""
 
-    def read(self, seed: int = 0) -> Operators:
+    def read(self, seed: int = 0) -> AffineOperators:
         raise NotImplementedError
 
 
@@ -41,7 +41,7 @@ class Affine(OperatorSource):
     name = "affine"
     path: File
 
-    def read(self, seed: int = 0) -> Operators:
+    def read(self, seed: int = 0) -> AffineOperators:
         arrays = read_npz(self.path, ("A", "b"), ("x0", "weights"))
         tensors = {name: as_tensor(array, f"{self.path}: {name}").double() for name, array in arrays.items()}
         matrices = tensors["A"]
@@ -57,4 +57,4 @@ class Affine(OperatorSource):
             raise DataError(f"{self.path}: weights should be finite, not negative, and not all zero.")
         if not torch.isfinite(tensors["x0"]).all():
             raise DataError(f"{self.path}: x0 should be finite.")
-        return Operators(matrices, tensors["b"], tensors["x0"], weights)
+        return AffineOperators(matrices, tensors["b"], tensors["x0"], weights)

@@ -9,7 +9,7 @@ from pydantic import Field
 from fedkeel.core import streams
 from fedkeel.core.options import Count, NonNegative, OptionError, Share
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.source import Reading, RowSource
 
 MOST_NUMBERS = 10**8
@@ -55,14 +55,14 @@ class MatrixRegression(RowSource):
     def check(self) -> None:
         _check_size(self.clients * (self.rows * (self.features + self.outputs) + self.features * self.outputs))
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         normal, h = streams.generator(reading.seed, "data").standard_normal, HETEROGENEITY[self.heterogeneity]
         n, d, unit = self.clients, self.features, self.features**-0.5
         x = normal((n, self.rows, d)) + h * unit * normal((n, 1, d))
         truths = unit * (normal((d, self.outputs)) + h * normal((n, d, self.outputs)))
         y = x @ truths + self.noise * normal((n, self.rows, self.outputs))
         examples = tensor_examples(x.reshape(-1, d), y.reshape(-1, self.outputs), self.name)
-        return Pool(examples, np.repeat(np.arange(n), self.rows), [str(i) for i in range(n)])
+        return RawData(examples, np.repeat(np.arange(n), self.rows), [str(i) for i in range(n)])
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -91,9 +91,9 @@ class TwoGaussians(RowSource):
     def check(self) -> None:
         _check_size(self.rows * self.features)
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         rng = streams.generator(reading.seed, "data")
         y = rng.permutation(self.rows) % 2
         x = rng.standard_normal((self.rows, self.features)) + self.separation * (2 * y - 1)[:, None]
         flipped = rng.permutation(self.rows) < round(self.flipped * self.rows)
-        return Pool(tensor_examples(x, y ^ flipped, self.name))
+        return RawData(tensor_examples(x, y ^ flipped, self.name))

@@ -10,7 +10,7 @@ from pydantic import Field
 from fedkeel.core import streams
 from fedkeel.core.arrays import Floats
 from fedkeel.core.options import Count, NonNegative, OptionError, Positive
-from fedkeel.data.sources.affine import Operators, OperatorSource
+from fedkeel.data.sources.affine import AffineOperators, OperatorSource
 from fedkeel.data.sources.convex import MOST_NUMBERS
 
 
@@ -34,7 +34,7 @@ class _TwoPlayers(OperatorSource):
         if (numbers := self.clients * (2 * self.size) ** 2) > MOST_NUMBERS:
             raise OptionError("clients", f"would make {numbers:,} numbers in all; the limit is {MOST_NUMBERS:,}.")
 
-    def _operators(self, seed: int, curvature: float) -> Operators:
+    def _operators(self, seed: int, curvature: float) -> AffineOperators:
         normal, n, m = streams.generator(seed, "data").standard_normal, self.clients, self.size
         left, right = (np.linalg.qr(normal((m, m)))[0] for _ in range(2))
         coupling, solution = (left * np.linspace(1, 0.5, m)) @ right, normal(2 * m)
@@ -53,7 +53,7 @@ class _TwoPlayers(OperatorSource):
         spread = np.exp(np.tanh(differences(2 * m)))
         matrices += curvature * (spread / spread.mean(0))[:, :, None] * np.eye(2 * m)
         arrays = matrices, at_solution - matrices @ solution, np.zeros(2 * m), np.ones(n)
-        return Operators(*map(torch.from_numpy, arrays))
+        return AffineOperators(*map(torch.from_numpy, arrays))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -62,7 +62,7 @@ class Bilinear(_TwoPlayers):
 
     name = "bilinear"
 
-    def read(self, seed: int = 0) -> Operators:
+    def read(self, seed: int = 0) -> AffineOperators:
         return self._operators(seed, 0.0)
 
 
@@ -77,5 +77,5 @@ class StronglyMonotone(_TwoPlayers):
     name = "strongly_monotone"
     curvature: Annotated[Positive, Field(le=1e6)] = 0.1
 
-    def read(self, seed: int = 0) -> Operators:
+    def read(self, seed: int = 0) -> AffineOperators:
         return self._operators(seed, self.curvature)

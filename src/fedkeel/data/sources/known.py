@@ -14,7 +14,7 @@ from fedkeel.data.binary import cifar_records, from_tar, read_idx
 from fedkeel.data.contents import read_bytes
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.examples import TensorExamples, check_alike
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.npz import read_npz
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError
@@ -32,11 +32,11 @@ class Digits(RowSource):
 
     name = "digits"
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         # Importing scikit-learn to read its file would take longer than the bundled example trains.
         table = np.loadtxt(str(distribution("scikit-learn").locate_file(_DIGITS)), delimiter=",")
         images, labels = torch.tensor(table[:, :-1] / 16).reshape(-1, 1, 8, 8), torch.tensor(table[:, -1]).long()
-        return Pool(TensorExamples(images, labels))
+        return RawData(TensorExamples(images, labels))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -56,11 +56,11 @@ class _Downloadable(RowSource):
 
 @dataclass(frozen=True, kw_only=True)
 class _Idx(_Downloadable):
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         folder = self._folder()
         train, test = self._part(folder, "train"), self._part(folder, "t10k")
         check_alike([train, test], [f"the train files in {folder}", "the t10k files"])
-        return Pool(train, test=test)
+        return RawData(train, test=test)
 
     def _part(self, folder: Path, part: str) -> TensorExamples:
         def read(kind: str, dimensions: int) -> Tensor:
@@ -93,24 +93,24 @@ class Mnist(_Idx):
         },
     )
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         if self.client and reading.partition is not None:
             raise IgnoredOption("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
-        pool = super().read(reading)
+        raw = super().read(reading)
         if self.client is None:
-            return pool
+            return raw
         path = find(self.path or fetch(self.name, _QMNIST), *_QMNIST.checksums, "writers.npz")
         if path.suffix == ".npz":
             writers, fits = read_npz(path, ["train_writer"], [])["train_writer"], True
         else:
             # QMNIST has the same rows in the same order. Its columns start: label, series, writer.
             table = read_idx(path, 2, code=12)
-            writers, fits = table[:, 2:3].flatten().numpy(), torch.equal(table[:, 0], pool.examples.y)
-        if not fits or writers.shape != (len(pool.examples),):
-            raise DataError(f"{path} does not describe these {len(pool.examples):,} training images.")
+            writers, fits = table[:, 2:3].flatten().numpy(), torch.equal(table[:, 0], raw.examples.y)
+        if not fits or writers.shape != (len(raw.examples),):
+            raise DataError(f"{path} does not describe these {len(raw.examples):,} training images.")
         ids, owner = np.unique(writers, return_inverse=True)
         # Other people wrote the test set, so all clients share it.
-        return replace(pool, ids=[str(writer) for writer in ids.tolist()], owner=owner)
+        return replace(raw, ids=[str(writer) for writer in ids.tolist()], owner=owner)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -139,7 +139,7 @@ class _Cifar(_Downloadable):
     label_bytes: ClassVar[int]
     classes: ClassVar[int]
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         names, (archive,) = (*self.train_files, self.test_file), self.published.checksums
         place = find(self._folder(), names[0], f"{self.subfolder}/{names[0]}", archive)
         if place.name == archive:
@@ -148,7 +148,7 @@ class _Cifar(_Downloadable):
             paths = [find(place.parent, name) for name in names]
             files = zip(map(str, paths), map(read_bytes, paths), strict=True)
         *own, test = (cifar_records(where, content, self.label_bytes, self.classes) for where, content in files)
-        return Pool(_joined(own), test=_joined([test]))
+        return RawData(_joined(own), test=_joined([test]))
 
 
 def _joined(parts: list[tuple[Tensor, Tensor]]) -> TensorExamples:

@@ -4,8 +4,8 @@ from dataclasses import dataclass, field
 from typing import Any
 
 from fedkeel.core import streams
-from fedkeel.data import python, triples
-from fedkeel.data.federation import Pool
+from fedkeel.data import python
+from fedkeel.data.federation import RawData
 from fedkeel.data.population import Population, panel_of
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError, blame
@@ -22,17 +22,17 @@ class OwnRows(RowSource):
     reference: str
     args: dict[str, Any] = field(default_factory=dict)
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         with streams.global_streams(streams.key(reading.seed, "set up")):
             function = reading.code.load(self.reference)
         with blame(DataError, f"{self.reference} failed"), streams.global_streams(streams.key(reading.seed, "data")):
             data, test = function(**self.args), None
-        if isinstance(data, tuple) and len(data) == 2 and not python.is_one_holding(data):
+        if isinstance(data, tuple) and len(data) == 2 and not python.is_one_dataset(data):
             data, test = data
-        if not python.is_one_holding(data):
-            return _pool_of(data, test, reading)
-        pool = python.pool_of([data], test)
-        return Pool(pool.examples, test=pool.test)
+        if not python.is_one_dataset(data):
+            return _raw_data(data, test, reading)
+        raw = python.from_pairs([data], test)
+        return RawData(raw.examples, test=raw.test)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -42,9 +42,11 @@ class GivenRows(RowSource):
     clients: Any = field(repr=False)
     test: Any = field(repr=False)
 
-    def read(self, reading: Reading) -> Pool:
-        return _pool_of(self.clients, self.test, reading)
+    def read(self, reading: Reading) -> RawData:
+        return _raw_data(self.clients, self.test, reading)
 
 
-def _pool_of(clients: Any, test: Any, reading: Reading) -> Pool:
-    return panel_of(clients, test, reading.seed) if isinstance(clients, Population) else triples.pool_of(clients, test)
+def _raw_data(clients: Any, test: Any, reading: Reading) -> RawData:
+    return (
+        panel_of(clients, test, reading.seed) if isinstance(clients, Population) else python.from_clients(clients, test)
+    )

@@ -10,7 +10,7 @@ from pydantic import Field
 from fedkeel.core import streams
 from fedkeel.core.options import NonNegative
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.population import MOST_CLIENTS, Population, panel_of
 from fedkeel.data.source import Reading, RowSource
 
@@ -45,7 +45,7 @@ class Synthetic(RowSource):
         x = centre + rng.standard_normal((count, FEATURES)) * np.arange(1, FEATURES + 1) ** -0.6
         return x.astype(np.float32), (x @ model[:-1] + model[-1]).argmax(1)
 
-    def read(self, reading: Reading) -> Pool:
+    def read(self, reading: Reading) -> RawData:
         seed = reading.seed
         if self.clients > MOST_CLIENTS_HELD:
             sizes = _sizes(streams.generator(seed, "sizes"), self.clients)
@@ -55,7 +55,7 @@ class Synthetic(RowSource):
         inputs, labels = zip(*(self._rows(rng, _sizes(rng, 1)[0]) for rng in generators), strict=True)
         owner = np.repeat(np.arange(self.clients), [len(y) for y in labels])
         examples = tensor_examples(np.concatenate(inputs), np.concatenate(labels), self.name)
-        return Pool(examples, owner, [str(client) for client in range(self.clients)])
+        return RawData(examples, owner, [str(client) for client in range(self.clients)])
 
 
 def _sizes(rng: np.random.Generator, clients: int) -> NDArray[np.int64]:

@@ -99,7 +99,8 @@ class Table(RowSource, FileKeys, ColumnKeys):
 
 def paired(tests: list[str], sites: list[str]) -> list[str]:
     """Each test file's name, or its site's where they differ as a_test and a_train do."""
-    tests, bare = spelt_as(tests, sites), {_SPLIT.sub("", composed(site)): site for site in sites}
+    tests = spelt_as(tests, sites)
+    bare = {_SPLIT.sub("", composed(site)): site for site in sites}
     if not 1 < len(bare) == len(sites):
         return tests
     return [name if name in sites else bare.get(_SPLIT.sub("", composed(name)), name) for name in tests]

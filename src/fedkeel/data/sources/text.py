@@ -14,7 +14,7 @@ from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.characters import PADDING, Characters, Points, TextEncoding, agree_alphabet, code_points, speeches
 from fedkeel.data.contents import read_json, read_text, with_unix_line_ends
 from fedkeel.data.examples import TensorExamples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.files import find_files, site_names
 from fedkeel.data.local import LocalData
 from fedkeel.data.source import Loaded, Reading, RowSource
@@ -70,7 +70,7 @@ class TextData(LocalData[TextEncoding]):
         windows = [source.windows(speaker, speakers[speaker]) for speaker in ids]
         self._x, self._y = (np.concatenate(side) for side in zip(*windows, strict=True))
         owner = np.repeat(np.arange(len(ids)), [len(rows) for rows, _ in windows])
-        self._hold_out(Pool(TensorExamples(torch.from_numpy(self._x), torch.from_numpy(self._y)), owner, ids))
+        self._hold_out(RawData(TensorExamples(torch.from_numpy(self._x), torch.from_numpy(self._y)), owner, ids))
 
     def summarise(self) -> Characters:
         rows = self.held_out.federation.train.rows

@@ -89,7 +89,8 @@ class TableDetail(Strict):
 
 def agree_on_tables(source: ColumnKeys, ask: Ask, warn: Warn, known: TableEncoding | None = None) -> Agreement:
     summaries = ask(TableSummary)
-    names, declared = _same_columns(summaries), source.declared
+    names = _same_columns(summaries)
+    declared = source.declared
     columns = [{fold_name(name): own for name, own in summary.columns.items()} for summary in summaries.values()]
     totals = {key: combine(own[key].moments.summary for own in columns) for key in names}
     kinds = {key: kind_of(total, key in declared) for key, total in totals.items()}

@@ -93,7 +93,7 @@ class Column:
 
 
 @dataclass(frozen=True)
-class Part:
+class ParsedFile:
     """The columns of one file that are in use, by folded name.
 
     Attributes:

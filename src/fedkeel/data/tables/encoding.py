@@ -13,7 +13,7 @@ from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.examples import Examples, Form, TensorExamples, fingerprint
 from fedkeel.data.preprocessing import Inputs, Preprocessing, Remarks, as_path
-from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.columns import ParsedFile
 from fedkeel.data.tables.features import Feature, Kind
 from fedkeel.data.tables.finding import find_tables
 from fedkeel.data.tables.format import ColumnKeys, Format
@@ -57,7 +57,7 @@ class _Compact(Examples):
         return fingerprint(self.numbers, self.slots, self.y)
 
 
-def check_cells(part: Part, key: str, kind: Kind, advice: str) -> None:
+def check_cells(part: ParsedFile, key: str, kind: Kind, advice: str) -> None:
     """Refuse the first cell of a column of numbers or dates that is something else."""
     column = part.columns[key]
     if column.codes is None or column.is_date is None:
@@ -71,7 +71,7 @@ def check_cells(part: Part, key: str, kind: Kind, advice: str) -> None:
         raise part.fault(key, row, f"holds {kind}s, but has {quoted(column.text(row))} here.{more} {advice}")
 
 
-def encode(features: Sequence[Feature], parts: Sequence[Part], y: Tensor, remarks: Remarks | None) -> Examples:
+def encode(features: Sequence[Feature], parts: Sequence[ParsedFile], y: Tensor, remarks: Remarks | None) -> Examples:
     """Quantities come first, then the flags of their gaps, then the categories.
 
     Args:
@@ -80,8 +80,10 @@ def encode(features: Sequence[Feature], parts: Sequence[Part], y: Tensor, remark
     quantities = [feature for feature in features if feature.kind != "category"]
     categories = [feature for feature in features if feature.kind == "category"]
     flagged = [i for i, feature in enumerate(quantities) if feature.flagged]
-    dense, width = len(quantities) + len(flagged), sum(feature.width for feature in features)
-    numbers, slots = np.empty((len(y), dense), np.float32), np.empty((len(y), len(categories)), np.int32)
+    dense = len(quantities) + len(flagged)
+    width = sum(feature.width for feature in features)
+    numbers = np.empty((len(y), dense), np.float32)
+    slots = np.empty((len(y), len(categories)), np.int32)
     mean, scale = (np.array([getattr(feature, key) for feature in quantities])[:, None] for key in ("mean", "scale"))
     start = 0
     for part in parts:
@@ -94,7 +96,8 @@ def encode(features: Sequence[Feature], parts: Sequence[Part], y: Tensor, remark
             block = (
                 np.stack([column.numbers(slice(begin, begin + _ROWS_IN_A_BLOCK)) for column in columns]) - mean
             ) / scale
-            gaps, rows = np.isnan(block), slice(start + begin, start + begin + block.shape[1])
+            gaps = np.isnan(block)
+            rows = slice(start + begin, start + begin + block.shape[1])
             block[gaps] = 0
             numbers[rows, : len(quantities)] = block.clip(-LARGEST_NUMBER, LARGEST_NUMBER).T
             numbers[rows, len(quantities) :] = gaps[flagged].T
@@ -113,7 +116,7 @@ def encode(features: Sequence[Feature], parts: Sequence[Part], y: Tensor, remark
 
 
 def _look_up(
-    part: Part, feature: Feature, known: dict[str, Any], unknown: float, absent: float, remarks: Remarks | None
+    part: ParsedFile, feature: Feature, known: dict[str, Any], unknown: float, absent: float, remarks: Remarks | None
 ) -> Floats:
     """A value for each of the column's codes."""
     column = part.columns[fold_name(feature.name)]
@@ -190,7 +193,7 @@ class TableEncoding(Preprocessing):
             table = pa.table(given)
         return [from_arrow("The input", table, remarks)]
 
-    def _part(self, sheet: Sheet, remarks: Remarks) -> Part:
+    def _part(self, sheet: Sheet, remarks: Remarks) -> ParsedFile:
         kinds = {fold_name(feature.name): feature.kind for feature in self.features}
         for feature in self.features:
             sheet.require(feature.name, "which the model was trained on")

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 from fedkeel.core.options import OptionError, nearest
 from fedkeel.core.phrases import quoted
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.tables import doubts
-from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables import parse_warnings
+from fedkeel.data.tables.columns import ParsedFile
 from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.tables.parsing import parse
 from fedkeel.data.tables.rows import with_targets
@@ -32,7 +32,7 @@ class TableFiles:
     tests: Sequence[str]
 
 
-def read_parts(keys: ColumnKeys, files: TableFiles, remarks: Remarks) -> tuple[list[Part], dict[str, str]]:
+def read_parts(keys: ColumnKeys, files: TableFiles, remarks: Remarks) -> tuple[list[ParsedFile], dict[str, str]]:
     """Each file's columns, and the names of those that are inputs."""
     target = fold_name(keys.target)
     dropped = {fold_name(name) for name in keys.drop}
@@ -40,7 +40,7 @@ def read_parts(keys: ColumnKeys, files: TableFiles, remarks: Remarks) -> tuple[l
     words = {*client, *keys.declared}
     if keys.task == "classification" or keys.labels is not None:
         words.add(target)
-    parts: list[Part] = []
+    parts: list[ParsedFile] = []
     names: dict[str, str] = {}
     for sheet in files.sheets:
         sheet.require(keys.target, "which data.target names")
@@ -58,7 +58,7 @@ def read_parts(keys: ColumnKeys, files: TableFiles, remarks: Remarks) -> tuple[l
                 "Add it there, or list it in data.drop."
             )
         wanted = dict.fromkeys([*inputs, target, *client, *([fold_name(keys.group)] if keys.group else [])])
-        part = parse(doubts.without_total(sheet, remarks), wanted, files.format, words, remarks)
+        part = parse(parse_warnings.without_total(sheet, remarks), wanted, files.format, words, remarks)
         parts.append(with_targets(part, target, remarks))
     known = {key for part in parts for key in part.names}
     for key, listed in (("drop", keys.drop), ("categorical", keys.categorical), ("missing_in", keys.missing_in or ())):

@@ -11,7 +11,7 @@ import torch
 from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import quoted, some
 from fedkeel.data.agreement import LONGEST_NAME, Agreement, Moments
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.groups import Groups
 from fedkeel.data.labels import MOST_WHOLE_CLASSES, agree_labels, usual_spellings
 from fedkeel.data.local import LocalData
@@ -26,11 +26,11 @@ from fedkeel.data.tables.agreement import (
     TargetSummary,
     agree_on_tables,
 )
-from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.columns import ParsedFile
 from fedkeel.data.tables.encoding import LARGEST_NUMBER, TableEncoding, check_cells, encode
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.tables.loading import TableFiles, read_parts
-from fedkeel.data.tables.rows import Rows, count_levels, only, summarise
+from fedkeel.data.tables.rows import TableRows, count_levels, only, summarise
 from fedkeel.data.withholding import RareValue, without_few_numbers, without_rare
 from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean
 from fedkeel.errors import DataError
@@ -52,27 +52,28 @@ class TableData(LocalData[TableEncoding]):
         self._files = files
         self._target = fold_name(self._keys.target)
         parts, self._names = read_parts(self._keys, files, remarks)
-        kept, training_files = self._own_parts(parts), len(parts) - len(files.tests)
-        self._own = Rows([part for part in kept[:training_files] if part])
-        self._all = Rows([part for part in kept if part])
-        pool = self._pool()
+        kept = self._own_parts(parts)
+        training_files = len(parts) - len(files.tests)
+        self._own = TableRows([part for part in kept[:training_files] if part])
+        self._all = TableRows([part for part in kept if part])
+        raw = self._raw_data()
         if self._keys.group:
             names, of = self._all.groups_with_missing(self._keys.group)
             own, tested = np.split(of, [len(self._own)])
-            pool = replace(pool, groups=Groups(names, own, tested if len(tested) else None))
-        self._hold_out(pool)
+            raw = replace(raw, groups=Groups(names, own, tested if len(tested) else None))
+        self._hold_out(raw)
         train = self.held_out.federation.train
         self._summarise_over([train.of(client) for client in range(len(train.counts))])
 
-    def _own_parts(self, parts: list[Part]) -> list[Part | None]:
+    def _own_parts(self, parts: list[ParsedFile]) -> list[ParsedFile | None]:
         if self.site is None or not self._keys.client:
             return [*parts]
-        ids, owner = (rows := Rows(parts)).groups(fold_name(self._keys.client))
+        ids, owner = (rows := TableRows(parts)).groups(fold_name(self._keys.client))
         kept = np.split(owner == ids.index(self._own_client(ids)), rows.offsets[1:-1])
         return [only(part, mine) if mine.any() else None for part, mine in zip(parts, kept, strict=True)]
 
-    def _pool(self) -> Pool:
-        return Pool.without_inputs(torch.zeros(len(self._all)), len(self._own))
+    def _raw_data(self) -> RawData:
+        return RawData.without_inputs(torch.zeros(len(self._all)), len(self._own))
 
     def _summarise_over(self, training: list[Ints]) -> None:
         """Sum up each column over the clients, which have these training rows."""
@@ -157,7 +158,8 @@ class TableData(LocalData[TableEncoding]):
 
     def _common_labels(self, written: Counter[str], keys: dict[str, str]) -> dict[str, int]:
         """The count of each spelling. A rare spelling counts as its label's usual one."""
-        usual, merged = usual_spellings(written, keys), Counter[str]()
+        usual = usual_spellings(written, keys)
+        merged = Counter[str]()
         for text, count in written.items():
             merged[text if count >= self.min_rows else usual[keys[text]]] += count
         return without_rare(merged, self.min_rows)
@@ -167,7 +169,8 @@ class TableData(LocalData[TableEncoding]):
         y = self._targets(encoding, agreement)
         if not encoding.labels:
             y = (y - encoding.target_mean) / encoding.target_scale
-        count, tested = len(self._own), self._all.parts[len(self._own.parts) :]
+        count = len(self._own)
+        tested = self._all.parts[len(self._own.parts) :]
         examples = encode(encoding.features, self._own.parts, y[:count], None)
         test = encode(encoding.features, tested, y[count:], None) if tested else None
         return replace(self._encoded(examples, test, encoding), groups=self._agreed_groups(agreement, fold))

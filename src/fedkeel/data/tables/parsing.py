@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Floats
 from fedkeel.core.phrases import quoted
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables import dates, numbers
-from fedkeel.data.tables.columns import Column, Part
+from fedkeel.data.tables.columns import Column, ParsedFile
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.sheet import UNSAVED_FORMULA, Sheet, as_texts
 from fedkeel.data.words import fold, is_number
@@ -24,7 +24,7 @@ _TYPED = (pa.types.is_integer, pa.types.is_floating, pa.types.is_decimal)
 
 def parse(
     sheet: Sheet, keys: Collection[str], format: Format, words: Collection[str] = (), remarks: Remarks | None = None
-) -> Part:
+) -> ParsedFile:
     """Take these columns out of the sheet, which frees its memory as they go.
 
     Args:
@@ -37,7 +37,7 @@ def parse(
     in_file: set[str] = set().union(*(shown[key] for key in keys if key not in words))
     if not in_file and sheet.separator in format.decimal_by_separator:
         in_file = {format.decimal_by_separator[sheet.separator]}
-    part = Part(sheet.where, sheet.names, sheet.rows, {}, sheet.separator, in_file)
+    part = ParsedFile(sheet.where, sheet.names, sheet.rows, {}, sheet.separator, in_file)
     # Between commas, "1,2" is as likely a list. A workbook's stored numbers say nothing of how its text was typed.
     lends = sheet.separator != "" and sheet.separator not in in_file
     proven = format.decimal or (_only(in_file) if lends else None)
@@ -83,7 +83,7 @@ def _absent(cells: numbers.Cells, gaps: list[str]) -> numbers.Cells:
     return pc.is_in(pc.ascii_lower(cells), pc.ascii_lower(pa.array(["", *(word.strip() for word in gaps)])))
 
 
-def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: Part, key: str) -> pa.ChunkedArray:
+def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: ParsedFile, key: str) -> pa.ChunkedArray:
     """Text without padding, and null where a value is missing."""
     if (texts := as_texts(cells)) is None:
         held = "lists or records" if pa.types.is_nested(cells.type) else cells.type
@@ -106,12 +106,12 @@ class _Spellings:
 
     texts: pa.Array
     codes: np.typing.NDArray[np.int32]
-    part: Part
+    part: ParsedFile
     key: str
     lenient: bool
 
     @classmethod
-    def of(cls, cells: pa.ChunkedArray, part: Part, key: str, lenient: bool) -> "_Spellings":
+    def of(cls, cells: pa.ChunkedArray, part: ParsedFile, key: str, lenient: bool) -> "_Spellings":
         encoded = pc.dictionary_encode(cells).combine_chunks()
         texts = encoded.dictionary
         spelt = cls(texts, encoded.indices.fill_null(len(texts)).to_numpy(), part, key, lenient)

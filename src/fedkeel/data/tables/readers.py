@@ -9,9 +9,9 @@ from pathlib import Path
 from fedkeel.core.phrases import printable
 from fedkeel.data.contents import read_text, reading
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.tables.doubts import warn_of_swallowed_rows
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.parquet import read_parquet
+from fedkeel.data.tables.parse_warnings import warn_of_swallowed_rows
 from fedkeel.data.tables.sheet import Row, Sheet, from_arrow, from_rows
 from fedkeel.data.tables.workbook import read_workbook
 from fedkeel.errors import DataError, blame

@@ -14,20 +14,20 @@ from fedkeel.data.groups import UNGROUPED
 from fedkeel.data.labels import MOST_LABELS, MOST_WHOLE_CLASSES, agree_labels, usual_spellings
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.summary import Summary, combine
-from fedkeel.data.tables.columns import Column, Part
+from fedkeel.data.tables.columns import Column, ParsedFile
 from fedkeel.data.tables.encoding import check_cells
 from fedkeel.data.tables.features import has_units
 from fedkeel.data.tables.format import ColumnKeys, Format
 from fedkeel.data.words import distinct_codes, fold_name, in_order
 from fedkeel.errors import DataError
 
-Pieces = list[tuple[Part, Ints]]
+Pieces = list[tuple[ParsedFile, Ints]]
 """Some rows, by the file that they are in."""
 
 
 @dataclass(frozen=True)
-class Rows:
-    parts: Sequence[Part]
+class TableRows:
+    parts: Sequence[ParsedFile]
 
     @cached_property
     def offsets(self) -> Ints:
@@ -110,7 +110,7 @@ def count_levels(pieces: Pieces, key: str) -> Counter[str]:
     return levels
 
 
-def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
+def with_targets(part: ParsedFile, key: str, remarks: Remarks) -> ParsedFile:
     """Without the rows that have no target, from which nothing can be learnt."""
     gaps = part.columns[key].gaps()
     if not gaps.any():
@@ -124,7 +124,7 @@ def with_targets(part: Part, key: str, remarks: Remarks) -> Part:
     return only(part, ~gaps)
 
 
-def only(part: Part, kept: Bools) -> Part:
+def only(part: ParsedFile, kept: Bools) -> ParsedFile:
     columns = {
         key: Column(column.values[kept]) if column.codes is None else replace(column, codes=column.codes[kept])
         for key, column in part.columns.items()
@@ -132,7 +132,9 @@ def only(part: Part, kept: Bools) -> Part:
     return replace(part, rows=part.rows[kept], columns=columns)
 
 
-def read_targets(rows: Rows, training: Rows, keys: ColumnKeys, remarks: Remarks) -> tuple[list[str], Ints | Floats]:
+def read_targets(
+    rows: TableRows, training: TableRows, keys: ColumnKeys, remarks: Remarks
+) -> tuple[list[str], Ints | Floats]:
     """The labels, which a regression does not have, and each row's target.
 
     Labels are gathered from held-out rows too, because each of those has to be scored. Test files have no say

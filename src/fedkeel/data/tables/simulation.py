@@ -10,17 +10,17 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import quoted, some
 from fedkeel.data.agreement import Agreement
 from fedkeel.data.examples import Examples
-from fedkeel.data.federation import Federation, Pool
+from fedkeel.data.federation import Federation, RawData
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.source import Loaded, Profile, Reading, RowSource
 from fedkeel.data.summary import Summary
-from fedkeel.data.tables import doubts
+from fedkeel.data.tables import parse_warnings
 from fedkeel.data.tables.agreement import TargetSummary
 from fedkeel.data.tables.encoding import TableEncoding, check_cells, encode
 from fedkeel.data.tables.features import Feature, has_units, kind_of, needs_levels
 from fedkeel.data.tables.loading import TableFiles
 from fedkeel.data.tables.local import TableData
-from fedkeel.data.tables.rows import Rows, count_levels, read_targets, summarise
+from fedkeel.data.tables.rows import TableRows, count_levels, read_targets, summarise
 from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean, is_number, positions_in
 
 _ADVICE = "Correct it, list the word in data.missing, or list the column in data.categorical."
@@ -31,23 +31,24 @@ _MOST_CODES = 12
 class SimulatedTables(TableData):
     known: TableEncoding
 
-    def _pool(self) -> Pool:
+    def _raw_data(self) -> RawData:
         self.name = self._own.parts[0].where
-        doubts.warn_of_copies(self._own.parts, self.remarks)
+        parse_warnings.warn_of_copies(self._own.parts, self.remarks)
         labels, targets = read_targets(self._all, self._own, self._keys, self.remarks)
         self._y = torch.from_numpy(targets)
         self.known = TableEncoding.unfitted(self._keys, self._all.format_shown(self._files.format), labels)
-        pool = Pool.without_inputs(self._y, len(self._own))
-        pool = replace(pool, column=self._own.groups_with_missing, inputs=self._pooled_inputs)
+        raw = RawData.without_inputs(self._y, len(self._own))
+        raw = replace(raw, column=self._own.groups_with_missing, inputs=self._pooled_inputs)
         if self._keys.client:
-            return pool.with_owners(*self._clients_by_column(fold_name(self._keys.client)))
+            return raw.with_owners(*self._clients_by_column(fold_name(self._keys.client)))
         if (clients := self._files.clients) is None:
-            return pool
+            return raw
         by_file = [*range(len(clients)), *positions_in(clients, self._files.tests)]
-        return pool.with_owners(clients, np.repeat(by_file, np.diff(self._all.offsets)))
+        return raw.with_owners(clients, np.repeat(by_file, np.diff(self._all.offsets)))
 
     def _clients_by_column(self, key: str) -> tuple[list[str], Ints]:
-        rows, count = self._all, len(self._own)
+        rows = self._all
+        count = len(self._own)
         ids, owner = rows.groups(key)
         if (owner < 0).any():
             raise rows.fault(key, int(owner.argmin()), "names no client. If it is a name, list it in data.not_missing.")
@@ -100,27 +101,30 @@ class SimulatedTables(TableData):
         return replace(loaded, profile=partial(_profiles, self._own, federation, features))
 
     def _warn_of_words(self, features: list[Feature]) -> None:
-        parts, declared = self._all.parts, self._keys.declared
+        parts = self._all.parts
+        declared = self._keys.declared
         for feature in features:
             key = fold_name(feature.name)
             if feature.kind == "boolean":
-                doubts.warn_of_strays(parts, key, True, f"which is read as a gap. {_ADVICE}", self.remarks)
+                parse_warnings.warn_of_strays(parts, key, True, f"which is read as a gap. {_ADVICE}", self.remarks)
             elif key not in declared and not TRUTH.keys().isdisjoint(feature.levels):
-                doubts.warn_of_strays(parts, key, False, f"so it is read as categories. {_ADVICE}", self.remarks)
+                parse_warnings.warn_of_strays(
+                    parts, key, False, f"so it is read as categories. {_ADVICE}", self.remarks
+                )
             if feature.levels:
-                doubts.remark_on_codes(parts, key, feature.levels, self.remarks)
+                parse_warnings.remark_on_codes(parts, key, feature.levels, self.remarks)
 
     def _warn_of_labels(self, labels: list[str]) -> None:
         has_stray = len(labels) > 2 and not all(map(is_number, labels)) and any(fold(x) in TRUTH for x in labels)
         if has_stray and self._keys.labels is None:
             outcome = "which makes another class. Correct it, or list the classes in data.labels."
-            doubts.warn_of_strays(self._all.parts, self._target, False, outcome, self.remarks)
+            parse_warnings.warn_of_strays(self._all.parts, self._target, False, outcome, self.remarks)
         trained = self._y.numpy()[self.held_out.federation.train.rows]
         if labels and len(unseen := np.setdiff1d(np.arange(len(labels)), trained)):
             self.remarks.warnings.append(f"No training row has the label {some(quoted(labels[i]) for i in unseen)}.")
 
 
-def _profiles(rows: Rows, federation: Federation, features: list[Feature]) -> list[Profile]:
+def _profiles(rows: TableRows, federation: Federation, features: list[Feature]) -> list[Profile]:
     held = [rows.pieces(federation.own_rows(client)) for client in range(len(federation.ids))]
     profiles: list[Profile] = [{} for _ in held]
     for feature in features:
@@ -139,7 +143,7 @@ def _profiles(rows: Rows, federation: Federation, features: list[Feature]) -> li
     return profiles
 
 
-def _has_few_values(rows: Rows, key: str) -> bool:
+def _has_few_values(rows: TableRows, key: str) -> bool:
     """The first rows usually settle it, without sorting them all."""
     first = rows.parts[0].columns[key].numbers(slice(1000))
     return len(np.unique(first)) <= _MOST_CODES and len(np.unique(rows.numbers(key))) <= _MOST_CODES

@@ -17,7 +17,7 @@ from fedkeel.config.tables import flatten
 from fedkeel.core import usercode
 from fedkeel.core.problem import Problem
 from fedkeel.data.source import Loaded
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.data.sources.own import GivenRows
 from fedkeel.errors import Error, ModelError, blame
 from fedkeel.factory.setup import set_up
@@ -40,7 +40,7 @@ class _ClientFactory:
     """`version` and `kernel` are the driver's."""
 
     experiment: Experiment
-    data: Loaded | Operators
+    data: Loaded | AffineOperators
     version: str
     kernel: tuple[str, str]
 
@@ -62,7 +62,7 @@ def _kernel_of(problem: Problem) -> tuple[str, str]:
     return problem.model.device.type, problem.kernel.partition(":")[0]
 
 
-def client_factory(experiment: Experiment, data: Loaded | Operators, problem: Problem) -> Payload[ClientFactory]:
+def client_factory(experiment: Experiment, data: Loaded | AffineOperators, problem: Problem) -> Payload[ClientFactory]:
     written = [(key, value) for key, value in flatten(experiment.table()).items() if isinstance(value, str)]
     references = [v for k, v in written if k.count(".") == 1 and not k.startswith("data.") and usercode.is_reference(v)]
     code = _SentCode(things={reference: experiment.code.load(reference) for reference in references})

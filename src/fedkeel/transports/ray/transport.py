@@ -18,7 +18,7 @@ from fedkeel.core.state import State
 from fedkeel.core.transport import Out, StateStore
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.source import Loaded
-from fedkeel.data.sources.affine import Operators
+from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.factory.setup import Setup
 from fedkeel.server.server import Server
 from fedkeel.transports.local import LocalTransport
@@ -48,7 +48,7 @@ class RayTransport(LocalTransport):
         self,
         settings: RaySettings,
         experiment: Experiment,
-        data: Loaded | Operators,
+        data: Loaded | AffineOperators,
         setup: Setup[Problem],
         store: StateStore,
         pool: WorkerPool,

@@ -12,7 +12,7 @@ import pyarrow.compute as pc
 
 from fedkeel.core.phrases import counted, quoted, some
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.tables.columns import Part
+from fedkeel.data.tables.columns import ParsedFile
 from fedkeel.data.tables.sheet import Sheet
 from fedkeel.data.words import TRUTH, alike_codes, fold, is_boolean
 
@@ -55,7 +55,7 @@ def warn_of_swallowed_rows(sheet: Sheet, remarks: Remarks) -> None:
             )
 
 
-def warn_of_copies(parts: Sequence[Part], remarks: Remarks) -> None:
+def warn_of_copies(parts: Sequence[ParsedFile], remarks: Remarks) -> None:
     """A file manager leaves `north - Copy.csv` beside `north.csv`, where it passes for another site."""
     sizes, alike = Counter(len(part.rows) for part in parts), defaultdict(list)
     for part in (part for part in parts if sizes[len(part.rows)] > 1):
@@ -72,7 +72,7 @@ def warn_of_copies(parts: Sequence[Part], remarks: Remarks) -> None:
     )
 
 
-def remark_on_codes(parts: Sequence[Part], key: str, levels: Sequence[str], remarks: Remarks) -> None:
+def remark_on_codes(parts: Sequence[ParsedFile], key: str, levels: Sequence[str], remarks: Remarks) -> None:
     """Say what became of codes such as 250.1 and 250.10."""
     column, known = f"Column {quoted(parts[0].names[key])} has codes that are one number", set(levels)
     merged, apart = list[str](), list[str]()
@@ -86,7 +86,9 @@ def remark_on_codes(parts: Sequence[Part], key: str, levels: Sequence[str], rema
         )
 
 
-def warn_of_strays(parts: Sequence[Part], key: str, read_as_boolean: bool, outcome: str, remarks: Remarks) -> None:
+def warn_of_strays(
+    parts: Sequence[ParsedFile], key: str, read_as_boolean: bool, outcome: str, remarks: Remarks
+) -> None:
     """Name the first cell that keeps a column of yes and no from being Boolean throughout."""
     columns = [part.columns[key] for part in parts]
     strays = [np.array([word not in TRUTH for word in c.keys] + [False])[c.row_codes] for c in columns]

@@ -24,8 +24,8 @@ _MOST_CODES = 50
 
 
 @dataclass(frozen=True)
-class Oddity:
-    """`kind` is constant, missing, scale, coding or labels. `column` is None for labels."""
+class Anomaly:
+    """A way in which a client differs. `kind` is constant, missing, scale, coding or labels, which has no `column`."""
 
     kind: str
     client: str
@@ -38,7 +38,7 @@ def _never_by_chance(share: float, draws: int) -> bool:
     return share <= 0 or draws * math.log(share) < _UNLIKELY
 
 
-def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterator[Oddity]:
+def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterator[Anomaly]:
     total = combine(sites)
     usable = [i for i, site in enumerate(sites) if site.measured >= FEWEST_ROWS and site.deviation]
     moments = np.array([(sites[i].mean, sites[i].deviation) for i in usable]).reshape(-1, 2)
@@ -57,7 +57,7 @@ def in_column(name: str, ids: Sequence[str], sites: Sequence[Summary]) -> Iterat
         if found is None and middle is not None:
             found = _scale(site, total, middle[0], middle[1], usual_gap)
         if found is not None:
-            yield Oddity(found[0], client, name, f"{client}: {quoted(name)} {found[1]}")
+            yield Anomaly(found[0], client, name, f"{client}: {quoted(name)} {found[1]}")
 
 
 def _missing(site: Summary, total: Summary) -> tuple[str, str] | None:
@@ -112,7 +112,7 @@ def _scale(site: Summary, total: Summary, mean: float, deviation: float, usual_g
     )
 
 
-def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[int]) -> Iterator[Oddity]:
+def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[int]) -> Iterator[Anomaly]:
     """`sites` count labels, which for masks are pixels, and `rows` the independent draws behind them."""
     total, holders = Counter[str](), Counter[str]()
     for site in sites:
@@ -127,8 +127,8 @@ def in_labels(ids: Sequence[str], sites: Sequence[Counter[str]], rows: Sequence[
         share = sum(site[label] for label in own) / site.total()
         # Among few labels even a rare one that only one site has is more likely a slip than a class.
         if own and others >= FEWEST_ROWS and (len(total) <= 10 or _never_by_chance(1 - share, all_rows - count)):
-            yield Oddity("labels", client, None, f"{client}: no other site has the label {some(map(quoted, own))}.")
+            yield Anomaly("labels", client, None, f"{client}: no other site has the label {some(map(quoted, own))}.")
         lacked = [label for label, found in common if label not in site and _never_by_chance(1 - found / others, count)]
         if lacked and count >= FEWEST_ROWS:
             message = f"{client}: no row has the label {some(map(quoted, lacked))}, which is common at the other sites."
-            yield Oddity("labels", client, None, message)
+            yield Anomaly("labels", client, None, message)

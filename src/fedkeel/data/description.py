@@ -1,4 +1,4 @@
-"""Who holds what, and what looks wrong."""
+"""The description of a federation that `fedkeel data` prints: who holds what, and what looks wrong."""
 
 from collections import Counter
 from dataclasses import asdict
@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from fedkeel.core.arrays import Ints
-from fedkeel.data import oddities
+from fedkeel.data import anomalies
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.data.preprocessing import Remarks
@@ -21,17 +21,17 @@ _MOST_SUMMARIES_UNASKED = 5_000
 _MOST_NOTED = 3
 
 
-def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
+def describe(loaded: Loaded, partitioned: bool) -> dict[str, Any]:
     """The object that `fedkeel data --json` prints.
 
     Args:
-        dealt_out: A partition made the clients, so that their differences are meant.
+        partitioned: A partition made the clients, so that their differences are meant.
     """
     federation, fitted = loaded.federation, loaded.federation.preprocessing
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
     profiles = loaded.profile() if loaded.profile else _input_profiles(federation, held)
     labels, targets = _targets(federation, held)
-    found = [] if dealt_out else _oddities(federation, profiles, labels, targets, [len(rows) for rows in held])
+    found = [] if partitioned else _anomalies(federation, profiles, labels, targets, [len(rows) for rows in held])
     own = {name: split for name, split in federation.splits.items() if not split.shared}
     clients = [
         {
@@ -53,46 +53,46 @@ def survey(loaded: Loaded, dealt_out: bool) -> dict[str, Any]:
         "shared_test_rows": len(federation.test.rows) if federation.test and federation.test.shared else 0,
         "clients": clients,
         "notes": loaded.remarks.notes,
-        "warnings": read + [asdict(oddity) for oddity in found],
+        "warnings": read + [asdict(anomaly) for anomaly in found],
     }
 
 
-def _oddities(
+def _anomalies(
     federation: Federation, profiles: list[Profile], labels: list[str], targets: list[Summary], rows: list[int]
-) -> list[oddities.Oddity]:
+) -> list[anomalies.Anomaly]:
     ids, fitted = federation.ids, federation.preprocessing
-    found = [odd for name in profiles[0] for odd in oddities.in_column(name, ids, [own[name] for own in profiles])]
+    found = [each for name in profiles[0] for each in anomalies.in_column(name, ids, [own[name] for own in profiles])]
     if not labels:
-        return [*found, *oddities.in_column(getattr(fitted, "target", "target"), ids, targets)]
+        return [*found, *anomalies.in_column(getattr(fitted, "target", "target"), ids, targets)]
     # Speakers differ in the characters that they use.
     if fitted and fitted.symbols and federation.train.examples.y.dim() > 1:
         return found
-    return [*found, *oddities.in_labels(ids, [target.levels for target in targets], rows)]
+    return [*found, *anomalies.in_labels(ids, [target.levels for target in targets], rows)]
 
 
-def _differences(loaded: Loaded) -> list[oddities.Oddity]:
-    """What the survey finds between sites that prepared their own tables or images, where that costs little."""
+def _differences(loaded: Loaded) -> list[anomalies.Anomaly]:
+    """What `describe` finds between sites that prepared their own tables or images, where that costs little."""
     federation = loaded.federation
     width = len(getattr(federation.preprocessing, "features", "x"))
     if loaded.profile is None or loaded.partition is not None or len(federation.ids) * width > _MOST_SUMMARIES_UNASKED:
         return []
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
-    return _oddities(federation, loaded.profile(), *_targets(federation, held), [len(rows) for rows in held])
+    return _anomalies(federation, loaded.profile(), *_targets(federation, held), [len(rows) for rows in held])
 
 
 def with_differences(loaded: Loaded) -> Remarks:
     """The remarks for a run. Sites often differ for good reasons, so these are notes and not warnings."""
-    notes = [oddity.message for oddity in _differences(loaded)]
+    notes = [anomaly.message for anomaly in _differences(loaded)]
     if len(notes) > _MOST_NOTED:
         notes[_MOST_NOTED:] = [f"The sites differ in {len(notes):,} ways in all, which fedkeel data lists."]
     return Remarks([*notes, *loaded.remarks.notes], loaded.remarks.warnings)
 
 
 def label_warnings(federation: Federation) -> list[str]:
-    """Only the part of the survey that compares the sites' labels, which costs little."""
+    """Only the part of `describe` that compares the sites' labels, which costs little."""
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
     counts = [target.levels for target in _targets(federation, held)[1]]
-    return [oddity.message for oddity in oddities.in_labels(federation.ids, counts, [len(rows) for rows in held])]
+    return [anomaly.message for anomaly in anomalies.in_labels(federation.ids, counts, [len(rows) for rows in held])]
 
 
 def _chunks(rows: Ints, width: int) -> list[Ints]:

@@ -8,8 +8,8 @@ from files.samples import as_text, load, table, tensors, train, write
 from pyarrow import parquet
 
 import fedkeel
+from fedkeel.data.description import with_differences
 from fedkeel.data.preprocessing import Remarks
-from fedkeel.data.survey import with_differences
 
 
 def read(path, **keys):
