@@ -1,6 +1,7 @@
 """Text, LEAF and Hugging Face data across sites."""
 
 import json
+from pathlib import Path
 
 import numpy as np
 import pytest
@@ -112,7 +113,7 @@ def test_labels_that_are_all_rare_are_not_taken_for_a_quantity(tmp_path):
 
 def test_sites_whose_rows_differ_are_named(tmp_path):
     sites = Sites(leaf(tmp_path), tmp_path)
-    sites.handout.files["south"] = {"path": type(tmp_path)(reviews(tmp_path / "other")["data"]["path"])}
+    sites.handout.files["south"] = {"path": Path(reviews(tmp_path / "other")["data"]["path"])}
     sites.restart("south")
     with pytest.raises(SiteError, match=r"differ in their inputs: north has shape \[4\], and south has text"):
         sites.run()
@@ -171,3 +172,8 @@ def test_hugging_face_images_need_their_size(tmp_path):
         Sites(experiment, tmp_path).workers["ann"].check()
     experiment["data"] |= {"channels": 1, "size": 4}
     assert assert_encoded_as_simulated(experiment, tmp_path)["kind"] == "images"
+
+
+def test_text_trains_with_noise_once_its_alphabet_may_be_disclosed(tmp_path):
+    experiment = speeches(tmp_path) | {"privacy": {"noise": 1.0, "at": "client", "public_summaries": True}}
+    assert Sites(experiment, tmp_path).run().status == "finished"

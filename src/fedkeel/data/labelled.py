@@ -1,7 +1,7 @@
 """Rows of numbers or of text with one target each, as LEAF and Hugging Face's texts have them."""
 
-from collections import Counter
 from dataclasses import replace
+from functools import cached_property
 from typing import Annotated, Any
 
 import numpy as np
@@ -9,9 +9,10 @@ import torch
 from numpy.typing import NDArray
 from pydantic import Field
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import printable
 from fedkeel.data.agreement import WITHHELD_VALUES, Agreement, Ask, Name, Shape, Strict, Tally, Warn, check_same
-from fedkeel.data.characters import Characters, TextEncoding, agree_alphabet, padded
+from fedkeel.data.characters import Characters, Points, TextEncoding, agree_alphabet, padded
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import RawData
 from fedkeel.data.files import natural
@@ -64,6 +65,8 @@ class LabelledQuestion(Strict):
 
 
 class Labels(Strict):
+    """Those that at least `min_rows` of a party's rows have."""
+
     names: Annotated[list[Name], Field(max_length=MOST_LABELS)]
 
 
@@ -96,7 +99,7 @@ def _agree_on_labels(summaries: list[LabelledSummary], ask: Ask) -> list[str]:
 
 
 class LabelledData(LocalData[Encoding]):
-    """Each user is a client. Without users, a partition makes the clients.
+    """A party's labelled rows. Each user is a client. Without users, a partition makes the clients.
 
     Args:
         shape: That of a row of numbers. Texts have None.
@@ -107,6 +110,7 @@ class LabelledData(LocalData[Encoding]):
     ) -> None:
         super().__init__(source, reading)
         self._shape = shape
+        self._padded: Points | None = None
         ids = sorted(set(own.names), key=natural)
         owner = positions_in(ids, own.names + (test.names if test else []))
         x = own.x + (test.x if test else [])
@@ -120,26 +124,36 @@ class LabelledData(LocalData[Encoding]):
             self._x, self._y, owner = self._x[kept], self._y[kept], owner[kept]
             self._count = int(np.count_nonzero(kept[: self._count]))
         self._numbers = None if any(isinstance(y, str) for y in self._y) else self._y.astype(np.float64)
-        raw = RawData.without_inputs(torch.zeros(len(self._y)), self._count)
+        y = np.zeros(len(self._y))
         if self.site is None:
             self.known = _agree_on_form(self._ask, self.remarks.warnings.append)
-            self._known_y = self._targets(self.known.labels)
-            raw = replace(RawData.without_inputs(torch.from_numpy(self._known_y), self._count), inputs=self._raw_inputs)
+            y = self._targets(self.known.labels)
+        raw = replace(RawData.without_inputs(torch.from_numpy(y), self._count), inputs=self._raw_inputs)
         self._hold_out(raw.with_owners(ids, owner) if ids else raw)
+
+    def _points(self, length: int) -> Points:
+        """Every row's text, cut or padded to this length."""
+        if self._padded is None or self._padded.shape[1] != length:
+            self._padded = padded(self._x, length, at_start=True)
+        return self._padded
 
     def _raw_inputs(self) -> TensorExamples:
         """The numbers or code points, for a partition to go by."""
-        x = self._x[: self._count]
-        if isinstance(self.known, TextEncoding):
-            x = padded(x, self.known.length, at_start=True)
-        return TensorExamples(torch.from_numpy(x), torch.zeros(len(x)))
+        x = self._points(self.known.length) if isinstance(self.known, TextEncoding) else self._x
+        return TensorExamples(torch.from_numpy(x[: self._count]), torch.zeros(self._count))
 
-    def _sizes(self) -> NDArray[np.int64]:
+    @cached_property
+    def _sizes(self) -> Ints:
         return np.fromiter(map(len, self._x[: self._count]), np.int64)
 
-    def _written(self) -> list[str]:
-        """Each row's target as a label."""
-        return [printable(y) if isinstance(y, str) else spell(float(y)) for y in self._y]
+    @cached_property
+    def _written(self) -> tuple[list[str], Ints]:
+        """The different targets as labels, and which each row has."""
+        if self._numbers is not None:
+            values, of = np.unique(self._numbers, return_inverse=True)
+            return [spell(value) for value in values.tolist()], of
+        written = [printable(y) if isinstance(y, str) else spell(float(y)) for y in self._y]
+        return (names := sorted(set(written))), positions_in(names, written)
 
     def summarise(self) -> LabelledSummary:
         numbers = self._numbers
@@ -153,7 +167,7 @@ class LabelledData(LocalData[Encoding]):
         )
 
     def _lengths(self) -> Lengths:
-        sizes = self._sizes()
+        sizes = self._sizes
         longest = np.sort(sizes.clip(max=LONGEST_TEXT))[-self.min_rows :].tolist()
         return Lengths(
             rows=len(sizes), characters=int(sizes.sum()), longest=longest[0], withheld=longest[0] < longest[-1]
@@ -161,10 +175,9 @@ class LabelledData(LocalData[Encoding]):
 
     def detail(self, question: str) -> Labels | Characters:
         if (length := LabelledQuestion.model_validate_json(question).length) is None:
-            counts = Counter(self._written())
-            return Labels.model_construct(names=sorted(name for name in counts if counts[name] >= self.min_rows))
-        training = self._x[self.held_out.federation.train.rows]
-        return Characters.of([padded(training, length, at_start=True)], self.min_rows)
+            names, of = self._written
+            return Labels.model_construct(names=[names[i] for i in np.flatnonzero(np.bincount(of) >= self.min_rows)])
+        return Characters.of([self._points(length)[self.held_out.federation.train.rows]], self.min_rows)
 
     @staticmethod
     def agree(source: RowSource, ask: Ask, warn: Warn, known: Encoding | None = None) -> Agreement:
@@ -175,14 +188,14 @@ class LabelledData(LocalData[Encoding]):
 
     def encode(self, agreement: Agreement) -> Loaded:
         encoding = (LeafEncoding if self._shape else TextEncoding).model_validate_json(agreement.preprocessing or "")
-        y = self._known_y if self.known else self._targets(encoding.labels)
+        y = self._targets(encoding.labels)
 
         def examples(rows: slice) -> TensorExamples:
             if isinstance(encoding, TextEncoding):
-                return encoding.examples(padded(self._x[rows], encoding.length, at_start=True), y[rows])
+                return encoding.examples(self._points(encoding.length)[rows], y[rows])
             return TensorExamples(torch.from_numpy(self._x[rows]), torch.from_numpy(y[rows]))
 
-        if isinstance(encoding, TextEncoding) and (cut := np.count_nonzero(self._sizes() > encoding.length)):
+        if isinstance(encoding, TextEncoding) and (cut := np.count_nonzero(self._sizes > encoding.length)):
             warning = f"Only the last {encoding.length:,} characters are used of {cut:,} longer texts."
             self.remarks = Remarks(warnings=[warning])
         test = examples(slice(self._count, None)) if self._count < len(y) else None
@@ -192,13 +205,7 @@ class LabelledData(LocalData[Encoding]):
         """Each row's class, or its quantity if there are no labels."""
         if not labels:
             return self._y.astype(np.float64)
-        if self._numbers is None:
-            written = self._written()
-            rows = np.arange(len(written))
-        else:
-            # Spelling out each row's number would be slow.
-            values, rows = np.unique(self._numbers, return_inverse=True)
-            written = [spell(value) for value in values.tolist()]
-        if ((classes := positions_in(labels, written)) < 0).any():
-            raise RareValue("label", written[classes.argmin()], self.min_rows)
-        return classes[rows]
+        names, of = self._written
+        if ((classes := positions_in(labels, names)) < 0).any():
+            raise RareValue("label", names[classes.argmin()], self.min_rows)
+        return classes[of]

@@ -33,7 +33,7 @@ _CHANNELS = {1: ["brightness"], 3: ["red", "green", "blue"]}
 
 
 class ImageData(LocalData[ImageEncoding]):
-    """A target is a position among the party's own labels. At a site, the agreement maps those to the classes.
+    """A party's images. A target is a position among its own labels, which at a site are not yet the classes.
 
     Args:
         source: It has the `ImageKeys`, and `labels`.

@@ -42,7 +42,7 @@ _ADVICE = "Correct it, or list the word in data.missing."
 
 
 class TableData(LocalData[TableEncoding]):
-    """All of a site's files are one client's, unless a column names the clients."""
+    """A party's tables. All of a site's files are one client's, unless a column names the clients."""
 
     agree = staticmethod(agree_on_tables)
 

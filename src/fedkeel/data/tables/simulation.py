@@ -29,6 +29,8 @@ _MOST_CODES = 12
 
 
 class SimulatedTables(TableData):
+    """The tables of a simulation. It reads the targets first, since a partition may go by them."""
+
     known: TableEncoding
 
     def _raw_data(self) -> RawData:
