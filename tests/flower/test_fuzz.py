@@ -121,8 +121,17 @@ def tokens(folder):
 def test_whatever_a_site_says_of_its_rows_is_agreed_on_or_refused(experiment, tmp_path):
     sites = Sites(experiment(tmp_path) | {"engine": {"kernel": "loop"}, "local": {"steps": 1}}, tmp_path)
     sites.run()
-    honest = {(site, request.topic): header_of(Answer, answer).body for site, request, answer in sites.heard}
-    topics = [topic for topic in ("survey", "survey", "detail", "ready") if (sites.handout.sites[0], topic) in honest]
+
+    def subject(request):
+        """Labelled texts get two further questions."""
+        return "labels" if request.body == '{"length":null}' else request.topic
+
+    honest = {(site, subject(request)): header_of(Answer, answer).body for site, request, answer in sites.heard}
+    topics = [
+        topic
+        for topic in ("survey", "survey", "labels", "detail", "ready")
+        if (sites.handout.sites[0], topic) in honest
+    ]
 
     class Agreed(BaseException):
         pass
@@ -136,8 +145,8 @@ def test_whatever_a_site_says_of_its_rows_is_agreed_on_or_refused(experiment, tm
             def replay(site, request, target=target):
                 if request.topic == "train":
                     raise Agreed
-                answer = pack(Answer(ticket=request.ticket, body=honest.get((site, request.topic), "")), {})
-                return with_garbled_body(rng, answer) if (site, request.topic) == target else answer
+                answer = pack(Answer(ticket=request.ticket, body=honest.get((site, subject(request)), "")), {})
+                return with_garbled_body(rng, answer) if (site, subject(request)) == target else answer
 
             sites.replay = replay
             try:
