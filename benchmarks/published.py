@@ -16,6 +16,7 @@ from fedkeel.examples.study import print_header, print_row
 from fedkeel.factory.reuse import KeptRows
 
 ENTRIES = ("flamby", "mcmahan", "bucketing", "ssf", "lightyear", "admm", "lippax_adaptive")
+WITHOUT_A_SOURCE = ("admm", "lippax_adaptive")
 
 
 def main(arguments=None):
@@ -30,7 +31,7 @@ def main(arguments=None):
     parts = import_module(f"papers.{options.entry}").PARTS
     if unknown := [name for name in options.parts if name not in parts]:
         parser.error(f"{options.entry} has no part {unknown[0]}. It has {', '.join(parts)}.")
-    print_header("Claim", "Published", "Ours", "Verdict")
+    print_header("Claim", "Claimed" if options.entry in WITHOUT_A_SOURCE else "Published", "Ours", "Verdict")
     for name in options.parts or parts:
         bench = Bench(
             options.data.absolute(), options.out / (options.entry + "-tiny" * options.tiny) / name, options.tiny
@@ -39,7 +40,7 @@ def main(arguments=None):
             # Some of the runs are meant to diverge.
             with warnings.catch_warnings(action="ignore", category=fedkeel.RunWarning), KeptRows().in_use():
                 for claim in parts[name](bench):
-                    verdict = "not judged" if options.tiny else "holds" if claim.holds else "**missed**"
+                    verdict = "not judged" if options.tiny else "holds" if claim.holds else "differs"
                     print_row([claim.says, claim.published, claim.ours, verdict])
         except fedkeel.Error as failure:
             parser.error(str(failure))

@@ -18,7 +18,7 @@ from fedkeel.config.tables import read_tables, with_values
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.studies.compare import compare
 from fedkeel.studies.measure import Measure
-from fedkeel.studies.standings import Outcome
+from fedkeel.studies.ranking import Outcome
 
 Settings = Mapping[str, Any]
 

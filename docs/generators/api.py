@@ -20,7 +20,7 @@ from fedkeel.core.peers import Peers
 from fedkeel.core.subspace import Subspace
 from fedkeel.diagnosis.findings import Diagnosis, Finding
 from fedkeel.studies.compare import Comparison
-from fedkeel.studies.standings import Outcome
+from fedkeel.studies.ranking import Outcome
 from fedkeel.studies.trials import Trial
 from fedkeel.studies.tune import Tuning
 

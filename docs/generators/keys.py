@@ -124,7 +124,7 @@ def keys_of(kind: type, table_name: str = "") -> tuple[Key, ...]:
 
 def _named(table_name: str) -> dict[str, type]:
     own = TABLES[table_name][1]
-    choices = registry.tables().get(table_name, registry.Table()).choices
+    choices = registry.tables().get(table_name, registry.TableSpec()).choices
     return {**choices, **({OWN: own} if own else {})}
 
 

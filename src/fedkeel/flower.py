@@ -12,7 +12,7 @@ from pathlib import Path
 from typing import Any, cast
 
 from fedkeel.core.algorithm import Algorithm
-from fedkeel.core.extras import install_command
+from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error, ExperimentError, ModelError
 
 try:
@@ -25,11 +25,11 @@ except ImportError:
 from fedkeel.server.server import OVERFLOW, RoundResult
 from fedkeel.transports.flower import replies as reading
 from fedkeel.transports.flower import wrappers
-from fedkeel.transports.flower.arrays import Arrays, Form
+from fedkeel.transports.flower.arrays import ArrayLayout, Arrays
 from fedkeel.transports.flower.experiment import experiment_for, recorded
 from fedkeel.transports.flower.grid import OneByOneGrid
 from fedkeel.transports.flower.recorder import AppRecorder, recording
-from fedkeel.transports.flower.replies import Answer, BadReply
+from fedkeel.transports.flower.replies import BadReply, NodeReply
 from fedkeel.transports.flower.transport import AppServer, Trained
 
 __all__ = ["Strategy"]
@@ -81,7 +81,7 @@ class Strategy(FedAvg):
     ) -> Result:
         experiment = experiment_for(self._algorithm, num_rounds, self._settings, _FLOWERS_OWN)
         initial = reading.as_numpy(initial_arrays)
-        self._server = AppServer(experiment, Form(initial, self._buffers), initial)
+        self._server = AppServer(experiment, ArrayLayout(initial, self._buffers), initial)
 
         def evaluate(round: int, arrays: ArrayRecord) -> MetricRecord | None:
             return self._scored(evaluate_fn(round, arrays) if evaluate_fn else None)
@@ -119,7 +119,7 @@ class Strategy(FedAvg):
             raise ExperimentError("out needs this Strategy's own start(), which tells it when the run is over.")
         if self._experiment.server.schedule == "cosine" and self._settings.get("horizon") is None:
             raise ExperimentError("Outside this Strategy's own start(), a cosine schedule needs a horizon.")
-        return AppServer(self._experiment, Form(initial, self._buffers), initial)
+        return AppServer(self._experiment, ArrayLayout(initial, self._buffers), initial)
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
@@ -168,7 +168,9 @@ class Strategy(FedAvg):
             return None, metrics
         return ArrayRecord({name: Array(array) for name, array in result.items()}), metrics
 
-    def _line(self, result: RoundResult, answers: Mapping[str, Answer], metrics: MetricRecord | None) -> dict[str, Any]:
+    def _line(
+        self, result: RoundResult, answers: Mapping[str, NodeReply], metrics: MetricRecord | None
+    ) -> dict[str, Any]:
         """The server's metrics, with the bytes that Flower carried and the loss that the app reported."""
         received = [record for answer in answers.values() for record in answer.content.array_records.values()]
         line = {"round": result.log.round, "seconds": time.perf_counter() - self._began}
@@ -181,7 +183,7 @@ class Strategy(FedAvg):
         answers, _ = self._answers(server_round, replies)
         return self._scored(self._averaged(server_round, answers, self.evaluate_metrics_aggr_fn))
 
-    def _answers(self, round: int, replies: Iterable[Message]) -> tuple[dict[str, Answer], dict[str, str]]:
+    def _answers(self, round: int, replies: Iterable[Message]) -> tuple[dict[str, NodeReply], dict[str, str]]:
         """By node: those that can be read, and for the others why not."""
         (first, strays), answers, faults = reading.first_replies(replies, self._questions), {}, {}
         for node, stray in strays:
@@ -194,7 +196,7 @@ class Strategy(FedAvg):
         return answers, faults
 
     def _averaged(
-        self, round: int, answers: Mapping[str, Answer], average: Callable[[list[Any], str], MetricRecord]
+        self, round: int, answers: Mapping[str, NodeReply], average: Callable[[list[Any], str], MetricRecord]
     ) -> MetricRecord | None:
         usual = reading.with_usual_metrics(answers)
         for node in sorted(answers.keys() - usual.keys()):

@@ -11,7 +11,7 @@ import fedkeel
 from fedkeel.algorithms.alignment import Alignment
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import read_tables
-from fedkeel.core.peers import Exam, Peers
+from fedkeel.core.peers import PeerEvaluation, Peers
 from fedkeel.metrics.peer_scores import RunningScore
 from fedkeel.runs.opening import open_run
 from fedkeel.tasks.losses import CrossEntropy
@@ -113,10 +113,10 @@ class Described(Peers):
 
     def examine(self, peer):
         score, skill = (0.9, 0.8) if peer is None else self.exams[peer]
-        return Exam(score, 1.0, None, lambda: skill)
+        return PeerEvaluation(score, 1.0, None, lambda: skill)
 
     def rehearse(self, weights):
-        return Exam(0.9, 2.0 if weights[1] > self.harmless else 1.0, None, None)
+        return PeerEvaluation(0.9, 2.0 if weights[1] > self.harmless else 1.0, None, None)
 
 
 @pytest.mark.parametrize(("harmless", "share"), [(1.0, 1), (0.15, 0.25), (0.01, 0)])
@@ -130,7 +130,7 @@ def test_a_skilled_peer_that_scores_badly_gets_the_largest_share_that_does_no_ha
 def test_models_that_are_good_alone_and_bad_together_are_dropped_furthest_first():
     peers = Described([(0.9, 0.8)] * 4, harmless=1)
     peers.distances = torch.tensor([0.5, 1.0, 0.25, 0.75])
-    peers.rehearse = lambda weights: Exam(0.1 if weights[1] else 0.9, 1.0, None, None)
+    peers.rehearse = lambda weights: PeerEvaluation(0.1 if weights[1] else 0.9, 1.0, None, None)
     assert fedkeel.Lightyear(score="none").mix(peers).accepted.tolist() == [True, False, True, False]
 
 

@@ -8,7 +8,7 @@ from hypothesis import strategies as st
 
 import fedkeel
 from fedkeel.data.sources.arrays import Arrays
-from fedkeel.studies import standings
+from fedkeel.studies import ranking
 from fedkeel.studies.measure import Measure
 from support import experiment_in, scalars, untimed
 
@@ -153,9 +153,9 @@ SCORES = st.lists(st.floats(0, 1e6), min_size=1, max_size=4)
 @given(st.lists(st.lists(SCORES, min_size=1, max_size=3), min_size=1, max_size=5), st.sampled_from(["gap", "test_f1"]))
 def test_half_of_the_variants_reach_the_usual_target_with_every_seed(variants, key):
     def outcome(scores):
-        return standings.Outcome(0, {"status": "finished"}, [{key: score} for score in scores], None, {})
+        return ranking.Outcome(0, {"status": "finished"}, [{key: score} for score in scores], None, {})
 
     runs = {str(label): [outcome(scores) for scores in seeds] for label, seeds in enumerate(variants)}
-    target = standings.usual_target(runs, Measure(key))
+    target = ranking.usual_target(runs, Measure(key))
     good = [all(min(s) <= target if key == "gap" else max(s) >= target for s in seeds) for seeds in variants]
     assert 2 * sum(good) >= len(good)

@@ -7,7 +7,7 @@ import fedkeel
 from fedkeel.cli.studies import read_ranges
 from fedkeel.config import catalogue
 from fedkeel.config.tables import read_tables
-from fedkeel.studies.entrants import enter
+from fedkeel.studies.candidates import check_candidates
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.spaces import search_spaces
 from support import QUADRATICS, blobs, experiment_in, scalars
@@ -124,7 +124,7 @@ def test_the_users_own_algorithm_gets_a_space_from_its_fields_and_may_refuse_a_t
 )
 def test_the_usual_keys(table, keys):
     tables = read_tables({"rounds": 1, "data": {"name": "affine", "path": str(QUADRATICS)}, "algorithm": table})
-    assert set(search_spaces(enter(tables, {"it": {}}, None, True)[0], {})[0]) == keys
+    assert set(search_spaces(check_candidates(tables, {"it": {}}, None, True)[0], {})[0]) == keys
 
 
 @pytest.mark.slow

@@ -11,7 +11,7 @@ from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Pool, hold_out
 from fedkeel.data.sources.affine import Operators
 from fedkeel.diagnosis import rotation, rows, symptoms, updates
-from fedkeel.diagnosis.past_run import Course, Visits
+from fedkeel.diagnosis.past_run import ClientRecords, MetricHistory
 from fedkeel.problems.affine import affine_problem
 from fedkeel.storage.update_products import UpdateProducts
 
@@ -20,27 +20,29 @@ FALLING = 2 * np.exp(-ROUNDS / 6) + 0.05
 
 
 def course(**curves):
-    return Course([{"round": int(r)} | {key: float(v[r - 1]) for key, v in curves.items()} for r in ROUNDS])
+    return MetricHistory([{"round": int(r)} | {key: float(v[r - 1]) for key, v in curves.items()} for r in ROUNDS])
 
 
-def visits(norms, steps):
+def client_records(norms, steps):
     """Three like rounds of all clients."""
     n = len(norms)
     round, client = np.repeat([1, 2, 3], n), np.tile(np.arange(n), 3)
     steps, norms = np.tile(steps, 3), np.tile(norms, 3)
-    return Visits([str(i) for i in range(n)], round, client, steps, steps, norms * 0, norms, np.zeros(3 * n, bool))
+    return ClientRecords(
+        [str(i) for i in range(n)], round, client, steps, steps, norms * 0, norms, np.zeros(3 * n, bool)
+    )
 
 
 @given(st.lists(st.integers(1, 500), min_size=4, max_size=12), st.floats(0, 1), st.floats(1e-6, 1e6))
 def test_a_client_that_only_takes_more_steps_is_no_outlier(steps, power, unit):
     steps = np.array(steps)
-    assert updates.oversized(visits(unit * steps**power, steps), gap=3) == []
+    assert updates.oversized(client_records(unit * steps**power, steps), gap=3) == []
 
 
 @given(st.sets(st.integers(0, 9), min_size=1, max_size=7), st.floats(10, 1e6), st.integers(0, 99))
 def test_large_updates_are_found_even_when_most_clients_send_them(faulty, factor, seed):
     norms = np.random.default_rng(seed).uniform(1, 1.5, 10) * np.where(np.isin(range(10), list(faulty)), factor, 1)
-    (found,) = updates.oversized(visits(norms, np.full(10, 5)), gap=3)
+    (found,) = updates.oversized(client_records(norms, np.full(10, 5)), gap=3)
     assert set(found.clients) == set(map(str, faulty))
     assert found.flagrant
 

@@ -39,8 +39,8 @@ class Page:
         (across, down), rows = self.figures[chart]["names"], self.figures[chart]["data"][0]["z"]
         return {(i, j): rows[m][n] for m, i in enumerate(down) for n, j in enumerate(across)}
 
-    def standings(self):
-        header, *rows = ([cell.text for cell in row.select("th, td")] for row in self.html.select("#standings tr"))
+    def ranking(self):
+        header, *rows = ([cell.text for cell in row.select("th, td")] for row in self.html.select("#ranking tr"))
         return {row[0]: dict(zip(header, row, strict=True)) for row in rows}
 
 

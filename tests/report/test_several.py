@@ -26,7 +26,7 @@ def test_seeds_make_one_curve_with_a_band(tmp_path):
     assert [edge["y"] for edge in page.figures["score"]["data"][:2]] == [[0.1, 0.5], [0.3, 0.9]]
     assert page.verdict.startswith("a has the best test accuracy, 0.8000 ± 0.1414.")
     assert "The seeds of a and b overlap" in page.verdict
-    assert page.standings()["b"]["traffic"] == "80 bytes"
+    assert page.ranking()["b"]["traffic"] == "80 bytes"
 
 
 def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypatch):
@@ -38,7 +38,7 @@ def test_a_lower_error_wins_and_a_diverged_run_is_not_ranked(tmp_path, monkeypat
     ]
     page = Page(fedkeel.report(*runs, runs[0]))
     assert (tmp_path / "report.html").exists()
-    assert list(page.standings()) == ["one/run", "two/run", "two/lost"]
+    assert list(page.ranking()) == ["one/run", "two/run", "two/lost"]
     assert page.verdict.startswith("two/run has the best residual, 2.")
     assert "two/lost diverged" in page.verdict
 
@@ -47,7 +47,7 @@ def test_runs_on_different_rows_are_tabulated_but_not_ranked(tmp_path):
     runs = [scored(tmp_path / name, score, data_sha256=name[0]) for name, score in (("a1", 0.5), ("a2", 0.6), ("b", 1))]
     page = Page(fedkeel.report(tmp_path))
     assert "are not ranked" in page.verdict and "best" not in page.verdict
-    assert list(page.standings()) == ["a1", "a2", "b"]
+    assert list(page.ranking()) == ["a1", "a2", "b"]
     assert Page(fedkeel.report(*runs[:2], out=tmp_path / "two.html")).verdict.startswith("a2 has the best")
 
 
@@ -73,8 +73,8 @@ def test_a_comparison_keeps_its_order_metric_and_target(tmp_path):
     found = compare(experiment_in(tmp_path), "scaffold,fedavg", seeds=2, metric="f1", target=0.01, out=out, workers=1)
     shutil.copytree(out / "fedavg/seed-0", out / "fedavg/seed-7")
     page = Page(fedkeel.report(out))
-    assert list(page.standings()) == ["scaffold", "fedavg"]
-    for label, row in page.standings().items():
+    assert list(page.ranking()) == ["scaffold", "fedavg"]
+    for label, row in page.ranking().items():
         assert row["test F1"].startswith(f"{found.summary['variants'][label]['mean']:.4f} ±")
         assert (row["seeds"], row["rounds to 0.01"]) == ("2", "1")
     assert page.figures["score"]["layout"]["yaxis"]["title"]["text"] == "test F1"
@@ -95,5 +95,5 @@ def test_the_command(finished, copy, tmp_path):
     done = cli("report", finished, copy, "--out", "both.html", "--export", "csv", cwd=tmp_path)
     assert (done.returncode, done.stdout.split()) == (0, ["both.html", "both-files"])
     assert "summary.json is corrupt" in done.stderr
-    assert len(Page(tmp_path / "both.html").standings()) == 2
+    assert len(Page(tmp_path / "both.html").ranking()) == 2
     assert (tmp_path / "both-files/metrics.csv").is_file()

@@ -20,7 +20,7 @@ from hypothesis import strategies as st
 
 import fedkeel
 from fedkeel.config import catalogue, registry
-from fedkeel.config.game_tables import GAMES
+from fedkeel.config.minimax import GAMES
 from fedkeel.config.parse import parse
 from fedkeel.config.registry import known_keys
 from fedkeel.config.tables import EXAMPLES, assign, read_tables, with_settings

@@ -12,7 +12,7 @@ from hypothesis import strategies as st
 from isolated import assert_only_loopback, run_cases
 
 import fedkeel
-from fedkeel.transports.flower.arrays import Form
+from fedkeel.transports.flower.arrays import ArrayLayout
 from fedkeel.transports.flower.experiment import experiment_for
 
 needs_flower = pytest.mark.skipif(
@@ -75,7 +75,7 @@ def test_arrays_come_back_from_the_servers_form_as_they_were(kinds):
     rng = np.random.default_rng(0)
     arrays = {str(i): np.asarray(rng.uniform(0, 9, shape)).astype(dtype) for i, (dtype, shape) in enumerate(kinds)}
     arrays |= {"weight": np.ones(2, np.float32), "mask": np.array([0, -np.inf], np.float32)}
-    form = Form(arrays, [])
+    form = ArrayLayout(arrays, [])
     back = form.named(form.model(arrays))
     assert list(back) == list(arrays) and "mask" not in form.layout.names
     for name, array in arrays.items():
@@ -92,4 +92,4 @@ def test_arrays_come_back_from_the_servers_form_as_they_were(kinds):
 )
 def test_a_model_that_cannot_be_stepped_is_refused(arrays, buffers, complaint):
     with pytest.raises(fedkeel.Error, match=complaint):
-        Form(arrays, buffers)
+        ArrayLayout(arrays, buffers)

@@ -1,1 +1,1 @@
-"""What happens to uploads between the clients that make them and the server step."""
+"""The mathematics of combining updates: the weighted mean and the robust rules."""

@@ -35,7 +35,7 @@ class Replies:
 
 
 @dataclass(frozen=True)
-class Verdict:
+class RuleResult:
     """`update` is `[w]`, and finite.
 
     Attributes:
@@ -63,5 +63,5 @@ class Rule(Options, ABC):
         return math.inf
 
     @abstractmethod
-    def combine(self, replies: Replies, memory: State) -> Verdict:
+    def combine(self, replies: Replies, memory: State) -> RuleResult:
         """`memory` is empty in the first round, and is not to be changed."""

@@ -22,7 +22,7 @@ class _AdaptiveServer(Algorithm):
     """What the three share.
 
     Args:
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
         beta1: The memory of the first moment m.
         tau: Added to the root of v. The smaller it is, the more the steps adapt.
     """

@@ -15,7 +15,7 @@ class Ditto(Algorithm):
 
     Args:
         lam: The strength of the pull on a personal model.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Li et al. 2021, "Ditto: Fair and Robust Federated Learning Through Personalization".
     """

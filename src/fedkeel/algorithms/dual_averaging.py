@@ -24,7 +24,7 @@ class DualAveraging(Algorithm):
         l2: The weight of `|x|^2 / 2` in h.
         penalised: Patterns for the names of the parameters that h applies to.
         iterate: The result is the last model, or the average of the points w, which is not sparse.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Bai and Bullins 2024, "Local Composite Saddle Point Optimization", after Yuan, Zaheer and Reddi
     2021, "Federated Composite Optimization".

@@ -32,7 +32,7 @@ class _ExtraStep(Algorithm):
             It doubles the traffic.
         iterate: The result is the last point, or the mean of all the points that were looked ahead to, which takes
             a second upload.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
     """
 
     correct_drift: bool = False

@@ -17,7 +17,7 @@ class FedAvg(Algorithm):
     With D the weighted mean of `y_i - x`, the server sets `x += lr D`.
 
     Args:
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: McMahan et al. 2017, "Communication-Efficient Learning of Deep Networks from
     Decentralized Data".
@@ -40,7 +40,7 @@ class FedAvgM(Algorithm):
     `m = momentum m + D`, then `x += lr m`. The momentum is not damped.
 
     Args:
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
         momentum: The share of the last step that is kept.
 
     Reference: Hsu, Qi and Brown 2019, as given in Reddi et al. 2021, "Adaptive Federated Optimization".

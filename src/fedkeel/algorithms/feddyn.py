@@ -18,7 +18,8 @@ class FedDyn(Algorithm):
     The server sets `z = mean(y) + sum p_i u_i`, where the sum is over all clients.
 
     Args:
-        alpha: The regulariser's strength. By default `0.25 / (eta K)`, from the first round's mean rate and steps.
+        alpha: The regulariser's strength. By default `0.25 / (eta K)`, from the first round's mean learning rate
+            and steps.
 
     Reference: Acar et al. 2021, "Federated Learning Based on Dynamic Regularization", following the
     authors' code.

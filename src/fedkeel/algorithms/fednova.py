@@ -14,7 +14,7 @@ class FedNova(Algorithm):
     With K_i the steps that client i took, `D = mean(K_i) mean((y_i - x) / K_i)` and `x += lr D`.
 
     Args:
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Wang et al. 2020, "Tackling the Objective Inconsistency Problem in Heterogeneous
     Federated Optimization".

@@ -15,7 +15,7 @@ class FedProx(Algorithm):
 
     Args:
         mu: The strength of the pull towards the global model.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Li et al. 2020, "Federated Optimization in Heterogeneous Networks".
     """

@@ -13,7 +13,7 @@ from fedkeel.algorithms.alignment import Alignment
 from fedkeel.core.algorithm import Traits
 from fedkeel.core.options import IgnoredOption, NonNegative, Ratio
 from fedkeel.core.peer_algorithm import PeerAlgorithm
-from fedkeel.core.peers import Exam, Examination, Kernel, Peers, Trust
+from fedkeel.core.peers import EvaluationSettings, Kernel, PeerEvaluation, Peers, Trust
 
 FURTHEST = 2**0.5
 """In the client's own norms: as far as a model of its size at a right angle. One that is scaled up or negated can
@@ -65,7 +65,7 @@ class Lightyear(PeerAlgorithm):
     def traits(self) -> Traits:
         traits = super().traits()
         unused = ("algorithm.margin",) * (not self.guard) + ("algorithm.threshold",) * (self.score == "none")
-        examines = Examination(self.score, self.head) if self.guard or self.score != "none" else None
+        examines = EvaluationSettings(self.score, self.head) if self.guard or self.score != "none" else None
         return replace(traits, examines=examines, ignores=traits.ignores + unused)
 
     def _weights(self, shares: Tensor, peers: Peers) -> Tensor:
@@ -82,29 +82,31 @@ class Lightyear(PeerAlgorithm):
         least_skill = cache(lambda: LEAST_SKILL * max(own.skill(), 0))
         found = []
         for peer, distance in enumerate(peers.distances.tolist()):
-            exam = peers.examine(peer)
-            agreement = math.nan if alignment is None or exam.features is None else alignment.of(exam.features)
+            evaluation = peers.examine(peer)
+            agreement = (
+                math.nan if alignment is None or evaluation.features is None else alignment.of(evaluation.features)
+            )
             passes, doubted = not agreement < self.threshold, False
             if passes and self.guard:
-                plausible = distance <= FURTHEST * peers.own_norm and math.isfinite(exam.loss)
-                passes = plausible and self._is_near(exam, own, PEER_ERRORS)
-                doubted = plausible and not passes and exam.skill() > least_skill()
-            found.append((agreement, exam.score, passes, doubted))
+                plausible = distance <= FURTHEST * peers.own_norm and math.isfinite(evaluation.loss)
+                passes = plausible and self._is_near(evaluation, own, PEER_ERRORS)
+                doubted = plausible and not passes and evaluation.skill() > least_skill()
+            found.append((agreement, evaluation.score, passes, doubted))
         agreements, scores, shares, doubts = peers.distances.new_tensor(found).T
         if self.guard:
             shares, rehearsed = self._survivors(peers, own, shares)
             shares = self._with_doubted(peers, rehearsed, shares, doubts) if doubts.any() else shares
         return Trust(self._weights(shares, peers), shares > 0, agreements, scores, own.score)
 
-    def _is_near(self, exam: Exam, own: Exam, errors: float) -> bool:
-        if not exam.score >= own.score - self.margin:
+    def _is_near(self, evaluation: PeerEvaluation, own: PeerEvaluation, errors: float) -> bool:
+        if not evaluation.score >= own.score - self.margin:
             return False
-        if exam.loss <= own.loss or exam.losses is None or own.losses is None or len(own.losses) < 2:
+        if evaluation.loss <= own.loss or evaluation.losses is None or own.losses is None or len(own.losses) < 2:
             return True
-        spread = float((exam.losses - own.losses).std()) / math.sqrt(len(own.losses))
-        return exam.loss - own.loss <= errors * spread
+        spread = float((evaluation.losses - own.losses).std()) / math.sqrt(len(own.losses))
+        return evaluation.loss - own.loss <= errors * spread
 
-    def _survivors(self, peers: Peers, own: Exam, shares: Tensor) -> tuple[Tensor, Exam]:
+    def _survivors(self, peers: Peers, own: PeerEvaluation, shares: Tensor) -> tuple[Tensor, PeerEvaluation]:
         """Good models can have a bad mean. While they do, drop the further half of them."""
         while shares.any():
             if self._is_near(rehearsed := peers.rehearse(self._weights(shares, peers)), own, MIXTURE_ERRORS):
@@ -113,7 +115,7 @@ class Lightyear(PeerAlgorithm):
             shares = shares.index_fill(0, nearest_first[int(shares.sum()) // 2 :], 0)
         return shares, own
 
-    def _with_doubted(self, peers: Peers, without: Exam, shares: Tensor, doubts: Tensor) -> Tensor:
+    def _with_doubted(self, peers: Peers, without: PeerEvaluation, shares: Tensor, doubts: Tensor) -> Tensor:
         for share in PARTIAL_SHARES:
             tried = peers.rehearse(self._weights(shares + share * doubts, peers))
             if tried.loss <= without.loss or (

@@ -29,7 +29,7 @@ class LippaxAdaptive(Algorithm):
         noise_prior: A client's noise s during its first three visits. A group of clients may have its own.
         radius: The server projects the average on a ball of this radius.
         correct_drift: Add `c - c_i` to the operator, where c_i is its value at the start of the last visit.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
     """
 
     name = "lippax_adaptive"

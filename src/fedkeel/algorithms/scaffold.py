@@ -18,7 +18,7 @@ class Scaffold(Algorithm):
     steps x as FedAvg does and adds `sum p_i dc_i` to c, which so stays the mean of all the c_i.
 
     Args:
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Karimireddy et al. 2020, "SCAFFOLD: Stochastic Controlled Averaging for Federated
     Learning", option II.

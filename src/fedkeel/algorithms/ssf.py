@@ -23,7 +23,7 @@ class SSF(Algorithm):
         ratio: The subspace's share of the numbers, r / d. At 1 this is SCAFFOLD.
         refresh: Rounds between draws of P.
         projector: Uniformly random directions among each layer's inputs, or a random subset of those inputs.
-        lr: The server's rate: the factor on its step.
+        lr: The server's learning rate: the factor on its step.
 
     Reference: Zhu, Huang, Xu and Li, arXiv 2604.25467, reconstructed from its abstract and summaries.
     """

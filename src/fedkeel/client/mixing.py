@@ -12,7 +12,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.domain import Domain
 from fedkeel.core.messages import MixRequest, MixResult
 from fedkeel.core.model import Model
-from fedkeel.core.peers import Exam, Peers
+from fedkeel.core.peers import PeerEvaluation, Peers
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.training import PeerEvaluator, Trainer
@@ -39,12 +39,12 @@ class _Neighbours(Peers):
     evaluator: PeerEvaluator | None
     domain: Domain
 
-    def _evaluate(self, model: Model, features: bool) -> Exam:
+    def _evaluate(self, model: Model, features: bool) -> PeerEvaluation:
         if self.evaluator is None:
             raise ValueError("it examines models, so its traits() should say how in `examines`")
         return self.evaluator(self.client, model, features)
 
-    def examine(self, peer: int | None) -> Exam:
+    def examine(self, peer: int | None) -> PeerEvaluation:
         own = self.own
         if peer is None:
             return self._evaluate(own, features=True)
@@ -56,7 +56,7 @@ class _Neighbours(Peers):
         buffers = {name: own.buffers[name] + torch.tensordot(weights.to(g.dtype), g, 1) for name, g in gaps.items()}
         return Model(self.domain.project(torch.addmv(own.x, self.gaps.T, weights)), own.buffers.replace(**buffers))
 
-    def rehearse(self, weights: Tensor) -> Exam:
+    def rehearse(self, weights: Tensor) -> PeerEvaluation:
         return self._evaluate(self.mixed(weights), features=False)
 
 

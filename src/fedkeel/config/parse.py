@@ -10,8 +10,8 @@ from fedkeel.config.algorithm_tables import parse_algorithm
 from fedkeel.config.choices import GIVEN, named
 from fedkeel.config.conflicts import conflicts, refuse
 from fedkeel.config.experiment import Experiment
-from fedkeel.config.game_tables import parse_minimax
 from fedkeel.config.general import General
+from fedkeel.config.minimax import parse_minimax
 from fedkeel.config.tables import Tables, placed
 from fedkeel.core import usercode
 from fedkeel.core.algorithm import Algorithm

@@ -9,8 +9,8 @@ from typing import Any
 from fedkeel.config import catalogue
 from fedkeel.config.choices import named
 from fedkeel.config.engine import EngineSettings
-from fedkeel.config.game_tables import GAMES
 from fedkeel.config.general import EarlyStopping, General
+from fedkeel.config.minimax import GAMES
 from fedkeel.core.options import Options, build, keys_of
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.data.source import RowSource
@@ -21,7 +21,7 @@ from fedkeel.transforms.updates import Updates
 
 
 @dataclass(frozen=True)
-class Table:
+class TableSpec:
     """One table.
 
     Attributes:
@@ -45,26 +45,26 @@ class Table:
 
 
 @cache
-def tables() -> dict[str, Table]:
+def tables() -> dict[str, TableSpec]:
     """In the order in which an experiment is written."""
     return {
-        "data": Table(RowSource, catalogue.sources(), "Data sets"),
-        "partition": Table(None, PARTITIONS, "Partitions", default="iid", optional=True),
-        "model": Table(None, catalogue.models(), "Models"),
-        "game": Table(None, GAMES, "Games", optional=True),
-        "constraints": Table(None, CONSTRAINTS, "Constraints"),
-        "rates": Table(),
-        "clients": Table(Clients),
-        "local": Table(LocalTraining),
-        "algorithm": Table(None, catalogue.algorithms(), "Algorithms"),
-        "server": Table(Schedule),
-        "updates": Table(Updates),
-        "aggregator": Table(None, catalogue.aggregators(), "Aggregators"),
-        "graph": Table(None, GRAPHS, "Graphs", default="complete"),
-        "attack": Table(None, catalogue.attacks(), "Attacks", optional=True),
-        **{name: Table(plugin, optional=True) for name, plugin in catalogue.plugins().items()},
-        "early_stopping": Table(EarlyStopping, optional=True),
-        "engine": Table(EngineSettings, catalogue.engines(), "Engines", default="local"),
+        "data": TableSpec(RowSource, catalogue.sources(), "Data sets"),
+        "partition": TableSpec(None, PARTITIONS, "Partitions", default="iid", optional=True),
+        "model": TableSpec(None, catalogue.models(), "Models"),
+        "game": TableSpec(None, GAMES, "Games", optional=True),
+        "constraints": TableSpec(None, CONSTRAINTS, "Constraints"),
+        "rates": TableSpec(),
+        "clients": TableSpec(Clients),
+        "local": TableSpec(LocalTraining),
+        "algorithm": TableSpec(None, catalogue.algorithms(), "Algorithms"),
+        "server": TableSpec(Schedule),
+        "updates": TableSpec(Updates),
+        "aggregator": TableSpec(None, catalogue.aggregators(), "Aggregators"),
+        "graph": TableSpec(None, GRAPHS, "Graphs", default="complete"),
+        "attack": TableSpec(None, catalogue.attacks(), "Attacks", optional=True),
+        **{name: TableSpec(plugin, optional=True) for name, plugin in catalogue.plugins().items()},
+        "early_stopping": TableSpec(EarlyStopping, optional=True),
+        "engine": TableSpec(EngineSettings, catalogue.engines(), "Engines", default="local"),
     }
 
 

@@ -1,1 +1,1 @@
-"""The vocabulary that algorithms, problems and engines share."""
+"""The types and protocols that all other packages share."""

@@ -12,7 +12,7 @@ from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import Options
-from fedkeel.core.peers import Examination, Peers, Trust
+from fedkeel.core.peers import EvaluationSettings, Peers, Trust
 from fedkeel.core.state import State
 from fedkeel.core.subspace import Projector, Subspace, shared_subspace
 
@@ -53,7 +53,7 @@ class Traits:
     own_models: bool = False
     pooled: bool = False
     peer_to_peer: bool = False
-    examines: Examination | None = None
+    examines: EvaluationSettings | None = None
     aggregator: str = "mean"
     unconstrained: str = ""
     solves_games: bool = False
@@ -205,7 +205,7 @@ class Cohort(ABC):
 
     @abstractmethod
     def scheduled(self, lr: float) -> float:
-        """The server's rate in this round, after warm-up and decay."""
+        """The server's learning rate in this round, after warm-up and decay."""
 
     @abstractmethod
     def note(self, **metrics: float | Tensor) -> None:
@@ -236,7 +236,7 @@ class Algorithm(Options, ABC):
 
     @abstractmethod
     def client(self, local: Local, mine: State, message: State) -> Reply:
-        """One visit to k clients. `mine` is a copy of their state, `[k, ...]`, free to change in place."""
+        """The local update of k clients. `mine` is a copy of their state, `[k, ...]`, free to change in place."""
 
     def mix(self, peers: Peers) -> Trust:
         """For a peer-to-peer algorithm: how far one client moves towards each model that it received."""

@@ -11,7 +11,7 @@ Kernel = Literal["last_layer", "full", "none"]
 
 
 @dataclass(frozen=True)
-class Examination:
+class EvaluationSettings:
     """Which neural tangent kernel is wanted, and the final layer's name if it is not to be found by a trial."""
 
     kernel: Kernel
@@ -19,7 +19,7 @@ class Examination:
 
 
 @dataclass(frozen=True)
-class Exam:
+class PeerEvaluation:
     """One model on one client's validation rows.
 
     Attributes:
@@ -58,11 +58,11 @@ class Peers(ABC):
     own_move: float
 
     @abstractmethod
-    def examine(self, peer: int | None) -> Exam:
+    def examine(self, peer: int | None) -> PeerEvaluation:
         """One of the m models, or with None the client's own."""
 
     @abstractmethod
-    def rehearse(self, weights: Tensor) -> Exam:
+    def rehearse(self, weights: Tensor) -> PeerEvaluation:
         """The model that the client would have after mixing with these weights, without its features."""
 
 

@@ -29,3 +29,7 @@ def quoted(text: str) -> str:
 
 def counted(count: int, noun: str) -> str:
     return f"{count:,} {noun}{'' if count == 1 else 's'}"
+
+
+def install_command(extra: str) -> str:
+    return f"pip install 'PATH/TO/fedkeel[{extra}]'"

@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Floats, Ints, Keys
 from fedkeel.core.model import Model
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.peers import Exam, Examination
+from fedkeel.core.peers import EvaluationSettings, PeerEvaluation
 from fedkeel.core.subspace import Subspace
 
 
@@ -70,7 +70,7 @@ class Objective:
 
 
 @dataclass(frozen=True)
-class Outcome:
+class LocalResult:
     """What local training gave: moves `[k, d]`, mean batch losses `[k]` and the steps really taken."""
 
     moves: Moves
@@ -78,7 +78,7 @@ class Outcome:
     steps: Ints
 
 
-PeerEvaluator = Callable[[int, Model, bool], Exam]
+PeerEvaluator = Callable[[int, Model, bool], PeerEvaluation]
 """What a model shows on one client's validation rows. The last argument asks for its features too."""
 
 
@@ -115,7 +115,7 @@ class Trainer(ABC):
             formed: Whether the clients' `[k, d]` rows will be needed in memory.
         """
 
-    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         """Run the local optimiser, without regard to the domain."""
         raise NotImplementedError
 
@@ -126,6 +126,6 @@ class Trainer(ABC):
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Losses `[k]` and gradients `[k, d]` over all of each client's rows."""
 
-    def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
+    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
         """It checks now that these clients can evaluate a model."""
         raise OptionError("algorithm", "judges models on each client's validation rows, and this problem has none.")

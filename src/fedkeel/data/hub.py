@@ -9,8 +9,7 @@ from typing import Any, BinaryIO
 
 import pyarrow as pa
 
-from fedkeel.core.extras import install_command
-from fedkeel.core.phrases import quoted
+from fedkeel.core.phrases import install_command, quoted
 from fedkeel.data.contents import read_bytes
 from fedkeel.data.images.folders import Picture
 from fedkeel.errors import DataError, blame

@@ -41,7 +41,7 @@ def raw_inputs(given: Any, shape: tuple[int, ...], pixels: bool, remarks: Remark
     if len(unusable := (~x.reshape(len(x), -1).isfinite().all(1)).nonzero()):
         raise DataError(f"{where}, row {int(unusable[0])} (counting from 0) holds a number that is not finite.")
     scaled = torch.float32 if pixels and x.dtype == torch.uint8 else None
-    examples = TensorExamples(x.reshape(len(x), *shape), torch.zeros(len(x)), scaled)
+    examples = TensorExamples(x.reshape(len(x), *shape), torch.zeros(len(x), device=x.device), scaled)
     return Inputs({"row": np.arange(len(x))}, lambda rows: examples.take(rows)[0])
 
 

@@ -15,7 +15,7 @@ from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
-from fedkeel.core.extras import install_command
+from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error
 
 LOOPBACK = "127.0.0.1"

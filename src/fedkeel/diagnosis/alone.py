@@ -10,7 +10,7 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Problem
 from fedkeel.core.training import Objective, Work
-from fedkeel.diagnosis.controls import Lab, Plan, excluded
+from fedkeel.diagnosis.controls import AblationRunner, ControlPlan, excluded
 from fedkeel.errors import Error
 
 _CLIENTS, _STEPS = 2, 40
@@ -19,7 +19,7 @@ USUAL_STEPS = _CLIENTS * _STEPS * _RATES_AT_ONCE
 
 
 @dataclass(frozen=True)
-class Alone:
+class LearningRateSweep:
     """How a few clients fare with no server and with reshuffled rows, so that only the local rate can be at fault.
 
     Attributes:
@@ -43,28 +43,28 @@ class Alone:
         )
 
 
-def train_alone(lab: Lab, plan: Plan) -> Alone | None:
-    if "local.lr" not in plan.now or not (lab.problem.model.has_loss and lab.problem.trainer.has_descent):
+def train_alone(ablations: AblationRunner, plan: ControlPlan) -> LearningRateSweep | None:
+    if "local.lr" not in plan.now or not (ablations.problem.model.has_loss and ablations.problem.trainer.has_descent):
         return None
     rate, losses = plan.now["local.lr"], dict[int, float]()
     # A user's model may raise an error of its own at a rate that makes it overflow.
-    with suppress(Error), lab.opened(plan, lab.reshuffled(plan)) as run:
+    with suppress(Error), ablations.opened(plan, ablations.reshuffled(plan)) as run:
         problem = run.problem
         clients = np.argsort(
             np.isin(problem.clients.ids, excluded(plan)) - problem.clients.rows / problem.clients.rows.sum()
         )[:_CLIENTS]
         powers = np.arange(_RATES_AT_ONCE) - _RATES_AT_ONCE // 2
         for _ in range(_MOST_WINDOWS):
-            found = _mean_losses(problem, clients, rate * _FACTOR**powers, lab.seed)
+            found = _mean_losses(problem, clients, rate * _FACTOR**powers, ablations.seed)
             losses |= dict(zip(powers.tolist(), found, strict=True))
             best = min(sorted(losses), key=losses.__getitem__)
             if min(losses) < best < max(losses):
                 break
             powers = best + np.arange(1, _RATES_AT_ONCE + 1) * (1 if best == max(losses) else -1)
-    lab.budget -= len(losses) * _CLIENTS * _STEPS * lab.prices.step
+    ablations.budget -= len(losses) * _CLIENTS * _STEPS * ablations.prices.step
     if not np.isfinite(list(losses.values())).any():
         return None
-    return Alone(rate, losses[0], rate * _FACTOR**best, losses[best])
+    return LearningRateSweep(rate, losses[0], rate * _FACTOR**best, losses[best])
 
 
 @torch.no_grad()

@@ -9,7 +9,7 @@ from fedkeel.core.arrays import Floats
 from fedkeel.core.problem import Problem
 from fedkeel.core.training import Work
 from fedkeel.diagnosis import costs, rows
-from fedkeel.diagnosis.controls import Lab, excluded
+from fedkeel.diagnosis.controls import AblationRunner, excluded
 from fedkeel.diagnosis.findings import named
 from fedkeel.diagnosis.updates import FLAGRANT_NORM, Suspicion, beyond_a_gap, span
 from fedkeel.errors import Error
@@ -18,28 +18,32 @@ _ROWS_EACH = 32
 _MOST_NUMBERS_AUDITED = 1 << 26
 
 
-def most_audited(lab: Lab) -> int:
-    return max(3, _MOST_NUMBERS_AUDITED // lab.problem.model.layout.size)
+def most_audited(ablations: AblationRunner) -> int:
+    return max(3, _MOST_NUMBERS_AUDITED // ablations.problem.model.layout.size)
 
 
 @torch.no_grad()
-def audit(lab: Lab) -> list[Suspicion]:
+def audit(ablations: AblationRunner) -> list[Suspicion]:
     """Ask each client for one plain step, and compare what arrives with the gradient of the rows that it holds.
 
     Honest clients pass however skewed their rows are, and however unstable the run's own rates.
     """
-    problem, now, left_out = lab.problem, lab.original.now, excluded(lab.original)
-    taking_part, most = len(problem.clients) - len(left_out), most_audited(lab)
+    problem, now, left_out = ablations.problem, ablations.original.now, excluded(ablations.original)
+    taking_part, most = len(problem.clients) - len(left_out), most_audited(ablations)
     rate = now.get("local.lr", 0.05)
-    local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if lab.federation else {})
+    local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if ablations.federation else {})
     clients = {"per_round": (cohort := min(taking_part, most))} | ({"exclude": left_out} if left_out else {})
     plain = {"algorithm": {"name": "fedavg"}, "local": local, "clients": clients}
-    plan = lab.vary(lab.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping")))
+    plan = ablations.vary(
+        ablations.original, plain | dict.fromkeys(("server", "updates", "aggregator", "graph", "early_stopping"))
+    )
     if taking_part < 2 or plan is None:
         return []
     cosines, sizes = np.full((2, len(problem.clients)), np.nan)
     try:
-        with lab.opened(plan, lab.federation and rows.a_few_each(lab.federation, _ROWS_EACH, lab.seed)) as run:
+        with ablations.opened(
+            plan, ablations.federation and rows.a_few_each(ablations.federation, _ROWS_EACH, ablations.seed)
+        ) as run:
             problem, report = run.problem, run.server.step()
             for positions, upload in report.first_uploads:
                 if isinstance(upload, Sketch):
@@ -50,8 +54,8 @@ def audit(lab: Lab) -> list[Suspicion]:
                 cosines[asked.clients] = ((sent * due).sum(1) / sent.norm(dim=1) / due.norm(dim=1)).numpy()
     except Error:
         return []
-    lab.checks.append("one step from each client, against its gradient")
-    lab.budget -= costs.SETTING_UP + 2 * cohort * _ROWS_EACH * lab.prices.row
+    ablations.checks.append("one step from each client, against its gradient")
+    ablations.budget -= costs.SETTING_UP + 2 * cohort * _ROWS_EACH * ablations.prices.row
     return _misfits(np.array(problem.clients.ids), cosines, sizes)
 
 

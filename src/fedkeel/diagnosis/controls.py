@@ -15,10 +15,10 @@ from fedkeel.core.model import Models
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import RowSource
 from fedkeel.diagnosis import costs, rows
-from fedkeel.diagnosis.past_run import Course, Past
+from fedkeel.diagnosis.control_metric import ControlMetric, ResidualMetric, RowScores
+from fedkeel.diagnosis.past_run import MetricHistory, PastRun
 from fedkeel.diagnosis.remedies import Current
-from fedkeel.diagnosis.row_yardstick import RowYardstick
-from fedkeel.diagnosis.yardstick import Marks, ResidualYardstick, Yardstick
+from fedkeel.diagnosis.row_metric import RowMetric
 from fedkeel.errors import Error, ExperimentError
 from fedkeel.factory.setup import load_rows
 from fedkeel.runs.opening import open_run
@@ -37,13 +37,13 @@ class NoControls(Error):
 
 
 @dataclass(frozen=True)
-class Plan:
+class ControlPlan:
     """An experiment to try. `now` has its values by dotted key, with the defaults filled in and no `[attack]`."""
 
     tables: Tables
     now: Current
 
-    def changes_from(self, other: "Plan") -> Settings:
+    def changes_from(self, other: "ControlPlan") -> Settings:
         """What to set in the other's file. A key that was dropped but keeps its value by default is no change."""
         before, after = flatten(other.tables.values), flatten(self.tables.values)
         keys = [key for key in after | before if self.now.get(key) != other.now.get(key)]
@@ -51,19 +51,19 @@ class Plan:
 
 
 @dataclass(frozen=True)
-class Trial:
-    """A control run. `marks` are the mean over its last few models, since one model of an unsteady run is luck."""
+class ControlRun:
+    """A control run. `row_scores` are the mean over its last few models, since one model of an unsteady run is luck."""
 
     name: str
-    plan: Plan
+    plan: ControlPlan
     rounds: int
-    course: Course
+    course: MetricHistory
     diverged: bool
-    marks: Marks
+    row_scores: RowScores
     probes: list[UpdateProducts]
 
 
-class Lab:
+class AblationRunner:
     """It reads the data once. Whatever the world did to the run, such as an attack, it also does to the controls.
 
     Attributes:
@@ -72,7 +72,7 @@ class Lab:
         checks: The names of the controls that are no runs, and have no score.
     """
 
-    def __init__(self, past: Past, tables: Tables, given: Given | None, tell: Callable[[str], None]) -> None:
+    def __init__(self, past: PastRun, tables: Tables, given: Given | None, tell: Callable[[str], None]) -> None:
         self.past, self.given, self._tell = past, given, tell
         experiment = parse(tables, given)
         self.original, self.seed = _plan(tables, experiment), experiment.general.seed
@@ -88,16 +88,16 @@ class Lab:
             self.federation = rows.with_validation(whole, self.seed)
         with self.opened(self.original) as run:
             self.problem, self.has_one_model = run.problem, run.setup.plan.has_one_model
-            self.yardstick = self._yardstick().without(excluded(self.original))
+            self.metric = self._metric().without(excluded(self.original))
             self.prices = costs.prices(past, self.problem)
-            self.saved = self.yardstick.saved(past, self.problem)
+            self.saved = self.metric.saved(past, self.problem)
         self.budget = 0.0
         self.scoring = _MODELS_AVERAGED * len(self.saved.merit) * self.prices.row / 3
-        self.trials: dict[str, Trial] = {}
+        self.trials: dict[str, ControlRun] = {}
         self.untried: list[str] = []
         self.checks: list[str] = []
 
-    def _yardstick(self) -> Yardstick:
+    def _metric(self) -> ControlMetric:
         if (whole := self.problem.supervised) is None or self.federation is None:
             residual = (
                 self.problem.evaluator.evaluate(Models(self.problem.model.initial), map).scores.get("residual") or 0
@@ -105,14 +105,14 @@ class Lab:
             # A network's residual also vanishes when the network dies.
             if not (self.past.is_operator and 0 < residual < math.inf):
                 raise NoControls("This problem has no score by which to compare them.")
-            return ResidualYardstick(residual)
+            return ResidualMetric(residual)
         held = self.federation.validation
         if held is None or len(held.rows) < _FEWEST_VALIDATION_ROWS:
             raise NoControls(f"The clients cannot spare the {_FEWEST_VALIDATION_ROWS} rows needed to score them.")
         seen = rows.sample(self.federation.train, self.seed)
-        return RowYardstick.on(whole, self.federation.ids, held, seen, self.shares_test_rows)
+        return RowMetric.on(whole, self.federation.ids, held, seen, self.shares_test_rows)
 
-    def vary(self, plan: Plan, settings: Settings) -> Plan | None:
+    def vary(self, plan: ControlPlan, settings: Settings) -> ControlPlan | None:
         """None if there is no change, or if the experiment cannot take it."""
         try:
             variant = vary(plan.tables, settings, partial(parse, given=self.given), self.given)
@@ -122,21 +122,23 @@ class Lab:
         return None if varied.now == plan.now else varied
 
     @contextmanager
-    def opened(self, plan: Plan, federation: Federation | None = None) -> Iterator[Run]:
+    def opened(self, plan: ControlPlan, federation: Federation | None = None) -> Iterator[Run]:
         source, federation = None, federation or self.federation
         if self.loaded is not None and federation is not None:
             source = rows.InMemory(loaded=replace(self.loaded, federation=federation))
         with open_run(plan.tables, None, False, self.given, source) as run:
             yield run
 
-    def affordable(self, plan: Plan) -> float:
+    def affordable(self, plan: ControlPlan) -> float:
         """The rounds of it that the budget still allows."""
         return (self.budget - costs.SETTING_UP - self.scoring) / self.prices.round(plan.now)
 
-    def reshuffled(self, plan: Plan) -> Federation | None:
+    def reshuffled(self, plan: ControlPlan) -> Federation | None:
         return self.federation and rows.reshuffled(self.federation, excluded(plan), self.seed)
 
-    def trial(self, name: str, plan: Plan | None, rounds: int, iid: bool = False, curve: bool = False) -> Trial | None:
+    def trial(
+        self, name: str, plan: ControlPlan | None, rounds: int, iid: bool = False, curve: bool = False
+    ) -> ControlRun | None:
         """None if there is no plan, if it is refused, or if the budget does not allow it."""
         if plan is None:
             return None
@@ -151,44 +153,46 @@ class Lab:
             shortened = replace(plan, tables=with_values(plan.tables, length))
             try:
                 with self.opened(shortened, self.reshuffled(plan) if iid else None) as run:
-                    marks = self._complete(run, rounds)
+                    row_scores = self._complete(run, rounds)
             except Error as refusal:
                 self._tell(f"  It cannot be run: {refusal}")
                 return None
             self.budget -= costs.SETTING_UP + self.scoring + len(run.history) * self.prices.round(plan.now)
             diverged = run.status == "diverged"
-            self.trials[key] = Trial(name, plan, rounds, Course(run.history), diverged, marks, run.products.taken)
+            self.trials[key] = ControlRun(
+                name, plan, rounds, MetricHistory(run.history), diverged, row_scores, run.products.taken
+            )
         return self.trials[key]
 
-    def _complete(self, run: Run, rounds: int) -> Marks:
+    def _complete(self, run: Run, rounds: int) -> RowScores:
         stopping, problem = run.experiment.early_stopping, run.problem
         scored = {rounds - turn * max(1, rounds // 20) for turn in range(_MODELS_AVERAGED if rounds >= 20 else 1)}
-        marks: list[Marks] = []
+        row_scores: list[RowScores] = []
         kept, least = None, math.inf
         for line in run.rounds():
             if stopping is None and line["round"] in scored:
-                marks.append(self.yardstick.marks(problem, run.server.models))
+                row_scores.append(self.metric.row_scores(problem, run.server.models))
             elif stopping is not None and (value := line.get(f"validation_{stopping.metric}")) is not None:
                 cost = value if stopping.metric == "loss" else -value
                 kept, least = (run.server.models, cost) if cost < least else (kept, least)
-        if marks and run.status == "running":
-            return Marks.mean(marks)
-        return self.yardstick.marks(problem, kept or run.server.models)
+        if row_scores and run.status == "running":
+            return RowScores.mean(row_scores)
+        return self.metric.row_scores(problem, kept or run.server.models)
 
     def log(self, suspects: list[str]) -> list[dict[str, Any]]:
         entries: list[dict[str, Any]] = [
             {"name": name, "settings": {}, "rounds": 1, "score": None} for name in self.checks
         ]
-        yardstick = self.yardstick.without(suspects)
+        metric = self.metric.without(suspects)
         for trial in self.trials.values():
-            settings, score = trial.plan.changes_from(self.original), yardstick.score(trial.marks)[1]
+            settings, score = trial.plan.changes_from(self.original), metric.score(trial.row_scores)[1]
             entries += [{"name": trial.name, "settings": settings, "rounds": len(trial.course.history), "score": score}]
         return entries
 
 
-def _plan(tables: Tables, experiment: Experiment) -> Plan:
-    return Plan(tables, flatten({key: value for key, value in experiment.table().items() if key != "attack"}))
+def _plan(tables: Tables, experiment: Experiment) -> ControlPlan:
+    return ControlPlan(tables, flatten({key: value for key, value in experiment.table().items() if key != "attack"}))
 
 
-def excluded(plan: Plan) -> list[str]:
+def excluded(plan: ControlPlan) -> list[str]:
     return [str(client) for client in plan.now.get("clients.exclude", [])]

@@ -10,7 +10,7 @@ import torch
 from torch.utils.flop_counter import FlopCounterMode
 
 from fedkeel.core.problem import Problem
-from fedkeel.diagnosis.past_run import Past
+from fedkeel.diagnosis.past_run import PastRun
 from fedkeel.diagnosis.remedies import Current
 from fedkeel.problems.affine import AffineTrainer
 
@@ -51,19 +51,23 @@ class Prices:
         return _ROUND + length * self.cohort_steps + cohort * (length * self.client_steps + passes * self.clients)
 
 
-def prices(past: Past, problem: Problem) -> Prices:
-    visits = past.visits
-    rounds, starts = np.unique(visits.round, return_index=True)
+def prices(past: PastRun, problem: Problem) -> Prices:
+    client_records = past.client_records
+    rounds, starts = np.unique(client_records.round, return_index=True)
     # Without a batch size, as under L-BFGS, a step is a pass over all of a client's rows.
-    rows = np.minimum(visits.rows, past.settings.get("local.batch_size", np.inf)) @ visits.steps / len(rounds)
-    longest, steps = np.maximum.reduceat(visits.steps, starts).mean(), visits.steps.sum() / len(rounds)
+    rows = (
+        np.minimum(client_records.rows, past.settings.get("local.batch_size", np.inf))
+        @ client_records.steps
+        / len(rounds)
+    )
+    longest, steps = np.maximum.reduceat(client_records.steps, starts).mean(), client_records.steps.sum() / len(rounds)
     together, each = _STEP.get(problem.kernel.partition(":")[0], _STEP["loop"])
     if isinstance(problem.trainer, AffineTrainer):
         together, each = _AFFINE_STEP
     if past.settings.get("algorithm.solver") == "lbfgs":
         together += _LBFGS_ITERATION
     row = 3 * _operations(problem) / _OPERATIONS_IN_A_UNIT
-    clients = len(visits.round) / len(rounds) * (_CLIENT + problem.model.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
+    clients = len(client_records.round) / len(rounds) * (_CLIENT + problem.model.layout.size / _NUMBERS_MOVED_IN_A_UNIT)
     training = each * steps + row * rows
     return Prices(
         past.settings, len(problem.clients), together * longest, training, clients, training / max(steps, 1), row

@@ -9,9 +9,9 @@ from pathlib import Path
 
 from fedkeel.core.atomic_files import write_whole
 from fedkeel.diagnosis import remedies, symptoms
-from fedkeel.diagnosis.controls import Lab, Plan, Trial
+from fedkeel.diagnosis.control_metric import ControlMetric
+from fedkeel.diagnosis.controls import AblationRunner, ControlPlan, ControlRun
 from fedkeel.diagnosis.findings import Diagnosis, Finding
-from fedkeel.diagnosis.yardstick import Yardstick
 from fedkeel.errors import Error
 from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
@@ -31,22 +31,24 @@ _WORTH_A_CHANGE = 0.008
 class _Search:
     """Greedy. A further change is kept only if it pays, so the fix stays near the experiment and chases no noise."""
 
-    def __init__(self, lab: Lab, yardstick: Yardstick, rounds: int) -> None:
-        self._lab, self._yardstick, self._rounds = lab, yardstick, rounds
-        self.ranked: list[Trial] = []
+    def __init__(self, ablations: AblationRunner, metric: ControlMetric, rounds: int) -> None:
+        self._lab, self._metric, self._rounds = ablations, metric, rounds
+        self.ranked: list[ControlRun] = []
 
     @property
-    def best(self) -> Plan:
+    def best(self) -> ControlPlan:
         return self.ranked[0].plan if self.ranked else self._lab.original
 
-    def standing(self, trial: Trial) -> float:
-        return -math.inf if trial.diverged else self._yardstick.standing(trial.marks)
+    def overall(self, trial: ControlRun) -> float:
+        return -math.inf if trial.diverged else self._metric.overall(trial.row_scores)
 
     def has_helped(self) -> bool:
         base = self._lab.trial("the run as it was", self._lab.original, self._rounds)
-        return base is None or any(self._yardstick.beats(trial.marks, base.marks, 0.5) for trial in self.ranked[:1])
+        return base is None or any(
+            self._metric.beats(trial.row_scores, base.row_scores, 0.5) for trial in self.ranked[:1]
+        )
 
-    def attempt(self, plan: Plan, choices: Iterable[Settings]) -> None:
+    def attempt(self, plan: ControlPlan, choices: Iterable[Settings]) -> None:
         for settings in filter(None, choices):
             if (varied := self._lab.vary(plan, settings)) is None:
                 continue
@@ -55,11 +57,11 @@ class _Search:
                 ahead = itertools.takewhile(partial(self._holds_against, trial), self.ranked)
                 self.ranked.insert(len(list(ahead)), trial)
 
-    def _holds_against(self, trial: Trial, earlier: Trial) -> bool:
-        margin = max(_WORTH_A_CHANGE, self._yardstick.noise(trial.marks, earlier.marks))
-        return self.standing(earlier) + margin > self.standing(trial)
+    def _holds_against(self, trial: ControlRun, earlier: ControlRun) -> bool:
+        margin = max(_WORTH_A_CHANGE, self._metric.noise(trial.row_scores, earlier.row_scores))
+        return self.overall(earlier) + margin > self.overall(trial)
 
-    def improve(self, choices: Callable[[Plan], list[Settings]]) -> None:
+    def improve(self, choices: Callable[[ControlPlan], list[Settings]]) -> None:
         """Add each choice in turn to whatever is then the best."""
         for position in itertools.count():
             if position >= len(found := choices(self.best)):
@@ -67,91 +69,104 @@ class _Search:
             self.attempt(self.best, [found[position]])
 
 
-def fix(lab: Lab, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
+def fix(ablations: AblationRunner, diagnosis: Diagnosis, tell: Callable[[str], None]) -> Diagnosis:
     if diagnosis.healthy:
         return replace(diagnosis, notes=[*diagnosis.notes, "There is nothing to fix."])
-    yardstick = lab.yardstick.without(diagnosis.clients)
-    whole, price = lab.original.now["rounds"], lab.prices.round(lab.original.now)
-    lab.budget = max(BUDGET, _RUNS * whole * price)
-    if lab.budget < _TRIALS_PLANNED * whole * price:
+    metric = ablations.metric.without(diagnosis.clients)
+    whole, price = ablations.original.now["rounds"], ablations.prices.round(ablations.original.now)
+    ablations.budget = max(BUDGET, _RUNS * whole * price)
+    if ablations.budget < _TRIALS_PLANNED * whole * price:
         # Short trials leave the finalists, the run itself and the fix to be run at full length.
-        lab.budget -= (_FINALISTS + 2) * whole * price
-    rounds = min(whole, max(_SHORTEST_TRIAL, int(lab.budget / _TRIALS_PLANNED / price)))
-    lab.budget = max(lab.budget, _TRIALS_PLANNED / 2 * rounds * price)
-    search = _Search(lab, yardstick, rounds)
-    _search(lab, search, diagnosis.findings)
+        ablations.budget -= (_FINALISTS + 2) * whole * price
+    rounds = min(whole, max(_SHORTEST_TRIAL, int(ablations.budget / _TRIALS_PLANNED / price)))
+    ablations.budget = max(ablations.budget, _TRIALS_PLANNED / 2 * rounds * price)
+    search = _Search(ablations, metric, rounds)
+    _search(ablations, search, diagnosis.findings)
 
     plans = [trial.plan for trial in search.ranked[: 1 if rounds == whole else _FINALISTS]]
     if rounds < whole:
         # The doctor's own remedies may pay only at full length, as stopping early does.
         prescribed = {key: value for finding in diagnosis.findings[::-1] for key, value in finding.remedy.items()}
-        if (plan := lab.vary(lab.original, prescribed)) and all(plan.now != other.now for other in plans):
+        if (plan := ablations.vary(ablations.original, prescribed)) and all(plan.now != other.now for other in plans):
             plans[_FINALISTS - 1 :] = [plan]
-    lab.budget = math.inf
-    before = lab.trial("the run as it was", lab.original, whole)
-    full = [lab.trial(written(plan.changes_from(lab.original)), plan, whole) for plan in plans]
-    best = max(filter(None, full), key=search.standing, default=None)
-    if before is None or best is None or not _is_better(lab, yardstick, best, before, diagnosis.findings[0].cause):
+    ablations.budget = math.inf
+    before = ablations.trial("the run as it was", ablations.original, whole)
+    full = [ablations.trial(written(plan.changes_from(ablations.original)), plan, whole) for plan in plans]
+    best = max(filter(None, full), key=search.overall, default=None)
+    if before is None or best is None or not _is_better(ablations, metric, best, before, diagnosis.findings[0].cause):
         return replace(diagnosis, notes=[*diagnosis.notes, "No remedy did better on the validation rows."])
     try:
-        return _carry_out(lab, diagnosis, yardstick, best, before, tell)
+        return _carry_out(ablations, diagnosis, metric, best, before, tell)
     except (Error, OSError) as failure:
-        note = f"The best remedy, {written(best.plan.changes_from(lab.original))}, could not be run: {failure}"
+        note = f"The best remedy, {written(best.plan.changes_from(ablations.original))}, could not be run: {failure}"
         return replace(diagnosis, notes=[*diagnosis.notes, note])
 
 
-def _search(lab: Lab, search: _Search, findings: list[Finding]) -> None:
-    def answers(finding: Finding, plan: Plan) -> list[Settings]:
-        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(lab.problem.clients))]
+def _search(ablations: AblationRunner, search: _Search, findings: list[Finding]) -> None:
+    def answers(finding: Finding, plan: ControlPlan) -> list[Settings]:
+        found = [finding.remedy, *remedies.answers(finding.cause, plan.now, len(ablations.problem.clients))]
         if finding.cause in ("outlier_clients", "client_drift", "server_lr_too_high", "second_moment"):
-            found += remedies.evening_out(lab.past.visits, lab.original.now, finding.clients)
+            found += remedies.evening_out(ablations.past.client_records, ablations.original.now, finding.clients)
         return found
 
-    search.attempt(lab.original, answers(findings[0], lab.original))
+    search.attempt(ablations.original, answers(findings[0], ablations.original))
     # Where labels are skewed, personal layers win by learning each client's mix. They are a last resort, because
     # they leave no model for a new client.
     if findings[0].cause in ("client_drift", "batchnorm_shift", "unexplained") and not search.has_helped():
         search.attempt(
-            lab.original, [] if lab.shares_test_rows else [remedies.personal(lab.problem.model.layout.names)]
+            ablations.original,
+            [] if ablations.shares_test_rows else [remedies.personal(ablations.problem.model.layout.names)],
         )
     for finding in findings[1:]:
-        search.attempt(search.best, answers(finding, lab.original)[:3])
+        search.attempt(search.best, answers(finding, ablations.original)[:3])
     search.improve(lambda plan: remedies.retuned(plan.now))
     search.improve(lambda plan: answers(findings[0], plan))
     search.improve(lambda plan: remedies.retuned(plan.now))
 
 
-def _is_better(lab: Lab, yardstick: Yardstick, best: Trial, before: Trial, cause: str) -> bool:
-    if best.diverged or lab.past.diverged:
+def _is_better(
+    ablations: AblationRunner, metric: ControlMetric, best: ControlRun, before: ControlRun, cause: str
+) -> bool:
+    if best.diverged or ablations.past.diverged:
         return not best.diverged
     if cause == "unexplained":
-        return yardstick.beats(best.marks, before.marks, 0.5)
+        return metric.beats(best.row_scores, before.row_scores, 0.5)
     if cause == "admm_penalty" and symptoms.settles_better(best.course, before.course):
-        return not yardstick.beats(before.marks, best.marks, 0.5)
+        return not metric.beats(before.row_scores, best.row_scores, 0.5)
     # If the fault did not recur without the validation rows, the run's own model is the one to beat.
-    return yardstick.standing(best.marks) > min(yardstick.standing(before.marks), yardstick.standing(lab.saved))
+    return metric.overall(best.row_scores) > min(metric.overall(before.row_scores), metric.overall(ablations.saved))
 
 
 def _carry_out(
-    lab: Lab, diagnosis: Diagnosis, yardstick: Yardstick, best: Trial, before: Trial, tell: Callable[[str], None]
+    ablations: AblationRunner,
+    diagnosis: Diagnosis,
+    metric: ControlMetric,
+    best: ControlRun,
+    before: ControlRun,
+    tell: Callable[[str], None],
 ) -> Diagnosis:
     """Run the choice on all the training rows. Its test scores are shown, and decide nothing."""
-    file, out = _free_place(lab.past.folder.path)
+    file, out = _free_place(ablations.past.folder.path)
     tell(f"Running {file.name}")
-    with open_run(best.plan.tables, out, False, lab.given) as run:
+    with open_run(best.plan.tables, out, False, ablations.given) as run:
         result = complete(run, show=False, catch_signals=False)
         text = experiment_text(run.experiment.table())
     if result.status == "diverged":
         note = f"The best remedy diverged when it was run on all the training rows, in {out}."
         return replace(diagnosis, notes=[*diagnosis.notes, note])
     write_whole(file, text.encode())
-    name = yardstick.score(best.marks)[0].lower().replace(" ", "_")
+    name = metric.score(best.row_scores)[0].lower().replace(" ", "_")
     scores = [
-        {name: yardstick.score(trial.marks)[1]}
+        {name: metric.score(trial.row_scores)[1]}
         | {key: value for key, value in final.items() if "validation" not in key}
-        for final, trial in ((lab.past.summary["final"], before), (result.final, best))
+        for final, trial in ((ablations.past.summary["final"], before), (result.final, best))
     ]
-    found = {"settings": best.plan.changes_from(lab.original), "run": str(out), "before": scores[0], "after": scores[1]}
+    found = {
+        "settings": best.plan.changes_from(ablations.original),
+        "run": str(out),
+        "before": scores[0],
+        "after": scores[1],
+    }
     return replace(diagnosis, fixed=file, fix=found)
 
 

@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 import pyarrow as pa
-import safetensors
 
 from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Bools, Floats, Ints
@@ -37,7 +36,7 @@ class Curve:
 
 
 @dataclass(frozen=True)
-class Visits:
+class ClientRecords:
     """The per-client records, in the order of the rounds. `client` is a position in `ids`.
 
     Attributes:
@@ -51,11 +50,11 @@ class Visits:
     steps: Ints
     loss: Floats
     norm: Floats
-    spoilt: Bools
+    non_finite: Bools
     reason: Sequence[str | None] = ()
 
 
-class Course:
+class MetricHistory:
     """The metrics of a run or of a control, round by round."""
 
     def __init__(self, history: list[dict[str, Any]]) -> None:
@@ -71,7 +70,7 @@ class Course:
         return f"{split} {measure}", self.curve(f"{split}_{measure}")
 
 
-class Past(Course):
+class PastRun(MetricHistory):
     """`settings` has the experiment's values by dotted key, without its `[attack]`, which no diagnosis may use."""
 
     def __init__(self, path: Path) -> None:
@@ -109,20 +108,15 @@ class Past(Course):
 
     @cached_property
     def averages_statistics(self) -> bool:
-        if self.settings.get("model.buffers") != "average" or not self.folder.model.is_file():
-            return False
-        try:
-            with safetensors.safe_open(self.folder.model, "numpy") as file:
-                return any(name.endswith("running_var") for name in file.keys())  # noqa: SIM118
-        except (OSError, safetensors.SafetensorError) as failure:
-            raise RunFolderError(f"{self.folder.model} is corrupt or unreadable: {failure}.") from None
+        is_averaged = self.settings.get("model.buffers") == "average"
+        return is_averaged and any(name.endswith("running_var") for name in self.folder.read_tensor_names())
 
     @cached_property
     def probes(self) -> list[UpdateProducts]:
         return self.folder.read_update_products()
 
     @cached_property
-    def visits(self) -> Visits:
+    def client_records(self) -> ClientRecords:
         """Of a long run, only its beginning and its end."""
         files = record_files(self.folder.records)
         early = _read_until_full(files)
@@ -131,9 +125,9 @@ class Past(Course):
         clients = table["client"].combine_chunks().dictionary_encode()
         rows, steps, loss, norm = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
         reasons = table["reason"].to_pylist()
-        spoilt = np.array([reason == "non-finite" for reason in reasons], bool)
+        non_finite = np.array([reason == "non-finite" for reason in reasons], bool)
         ids, positions = clients.dictionary.to_pylist(), clients.indices.to_numpy()
-        return Visits(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, spoilt, reasons)
+        return ClientRecords(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, non_finite, reasons)
 
 
 def _read_until_full(files: list[Path]) -> list[pa.Table]:

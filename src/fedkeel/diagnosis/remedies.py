@@ -8,7 +8,7 @@ import numpy as np
 from fedkeel.config import catalogue
 from fedkeel.core.options import keys_of
 from fedkeel.diagnosis.findings import two_digits
-from fedkeel.diagnosis.past_run import Visits
+from fedkeel.diagnosis.past_run import ClientRecords
 from fedkeel.studies.settings import Settings
 
 Current = Mapping[str, Any]
@@ -186,15 +186,19 @@ def retuned(now: Current) -> list[Settings]:
     return [scaled(now, "local.lr", 3), scaled(now, "local.lr", 1 / 3), *server, {"server.schedule": "cosine"}]
 
 
-def evening_out(visits: Visits, now: Current, suspects: Sequence[str]) -> list[Settings]:
+def evening_out(client_records: ClientRecords, now: Current, suspects: Sequence[str]) -> list[Settings]:
     """A bound at the typical first update, and a single epoch for small clients, which many epochs overfit."""
-    trusted = ~np.isin(visits.ids, suspects)[visits.client] & np.isfinite(visits.norm) & (visits.norm > 0)
+    trusted = (
+        ~np.isin(client_records.ids, suspects)[client_records.client]
+        & np.isfinite(client_records.norm)
+        & (client_records.norm > 0)
+    )
     if not trusted.any():
         return []
-    first = trusted & (visits.round == visits.round[trusted][0])
-    found: list[Settings] = [{"updates.clip": two_digits(np.median(visits.norm[first]))}]
-    if now.get("local.epochs", 1) > 1 and visits.rows.min() < (few := int(np.mean(visits.rows) / 2)):
+    first = trusted & (client_records.round == client_records.round[trusted][0])
+    found: list[Settings] = [{"updates.clip": two_digits(np.median(client_records.norm[first]))}]
+    if now.get("local.epochs", 1) > 1 and client_records.rows.min() < (few := int(np.mean(client_records.rows) / 2)):
         found.append({"clients.groups": [*now.get("clients.groups", []), {"fewer_rows_than": few, "epochs": 1}]})
-    if visits.steps[first].max() > 5 * visits.steps[first].min() and not is_adaptive(now):
+    if client_records.steps[first].max() > 5 * client_records.steps[first].min() and not is_adaptive(now):
         found.append({"algorithm.name": "fednova"})
     return found

@@ -8,7 +8,7 @@ from fedkeel.config.choices import APP, GIVEN
 from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables, read_tables, with_values
 from fedkeel.diagnosis.controls import NoControls
-from fedkeel.diagnosis.past_run import Past
+from fedkeel.diagnosis.past_run import PastRun
 
 
 @dataclass(frozen=True)
@@ -21,12 +21,12 @@ class Objects:
     loss: Any
 
 
-def reopen(past: Past, objects: Objects | None) -> tuple[Tables, Given | None]:
+def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None]:
     if past.settings.get("data.name") == APP:
         raise NoControls("The run is of a Flower app, whose clients keep their rows and their code.")
     if (status := past.summary["status"]) in ("running", "interrupted"):
         raise NoControls(f"The run is {status}, or it ended in an error. Let it finish, or resume it.")
-    if not past.visits.steps.any():
+    if not past.client_records.steps.any():
         raise NoControls("No client's training was recorded.")
     for original, copy in past.summary.get("code", {}).items():
         if _content(Path(original)) != _content(past.folder.path / copy):

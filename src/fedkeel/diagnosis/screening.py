@@ -10,7 +10,7 @@ from fedkeel.config.choices import APP
 from fedkeel.core.phrases import counted
 from fedkeel.diagnosis import remedies, symptoms, updates
 from fedkeel.diagnosis.findings import Diagnosis, Finding, named, saved, sentences
-from fedkeel.diagnosis.past_run import Past
+from fedkeel.diagnosis.past_run import PastRun
 from fedkeel.studies.settings import Settings
 
 _GAP_IN_NORMS = 4.0
@@ -26,27 +26,31 @@ _REJECTIONS = {
 
 def verdict(run: Path) -> Diagnosis:
     """The doctor's saved answer if it is of the run as it stands, and otherwise what the records suggest."""
-    past = Past(run)
+    past = PastRun(run)
     notes = [past.no_controls or "This rests on the run's records alone. fedkeel doctor adds control runs."]
     return saved(past.folder.path, len(past.history)) or Diagnosis(screen(past), len(past.history), notes)
 
 
-def screen(past: Past) -> list[Finding]:
+def screen(past: PastRun) -> list[Finding]:
     if not (untrained := _no_updates(past)):
         return _of_updates(past)
-    if not past.visits.spoilt.any():
+    if not past.client_records.non_finite.any():
         return untrained
     # Updates that are not finite have a cause of their own, which controls can look for unless the run is an app's.
     return (untrained if past.settings.get("data.name") == APP else []) + _of_updates(past)
 
 
-def _no_updates(past: Past) -> list[Finding]:
+def _no_updates(past: PastRun) -> list[Finding]:
     """Such a run has flat curves or none, which no other symptom describes."""
-    if not past.history or any(line.get("accepted") != 0 for line in past.history) or None in past.visits.reason:
+    if (
+        not past.history
+        or any(line.get("accepted") != 0 for line in past.history)
+        or None in past.client_records.reason
+    ):
         return []
-    visits, clients = past.visits, defaultdict(list)
-    for client, reason in zip(visits.client.tolist(), visits.reason, strict=True):
-        clients[reason or ""].append(visits.ids[client])
+    client_records, clients = past.client_records, defaultdict(list)
+    for client, reason in zip(client_records.client.tolist(), client_records.reason, strict=True):
+        clients[reason or ""].append(client_records.ids[client])
     told = []
     for reason, ids in sorted(clients.items(), key=lambda item: -len(item[1])):
         meaning = f" ({_REJECTIONS[reason]})" if reason in _REJECTIONS else ""
@@ -56,10 +60,10 @@ def _no_updates(past: Past) -> list[Finding]:
     return _one("no_updates", {}, f"No update was accepted in {counted(len(past.history), 'round')}.", reasons, log)
 
 
-def _of_updates(past: Past) -> list[Finding]:
+def _of_updates(past: PastRun) -> list[Finding]:
     outliers = _outliers(past)
     # What outliers do to the curves would otherwise be blamed on the rates.
-    if outliers and not updates.never_finite(past.visits):
+    if outliers and not updates.never_finite(past.client_records):
         return outliers
     return outliers + (_of_an_operator(past) if past.is_operator else _of_training(past))
 
@@ -71,13 +75,13 @@ def is_defended(now: remedies.Current) -> bool:
     return bool(bounded) or now.get("aggregator.name") != "mean"
 
 
-def _outliers(past: Past) -> list[Finding]:
-    suspicions = updates.never_finite(past.visits)
+def _outliers(past: PastRun) -> list[Finding]:
+    suspicions = updates.never_finite(past.client_records)
     ailing = symptoms.unsteady(past)
     if ailing or not is_defended(past.settings):
-        suspicions += [found for found in updates.oversized(past.visits, _GAP_IN_NORMS) if found.flagrant]
+        suspicions += [found for found in updates.oversized(past.client_records, _GAP_IN_NORMS) if found.flagrant]
         # With two classes, or a quantity, honest clients with skewed targets also pull opposite ways.
-        if (past.chance_loss or 0) > 1 and not updates.oversized(past.visits, _GAP_IN_NORMS / 2):
+        if (past.chance_loss or 0) > 1 and not updates.oversized(past.client_records, _GAP_IN_NORMS / 2):
             suspicions += updates.opposed(past.probes)
         suspicions += updates.identical(past.probes) if ailing else []
     if not suspicions or symptoms.fails_at_once(past):
@@ -92,7 +96,7 @@ def _one(cause: str, remedy: Settings, *evidence: str) -> list[Finding]:
     return [Finding(cause, [], sentences(*evidence), remedy)]
 
 
-def _of_an_operator(past: Past) -> list[Finding]:
+def _of_an_operator(past: PastRun) -> list[Finding]:
     now, (stays, grows) = past.settings, symptoms.residual_stays(past)
     if not (stays or past.diverged):
         return []
@@ -107,7 +111,7 @@ def _of_an_operator(past: Past) -> list[Finding]:
     return _one("local_lr_too_high", remedies.scaled(now, "local.lr", 0.1), symptoms.blow_up(past), stays)
 
 
-def _of_training(past: Past) -> list[Finding]:
+def _of_training(past: PastRun) -> list[Finding]:
     now, penalty = past.settings, remedies.usual_penalty(past.settings)
     stiffness = now.get("local.lr", 0) * now.get("algorithm.rho", now.get("algorithm.alpha", 0))
     blow_up, crawl = symptoms.blow_up(past), symptoms.crawl(past)
@@ -140,7 +144,7 @@ def _of_training(past: Past) -> list[Finding]:
     return []
 
 
-def _of_unsteady_training(past: Past, symptom: str, blew_up: bool) -> list[Finding]:
+def _of_unsteady_training(past: PastRun, symptom: str, blew_up: bool) -> list[Finding]:
     now, at_once = past.settings, symptoms.fails_at_once(past)
     if at_once:
         return _one("local_lr_too_high", remedies.scaled(now, "local.lr", 0.1), symptom, at_once)
@@ -158,7 +162,7 @@ def _of_unsteady_training(past: Past, symptom: str, blew_up: bool) -> list[Findi
     return _one("local_lr_too_high" if lower else "unexplained", lower, symptom)
 
 
-def _of_heterogeneity(past: Past, symptom: str) -> list[Finding]:
+def _of_heterogeneity(past: PastRun, symptom: str) -> list[Finding]:
     if past.averages_statistics:
         return _one("batchnorm_shift", {"model.buffers": "local"}, symptom)
     corrections = remedies.drift_corrections(past.settings)

@@ -1,16 +1,19 @@
 """Who stands apart, going by the rows that they hold and by what a model makes of those."""
 
+import statistics
 from collections.abc import Collection
 
 import numpy as np
 
 from fedkeel.core.arrays import Floats
+from fedkeel.data import oddities
+from fedkeel.data.source import Loaded
 from fedkeel.diagnosis import rows
-from fedkeel.diagnosis.controls import Lab, excluded
-from fedkeel.diagnosis.findings import named
-from fedkeel.diagnosis.row_yardstick import RowYardstick
+from fedkeel.diagnosis.control_metric import RowScores
+from fedkeel.diagnosis.controls import AblationRunner, excluded
+from fedkeel.diagnosis.findings import Finding, named
+from fedkeel.diagnosis.row_metric import RowMetric
 from fedkeel.diagnosis.updates import Suspicion, beyond_a_gap, lower_quartile, span
-from fedkeel.diagnosis.yardstick import Marks
 
 _ROWS_EACH, _FEWEST_ROWS = 16, 8
 _LOST_SKILL, _NO_SKILL = 0.65, 0.4
@@ -18,14 +21,17 @@ _LEAST_RANGE = 0.4
 _STANDARD_ERRORS = 3.5
 
 
-def unscaled(lab: Lab) -> list[Suspicion]:
+def unscaled(ablations: AblationRunner) -> list[Suspicion]:
     """Clients whose inputs are far larger than the others', as when a site uses other units."""
-    if lab.federation is None or not isinstance(lab.yardstick, RowYardstick):
+    if ablations.federation is None or not isinstance(ablations.metric, RowMetric):
         return []
-    train, ids = rows.a_few_each(lab.federation, _ROWS_EACH, lab.seed).train, np.array(lab.federation.ids)
+    train, ids = (
+        rows.a_few_each(ablations.federation, _ROWS_EACH, ablations.seed).train,
+        np.array(ablations.federation.ids),
+    )
     sizes = np.full(len(ids), np.nan)
-    for client in np.flatnonzero((train.counts >= 3) & ~np.isin(ids, excluded(lab.original))).tolist():
-        if (x := lab.yardstick.table.examples.take(train.of(client))[0]).is_floating_point():
+    for client in np.flatnonzero((train.counts >= 3) & ~np.isin(ids, excluded(ablations.original))).tolist():
+        if (x := ablations.metric.table.examples.take(train.of(client))[0]).is_floating_point():
             sizes[client] = x.reshape(len(x), -1).norm(dim=1).nanmedian()
     if (
         not (sizes > 0).any()
@@ -36,18 +42,18 @@ def unscaled(lab: Lab) -> list[Suspicion]:
     return [Suspicion(ids[apart].tolist(), f"{reason} Check their units.", False)]
 
 
-def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[Suspicion]:
+def conflicting(ablations: AblationRunner, row_scores: RowScores, doubted: Collection[str] = ()) -> list[Suspicion]:
     """Clients on whose rows a model fails, though it succeeds on the others' rows of the same classes.
 
     Going by class keeps a client that only holds the harder classes out of it.
     """
-    yardstick = lab.yardstick
-    if not isinstance(yardstick, RowYardstick):
+    metric = ablations.metric
+    if not isinstance(metric, RowMetric):
         return []
-    ids, usable = np.array(yardstick.ids), yardstick.counted
-    owner, labels, merit = yardstick.owner[usable], yardstick.labels[usable], marks.merit[usable]
+    ids, usable = np.array(metric.ids), metric.counted
+    owner, labels, merit = metric.owner[usable], metric.labels[usable], row_scores.merit[usable]
     chance = 1 / classes if (classes := labels.max() + 1) > 1 else 0.0
-    trusted = ~np.isin(ids, [*doubted, *excluded(lab.original)])[owner]
+    trusted = ~np.isin(ids, [*doubted, *excluded(ablations.original)])[owner]
     if not trusted.any() or merit[trusted].mean() < chance + 0.15:
         return []
     cell = np.unique(owner * classes + labels, return_inverse=True)[1]
@@ -64,9 +70,9 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
         skill = 1 - (expected - observed) / np.maximum(expected - chance, _LEAST_RANGE)
         sure = (expected - observed) / np.sqrt(variance / scored)
     apart = (skill < _LOST_SKILL) & (sure > _STANDARD_ERRORS) & (scored >= _FEWEST_ROWS)
-    if not (apart := apart & ~np.isin(ids, excluded(lab.original))).any():
+    if not (apart := apart & ~np.isin(ids, excluded(ablations.original))).any():
         return []
-    measure = "explained variance" if yardstick.measure == "loss" else yardstick.measure
+    measure = "explained variance" if metric.measure == "loss" else metric.measure
     reason = (
         f"On the rows of {named(ids[apart].tolist())} the model's {measure} is {span(observed[apart], '.2f')}, where "
         f"the others' rows{' of the same classes' * bool(chance)} give {span(expected[apart], '.2f')}. "
@@ -76,3 +82,26 @@ def conflicting(lab: Lab, marks: Marks, doubted: Collection[str] = ()) -> list[S
     rest = ~apart & (scored >= _FEWEST_ROWS)
     are_exceptions = apart.sum() <= rest.sum() / 3 and np.mean(sure[rest] > _STANDARD_ERRORS - 1) < 0.15
     return [Suspicion(ids[apart].tolist(), reason, bool(are_exceptions and skill[apart].min() < _NO_SKILL))]
+
+
+_FLAGRANT_RATIO = 30
+_MOST_QUOTED = 3
+
+
+def in_other_units(loaded: Loaded | None) -> list[Finding]:
+    """No setting repairs it, and leaving the site out would not take it out of the preprocessing."""
+    if loaded is None or loaded.profile is None or len(ids := list(loaded.federation.ids)) < 3:
+        return []
+    profiles, found = loaded.profile(), []
+    for column in profiles[0]:
+        sites = [profile[column] for profile in profiles]
+        for oddity in oddities.in_column(column, ids, sites):
+            if oddity.kind == "scale":
+                usual = statistics.median(site.deviation for site in sites if site.measured)
+                ratio = sites[ids.index(oddity.client)].deviation / usual if usual else 1
+                found += [oddity] if ratio and not 1 / _FLAGRANT_RATIO < ratio < _FLAGRANT_RATIO else []
+    if not found:
+        return []
+    evidence = " ".join(oddity.message for oddity in found[:_MOST_QUOTED])
+    clients = list(dict.fromkeys(oddity.client for oddity in found))
+    return [Finding("outlier_clients", clients, f"{evidence} Repair the site's file: no setting can.", {})]

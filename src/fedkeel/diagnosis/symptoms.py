@@ -3,7 +3,7 @@
 import numpy as np
 
 from fedkeel.core.arrays import Floats
-from fedkeel.diagnosis.past_run import Course, Curve, Past
+from fedkeel.diagnosis.past_run import Curve, MetricHistory, PastRun
 
 SWING, FALL = 0.025, 0.08
 LOSS_RISE = 1.35
@@ -17,12 +17,12 @@ def _smooth(values: Floats) -> Floats:
     return np.asarray(np.median([padded[:-2], padded[1:-1], padded[2:]], 0))
 
 
-def _score(course: Course) -> tuple[str, Curve]:
+def _score(course: MetricHistory) -> tuple[str, Curve]:
     name, curve = course.held_out("dice")
     return (name, curve) if len(curve) else course.held_out("accuracy")
 
 
-def _losses(course: Course) -> Floats:
+def _losses(course: MetricHistory) -> Floats:
     values = course.curve("train_loss").values
     return values[np.isfinite(values)]
 
@@ -31,7 +31,7 @@ def _end(values: Floats) -> float:
     return float(np.median(values[-max(3, len(values) // 5) :]))
 
 
-def blow_up(past: Past) -> str:
+def blow_up(past: PastRun) -> str:
     """The run diverged, or its loss went far above where it began and did not come well below."""
     if past.diverged:
         return f"The run diverged in round {len(past.history)}."
@@ -47,7 +47,7 @@ def blow_up(past: Past) -> str:
     return _dead(past)
 
 
-def _dead(past: Past) -> str:
+def _dead(past: PastRun) -> str:
     """A classifier that ranks no better than chance, after a loss that too small a step could not have given."""
     (name, area), held = past.held_out("auroc"), past.held_out("loss")[1]
     if past.chance_loss is None or len(area) < 3 or not _end(area.values) < 0.65:
@@ -57,21 +57,23 @@ def _dead(past: Past) -> str:
     return f"The loss reached {highest:.3g}, and the {name} ended at {area.values[-1]:.2f}, where 0.5 is chance."
 
 
-def fails_at_once(past: Past) -> str:
+def fails_at_once(past: PastRun) -> str:
     """Most clients go wrong in the first round, before the server has taken a step."""
-    visits = past.visits
-    first = (visits.round == 1) & ((visits.steps > 0) | visits.spoilt | np.isfinite(visits.loss))
+    client_records = past.client_records
+    first = (client_records.round == 1) & (
+        (client_records.steps > 0) | client_records.non_finite | np.isfinite(client_records.loss)
+    )
     if not first.any():
         return ""
-    if visits.spoilt[first].mean() > 0.5:
+    if client_records.non_finite[first].mean() > 0.5:
         return "Most updates of the first round were not finite, before the server had taken a step."
-    typical = np.median(np.nan_to_num(visits.loss[first], nan=0))
+    typical = np.median(np.nan_to_num(client_records.loss[first], nan=0))
     if past.chance_loss and typical > 1.2 * past.chance_loss:
         return f"Before the server's first step, the median client's loss was already {typical:.3g}."
     return ""
 
 
-def crawl(past: Past) -> str:
+def crawl(past: PastRun) -> str:
     """A training loss that has barely moved, and never jumps."""
     if len(losses := _losses(past)) < 8 or losses.min() <= 0:
         return ""
@@ -89,7 +91,7 @@ def _scatter(values: Floats) -> float:
     return float(np.std(values - np.polyval(np.polyfit(at, values, 1), at)))
 
 
-def swings(course: Course) -> str:
+def swings(course: MetricHistory) -> str:
     """A held-out score that keeps falling back in the second half of the run."""
     (name, curve), losses = _score(course), course.held_out("loss")[1].last(0.5)
     if len(late := curve.last(0.5)) < 5 or not np.isfinite([late, losses]).all():
@@ -100,7 +102,7 @@ def swings(course: Course) -> str:
     return f"From round {curve.rounds[-len(late)]} on, the {name} swings between {late.min():.3f} and {late.max():.3f}."
 
 
-def fall(course: Course) -> str:
+def fall(course: MetricHistory) -> str:
     name, curve = _score(course)
     if len(curve) < 4 or np.isnan(curve.values).any():
         return ""
@@ -126,7 +128,7 @@ def _worsens(costs: Floats) -> tuple[int, float, float]:
     return best, smooth[best], float(np.median(after[-3:])) if is_steady else smooth[best]
 
 
-def overfitting(course: Course) -> str:
+def overfitting(course: MetricHistory) -> str:
     """A held-out loss or score that gets steadily worse while the training loss goes on falling."""
     (name, held), (score_name, score), train = course.held_out("loss"), _score(course), course.curve("train_loss")
     if len(held) < 5 or len(train) < 5 or not np.isfinite(held.values).all() or held.values.min() <= 0:
@@ -149,7 +151,7 @@ def overfitting(course: Course) -> str:
     return f"After round {held.rounds[best]} the training loss fell from {then:.3g} to {now:.3g}, but that took {went}."
 
 
-def local_fit_only(past: Past) -> str:
+def local_fit_only(past: PastRun) -> str:
     """Clients fit their own rows in each round, and the global model stays poor."""
     (name, held), losses = past.held_out("loss"), _losses(past)
     if len(held) < 3 or len(losses) < 5 or past.chance_loss is None:
@@ -162,12 +164,12 @@ def local_fit_only(past: Past) -> str:
     return ""
 
 
-def never_fits(past: Past) -> bool:
+def never_fits(past: PastRun) -> bool:
     held = past.held_out("loss")[1].values
     return past.chance_loss is not None and len(held) > 0 and bool(held.min() > 0.5 * past.chance_loss)
 
 
-def step_sizes(course: Course) -> str:
+def step_sizes(course: MetricHistory) -> str:
     """The history of an adaptive server's second moment, whether or not it is at fault."""
     moment, least, most = (course.curve(k) for k in ("second_moment_median", "effective_lr_min", "effective_lr_max"))
     if not len(moment) or not np.isfinite(moment.values).all():
@@ -180,7 +182,7 @@ def step_sizes(course: Course) -> str:
     )
 
 
-def unsteady_moment(course: Course) -> bool:
+def unsteady_moment(course: MetricHistory) -> bool:
     """Whether some step sizes are a thousand times others, or the typical one jumps about."""
     least, typical, most = (course.curve(f"effective_lr_{key}").values for key in ("min", "median", "max"))
     if len(typical) < 4 or not np.isfinite(typical).all():
@@ -189,7 +191,7 @@ def unsteady_moment(course: Course) -> bool:
     return bool(most[-1] > 1000 * least[-1] or np.median(jumps) > 0.1)
 
 
-def imbalance(course: Course) -> str:
+def imbalance(course: MetricHistory) -> str:
     """ADMM's residuals stay far apart and the larger does not vanish."""
     late = [course.curve(f"{kind}_residual").last(0.25) for kind in ("primal", "dual")]
     if len(late[0]) < 2 or not np.isfinite(late).all():
@@ -200,7 +202,7 @@ def imbalance(course: Course) -> str:
     return f"Late in the run the primal residual is {primal:.2g} and the dual one {dual:.2g}."
 
 
-def residual_stays(course: Course) -> tuple[str, bool]:
+def residual_stays(course: MetricHistory) -> tuple[str, bool]:
     """An operator's norm that has stopped falling before it is small. Also whether it grew."""
     if len(curve := course.curve("residual")) < 2:
         return "", False
@@ -210,7 +212,7 @@ def residual_stays(course: Course) -> tuple[str, bool]:
     return f"The residual went from {first:.3g} in round {curve.rounds[0]} to {last:.3g}.", bool(last > 2 * first)
 
 
-def settles_better(course: Course, other: Course) -> str:
+def settles_better(course: MetricHistory, other: MetricHistory) -> str:
     """ADMM's larger residual ends a tenth of the other's, or less."""
     curves = [[side.curve(f"{kind}_residual") for kind in ("primal", "dual")] for side in (course, other)]
     if not all(len(curve) for both in curves for curve in both):
@@ -219,11 +221,11 @@ def settles_better(course: Course, other: Course) -> str:
     return f"the larger residual ends at {ours:.2g} against {theirs:.2g}" if ours < theirs / 10 else ""
 
 
-def unsteady(past: Past) -> str:
+def unsteady(past: PastRun) -> str:
     return blow_up(past) or swings(past) or fall(past)
 
 
-def chief(past: Past) -> str:
+def chief(past: PastRun) -> str:
     """The most telling symptom, if there is any."""
     return (
         unsteady(past) or (residual_stays(past)[0] if past.is_operator else "") or crawl(past) or local_fit_only(past)

@@ -8,7 +8,7 @@ import numpy as np
 
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.diagnosis.findings import named
-from fedkeel.diagnosis.past_run import Visits
+from fedkeel.diagnosis.past_run import ClientRecords
 from fedkeel.storage.update_products import UpdateProducts
 
 FLAGRANT_NORM = 6.0
@@ -43,7 +43,7 @@ def beyond_a_gap(ratios: Floats, gap: float) -> Bools:
 
 
 def lower_quartile(values: Floats) -> float:
-    """The yardstick for sizes, which holds even when most clients are at fault."""
+    """The reference for sizes, which holds even when most clients are at fault."""
     return float(np.quantile(values, 0.25, method="lower"))
 
 
@@ -52,27 +52,30 @@ def span(values: Floats, form: str = ".3g") -> str:
     return least if least == most else f"{least} to {most}"
 
 
-def oversized(visits: Visits, gap: float, late: bool = False) -> list[Suspicion]:
+def oversized(client_records: ClientRecords, gap: float, late: bool = False) -> list[Suspicion]:
     """Clients whose first, or last, updates are larger than their number of steps explains."""
-    usable = np.flatnonzero(np.isfinite(visits.norm) & (visits.norm > 0))[:: -1 if late else 1]
-    chosen = np.zeros(len(visits.round), bool)
-    chosen[usable[_turn(visits.client[usable]) < _FIRST_VISITS]] = True
+    usable = np.flatnonzero(np.isfinite(client_records.norm) & (client_records.norm > 0))[:: -1 if late else 1]
+    chosen = np.zeros(len(client_records.round), bool)
+    chosen[usable[_turn(client_records.client[usable]) < _FIRST_VISITS]] = True
     excess: dict[int, list[float]] = {}
-    for round in np.unique(visits.round[chosen])[:: -1 if late else 1][:_MOST_ROUNDS]:
-        cohort = np.arange(*np.searchsorted(visits.round, [round, round + 1]))
-        if len(cohort := cohort[np.isfinite(visits.norm[cohort]) & (visits.norm[cohort] > 0)]) < 3:
+    for round in np.unique(client_records.round[chosen])[:: -1 if late else 1][:_MOST_ROUNDS]:
+        cohort = np.arange(*np.searchsorted(client_records.round, [round, round + 1]))
+        if len(cohort := cohort[np.isfinite(client_records.norm[cohort]) & (client_records.norm[cohort] > 0)]) < 3:
             continue
         # A large client moves far and a small one moves far for each step. Only a faulty one does both.
-        whole, each = visits.norm[cohort], visits.norm[cohort] / np.maximum(visits.steps[cohort], 1)
+        whole, each = (
+            client_records.norm[cohort],
+            client_records.norm[cohort] / np.maximum(client_records.steps[cohort], 1),
+        )
         ratios = np.minimum(whole / lower_quartile(whole), each / lower_quartile(each))
         counted = chosen[cohort]
-        for client, ratio in zip(visits.client[cohort[counted]].tolist(), ratios[counted], strict=True):
+        for client, ratio in zip(client_records.client[cohort[counted]].tolist(), ratios[counted], strict=True):
             excess.setdefault(client, []).append(ratio)
     # A fault that wrecks the model in the first round shows in that round alone.
     typical = np.array([median(found) if late else max(found[0], median(found)) for found in excess.values()])
     if not (apart := beyond_a_gap(typical, gap)).any():
         return []
-    clients = [visits.ids[client] for client in np.array(list(excess))[apart]]
+    clients = [client_records.ids[client] for client in np.array(list(excess))[apart]]
     reason = (
         f"The {'last' if late else 'first'} updates of {named(clients)} are {span(typical[apart])} times the size of "
         "the others', after allowing for their steps."
@@ -88,17 +91,20 @@ def _turn(clients: Ints) -> Ints:
     return turn
 
 
-def never_finite(visits: Visits) -> list[Suspicion]:
+def never_finite(client_records: ClientRecords) -> list[Suspicion]:
     """Clients that mostly send NaN or infinity, in rounds in which others do not."""
-    telling = np.isin(visits.round, visits.round[np.isfinite(visits.norm) & ~visits.spoilt])
-    replied = telling & (visits.spoilt | np.isfinite(visits.norm))
-    spoilt, asked = (
-        np.bincount(visits.client[m], minlength=len(visits.ids)) for m in (telling & visits.spoilt, replied)
+    telling = np.isin(
+        client_records.round, client_records.round[np.isfinite(client_records.norm) & ~client_records.non_finite]
     )
-    if not (faulty := (spoilt > 0) & (2 * spoilt > asked)).any():
+    replied = telling & (client_records.non_finite | np.isfinite(client_records.norm))
+    non_finite, asked = (
+        np.bincount(client_records.client[m], minlength=len(client_records.ids))
+        for m in (telling & client_records.non_finite, replied)
+    )
+    if not (faulty := (non_finite > 0) & (2 * non_finite > asked)).any():
         return []
-    clients = [visits.ids[client] for client in np.flatnonzero(faulty)]
-    reason = f"{spoilt[faulty].sum():,} of {asked[faulty].sum():,} updates from {named(clients)} were not finite."
+    clients = [client_records.ids[client] for client in np.flatnonzero(faulty)]
+    reason = f"{non_finite[faulty].sum():,} of {asked[faulty].sum():,} updates from {named(clients)} were not finite."
     return [Suspicion(clients, reason, True)]
 
 

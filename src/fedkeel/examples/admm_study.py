@@ -9,7 +9,7 @@ from typing import Any
 
 import fedkeel
 from fedkeel.examples.study import distance, print_header, print_row
-from fedkeel.studies.standings import Outcome
+from fedkeel.studies.ranking import Outcome
 
 RHOS = (0.01, 0.1, 0.3, 1, 10, None)
 TARGET = 1e-3

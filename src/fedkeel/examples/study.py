@@ -2,7 +2,7 @@
 
 from collections.abc import Iterable
 
-from fedkeel.studies.standings import Outcome
+from fedkeel.studies.ranking import Outcome
 
 
 def distance(run: Outcome) -> str:

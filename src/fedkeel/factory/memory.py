@@ -20,7 +20,7 @@ _MOST_PARTS_NAMED = 3
 
 
 @dataclass(frozen=True)
-class Part:
+class MemoryNeed:
     """`on_device` says that an accelerator holds it, if the run has one."""
 
     what: str
@@ -35,10 +35,10 @@ def check_model(experiment: Experiment, module: nn.Module, like: torch.Tensor) -
     plain = experiment.engine.kernel == "loop"
     size = trained * like.element_size() * (_COPIES_IN_ONE_TRIAL if plain else _COPIES_IN_ALL_TRIALS)
     remedy = "use a smaller model, or freeze more of it" + ("" if plain else ', or set engine.kernel = "loop"')
-    refuse_excess(experiment, [Part(f"trial steps on {trained:,} parameters", size, remedy)], like.device)
+    refuse_excess(experiment, [MemoryNeed(f"trial steps on {trained:,} parameters", size, remedy)], like.device)
 
 
-def refuse_excess(experiment: Experiment, needs: Sequence[Part], device: torch.device) -> None:
+def refuse_excess(experiment: Experiment, needs: Sequence[MemoryNeed], device: torch.device) -> None:
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         held = torch.cuda.memory_reserved(device)
@@ -57,7 +57,7 @@ def refuse_excess(experiment: Experiment, needs: Sequence[Part], device: torch.d
     )
 
 
-def _refuse(needs: Sequence[Part], held: int, limit: int, device: torch.device | None, source: str = "") -> None:
+def _refuse(needs: Sequence[MemoryNeed], held: int, limit: int, device: torch.device | None, source: str = "") -> None:
     if (total := held + sum(part.bytes for part in needs)) <= limit:
         return
     largest = sorted(needs, key=lambda part: -part.bytes)[:_MOST_PARTS_NAMED]

@@ -33,7 +33,7 @@ from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
 from fedkeel.problems.constraints import domain_of
 from fedkeel.problems.games.players import TensorPlayer
 from fedkeel.problems.games.problem import game_problem
-from fedkeel.problems.games.spec import Stage, Staged
+from fedkeel.problems.games.spec import GameContext, PreparedGame
 from fedkeel.problems.on_demand import on_demand
 from fedkeel.problems.personal import with_personal_layers
 from fedkeel.problems.row_trainer import RowTrainer
@@ -71,7 +71,7 @@ def _measures_optimality(experiment: Experiment) -> bool:
     return experiment.round_settings.allowed.data_statistics and not experiment.algorithm.traits().regularised
 
 
-def _constrained(experiment: Experiment, model: ModelInfo, game: Staged | None = None) -> ModelInfo:
+def _constrained(experiment: Experiment, model: ModelInfo, game: PreparedGame | None = None) -> ModelInfo:
     """With the experiment's domain together with the game's own, and a start inside it."""
     constraints = {f"the game's {constraint.name}": constraint for constraint in (game.constraints if game else ())}
     constraints |= {f"constraints[{i}]": each for i, each in enumerate(experiment.minimax.constraints, 1)}
@@ -213,13 +213,15 @@ def _game(
     game, rows = experiment.minimax.game, loaded.federation.train.counts.astype(np.float64)
     assert game is not None
     mass = rows if training.pooled else objective_weights(experiment, rows)
-    stage = Stage(loaded.federation, loaded.groups, model, supervised, mass, training, experiment.code, loaded.remarks)
+    context = GameContext(
+        loaded.federation, loaded.groups, model, supervised, mass, training, experiment.code, loaded.remarks
+    )
     with game.randomness.seeded(streams.key(experiment.general.seed, "set up"), training.like.device):
-        staged = game.staged(stage)
+        prepared = game.prepare(context)
     metrics = [] if supervised is None else [supervised.scorer, *_disparity(supervised, loaded, ["train", *HELD_OUT])]
-    problem = game_problem(staged, stage, metrics, partial(_constrained, experiment, game=staged))
-    with_gap = isinstance(staged.players.model, TensorPlayer)
-    return _with_equilibrium(experiment, problem, training.scored, with_gap), staged.cells
+    problem = game_problem(prepared, context, metrics, partial(_constrained, experiment, game=prepared))
+    with_gap = isinstance(prepared.players.model, TensorPlayer)
+    return _with_equilibrium(experiment, problem, training.scored, with_gap), prepared.cells
 
 
 def _with_equilibrium(experiment: Experiment, problem: Problem, scored: Bools, with_gap: bool = False) -> Problem:

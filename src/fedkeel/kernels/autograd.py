@@ -5,7 +5,7 @@ from torch import Tensor
 
 from fedkeel.core import trees
 from fedkeel.core.moves import Moves
-from fedkeel.core.training import Outcome
+from fedkeel.core.training import LocalResult
 from fedkeel.core.trees import Tree
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
@@ -25,7 +25,7 @@ class LoopKernel(Kernel):
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         return Capacity(1)
 
-    def train(self, block: Block) -> Outcome:
+    def train(self, block: Block) -> LocalResult:
         descent = block.descent
         parameters = {i: optimizer.Parameter(descent, i) for i in range(len(descent.starts))}
         values = [parameter.value for parameter in parameters.values()]

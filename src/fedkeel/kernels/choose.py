@@ -8,7 +8,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.training import Outcome, StepRule
+from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
@@ -92,7 +92,7 @@ class _AtCheckedSizes(Kernel):
     def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
         return self._tuned.capacity(batch, rows_seen, formed)
 
-    def train(self, block: Block) -> Outcome:
+    def train(self, block: Block) -> LocalResult:
         sizes = {*block.batches.sizes.ravel().tolist()} - {0}
         return (self._tuned if all(map(self._takes, sizes)) and not block.replicas else self._loop).train(block)
 

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Ints, offsets_of
 from fedkeel.core.moves import Moves
-from fedkeel.core.training import Outcome, Work
+from fedkeel.core.training import LocalResult, Work
 from fedkeel.kernels.batches import Batches
 from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.optimizer import Descent
@@ -32,9 +32,9 @@ class Block:
     buffers: dict[str, Tensor]
     replicas: ClientReplicas = field(default_factory=dict)
 
-    def outcome(self, moves: Moves, loss_sums: Tensor) -> Outcome:
+    def outcome(self, moves: Moves, loss_sums: Tensor) -> LocalResult:
         steps = np.count_nonzero(self.batches.sizes, axis=0)
-        return Outcome(moves, loss_sums / torch.from_numpy(steps).to(loss_sums), steps)
+        return LocalResult(moves, loss_sums / torch.from_numpy(steps).to(loss_sums), steps)
 
 
 @dataclass(frozen=True)
@@ -65,7 +65,7 @@ class Kernel(ABC):
         """The size of a block, for clients that each see `rows_seen` rows in batches of `batch`."""
 
     @abstractmethod
-    def train(self, block: Block) -> Outcome: ...
+    def train(self, block: Block) -> LocalResult: ...
 
 
 def clients_that_fit(bytes_each: float, like: Tensor) -> int:

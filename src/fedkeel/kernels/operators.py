@@ -10,7 +10,7 @@ from fedkeel.core.arrays import Ints
 from fedkeel.core.domain import Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
-from fedkeel.core.training import Objective, Oracle, Outcome, StepRule
+from fedkeel.core.training import LocalResult, Objective, Oracle, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.batches import Minibatches
 from fedkeel.kernels.kernel import Block
@@ -21,7 +21,7 @@ class KernelOracle(Oracle):
     """Gradients from a kernel, for solvers: one plain step at learning rate 1 is minus the gradient."""
 
     def __init__(
-        self, train: Callable[[Block], Outcome], layout: Layout, batches: Minibatches, buffers: dict[str, Tensor]
+        self, train: Callable[[Block], LocalResult], layout: Layout, batches: Minibatches, buffers: dict[str, Tensor]
     ) -> None:
         self._train = train
         self._layout = layout

@@ -15,7 +15,7 @@ from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Ints
 from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
-from fedkeel.core.peers import Exam, Examination
+from fedkeel.core.peers import EvaluationSettings, PeerEvaluation
 from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Federation
 from fedkeel.errors import DataError, ModelError, blame
@@ -81,7 +81,7 @@ class ValidationScorer:
     """Scores a model on a client's validation rows. The same forward pass gives the final layer's features."""
 
     def __init__(
-        self, network: Network, outputs: Outputs, federation: Federation, examination: Examination, clients: Ints
+        self, network: Network, outputs: Outputs, federation: Federation, examination: EvaluationSettings, clients: Ints
     ) -> None:
         if (validation := federation.validation) is None:
             raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
@@ -124,7 +124,7 @@ class ValidationScorer:
                     self._threads.latest = client, _versions(batch[0]), batch
                 yield batch
 
-    def __call__(self, client: int, model: Model, with_features: bool) -> Exam:
+    def __call__(self, client: int, model: Model, with_features: bool) -> PeerEvaluation:
         network = self._network
         rows = self._split.of(client)
         running = RunningScore(network.loss, self._outputs)
@@ -153,7 +153,7 @@ class ValidationScorer:
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
         if client not in self._coverage:
             self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], running.classes)
-        return Exam(running.score, running.loss, found, running.skill, running.losses, self._coverage[client])
+        return PeerEvaluation(running.score, running.loss, found, running.skill, running.losses, self._coverage[client])
 
     def _jacobian_features(self, module: Replica, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""

@@ -16,7 +16,7 @@ from fedkeel.core.model import Model, ModelInfo, Models
 from fedkeel.core.moves import Moves
 from fedkeel.core.problem import Participants, Problem
 from fedkeel.core.state import State
-from fedkeel.core.training import Objective, Oracle, Outcome, StepRule, Trainer, Work
+from fedkeel.core.training import LocalResult, Objective, Oracle, StepRule, Trainer, Work
 from fedkeel.core.workers import Map
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.sources.affine import Operators
@@ -77,7 +77,7 @@ class AffineTrainer(Trainer):
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return np.array_split(np.lexsort((work.keys, -work.steps)), math.ceil(len(work) / self._block_size))
 
-    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         descent = optimizer.Descent(self._layout, self._rule, objective, work.lr)
         point = optimizer.Parameter(descent, 0)
         matrices, offsets = self._of(work)
@@ -89,7 +89,7 @@ class AffineTrainer(Trainer):
             gradient = _apply(matrices[who], offsets[who], point.value[who])
             if (stopped := optimizer.step(descent, {0: point}, who, [gradient])) is not None:
                 steps[who] = np.where(stopped, np.minimum(steps[who], step + 1), steps[who])
-        return Outcome(Moves([point.moved()]), None, steps)
+        return LocalResult(Moves([point.moved()]), None, steps)
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
         return _Exact(*self._of(work))

@@ -14,10 +14,10 @@ from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model, ModelInfo
 from fedkeel.core.moves import FormedPiece, Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.peers import Examination
+from fedkeel.core.peers import EvaluationSettings
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
-from fedkeel.core.training import Objective, Oracle, Outcome, PeerEvaluator, Trainer, Work
+from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, Trainer, Work
 
 
 def with_personal_layers(whole: Problem, patterns: Sequence[str]) -> Problem:
@@ -115,7 +115,7 @@ class _PersonalTrainer(Trainer):
     def blocks(self, work: Work, formed: bool) -> list[Ints]:
         return self.whole.blocks(work, formed=True)
 
-    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         k, parts, subspace = len(work), self.parts, objective.subspace
         full = parts.whole.layout
         wider = subspace and subspace.within(full, parts.whole.initial.x)
@@ -135,7 +135,7 @@ class _PersonalTrainer(Trainer):
         shared, own = parts.parted(outcome.moves.dense(), wide)
         for name, move in own.items():
             buffers[name] += move.reshape(buffers[name].shape)
-        return Outcome(Moves([FormedPiece(part) for part in shared]), outcome.loss, outcome.steps)
+        return LocalResult(Moves([FormedPiece(part) for part in shared]), outcome.loss, outcome.steps)
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
         return _PersonalOracle(self, work, buffers)
@@ -145,7 +145,7 @@ class _PersonalTrainer(Trainer):
         losses, gradients = self.whole.gradients(work, parts.joined(points, buffers), parts.true_buffers(buffers))
         return losses, parts.shared(gradients)
 
-    def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
+    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
         evaluate = self.whole.peer_evaluator(examination, clients)
         return lambda client, model, features: evaluate(client, self.parts.complete(model), features)
 

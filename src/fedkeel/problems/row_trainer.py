@@ -9,9 +9,9 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Ints, Keys
-from fedkeel.core.peers import Examination
+from fedkeel.core.peers import EvaluationSettings
 from fedkeel.core.problem import Participants
-from fedkeel.core.training import Objective, Oracle, Outcome, PeerEvaluator, StepRule, Trainer, Work
+from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, StepRule, Trainer, Work
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, Minibatches
@@ -44,14 +44,14 @@ class RowTrainer(Trainer):
         """Training rows that include these clients', and the work with their positions in that split."""
         return self._supervised.train, work
 
-    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> Outcome:
+    def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         batches = Batches(*self.rows_for(work), self._rule.batch_size, self.network.has_batch_norm)
         block = Block(work, batches, Descent(self.network.layout, self._rule, objective, work.lr), buffers)
         with self._naming(work):
             return self._kernel.train(block)
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
-        def train(block: Block) -> Outcome:
+        def train(block: Block) -> LocalResult:
             with self._naming(work[: len(block.work)]):
                 return self._kernel.train(block)
 
@@ -99,7 +99,7 @@ class RowTrainer(Trainer):
                     total.add_(part, alpha=len(chunk) / len(rows))
         return loss, gradient
 
-    def peer_evaluator(self, examination: Examination, clients: Ints) -> PeerEvaluator:
+    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
         return ValidationScorer(
             self.network, self._supervised.outputs, self._supervised.federation, examination, clients
         )

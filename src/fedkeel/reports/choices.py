@@ -3,8 +3,8 @@
 from collections.abc import Collection, Iterable
 from importlib.util import find_spec
 
-from fedkeel.core.extras import install_command
 from fedkeel.core.options import nearest
+from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error
 
 _NEEDS = {

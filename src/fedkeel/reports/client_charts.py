@@ -26,9 +26,9 @@ def _sampled(count: int) -> str:
 
 def _of_a_panel(run: Recorded) -> str:
     """Of clients that are made on demand, a run keeps and scores only a few."""
-    if run.census is None or len(run.census.ids) >= (clients := run.summary.get("clients", 0)):
+    if run.clients_table is None or len(run.clients_table.ids) >= (clients := run.summary.get("clients", 0)):
         return ""
-    return f" These are a random {len(run.census.ids):,} of the {clients:,} clients."
+    return f" These are a random {len(run.clients_table.ids):,} of the {clients:,} clients."
 
 
 def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, descending: bool) -> Chart:
@@ -44,19 +44,19 @@ def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, 
     return Chart(name, title, caption, client_axis(run, ids, "client's rank"), y, lines)
 
 
-def _scores(census: ClientTable | None, key: str) -> dict[str, float]:
-    if census is None or key not in census.scores:
+def _scores(clients_table: ClientTable | None, key: str) -> dict[str, float]:
+    if clients_table is None or key not in clients_table.scores:
         return {}
     return {
         client: score
-        for client, score in zip(census.ids, census.scores[key].tolist(), strict=True)
+        for client, score in zip(clients_table.ids, clients_table.scores[key].tolist(), strict=True)
         if np.isfinite(score)
     }
 
 
 def scores_by_client(run: Recorded, losses: Mapping[str, float]) -> Iterator[Chart]:
-    key = main_score(run.census.scores) if run.census else None
-    if key is not None and (scores := _scores(run.census, key)):
+    key = main_score(run.clients_table.scores) if run.clients_table else None
+    if key is not None and (scores := _scores(run.clients_table, key)):
         caption = f"The saved model on each client's own held-out rows, worst first.{_of_a_panel(run)}"
         yield ranking(run, key, scores, caption, descending=not higher_is_better(key))
     elif len(losses) > 1:
@@ -65,36 +65,38 @@ def scores_by_client(run: Recorded, losses: Mapping[str, float]) -> Iterator[Cha
 
 
 def label_mix(run: Recorded) -> Iterator[Chart]:
-    if (census := run.census) is None:
+    if (clients_table := run.clients_table) is None:
         return
-    labels, counts = list(census.labels), np.array(list(census.labels.values()), np.float64)
-    few = len(census.ids) <= MOST_NAMED and len(labels) <= len(COLOURS)
+    labels, counts = list(clients_table.labels), np.array(list(clients_table.labels.values()), np.float64)
+    few = len(clients_table.ids) <= MOST_NAMED and len(labels) <= len(COLOURS)
     if labels and few:
         bars = [Bars(label, heights, colour) for label, heights, colour in zip(labels, counts, COLOURS, strict=False)]
-        y = Axis("training rows" if counts.sum() == census.rows.sum() else "training labels", whole=True)
+        y = Axis("training rows" if counts.sum() == clients_table.rows.sum() else "training labels", whole=True)
         caption = f"Each colour is a label.{_of_a_panel(run)}"
-        yield Chart("label_mix", "Label mix", caption, client_axis(run, census.ids), y, bars=bars)
+        yield Chart("label_mix", "Label mix", caption, client_axis(run, clients_table.ids), y, bars=bars)
         return
     if labels:
         shares = counts / np.maximum(1, counts.sum(0))
-        order = np.lexsort((-shares.max(0), shares.argmax(0)))[evenly(len(census.ids), MOST_CLIENTS_DRAWN)]
-        caption = f"Clients are grouped by their commonest label.{_of_a_panel(run)}{_sampled(len(census.ids))}"
-        x, y = client_axis(run, [census.ids[i] for i in order]), Axis("label", whole=True, names=labels)
+        order = np.lexsort((-shares.max(0), shares.argmax(0)))[evenly(len(clients_table.ids), MOST_CLIENTS_DRAWN)]
+        caption = f"Clients are grouped by their commonest label.{_of_a_panel(run)}{_sampled(len(clients_table.ids))}"
+        x, y = client_axis(run, [clients_table.ids[i] for i in order]), Axis("label", whole=True, names=labels)
         grid = Grid("share of its labels", shares[:, order], (0, float(shares.max()) or 1))
         yield Chart("label_mix", "Label mix", caption, x, y, grid=grid)
-    if census.rows.min() < census.rows.max():
-        rows = dict(zip(census.ids, census.rows.tolist(), strict=True))
+    if clients_table.rows.min() < clients_table.rows.max():
+        rows = dict(zip(clients_table.ids, clients_table.rows.tolist(), strict=True))
         yield ranking(run, "train_rows", rows, f"Largest first.{_of_a_panel(run)}", descending=True)
 
 
 def scores_of_several(groups: Groups) -> Iterator[Chart]:
     """How each group's score is spread over its clients."""
-    key = main_score({key for runs in groups.values() for run in runs if run.census for key in run.census.scores})
+    key = main_score(
+        {key for runs in groups.values() for run in runs if run.clients_table for key in run.clients_table.scores}
+    )
     if key is None:
         return
     lines = []
     for position, (name, runs) in enumerate(groups.items()):
-        scores = sorted(score for run in runs for score in _scores(run.census, key).values())
+        scores = sorted(score for run in runs for score in _scores(run.clients_table, key).values())
         if len(scores) > 1:
             shown = evenly(len(scores), min(MOST_POINTS, 5000 // len(groups)))
             ranked = np.array(scores if higher_is_better(key) else scores[::-1])[shown]

@@ -10,7 +10,7 @@ from fedkeel.reports.verdict import Verdict
 
 
 @dataclass(frozen=True)
-class Table:
+class PageTable:
     """Without a `header`, each row is a name and its value."""
 
     title: str
@@ -20,15 +20,15 @@ class Table:
 
 @dataclass(frozen=True)
 class Content:
-    """`standings` stands above the charts and `details` below them. `remarks` has a sentence for some sections."""
+    """`ranking` stands above the charts and `details` below them. `remarks` has a sentence for some sections."""
 
     title: str
     subtitle: str
     verdict: Verdict
     charts: list[Placed]
-    details: list[Table]
+    details: list[PageTable]
     damage: list[str]
-    standings: Table | None = None
+    ranking: PageTable | None = None
     remarks: dict[str, str] = field(default_factory=dict)
 
     def sections(self) -> dict[str, list[Chart]]:

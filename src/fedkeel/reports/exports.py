@@ -81,5 +81,5 @@ def exported(groups: Groups, charts: Sequence[Chart], kind: str, notices: list[s
     runs = [(name if len(own) == 1 else f"{name}/{run.name}", run) for name, own in groups.items() for run in own]
     if metrics := [(name, _metrics(run)) for name, run in runs if run.series]:
         yield "metrics.csv", _csv(_stacked(metrics))
-    if clients := [(name, run.census.columns) for name, run in runs if run.census]:
+    if clients := [(name, run.clients_table.columns) for name, run in runs if run.clients_table]:
         yield "clients.csv", _csv(_stacked(clients))

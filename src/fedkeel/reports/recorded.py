@@ -67,14 +67,8 @@ class Recorded:
         return {key: Series(*np.array(pairs, np.float64).T) for key, pairs in points.items()}
 
     def _lines(self) -> Iterator[dict[str, float]]:
-        try:
-            # The last line is empty, or still being written.
-            texts = self.folder.metrics.read_bytes().split(b"\n")[:-1]
-        except OSError as failure:
-            self.note(f"{self.folder.metrics} cannot be read: {failure.strerror}.")
-            return
         bad, latest = [], 0.0
-        for number, text in enumerate(texts, 1):
+        for number, text in enumerate(self.attempt(self.folder.read_metric_lines) or (), 1):
             try:
                 line = numbers_in(json.loads(text))
             except (ValueError, AttributeError, OverflowError, RecursionError):
@@ -88,7 +82,7 @@ class Recorded:
             self.note(f"{self.folder.metrics} is corrupt at line {bad[0]:,}. Lines left out: {len(bad):,}.")
 
     @cached_property
-    def census(self) -> ClientTable | None:
+    def clients_table(self) -> ClientTable | None:
         return self.attempt(self.folder.read_clients)
 
     @cached_property

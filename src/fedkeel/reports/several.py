@@ -9,7 +9,7 @@ from rich.filesize import decimal
 
 from fedkeel.core.phrases import counted, some
 from fedkeel.reports.client_charts import scores_of_several
-from fedkeel.reports.content import Content, Table, placed, setting
+from fedkeel.reports.content import Content, PageTable, placed, setting
 from fedkeel.reports.curves import curves_of_several
 from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, higher_is_better, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded
@@ -52,7 +52,7 @@ def _costs(runs: list[Recorded], variant: Mapping[str, Any] | None, target: floa
     return {f"rounds to {target:g}": cells[0], f"traffic to {target:g}": cells[1]}
 
 
-def _standings(groups: Groups, key: str, comparison: Mapping[str, Any]) -> Table:
+def _ranking(groups: Groups, key: str, comparison: Mapping[str, Any]) -> PageTable:
     seeded, rows = any(len(runs) > 1 for runs in groups.values()), []
     for name, runs in groups.items():
         statuses = [words(run.status) for run in runs]
@@ -64,7 +64,7 @@ def _standings(groups: Groups, key: str, comparison: Mapping[str, Any]) -> Table
         row["status"] = _distinct(s if len(set(statuses)) == 1 else f"{statuses.count(s)} {s}" for s in statuses)
         rows.append(row | {"findings": _distinct(faults)})
     header = list(dict.fromkeys(title for row in rows for title in row if any(other.get(title) for other in rows)))
-    return Table("Runs", [[row.get(title, "") for title in header] for row in rows], header)
+    return PageTable("Runs", [[row.get(title, "") for title in header] for row in rows], header)
 
 
 def _on_the_same_rows(groups: Groups) -> bool:
@@ -108,15 +108,15 @@ def _cautions(groups: Groups) -> Iterator[str]:
                 yield f"{name} {fate}{f' ({count} of {len(runs)} seeds)' * (len(runs) > 1)}."
 
 
-def _settings(groups: Groups) -> list[Table]:
+def _settings(groups: Groups) -> list[PageTable]:
     keys = dict.fromkeys(key for runs in groups.values() for run in runs for key in run.settings)
     rows = [
         [key, *(_distinct(setting(run.settings.get(key, "")) for run in runs) for runs in groups.values())]
         for key in keys
     ]
     return [
-        Table("Settings that differ", [row for row in rows if len(set(row[1:])) > 1], ["key", *groups]),
-        Table("Settings in common", [row[:2] for row in rows if len(set(row[1:])) == 1]),
+        PageTable("Settings that differ", [row for row in rows if len(set(row[1:])) > 1], ["key", *groups]),
+        PageTable("Settings in common", [row[:2] for row in rows if len(set(row[1:])) == 1]),
     ]
 
 
@@ -130,7 +130,7 @@ def of_several(groups: Groups, title: str, comparison: Mapping[str, Any]) -> Con
         DOUBTFUL if cautions else OPEN, *_headline(groups, key), warnings=cautions, notes=comparison.get("notes", [])
     )
     charts = curves_of_several(groups, key) + placed(CLIENTS, scores_of_several(groups))
-    standings = _standings(groups, key, comparison)
+    ranking = _ranking(groups, key, comparison)
     damage = [note for run in every for note in run.damage]
     remarks = {PROGRESS: _ACROSS_SEEDS} if len(every) > len(groups) else {}
-    return Content(title, counted(len(every), "run"), verdict, charts, _settings(groups), damage, standings, remarks)
+    return Content(title, counted(len(every), "run"), verdict, charts, _settings(groups), damage, ranking, remarks)

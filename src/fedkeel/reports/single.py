@@ -4,7 +4,7 @@ from fedkeel.config.choices import GIVEN
 from fedkeel.core.phrases import counted
 from fedkeel.diagnosis.findings import Diagnosis
 from fedkeel.reports import client_charts, update_charts
-from fedkeel.reports.content import Content, Table, placed, setting
+from fedkeel.reports.content import Content, PageTable, placed, setting
 from fedkeel.reports.curves import curves_of_one
 from fedkeel.reports.digest import Digest
 from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, words
@@ -23,7 +23,7 @@ def _subtitle(run: Recorded) -> str:
     return " · ".join(part for part in parts if part)
 
 
-def _details(run: Recorded) -> list[Table]:
+def _details(run: Recorded) -> list[PageTable]:
     summary = run.summary
     facts: dict[str, object] = {
         key: summary[key] for key in ("model_round", "device", "kernel") if summary.get(key) is not None
@@ -31,13 +31,13 @@ def _details(run: Recorded) -> list[Table]:
     facts |= run.plugins.details
     facts |= summary.get("versions", {})
     return [
-        Table("Scores of the saved model", [[words(key), shown(v)] for key, v in summary.get("final", {}).items()]),
-        Table("Settings", [[key, setting(value)] for key, value in run.settings.items()]),
-        Table("How it ran", [[words(key), shown(value)] for key, value in facts.items()]),
+        PageTable("Scores of the saved model", [[words(key), shown(v)] for key, v in summary.get("final", {}).items()]),
+        PageTable("Settings", [[key, setting(value)] for key, value in run.settings.items()]),
+        PageTable("How it ran", [[words(key), shown(value)] for key, value in facts.items()]),
     ]
 
 
-def _controls(diagnosis: Diagnosis | None) -> list[Table]:
+def _controls(diagnosis: Diagnosis | None) -> list[PageTable]:
     rows = [
         [
             control["name"],
@@ -46,7 +46,7 @@ def _controls(diagnosis: Diagnosis | None) -> list[Table]:
         ]
         for control in (diagnosis.controls if diagnosis else ())
     ]
-    return [Table("The doctor's control runs", rows, ["control", "changes", "rounds", "score"])]
+    return [PageTable("The doctor's control runs", rows, ["control", "changes", "rounds", "score"])]
 
 
 def of_one(run: Recorded) -> Content:

@@ -1,1 +1,1 @@
-"""An experiment from its file to its run folder."""
+"""Opening a run, its loop of rounds, and its result."""

@@ -8,7 +8,7 @@ from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import ProblemInfo
 from fedkeel.core.state import size_in_bytes
-from fedkeel.factory.memory import Part, refuse_excess
+from fedkeel.factory.memory import MemoryNeed, refuse_excess
 from fedkeel.factory.setup import Setup
 from fedkeel.server.aggregators import KEPT_UPDATES_BYTES
 from fedkeel.server.server import Server
@@ -28,7 +28,7 @@ def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> No
     refuse_excess(setup.experiment, list(parts(setup, server, has_folder)), server.plan.model.device)
 
 
-def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterator[Part]:
+def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterator[MemoryNeed]:
     """What the rounds will add to what the process holds now."""
     experiment, plan, settings = setup.experiment, server.plan, server.settings
     model = plan.model.initial.x.nbytes + size_in_bytes(plan.model.initial.buffers)
@@ -37,25 +37,25 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
     state = model * sum([plan.has_client_state, has_residual]) + size_in_bytes(plan.client_buffers)
     holding_all = sum([settings.rule is not None, settings.attack is not None and settings.attack.colludes])
 
-    yield Part("the server's step", size_in_bytes(server.state) + model, "use a smaller model")
+    yield MemoryNeed("the server's step", size_in_bytes(server.state) + model, "use a smaller model")
     if server.transport.local_workers:
         yield from _in_workers(setup, server, model, state)
     fewer = "lower clients.per_round"
     if plan.traits.peer_to_peer:
-        yield Part(f"the models of {cohort:,} peers", _COPIES_OF_A_PEER * cohort * model, fewer)
+        yield MemoryNeed(f"the models of {cohort:,} peers", _COPIES_OF_A_PEER * cohort * model, fewer)
     elif holding_all:
-        yield Part(f"all {cohort:,} updates of a round at once", 2 * holding_all * cohort * model, fewer)
+        yield MemoryNeed(f"all {cohort:,} updates of a round at once", 2 * holding_all * cohort * model, fewer)
     elif cohort * model <= KEPT_UPDATES_BYTES:
-        yield Part("the updates that are kept for the records", cohort * model, fewer)
+        yield MemoryNeed("the updates that are kept for the records", cohort * model, fewer)
     trained = min(cohort * experiment.general.rounds, population)
     held = min(trained * state, int(experiment.engine.state_memory_mb * 1e6))
-    yield Part("the clients' state", held, "lower engine.state_memory_mb", on_device=False)
+    yield MemoryNeed("the clients' state", held, "lower engine.state_memory_mb", on_device=False)
     if not (plan.has_one_model or has_folder):
         owners = trained if isinstance(server.clients.ids, Numbered) else population
-        yield Part("each client's final model", owners * model, "name a run folder", on_device=False)
+        yield MemoryNeed("each client's final model", owners * model, "name a run folder", on_device=False)
 
 
-def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: int) -> Iterator[Part]:
+def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: int) -> Iterator[MemoryNeed]:
     local, transport = server.settings.local, server.transport
     # A plugin's sampler may be secret, or give an empty cohort.
     cohort = server.usual_parts().sampler.sample(1)
@@ -63,8 +63,8 @@ def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: in
     busy = sorted(map(len, transport.blocks(work, formed=bool(state))))[-transport.local_workers :]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"
     moments = 4 if local.optimizer == "adam" else 1 if local.momentum else 0
-    yield Part("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)
+    yield MemoryNeed("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)
     if (supervised := setup.problem.supervised) is not None:
         batch = min(local.batch_size, int(np.max(server.clients.rows[work.clients])))
         remedy = "lower local.batch_size or engine.workers" if len(busy) > 1 else "lower local.batch_size"
-        yield Part("activations", sum(busy) * batch * supervised.network.activation_bytes, remedy)
+        yield MemoryNeed("activations", sum(busy) * batch * supervised.network.activation_bytes, remedy)

@@ -24,7 +24,7 @@ from fedkeel.server.server import Server
 from fedkeel.storage.client_table import client_table
 from fedkeel.storage.records import Records
 from fedkeel.storage.schema import strict
-from fedkeel.storage.summary import Summary, prediction_facts
+from fedkeel.storage.summary import RunSummary, prediction_facts
 from fedkeel.storage.update_products import ProductRecorder
 from fedkeel.storage.writer import RunWriter
 
@@ -41,7 +41,7 @@ class Run:
         self.products = ProductRecorder(setup.problem.model.layout, writer.update_products if writer else None)
         self._records = Records(writer.records if writer else None)
         self._checkpointer = Checkpointer(writer, setup, server) if writer else None
-        self._summary = Summary(self._facts())
+        self._summary = RunSummary(self._facts())
         self._divergence = ""
         self._damage: list[str] = []
         self._model_round: int | None = None

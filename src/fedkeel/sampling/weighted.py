@@ -11,7 +11,7 @@ from fedkeel.sampling.sampler import MOST_SCANNED, Sampler
 _MOST_BATCHES_OF_PROPOSALS = 32
 
 
-class _Weighted(Sampler):
+class _WeightedSampler(Sampler):
     def odds(self, clients: Ints) -> Floats:
         """By default those of the history, which are at most 1."""
         return self.history.merit(self.name, clients)
@@ -44,7 +44,7 @@ class _Weighted(Sampler):
         return drawn[: self.size]
 
 
-class BySize(_Weighted):
+class BySize(_WeightedSampler):
     name = "size"
 
     def odds(self, clients: Ints) -> Floats:
@@ -59,9 +59,9 @@ class BySize(_Weighted):
         return np.searchsorted(self._running_mass, marks)
 
 
-class ByReliability(_Weighted):
+class ByReliability(_WeightedSampler):
     name = "reliability"
 
 
-class ByQuality(_Weighted):
+class ByQuality(_WeightedSampler):
     name = "quality"

@@ -173,12 +173,12 @@ class RobustAggregator(Aggregator):
             key=streams.key(server.plan.seed, "rule", log.round),
             map=server.transport.map,
         )
-        verdict = self.rule.combine(stacked, server.aggregator_memory)
-        total.updates = dict(zip(widths, verdict.update.split([*widths.values()]), strict=True))
-        total.memory = verdict.memory
-        log.weight[order] = np.nan if verdict.shares is None else verdict.shares.cpu().numpy()
-        if verdict.trusted is not None:
-            log.filtered[order] = ~verdict.trusted
+        combined = self.rule.combine(stacked, server.aggregator_memory)
+        total.updates = dict(zip(widths, combined.update.split([*widths.values()]), strict=True))
+        total.memory = combined.memory
+        log.weight[order] = np.nan if combined.shares is None else combined.shares.cpu().numpy()
+        if combined.trusted is not None:
+            log.filtered[order] = ~combined.trusted
             log.has_filter = True
 
         kept = ~log.filtered[np.concatenate([replies.positions for replies in blocks])]

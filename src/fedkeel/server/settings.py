@@ -127,15 +127,15 @@ class Clients(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class LocalTraining(Options):
-    """How a client trains at a visit.
+    """How a client trains in a round.
 
     Args:
-        lr: The local rate.
-        lr_decay: A factor on every client's rate for each round, down to 1e-9 in all.
+        lr: The local learning rate.
+        lr_decay: A factor on every client's learning rate for each round, down to 1e-9 in all.
         epochs: Passes over the client's rows, each shuffled afresh. By default 1, unless `steps` is given.
         steps: Steps, in place of `epochs`. They run on into further epochs.
         batch_size: Rows in a step. A client with fewer takes them all.
-        optimizer: Adam has PyTorch's default betas. An optimiser's state starts anew at each visit.
+        optimizer: Adam has PyTorch's default betas. An optimiser's state starts anew in each round.
         momentum: As in `torch.optim.SGD`.
         weight_decay: As in `torch.optim.SGD`.
         clip: A bound on the norm of each step's gradient, with weight decay and the algorithm's own terms.
@@ -163,7 +163,7 @@ class LocalTraining(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Options):
-    """How the server's rate changes, for an algorithm that has one.
+    """How the server's learning rate changes, for an algorithm that has one.
 
     Args:
         warmup: The rounds over which `server.lr` rises linearly.

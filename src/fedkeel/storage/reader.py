@@ -66,6 +66,20 @@ class RunReader(RunFolder):
                 raise ValueError(f"it has {len(history)} lines, but the checkpoint is at round {rounds}")
         return history
 
+    def read_metric_lines(self) -> list[bytes]:
+        """Unparsed, for a reader that makes do with those that are whole. The last is left out if it has no end."""
+        try:
+            return self.metrics.read_bytes().split(b"\n")[:-1]
+        except OSError as failure:
+            raise RunFolderError(f"{self.metrics} cannot be read: {failure.strerror}.") from None
+
+    def read_tensor_names(self) -> list[str]:
+        """Those of the global model, if there is one, without reading its numbers."""
+        if not self.model.is_file():
+            return []
+        with self._reading(self.model), safetensors.safe_open(self.model, "numpy") as file:
+            return list(file.keys())
+
     def clients_with_models(self) -> list[str]:
         stems = {path.name.removesuffix(".safetensors"): path for path in self._model_files()}
         # A file's name depends on the other ids too, so it is looked up and not worked out.

@@ -38,7 +38,7 @@ def describe_plugins(settings: Mapping[str, Any], summary: Mapping[str, Any]) ->
     return Description(**whole)
 
 
-class Summary:
+class RunSummary:
     """It keeps running totals, so that a checkpoint late in a run costs what an early one does.
 
     Args:

@@ -1,1 +1,1 @@
-"""What is learnt from runs: comparisons, searches and diagnoses."""
+"""Comparing variants of an experiment, and tuning them."""

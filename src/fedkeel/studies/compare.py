@@ -12,13 +12,13 @@ from fedkeel.config.tables import Tables, read_tables
 from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import ExperimentError, RunFolderError
 from fedkeel.storage.schema import FORMAT
-from fedkeel.studies import standings
-from fedkeel.studies.entrants import Algorithms, Entrant, concerning, enter, labelled_settings
+from fedkeel.studies import ranking
+from fedkeel.studies.candidates import Algorithms, Candidate, check_candidates, concerning, labelled_settings
 from fedkeel.studies.measure import Measure
+from fedkeel.studies.ranking import Outcome
 from fedkeel.studies.search import SMALLEST_BATCH, Search, carry_out
 from fedkeel.studies.settings import Settings, as_words
 from fedkeel.studies.spaces import Ranges, Space, search_spaces
-from fedkeel.studies.standings import Outcome
 from fedkeel.studies.study import Place, Study, open_study, run_to_end
 from fedkeel.studies.tune import caveats
 from fedkeel.studies.workers import Workers
@@ -43,7 +43,7 @@ class Comparison:
         return "\n".join([self._results(), *(f"Note: {note}" for note in self.summary["notes"])])
 
     def _results(self) -> str:
-        lines = [standings.table(self.summary)]
+        lines = [ranking.table(self.summary)]
         for label, runs in self.runs.items():
             alike = all(run.settings == runs[0].settings for run in runs)
             for run in runs[:1] if alike else runs:
@@ -86,22 +86,22 @@ def compare(
     plain = {"seeds": seeds, "trials": trials, "workers": workers, "metric": metric, "target": target}
     with open_study(out, _SUMMARY, progress, **plain) as study:
         request, variants = study.request, labelled_settings(tables, algorithms)
-        entrants, measure = enter(tables, variants, metric, tune)
+        candidates, measure = check_candidates(tables, variants, metric, tune)
         measure.check_target(request.target)
-        spaces = search_spaces(entrants, search or {}) if tune else []
-        first = entrants[0].variant.experiment.general.seed
+        spaces = search_spaces(candidates, search or {}) if tune else []
+        first = candidates[0].variant.experiment.general.seed
         all_seeds = list(range(first, first + request.seeds))
-        study.begin(tables, entrants)
+        study.begin(tables, candidates)
         if unused := [label for label in tables.values.get("compare", {}) if label not in variants]:
             study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
         if study.folder is not None:
             _move_in(study.folder, request.trials if tune else None)
 
         runs_each = request.seeds * (request.trials + 1 if tune else 1)
-        pool = study.workers(entrants, runs_each, len(entrants) * request.seeds * (SMALLEST_BATCH if tune else 1))
-        tuned = _tuned(study, entrants, spaces, all_seeds, measure, pool) if tune else {}
-        runs = _run_all(study, entrants, tuned, all_seeds, measure, pool)
-        return _conclude(study, entrants, runs, measure, tune)
+        pool = study.workers(candidates, runs_each, len(candidates) * request.seeds * (SMALLEST_BATCH if tune else 1))
+        tuned = _tuned(study, candidates, spaces, all_seeds, measure, pool) if tune else {}
+        runs = _run_all(study, candidates, tuned, all_seeds, measure, pool)
+        return _conclude(study, candidates, runs, measure, tune)
 
 
 def _move_in(folder: Path, trials: int | None) -> None:
@@ -118,22 +118,27 @@ def _move_in(folder: Path, trials: int | None) -> None:
 
 
 def _tuned(
-    study: Study, entrants: Sequence[Entrant], spaces: list[Space], seeds: list[int], measure: Measure, pool: Workers
+    study: Study,
+    candidates: Sequence[Candidate],
+    spaces: list[Space],
+    seeds: list[int],
+    measure: Measure,
+    pool: Workers,
 ) -> dict[tuple[str, int], Settings]:
     """For each label and seed, the best settings."""
     searches: dict[tuple[str, int], Search] = {}
     for seed in seeds:
-        for entrant, space in zip(entrants, spaces, strict=True):
+        for candidate, space in zip(candidates, spaces, strict=True):
             # Where the seed draws the test rows, one seed's validation rows are among another's test rows.
-            redrawn = entrant.source is not None and entrant.source.test_fraction
+            redrawn = candidate.source is not None and candidate.source.test_fraction
             if not space:
-                study.note(f"{entrant.label} is not tuned: its own settings fix every key that would be searched.")
+                study.note(f"{candidate.label} is not tuned: its own settings fix every key that would be searched.")
             elif redrawn or seed == seeds[0]:
-                folder = study.folder and study.folder / entrant.label / f"search-{seed}"
-                search = Search(entrant, seed, space, measure.for_choosing, study.request.target, folder)
-                searches[entrant.label, seed] = search
+                folder = study.folder and study.folder / candidate.label / f"search-{seed}"
+                search = Search(candidate, seed, space, measure.for_choosing, study.request.target, folder)
+                searches[candidate.label, seed] = search
             else:
-                searches[entrant.label, seed] = searches[entrant.label, seeds[0]]
+                searches[candidate.label, seed] = searches[candidate.label, seeds[0]]
     distinct, budget = list(dict.fromkeys(searches.values())), study.request.trials
     carry_out(distinct, budget, pool, study.say)
     for search in distinct:
@@ -150,7 +155,7 @@ def _run(tables: Tables, folder: Path | None, label: str, seed: int, settings: S
 
 def _run_all(
     study: Study,
-    entrants: Sequence[Entrant],
+    candidates: Sequence[Candidate],
     tuned: Mapping[tuple[str, int], Settings],
     seeds: list[int],
     measure: Measure,
@@ -158,48 +163,48 @@ def _run_all(
 ) -> dict[str, list[Outcome]]:
     # Seed by seed, so that runs on the same rows follow one another.
     order, jobs = [], []
-    for seed, entrant in itertools.product(seeds, entrants):
-        label, settings = entrant.label, tuned.get((entrant.label, seed), {})
+    for seed, candidate in itertools.product(seeds, candidates):
+        label, settings = candidate.label, tuned.get((candidate.label, seed), {})
         order.append((label, seed))
         folder = study.folder and study.folder / label / f"seed-{seed}"
-        jobs.append(partial(_run, entrant.tables(seed, settings), folder, label, seed, settings))
+        jobs.append(partial(_run, candidate.tables(seed, settings), folder, label, seed, settings))
     done: dict[tuple[str, int], Outcome] = {}
     for position, run in pool.run(jobs):
         done[order[position]] = run
         score = run.final.get(measure.key)
         ending = run.status if run.status == "diverged" or score is None else f"{measure} {score:.4g}"
         study.say(f"[{len(done)}/{len(jobs)}] {order[position][0]}, seed {run.seed}: {ending}")
-    return {entrant.label: [done[entrant.label, seed] for seed in seeds] for entrant in entrants}
+    return {candidate.label: [done[candidate.label, seed] for seed in seeds] for candidate in candidates}
 
 
 def _conclude(
-    study: Study, entrants: Sequence[Entrant], runs: dict[str, list[Outcome]], measure: Measure, tuned: bool
+    study: Study, candidates: Sequence[Candidate], runs: dict[str, list[Outcome]], measure: Measure, tuned: bool
 ) -> Comparison:
-    target, worst, variants = study.request.target, standings.worst_client_key(runs), {}
-    target = standings.usual_target(runs, measure) if target is None else target
-    for entrant in entrants:
-        seeds = runs[entrant.label] = [
+    target, worst, variants = study.request.target, ranking.worst_client_key(runs), {}
+    target = ranking.usual_target(runs, measure) if target is None else target
+    for candidate in candidates:
+        seeds = runs[candidate.label] = [
             run if run.status == "diverged" else replace(run, reached=measure.first_round(run.history, target))
-            for run in runs[entrant.label]
+            for run in runs[candidate.label]
         ]
         # The table shows a divergence, and the data's own warnings were given at the start.
         notices = [(run.seed, n) for run in seeds if run.status != "diverged" for n in run.summary["warnings"]]
-        for seed, notice in [pair for pair in notices if pair[1] not in entrant.remarks][:1]:
-            study.note(f"{entrant.label}, seed {seed}: {notice}")
+        for seed, notice in [pair for pair in notices if pair[1] not in candidate.remarks][:1]:
+            study.note(f"{candidate.label}, seed {seed}: {notice}")
         each = [
-            {"seed": run.seed, "folder": run.folder and f"{entrant.label}/{run.folder.name}", "status": run.status}
+            {"seed": run.seed, "folder": run.folder and f"{candidate.label}/{run.folder.name}", "status": run.status}
             | {"settings": run.settings, "reached": run.reached, "final": run.final}
             for run in seeds
         ]
-        about = {"algorithm": entrant.variant.experiment.algorithm_name, "dropped": entrant.variant.dropped}
-        variants[entrant.label] = about | standings.standing(seeds, measure, worst) | {"runs": each}
+        about = {"algorithm": candidate.variant.experiment.algorithm_name, "dropped": candidate.variant.dropped}
+        variants[candidate.label] = about | ranking.summarise_variant(seeds, measure, worst) | {"runs": each}
     summary = {
         "format": FORMAT,
         "status": "finished",
         "metric": measure.key,
         "worst_client_metric": worst,
         "target": target,
-        "seeds": [run.seed for run in runs[entrants[0].label]],
+        "seeds": [run.seed for run in runs[candidates[0].label]],
         "trials": study.request.trials if tuned else None,
         "notes": study.notes,
         "variants": variants,

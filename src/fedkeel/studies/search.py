@@ -22,7 +22,7 @@ from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import RunFolderError
 from fedkeel.storage.identity import check_same, identity_of
 from fedkeel.storage.schema import FORMAT
-from fedkeel.studies.entrants import Entrant
+from fedkeel.studies.candidates import Candidate
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.settings import as_words
 from fedkeel.studies.spaces import Space
@@ -62,12 +62,12 @@ def _described(values: Any) -> str:
 
 
 class Search:
-    """Of one entrant's settings on one seed. With a folder, it takes up the trials that it finds there."""
+    """Of one candidate's settings on one seed. With a folder, it takes up the trials that it finds there."""
 
     def __init__(
-        self, entrant: Entrant, seed: int, space: Space, measure: Measure, target: float | None, folder: Path | None
+        self, candidate: Candidate, seed: int, space: Space, measure: Measure, target: float | None, folder: Path | None
     ) -> None:
-        self.entrant, self.seed, self.space, self.measure = entrant, seed, space, measure
+        self.candidate, self.seed, self.space, self.measure = candidate, seed, space, measure
         self._target, self._folder = target, folder
         self._done: dict[int, Trial] = {}
         if folder is not None:
@@ -92,7 +92,7 @@ class Search:
         earlier, jobs = self.trials(batch.start), []
         for number, settings in zip(batch, self._proposals(batch, earlier), strict=True):
             if number < budget and number not in self._done:
-                tables = self.entrant.tables(self.seed, settings)
+                tables = self.candidate.tables(self.seed, settings)
                 jobs.append(partial(run_trial, tables, number, settings, self.measure, self._target, earlier))
         return list(jobs)
 
@@ -114,7 +114,7 @@ class Search:
         drawn = [study.ask(self.space).params for _ in batch]
         proposals = [{key: _rounded(values, params[key]) for key, values in self.space.items()} for params in drawn]
         if batch.start == 0:
-            own = flatten(self.entrant.variant.experiment.table())
+            own = flatten(self.candidate.variant.experiment.table())
             proposals[0] = {key: own[key] for key in self.space if key in own}
         return proposals
 
@@ -125,11 +125,11 @@ class Search:
             write_whole(self._folder / "trials.jsonl", "".join(lines).encode())
 
     def _move_in(self, folder: Path) -> None:
-        experiment = self.entrant.variant.experiment
+        experiment = self.candidate.variant.experiment
         # A run may be extended or evaluated at other rounds, but its trials would then have gone otherwise.
         course = {"rounds": experiment.general.rounds, "evaluate_every": experiment.general.evaluate_every}
         about = course | {"metric": self.measure.key, "target": self._target, "range of": self.ranges}
-        identity = identity_of(experiment.table() | {"search": about}, self.entrant.hashes)
+        identity = identity_of(experiment.table() | {"search": about}, self.candidate.hashes)
         path, journal = folder / "search.json", folder / "trials.jsonl"
         if not path.exists():
             write_whole(path, json.dumps({"format": FORMAT} | identity, indent=2).encode())
@@ -157,5 +157,5 @@ def carry_out(searches: Sequence[Search], budget: int, workers: Workers, say: Ca
                 "failed": f"failed: {trial.error}",
             }.get(trial.status, f"{trial.status} in round {trial.rounds}")
             done = sum(len(each.trials(budget)) for each in searches)
-            count, whose = f"[{done}/{budget * len(searches)}]", f"{search.entrant.label}, seed {search.seed}"
+            count, whose = f"[{done}/{budget * len(searches)}]", f"{search.candidate.label}, seed {search.seed}"
             say(f"{count} {whose}, trial {trial.number} ({as_words(trial.settings)}): {outcome}")

@@ -14,7 +14,7 @@ from fedkeel.config.tables import flatten, with_values
 from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
 from fedkeel.server.settings import SERVER_KEYS
-from fedkeel.studies.entrants import Entrant
+from fedkeel.studies.candidates import Candidate
 from fedkeel.studies.variants import THE_QUESTION
 
 Space = dict[str, BaseDistribution]
@@ -99,12 +99,12 @@ def _extremes(values: BaseDistribution) -> tuple[Any, ...]:
     return tuple(values.choices) if isinstance(values, CategoricalDistribution) else ()
 
 
-def _refusal(entrant: Entrant, key: str, values: BaseDistribution) -> ExperimentError | None:
-    """Why the entrant takes none of these values, if so."""
+def _refusal(candidate: Candidate, key: str, values: BaseDistribution) -> ExperimentError | None:
+    """Why the candidate takes none of these values, if so."""
     refusal = None
     for value in _extremes(values):
         try:
-            parse(with_values(entrant.variant.tables, {key: value}))
+            parse(with_values(candidate.variant.tables, {key: value}))
         except ExperimentError as failure:
             refusal = failure
         else:
@@ -112,30 +112,30 @@ def _refusal(entrant: Entrant, key: str, values: BaseDistribution) -> Experiment
     return refusal
 
 
-def _with_fractions(entrant: Entrant, key: str, values: BaseDistribution) -> BaseDistribution:
+def _with_fractions(candidate: Candidate, key: str, values: BaseDistribution) -> BaseDistribution:
     """`0:1` is more than two values, if the key takes those between. Nothing checks what a user's model takes."""
     if not isinstance(values, IntDistribution) or key.startswith("model.args."):
         return values
-    if _refusal(entrant, key, CategoricalDistribution([values.low + 0.5])) is not None:
+    if _refusal(candidate, key, CategoricalDistribution([values.low + 0.5])) is not None:
         return values
     return _between(float(values.low), float(values.high))
 
 
-def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
-    """Each entrant's usual keys and those of `search` that it takes, less any that its own settings fix."""
+def search_spaces(candidates: list[Candidate], search: Ranges) -> list[Space]:
+    """Each candidate's usual keys and those of `search` that it takes, less any that its own settings fix."""
     if not isinstance(search, Mapping) or not all(isinstance(key, str) for key in search):
         raise ExperimentError('search should map dotted keys to ranges, as in {"local.lr": (0.01, 1.0)}.')
     asked = {key: _asked(key, values) for key, values in search.items() if values is not None}
     spaces, used, refusals = [], set(), {}
-    for entrant in entrants:
-        ranges = _usual_ranges(entrant.variant.experiment, flatten(entrant.variant.tables.values))
+    for candidate in candidates:
+        ranges = _usual_ranges(candidate.variant.experiment, flatten(candidate.variant.tables.values))
         usual = {key: _between(*ends) for key, ends in ranges.items() if key not in search and ends[0] < ends[1]}
         space = {}
         for key, values in (usual | asked).items():
-            if key in entrant.settings:
+            if key in candidate.settings:
                 continue
-            if (refusal := _refusal(entrant, key, values)) is None:
-                space[key] = _with_fractions(entrant, key, values)
+            if (refusal := _refusal(candidate, key, values)) is None:
+                space[key] = _with_fractions(candidate, key, values)
             refusals[key] = refusal
         used |= {*space, *(key for key in ranges if key not in asked)}
         spaces.append(space)
@@ -146,7 +146,7 @@ def search_spaces(entrants: list[Entrant], search: Ranges) -> list[Space]:
     for key, values in asked.items():
         # One mistyped choice, or an end that no variant takes, would only waste trials.
         for value in _extremes(values):
-            failures = [_refusal(entrant, key, CategoricalDistribution([value])) for entrant in entrants]
+            failures = [_refusal(candidate, key, CategoricalDistribution([value])) for candidate in candidates]
             if failures[0] is not None and all(failures):
                 raise ExperimentError(f"The search of {key} includes {value!r}: {failures[0]}")
     if not any(spaces):

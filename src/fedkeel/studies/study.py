@@ -20,8 +20,8 @@ from fedkeel.factory.reuse import KeptRows
 from fedkeel.runs.opening import open_run
 from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
+from fedkeel.studies.candidates import Candidate
 from fedkeel.studies.cluster import cluster_for, names_ray
-from fedkeel.studies.entrants import Entrant
 from fedkeel.studies.workers import Workers
 from fedkeel.transports.ray.settings import in_this_process
 
@@ -33,7 +33,7 @@ _SECONDS_WORTH_PROCESSES = 15
 
 
 @dataclass(frozen=True, kw_only=True)
-class Request(Options):
+class StudyRequest(Options):
     """The arguments of `compare` and `tune` that are plain values."""
 
     seeds: Annotated[int, Field(ge=1, le=1000)] = 1
@@ -52,7 +52,7 @@ class Request(Options):
 class Study:
     """`notes` are what a reader of the results has to know. They are also shown as they arise."""
 
-    request: Request
+    request: StudyRequest
     folder: Path | None
     say: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
@@ -63,32 +63,32 @@ class Study:
             self.notes.append(line)
             self.say(f"Note: {line}")
 
-    def begin(self, tables: Tables, entrants: Sequence[Entrant]) -> None:
+    def begin(self, tables: Tables, candidates: Sequence[Candidate]) -> None:
         """Everything has been checked. Take the folder, and say how the runs will differ from what was written."""
         if self.folder is not None:
             self._stack.enter_context(RunFolder(self.folder).locked())
         written = flatten(tables.values)
-        for entrant in entrants:
-            for key, reason in entrant.variant.dropped.items():
-                self.note(f"For {entrant.label}, dropped {key}, which {reason}.")
-            held = entrant.source.validation_fraction if entrant.source else 0
-            if held and held != (written | entrant.settings).get("data.validation_fraction"):
+        for candidate in candidates:
+            for key, reason in candidate.variant.dropped.items():
+                self.note(f"For {candidate.label}, dropped {key}, which {reason}.")
+            held = candidate.source.validation_fraction if candidate.source else 0
+            if held and held != (written | candidate.settings).get("data.validation_fraction"):
                 self.note(f"Every run holds out {held:.0%} of its clients' rows for validation.")
-        notices = [remark for entrant in entrants for remark in entrant.remarks]
-        plugins = [plugin for entrant in entrants for plugin in entrant.variant.experiment.plugins.values()]
+        notices = [remark for candidate in candidates for remark in candidate.remarks]
+        plugins = [plugin for candidate in candidates for plugin in candidate.variant.experiment.plugins.values()]
         for caveat in {plugin.caveat_for_studies for plugin in plugins} - {""}:
             notices.append(caveat)
             self.notes.append(caveat)
         for notice in dict.fromkeys(notices):
             warnings.warn(notice, RunWarning, stacklevel=3)
 
-    def workers(self, entrants: Sequence[Entrant], runs_each: int, at_once: int) -> Workers:
+    def workers(self, candidates: Sequence[Candidate], runs_each: int, at_once: int) -> Workers:
         """The guess at the study's length decides only where its runs take place, which changes no result."""
-        if names_ray(experiments := [entrant.variant.experiment for entrant in entrants]):
+        if names_ray(experiments := [candidate.variant.experiment for candidate in candidates]):
             return self._stack.enter_context(cluster_for(experiments, self.request.workers, self.folder))
         count = min(self.request.workers or torch.get_num_threads(), at_once)
-        on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in entrants)
-        saving = runs_each * sum(entrant.seconds for entrant in entrants) * (1 - 1 / count)
+        on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in candidates)
+        saving = runs_each * sum(candidate.seconds for candidate in candidates) * (1 - 1 / count)
         return Workers(count if self.request.workers or (on_these_cores and saving > _SECONDS_WORTH_PROCESSES) else 1)
 
 
@@ -105,7 +105,7 @@ def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]
 @contextmanager
 def open_study(out: Place | None, marker: str, progress: bool | None, **arguments: Any) -> Iterator[Study]:
     """`marker` is the file by which a folder is known to hold an earlier study of this kind."""
-    request = Request(**{key: value for key, value in arguments.items() if value is not None})
+    request = StudyRequest(**{key: value for key, value in arguments.items() if value is not None})
     if not isinstance(out, str | PathLike | None):
         raise OptionError("out", f"should be the path of a folder, not a {type(out).__name__}.")
     folder = None if out is None else Path(out).expanduser().absolute()

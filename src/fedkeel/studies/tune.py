@@ -12,7 +12,7 @@ from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import RunWarning
 from fedkeel.runs.result import Result
 from fedkeel.storage.writer import experiment_text
-from fedkeel.studies.entrants import enter
+from fedkeel.studies.candidates import check_candidates
 from fedkeel.studies.measure import Measure
 from fedkeel.studies.search import Search, batch_of, carry_out
 from fedkeel.studies.spaces import Ranges, at_an_edge, search_spaces
@@ -53,7 +53,7 @@ def tune(
     workers: int | None = None,
     progress: bool | None = None,
 ) -> Tuning:
-    """Search the rates and the algorithm's own keys, choosing on validation rows, and run the best.
+    """Search the learning rates and the algorithm's own keys, choosing on validation rows, and run the best.
 
     Args:
         trials: How many to start. Those that fall behind are stopped early.
@@ -66,39 +66,39 @@ def tune(
     plain = {"trials": trials, "workers": workers, "metric": metric, "target": target}
     with open_study(out, "search.json", progress, **plain) as study:
         label = parse(with_values(tables, {"compare": None})).algorithm_name.rpartition(":")[2]
-        [entrant], measure = enter(tables, {label: {}}, metric, tuning=True)
+        [candidate], measure = check_candidates(tables, {label: {}}, metric, tuning=True)
         measure.check_target(study.request.target)
-        [space], seed = search_spaces([entrant], search or {}), entrant.variant.experiment.general.seed
-        study.begin(tables, [entrant])
-        found = Search(entrant, seed, space, measure.for_choosing, study.request.target, study.folder)
+        [space], seed = search_spaces([candidate], search or {}), candidate.variant.experiment.general.seed
+        study.begin(tables, [candidate])
+        found = Search(candidate, seed, space, measure.for_choosing, study.request.target, study.folder)
         study.say(f"Searching {', '.join(f'{key} {span}' for key, span in found.ranges.items())}.")
         budget = study.request.trials
-        pool = study.workers([entrant], budget, min(budget, len(batch_of(budget - 1))))
+        pool = study.workers([candidate], budget, min(budget, len(batch_of(budget - 1))))
         carry_out([found], budget, pool, study.say)
         for caveat in caveats(found, budget, measure):
             study.note(caveat)
 
         best = found.best(budget)
         folder = study.folder and study.folder / f"trial-{best.number}"
-        result, filled_in = run_to_end(entrant.tables(seed, best.settings), folder)
+        result, filled_in = run_to_end(candidate.tables(seed, best.settings), folder)
         chosen = filled_in.table()
         if study.folder is not None:
             write_whole(study.folder / "best.toml", experiment_text(chosen).encode())
     for notice in result.summary["warnings"]:
-        if notice not in entrant.remarks:
+        if notice not in candidate.remarks:
             warnings.warn(notice, RunWarning, stacklevel=2)
     return Tuning(found.measure.key, best, found.trials(budget), chosen, result, study.notes, study.folder)
 
 
 def caveats(search: Search, budget: int, reported: Measure) -> list[str]:
-    best, label = search.best(budget), search.entrant.label
+    best, label = search.best(budget), search.candidate.label
     if best.status != "finished":
         return [f"No trial of {label} finished, so it keeps its own settings. Try lower rates with --search."]
     found = [
         f"The best {key} for {label} is at an end of its range, {search.ranges[key]}. --search can widen it."
         for key in at_an_edge(search.space, best.settings)
     ]
-    if "game" in search.entrant.variant.tables.values and reported.key in ("test_accuracy", "test_rmse"):
+    if "game" in search.candidate.variant.tables.values and reported.key in ("test_accuracy", "test_rmse"):
         found.append(f"Tuning went by {search.measure}, which is not what [game] asks for. --metric can name that.")
     if reported.key.startswith("validation_"):
         found.append(f"There are no test rows, and the {reported} is flattered by having been chosen on.")

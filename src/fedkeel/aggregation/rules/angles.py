@@ -6,7 +6,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import torch
 
-from fedkeel.aggregation.rule import Replies, Verdict
+from fedkeel.aggregation.rule import Replies, RuleResult
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.aggregation.rules.stack import Stack
 from fedkeel.core.arrays import Bools, Floats
@@ -37,7 +37,7 @@ class _AngleRule(RobustRule):
     def choose(self, models: Directions) -> Bools:
         """Which to average, of two or more."""
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         products = stack.products(-stack.base).nan_to_num_().numpy()
         lengths = np.sqrt(products.diagonal())
         trusted = lengths <= LONGEST * np.quantile(lengths, 0.5, method="lower")
@@ -92,7 +92,7 @@ class AFA(_AngleRule):
 
     name = "afa"
 
-    def combine(self, replies: Replies, memory: State) -> Verdict:
+    def combine(self, replies: Replies, memory: State) -> RuleResult:
         from scipy.special import betainc
 
         known = memory.get("reputation", torch.full((2, 0), 3)).cpu().numpy()
@@ -111,7 +111,7 @@ class AFA(_AngleRule):
             assert verdict.trusted is not None and verdict.shares is not None
             update, trusted[heard], shares[index] = verdict.update, verdict.trusted, verdict.shares
             counts[np.where(verdict.trusted, 0, 1), unblocked.clients] += 1
-        return Verdict(update, trusted, shares, State(reputation=torch.from_numpy(counts)))
+        return RuleResult(update, trusted, shares, State(reputation=torch.from_numpy(counts)))
 
     def choose(self, models: Directions) -> Bools:
         kept, k = np.ones(len(models.cosines), bool), 2.0

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 import torch
 
-from fedkeel.aggregation.rule import Verdict
+from fedkeel.aggregation.rule import RuleResult
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.aggregation.rules.stack import Stack
 from fedkeel.core.arrays import Floats
@@ -42,7 +42,7 @@ class GeometricMedian(RobustRule):
 
     iterations: Count = 100
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         # From the mean, every factor of ten in an attacker's size would cost further steps.
         centre = stack.median()
         for _ in range(self.iterations):
@@ -53,7 +53,7 @@ class GeometricMedian(RobustRule):
             previous, centre = centre, stack.weighted_sum(shares)
             if not floor or float(torch.dist(centre, previous)) * pulls.sum() <= _FLAT_ENOUGH * floor:
                 break
-        return Verdict(centre, shares=torch.from_numpy(shares))
+        return RuleResult(centre, shares=torch.from_numpy(shares))
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -70,10 +70,10 @@ class CenteredClip(RobustRule):
     radius: Positive | None = None
     iterations: Count = 1
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         centre = memory.get("centre", torch.zeros_like(stack.base)).cpu().double()
         for _ in range(self.iterations):
             distances = stack.distances(centre)
             pulls = stack.weights * _shrinkage(distances, self.radius or _lower_median(distances))
             centre = stack.weighted_sum(pulls).add_(centre, alpha=1 - pulls.sum())
-        return Verdict(centre, memory=State(centre=centre.to(stack.rows.dtype, copy=True)))
+        return RuleResult(centre, memory=State(centre=centre.to(stack.rows.dtype, copy=True)))

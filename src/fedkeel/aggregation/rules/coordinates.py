@@ -2,7 +2,7 @@
 
 from dataclasses import dataclass
 
-from fedkeel.aggregation.rule import Verdict
+from fedkeel.aggregation.rule import RuleResult
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.aggregation.rules.stack import Stack
 from fedkeel.aggregation.rules.trimming import TrimmingRule
@@ -15,8 +15,8 @@ class Median(RobustRule):
 
     name = "median"
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
-        return Verdict(stack.median())
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
+        return RuleResult(stack.median())
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -26,5 +26,5 @@ class TrimmedMean(TrimmingRule):
     name = "trimmed_mean"
     usual_fraction = 0.25
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
-        return Verdict(stack.middle(self.tolerated(len(stack))))
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
+        return RuleResult(stack.middle(self.tolerated(len(stack))))

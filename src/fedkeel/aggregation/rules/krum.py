@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedkeel.aggregation.rule import Verdict
+from fedkeel.aggregation.rule import RuleResult
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.aggregation.rules.stack import Stack
 from fedkeel.core.options import Count
@@ -27,7 +27,7 @@ class _Scored(RobustRule):
     def fewest_rows(self) -> int:
         return 2 * (self.faulty or 0) + 3
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         n = len(stack)
         # The first of the sorted distances is a row's own, which is zero.
         scores = np.sort(stack.squared_gaps())[:, : n - self.tolerated(n) - 1].sum(1)

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from fedkeel.aggregation.rule import Verdict
+from fedkeel.aggregation.rule import RuleResult
 from fedkeel.aggregation.rules.stack import Stack
 from fedkeel.aggregation.rules.trimming import TrimmingRule
 from fedkeel.core.state import State
@@ -17,7 +17,7 @@ class Ramp(TrimmingRule):
     name = "ramp"
     usual_fraction = 0.1
 
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         trusted = np.ones(len(stack), bool)
         if dropped := self.tolerated(len(stack)):
             trusted[np.argsort(stack.norms(), kind="stable")[-dropped:]] = False

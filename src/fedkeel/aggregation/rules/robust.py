@@ -9,7 +9,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.aggregation.rule import Replies, Rule, Verdict
+from fedkeel.aggregation.rule import Replies, Rule, RuleResult
 from fedkeel.aggregation.rules.stack import MOST_PAIRED, Stack
 from fedkeel.core import streams
 from fedkeel.core.options import Count, Whole
@@ -33,7 +33,7 @@ class RobustRule(Rule):
     mix_nearest: bool = False
 
     @abstractmethod
-    def decide(self, stack: Stack, memory: State) -> Verdict:
+    def decide(self, stack: Stack, memory: State) -> RuleResult:
         """The rule itself, on the CPU."""
 
     def tolerated(self, count: int) -> int:
@@ -51,14 +51,14 @@ class RobustRule(Rule):
     def most_replies(self) -> float:
         return MOST_PAIRED * self.bucket_size if self.compares_pairs or self.mix_nearest else math.inf
 
-    def combine(self, replies: Replies, memory: State) -> Verdict:
+    def combine(self, replies: Replies, memory: State) -> RuleResult:
         rows = replies.rows
         stack = Stack(rows.cpu(), replies.weights.cpu().double().numpy(), replies.base.cpu(), replies.map)
         verdict = self._in_buckets(stack, replies.key, State(**{name: kept.cpu() for name, kept in memory.items()}))
         shares = None if verdict.shares is None else verdict.shares.to(rows)
         return replace(verdict, update=verdict.update.to(rows), shares=shares)
 
-    def _in_buckets(self, stack: Stack, key: int, memory: State) -> Verdict:
+    def _in_buckets(self, stack: Stack, key: int, memory: State) -> RuleResult:
         if self.bucket_size == 1:
             return self._mixed(stack, memory)
         bucket = streams.generator(key, "buckets").permutation(len(stack)) // self.bucket_size
@@ -76,7 +76,7 @@ class RobustRule(Rule):
             shares=None if verdict.shares is None else verdict.shares[index] * portions,
         )
 
-    def _mixed(self, stack: Stack, memory: State) -> Verdict:
+    def _mixed(self, stack: Stack, memory: State) -> RuleResult:
         if not self.mix_nearest:
             return self.decide(stack, memory)
         count = len(stack)

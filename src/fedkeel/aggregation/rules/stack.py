@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.aggregation.rule import Verdict
+from fedkeel.aggregation.rule import RuleResult
 from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.workers import Map
 from fedkeel.errors import ExperimentError
@@ -52,10 +52,10 @@ class Stack:
         factors = torch.from_numpy(shares).to(dtype)
         return torch.cat(list(self.by_columns(lambda columns: factors @ self.rows[:, columns].to(dtype))))
 
-    def mean_of(self, trusted: Bools) -> Verdict:
+    def mean_of(self, trusted: Bools) -> RuleResult:
         shares = np.where(trusted, self.weights, 0)
         shares /= shares.sum() or 1
-        return Verdict(self.weighted_sum(shares, self.rows.dtype), trusted, torch.from_numpy(shares))
+        return RuleResult(self.weighted_sum(shares, self.rows.dtype), trusted, torch.from_numpy(shares))
 
     def middle(self, trimmed: int) -> Tensor:
         """Each coordinate's mean without its `trimmed` lowest and `trimmed` highest values."""

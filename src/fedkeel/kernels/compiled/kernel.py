@@ -13,7 +13,7 @@ from torch import Tensor
 
 from fedkeel.core.moves import Moves
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
-from fedkeel.core.training import Outcome, StepRule
+from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.kernels import dropout
 from fedkeel.kernels.compiled.fusion import fuse
@@ -100,7 +100,7 @@ class CompiledKernel(Kernel):
         in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 0.5), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
-    def train(self, block: Block) -> Outcome:
+    def train(self, block: Block) -> LocalResult:
         objective = block.descent.objective
         k = len(block.work)
         subspace, rule = objective.subspace, block.descent.rule

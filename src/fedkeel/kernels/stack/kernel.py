@@ -9,7 +9,7 @@ from torch.func import vmap
 
 from fedkeel.core.arrays import Bools
 from fedkeel.core.moves import Moves
-from fedkeel.core.training import Outcome, StepRule
+from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.kernels import optimizer
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, clients_that_fit
 from fedkeel.kernels.network import Network
@@ -63,7 +63,7 @@ class StackKernel(Kernel):
         worth = min(4 * shared, _LARGEST_BLOCK_PAST_THE_CACHE // size) // each
         return Capacity(max(clients_that_fit(each * size, self._like), min(worth, 32)), padded)
 
-    def train(self, block: Block) -> Outcome:
+    def train(self, block: Block) -> LocalResult:
         stack = _BlockState(self, block)
         loss_sums = block.descent.lr.new_zeros(block.descent.k)
         for step in range(len(block.batches.sizes)):

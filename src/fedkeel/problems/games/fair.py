@@ -23,7 +23,7 @@ from fedkeel.metrics.disparity import Rate, classified, counted, decided, events
 from fedkeel.problems.constraints import Orthant
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.players import GameTargets, OnOutputs, moving_only
-from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
+from fedkeel.problems.games.spec import Game, GameContext, PreparedGame, group_of_rows
 from fedkeel.tasks.losses import RowLoss
 from fedkeel.tasks.outputs import Outputs
 
@@ -90,8 +90,8 @@ class Fair(Game):
     equal: Rate | Annotated[list[Rate], Field(min_length=1, max_length=4)] = "false_negative"
     bound: Share = 0.01
 
-    def staged(self, stage: Stage) -> Staged:
-        (supervised, loss), groups = stage.row_loss(self.name), stage.groups
+    def prepare(self, context: GameContext) -> PreparedGame:
+        (supervised, loss), groups = context.row_loss(self.name), context.groups
         if groups is None or len(groups.names) < 2:
             raise OptionError("game.name", f'= "fair" needs two groups or more. {HOW_TO_GIVE}')
         rates = [self.equal] if isinstance(self.equal, str) else list(dict.fromkeys(self.equal))
@@ -103,18 +103,18 @@ class Fair(Game):
         if rates != ["error"]:
             if (classes := found[0].shape[1]) != 2:
                 raise OptionError("game.equal", f'has to be "error" with {classes} classes: other rates need two.')
-            if fitted := stage.federation.preprocessing:
-                _say(stage.remarks.notes, f"The positive class is {quoted(fitted.labels[1])}.")
+            if fitted := context.federation.preprocessing:
+                _say(context.remarks.notes, f"The positive class is {quoted(fitted.labels[1])}.")
         labels = (train.examples.y.cpu().reshape(-1) > 0.5).long()
         # A constraint's scale sets its multiplier's pace and nothing else, so a guess will do where counts are secret.
         scales = np.full((len(rates), len(groups.names)), float(len(groups.names)))
-        for scale, rate in zip(scales, rates, strict=True) if stage.training.may_use_rows else ():
-            shares = stage.shares(groups, counted(rate, labels[train.rows]).numpy())
+        for scale, rate in zip(scales, rates, strict=True) if context.training.may_use_rows else ():
+            shares = context.shares(groups, counted(rate, labels[train.rows]).numpy())
             np.divide(1, shares, out=scale, where=shares > 0)
             if absent := [quoted(name) for name, share in zip(groups.names, shares, strict=True) if not share]:
-                _say(stage.remarks.warnings, f"No training row bounds the {rate} rate of {some(absent)}.")
-        return Staged(
-            _Lagrangian(model, loss, rates, self.bound, torch.from_numpy(scales).to(stage.like)),
+                _say(context.remarks.warnings, f"No training row bounds the {rate} rate of {some(absent)}.")
+        return PreparedGame(
+            _Lagrangian(model, loss, rates, self.bound, torch.from_numpy(scales).to(context.like)),
             supervised.federation,
             group_of_rows(groups),
             [Orthant(on="adversary.multipliers")],

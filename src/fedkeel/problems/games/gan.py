@@ -23,7 +23,7 @@ from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial_runs import with_shapes
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.games.players import GameTargets, Players
-from fedkeel.problems.games.spec import Game, Stage, Staged
+from fedkeel.problems.games.spec import Game, GameContext, PreparedGame
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.task import Task
 
@@ -33,7 +33,7 @@ _ROWS_COMPARED = 1000
 Width = Annotated[int, Field(ge=1, le=4096)]
 
 
-class _Contest(Players):
+class _GanPlayers(Players):
     pads = True
     adversary: nn.Module
 
@@ -95,9 +95,9 @@ class Gan(Game):
             raise OptionError("game.name", f'= "gan" makes rows of up to {MOST_NUMBERS_IN_A_ROW:,} numbers.')
         return Shapes((self.latent,), usual.inputs or (1,))
 
-    def staged(self, stage: Stage) -> Staged:
-        assert stage.model is not None
-        federation, generator, width = stage.placed_rows(), stage.placed(stage.model, "model"), self.latent
+    def prepare(self, context: GameContext) -> PreparedGame:
+        assert context.model is not None
+        federation, generator, width = context.placed_rows(), context.placed(context.model, "model"), self.latent
         real = federation.train.examples.take(federation.train.rows[:1])[0]
         if not real.is_floating_point() or real.dim() < 2:
             raise OptionError("game.name", '= "gan" needs inputs that are rows of floats.')
@@ -112,10 +112,10 @@ class Gan(Game):
                 raise ModelError(f"The model makes {made} numbers from its noise, but an input has {real.numel()}.")
         widths = [real.numel(), *self.hidden]
         layers = [layer for pair in itertools.pairwise(widths) for layer in (nn.Linear(*pair), nn.LeakyReLU(0.2))]
-        discriminator = stage.placed(nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], 1)), "discriminator")
+        discriminator = context.placed(nn.Sequential(nn.Flatten(), *layers, nn.Linear(widths[-1], 1)), "discriminator")
         alone = Network(generator, Loss(lambda outputs, _: outputs.sum()))
         with blame(ModelError, "A trial step of the generator failed"):
             alone.observe(fixed[:4], fixed[:4])
-        splits = {name: split.only(stage.training.scored) for name, split in federation.splits.items()}
+        splits = {name: split.only(context.training.scored) for name, split in federation.splits.items()}
         metric = _EnergyDistance(alone, splits, fixed)
-        return Staged(_Contest(generator, discriminator), federation, noise, metrics=[metric])
+        return PreparedGame(_GanPlayers(generator, discriminator), federation, noise, metrics=[metric])

@@ -12,7 +12,7 @@ from fedkeel.data.examples import as_tensor
 from fedkeel.errors import ModelError, blame
 from fedkeel.metrics.solutions import Distance
 from fedkeel.problems.games.players import GameTargets, Players, TensorPlayer, moving_only
-from fedkeel.problems.games.spec import Game, Stage, Staged
+from fedkeel.problems.games.spec import Game, GameContext, PreparedGame
 
 Function = Callable[..., Any]
 Numbers = str | list[float] | None
@@ -95,11 +95,11 @@ class OwnGame(Game):
     def supervises(self) -> bool:
         return self.predicts
 
-    def _made(self, key: str, stage: Stage) -> Any:
+    def _made(self, key: str, context: GameContext) -> Any:
         if not isinstance(written := getattr(self, key), str):
             return written
         with blame(ModelError, f"{written} failed"):
-            return stage.code.load(written)()
+            return context.code.load(written)()
 
     def _tensor(self, key: str, made: Any) -> Tensor:
         tensor = made.detach() if isinstance(made, Tensor) and not made.dim() else as_tensor(made, f"game.{key}")
@@ -107,37 +107,37 @@ class OwnGame(Game):
             raise OptionError(f"game.{key}", "should hold at least one number, and only finite ones.")
         return tensor.cpu().double()
 
-    def _player(self, key: str, stage: Stage) -> nn.Module:
-        made = self._made(key, stage)
+    def _player(self, key: str, context: GameContext) -> nn.Module:
+        made = self._made(key, context)
         is_module = key == "adversary" and isinstance(made, nn.Module)
-        player = stage.placed(made if is_module else TensorPlayer(self._tensor(key, made)), key)
+        player = context.placed(made if is_module else TensorPlayer(self._tensor(key, made)), key)
         if not any(parameter.requires_grad for parameter in player.parameters()):
             raise ModelError(f"The {key} has no parameter to train.")
         return player
 
-    def _function(self, stage: Stage) -> Function:
-        function = stage.code.load(self.reference)
+    def _function(self, context: GameContext) -> Function:
+        function = context.code.load(self.reference)
         return lambda *players, inputs, targets: function(*players, (inputs, targets), **self.args)
 
-    def staged(self, stage: Stage) -> Staged:
-        if stage.supervised is not None:
-            model, federation = stage.supervised.network.template, stage.supervised.federation
+    def prepare(self, context: GameContext) -> PreparedGame:
+        if context.supervised is not None:
+            model, federation = context.supervised.network.template, context.supervised.federation
         else:
-            model = self._player("start", stage) if stage.model is None else stage.placed(stage.model, "model")
-            federation = stage.placed_rows()
+            model = self._player("start", context) if context.model is None else context.placed(context.model, "model")
+            federation = context.placed_rows()
         players: Players
         if self.adversary is None:
             assert isinstance(model, TensorPlayer)
-            players = _Operator(model, self._function(stage))
+            players = _Operator(model, self._function(context))
         else:
-            players = _MinMax(model, self._player("adversary", stage), self._function(stage))
+            players = _MinMax(model, self._player("adversary", context), self._function(context))
         if self.solution is None:
-            return Staged(players, federation, has_loss=players.zero_sum)
+            return PreparedGame(players, federation, has_loss=players.zero_sum)
         assert isinstance(model, TensorPlayer)
-        solution = self._tensor("solution", self._made("solution", stage))
+        solution = self._tensor("solution", self._made("solution", context))
         if solution.shape != model.x.shape:
             raise OptionError("game.solution", f"has {_described(solution)}, but the start has {_described(model.x)}.")
-        return Staged(
+        return PreparedGame(
             players, federation, metrics=[Distance(solution.flatten(), is_given=True)], has_loss=players.zero_sum
         )
 
@@ -155,9 +155,9 @@ class GivenGame(OwnGame):
     objects: dict[str, Any] = field(repr=False)
     bare: bool
 
-    def _made(self, key: str, stage: Stage) -> Any:
+    def _made(self, key: str, context: GameContext) -> Any:
         return self.objects[key]
 
-    def _function(self, stage: Stage) -> Function:
+    def _function(self, context: GameContext) -> Function:
         function, bare = self.objects["function"], self.bare
         return lambda *players, inputs, targets: function(*players, inputs if bare else (inputs, targets))

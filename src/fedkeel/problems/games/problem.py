@@ -28,7 +28,7 @@ from fedkeel.problems.constraints import ADVERSARY
 from fedkeel.problems.fitting import sample_rows
 from fedkeel.problems.games.operator import GameOperator
 from fedkeel.problems.games.players import GameTargets, TensorPlayer
-from fedkeel.problems.games.spec import Stage, Staged
+from fedkeel.problems.games.spec import GameContext, PreparedGame
 from fedkeel.problems.supervised import Training, hashes, trial_step
 from fedkeel.problems.weights import weights_of, with_weights
 
@@ -36,18 +36,20 @@ Evaluate = Callable[[Tensor, Ints, Ints, Keys], tuple[Tensor, Tensor]]
 
 
 def game_problem(
-    staged: Staged, stage: Stage, metrics: Sequence[Metric], constrain: Callable[[ModelInfo], ModelInfo]
+    prepared: PreparedGame, context: GameContext, metrics: Sequence[Metric], constrain: Callable[[ModelInfo], ModelInfo]
 ) -> Problem:
     """The model's numbers come first, under their own names, and then those of the adversary.
 
     Args:
         metrics: Scores of the model alone, besides the game's own.
     """
-    players, groups, supervised = staged.players, stage.groups, stage.supervised
+    players, groups, supervised = prepared.players, context.groups, context.supervised
     own = Layout.of((name, p) for name, p in players.model.named_parameters() if p.requires_grad)
     if not own.size or any(name.partition(".")[0] == ADVERSARY for name in own.names):
         raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
-    trainer = _GameTrainer(staged, stage.training, supervised is not None and supervised.model.trial.changes_when_run)
+    trainer = _GameTrainer(
+        prepared, context.training, supervised is not None and supervised.model.trial.changes_when_run
+    )
     network = trainer.network
 
     def first_player(both: Model) -> Model:
@@ -61,7 +63,7 @@ def game_problem(
     unconstrained = ModelInfo(
         layout=Layout(tuple(name.removeprefix("model.") for name in network.layout.names), network.layout.shapes),
         initial=Model(trainer.start, network.initial_buffers()),
-        has_loss=staged.has_loss,
+        has_loss=prepared.has_loss,
         trial=trainer.trial,
         weights=lambda both: weights_of(players.model, own, first_player(both)),
         adversary=adversary,
@@ -69,15 +71,15 @@ def game_problem(
     )
     model = constrain(unconstrained)
     return Problem(
-        clients=stage.training.participants(trainer.ids, trainer.rows, network),
+        clients=context.training.participants(trainer.ids, trainer.rows, network),
         model=model,
         kernel=trainer.kernel,
         fingerprint=lambda: (
-            hashes(staged.federation, model) | ({"set of groups": groups.fingerprint()} if groups else {})
+            hashes(prepared.federation, model) | ({"set of groups": groups.fingerprint()} if groups else {})
         ),
         supervised=supervised,
         trainer=trainer,
-        evaluator=Evaluator([*metrics, *staged.metrics], lambda models: models.map(first_player)),
+        evaluator=Evaluator([*metrics, *prepared.metrics], lambda models: models.map(first_player)),
     )
 
 
@@ -94,13 +96,13 @@ class _GameOracle(Oracle):
 
 
 class _GameTrainer(Trainer):
-    def __init__(self, staged: Staged, training: Training, changes_when_run: bool) -> None:
-        self.ids, self.train = training.rows_of(staged.federation)
+    def __init__(self, prepared: PreparedGame, training: Training, changes_when_run: bool) -> None:
+        self.ids, self.train = training.rows_of(prepared.federation)
         self.rows = self.train.counts
-        self.has_loss = staged.has_loss
+        self.has_loss = prepared.has_loss
         self._rule = training.rule
         self._chunk = rows_in_a_chunk(self.train)
-        self._operator = GameOperator(staged.players, self.train.examples, staged.extras)
+        self._operator = GameOperator(prepared.players, self.train.examples, prepared.extras)
         self.network = network = self._operator.network
         self.start = Layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
         self.trial, self.kernel = self._try_out(training, changes_when_run)

@@ -27,7 +27,7 @@ from fedkeel.tasks.losses import RowLoss
 
 
 @dataclass(frozen=True)
-class Stage:
+class GameContext:
     """The rest of the experiment, as a game sees it.
 
     Attributes:
@@ -78,7 +78,7 @@ class Stage:
 
 
 @dataclass(frozen=True)
-class Staged:
+class PreparedGame:
     """A game that is ready to be played. Its modules and rows are in the run's dtype and on its device.
 
     Attributes:
@@ -128,4 +128,4 @@ class Game(Options, ABC):
         return usual
 
     @abstractmethod
-    def staged(self, stage: Stage) -> Staged: ...
+    def prepare(self, context: GameContext) -> PreparedGame: ...

@@ -15,7 +15,7 @@ from fedkeel.data.groups import HOW_TO_GIVE, Groups
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.problems.constraints import Simplex
 from fedkeel.problems.games.players import GameTargets, OnOutputs, moving_only
-from fedkeel.problems.games.spec import Game, Stage, Staged, group_of_rows
+from fedkeel.problems.games.spec import Game, GameContext, PreparedGame, group_of_rows
 from fedkeel.tasks.losses import CrossEntropy, RowLoss
 
 _LEVEL_RATE = 0.25
@@ -58,8 +58,8 @@ class Worst(Game):
     constrained = True
     over: Literal["client", "group", "class", "output"] = "client"
 
-    def staged(self, stage: Stage) -> Staged:
-        supervised, loss = stage.row_loss(self.name)
+    def prepare(self, context: GameContext) -> PreparedGame:
+        supervised, loss = context.row_loss(self.name)
         federation = supervised.federation
         extras = cells = None
         measures: list[Metric] = []
@@ -70,31 +70,35 @@ class Worst(Game):
             scales = np.full(outputs, float(outputs))
             measures.append(Disparity(supervised, None, federation.splits, self.over))
         else:
-            groups = self._groups(stage)
+            groups = self._groups(context)
             if len(groups.names) < 2:
                 raise OptionError("game.over", f'= "{self.over}" needs two of them or more, and this data has one.')
             scales, extras = np.full(len(groups.names), float(len(groups.names))), group_of_rows(groups)
             cells = groups.of
-            if stage.training.may_use_rows:
-                shares = stage.shares(groups)
+            if context.training.may_use_rows:
+                shares = context.shares(groups)
                 np.divide(1, shares, out=scales, where=shares > 0)
             if self.over != "group":
                 shared = self.over == "client" and federation.test is not None and federation.test.shared
                 splits = [name for name in federation.splits if not (shared and name == "test")]
                 measures.append(Disparity(supervised, groups, splits, self.over))
-        players = _Weighted(supervised.network.template, loss, torch.from_numpy(scales).to(stage.like), extras is None)
+        players = _Weighted(
+            supervised.network.template, loss, torch.from_numpy(scales).to(context.like), extras is None
+        )
         # A client's own part has n times its share in that client's rows, and each weight is about 1 / n.
         rates = [("adversary.weights", 1 / len(scales) ** 2), ("adversary.level", _LEVEL_RATE)]
-        return Staged(players, federation, extras, [Simplex(on="adversary.weights")], rates, measures, cells=cells)
+        return PreparedGame(
+            players, federation, extras, [Simplex(on="adversary.weights")], rates, measures, cells=cells
+        )
 
-    def _groups(self, stage: Stage) -> Groups:
-        federation = stage.federation
+    def _groups(self, context: GameContext) -> Groups:
+        federation = context.federation
         own, test = federation.train.examples, federation.test
         apart = test.examples if test is not None and test.examples is not own else None
         if self.over == "group":
-            if stage.groups is None:
+            if context.groups is None:
                 raise OptionError("game.over", f'= "group" needs groups. {HOW_TO_GIVE}')
-            return stage.groups
+            return context.groups
         if self.over == "class":
             if own.y.is_floating_point() or own.y.dim() > 1 or own.y.min() < 0:
                 raise OptionError("game.over", '= "class" needs one label a row, counting from 0.')

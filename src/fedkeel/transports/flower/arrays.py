@@ -20,7 +20,7 @@ Arrays = Mapping[str, NDArray[Any]]
 _STATISTICS = ("*running_mean", "*running_var")
 
 
-class Form:
+class ArrayLayout:
     """The names, shapes and types of the initial arrays, and which of them are buffers.
 
     An array is a buffer if it holds anything but finite real floats, is BatchNorm's, or matches one of `buffers`.

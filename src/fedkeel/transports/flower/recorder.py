@@ -14,7 +14,7 @@ from fedkeel.server.server import OVERFLOW
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.records import Records
 from fedkeel.storage.schema import strict
-from fedkeel.storage.summary import Summary
+from fedkeel.storage.summary import RunSummary
 from fedkeel.storage.update_products import ProductRecorder
 from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.flower.arrays import Arrays
@@ -65,7 +65,7 @@ class AppRecorder:
         self._records = Records(folder.records)
         self._products = ProductRecorder(server.form.layout, folder.update_products)
         facts = {"algorithm": server.experiment.algorithm_name, "parameters": server.form.layout.size}
-        self._summary = Summary(facts, libraries=("flwr",))
+        self._summary = RunSummary(facts, libraries=("flwr",))
         self._model_round = 0
         self._line: dict[str, Any] = {}
         self._scores: dict[str, float] = {}

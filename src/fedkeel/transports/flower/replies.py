@@ -10,7 +10,7 @@ import numpy as np
 from flwr.app import ArrayRecord, Message, Metadata, RecordDict
 from flwr.common.constant import SUPERLINK_NODE_ID
 
-from fedkeel.transports.flower.arrays import Arrays, Form
+from fedkeel.transports.flower.arrays import ArrayLayout, Arrays
 
 MOST_EXAMPLES = 2**53
 UNREADABLE = 1000
@@ -32,7 +32,7 @@ Stray = tuple[str, BadReply]
 
 
 @dataclass(frozen=True)
-class Answer:
+class NodeReply:
     content: RecordDict
     metrics: Mapping[str, Any]
     examples: float
@@ -59,7 +59,7 @@ def first_replies(replies: Iterable[Message], sent: Sequence[Metadata]) -> tuple
     return first, strays
 
 
-def read_answer(reply: Message | None, weight_key: str) -> Answer:
+def read_answer(reply: Message | None, weight_key: str) -> NodeReply:
     if reply is None:
         raise BadReply("lost", "it did not reply in time")
     if reply.has_error() and reply.error.code == UNREADABLE:
@@ -71,14 +71,14 @@ def read_answer(reply: Message | None, weight_key: str) -> Answer:
     examples = records[0].get(weight_key)
     if not isinstance(examples, int | float) or not 0 < examples <= MOST_EXAMPLES:
         raise BadReply("malformed", f"its {weight_key} is {str(examples)[:40]}, not a positive number")
-    return Answer(reply.content, records[0], examples)
+    return NodeReply(reply.content, records[0], examples)
 
 
 def as_numpy(record: ArrayRecord) -> Arrays:
     return {name: array.numpy() for name, array in record.items()}
 
 
-def read_arrays(answer: Answer, form: Form) -> Arrays:
+def read_arrays(answer: NodeReply, form: ArrayLayout) -> Arrays:
     if len(records := list(answer.content.array_records.values())) != 1:
         raise BadReply("malformed", f"it has {len(records)} ArrayRecords, not 1")
     numbers = sum(math.prod(shape) for shape, _ in form.arrays.values())
@@ -100,7 +100,7 @@ def size_of(record: ArrayRecord) -> int:
     return sum(len(array.data) for array in record.values())
 
 
-def with_usual_metrics(answers: Mapping[str, Answer]) -> dict[str, Answer]:
+def with_usual_metrics(answers: Mapping[str, NodeReply]) -> dict[str, NodeReply]:
     """Those whose metrics can be averaged: all finite, and with the names and lengths that most have."""
     forms = {
         node: frozenset((key, np.shape(value)) for key, value in answer.metrics.items())

@@ -18,7 +18,7 @@ from fedkeel.core.state import State
 from fedkeel.core.transport import Out, Transport
 from fedkeel.sampling.sampler import Sampler
 from fedkeel.server.server import OVERFLOW, RoundResult, Server
-from fedkeel.transports.flower.arrays import Arrays, Form
+from fedkeel.transports.flower.arrays import ArrayLayout, Arrays
 
 
 @dataclass(frozen=True)
@@ -94,7 +94,7 @@ class AppServer:
         rows: By node, its latest number of examples. Nodes stay in the order in which they were first asked.
     """
 
-    def __init__(self, experiment: Experiment, form: Form, initial: Arrays) -> None:
+    def __init__(self, experiment: Experiment, form: ArrayLayout, initial: Arrays) -> None:
         self.experiment = experiment
         self.form = form
         self.rows: dict[str, int] = {}

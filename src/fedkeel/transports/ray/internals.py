@@ -9,7 +9,7 @@ from typing import Any
 
 import ray
 
-from fedkeel.core.extras import install_command
+from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error
 
 _CONSTANTS = "ray._private.ray_constants"

@@ -18,8 +18,8 @@ from typing import Any
 
 import torch
 
-from fedkeel.core.extras import install_command
 from fedkeel.core.options import OptionError
+from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error
 
 NO_CALLS = {

@@ -1,6 +1,9 @@
 """What a site keeps of one run: versions of its state, its latest noisy updates, and in the end its model."""
 
 import json
+import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from pathlib import Path
 from typing import Any
 
@@ -18,6 +21,25 @@ from fedkeel.storage import checkpoint
 from fedkeel.storage.summary import prediction_facts
 from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites.messages import Refusal, Request
+
+_GROUP_AND_OTHERS = 0o077
+
+
+@contextmanager
+def owner_only() -> Iterator[None]:
+    """Whatever this process creates in the block is its owner's alone from the start, temporary files included."""
+    before = os.umask(_GROUP_AND_OTHERS)
+    try:
+        yield
+    finally:
+        os.umask(before)
+
+
+def restrict_to_owner(folder: Path) -> None:
+    """For a folder that is there already, and may have been written or restored with wider permissions."""
+    for path in (folder, *folder.rglob("*")) if folder.is_dir() else ():
+        if not path.is_symlink() and (mode := path.stat().st_mode) & _GROUP_AND_OTHERS:
+            path.chmod(mode & ~_GROUP_AND_OTHERS)
 
 
 def lost_state(path: Path, fault: str) -> Refusal:

@@ -27,7 +27,7 @@ from fedkeel.data.source import Loaded
 from fedkeel.factory.setup import Setup, set_up
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.models.spec import ModelSpec, Shapes
-from fedkeel.problems.games.spec import Game, Stage, Staged
+from fedkeel.problems.games.spec import Game, GameContext, PreparedGame
 from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import Clients
 from fedkeel.storage.schema import parse_preprocessing
@@ -82,7 +82,7 @@ class _Shaped(ModelSpec):
 
 
 @dataclass(frozen=True)
-class _SharedStage(Stage):
+class _ContextAmongSites(GameContext):
     """It notes each set of this site's own shares in `asked`, and gives those of all sites once they are known."""
 
     agreed: list[list[float]] | None
@@ -114,16 +114,16 @@ class _AmongSites(Game):
         game: Game = self.game
         return game.shapes(usual)
 
-    def staged(self, stage: Stage) -> Staged:
+    def prepare(self, context: GameContext) -> PreparedGame:
         game: Game = self.game
-        parts = {part.name: getattr(stage, part.name) for part in fields(stage)}
-        stage = _SharedStage(**parts, agreed=self.agreement.shares, asked=self.asked)
-        if not isinstance(game, Worst) or (groups := self._parts(game, stage.federation)) is None:
-            return game.staged(stage)
-        assert stage.supervised is not None
-        staged, scored = replace(game, over="group").staged(replace(stage, groups=groups)), stage.supervised
+        parts = {part.name: getattr(context, part.name) for part in fields(context)}
+        context = _ContextAmongSites(**parts, agreed=self.agreement.shares, asked=self.asked)
+        if not isinstance(game, Worst) or (groups := self._parts(game, context.federation)) is None:
+            return game.prepare(context)
+        assert context.supervised is not None
+        prepared, scored = replace(game, over="group").prepare(replace(context, groups=groups)), context.supervised
         measure = Disparity(scored, groups, scored.federation.splits, game.over)
-        return replace(staged, metrics=[measure])
+        return replace(prepared, metrics=[measure])
 
     def _parts(self, game: Worst, federation: Federation) -> Groups | None:
         own, test, form = federation.train.examples, federation.test, self.agreement.form

@@ -21,10 +21,9 @@ from fedkeel.transports.sites import min_rows, run_config
 from fedkeel.transports.sites.client import Member, SiteParts
 from fedkeel.transports.sites.data.holding import Holding
 from fedkeel.transports.sites.data.kinds import kind_of
-from fedkeel.transports.sites.disk import Disk
+from fedkeel.transports.sites.disk import Disk, owner_only, restrict_to_owner
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Agreement, Answer, Nothing, Refusal, Request, Terms
-from fedkeel.transports.sites.permissions import owner_only, restrict_to_owner
 from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.site")

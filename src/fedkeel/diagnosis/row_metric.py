@@ -14,9 +14,9 @@ from fedkeel.core.model import Model, Models
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.data.federation import Split
-from fedkeel.diagnosis.past_run import Past
+from fedkeel.diagnosis.control_metric import ControlMetric, RowScores
+from fedkeel.diagnosis.past_run import PastRun
 from fedkeel.diagnosis.rows import owners
-from fedkeel.diagnosis.yardstick import Marks, Yardstick
 from fedkeel.metrics.classification import mean_overlap
 from fedkeel.problems.supervised import Supervised
 
@@ -37,8 +37,8 @@ def _holding(problem: Supervised, weights: dict[str, Tensor]) -> Model:
 
 
 @dataclass(frozen=True)
-class RowYardstick(Yardstick):
-    """Marks are for the validation rows, and after them a sample of the training rows.
+class RowMetric(ControlMetric):
+    """Scores are for the validation rows, and after them a sample of the training rows.
 
     Attributes:
         table: Its examples are the ones that `rows` picks from.
@@ -87,7 +87,7 @@ class RowYardstick(Yardstick):
         counted = self.counted & ~np.isin(self.ids, list(clients))[self.owner]
         return replace(self, counted=counted) if (counted & self.held).any() and (counted & ~self.held).any() else self
 
-    def marks(self, problem: Problem, models: Models) -> Marks:
+    def row_scores(self, problem: Problem, models: Models) -> RowScores:
         whole = problem.supervised
         assert whole is not None
 
@@ -96,63 +96,65 @@ class RowYardstick(Yardstick):
 
         return self._of(whole, models.map(complete))
 
-    def saved(self, past: Past, problem: Problem) -> Marks:
+    def saved(self, past: PastRun, problem: Problem) -> RowScores:
         whole, read = problem.supervised, past.folder.read_model
         assert whole is not None
         if not past.folder.models.is_dir():
             return self._of(whole, Models(_holding(whole, read())))
         return self._of(whole, Models(None, lambda client: _holding(whole, read(problem.clients.ids[client]))))
 
-    def _of(self, problem: Supervised, models: Models) -> Marks:
+    def _of(self, problem: Supervised, models: Models) -> RowScores:
         if models.shared is not None:
-            return self._marks(problem, self.rows, models.shared)
+            return self._row_scores(problem, self.rows, models.shared)
         clients = np.unique(self.owner[self.counted])
         if self.shared:
             some = clients[:: math.ceil(len(clients) / _MODELS_SCORED_ON_SHARED_ROWS)]
-            return Marks.mean([self._marks(problem, self.rows, models.of(int(client))) for client in some])
+            return RowScores.mean([self._row_scores(problem, self.rows, models.of(int(client))) for client in some])
         merit, loss = np.zeros((2, len(self.rows)))
         for client in clients.tolist():
             theirs = self.owner == client
-            found = self._marks(problem, self.rows[theirs], models.of(client))
+            found = self._row_scores(problem, self.rows[theirs], models.of(client))
             merit[theirs], loss[theirs] = found.merit, found.loss
-        return Marks(merit, loss)
+        return RowScores(merit, loss)
 
     @torch.no_grad()
-    def _marks(self, problem: Supervised, rows: Ints, model: Model) -> Marks:
+    def _row_scores(self, problem: Supervised, rows: Ints, model: Model) -> RowScores:
         found, worst = problem.scorer.by_row(self.table, rows, model), _WORST_LOSS * self.trivial_loss
         loss = np.minimum(np.nan_to_num(found["loss"], nan=worst), worst)
         if self.measure == "Dice":
-            return Marks(np.nan_to_num([mean_overlap(counts) for counts in found["overlap"]]), loss)
+            return RowScores(np.nan_to_num([mean_overlap(counts) for counts in found["overlap"]]), loss)
         if self.measure == "accuracy":
-            return Marks(found["right"] / np.maximum(found["labelled"], 1), loss)
-        return Marks(1 - np.minimum(loss / self.trivial_loss, 10), loss)
+            return RowScores(found["right"] / np.maximum(found["labelled"], 1), loss)
+        return RowScores(1 - np.minimum(loss / self.trivial_loss, 10), loss)
 
-    def _means(self, marks: Marks, held: bool) -> tuple[float, float]:
+    def _means(self, row_scores: RowScores, held: bool) -> tuple[float, float]:
         """The merit, and the loss over that of a constant answer. Past twice that, one bad model is like another."""
         rows = self.counted & (self.held == held)
-        return max(float(marks.merit[rows].mean()), 0), min(float(marks.loss[rows].mean()) / self.trivial_loss, 2)
+        return max(float(row_scores.merit[rows].mean()), 0), min(
+            float(row_scores.loss[rows].mean()) / self.trivial_loss, 2
+        )
 
-    def standing(self, marks: Marks) -> float:
-        merit, loss = self._means(marks, held=True)
+    def overall(self, row_scores: RowScores) -> float:
+        merit, loss = self._means(row_scores, held=True)
         return merit - 0.1 * loss
 
     def _material(self, merit: float) -> float:
         """Less where one class is so common that little can be won over always naming it."""
         return float(np.clip(0.3 * (merit - self.trivial_merit), _LEAST_MATERIAL, MATERIAL))
 
-    def noise(self, marks: Marks, other: Marks) -> float:
-        gains = (marks.merit - other.merit)[self.counted & self.held]
+    def noise(self, row_scores: RowScores, other: RowScores) -> float:
+        gains = (row_scores.merit - other.merit)[self.counted & self.held]
         return float(gains.std() / math.sqrt(len(gains)))
 
-    def beats(self, marks: Marks, other: Marks, strictness: float = 1.0) -> bool:
-        (merit, loss), (other_merit, other_loss) = self._means(marks, True), self._means(other, True)
-        noise = _STANDARD_ERRORS * self.noise(marks, other)
+    def beats(self, row_scores: RowScores, other: RowScores, strictness: float = 1.0) -> bool:
+        (merit, loss), (other_merit, other_loss) = self._means(row_scores, True), self._means(other, True)
+        noise = _STANDARD_ERRORS * self.noise(row_scores, other)
         if merit - other_merit >= max(strictness * self._material(merit), noise):
             return True
         return self._loss_tells(loss, other_loss, strictness) and merit > other_merit - noise / 2
 
-    def trains_better(self, marks: Marks, other: Marks, strictness: float = 1.0) -> bool:
-        (merit, loss), (other_merit, other_loss) = self._means(marks, False), self._means(other, False)
+    def trains_better(self, row_scores: RowScores, other: RowScores, strictness: float = 1.0) -> bool:
+        (merit, loss), (other_merit, other_loss) = self._means(row_scores, False), self._means(other, False)
         gained = merit - other_merit >= 0.7 * strictness * self._material(merit)
         return gained or self._loss_tells(loss, other_loss, strictness)
 
@@ -161,23 +163,23 @@ class RowYardstick(Yardstick):
         """A model can rank the classes well and still be far too unsure, or far too sure."""
         return other > 0.5 and loss < 1 and other - loss >= _MATERIAL_LOSS * min(strictness, 1)
 
-    def leaves_room(self, marks: Marks) -> bool:
-        merit, loss = self._means(marks, held=False)
+    def leaves_room(self, row_scores: RowScores) -> bool:
+        merit, loss = self._means(row_scores, held=False)
         return 1 - merit >= 0.7 * self._material(1) or loss > 0.5
 
-    def score(self, marks: Marks) -> tuple[str, float]:
-        values = marks.loss if self.measure == "loss" else marks.merit
+    def score(self, row_scores: RowScores) -> tuple[str, float]:
+        values = row_scores.loss if self.measure == "loss" else row_scores.merit
         return f"validation {self.measure}", float(values[self.counted & self.held].mean())
 
-    def failure(self, marks: Marks) -> str:
-        merit, loss = self._means(marks, held=False)
+    def failure(self, row_scores: RowScores) -> str:
+        merit, loss = self._means(row_scores, held=False)
         if loss < 0.97 or merit > self.trivial_merit + MATERIAL:
             return ""
         return "Even on its training rows, the model does no better than a constant answer."
 
-    def contrast(self, marks: Marks, other: Marks) -> str:
-        text = super().contrast(marks, other)
-        if self.measure == "loss" or abs(self.score(marks)[1] - self.score(other)[1]) >= MATERIAL:
+    def contrast(self, row_scores: RowScores, other: RowScores) -> str:
+        text = super().contrast(row_scores, other)
+        if self.measure == "loss" or abs(self.score(row_scores)[1] - self.score(other)[1]) >= MATERIAL:
             return text
-        new, old = (side.loss[self.counted & self.held].mean() for side in (marks, other))
+        new, old = (side.loss[self.counted & self.held].mean() for side in (row_scores, other))
         return f"{text}, and a loss of {new:.3g} against {old:.3g}"

@@ -67,7 +67,7 @@ def worst_client_key(runs: Mapping[str, Sequence[Outcome]]) -> str | None:
     return min(everyones or keys, key=lambda key: not key.startswith("test_"), default=None)
 
 
-def standing(seeds: Sequence[Outcome], measure: Measure, worst: str | None) -> dict[str, Any]:
+def summarise_variant(seeds: Sequence[Outcome], measure: Measure, worst: str | None) -> dict[str, Any]:
     """The costs of reaching the target are means over the seeds that did."""
     scores = [run.final.get(measure.key) for run in seeds]
     mean, paths = _mean(scores), [run.history[: run.reached] for run in seeds if run.reached]

@@ -32,7 +32,7 @@ _FRACTION = "data.validation_fraction"
 
 
 @dataclass(frozen=True)
-class Entrant:
+class Candidate:
     """A variant that is known to run.
 
     Attributes:
@@ -131,7 +131,7 @@ def concerning(subject: str) -> Iterator[None]:
         raise kind(f"{subject}: {failure}") from failure
 
 
-def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
+def _try_out(tables: Tables, label: str, settings: Settings) -> Candidate:
     facts: dict[str, Any] = {}
 
     def two_rounds(varied: Tables) -> Experiment:
@@ -146,7 +146,7 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
 
     with concerning(label):
         try:
-            return Entrant(label, settings, vary(tables, settings, two_rounds), **facts)
+            return Candidate(label, settings, vary(tables, settings, two_rounds), **facts)
         except OptionError as refusal:
             if refusal.setting not in catalogue.plugins() or "algorithm.name" not in settings:
                 raise
@@ -154,29 +154,29 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Entrant:
             raise ExperimentError(f"{refusal} {remedy}") from None
 
 
-def enter(
+def check_candidates(
     tables: Tables, variants: Mapping[str, Settings], metric: str | None, tuning: bool
-) -> tuple[list[Entrant], Measure]:
+) -> tuple[list[Candidate], Measure]:
     """If anyone needs validation rows, the same ones are held out for all."""
     # A fault of the experiment itself is not put down to the first variant.
     parse(with_values(tables, {"compare": None}))
-    entrants = [_try_out(tables, label, settings) for label, settings in variants.items()]
-    shared = {e.label: e.source.validation_fraction for e in entrants if e.source and _FRACTION not in e.settings}
-    fraction, keys = max(shared.values(), default=0), [key for entrant in entrants for key in entrant.scores]
+    candidates = [_try_out(tables, label, settings) for label, settings in variants.items()]
+    shared = {e.label: e.source.validation_fraction for e in candidates if e.source and _FRACTION not in e.settings}
+    fraction, keys = max(shared.values(), default=0), [key for candidate in candidates for key in candidate.scores]
     measure = find_measure(keys, metric)
     if measure is None or (tuning and measure.for_choosing.key not in keys):
         fraction = fraction or DEFAULT_VALIDATION_FRACTION
-    for position, entrant in enumerate(entrants):
-        if shared.get(entrant.label, fraction) != fraction:
-            again = _try_out(tables, entrant.label, entrant.settings | {_FRACTION: fraction})
-            entrants[position] = replace(again, settings=entrant.settings)
-    keys = [key for entrant in entrants for key in entrant.scores]
+    for position, candidate in enumerate(candidates):
+        if shared.get(candidate.label, fraction) != fraction:
+            again = _try_out(tables, candidate.label, candidate.settings | {_FRACTION: fraction})
+            candidates[position] = replace(again, settings=candidate.settings)
+    keys = [key for candidate in candidates for key in candidate.scores]
     if (measure := find_measure(keys, metric)) is None:
         raise no_measure(keys, metric)
-    for entrant in entrants if tuning else ():
-        if measure.for_choosing.key not in entrant.scores:
-            advice = f"Raise {_FRACTION}, or choose" if entrant.source else "Choose"
+    for candidate in candidates if tuning else ():
+        if measure.for_choosing.key not in candidate.scores:
+            advice = f"Raise {_FRACTION}, or choose" if candidate.source else "Choose"
             raise ExperimentError(
-                f"{entrant.label} cannot be tuned: it has no {measure.for_choosing}. {advice} another metric."
+                f"{candidate.label} cannot be tuned: it has no {measure.for_choosing}. {advice} another metric."
             )
-    return entrants, measure
+    return candidates, measure
