@@ -10,7 +10,7 @@ import numpy as np
 
 from fedkeel.config.tables import read_tables, with_values
 from fedkeel.data.examples import tensor_examples
-from fedkeel.data.federation import Pool
+from fedkeel.data.federation import RawData
 from fedkeel.data.partitions import Dirichlet, Iid, Quantity, Shards
 
 FASHION = Path("/usr/share/datasets/fashion-mnist")
@@ -83,7 +83,7 @@ def write_rows(path, setting, data, seed):
     rng, (x, y) = np.random.default_rng(seed), rows_of(data)
     chosen = rng.permutation(len(y))[: max(setting.rows, ROWS)]
     x, y, classes = x[chosen].astype(np.float32), y[chosen].astype(np.int64), int(y.max()) + 1
-    owner = setting.split.owners(Pool(tensor_examples(x, y, data)), rng)
+    owner = setting.split.owners(RawData(tensor_examples(x, y, data)), rng)
     test = rng.random(len(y)) < (TEST_SHARE if setting.rows == ROWS else 1 - setting.rows / len(y))
     test[np.unique(owner, return_index=True)[1]] = False
     if setting.shift:

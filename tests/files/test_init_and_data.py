@@ -126,7 +126,7 @@ def setting(position, value):
         (setting(6, lambda sick: "no"), "labels", None),
     ],
 )
-def test_a_planted_oddity_is_found_at_its_site_alone(change, kind, column, tmp_path):
+def test_a_planted_anomaly_is_found_at_its_site_alone(change, kind, column, tmp_path):
     found = fedkeel.describe(hospitals(tmp_path, change=change))["warnings"]
     assert {(w["kind"], w["client"], w["column"]) for w in found} == {(kind, "h2", column)}
 
