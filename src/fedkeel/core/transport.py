@@ -48,9 +48,12 @@ class StateStore:
 
 
 class Transport(ABC):
-    """Attributes:
-    map: Runs the server's own work on this machine's cores.
-    local_workers: How many blocks train at once in this process.
+    """Carries the server's requests to clients and their results back.
+
+    Attributes:
+        store: The clients' state, if this process holds it.
+        map: Runs the server's own work on this machine's cores.
+        local_workers: How many blocks train at once in this process.
     """
 
     store: StateStore = StateStore()

@@ -55,7 +55,7 @@ def _alike_together(cosines: Floats) -> Ints:
 def cosine_maps(run: Recorded) -> Iterator[Chart]:
     probes = [probe for probe in run.attempt(run.folder.read_update_products) or () if len(probe.clients) > 1]
     captions = {
-        "early": "Blue pairs pull the same way and red pairs against each other. Like clients stand together.",
+        "early": "Blue pairs pull the same way and red pairs against each other. Similar clients are adjacent.",
         "late": "Near a solution the updates cancel, so values around zero are normal.",
     }
     for (when, caption), probe in zip(captions.items(), probes[:1] + probes[1:][-1:], strict=False):

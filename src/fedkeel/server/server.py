@@ -43,9 +43,11 @@ class RoundResult:
 
 
 class Server:
-    """Attributes:
-    round: How many rounds have been run.
-    state: The algorithm's, with the global model as `x`.
+    """Runs an algorithm's rounds over a transport. It holds no data and trains nothing itself.
+
+    Attributes:
+        round: How many rounds have been run.
+        state: The algorithm's, with the global model as `x`.
     """
 
     def __init__(
