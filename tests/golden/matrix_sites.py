@@ -6,7 +6,7 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from flower.in_process import Sites
+from transports.sites.in_process import Sites
 from golden.matrix import experiment
 from golden.snapshot import fixed_entropy, message
 

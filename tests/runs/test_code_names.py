@@ -5,7 +5,7 @@ import shutil
 
 import pytest
 import tomli_w
-from flower.in_process import Sites, assert_same_models, quietly, simulated
+from transports.sites.in_process import Sites, assert_same_models, quietly, simulated
 
 import fedkeel
 from fedkeel.errors import SiteError

@@ -6,7 +6,7 @@ import sys
 
 import pytest
 import torch
-from flower.in_process import Sites, quietly, simulated
+from transports.sites.in_process import Sites, quietly, simulated
 
 import fedkeel
 from fedkeel.core.usercode import UserCode
