@@ -19,7 +19,7 @@ from fedkeel.config.tables import read_tables
 from fedkeel.deployment.folders import CONNECTION
 from fedkeel.deployment.programs import flwr
 from fedkeel.deployment.rehearsal import Rehearsal
-from fedkeel.transports.sites.bundle import hand_out
+from fedkeel.transports.sites.bundle import bundle_for_sites
 
 ROWS = 100
 
@@ -53,7 +53,7 @@ def main():
         experiment = {"rounds": rounds, "evaluate_every": rounds, "model": {"name": "mlp", "hidden": [200, 200]}}
         experiment["data"] = {"name": "arrays", "path": str(folder / "rows.npz")}
         seconds = {"in one process": [line["seconds"] for line in fedkeel.run(experiment).history]}
-        rehearsal = Rehearsal(hand_out(read_tables(experiment)), folder / "deployment")
+        rehearsal = Rehearsal(bundle_for_sites(read_tables(experiment)), folder / "deployment")
         with rehearsal.everyone():
             result = fedkeel.run(rehearsal.hub.experiment)
             seconds["across sites"] = [line["seconds"] for line in result.history]

@@ -14,8 +14,8 @@ from contextlib import ExitStack
 import numpy as np
 import pytest
 import tomli_w
-from transports.sites.in_process import assert_same_history, assert_same_models, quietly, simulated
 from isolated import only_inside
+from transports.sites.in_process import assert_same_history, assert_same_models, quietly, simulated
 
 import fedkeel
 from fedkeel.config.tables import read_tables
@@ -23,7 +23,7 @@ from fedkeel.core.options import as_table
 from fedkeel.data.sources.table import Heart
 from fedkeel.deployment.programs import is_listening, running
 from fedkeel.deployment.rehearsal import Rehearsal
-from fedkeel.transports.sites.bundle import hand_out
+from fedkeel.transports.sites.bundle import bundle_for_sites
 from support import blobs, cli, command
 
 only_inside()
@@ -110,7 +110,9 @@ def hospitals(shared, tmp_path_factory):
         temporary = stack.enter_context(tempfile.TemporaryDirectory())
         stack.enter_context(pytest.MonkeyPatch.context()).setenv("TMPDIR", temporary)
         # With a min_rows of 1 the sites withhold nothing, so that their preprocessing is a simulation's.
-        rehearsal = Rehearsal(hand_out(read_tables(experiment)), tmp_path_factory.mktemp("heart") / "out", min_rows=1)
+        rehearsal = Rehearsal(
+            bundle_for_sites(read_tables(experiment)), tmp_path_factory.mktemp("heart") / "out", min_rows=1
+        )
         (rehearsal.hub.keys / "processed.va.pub").unlink()
         stack.enter_context(rehearsal.service())
         rehearsal.await_service()
@@ -159,7 +161,7 @@ def test_hospitals_run_each_other_family(algorithm, hospitals, shared):
     """On two of them, since Flower starts a process for each message."""
     changes = {"rounds": 2, "algorithm": {"name": algorithm}, "model": {"name": "mlp", "hidden": [8]}}
     experiment = heart(shared, "[ch]*", **changes)
-    tables = hand_out(read_tables(experiment)).tables.values
+    tables = bundle_for_sites(read_tables(experiment)).tables.values
     tables["engine"]["deployment"] = str(hospitals[0].hub.path)
     with quietly():
         ours, theirs = fedkeel.run(tables), simulated(experiment)

@@ -6,9 +6,9 @@ from functools import partial
 from pathlib import Path
 from unittest import mock
 
-from transports.sites.in_process import Sites
 from golden.matrix import experiment
 from golden.snapshot import fixed_entropy, message
+from transports.sites.in_process import Sites
 
 
 class Crash(BaseException):

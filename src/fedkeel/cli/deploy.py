@@ -66,13 +66,13 @@ def write(
     EXPERIMENT is a TOML file, a run folder, or a bundled example's name.
     """
     from fedkeel.deployment.bundle import write_deployment
-    from fedkeel.transports.sites.bundle import hand_out
+    from fedkeel.transports.sites.bundle import bundle_for_sites
 
-    handout = hand_out(read_experiment(experiment, settings), read_names(sites))
+    bundle = bundle_for_sites(read_experiment(experiment, settings), read_names(sites))
     with _files():
-        write_deployment(handout, out, host, port, port + 1)
+        write_deployment(bundle, out, host, port, port + 1)
     print(
-        f"Wrote {out / 'coordinator'}, and in {out / 'sites'} a folder to send to each of: {', '.join(handout.sites)}."
+        f"Wrote {out / 'coordinator'}, and in {out / 'sites'} a folder to send to each of: {', '.join(bundle.sites)}."
     )
     print("The README.txt in each has that party's commands.")
 
@@ -144,22 +144,22 @@ def rehearse(
     from fedkeel.deployment.rehearsal import Rehearsal
     from fedkeel.runs.result import load_result
     from fedkeel.storage.folder import RunFolder
-    from fedkeel.transports.sites.bundle import hand_out
+    from fedkeel.transports.sites.bundle import bundle_for_sites
 
     tables = read_experiment(experiment, settings)
     with _files():
-        rehearsal = Rehearsal(handout := hand_out(tables), out, min_rows)
+        rehearsal = Rehearsal(bundle := bundle_for_sites(tables), out, min_rows)
         # First, since it finds in seconds what is wrong with the experiment or its files.
         simulated = simulate(tables)
-        print(f"Starting the coordinator and {len(handout.sites)} sites. Their logs: {rehearsal.logs}", file=sys.stderr)
+        print(f"Starting the coordinator and {len(bundle.sites)} sites. Their logs: {rehearsal.logs}", file=sys.stderr)
         with rehearsal.everyone():
             if status := rehearsal.train(out / "run"):
                 raise typer.Exit(status)
-    for plugin in handout.experiment.plugins.values():
+    for plugin in bundle.experiment.plugins.values():
         if plugin.unlike_simulation:
             print(f"{plugin.unlike_simulation}, so it cannot be compared with a simulation.")
             return
-    if (rows := rows_as_agreed(handout, RunFolder(out / "run"))) is not None:
+    if (rows := rows_as_agreed(bundle, RunFolder(out / "run"))) is not None:
         print("The sites withheld rare values, so the simulation is given the preprocessing on which they agreed.")
         simulated = simulate(tables, rows)
     if (gap := largest_difference(load_result(out / "run", None), simulated)) is not None:

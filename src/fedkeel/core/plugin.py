@@ -14,7 +14,7 @@ if TYPE_CHECKING:
     from fedkeel.factory.setup import Setup
     from fedkeel.server.parts import RoundParts
     from fedkeel.server.server import Server
-    from fedkeel.transports.sites.client import Member, SiteParts
+    from fedkeel.transports.sites.client import SiteClient, SiteParts
     from fedkeel.transports.sites.limits import Limits
 
 
@@ -86,7 +86,7 @@ class Plugin(Options):
         return replace(parts, transforms=parts.transforms.after(*self.transforms()))
 
     @classmethod
-    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], Member] | None":
+    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":
         """As a site starts, with or without this table: what makes its client, if the usual one will not do."""
         return None
 

@@ -16,7 +16,7 @@ from fedkeel.deployment.sources import sources_of
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites import limits
-from fedkeel.transports.sites.bundle import Handout
+from fedkeel.transports.sites.bundle import SiteBundle
 from fedkeel.transports.sites.run_config import map_references, references_in
 
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
@@ -48,25 +48,25 @@ def _addresses(host: str, port: int) -> tuple[str, str]:
 
 
 def write_deployment(
-    handout: Handout, out: Path, host: str, port: int, link_port: int
+    bundle: SiteBundle, out: Path, host: str, port: int, link_port: int
 ) -> tuple[CoordinatorFolder, dict[str, SiteFolder]]:
     require_flower()
     from fedkeel.deployment import keys
 
     if not RunFolder(out).is_empty:
         raise DeploymentError(f"{out} is not empty, and its keys may be in use. Choose a new folder.")
-    (listen, address), experiment = _addresses(host, port), handout.experiment
-    _check_folder_names(handout.sites)
-    sources = sources_of(references_in(handout.tables))
+    (listen, address), experiment = _addresses(host, port), bundle.experiment
+    _check_folder_names(bundle.sites)
+    sources = sources_of(references_in(bundle.tables))
     RunWriter(out).check_code(sources)
     authority, certificate, key = keys.certificates(host)
     hub = CoordinatorFolder(out / "coordinator")
-    sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in handout.sites}
+    sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in bundle.sites}
     for party in (hub, *sites.values()):
         # The coordinator's has its key and, by default, its runs. A site's has nothing private yet.
         party.path.mkdir(0o700 if party is hub else 0o777, parents=True)
         copies = RunWriter(party.path).keep_code(sources)
-        tables = map_references(handout.tables.values, partial(_copied, copies=copies))
+        tables = map_references(bundle.tables.values, partial(_copied, copies=copies))
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)
 

@@ -19,7 +19,7 @@ from fedkeel.runs.opening import open_run
 from fedkeel.runs.progress import complete
 from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
-from fedkeel.transports.sites.bundle import Handout
+from fedkeel.transports.sites.bundle import SiteBundle
 from fedkeel.transports.sites.coordinator import saved_versions
 
 
@@ -28,17 +28,17 @@ def simulate(tables: Tables, rows: Source | None = None) -> Result:
         return complete(run, show=False, catch_signals=False)
 
 
-def rows_as_agreed(handout: Handout, deployed: RunFolder) -> Source | None:
+def rows_as_agreed(bundle: SiteBundle, deployed: RunFolder) -> Source | None:
     """All sites' rows under the deployment's preprocessing, if they withheld values that a simulation would use."""
-    charter = saved_versions(handout.sites, deployed).charter
-    experiment = parse(handout.tables)
-    if charter is None or not any(warning.startswith(WITHHELD_VALUES) for warning in charter.warnings):
+    manifest = saved_versions(bundle.sites, deployed).manifest
+    experiment = parse(bundle.tables)
+    if manifest is None or not any(warning.startswith(WITHHELD_VALUES) for warning in manifest.warnings):
         return None
     source: Any = experiment.data
     sites = []
-    for site in handout.sites:
+    for site in bundle.sites:
         reading = Reading(experiment.general.seed, experiment.code, None, site)
-        sites.append(replace(source, **handout.files[site]).open(reading).encode(charter.agreement))
+        sites.append(replace(source, **bundle.files[site]).open(reading).encode(manifest.agreement))
     return InMemory(loaded=_pooled(sites))
 
 

@@ -9,13 +9,13 @@ from fedkeel.core import file_names
 from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
 from fedkeel.deployment.programs import DeploymentError, flwr, is_listening, listening_at, require_flower
-from fedkeel.transports.sites.rpc import Line, log
+from fedkeel.transports.sites.rpc import Channel, log
 from fedkeel.transports.sites.settings import FlowerSettings
 
 _SECONDS_TO_START = 120
 
 
-class _RelayLine(Line):
+class _RelayChannel(Channel):
     def __init__(self, relay: "Connection[bytes, bytes]") -> None:
         self._relay = relay
 
@@ -37,7 +37,7 @@ class _RelayLine(Line):
 
 
 @contextmanager
-def flower_line(settings: FlowerSettings) -> Iterator[Line]:
+def flower_channel(settings: FlowerSettings) -> Iterator[Channel]:
     require_flower()
     hub = CoordinatorFolder(settings.deployment)
     if not is_listening(hub.settings["link_port"]):
@@ -51,4 +51,4 @@ def flower_line(settings: FlowerSettings) -> Iterator[Line]:
         except TimeoutError:
             raise DeploymentError("Flower did not start the app. See the output of fedkeel deploy serve.") from None
         with Connection(accepted.detach()) as relay:
-            yield _RelayLine(relay)
+            yield _RelayChannel(relay)

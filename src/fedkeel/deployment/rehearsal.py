@@ -12,7 +12,7 @@ from fedkeel.core import file_names
 from fedkeel.deployment.bundle import write_deployment
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
 from fedkeel.deployment.service import READY
-from fedkeel.transports.sites.bundle import Handout
+from fedkeel.transports.sites.bundle import SiteBundle
 
 MOST_SITES = 16
 """Each takes three processes, and one of them holds PyTorch."""
@@ -29,14 +29,14 @@ class Rehearsal:
         min_rows: Every site's, if not the default.
     """
 
-    def __init__(self, handout: Handout, out: Path, min_rows: int | None = None) -> None:
-        if not handout.files:
+    def __init__(self, bundle: SiteBundle, out: Path, min_rows: int | None = None) -> None:
+        if not bundle.files:
             raise DeploymentError("To rehearse, give the experiment as it is simulated, with every site's files.")
-        if len(handout.sites) > MOST_SITES:
-            raise DeploymentError(f"This has {len(handout.sites):,} sites, and a rehearsal takes up to {MOST_SITES}.")
+        if len(bundle.sites) > MOST_SITES:
+            raise DeploymentError(f"This has {len(bundle.sites):,} sites, and a rehearsal takes up to {MOST_SITES}.")
         find_nginx()
         self.port, link_port = free_ports(2)
-        self.hub, self.sites = write_deployment(handout, out, LOOPBACK, self.port, link_port)
+        self.hub, self.sites = write_deployment(bundle, out, LOOPBACK, self.port, link_port)
         from fedkeel.deployment.keys import make_key
 
         for site in self.sites.values():
@@ -44,7 +44,7 @@ class Rehearsal:
             if min_rows is not None:
                 with (site.path / site.file).open("a", encoding="utf-8") as settings:
                     settings.write(f"\nmin_rows = {min_rows}\n")
-        self._files, self.logs = handout.files, out / "logs"
+        self._files, self.logs = bundle.files, out / "logs"
         # A site's log can quote its rows.
         self.logs.mkdir(0o700)
         self.parties: dict[str, subprocess.Popen[bytes]] = {}

@@ -1,4 +1,4 @@
-"""Sites in this process, behind a line that carries real bytes and can be made to misbehave."""
+"""Sites in this process, behind a channel that carries real bytes and can be made to misbehave."""
 
 import warnings
 from collections import deque
@@ -10,17 +10,17 @@ import torch
 
 import fedkeel
 from fedkeel.config.tables import read_tables
-from fedkeel.transports.sites.bundle import hand_out
+from fedkeel.transports.sites.bundle import bundle_for_sites
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Request
-from fedkeel.transports.sites.rpc import Line
+from fedkeel.transports.sites.rpc import Channel
 from fedkeel.transports.sites.wire import header_of
 from fedkeel.transports.sites.worker import Worker
 from support import experiment_in
 
 
-class Sites(Line):
-    """The line to a worker for each site.
+class Sites(Channel):
+    """The channel to a worker for each site.
 
     Args:
         limits: Every site's own. Most tests' sites are tiny, so here `min_rows` is 1 unless it is given.
@@ -33,16 +33,16 @@ class Sites(Line):
 
     def __init__(self, experiment, folder, **limits):
         self.limits = Limits(**{"min_rows": 1} | limits)
-        self.handout, self.folder = hand_out(read_tables(experiment)), folder
+        self.bundle, self.folder = bundle_for_sites(read_tables(experiment)), folder
         self.workers, self.heard, self._waiting = {}, [], deque()
         self.meddle = lambda site, request, answer: [answer]
         self.replay = None
-        for site in self.handout.sites:
+        for site in self.bundle.sites:
             self.restart(site)
 
     def restart(self, site, tables=None):
-        tables = read_tables(tables) if tables else self.handout.tables
-        self.workers[site] = Worker(site, tables, self.handout.files[site], self.folder / site, self.limits)
+        tables = read_tables(tables) if tables else self.bundle.tables
+        self.workers[site] = Worker(site, tables, self.bundle.files[site], self.folder / site, self.limits)
 
     def send(self, site, request, seconds):
         header = header_of(Request, request)
@@ -54,12 +54,12 @@ class Sites(Line):
         return self._waiting.popleft() if self._waiting else None
 
     def tables(self, engine=(), **changes):
-        values = self.handout.tables.values
+        values = self.bundle.tables.values
         return values | changes | {"engine": values["engine"] | dict(engine)}
 
     def run(self, out=None, resume=False, engine=(), **changes):
-        line = mock.patch("fedkeel.deployment.reach.flower_line", lambda settings: nullcontext(self))
-        with line, quietly():
+        channel = mock.patch("fedkeel.deployment.reach.flower_channel", lambda settings: nullcontext(self))
+        with channel, quietly():
             return fedkeel.run(self.tables(engine, **changes), out, resume)
 
 

@@ -6,8 +6,8 @@ import shutil
 import numpy as np
 import pytest
 import torch
-from transports.sites.in_process import Sites, assert_same_models, simulated, small
 from safetensors.torch import load_file
+from transports.sites.in_process import Sites, assert_same_models, simulated, small
 
 import fedkeel
 from fedkeel.config.tables import read_tables
@@ -82,7 +82,7 @@ def test_repeated_and_late_answers_count_for_nothing_and_keep_the_books_equal(tm
     assert [line.get("set_aside") for line in ours.history] == [{"ash": "repeated"}, *[{"elm": "late"}] * 2, None]
     assert [line["accepted"] for line in ours.history] == [4, 3, 4, 4]
     # SCAFFOLD's c is the weighted mean of the sites' own, which holds only if elm went back on round 2.
-    newest = [max((tmp_path / site).glob("*/state/*.safetensors")) for site in sites.handout.sites]
+    newest = [max((tmp_path / site).glob("*/state/*.safetensors")) for site in sites.bundle.sites]
     rows = torch.tensor([row["rows"] for row in ours.records.to_pylist()[:4]], dtype=torch.float64)
     mean = rows / rows.sum() @ torch.cat([load_file(path)["state/algorithm/c"] for path in newest])
     torch.testing.assert_close(load_file(tmp_path / "run/checkpoint/state.safetensors")["simulation/server/c"], mean)

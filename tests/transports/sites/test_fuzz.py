@@ -11,13 +11,13 @@ import numpy as np
 import pytest
 import torch
 from capped import capped, one_case
+from garbling import EFFORT, NUMBERS, garbled_bytes, garbled_json
 from transports.sites.in_process import Sites, small
 from transports.sites.site_files import images, leaf, reviews, speeches, tables
-from garbling import EFFORT, NUMBERS, garbled_bytes, garbled_json
 
 import fedkeel
 from fedkeel.transports.sites.messages import Answer
-from fedkeel.transports.sites.rpc import Caller
+from fedkeel.transports.sites.rpc import RpcClient
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 
 EXPERIMENTS = {
@@ -56,7 +56,7 @@ def with_garbled_numbers(rng, message):
 @pytest.mark.parametrize("name", ["scaffold with top-k", pytest.param("lightyear", marks=pytest.mark.slow)])
 def test_any_bytes_are_an_answer_or_a_named_fault(name, tmp_path):
     sites = Sites(small(tmp_path, rounds=1, **EXPERIMENTS[name]), tmp_path)
-    with mock.patch.object(Caller, "ask", autospec=True, side_effect=Caller.ask) as ask:
+    with mock.patch.object(RpcClient, "ask", autospec=True, side_effect=RpcClient.ask) as ask:
         sites.run()
     answers = {request.ticket: answer for site, request, answer in sites.heard if site == "ash"}
 
@@ -128,9 +128,7 @@ def test_whatever_a_site_says_of_its_rows_is_agreed_on_or_refused(experiment, tm
 
     honest = {(site, subject(request)): header_of(Answer, answer).body for site, request, answer in sites.heard}
     topics = [
-        topic
-        for topic in ("survey", "survey", "labels", "detail", "ready")
-        if (sites.handout.sites[0], topic) in honest
+        topic for topic in ("survey", "survey", "labels", "detail", "ready") if (sites.bundle.sites[0], topic) in honest
     ]
 
     class Agreed(BaseException):
@@ -140,7 +138,7 @@ def test_whatever_a_site_says_of_its_rows_is_agreed_on_or_refused(experiment, tm
         logging.disable()
         rng, outcomes = random.Random(0), Counter()
         for _ in range(25 * EFFORT):
-            target = rng.choice(sites.handout.sites), rng.choice(topics)
+            target = rng.choice(sites.bundle.sites), rng.choice(topics)
 
             def replay(site, request, target=target):
                 if request.topic == "train":

@@ -5,9 +5,9 @@ import json
 import numpy as np
 import pytest
 import torch
+from PIL import Image
 from transports.sites.in_process import Sites, assert_same_history, assert_same_models, quietly, simulated, small
 from transports.sites.site_files import QUICK, images, tables
-from PIL import Image
 
 import fedkeel
 from fedkeel.config.tables import read_tables
@@ -316,7 +316,7 @@ def assert_as_simulated_on_the_agreed_rows(experiment, folder):
     sites = guarded(experiment, folder)
     ours = sites.run(folder / "run")
     with quietly():
-        theirs = simulate(read_tables(experiment), rows_as_agreed(sites.handout, RunFolder(folder / "run")))
+        theirs = simulate(read_tables(experiment), rows_as_agreed(sites.bundle, RunFolder(folder / "run")))
     assert_same_models(ours, theirs)
     assert_same_history(ours, theirs)
     return ours

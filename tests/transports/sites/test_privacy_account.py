@@ -9,9 +9,9 @@ import stat
 import numpy as np
 import pytest
 import torch
-from transports.sites.in_process import Sites, small
 from scipy.optimize import brentq
 from scipy.stats import norm
+from transports.sites.in_process import Sites, small
 
 import fedkeel
 from fedkeel.errors import SiteError

@@ -7,12 +7,12 @@ from unittest import mock
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from transports.sites.in_process import Sites, small
 from transports.sites.site_files import images, tables
-from safetensors.torch import load_file
 
 from fedkeel.errors import SiteError
-from fedkeel.transports.sites.messages import Answer, Mixing
+from fedkeel.transports.sites.messages import Answer, MixBody
 from fedkeel.transports.sites.wire import header_of, pack, tensors_of
 from support import blobs
 
@@ -219,7 +219,7 @@ def test_a_coordinator_cannot_probe_a_sites_own_model_with_peers(tmp_path):
     width = sites.run().summary["parameters"]
     last = next(request for site, request, _ in reversed(sites.heard) if site == "elm")
     mix = last.model_copy(
-        update={"topic": "mix", "body": Mixing(round=1, metropolis=[0.5], moved=0.0).model_dump_json()}
+        update={"topic": "mix", "body": MixBody(round=1, metropolis=[0.5], moved=0.0).model_dump_json()}
     )
     for far in (0.0, 1e9):
         answer = sites.workers["elm"].answer(pack(mix, {"models": torch.full((1, width), far, dtype=torch.float64)}))

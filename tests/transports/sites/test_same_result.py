@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from sklearn.metrics import roc_auc_score
 from transports.sites.in_process import (
     Sites,
     assert_as_simulated,
@@ -12,7 +13,6 @@ from transports.sites.in_process import (
     simulated,
     small,
 )
-from sklearn.metrics import roc_auc_score
 
 import fedkeel
 from fedkeel.config import catalogue

@@ -5,10 +5,10 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+from PIL import Image
 from transports.sites.in_process import Sites, assert_same_history, assert_same_models, simulated
 from transports.sites.site_files import QUICK, leaf, reviews, speeches
 from transports.sites.test_min_rows import assert_as_simulated_on_the_agreed_rows, guarded, said, told
-from PIL import Image
 
 import fedkeel
 from fedkeel.errors import SiteError
@@ -37,7 +37,7 @@ def test_a_site_with_one_speakers_file_need_not_name_it_after_itself(tmp_path):
     experiment = speeches(tmp_path)
     sites = Sites(experiment, tmp_path / "sites")
     (own := tmp_path / "ours.txt").write_bytes((tmp_path / "texts" / "south.txt").read_bytes())
-    sites.handout.files["south"] = {"path": own}
+    sites.bundle.files["south"] = {"path": own}
     sites.restart("south")
     assert_encoded_as_simulated(experiment, tmp_path, sites)
 
@@ -113,7 +113,7 @@ def test_labels_that_are_all_rare_are_not_taken_for_a_quantity(tmp_path):
 
 def test_sites_whose_rows_differ_are_named(tmp_path):
     sites = Sites(leaf(tmp_path), tmp_path)
-    sites.handout.files["south"] = {"path": Path(reviews(tmp_path / "other")["data"]["path"])}
+    sites.bundle.files["south"] = {"path": Path(reviews(tmp_path / "other")["data"]["path"])}
     sites.restart("south")
     with pytest.raises(SiteError, match=r"differ in their inputs: north has shape \[4\], and south has text"):
         sites.run()

@@ -20,7 +20,7 @@ from fedkeel.server.server import Server
 if TYPE_CHECKING:
     from fedkeel.config.experiment import Experiment
     from fedkeel.factory.setup import Setup
-    from fedkeel.transports.sites.client import Member, SiteParts
+    from fedkeel.transports.sites.client import SiteClient, SiteParts
     from fedkeel.transports.sites.limits import Limits
 
 MOST_ROUNDS_FORESEEN = 10_000
@@ -162,7 +162,7 @@ class Privacy(Plugin):
         )
 
     @classmethod
-    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], Member] | None":
+    def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":
         from fedkeel.plugins.privacy.site import start_site
 
         return start_site(own, runs, limits)

@@ -24,19 +24,19 @@ from fedkeel.data.source import Loaded
 from fedkeel.plugins.privacy import accountant
 from fedkeel.plugins.privacy.settings import Privacy
 from fedkeel.transports.sites import min_rows, uploads
-from fedkeel.transports.sites.client import Member, SiteParts
+from fedkeel.transports.sites.client import SiteClient, SiteParts
 from fedkeel.transports.sites.disk import Disk, lost_state
 from fedkeel.transports.sites.limits import Limits
-from fedkeel.transports.sites.messages import Readiness, Refusal, Request, Task
+from fedkeel.transports.sites.messages import Readiness, Refusal, Request, TrainBody
 from fedkeel.transports.sites.setup import set_up_alone, set_up_on_example
-from fedkeel.transports.sites.wire import Said, Tensors, conformed, parsed
+from fedkeel.transports.sites.wire import Message, Tensors, conformed, parsed
 
 log = logging.getLogger("fedkeel.site")
 
 _FREE_ON_RESUME = "rounds", "checkpoint_every", "evaluate_every", "device"
 
 
-class Release(Said):
+class Release(Message):
     """One noisy update. Of those that were counted in a run's `books.json`, nothing is known but their number.
 
     Attributes:
@@ -145,17 +145,17 @@ class Account:
         return by_run
 
 
-def start_site(own: Experiment, runs: Path, limits: Limits) -> Callable[[SiteParts], Member] | None:
+def start_site(own: Experiment, runs: Path, limits: Limits) -> Callable[[SiteParts], SiteClient] | None:
     """What makes the site's client, if its own copy of the experiment is private."""
     privacy = own.plugins.get(Privacy.name)
     if limits.total_epsilon is not None and (not isinstance(privacy, Privacy) or privacy.is_central):
         raise IgnoredOption("total_epsilon", 'would be ignored: a site counts only with privacy.at = "client".')
     account = Account(runs, own.round_settings.horizon, limits.total_epsilon)
     account.adopt_books()
-    return partial(PrivateMember, privacy, account) if isinstance(privacy, Privacy) else None
+    return partial(PrivateSiteClient, privacy, account) if isinstance(privacy, Privacy) else None
 
 
-class PrivateMember(Member):
+class PrivateSiteClient(SiteClient):
     def __init__(self, privacy: Privacy, account: Account, parts: SiteParts) -> None:
         super().__init__(parts)
         experiment, agreement, loaded = parts.experiment, parts.agreement, parts.loaded
@@ -179,7 +179,7 @@ class PrivateMember(Member):
         return self._readiness
 
     def train(self, request: Request, tensors: Tensors) -> tuple[State, State]:
-        task, privacy, run = parsed(Task, request.body), self._privacy, request.terms.run
+        task, privacy, run = parsed(TrainBody, request.body), self._privacy, request.terms.run
         min_rows.check_update(task.steps, self._batch_size, self._readiness.steps_per_epoch, self._min_rows)
         noise = privacy.noise or task.noise
         plugins = {**self._experiment.plugins, privacy.name: replace(privacy, noise=noise)}
@@ -238,7 +238,7 @@ def _held_out_only(loaded: Loaded) -> Loaded | None:
     return replace(loaded, federation=replace(federation, train=stand_in), groups=groups)
 
 
-def _digest(request: Request, task: Task, tensors: Tensors) -> str:
+def _digest(request: Request, task: TrainBody, tensors: Tensors) -> str:
     """Of the coordinator's words alone: whether two requests count as the same must not depend on the rows."""
     tables = {key: value for key, value in request.terms.tables.items() if key not in _FREE_ON_RESUME}
     words = f"{tables}{request.agreement}{task}{sorted(tensors)}".encode()

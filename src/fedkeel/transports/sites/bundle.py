@@ -19,8 +19,8 @@ _PATHS = "path", "test_path"
 
 
 @dataclass(frozen=True)
-class Handout:
-    """`files` has each site's `path` and `test_path`, if the experiment came with files."""
+class SiteBundle:
+    """What the sites are given. `files` has each site's `path` and `test_path`, if the experiment came with files."""
 
     tables: Tables
     experiment: Experiment
@@ -33,7 +33,7 @@ def _parsed(tables: Tables) -> Experiment:
     return parse(without_own_algorithm(tables))
 
 
-def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
+def bundle_for_sites(tables: Tables, sites: list[str] | None = None) -> SiteBundle:
     """Without `sites`, they are those of `[engine]`, or else the clients of the experiment's data."""
     values = map_references(copy.deepcopy(tables.values), lambda name: usercode.resolve(name, tables.folder))
     given, files = _parsed(tables), {}
@@ -56,7 +56,7 @@ def hand_out(tables: Tables, sites: list[str] | None = None) -> Handout:
     values.pop("compare", None)
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
-    return Handout(deployed, _parsed(deployed), values["engine"]["sites"], files)
+    return SiteBundle(deployed, _parsed(deployed), values["engine"]["sites"], files)
 
 
 def _files_by_site(experiment: Experiment) -> dict[str, dict[str, Path]]:

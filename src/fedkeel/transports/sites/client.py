@@ -27,7 +27,15 @@ from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import RoundSettings
 from fedkeel.transports.sites import min_rows, uploads
 from fedkeel.transports.sites.disk import Disk
-from fedkeel.transports.sites.messages import Ending, Mixing, Outline, Readiness, Refusal, Request, Task
+from fedkeel.transports.sites.messages import (
+    ConcludeBody,
+    MixBody,
+    ModelOutline,
+    Readiness,
+    Refusal,
+    Request,
+    TrainBody,
+)
 from fedkeel.transports.sites.run_config import keeps_parameters
 from fedkeel.transports.sites.scoring import sums_to_send
 from fedkeel.transports.sites.setup import outline, set_up_alone, set_up_on_example
@@ -54,9 +62,14 @@ class SiteParts:
     min_rows: int
 
 
-class Member:
+class SiteClient:
+    """Answers a run's requests from the site's rows, with the same `ClientRuntime` that a simulation uses."""
+
     def __init__(self, parts: SiteParts) -> None:
-        experiment, agreement, loaded, fewest = parts.experiment, parts.agreement, parts.loaded, parts.min_rows
+        experiment = parts.experiment
+        agreement = parts.agreement
+        loaded = parts.loaded
+        fewest = parts.min_rows
         self._disk = parts.disk
         self._training_rows = loaded.federation.train
         self._min_rows = fewest
@@ -96,7 +109,7 @@ class Member:
 
     def ready(self, request: Request) -> Readiness:
         # Both ends compare what they built on the example batch, so that the answer says nothing of the rows.
-        theirs, ours = parsed(Outline, request.body), outline(self._example)
+        theirs, ours = parsed(ModelOutline, request.body), outline(self._example)
         if theirs.shapes != ours.shapes or not math.isclose(theirs.norm, ours.norm, rel_tol=_ROUNDING):
             raise Refusal("other model")
         if self._plan.traits.peer_to_peer and self._takes_part:
@@ -128,12 +141,12 @@ class Member:
     def _steps_per_epoch(self) -> int:
         return int(self._problem.clients.steps_per_epoch[0])
 
-    def _fit_request(self, task: Task, tensors: Tensors, settings: RoundSettings) -> FitRequest:
-        devices = {key: np.array([value], np.float64) for key, value in task.devices.items()}
-        work = Work(ONLY, np.array([task.lr]), np.array([task.steps]), np.array([task.key], np.uint64), devices)
+    def _fit_request(self, body: TrainBody, tensors: Tensors, settings: RoundSettings) -> FitRequest:
+        devices = {key: np.array([value], np.float64) for key, value in body.devices.items()}
+        work = Work(ONLY, np.array([body.lr]), np.array([body.steps]), np.array([body.key], np.uint64), devices)
         message, buffers = unnest(tensors, "message"), unnest(tensors, "buffer")
         keys = self._problem.clients.keys
-        return FitRequest(task.round, 0, work, keys, message, buffers, settings.client_transforms())
+        return FitRequest(body.round, 0, work, keys, message, buffers, settings.client_transforms())
 
     def _state(self, version: int, fit: FitRequest) -> State:
         """That version of the site's state as a block of one, or else a new client's."""
@@ -146,7 +159,7 @@ class Member:
 
     def train(self, request: Request, tensors: Tensors) -> tuple[State, State]:
         """The tensors to send, and the site's new state."""
-        fit = self._fit_request(parsed(Task, request.body), tensors, self._experiment.round_settings)
+        fit = self._fit_request(parsed(TrainBody, request.body), tensors, self._experiment.round_settings)
         result, taken = self._runtime.fit_with_statistics(fit, self._state(request.base, fit))
         # By the steps that were taken, because a solver may stop early.
         min_rows.check_update(max(1, int(taken.steps[0])), self._batch_size, self._steps_per_epoch, self._min_rows)
@@ -157,7 +170,7 @@ class Member:
         if not self._plan.traits.peer_to_peer:
             # Whether a model is near enough to be mixed in would tell of the site's own.
             raise Refusal("other terms", "The coordinator sent peers' models in a run that is not peer to peer.")
-        mixing = parsed(Mixing, request.body)
+        mixing = parsed(MixBody, request.body)
         rows, weights = torch.arange(len(mixing.metropolis), device=self.device), np.array(mixing.metropolis)
         models, buffers, held = tensors["models"], unnest(tensors, "buffer"), self._own_state(request.base)
         mix = MixRequest(mixing.round, 0, models, buffers, rows, weights, mixing.moved, held)
@@ -183,7 +196,7 @@ class Member:
         scores = {k: v for k, v in self._evaluator.evaluate(models, map).scores.items() if isinstance(v, float)}
         self._disk.write_model(self._experiment, self._setup, models.of(0), scores)
         log.info("This site's model is in %s.", self._disk.folder.path)
-        if not parsed(Ending, request.body).fetch:
+        if not parsed(ConcludeBody, request.body).fetch:
             return State()
         if keeps_parameters(self._experiment):
             raise Refusal("other terms", "The coordinator asked for parameters that never leave this site.")

@@ -25,30 +25,30 @@ from fedkeel.factory.problems import objective_weights
 from fedkeel.factory.setup import Setup, choose_device
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.reader import RunReader
-from fedkeel.transports.sites.messages import Nothing, Readiness, Topic
-from fedkeel.transports.sites.rpc import MOST_TEXT_BYTES, Call, Caller, Line, log
-from fedkeel.transports.sites.run_config import keeps_parameters, terms_of
+from fedkeel.transports.sites.messages import EmptyBody, Readiness, Topic
+from fedkeel.transports.sites.rpc import MOST_TEXT_BYTES, Channel, RpcCall, RpcClient, log
+from fedkeel.transports.sites.run_config import keeps_parameters, run_config_of
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.setup import outline, set_up_on_example, sums_form
 from fedkeel.transports.sites.transport import SitesTransport
-from fedkeel.transports.sites.versions import Charter, Versions
-from fedkeel.transports.sites.wire import Said, SaidT, parsed
+from fedkeel.transports.sites.versions import MANIFEST_KEY, Manifest, Versions
+from fedkeel.transports.sites.wire import Message, MessageT, parsed
 
 
 @contextmanager
 def coordinate(
-    experiment: Experiment, settings: FlowerSettings, folder: RunFolder | None, line: Line
+    experiment: Experiment, settings: FlowerSettings, folder: RunFolder | None, channel: Channel
 ) -> Iterator[Connection]:
     """If the folder has a checkpoint, the sites are asked nothing until the run goes on."""
     refuse(conflicts_with_population(experiment, len(settings.sites)))
     versions, device = saved_versions(settings.sites, folder), choose_device(experiment.general)
-    run = versions.charter.run if versions.charter else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
-    rpc = Caller(line, settings, versions, terms_of(experiment, run))
+    run = versions.manifest.run if versions.manifest else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    rpc = RpcClient(channel, settings, versions, run_config_of(experiment, run))
     with WorkerPool(settings.workers, device) as pool:
-        charter = versions.charter = versions.charter or _charter(experiment, settings.sites, rpc)
-        example, _ = _example(experiment, settings.sites, charter.agreement, rpc)
-        problem = _described(charter, example.problem)
-        remarks = Remarks([f"At each site this run is kept in runs/{run}."], charter.warnings)
+        manifest = versions.manifest = versions.manifest or _manifest(experiment, settings.sites, rpc)
+        example, _ = _example(experiment, settings.sites, manifest.agreement, rpc)
+        problem = _described(manifest, example.problem)
+        remarks = Remarks([f"At each site this run is kept in runs/{run}."], manifest.warnings)
         setup = Setup(replace(experiment, model=example.experiment.model), problem, example.predictor, remarks)
         transport = SitesTransport(
             plan=setup.plan,
@@ -60,20 +60,20 @@ def coordinate(
             sums_form=sums_form(example),
             mass=objective_weights(experiment, problem.clients.mass) * experiment.clients.included(settings.sites),
             fetches=not keeps_parameters(experiment),
-            warnings=charter.warnings,
+            warnings=manifest.warnings,
         )
         yield setup, transport
 
 
-def _described(charter: Charter, example: ProblemInfo) -> ProblemInfo:
+def _described(manifest: Manifest, example: ProblemInfo) -> ProblemInfo:
     """Every site's name and size, and the model. Each site checks for itself that its rows stay the same."""
-    told = charter.sites.values()
+    told = manifest.sites.values()
     rows = np.array([site.rows for site in told])
     steps_per_epoch = np.minimum([site.steps_per_epoch for site in told], rows)
     loss = statistics.median_low([site.loss for site in told if site.loss is not None] or [1.0])
-    agreed = hashlib.sha256(charter.agreement.model_dump_json().encode()).hexdigest()
+    agreed = hashlib.sha256(manifest.agreement.model_dump_json().encode()).hexdigest()
     return ProblemInfo(
-        clients=Participants.by_rows(list(charter.sites), rows, steps_per_epoch),
+        clients=Participants.by_rows(list(manifest.sites), rows, steps_per_epoch),
         model=replace(example.model, trial=replace(example.model.trial, loss=loss)),
         kernel="chosen at each site",
         fingerprint=lambda: example.fingerprint() | {"data": agreed, "engine": "sites"},
@@ -83,32 +83,32 @@ def _described(charter: Charter, example: ProblemInfo) -> ProblemInfo:
 def saved_versions(sites: list[str], folder: RunFolder | None) -> Versions:
     versions = Versions(sites)
     if folder is not None and folder.checkpoint.exists():
-        if "charter" not in (saved := unnest(RunReader(folder.path).read_checkpoint()[0], "server/store")):
+        if MANIFEST_KEY not in (saved := unnest(RunReader(folder.path).read_checkpoint()[0], "server/store")):
             raise RunFolderError(f"{folder.path} was simulated, and cannot be resumed across sites.")
         versions.restore(saved)
-        if versions.charter is not None and list(versions.charter.sites) != sites:
-            raise RunFolderError(f"{folder.path} can be resumed only with its sites: {some(versions.charter.sites)}.")
+        if versions.manifest is not None and list(versions.manifest.sites) != sites:
+            raise RunFolderError(f"{folder.path} can be resumed only with its sites: {some(versions.manifest.sites)}.")
     return versions
 
 
 def _example(
-    experiment: Experiment, sites: list[str], agreement: Agreement, rpc: Caller
+    experiment: Experiment, sites: list[str], agreement: Agreement, rpc: RpcClient
 ) -> tuple[Setup[Problem], list[list[float]]]:
     """From here on, requests carry this agreement and the hashes of the files that building the model ran."""
     built = set_up_on_example(experiment, agreement, choose_device(experiment.general), sites[0])
     rpc.agreement = agreement
-    rpc.terms = terms_of(experiment, rpc.terms.run)
+    rpc.terms = run_config_of(experiment, rpc.terms.run)
     return built
 
 
-def _charter(experiment: Experiment, sites: list[str], rpc: Caller) -> Charter:
-    def ask(topic: Topic, question: Said, answer: type[SaidT]) -> dict[str, SaidT]:
+def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manifest:
+    def ask(topic: Topic, question: Message, answer: type[MessageT]) -> dict[str, MessageT]:
         questions = dict.fromkeys(range(len(sites)), (question, State()))
-        call = Call(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, len(sites))
+        call = RpcCall(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, len(sites))
         return {sites[site]: told for site, told in rpc.ask(call).items()}
 
-    def ask_about_rows(answer: type[SaidT], question: Said | None = None) -> dict[str, SaidT]:
-        return ask("survey", Nothing(), answer) if question is None else ask("detail", question, answer)
+    def ask_about_rows(answer: type[MessageT], question: Message | None = None) -> dict[str, MessageT]:
+        return ask("survey", EmptyBody(), answer) if question is None else ask("detail", question, answer)
 
     source, warnings = experiment.data, list[str]()
     assert isinstance(source, RowSource)
@@ -126,4 +126,4 @@ def _charter(experiment: Experiment, sites: list[str], rpc: Caller) -> Charter:
         weights = objective_weights(experiment, np.array([own.rows for own in told.values()], np.float64))
         pooled = np.average([own.shares for own in told.values()], 0, weights)
         agreement = agreement.model_copy(update={"shares": pooled.tolist()})
-    return Charter(run=rpc.terms.run, agreement=agreement, sites=told, warnings=warnings)
+    return Manifest(run=rpc.terms.run, agreement=agreement, sites=told, warnings=warnings)

@@ -6,7 +6,7 @@ from pydantic import Field
 
 from fedkeel.config import catalogue
 from fedkeel.data.agreement import MOST_ROWS, Agreement, Tally
-from fedkeel.transports.sites.wire import Said
+from fedkeel.transports.sites.wire import Message
 
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "conclude"]
 
@@ -54,7 +54,7 @@ class Refusal(Exception):
         self.reason = reason
 
 
-class Terms(Said):
+class RunConfig(Message):
     """The experiment, and a hash of each of its `.py` files by name."""
 
     run: Annotated[str, Field(pattern=r"^[0-9a-f-]{1,40}$")]
@@ -62,8 +62,8 @@ class Terms(Said):
     code: dict[str, str]
 
 
-class Request(Said):
-    """Each is complete in itself, so a site that has just started can answer any.
+class Request(Message):
+    """A request's header. Each is complete in itself, so a site that has just started can answer any.
 
     Attributes:
         ticket: Rises from request to request, and is the version of any state that this one leaves at the site.
@@ -76,7 +76,7 @@ class Request(Said):
     version: str
     topic: Topic
     ticket: int
-    terms: Terms
+    terms: RunConfig
     agreement: Agreement | None
     base: int
     saved: int
@@ -84,26 +84,26 @@ class Request(Said):
     body: str
 
 
-class Answer(Said):
-    """A ticket of 0 is that of a request which could not be read."""
+class Answer(Message):
+    """An answer's header. A ticket of 0 is that of a request which could not be read."""
 
     ticket: int
     refusal: str | None = None
     body: str = "{}"
 
 
-class Nothing(Said):
+class EmptyBody(Message):
     pass
 
 
-class Outline(Said):
+class ModelOutline(Message):
     """Enough of the initial model to tell whether a site built the same."""
 
     shapes: dict[str, list[int]]
     norm: float
 
 
-class Readiness(Said):
+class Readiness(Message):
     """`loss` is the initial model's on a few rows, and `warnings` how many the site logged about its files."""
 
     rows: Annotated[int, Field(ge=1, le=MOST_ROWS)]
@@ -113,7 +113,7 @@ class Readiness(Said):
     shares: list[list[Annotated[float, Field(ge=0, le=1.001)]]]
 
 
-class Task(Said):
+class TrainBody(Message):
     """One site's work in a round. `noise` is a parameter of its transforms, if the coordinator has settled one."""
 
     round: int
@@ -124,13 +124,13 @@ class Task(Said):
     noise: Annotated[float, Field(gt=0)] | None
 
 
-class Mixing(Said):
+class MixBody(Message):
     round: int
     metropolis: list[float]
     moved: float
 
 
-class Ending(Said):
+class ConcludeBody(Message):
     """`fetch` asks for the site's own model."""
 
     fetch: bool

@@ -11,10 +11,10 @@ import fedkeel
 from fedkeel.core.phrases import some
 from fedkeel.data.agreement import Agreement
 from fedkeel.errors import SiteError
-from fedkeel.transports.sites.messages import Answer, Request, Terms, Topic, refusals
+from fedkeel.transports.sites.messages import Answer, Request, RunConfig, Topic, refusals
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
-from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
+from fedkeel.transports.sites.wire import Malformed, Message, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.coordinator")
 
@@ -35,7 +35,7 @@ _FAULTS = {
 _WORTH_ANOTHER_TRY = {"late", "malformed", "oversized", "failed"}
 
 
-class Line(ABC):
+class Channel(ABC):
     """Carries bytes to sites and back. They may be lost, repeated or late, but are never under another's name."""
 
     @abstractmethod
@@ -48,7 +48,7 @@ class Line(ABC):
 
 
 @dataclass
-class Call(Generic[Read]):
+class RpcCall(Generic[Read]):
     """One question to several sites, by their positions.
 
     Attributes:
@@ -58,7 +58,7 @@ class Call(Generic[Read]):
     """
 
     topic: Topic
-    questions: Mapping[int, tuple[Said, Tensors]]
+    questions: Mapping[int, tuple[Message, Tensors]]
     read: Callable[[int, str, Tensors], Read]
     limit: int
     quorum: int | None = None
@@ -67,26 +67,30 @@ class Call(Generic[Read]):
     ticket: int = 0
 
 
-class Caller:
-    """`latest_faults` has the latest fault of each site. Whoever reads it clears it."""
+class RpcClient:
+    """Asks sites and waits for a quorum. `latest_faults` has each site's latest fault, and its reader clears it."""
 
-    def __init__(self, line: Line, settings: FlowerSettings, versions: Versions, terms: Terms) -> None:
-        self._line, self._settings, self._versions, self.terms = line, settings, versions, terms
+    def __init__(self, channel: Channel, settings: FlowerSettings, versions: Versions, terms: RunConfig) -> None:
+        self._channel = channel
+        self._settings = settings
+        self._versions = versions
+        self.terms = terms
         self._position = {name: site for site, name in enumerate(settings.sites)}
         self._answered: dict[int, int] = {}
         self.agreement: Agreement | None = None
         self.latest_faults: dict[int, str] = {}
 
-    def ask(self, call: Call[Read]) -> dict[int, Read]:
+    def ask(self, call: RpcCall[Read]) -> dict[int, Read]:
         """The answers in the order of the sites. Short of a quorum it asks again, and in the end raises."""
-        settings, call.ticket = self._settings, self._versions.next_ticket()
+        settings = self._settings
+        call.ticket = self._versions.next_ticket()
         needed = min(
             len(call.questions), (settings.quorum or len(settings.sites)) if call.quorum is None else call.quorum
         )
         asked = set(call.questions)
         for _ in range(settings.attempts):
             for site in sorted(asked):
-                self._line.send(settings.sites[site], self._request(call, site), settings.deadline)
+                self._channel.send(settings.sites[site], self._request(call, site), settings.deadline)
             self._listen(call, asked)
             asked = {site for site, fault in call.faults.items() if fault in _WORTH_ANOTHER_TRY}
             if len(call.answers) >= needed or len(call.answers) + len(asked) < needed:
@@ -99,7 +103,7 @@ class Caller:
             )
         return dict(sorted(call.answers.items()))
 
-    def _request(self, call: Call[Read], site: int) -> bytes:
+    def _request(self, call: RpcCall[Read], site: int) -> bytes:
         body, tensors = call.questions[site]
         request = Request(
             version=fedkeel.__version__,
@@ -114,10 +118,10 @@ class Caller:
         )
         return pack(request, tensors)
 
-    def _listen(self, call: Call[Read], awaited: set[int]) -> None:
+    def _listen(self, call: RpcCall[Read], awaited: set[int]) -> None:
         began, deadline = time.monotonic(), self._settings.deadline
         for seconds in sorted({min(_SECONDS_BEFORE_NAMING, deadline), deadline}):
-            while awaited and (left := began + seconds - time.monotonic()) > 0 and (got := self._line.receive(left)):
+            while awaited and (left := began + seconds - time.monotonic()) > 0 and (got := self._channel.receive(left)):
                 if self._take(call, site := self._position[got[0]], got[1]):
                     awaited.discard(site)
             if awaited and seconds < deadline:
@@ -125,7 +129,7 @@ class Caller:
         for site in sorted(awaited):
             self.fault(call, site, "late")
 
-    def _take(self, call: Call[Read], site: int, message: bytes) -> bool:
+    def _take(self, call: RpcCall[Read], site: int, message: bytes) -> bool:
         """Whether this was the site's answer to the call, good or bad."""
         is_open = site in call.questions and site not in call.answers
         try:
@@ -152,7 +156,7 @@ class Caller:
             self.fault(call, site, "malformed")
         return True
 
-    def fault(self, call: Call[Read], site: int, fault: str) -> None:
+    def fault(self, call: RpcCall[Read], site: int, fault: str) -> None:
         call.faults[site] = self.latest_faults[site] = fault
         log.warning("Set aside site %s (%s): %s.", self._settings.sites[site], call.topic, _explained(fault))
 

@@ -15,7 +15,7 @@ from fedkeel.core.options import OptionError, as_table, keys_of
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.data.tables.format import FileKeys
-from fedkeel.transports.sites.messages import Refusal, Terms
+from fedkeel.transports.sites.messages import Refusal, RunConfig
 
 _FRACTIONS = "test_fraction", "validation_fraction"
 _OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
@@ -97,15 +97,15 @@ def _hashes(experiment: Experiment) -> dict[str, tuple[Path, str]]:
     return found
 
 
-def terms_of(experiment: Experiment, run: str) -> Terms:
+def run_config_of(experiment: Experiment, run: str) -> RunConfig:
     names = _names(reference for _, reference in _references(experiment.table()))
     tables = map_references(experiment.table(), names.__getitem__)
     kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
     code = {name: digest for name, (_, digest) in _hashes(experiment).items()}
-    return Terms(run=run, tables=tables | {"engine": kept}, code=code)
+    return RunConfig(run=run, tables=tables | {"engine": kept}, code=code)
 
 
-def accepted(terms: Terms, own: Experiment, references: list[str]) -> Experiment:
+def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experiment:
     """The coordinator's experiment as a site runs it.
 
     Args:
@@ -143,7 +143,7 @@ def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
     } | (split if with_split else {})
 
 
-def check_code(terms: Terms, experiment: Experiment) -> None:
+def check_code(terms: RunConfig, experiment: Experiment) -> None:
     """A site's own loader is its own affair, and the coordinator never runs one."""
     loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
     for name, (path, digest) in _hashes(experiment).items():

@@ -62,8 +62,8 @@ class FlowerSettings(EngineSettings):
 
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder | None) -> Iterator[Connection]:
-        from fedkeel.deployment.reach import flower_line
+        from fedkeel.deployment.reach import flower_channel
         from fedkeel.transports.sites.coordinator import coordinate
 
-        with flower_line(self) as channel, coordinate(experiment, self, folder, channel) as connection:
+        with flower_channel(self) as channel, coordinate(experiment, self, folder, channel) as connection:
             yield connection

@@ -33,7 +33,7 @@ from fedkeel.problems.games.spec import Game, GameContext, PreparedGame
 from fedkeel.problems.games.worst import Worst
 from fedkeel.server.settings import Clients
 from fedkeel.storage.schema import parse_preprocessing
-from fedkeel.transports.sites.messages import Outline
+from fedkeel.transports.sites.messages import ModelOutline
 from fedkeel.transports.sites.scoring import sums_to_send
 from fedkeel.transports.sites.settings import FlowerSettings
 
@@ -174,8 +174,8 @@ def sums_form(example: Setup[Problem]) -> State:
     return sums_to_send(example.problem.evaluator.evaluate(models, map), example.plan.allowed)
 
 
-def outline(setup: Setup[Problem]) -> Outline:
+def outline(setup: Setup[Problem]) -> ModelOutline:
     model = setup.problem.model
     weights = model.weights(model.initial) | model.adversary(model.initial)
     norm = math.hypot(*(float(tensor.double().nan_to_num(0, 0, 0).norm()) for tensor in weights.values()))
-    return Outline(shapes=dict(zip(model.layout.names, map(list, model.layout.shapes), strict=True)), norm=norm)
+    return ModelOutline(shapes=dict(zip(model.layout.names, map(list, model.layout.shapes), strict=True)), norm=norm)

@@ -18,25 +18,27 @@ from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import Out, Transport
 from fedkeel.core.workers import Map
 from fedkeel.transports.sites import scoring, uploads
-from fedkeel.transports.sites.messages import Ending, Mixing, Nothing, Task
+from fedkeel.transports.sites.messages import ConcludeBody, EmptyBody, MixBody, TrainBody
 from fedkeel.transports.sites.min_rows import lacks_groups
-from fedkeel.transports.sites.rpc import Call, Caller
+from fedkeel.transports.sites.rpc import RpcCall, RpcClient
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Tensors, conformed, packed_size
 
 
 @dataclass(kw_only=True)
 class SitesTransport(Transport):
-    """Attributes:
-    metrics: They only combine the sites' sums, which have the form of `sums_form`.
-    mass: Each site's weight in the objective, or 0 if it is excluded.
-    fetches: Whether the sites' own models, if they have any, may be brought to the coordinator in the end.
-    warnings: The run's, to which it adds.
+    """Sends requests to real sites as bytes, and checks the form of every answer.
+
+    Attributes:
+        metrics: They only combine the sites' sums, which have the form of `sums_form`.
+        mass: Each site's weight in the objective, or 0 if it is excluded.
+        fetches: Whether the sites' own models, if they have any, may be brought to the coordinator in the end.
+        warnings: The run's, to which it adds.
     """
 
     plan: TrainingPlan
     ids: Sequence[str]
-    rpc: Caller
+    rpc: RpcClient
     store: Versions
     map: Map
     metrics: Metric
@@ -57,8 +59,8 @@ class SitesTransport(Transport):
         def read(site: int, body: str, tensors: Tensors) -> ClientResult:
             return uploads.read_result(plan, by_site[site], schema, conformed(tensors, form))
 
-        questions = {site: (_task(r), nest(message=r.message, buffer=r.buffers)) for site, r in by_site.items()}
-        call = Call("train", questions, read, packed_size(form))
+        questions = {site: (_train_body(r), nest(message=r.message, buffer=r.buffers)) for site, r in by_site.items()}
+        call = RpcCall("train", questions, read, packed_size(form))
         for result in self.rpc.ask(call).values():
             version = {"version": torch.tensor([call.ticket])} if schema.has_state else {}
             yield receive(replace(result, pending=result.pending.replace(**version)))
@@ -69,22 +71,24 @@ class SitesTransport(Transport):
         for site, request in by_site.items():
             self.store.accepted[site] = int(request.pending.version)
             buffers = {name: request.buffers[name][request.rows] for name in self.plan.peer_buffers}
-            mixing = Mixing(round=request.round, metropolis=request.metropolis.tolist(), moved=request.moved)
+            mixing = MixBody(round=request.round, metropolis=request.metropolis.tolist(), moved=request.moved)
             questions[site] = mixing, nest(buffer=buffers).replace(models=request.models[request.rows])
 
         def read(site: int, body: str, tensors: Tensors) -> MixResult:
             return uploads.read_mix(tensors, len(by_site[site].rows))
 
-        call = Call("mix", questions, read, packed_size(uploads.mix_form(len(requests))))
+        call = RpcCall("mix", questions, read, packed_size(uploads.mix_form(len(requests))))
         results = self.rpc.ask(call)
         self.store.accepted[list(results)] = call.ticket
         return (results.get(site) for site in by_site)
 
     def evaluate(self, models: Models) -> Evaluation:
         """Where each site has its own model, it is sent a new client's, and puts in what it holds."""
-        form, question = self.sums_form, (Nothing(), uploads.model_tensors(models.of(0)))
+        form, question = self.sums_form, (EmptyBody(), uploads.model_tensors(models.of(0)))
         questions = dict.fromkeys(np.flatnonzero(self.mass).tolist(), question)
-        call = Call("score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form))
+        call = RpcCall(
+            "score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form)
+        )
         by_site = self.rpc.ask(call)
         # If no site's are finite, the fault is the model's, and the scores should show it.
         if len(non_finite := [site for site, sums in by_site.items() if not scoring.is_finite(sums)]) < len(by_site):
@@ -119,8 +123,8 @@ class SitesTransport(Transport):
                 raise Malformed("its model is not finite")
             return Model(own.get("x", common.x), unnest(own, "buffer"))
 
-        questions = dict.fromkeys(range(len(self.ids)), (Ending(fetch=fetch), sent))
-        call = Call("conclude", questions, read, packed_size(form), quorum=0)
+        questions = dict.fromkeys(range(len(self.ids)), (ConcludeBody(fetch=fetch), sent))
+        call = RpcCall("conclude", questions, read, packed_size(form), quorum=0)
         # No round is left in whose metrics these would be named.
         last = [f"{self.ids[site]} ({why})" for site, why in sorted(self.take_faults().items())]
         warnings = [f"After the last round, answers were set aside from {some(last)}."] if last else []
@@ -139,9 +143,9 @@ class SitesTransport(Transport):
         return fetched if fetch else {}, warnings
 
 
-def _task(request: FitRequest) -> Task:
+def _train_body(request: FitRequest) -> TrainBody:
     work = request.work
-    return Task(
+    return TrainBody(
         round=request.round,
         lr=float(work.lr[0]),
         steps=int(work.steps[0]),

@@ -12,10 +12,13 @@ from fedkeel.core.transport import StateStore
 from fedkeel.data.agreement import Agreement
 from fedkeel.storage.checkpoint import byte_tensor
 from fedkeel.transports.sites.messages import Readiness
-from fedkeel.transports.sites.wire import Said
+from fedkeel.transports.sites.wire import Message
+
+MANIFEST_KEY = "charter"
+"""The manifest's name in a checkpoint, which format 1 fixes."""
 
 
-class Charter(Said):
+class Manifest(Message):
     """All that setting up has to ask the sites. With it a run resumes while some of them are away."""
 
     run: str
@@ -25,7 +28,9 @@ class Charter(Said):
 
 
 class Versions(StateStore):
-    """A reply's pending state is just its `version`. `load` gives the state of a client that is new.
+    """Which version of each site's state the coordinator has accepted.
+
+    A reply's pending state is just its `version`. `load` gives the state of a client that is new.
 
     Attributes:
         accepted: By site, the version that its next request starts from.
@@ -34,8 +39,9 @@ class Versions(StateStore):
     """
 
     def __init__(self, ids: Sequence[str]) -> None:
-        self.accepted, self.saved = np.zeros((2, len(ids)), np.int64)
-        self.charter: Charter | None = None
+        self.accepted = np.zeros(len(ids), np.int64)
+        self.saved = np.zeros(len(ids), np.int64)
+        self.manifest: Manifest | None = None
         self.round = self.saved_round = self._ticket = 0
 
     def next_ticket(self) -> int:
@@ -48,14 +54,17 @@ class Versions(StateStore):
             self.accepted[clients[positions]] = block.version.numpy()[positions]
 
     def snapshot(self) -> State:
-        assert self.charter is not None
-        charter = byte_tensor(self.charter.model_dump_json().encode())
-        return State(accepted=torch.tensor(self.accepted), ticket=torch.tensor(self._ticket), charter=charter)
+        assert self.manifest is not None
+        manifest = byte_tensor(self.manifest.model_dump_json().encode())
+        return State(
+            accepted=torch.tensor(self.accepted), ticket=torch.tensor(self._ticket), **{MANIFEST_KEY: manifest}
+        )
 
     def snapshot_saved(self) -> None:
         self.saved, self.saved_round = self.accepted.copy(), self.round
 
     def restore(self, saved: State) -> None:
-        self.charter = Charter.model_validate_json(saved.charter.numpy().tobytes())
-        self.accepted, self._ticket = saved.accepted.numpy().copy(), max(self._ticket, int(saved.ticket))
+        self.manifest = Manifest.model_validate_json(saved[MANIFEST_KEY].numpy().tobytes())
+        self.accepted = saved.accepted.numpy().copy()
+        self._ticket = max(self._ticket, int(saved.ticket))
         self.snapshot_saved()

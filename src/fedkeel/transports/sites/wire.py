@@ -19,19 +19,17 @@ class Malformed(ValueError):
     """A message is not what it has to be. Its text never quotes the message."""
 
 
-Said = Strict
+Message = Strict
+MessageT = TypeVar("MessageT", bound=Message)
 
 
-SaidT = TypeVar("SaidT", bound=Said)
-
-
-def pack(header: Said, tensors: Tensors) -> bytes:
+def pack(header: Message, tensors: Tensors) -> bytes:
     text = header.model_dump_json().encode()
     copies = {name: t.to("cpu", copy=True, memory_format=torch.contiguous_format) for name, t in tensors.items()}
     return len(text).to_bytes(_LENGTH_BYTES) + text + safetensors.torch.save(copies)
 
 
-def parsed(kind: type[SaidT], text: str | bytes) -> SaidT:
+def parsed(kind: type[MessageT], text: str | bytes) -> MessageT:
     try:
         return kind.model_validate_json(text)
     except ValueError as failure:
@@ -42,7 +40,7 @@ def _header_end(message: bytes) -> int:
     return _LENGTH_BYTES + int.from_bytes(message[:_LENGTH_BYTES])
 
 
-def header_of(kind: type[SaidT], message: bytes) -> SaidT:
+def header_of(kind: type[MessageT], message: bytes) -> MessageT:
     return parsed(kind, message[_LENGTH_BYTES : _header_end(message)])
 
 

@@ -21,17 +21,19 @@ from fedkeel.data.source import Reading, RowSource
 from fedkeel.data.withholding import RareValue
 from fedkeel.errors import DataError, Error
 from fedkeel.transports.sites import min_rows, run_config
-from fedkeel.transports.sites.client import Member, SiteParts
+from fedkeel.transports.sites.client import SiteClient, SiteParts
 from fedkeel.transports.sites.disk import Disk, owner_only, restrict_to_owner
 from fedkeel.transports.sites.limits import Limits
-from fedkeel.transports.sites.messages import Answer, Nothing, Refusal, Request, Terms
-from fedkeel.transports.sites.wire import Malformed, Said, Tensors, header_of, pack, tensors_of
+from fedkeel.transports.sites.messages import Answer, EmptyBody, Refusal, Request, RunConfig
+from fedkeel.transports.sites.wire import Malformed, Message, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.site")
 
 
 class Worker:
-    """It keeps the latest run's rows and model in memory, and all that it could not make again on disk.
+    """Answers a coordinator's requests at one site.
+
+    It keeps the latest run's rows and model in memory, and on disk all that it could not make again.
 
     Args:
         tables: The site's own copy of the experiment.
@@ -49,11 +51,11 @@ class Worker:
         restrict_to_owner(runs)
         with owner_only():
             makers = [plugin.site_client(own, runs, limits) for plugin in catalogue.plugins().values()]
-        self._new_client = next(filter(None, makers), Member)
+        self._new_client = next(filter(None, makers), SiteClient)
         self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
-        self._data: tuple[Terms, Experiment, LocalData[Any]] | None = None
-        self._member: tuple[Terms, Agreement, Member] | None = None
+        self._data: tuple[RunConfig, Experiment, LocalData[Any]] | None = None
+        self._client: tuple[RunConfig, Agreement, SiteClient] | None = None
 
     def check(self) -> None:
         """Read the site's files as its own copy of the experiment would, so that mistakes show before any run."""
@@ -93,7 +95,7 @@ class Worker:
         return pack(Answer(ticket=ticket, refusal=reason), {})
 
     def _answer(self, request: Request, message: bytes) -> bytes:
-        def packed(body: Said, tensors: Tensors) -> bytes:
+        def packed(body: Message, tensors: Tensors) -> bytes:
             answer = pack(Answer(ticket=request.ticket, body=body.model_dump_json()), tensors)
             log.info("Answered %s with %s bytes.", request.topic, f"{len(answer):,}")
             return answer
@@ -102,43 +104,43 @@ class Worker:
             data = self._data_for(request.terms)[1]
             return packed(data.answer(None if request.topic == "survey" else request.body), {})
         disk = Disk(self._runs / request.terms.run)
-        member = self._member_for(request.terms, request.agreement, disk)
-        disk.check_rows(member.fingerprint, begins=request.topic == "ready")
+        client = self._client_for(request.terms, request.agreement, disk)
+        disk.check_rows(client.fingerprint, begins=request.topic == "ready")
         disk.forget_releases(request.saved_round)
         if request.topic == "ready":
-            return packed(member.ready(request), {})
-        tensors = {name: tensor.to(member.device) for name, tensor in tensors_of(message).items()}
+            return packed(client.ready(request), {})
+        tensors = {name: tensor.to(client.device) for name, tensor in tensors_of(message).items()}
         with torch.no_grad():
             if request.topic in ("score", "conclude"):
                 return packed(
-                    Nothing(), (member.score if request.topic == "score" else member.conclude)(request, tensors)
+                    EmptyBody(), (client.score if request.topic == "score" else client.conclude)(request, tensors)
                 )
             if (earlier := disk.answered(request)) is not None:
                 return earlier
-            sent, state = (member.train if request.topic == "train" else member.mix)(request, tensors)
-        answer = packed(Nothing(), sent)
+            sent, state = (client.train if request.topic == "train" else client.mix)(request, tensors)
+        answer = packed(EmptyBody(), sent)
         if state:
             disk.save(request, state, answer)
         return answer
 
-    def _data_for(self, offered: Terms) -> tuple[Experiment, LocalData[Any]]:
+    def _data_for(self, offered: RunConfig) -> tuple[Experiment, LocalData[Any]]:
         # The coordinator's list of files grows as it builds its model, which is no reason to read the rows again.
         key = offered.model_copy(update={"code": {}})
         if self._data is None or self._data[0] != key:
-            self._data = self._member = None
+            self._data = self._client = None
             experiment = run_config.accepted(offered, self._own, self._references)
             self._data = key, experiment, self._read(experiment)
         return self._data[1:]
 
-    def _member_for(self, offered: Terms, agreement: Agreement, disk: Disk) -> Member:
-        if self._member is None or self._member[:2] != (offered, agreement):
-            self._member = None
+    def _client_for(self, offered: RunConfig, agreement: Agreement, disk: Disk) -> SiteClient:
+        if self._client is None or self._client[:2] != (offered, agreement):
+            self._client = None
             experiment, data = self._data_for(offered)
             parts = SiteParts(experiment, agreement, data.encode(agreement), data.origins(), disk, self._min_rows)
-            member = self._new_client(parts)
+            client = self._new_client(parts)
             run_config.check_code(offered, experiment)
-            self._member = offered, agreement, member
-        return self._member[2]
+            self._client = offered, agreement, client
+        return self._client[2]
 
 
 def _request_in(message: bytes) -> Request:
