@@ -1,4 +1,4 @@
-"""A run from start to end with all that people see of it. None of that can fail the run once it trains."""
+"""Running an experiment with its progress bar, trackers and report. None of them can fail a run that has begun."""
 
 import time
 from collections.abc import Callable, Iterable, Iterator
@@ -12,7 +12,7 @@ from fedkeel.errors import Error, blame, describe_failure
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import complete
+from fedkeel.runs.progress import run_to_end
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
 
@@ -60,19 +60,21 @@ def run_and_report(
     tables: Tables, out: Path | None, resume: bool, given: Given | None, show: bool, log_to: str | Iterable[str] = ()
 ) -> Result:
     """What could not be written or logged is among the result's warnings."""
-    names, notices, result = chosen(log_to, TRACKERS, "log to"), list[str](), None
+    names = chosen(log_to, TRACKERS, "log to")
+    notices: list[str] = []
+    result = None
     if names and out is None:
         raise Error(f"To log to {names[0]}, name a run folder in out.")
     with open_run(tables, out, resume, given, may_be_remote=True) as run:
-        if out is None:
-            return complete(run, show, catch_signals=False)
-        folder = out.expanduser().absolute()
+        if run.writer is None:
+            return run_to_end(run, show, catch_signals=False)
+        folder = run.writer.path
         logs = _Logs(names, run, folder, notices)
         # For a report made while it runs. A failure that lasts is told below.
         with suppress(Exception):
             run.write_clients(with_scores=False)
         try:
-            result = complete(run, show, True, logs.after_round)
+            result = run_to_end(run, show, True, logs.after_round)
         finally:
             logs.close(result)
         with _optional(notices, "its table of clients was not written"):

@@ -66,7 +66,7 @@ def test_blocks_hold_each_client_once_longest_first(steps, most, padded):
         def capacity(self, *_):
             return Capacity(most, padded)
 
-    blocks = cut_into_blocks(Sized(), work_for(steps), np.array(steps), 1, formed=False)
+    blocks = cut_into_blocks(Sized(), work_for(steps), np.array(steps), 1, dense_rows=False)
     assert sorted(np.concatenate(blocks)) == list(range(len(steps)))
     assert [steps[i] for i in np.concatenate(blocks)] == sorted(steps, reverse=True)
     assert all(1 <= len(block) <= most for block in blocks)

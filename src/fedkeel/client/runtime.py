@@ -108,7 +108,7 @@ class ClientRuntime:
 
 def _copy_to_roll_back(held: State, request: FitRequest) -> dict[str, Tensor]:
     """Residuals that hold noise are left out, since taking that back would show in later uploads."""
-    keeps_residuals = request.transforms.adds_noise
+    keeps_residuals = request.transforms.noise_multiplier is not None
     return {name: rows.clone() for name, rows in held.items() if not (keeps_residuals and name.startswith("residual/"))}
 
 

@@ -38,7 +38,7 @@ class _Quadratic(Trainer, Oracle):
 
     has_loss: bool
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return [np.arange(len(work))]
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:

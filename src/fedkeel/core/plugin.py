@@ -78,12 +78,12 @@ class Plugin(Options):
         """Further refusals, from which a run that is being resumed is exempt."""
 
     def transforms(self) -> tuple[Transform, ...]:
-        """Those that it puts before the transforms of `[updates]`. A real site calls this for its own copy."""
+        """Those that it adds to the pipeline of `[updates]`. A real site calls this, and never `plug_in`."""
         return ()
 
     def plug_in(self, parts: "RoundParts", server: "Server") -> "RoundParts":
         """The server's parts with its own among them. Override this to replace a sampler, aggregator or accountant."""
-        return replace(parts, transforms=parts.transforms.after(*self.transforms()))
+        return replace(parts, transforms=parts.transforms.including(*self.transforms()))
 
     @classmethod
     def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":

@@ -108,11 +108,11 @@ class Trainer(ABC):
     has_descent: bool = False
 
     @abstractmethod
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         """Cut `work` into blocks that train well together, from shapes alone so that runs repeat.
 
         Args:
-            formed: Whether the clients' `[k, d]` rows will be needed in memory.
+            dense_rows: Whether the clients' `[k, d]` rows will be needed in memory.
         """
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:

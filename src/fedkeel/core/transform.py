@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 from torch import Tensor
 
 from fedkeel.core.moves import Moves
+from fedkeel.core.options import incompatible
 from fedkeel.core.state import State
 
 if TYPE_CHECKING:
@@ -15,17 +16,25 @@ if TYPE_CHECKING:
 Uploads = dict[str, Moves]
 """A block's updates and increments by name, with a row for each client."""
 
+FIRST, MIDDLE, LAST = range(3)
+
 
 class Transform:
     """Both halves do nothing by default. Neither may change its argument in place.
 
     Attributes:
+        position: Its place in a pipeline. A transform whose guarantee the others could undo must be `FIRST`, so that
+            its server half runs last.
         error_feedback: What it leaves out of an update is added to the client's next one.
-        adds_noise: What it leaves out then holds noise, so a client must never take that back.
     """
 
+    position: int = MIDDLE
     error_feedback: bool = False
-    adds_noise: bool = False
+
+    @property
+    def noise_multiplier(self) -> float | None:
+        """That of the noise which its client half adds, if any. The server tells it to each site."""
+        return None
 
     def at_client(self, uploads: Uploads, request: "FitRequest") -> Uploads:
         """The uploads as the server will decode them."""
@@ -35,13 +44,11 @@ class Transform:
         """Applied to the finite replies before they are aggregated. `increments` names those that are no updates."""
         return uploads
 
-    def parameters(self) -> dict[str, float]:
-        """What the server has settled, and must tell a site that makes its own client half."""
-        return {}
-
 
 class Codec(Transform):
     """A transform that also decides the form of an upload on the wire. This base class sends it as it is."""
+
+    position = LAST
 
     def wire_bytes(self, width: int, item_bytes: int) -> int:
         return width * item_bytes
@@ -61,8 +68,13 @@ class Pipeline:
 
     transforms: tuple[Transform, ...] = ()
 
-    def after(self, *earlier: Transform) -> "Pipeline":
-        return Pipeline((*earlier, *self.transforms))
+    def including(self, *more: Transform) -> "Pipeline":
+        """Each goes in at its `position`, before those that are there already."""
+        transforms = sorted((*more, *self.transforms), key=lambda transform: transform.position)
+        codecs = [type(transform).__name__ for transform in transforms if isinstance(transform, Codec)]
+        if len(codecs) > 1:
+            raise incompatible(codecs[0], codecs[1], "each decides the form of an upload on the wire")
+        return Pipeline(tuple(transforms))
 
     @property
     def codec(self) -> Codec:
@@ -70,11 +82,8 @@ class Pipeline:
         return last if isinstance(last, Codec) else Codec()
 
     @property
-    def adds_noise(self) -> bool:
-        return any(transform.adds_noise for transform in self.transforms)
-
-    def parameters(self) -> dict[str, float]:
-        return {name: value for transform in self.transforms for name, value in transform.parameters().items()}
+    def noise_multiplier(self) -> float | None:
+        return next(filter(None, (transform.noise_multiplier for transform in self.transforms)), None)
 
     def at_client(
         self, uploads: Uploads, increments: Collection[str], residuals: Mapping[str, Tensor], request: "FitRequest"

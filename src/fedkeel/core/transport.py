@@ -63,7 +63,7 @@ class Transport(ABC):
     def start(self, server: "Server") -> None:  # noqa: B027
         """Do whatever takes long, now that the server has found nothing to refuse."""
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         """Positions in `work` of the clients that share a request, as in `Trainer.blocks`. By default none do."""
         return list(np.arange(len(work))[:, None])
 

@@ -77,22 +77,21 @@ def set_up(
     data = read_data(experiment) if data is None else data
     like = torch.empty(0, dtype=getattr(torch, experiment.general.dtype), device=device)
     if isinstance(data, AffineOperators):
-        setup = Setup(experiment, problems.on_operators(experiment, data, like))
-    else:
-        # Runs of one study share their data, and each adds remarks of its own.
-        data = replace(data, remarks=Remarks([*data.remarks.notes], [*data.remarks.warnings]))
-        built = problems.on_rows(experiment, data, like)
-        problem = _with_local_buffers(experiment, built.problem)
-        setup = Setup(
-            built.experiment, problem, built.predictor, data.remarks, replace(data, profile=None), built.cells
-        )
+        return _checked(experiment, Setup(experiment, problems.on_operators(experiment, data, like)))
+    # Runs of one study share their data, and each adds remarks of its own.
+    data = replace(data, remarks=Remarks([*data.remarks.notes], [*data.remarks.warnings]))
+    built = problems.on_rows(experiment, data, like)
+    problem = _with_local_buffers(experiment, built.problem)
+    setup = Setup(built.experiment, problem, built.predictor, data.remarks, replace(data, profile=None), built.cells)
+    remark_on(experiment, _checked(experiment, setup).problem, data.remarks)
+    return replace(setup, remarks=with_differences(data))
+
+
+def _checked(experiment: Experiment, setup: Setup[Problem]) -> Setup[Problem]:
     refuse(conflicts_with_population(experiment, len(setup.problem.clients)))
     for plugin in experiment.plugins.values():
         plugin.check_setup(setup)
-    if isinstance(data, AffineOperators):
-        return setup
-    remark_on(experiment, setup.problem, data.remarks)
-    return replace(setup, remarks=with_differences(data))
+    return setup
 
 
 def _with_local_buffers(experiment: Experiment, problem: Problem) -> Problem:

@@ -22,7 +22,7 @@ class LoopKernel(Kernel):
     def __init__(self, network: Network) -> None:
         self._network = network
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         return Capacity(1)
 
     def train(self, block: Block) -> LocalResult:
@@ -65,7 +65,7 @@ class BatchedKernel(LoopKernel):
         super().__init__(network)
         self._activations_per_row = activations_per_row
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         like = next(self._network.template.parameters())
         numbers = 2 * self._network.layout.size + batch * self._activations_per_row
         return Capacity(clients_that_fit(numbers * like.element_size(), like))

@@ -89,8 +89,8 @@ class _AtCheckedSizes(Kernel):
         self._loop = LoopKernel(network)
         self._takes = cache(lambda rows: takes_size(network, traced, rows))
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        return self._tuned.capacity(batch, rows_seen, formed)
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
+        return self._tuned.capacity(batch, rows_seen, dense_rows)
 
     def train(self, block: Block) -> LocalResult:
         sizes = {*block.batches.sizes.ravel().tolist()} - {0}

@@ -61,7 +61,7 @@ class Kernel(ABC):
     name: str
 
     @abstractmethod
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         """The size of a block, for clients that each see `rows_seen` rows in batches of `batch`."""
 
     @abstractmethod
@@ -73,17 +73,17 @@ def clients_that_fit(bytes_each: float, like: Tensor) -> int:
     return max(1, min(MOST_CLIENTS[place], int(BLOCK_BYTES[place] / max(bytes_each, 1))))
 
 
-def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, formed: bool) -> list[Ints]:
+def cut_into_blocks(kernel: Kernel, work: Work, rows: Ints, batch_size: int, dense_rows: bool) -> list[Ints]:
     """Positions in `work`, block by block, with the longest first so that workers finish together."""
     order = np.lexsort((work.keys, -rows, -work.steps))
     steps = work.steps[order]
-    effort = offsets_of(steps - kernel.capacity(1, 1, formed).step_cost * np.diff(steps, append=steps[-1]))
+    effort = offsets_of(steps - kernel.capacity(1, 1, dense_rows).step_cost * np.diff(steps, append=steps[-1]))
     blocks: list[Ints] = []
     begin = 0
     while begin < len(order):
         batch = min(batch_size, int(rows[order[begin]]))
         remaining = len(order) - begin
-        capacity = kernel.capacity(batch, batch * int(steps[begin]), formed)
+        capacity = kernel.capacity(batch, batch * int(steps[begin]), dense_rows)
         count = math.ceil(remaining / capacity.clients)
         # An even number of blocks, unless that would split a cohort too small to be worth it.
         if (len(blocks) + count) % 2 and 5 * remaining > capacity.clients and (not blocks or count > 1):

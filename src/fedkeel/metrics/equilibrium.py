@@ -64,7 +64,7 @@ class Equilibrium(Metric):
             return shares[block] @ values, values.norm(dim=1)
 
         value, norms = torch.zeros(len(model.x), dtype=torch.float64), []
-        for part, block_norms in map_(measure, self.trainer.blocks(self.work, formed=True)):
+        for part, block_norms in map_(measure, self.trainer.blocks(self.work, dense_rows=True)):
             value += part
             norms.append(block_norms)
         return self._from_operator(model, value, torch.cat(norms))

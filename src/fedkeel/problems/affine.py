@@ -76,7 +76,7 @@ class AffineTrainer(Trainer):
         self._rule = rule
         self._block_size = block_size
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return np.array_split(np.lexsort((work.keys, -work.steps)), math.ceil(len(work) / self._block_size))
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:

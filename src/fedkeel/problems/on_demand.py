@@ -49,9 +49,9 @@ class _OnDemandTrainer(RowTrainer):
             kept.clients, kept.train = work.clients.tobytes(), made.to(self._form).train
         return kept.train, replace(work, clients=np.arange(len(work)))
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         maker, blocks = self.population.maker, []
-        for block in super().blocks(work, formed):
+        for block in super().blocks(work, dense_rows):
             part = maker.sizes[work.clients[block]].cumsum() // max(1, BLOCK_ROW_BYTES // maker.row_bytes)
             blocks += np.split(block, np.flatnonzero(np.diff(part)) + 1)
         return blocks

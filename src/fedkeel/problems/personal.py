@@ -112,8 +112,8 @@ class _PersonalTrainer(Trainer):
     weight_decay: float
     has_descent = True
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
-        return self.whole.blocks(work, formed=True)
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
+        return self.whole.blocks(work, dense_rows=True)
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         k, parts, subspace = len(work), self.parts, objective.subspace

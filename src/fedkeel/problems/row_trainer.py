@@ -37,8 +37,8 @@ class RowTrainer(Trainer):
         self.network = supervised.network
         self._chunk = rows_in_a_chunk(supervised.train, self.network.activation_bytes)
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
-        return cut_into_blocks(self._kernel, work, self._clients.rows[work.clients], self._rule.batch_size, formed)
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
+        return cut_into_blocks(self._kernel, work, self._clients.rows[work.clients], self._rule.batch_size, dense_rows)
 
     def rows_for(self, work: Work) -> tuple[Split, Work]:
         """Training rows that include these clients', and the work with their positions in that split."""

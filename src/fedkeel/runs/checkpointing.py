@@ -38,7 +38,8 @@ class Checkpointer:
                 self._check_same(identity_of(earlier, self.hashes))
             return None
         state, notes = reader.read_checkpoint()
-        # The first release started from a module that had been run, and built one in the caller's default type.
+        # A checkpoint without the note "start" is from a release that started from a module that had been run, and
+        # built one in the caller's default type. So their initial model cannot be compared with this one.
         if "start" not in notes and (trial.changes_when_run or overrides_default_dtype()):
             notes["identity"]["hashes"]["initial model"] = self.hashes["initial model"]
             notes["signature"] = trial.signature

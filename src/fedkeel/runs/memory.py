@@ -60,7 +60,7 @@ def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: in
     # A plugin's sampler may be secret, or give an empty cohort.
     cohort = server.usual_parts().sampler.sample(1)
     work, _ = server.assigner.assign(cohort, 1)
-    busy = sorted(map(len, transport.blocks(work, formed=bool(state))))[-transport.local_workers :]
+    busy = sorted(map(len, transport.blocks(work, dense_rows=bool(state))))[-transport.local_workers :]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"
     moments = 4 if local.optimizer == "adam" else 1 if local.momentum else 0
     yield MemoryNeed("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)

@@ -35,7 +35,7 @@ def open_run(
     """
     if resume and out is None:
         raise RunFolderError("To resume, name the run's folder in out.")
-    folder = None if out is None else RunWriter(out.expanduser().absolute())
+    writer = None if out is None else RunWriter(out.expanduser().absolute())
     try:
         with ExitStack() as stack:
             stack.enter_context(plain_modes())
@@ -43,35 +43,35 @@ def open_run(
             if given is None or tables.values.get("dtype") != "float64":
                 stack.enter_context(single_precision_by_default())
             earlier = None
-            if folder is not None:
-                folder.check_free(resume)
-                if not folder.is_empty:
-                    stack.enter_context(folder.locked())
-                    earlier = RunReader(folder.path).read_experiment()
+            if writer is not None:
+                writer.check_free(resume)
+                if not writer.is_empty:
+                    stack.enter_context(writer.locked())
+                    earlier = RunReader(writer.path).read_experiment()
             experiment = parse(tables, given, earlier)
             experiment = experiment if rows is None else replace(experiment, data=rows)
             if not may_be_remote:
                 experiment.engine.require_rows_here()
-            setup, transport = stack.enter_context(experiment.engine.connect(experiment, folder))
+            setup, transport = stack.enter_context(experiment.engine.connect(experiment, writer))
             server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport)
             transport.start(server)
             # Loading the user's files may have brought the compiler in.
             stack.enter_context(without_compiling())
             for plugin in experiment.plugins.values() if earlier is None else ():
                 plugin.check_new_run(setup)
-            memory.check_run(setup, server, folder is not None)
-            run = Run(setup, server, folder)
-            if folder is not None:
+            memory.check_run(setup, server, writer is not None)
+            run = Run(setup, server, writer)
+            if writer is not None:
                 text = experiment_text(setup.experiment.table())
                 if not (setup.plan.has_one_model or isinstance(server.clients.ids, Numbered)):
-                    folder.check_names(server.clients.ids)
+                    writer.check_names(server.clients.ids)
                 if earlier is None:
-                    stack.enter_context(folder.locked())
-                    folder.check_free(resume=False)
+                    stack.enter_context(writer.locked())
+                    writer.check_free(resume=False)
                 run.begin(text, earlier)
             yield run
     except OSError as failure:
-        where = failure.filename or (folder.path if folder else "a temporary file")
-        is_resumable = folder is not None and folder.checkpoint.exists()
+        where = failure.filename or (writer.path if writer else "a temporary file")
+        is_resumable = writer is not None and writer.checkpoint.exists()
         kept = " The last checkpoint is whole: put that right, then resume." if is_resumable else ""
         raise RunFolderError(f"Cannot write {where}: {failure.strerror or failure}.{kept}") from failure

@@ -30,12 +30,13 @@ from fedkeel.storage.writer import RunWriter
 
 
 class Run:
-    """With a `writer`, call `begin` first."""
+    """The loop around a server's rounds. With a `writer` it has a run folder, and `begin` must be called first."""
 
     def __init__(self, setup: Setup[ProblemInfo], server: Server, writer: RunWriter | None) -> None:
         self.setup = setup
         self.experiment = setup.experiment
         self.server = server
+        self.writer = writer
         self.status = "running"
         self.history: list[dict[str, Any]] = []
         self.products = ProductRecorder(setup.problem.model.layout, writer.update_products if writer else None)
@@ -125,11 +126,12 @@ class Run:
             yield line
 
     def _round(self) -> dict[str, Any]:
-        """The clients' updates are freed before scoring, and before the next round makes its own."""
+        """Run, record and perhaps score one round. Returns its line of `metrics.jsonl`."""
         server, general, began = self.server, self.experiment.general, time.perf_counter()
         result = server.step()
         self._records.add(result.log)
         self.products.add(result.log, result.first_uploads, server.plan.model.device, server.transport.map)
+        # Free the clients' updates before scoring takes its own memory.
         result.first_uploads.clear()
         line: dict[str, Any] = {"round": server.round, "seconds": time.perf_counter() - began} | result.metrics
         if result.divergence is not None:
@@ -173,10 +175,10 @@ class Run:
 
     def write_clients(self, with_scores: bool) -> None:
         """The table of clients. The scores are for a run that has finished, whose last scoring was of its model."""
-        if self._checkpointer is not None and self.setup.plan.allowed.client_statistics:
+        if self.writer is not None and self.setup.plan.allowed.client_statistics:
             table = client_table(self.setup.problem, self._evaluation.by_client if with_scores else {})
             if table is not None:
-                self._checkpointer.writer.write_clients(table)
+                self.writer.write_clients(table)
 
     def finish(self) -> Result:
         server, stopper, status = self.server, self._stopper, self.status
@@ -199,10 +201,9 @@ class Run:
         summary = self._summarise(status, model_round, final=self._evaluation.scores, warnings=recorded)
 
         final = FinalModels(server, models, fetched)
-        if self._checkpointer is None:
+        if (writer := self.writer) is None:
             folder, contents = None, final.in_memory(self._records, self.setup.predictor)
         else:
-            writer = self._checkpointer.writer
             folder, contents = writer.path, final.in_folder(writer)
             summary |= self._sample_outputs(final.shared)
             writer.write_summary(summary)

@@ -22,15 +22,15 @@ if TYPE_CHECKING:
 Reduced = TypeVar("Reduced")
 
 _Claim = tuple[Ints, ClientResult]
-"""A result that was awaited, after its clients' positions in the cohort."""
+"""The positions of a block's clients in the cohort, and their result."""
 
 
 @dataclass(frozen=True)
 class ValidReplies:
-    """Those of one block.
+    """The replies of one block that passed the checks.
 
     Attributes:
-        positions: Their clients' in the cohort.
+        positions: Their clients' positions in the cohort.
         commit: Makes those clients' new state count.
     """
 
@@ -43,7 +43,7 @@ class Collector:
     """Sends `message` to the cohort of `log`. A reply counts at most once, and only in its own round.
 
     Args:
-        lost: The clients whose replies are to be lost. That would change nothing, so they need not train.
+        lost: The simulated dropouts. Their replies would be discarded, so they are not asked to train.
     """
 
     def __init__(self, server: "Server", log: RoundLog, message: State, lost: Bools) -> None:
@@ -110,8 +110,10 @@ class Collector:
         server, work, replying = self.server, self.log.work, self._replying
         if not len(replying):
             return []
-        formed = server.plan.has_client_state or bool(server.parts.transforms.transforms)
-        self._awaited = dict(enumerate(replying[block] for block in server.transport.blocks(work[replying], formed)))
+        dense_rows = server.plan.has_client_state or bool(server.parts.transforms.transforms)
+        self._awaited = dict(
+            enumerate(replying[block] for block in server.transport.blocks(work[replying], dense_rows))
+        )
         return [self._request(block, work[positions]) for block, positions in self._awaited.items()]
 
     def _claim(self, result: ClientResult) -> _Claim | None:

@@ -21,7 +21,9 @@ if TYPE_CHECKING:
 
 
 class ServerRound(Cohort):
-    """Making one samples the cohort. It changes nothing of the server, which takes over its results afterwards.
+    """One round. Making one samples the cohort.
+
+    It commits the clients' new state. The server's own changes only afterwards, in `Server.step`.
 
     Attributes:
         buffers: The global buffers: as sent, and after `aggregate` as combined. So too `aggregator_memory`.

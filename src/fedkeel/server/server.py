@@ -11,6 +11,7 @@ from fedkeel.attacks.attackers import Attackers
 from fedkeel.core.discovery import discover
 from fedkeel.core.evaluation import Evaluation
 from fedkeel.core.model import Model, Models
+from fedkeel.core.options import incompatible
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.problem import Participants
 from fedkeel.core.state import State, nest, unnest
@@ -59,9 +60,7 @@ class Server:
         self.transport = transport
         self.history = ClientHistory(clients, settings.clients)
         self.assigner = Assigner(self.history, settings)
-        self.parts = self.usual_parts()
-        for plugin in settings.plugins:
-            self.parts = plugin.plug_in(self.parts, self)
+        self.parts = self._with_plugins(self.usual_parts())
         self.attackers = Attackers(settings.attack, clients, plan.model) if settings.attack else None
         self.topology = Topology(settings.graph, self.history, plan) if plan.traits.peer_to_peer else None
         self._monitor = DivergenceMonitor(self.history, plan)
@@ -88,6 +87,19 @@ class Server:
             Accountant(),
         )
 
+    def _with_plugins(self, parts: RoundParts) -> RoundParts:
+        """Two plugins may not replace the same part, since the first one's would be lost without a word."""
+        replaced_by: dict[str, str] = {}
+        for plugin in self.settings.plugins:
+            before, parts = parts, plugin.plug_in(parts, self)
+            for part in ("sampler", "aggregator", "accountant"):
+                if getattr(parts, part) is getattr(before, part):
+                    continue
+                if part in replaced_by:
+                    raise incompatible(plugin.name, replaced_by[part], f"each replaces the {part}")
+                replaced_by[part] = plugin.name
+        return parts
+
     def _checked(self, state: object) -> State:
         model = self.plan.model
         if not isinstance(state, State) or "x" not in state or state.x.shape != model.initial.x.shape:
@@ -101,7 +113,9 @@ class Server:
     @torch.no_grad()
     def step(self) -> RoundResult:
         """Run one round."""
-        algorithm, cohort, divergence = self.plan.algorithm, ServerRound(self), None
+        algorithm = self.plan.algorithm
+        cohort = ServerRound(self)
+        divergence = None
         with blame(ModelError, f"The server step of {type(algorithm).__name__} failed", spare=OSError):
             try:
                 state = self._checked(algorithm.round(self.state, cohort))

@@ -205,7 +205,7 @@ class RoundSettings:
         """For a site, which takes no transform from the server. Its own copy of the experiment decides what leaves."""
         pipeline = self.updates.pipeline()
         for plugin in self.plugins:
-            pipeline = pipeline.after(*plugin.transforms())
+            pipeline = pipeline.including(*plugin.transforms())
         return pipeline
 
     def plan(self, model: ModelInfo, algorithm: Algorithm) -> TrainingPlan:

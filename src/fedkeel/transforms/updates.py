@@ -37,9 +37,9 @@ class Updates(Options):
             top_k = TopK(self.keep)
             pipeline, received_bound = Pipeline((top_k,)), top_k.received_bound
         if self.clip is not None:
-            return pipeline.after(Clip(self.clip, received_bound))
+            return pipeline.including(Clip(self.clip, received_bound))
         if self.normalize:
-            return pipeline.after(Normalise(float(self.normalize), received_bound))
+            return pipeline.including(Normalise(float(self.normalize), received_bound))
         return pipeline
 
 

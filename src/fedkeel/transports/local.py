@@ -38,8 +38,8 @@ class LocalTransport(Transport):
         if server.plan.traits.peer_to_peer:
             self._mixer = Mixer(server.plan, self.problem.trainer, np.sort(server.history.present))
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
-        return self.problem.trainer.blocks(work, formed)
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
+        return self.problem.trainer.blocks(work, dense_rows)
 
     def fit_one(self, request: FitRequest) -> ClientResult:
         return self.runtime.fit(request, self.runtime.load(request, self.store))

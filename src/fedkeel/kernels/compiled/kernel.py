@@ -94,10 +94,10 @@ class CompiledKernel(Kernel):
         self._spare: list[NDArray[np.float32]] = []
         self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
         # Results that are only summed are read twice at most, so half of them may leave it.
-        in_cache = clients_that_fit(4 * self._layout.size * (2 if formed else 0.5), self._like)
+        in_cache = clients_that_fit(4 * self._layout.size * (2 if dense_rows else 0.5), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> LocalResult:

@@ -47,14 +47,14 @@ class StackKernel(Kernel):
         first_weight = chain[self.first_layer].weights.get("weight") if computing else None
         self.first_matrix = first_weight if first_weight in self._matrices else None
 
-    def capacity(self, batch: int, rows_seen: int, formed: bool) -> Capacity:
-        numbers = self.network.layout.size * (2 if formed or not self._rule.plain else 1)
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
+        numbers = self.network.layout.size * (2 if dense_rows or not self._rule.plain else 1)
         shared = 0
         padded = False
-        factors_any_layer = not formed and not self._rule.weight_decay
+        factors_any_layer = not dense_rows and not self._rule.weight_decay
         for name, shape in self._matrices.items() if self._rule.plain else ():
             if rows_seen <= factored.most_factored_rows(shape) and (factors_any_layer or name == self.first_matrix):
-                numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if formed else 2)) // 2
+                numbers += (rows_seen * sum(shape) - math.prod(shape) * (3 if dense_rows else 2)) // 2
                 shared += math.prod(shape)
                 padded |= name == self.first_matrix
         each = numbers + batch * self._activations

@@ -14,7 +14,7 @@ from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.messages import FitRequest
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.transform import Transform, Uploads
+from fedkeel.core.transform import FIRST, Transform, Uploads
 from fedkeel.sampling.sampler import MOST_SCANNED, Sampler
 from fedkeel.server.aggregators import Aggregate, Aggregator, weighted_sum
 from fedkeel.server.collector import Collector
@@ -59,6 +59,7 @@ class JointClip(Transform):
     """For noise at the server, which does not take a client's word for having clipped."""
 
     clip: float
+    position = FIRST
 
     def at_client(self, uploads: Uploads, request: FitRequest) -> Uploads:
         return clip_together({name: moves.formed() for name, moves in uploads.items()}, self.clip)
@@ -74,7 +75,7 @@ class LocalNoise(Transform):
     clip: float
     noise: float
     randomness: HiddenRandomness
-    adds_noise = True
+    position = FIRST
 
     def at_client(self, uploads: Uploads, request: FitRequest) -> Uploads:
         noised, scale = {}, self.noise * self.clip
@@ -86,8 +87,9 @@ class LocalNoise(Transform):
             noised[name] = Moves.of(rows.add_(noise))
         return noised
 
-    def parameters(self) -> dict[str, float]:
-        return {"noise": self.noise}
+    @property
+    def noise_multiplier(self) -> float:
+        return self.noise
 
 
 class PoissonSampler(Sampler):

@@ -152,11 +152,11 @@ class Privacy(Plugin):
         randomness = HiddenRandomness.from_system() if self.secret else HiddenRandomness([server.plan.seed])
         accountant = PrivacyAccountant(self, parts.sampler, server.plan.horizon, randomness)
         if not self.is_central:
-            transforms = parts.transforms.after(LocalNoise(self.clip, accountant.noise, randomness))
+            transforms = parts.transforms.including(LocalNoise(self.clip, accountant.noise, randomness))
             return replace(parts, transforms=transforms, accountant=accountant)
         return RoundParts(
             sampler=PoissonSampler(server.history, parts.sampler.size, randomness),
-            transforms=parts.transforms.after(JointClip(self.clip)),
+            transforms=parts.transforms.including(JointClip(self.clip)),
             aggregator=NoisyMean(accountant.noise * self.clip, parts.sampler.size, randomness),
             accountant=accountant,
         )

@@ -137,7 +137,7 @@ class _GameTrainer(Trainer):
                 network.observe_made_up(*one_batch())
                 return step, choose()
 
-    def blocks(self, work: Work, formed: bool) -> list[Ints]:
+    def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         x, batch = self.start, min(self._rule.batch_size, int(self.rows.max()))
         size = clients_that_fit(4 * (len(x) + batch * self._row_size) * x.element_size(), x)
         order = np.lexsort((work.keys, -self.rows[work.clients], -work.steps))

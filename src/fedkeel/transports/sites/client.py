@@ -69,18 +69,17 @@ class SiteClient:
         experiment = parts.experiment
         agreement = parts.agreement
         loaded = parts.loaded
-        fewest = parts.min_rows
         self._disk = parts.disk
         self._training_rows = loaded.federation.train
-        self._min_rows = fewest
+        self._min_rows = parts.min_rows
         self.device = choose_device(experiment.general)
         self._example, _ = set_up_on_example(experiment, agreement, self.device, loaded.federation.ids[0])
         self._shapes = self._example.predictor.shapes if self._example.predictor else None
         self._experiment = replace(experiment, model=self._example.experiment.model)
         self._check_room(agreement.form, loaded.federation)
-        self._targets = Targets(loaded, parts.origins, self._example.problem, fewest)
+        self._targets = Targets(loaded, parts.origins, self._example.problem, parts.min_rows)
         may_refuse = self._example.plan.allowed.data_statistics
-        min_rows.check_targets(self._targets.counts(), fewest, with_training=may_refuse)
+        min_rows.check_targets(self._targets.counts(), parts.min_rows, with_training=may_refuse)
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, self._shapes)
         self._setup = replace(setup, predictor=self._example.predictor)
         self._problem, self._plan = setup.problem, setup.plan

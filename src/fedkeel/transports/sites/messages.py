@@ -67,6 +67,7 @@ class Request(Message):
 
     Attributes:
         ticket: Rises from request to request, and is the version of any state that this one leaves at the site.
+        terms: The run's config.
         base: The version of the site's state that the coordinator has accepted, or 0 for none yet.
         saved: The version that the coordinator's last checkpoint has, to which it may go back.
         saved_round: The round of that checkpoint, or less. No round up to it will be asked for again.
@@ -114,7 +115,7 @@ class Readiness(Message):
 
 
 class TrainBody(Message):
-    """One site's work in a round. `noise` is a parameter of its transforms, if the coordinator has settled one."""
+    """One site's work in a round. `noise` is the noise multiplier of its transforms, if they have one."""
 
     round: int
     lr: float

@@ -151,5 +151,5 @@ def _train_body(request: FitRequest) -> TrainBody:
         steps=int(work.steps[0]),
         key=int(work.keys[0]),
         devices={key: None if math.isnan(values[0]) else float(values[0]) for key, values in work.devices.items()},
-        noise=request.transforms.parameters().get("noise"),
+        noise=request.transforms.noise_multiplier,
     )

@@ -1,6 +1,7 @@
 """A site's end: bytes in and bytes out. Nothing leaves a site but what this returns."""
 
 import logging
+from collections.abc import Callable
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
 from fedkeel.core import streams
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import OptionError, incompatible
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.agreement import Agreement
 from fedkeel.data.local import LocalData
@@ -50,8 +51,7 @@ class Worker:
         self._min_rows = limits.min_rows
         restrict_to_owner(runs)
         with owner_only():
-            makers = [plugin.site_client(own, runs, limits) for plugin in catalogue.plugins().values()]
-        self._new_client = next(filter(None, makers), SiteClient)
+            self._new_client = _client_factory(own, runs, limits)
         self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
         self._data: tuple[RunConfig, Experiment, LocalData[Any]] | None = None
@@ -111,13 +111,13 @@ class Worker:
             return packed(client.ready(request), {})
         tensors = {name: tensor.to(client.device) for name, tensor in tensors_of(message).items()}
         with torch.no_grad():
-            if request.topic in ("score", "conclude"):
-                return packed(
-                    EmptyBody(), (client.score if request.topic == "score" else client.conclude)(request, tensors)
-                )
+            if request.topic == "score":
+                return packed(EmptyBody(), client.score(request, tensors))
+            if request.topic == "conclude":
+                return packed(EmptyBody(), client.conclude(request, tensors))
             if (earlier := disk.answered(request)) is not None:
                 return earlier
-            sent, state = (client.train if request.topic == "train" else client.mix)(request, tensors)
+            sent, state = {"train": client.train, "mix": client.mix}[request.topic](request, tensors)
         answer = packed(EmptyBody(), sent)
         if state:
             disk.save(request, state, answer)
@@ -141,6 +141,14 @@ class Worker:
             run_config.check_code(offered, experiment)
             self._client = offered, agreement, client
         return self._client[2]
+
+
+def _client_factory(own: Experiment, runs: Path, limits: Limits) -> Callable[[SiteParts], SiteClient]:
+    offered = {name: plugin.site_client(own, runs, limits) for name, plugin in catalogue.plugins().items()}
+    factories = {name: factory for name, factory in offered.items() if factory is not None}
+    if len(names := list(factories)) > 1:
+        raise incompatible(names[0], names[1], "each replaces a site's client")
+    return factories[names[0]] if names else SiteClient
 
 
 def _request_in(message: bytes) -> Request:
