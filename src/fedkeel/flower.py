@@ -60,7 +60,8 @@ class Strategy(FedAvg):
         **settings: Any,
     ) -> None:
         super().__init__(**{key: settings.pop(key) for key in _FLOWERS_OWN if key in settings})
-        self._algorithm, self._settings = algorithm, settings
+        self._algorithm = algorithm
+        self._settings = settings
         self._experiment = experiment_for(algorithm, _MOST_ROUNDS, settings, _FLOWERS_OWN)
         self._out = None if out is None else Path(out).expanduser().absolute()
         self._buffers = [buffers] if isinstance(buffers, str) else list(buffers)
@@ -98,7 +99,8 @@ class Strategy(FedAvg):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        self._sent, self._sent_bytes = reading.as_numpy(arrays), reading.size_of(arrays)
+        self._sent = reading.as_numpy(arrays)
+        self._sent_bytes = reading.size_of(arrays)
         self._wrapper()
         self._server = self._server or self._server_without_start(self._sent)
         if misfit := self._server.form.misfit(self._sent):
@@ -106,7 +108,8 @@ class Strategy(FedAvg):
         if self._recorder is not None:
             self._recorder.end_round()
         messages = self._addressed(super().configure_train(server_round, arrays, config, grid))
-        self._began, self._lr = time.perf_counter(), lr if isinstance(lr := config.get("lr"), float) else math.nan
+        self._began = time.perf_counter()
+        self._lr = lr if isinstance(lr := config.get("lr"), float) else math.nan
         return messages
 
     def _wrapper(self) -> wrappers.Unwrapped:
@@ -153,7 +156,8 @@ class Strategy(FedAvg):
             trained[node] = Trained(server.form.model(arrays), examples, reading.train_loss_in(answer.metrics))
 
         step = server.step(server_round, self._sent, self._asked, trained, faults)
-        log, result = step.result.log, step.arrays
+        log = step.result.log
+        result = step.arrays
         log.work.lr[:] = self._lr
         for node in log.names(log.non_finite):
             self._set_aside(server_round, node, BadReply("non-finite", "its arrays hold NaN, or are too large"))

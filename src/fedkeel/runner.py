@@ -33,7 +33,9 @@ class _Logs:
     """A tracker that fails is dropped, and catches up when the run is resumed."""
 
     def __init__(self, names: list[str], run: Run, folder: Path, notices: list[str]) -> None:
-        self._run, self._notices, self._due = run, notices, 0.0
+        self._run = run
+        self._notices = notices
+        self._due = 0.0
         self._trackers: dict[str, Tracker] = {}
         for name in names:
             with blame(Error, f"No round was run. Put this right, then resume. Cannot log to {name}"):

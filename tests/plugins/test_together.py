@@ -3,6 +3,7 @@
 from dataclasses import dataclass, replace
 
 import pytest
+from transports.sites.in_process import Sites, small
 
 import fedkeel
 from fedkeel.config import catalogue, registry
@@ -12,7 +13,6 @@ from fedkeel.core.transform import Codec, Transform
 from fedkeel.server.aggregators import MeanAggregator
 from fedkeel.transports.sites.client import SiteClient
 from support import affine, scalars
-from transports.sites.in_process import Sites, small
 
 PRIVACY = {"noise": 0.01, "clip": 0.5}
 

@@ -50,9 +50,11 @@ class Attackers:
         mine = np.flatnonzero(self.members[work.clients])
         if not len(mine) or not result.uploads or self._attack.flips_labels:
             return result
-        at, sent = torch.from_numpy(mine).to(self._model.device), {}
+        at = torch.from_numpy(mine).to(self._model.device)
+        sent = {}
         for number, (name, moves) in enumerate(result.uploads.items()):
-            rows, base = moves.dense().clone(), message.get("x") if result.starts is None else result.starts[at]
+            rows = moves.dense().clone()
+            base = message.get("x") if result.starts is None else result.starts[at]
             is_move = base is not None and base.shape[-1] == moves.width and (name in result.updates or not number)
             scene = Scene(
                 moves=rows[at],

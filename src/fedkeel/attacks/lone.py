@@ -74,7 +74,8 @@ class Dynamic(Attack):
     def corrupt(self, scene: Scene) -> Tensor:
         attacks = SignFlip(), Noise(), Random()
         drawn = streams.derive(scene.keys, "dynamic") % np.uint64(len(attacks))
-        sent, base = torch.empty_like(scene.moves), scene.base.expand_as(scene.moves)
+        sent = torch.empty_like(scene.moves)
+        base = scene.base.expand_as(scene.moves)
         for number in np.unique(drawn).tolist():
             rows = np.flatnonzero(drawn == number)
             part = replace(scene, moves=scene.moves[rows], base=base[rows], keys=scene.keys[rows])

@@ -66,7 +66,9 @@ def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> 
 
 
 def _bar(counts: dict[str, int], looks: dict[str, tuple[str, str]]) -> Text:
-    bar, total, so_far = Text(), max(1, sum(counts.values())), 0
+    bar = Text()
+    total = max(1, sum(counts.values()))
+    so_far = 0
     for label, (mark, colour) in looks.items():
         so_far += counts.get(label, 0)
         bar.append(mark * (round(_BAR_WIDTH * so_far / total) - len(bar)), colour)

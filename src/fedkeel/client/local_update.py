@@ -48,14 +48,16 @@ class _DeviceOperators(Operators):
         self.clients = len(work)
         self._oracle = update.trainer.oracle(work, update.buffers)
         self._noise = update.setting("gradient_noise", 0) if "gradient_noise" in work.devices else None
-        self._batch, self._draws = -1, itertools.count()
+        self._batch = -1
+        self._draws = itertools.count()
         self.taken = work.steps.copy()
         self.calls = np.zeros(len(work), np.int64)
         self.loss_sums: Tensor | None = None
 
     def unclipped(self, points: Tensor, same_batch: bool = False) -> Tensor:
         """For the clients that are stepping, `[m, d]`."""
-        update, m = self._update, len(points)
+        update = self._update
+        m = len(points)
         self._batch = max(0, self._batch) if same_batch else self._batch + 1
         losses, values = self._oracle(self._rounded(points), self._batch)
         self.calls[:m] += 1
@@ -67,7 +69,8 @@ class _DeviceOperators(Operators):
         if self._noise is not None:
             keys = streams.derive(self._work.keys[:m], "gradient noise", self._batch)
             values.addcmul_(_normal(keys, values), self._noise[:m])
-        values, rates = self._rounded(values), update.context.domain.rates
+        values = self._rounded(values)
+        rates = update.context.domain.rates
         return values if rates is None else values.mul_(rates)
 
     def _rounded(self, rows: Tensor) -> Tensor:
@@ -144,7 +147,8 @@ class LocalUpdate(Local):
 
     def check_optimiser_was_used(self) -> None:
         """Only `descend` runs the local optimiser. An algorithm may go without it in some rounds."""
-        rule, algorithm = self.rule, self.plan.algorithm
+        rule = self.rule
+        algorithm = self.plan.algorithm
         has_operators = any(run is not None for run in self._runs)
         settings = {
             "local.momentum": bool(rule.momentum),
@@ -162,7 +166,8 @@ class LocalUpdate(Local):
 
     @property
     def _kernel_can_descend(self) -> bool:
-        domain, imperfect = self.context.domain, {"gradient_noise", "precision"} & self._work.devices.keys()
+        domain = self.context.domain
+        imperfect = {"gradient_noise", "precision"} & self._work.devices.keys()
         return self.trainer.has_descent and not (domain.constrained or domain.rates is not None or imperfect)
 
     def descend(
@@ -201,7 +206,8 @@ class LocalUpdate(Local):
             return operators.descend(F.unclipped, F.schedule(), descent, layout, self.context.domain, F.taken)
         outcome = self.trainer.descend(self._next_work(), objective, self.buffers)
         if not self._runs:
-            self._loss, self._taken = outcome.loss, outcome.steps
+            self._loss = outcome.loss
+            self._taken = outcome.steps
         self._runs.append(None)
         self._calls += outcome.steps
         return outcome.moves

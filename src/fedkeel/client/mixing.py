@@ -52,7 +52,8 @@ class _Neighbours(Peers):
         return self._evaluate(Model(own.x + self.gaps[peer], own.buffers.replace(**buffers)), features=True)
 
     def mixed(self, weights: Tensor) -> Model:
-        own, gaps = self.own, self.buffer_gaps
+        own = self.own
+        gaps = self.buffer_gaps
         buffers = {name: own.buffers[name] + torch.tensordot(weights.to(g.dtype), g, 1) for name, g in gaps.items()}
         return Model(self.domain.project(torch.addmv(own.x, self.gaps.T, weights)), own.buffers.replace(**buffers))
 
@@ -71,19 +72,24 @@ class Mixer:
 
     def mix(self, request: MixRequest) -> tuple[MixResult, State]:
         """The result, and the client's new state as a block of one."""
-        plan, rows, held = self._plan, request.rows, request.pending
+        plan = self._plan
+        rows = request.rows
+        held = request.pending
         own = Model(held["algorithm/x"], unnest(held, "buffer"))
         gaps = request.models[rows].sub_(own.x)
         buffer_gaps = {
             name: buffer_change(own.buffers[name], request.buffers[name][rows]) for name in plan.peer_buffers
         }
-        distances, own_norm = gaps.norm(dim=1), float(own.x.norm())
+        distances = gaps.norm(dim=1)
+        own_norm = float(own.x.norm())
         near = distances <= HUGE * max(own_norm, self._least_norm)
         for name, gap in buffer_gaps.items():
             near &= gap.unsqueeze(1).flatten(1).norm(dim=1) <= HUGE * max(1.0, float(own.buffers[name].norm()))
-        shown, trust = np.flatnonzero(near.cpu().numpy()), None
+        shown = np.flatnonzero(near.cpu().numpy())
+        trust = None
         if not near.all():
-            gaps, distances = gaps[near], distances[near]
+            gaps = gaps[near]
+            distances = distances[near]
             buffer_gaps = {name: gap[near] for name, gap in buffer_gaps.items()}
         if len(shown):
             neighbours = _Neighbours(

@@ -42,7 +42,9 @@ class ClientRuntime:
 
     def fit_with_statistics(self, request: FitRequest, held: State) -> tuple[ClientResult, ClientStatistics]:
         """Also the statistics, even where they may not be sent, for a site's own checks."""
-        plan, allowed, k = self.plan, self.plan.allowed, len(request.work)
+        plan = self.plan
+        allowed = self.plan.allowed
+        k = len(request.work)
         before = {} if allowed.client_statistics else _copy_to_roll_back(held, request)
         starts = held["algorithm/x"].clone() if plan.traits.peer_to_peer else None
         shapes = {name: list(rows.shape) for name, rows in unnest(held, "algorithm").items()}
@@ -57,7 +59,8 @@ class ClientRuntime:
 
         uploads = {name: Moves.of(rows) for name, rows in {**reply.updates, **reply.increments}.items()}
         sent, residuals = request.transforms.at_client(uploads, reply.increments, unnest(held, "residual"), request)
-        codec, item_bytes = request.transforms.codec, plan.model.dtype.itemsize
+        codec = request.transforms.codec
+        item_bytes = plan.model.dtype.itemsize
         buffers = State(**shared_buffers) if allowed.buffers else State()
         result = ClientResult(
             round=request.round,
@@ -87,7 +90,8 @@ class ClientRuntime:
 
     def _check(self, reply: Reply, k: int, expected: dict[str, list[int]]) -> None:
         """The slips that are easy to make in a new algorithm, and that would otherwise broadcast."""
-        traits, allowed = self.plan.traits, self.plan.allowed
+        traits = self.plan.traits
+        allowed = self.plan.allowed
         if not isinstance(reply, Reply):
             raise TypeError(f"it should return a Reply, not a {type(reply).__name__}")
         if reply.increments and not traits.increments:

@@ -21,15 +21,19 @@ def parse_algorithm(
 ) -> tuple[Algorithm, str]:
     """The algorithm, and its name as an experiment gives it."""
     table = dict(values.get("algorithm", {}))
-    name, prefix, fields = table.pop("name", "fedavg"), "algorithm", {}
+    name = table.pop("name", "fedavg")
+    prefix = "algorithm"
+    fields = {}
     if given is not None:
-        kind, fields = type(given), {key: getattr(given, key) for key in keys_of(type(given))}
+        kind = type(given)
+        fields = {key: getattr(given, key) for key in keys_of(type(given))}
         name = kind.name if catalogue.algorithms().get(kind.name) is kind else f"{GIVEN}:{kind.__name__}"
     elif isinstance(name, str) and usercode.is_reference(name):
         name = placed(name, "algorithm.name", folder)
         kind = _check_own(code.load(name), name)
         refuse_unknown(table, ["args"], "algorithm", name)
-        table, prefix = table.get("args", {}), "algorithm.args"
+        table = table.get("args", {})
+        prefix = "algorithm.args"
         if not isinstance(table, Mapping):
             raise OptionError(prefix, "should be a table.")
     else:

@@ -56,8 +56,11 @@ _NEEDS_EVERYONE = "its duals sum to zero only while every client takes part in e
 
 
 def _of_the_algorithm(experiment: Experiment) -> Conflicts:
-    name, traits = experiment.algorithm_name, experiment.algorithm.traits()
-    clients, local, updates = experiment.clients, experiment.local, experiment.updates
+    name = experiment.algorithm_name
+    traits = experiment.algorithm.traits()
+    clients = experiment.clients
+    local = experiment.local
+    updates = experiment.updates
     serverless = "aggregator" in traits.ignores
     if traits.plain_sgd and (local.optimizer != "sgd" or local.momentum):
         key = "local.momentum" if local.momentum else f'local.optimizer = "{local.optimizer}"'
@@ -94,8 +97,11 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
 def _of_the_aggregator(experiment: Experiment) -> Conflicts:
     if (rule := experiment.round_settings.rule) is None:
         return
-    name, traits, clients = experiment.algorithm_name, experiment.algorithm.traits(), experiment.clients
-    key, is_its_own = f'aggregator.name = "{rule.name}"', rule.name == traits.aggregator
+    name = experiment.algorithm_name
+    traits = experiment.algorithm.traits()
+    clients = experiment.clients
+    key = f'aggregator.name = "{rule.name}"'
+    is_its_own = rule.name == traits.aggregator
     if traits.increments and not is_its_own:
         reason = (
             "it keeps a sum over all clients' increments. Filtering those would leave the sum wrong for ever, and "
@@ -126,7 +132,8 @@ def _with_everyone(experiment: Experiment) -> Conflicts:
 
 def _of_the_schedule(experiment: Experiment) -> Conflicts:
     """Of who takes part in a round, and of the server's learning rate."""
-    clients, horizon = experiment.clients, experiment.round_settings.horizon
+    clients = experiment.clients
+    horizon = experiment.round_settings.horizon
     may_fail = clients.failure_rate or any(group.failure_rate for group in clients.groups)
     if may_fail and experiment.algorithm.traits().full_participation:
         yield incompatible("clients.failure_rate", experiment.algorithm_name, _NEEDS_EVERYONE)
@@ -137,8 +144,11 @@ def _of_the_schedule(experiment: Experiment) -> Conflicts:
 
 
 def _of_minimax(experiment: Experiment) -> Conflicts:
-    minimax, attack, traits = experiment.minimax, experiment.attack, experiment.algorithm.traits()
-    name, personal = experiment.algorithm_name, experiment.model is not None and experiment.model.personal
+    minimax = experiment.minimax
+    attack = experiment.attack
+    traits = experiment.algorithm.traits()
+    name = experiment.algorithm_name
+    personal = experiment.model is not None and experiment.model.personal
     if personal and (minimax.game or minimax.constraints or minimax.rates):
         reason = "games, constraints and rates span one model that all clients share"
         yield OptionError("model.personal", f"cannot be used with a game, constraints or rates: {reason}.")

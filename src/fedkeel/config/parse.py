@@ -48,7 +48,8 @@ def parse(
         earlier: The experiment of a run that is being resumed, which keeps the defaults that follow `rounds`.
         data: Stands for `[data]`, if the clients are not fedkeel's own.
     """
-    folder, code = tables.folder, usercode.UserCode()
+    folder = tables.folder
+    code = usercode.UserCode()
     _check_outline(tables.values)
     values = {key: value for key, value in tables.values.items() if key != "compare"}
     defaults: dict[str, Any] = {}
@@ -61,10 +62,12 @@ def parse(
         return table.parse(name, own | values.get(name, {}), folder)
 
     algorithm, algorithm_name = parse_algorithm(values, folder, code, given.algorithm if given else None)
-    traits, engine = algorithm.traits(), parsed("engine")
+    traits = algorithm.traits()
+    engine = parsed("engine")
     validates = "early_stopping" in values or traits.examines is not None
     data = data or _data(values, folder, given, validates, engine.remote)
-    minimax, model = parse_minimax(values, folder, given.game if given else None), None
+    minimax = parse_minimax(values, folder, given.game if given else None)
+    model = None
     if isinstance(data, RowSource) and "data.test_fraction" in minimax.ignored(data):
         data = replace(data, test_fraction=0.0)
     if isinstance(data, RowSource) and minimax.has_model:
@@ -104,7 +107,8 @@ def parse(
 
 def _check_outline(values: Mapping[str, Any]) -> None:
     tables = registry.tables()
-    known, variants = [*keys_of(General), *tables, "compare"], values.get("compare", {})
+    known = [*keys_of(General), *tables, "compare"]
+    variants = values.get("compare", {})
     if not isinstance(variants, Mapping) or not all(isinstance(table, Mapping) for table in variants.values()):
         raise OptionError("compare", "should hold a table for each variant, as in [compare.fedadam].")
     for key, value in values.items():

@@ -67,7 +67,8 @@ class PrivateGenerator(ThreadMode):
 
     def __init__(self, key: int) -> None:
         super().__init__()
-        self._key, self._generators = key, dict[torch.device, torch.Generator]()
+        self._key = key
+        self._generators: dict[torch.device, torch.Generator] = {}
         self.draws = 0
 
     def __torch_dispatch__(
@@ -110,7 +111,8 @@ class WriteWatch(ThreadMode):
 
     def __init__(self, tensors: Iterable[tuple[str, Tensor]], before_write: Callable[[str], None]) -> None:
         super().__init__()
-        self._before_write, self._names = before_write, dict[int, list[str]]()
+        self._before_write = before_write
+        self._names: dict[int, list[str]] = {}
         for name, tensor in tensors:
             if memory := memory_of(tensor):
                 self._names.setdefault(memory, []).append(name)
@@ -144,7 +146,8 @@ class OperationLog(ThreadMode):
         super().__init__()
         self.operations: set[Operation] = set()
         self.dtypes: set[torch.dtype] = set()
-        self.reads_values, self.largest = False, 0
+        self.reads_values = False
+        self.largest = 0
 
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None

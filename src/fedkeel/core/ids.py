@@ -31,7 +31,8 @@ class Numbered(Sequence[str]):
 
 def named(ids: Sequence[str], names: Sequence[str | int], key: str) -> Bools:
     """Which of the clients the setting `key` names. It must name nobody else."""
-    wanted, chosen = {str(name) for name in names}, np.zeros(len(ids), np.bool_)
+    wanted = {str(name) for name in names}
+    chosen = np.zeros(len(ids), np.bool_)
     found = {name: position for position, name in enumerate(ids) if name in wanted} if wanted else {}
     if strangers := sorted(wanted - found.keys()):
         suggestion = nearest(strangers[0], ids[:_MOST_IDS_SUGGESTED_FROM])

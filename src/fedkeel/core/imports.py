@@ -68,7 +68,8 @@ class Importer(Loader):
     def __init__(self, folder: Path, sources: dict[Path, bytes]) -> None:
         self._files: set[Path] = set()
         self.already_imported: set[str] = set()
-        self._folder, self._sources = folder, sources
+        self._folder = folder
+        self._sources = sources
         self._modules: dict[str, ModuleType] = {}
         self._beside: dict[str, bool] = {}
         self._answers: dict[tuple[Any, ...], ModuleType] = {}

@@ -113,7 +113,8 @@ class Moves:
             for piece in self._pieces:
                 if start < piece.width and stop > 0:
                     parts.append(piece.columns(rows, max(start, 0), min(stop, piece.width)))
-                start, stop = start - piece.width, stop - piece.width
+                start = start - piece.width
+                stop = stop - piece.width
             found = parts[0] if len(parts) == 1 else torch.cat(parts, 1)
             return found if self._scale is None else found * self._scale[rows, None]
 

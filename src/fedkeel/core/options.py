@@ -36,7 +36,8 @@ class OptionError(ExperimentError):
 
     def __init__(self, setting: str, complaint: str) -> None:
         super().__init__(f"{setting} {complaint}")
-        self.setting, self.complaint = setting, complaint
+        self.setting = setting
+        self.complaint = complaint
 
     @property
     def key(self) -> str:

@@ -31,7 +31,8 @@ class TrainingPlan:
         return type(self.algorithm).init_client is not Algorithm.init_client
 
     def context(self, round: int) -> Context:
-        model, only_updates = self.model, not self.allowed.scalars
+        model = self.model
+        only_updates = not self.allowed.scalars
         return Context(
             round, self.seed, model.layout, model.dtype, model.device, self.horizon, model.domain, only_updates
         )

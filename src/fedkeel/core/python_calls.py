@@ -156,7 +156,8 @@ class Call:
 
 def _call_of(frame: FrameType, made_here: dict[CodeType, set[str]]) -> Call:
     """`made_here` has, for a nested function or comprehension, the enclosing variables that the trace saw begin."""
-    code, known = frame.f_code, frame.f_locals
+    code = frame.f_code
+    known = frame.f_locals
     local = made_here.get(code, set())
     made_here |= {nested: local | {*code.co_cellvars} for nested in code.co_consts if isinstance(nested, CodeType)}
     outside = {name: frame.f_globals.get(name, frame.f_builtins.get(name)) for name in _read(code).globals}
@@ -188,7 +189,8 @@ def traced(
     action: Callable[[], Result], on_call: Callable[[Call], None], on_trusted: Callable[[str, str], None]
 ) -> Result:
     """Report each Python function that `action` enters on this thread: a trusted one just by its module and name."""
-    root, made_here = sys._getframe(), dict[CodeType, set[str]]()
+    root = sys._getframe()
+    made_here: dict[CodeType, set[str]] = {}
 
     def trace(frame: FrameType, event: str, argument: Any) -> None:
         module = frame.f_globals.get("__name__")
@@ -198,7 +200,8 @@ def traced(
             on_call(_call_of(frame, made_here))
 
     # The earlier one is a debugger's or a coverage tool's. A garbage collection would run anybody's finalisers.
-    earlier, collects = sys.gettrace(), gc.isenabled()
+    earlier = sys.gettrace()
+    collects = gc.isenabled()
     gc.disable()
     sys.settrace(trace)
     try:

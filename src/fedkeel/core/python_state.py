@@ -22,7 +22,9 @@ class _Digester(pickle.Pickler):
     """Pickling reaches the state of nearly any object, random generators and iterators too. Nothing is loaded again."""
 
     def __init__(self, known: dict[int, str], tensors: list[Tensor]) -> None:
-        self.digest, self._known, self._tensors = hashlib.blake2b(), known, tensors
+        self.digest = hashlib.blake2b()
+        self._known = known
+        self._tensors = tensors
         super().__init__(self)
 
     def write(self, content: bytes) -> None:

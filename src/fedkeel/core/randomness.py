@@ -60,7 +60,8 @@ def watch(
             state_functions.add(function)
 
     with streams.one_at_a_time, without_compiling():
-        restore, before = streams.saved_global_streams(device), streams.global_streams_mark(device)
+        restore = streams.saved_global_streams(device)
+        before = streams.global_streams_mark(device)
         try:
             with PrivateGenerator(key) as private:
                 result = traced(action, note, note_trusted)

@@ -50,7 +50,8 @@ class _Coordinates:
     """A random subset of the coordinates."""
 
     def __init__(self, width: int, ratio: float, rng: np.random.Generator, like: Tensor) -> None:
-        self.rank, self._width = _rank(width, ratio), width
+        self.rank = _rank(width, ratio)
+        self._width = width
         self._kept = torch.from_numpy(np.sort(rng.choice(width, self.rank, replace=False))).to(like.device)
 
     def project(self, wide: Tensor) -> Tensor:
@@ -108,14 +109,16 @@ class Subspace:
 
     def within(self, larger: Layout, like: Tensor) -> "Subspace":
         """The same subspace among more parameters, with all directions of those that are new."""
-        wider, own = copy.copy(self), dict(zip(self.wide.names, self.bases, strict=True))
+        wider = copy.copy(self)
+        own = dict(zip(self.wide.names, self.bases, strict=True))
         wide = Layout(larger.names, tuple(matrix_shape(shape) for shape in larger.shapes))
         widths = zip(wide.names, wide.shapes, strict=True)
         wider._hold(wide, [own.get(name) or _Coordinates(m, 1, streams.generator(0), like) for name, (_, m) in widths])
         return wider
 
     def _hold(self, wide: Layout, bases: list[Basis]) -> None:
-        self.wide, self.bases = wide, bases
+        self.wide = wide
+        self.bases = bases
         shapes = tuple((rows, basis.rank) for (rows, _), basis in zip(wide.shapes, bases, strict=True))
         self.narrow = Layout(wide.names, shapes)
 

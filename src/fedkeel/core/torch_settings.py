@@ -94,7 +94,8 @@ def _in_a_new_thread(action: Callable[[], Any]) -> Any:
 def set_own_threads(count: int) -> int:
     """Set how many threads this thread's operations use. Returns how many they did."""
     with _lock:
-        earlier, for_new_threads = torch.get_num_threads(), _in_a_new_thread(torch.get_num_threads)
+        earlier = torch.get_num_threads()
+        for_new_threads = _in_a_new_thread(torch.get_num_threads)
         torch.set_num_threads(count)
         # That call also decides what threads started later begin with.
         _in_a_new_thread(lambda: torch.set_num_threads(for_new_threads))

@@ -20,7 +20,9 @@ CIFAR_SHAPE = (3, 32, 32)
 
 def read_idx(path: Path, dimensions: int, code: int = 8) -> Tensor:
     """`code` is the header's for the type of number: 8 for bytes, and 12 for 32-bit integers."""
-    content, dtype, start = read_bytes(path), np.dtype(_IDX_TYPES[code]), 4 + 4 * dimensions
+    content = read_bytes(path)
+    dtype = np.dtype(_IDX_TYPES[code])
+    start = 4 + 4 * dimensions
     if len(content) < start or content[:4] != bytes([0, 0, code, dimensions]):
         raise DataError(f"{path} is not an IDX file of {8 * dtype.itemsize}-bit numbers in {dimensions} dimensions.")
     shape = struct.unpack(f">{dimensions}I", content[4:start])

@@ -77,7 +77,9 @@ def read_bytes(path: Path) -> bytes:
     with opened(path, _GZIP.most) as file:
         if path.suffix != ".gz":
             return file.read()
-        packed, unpacked, blocks = path.stat().st_size, 0, []
+        packed = path.stat().st_size
+        unpacked = 0
+        blocks = []
         with blame(DataError, f"{path} is not a whole gzip file"), gzip.open(file) as stream:
             while block := stream.read(1 << 22):
                 _GZIP.check(path, packed, unpacked := unpacked + len(block))

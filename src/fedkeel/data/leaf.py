@@ -59,7 +59,9 @@ def files_to_predict(path: Path, suffixes: Collection[str]) -> list[Path]:
 
 
 def _inputs_by_user(content: Any, path: Path) -> dict[str, list[str] | Array]:
-    found, whole, last = dict[str, list[str] | Array](), list[str](), list[str]()
+    found: dict[str, list[str] | Array] = {}
+    whole: list[str] = []
+    last: list[str] = []
     for user, held in content["user_data"].items():
         where = f"{path}, user {quoted(user)}"
         if not isinstance(held, dict) or not isinstance(rows := held.get("x"), list):
@@ -109,7 +111,7 @@ def _is_reddit(row: Any, y: Any) -> bool:
 
 
 def _stacked(rows: list[Any], where: str) -> Array:
-    arrays = list[Array]()
+    arrays: list[Array] = []
     for number, row in enumerate(rows, 1):
         if (values := _numbers(row)) is None or (arrays and values.shape != arrays[0].shape):
             raise DataError(f"{where}, row {number}: x should hold finite numbers, as many as in every other row.")

@@ -67,7 +67,9 @@ class Maker:
     """
 
     def __init__(self, population: Population, seed: int) -> None:
-        self._make, self.sizes, self._seed = population._make, population._sizes, seed
+        self._make = population._make
+        self.sizes = population._sizes
+        self._seed = seed
         self._randomness = max(Randomness.TORCH, watch(lambda: self._one(0), 0).randomness)
         self._draws = False
         first = self._twice(0)

@@ -90,7 +90,10 @@ def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamp
     """All targets, the inputs if they are to be kept, and otherwise a hash of those."""
     if type(dataset) is TensorDataset and len(dataset.tensors) == 2 and keep_inputs:
         return tensor_examples(dataset.tensors[0], dataset.tensors[1], where), b""
-    inputs, targets, digest, shapes = [], [], b"", None
+    inputs = []
+    targets = []
+    digest = b""
+    shapes = None
     for row in range(len(dataset)):
         x, y = _item(dataset, row, where)
         shapes = shapes or (list(x.shape), list(y.shape))

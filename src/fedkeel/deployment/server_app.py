@@ -20,7 +20,9 @@ _POLLS_BETWEEN_ROLL_CALLS = 10
 
 class _Relay:
     def __init__(self, grid: Grid, coordinator: "Connection[bytes, bytes]") -> None:
-        self._grid, self._coordinator, self._sending = grid, coordinator, threading.Lock()
+        self._grid = grid
+        self._coordinator = coordinator
+        self._sending = threading.Lock()
         self._latest: dict[str, threading.Event] = {}
 
     def serve(self) -> None:

@@ -28,7 +28,9 @@ def audit(ablations: AblationRunner) -> list[Suspicion]:
 
     Honest clients pass however skewed their rows are, and however unstable the run's own rates.
     """
-    problem, now, left_out = ablations.problem, ablations.original.now, excluded(ablations.original)
+    problem = ablations.problem
+    now = ablations.original.now
+    left_out = excluded(ablations.original)
     taking_part, most = len(problem.clients) - len(left_out), most_audited(ablations)
     rate = now.get("local.lr", 0.05)
     local = {"lr": rate, "steps": 1} | ({"batch_size": _ROWS_EACH} if ablations.federation else {})
@@ -69,7 +71,9 @@ def _gradient_steps(problem: Problem, asked: Work, rate: float) -> Tensor:
 def _misfits(ids: np.ndarray, cosines: Floats, sizes: Floats) -> list[Suspicion]:
     if not (known := np.isfinite(cosines) & np.isfinite(sizes)).any() or (best := cosines[known].max()) < 0.5:
         return []
-    ids, cosines, sizes = ids[known], cosines[known], sizes[known]
+    ids = ids[known]
+    cosines = cosines[known]
+    sizes = sizes[known]
     sizes = sizes / np.median(sizes[cosines > 0.9 * best].clip(max=1))
     # Dropout and augmentation lower every client's cosine, and spread them too.
     blurred = best < 0.999

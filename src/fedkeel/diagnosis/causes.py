@@ -78,7 +78,9 @@ def _ails(study: AblationStudy) -> bool:
 
 def hypotheses(study: AblationStudy, alone: LearningRateSweep | None) -> list[Hypothesis]:
     """From the narrowest cause to the broadest."""
-    now, past, control = study.now, study.ablations.past, study.control
+    now = study.now
+    past = study.ablations.past
+    control = study.control
     steps, apart = symptoms.step_sizes(past), symptoms.imbalance(past)
     narrow = [
         Hypothesis("batchnorm_shift", own_statistics(study), share=0.5),

@@ -73,7 +73,9 @@ class AblationRunner:
     """
 
     def __init__(self, past: PastRun, tables: Tables, given: Given | None, tell: Callable[[str], None]) -> None:
-        self.past, self.given, self._tell = past, given, tell
+        self.past = past
+        self.given = given
+        self._tell = tell
         experiment = parse(tables, given)
         self.original, self.seed = _plan(tables, experiment), experiment.general.seed
         self.loaded = load_rows(experiment) if isinstance(experiment.data, RowSource) else None

@@ -101,7 +101,9 @@ def _with_controls(
     alone, findings = train_alone(ablations, ablations.original), []
     if verdict := outliers.try_without(first, audited, alone):
         # What short controls would find behind the outliers could be mere want of rounds.
-        findings, study, symptom = [verdict[0]], verdict[1] if length == whole else None, ""
+        findings = [verdict[0]]
+        study = verdict[1] if length == whole else None
+        symptom = ""
         alone = train_alone(ablations, study.base.plan) if study else None
     if study is not None and study.metric.leaves_room(study.base.row_scores):
         findings += _cause(study, alone, symptom, notes)

@@ -32,7 +32,9 @@ class _Search:
     """Greedy. A further change is kept only if it pays, so the fix stays near the experiment and chases no noise."""
 
     def __init__(self, ablations: AblationRunner, metric: ControlMetric, rounds: int) -> None:
-        self._lab, self._metric, self._rounds = ablations, metric, rounds
+        self._lab = ablations
+        self._metric = metric
+        self._rounds = rounds
         self.ranked: list[ControlRun] = []
 
     @property

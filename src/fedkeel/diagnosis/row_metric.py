@@ -67,7 +67,9 @@ class RowMetric(ControlMetric):
             problem.scorer.by_row(problem.train, rows, problem.model.initial),
             problem.train.examples.y[rows].cpu(),
         )
-        labels, measure, merit = np.zeros(len(rows), np.int64), "loss", 0.0
+        labels = np.zeros(len(rows), np.int64)
+        measure = "loss"
+        merit = 0.0
         loss = abs(float(first["loss"].mean()))
         if "right" in first:
             measure = "Dice" if "overlap" in first else "accuracy"

@@ -51,7 +51,9 @@ def conflicting(ablations: AblationRunner, row_scores: RowScores, doubted: Colle
     if not isinstance(metric, RowMetric):
         return []
     ids, usable = np.array(metric.ids), metric.counted
-    owner, labels, merit = metric.owner[usable], metric.labels[usable], row_scores.merit[usable]
+    owner = metric.owner[usable]
+    labels = metric.labels[usable]
+    merit = row_scores.merit[usable]
     chance = 1 / classes if (classes := labels.max() + 1) > 1 else 0.0
     trusted = ~np.isin(ids, [*doubted, *excluded(ablations.original)])[owner]
     if not trusted.any() or merit[trusted].mean() < chance + 0.15:

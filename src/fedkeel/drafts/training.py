@@ -15,12 +15,16 @@ def starting_point(federation: Federation) -> dict[str, Any]:
     local: dict[str, Any]
     adam = {"optimizer": "adam"}
     if fitted is not None and fitted.symbols:
-        rounds, model, local = 30, {"name": "lstm"}, {"lr": 0.01, "batch_size": 8} | adam
+        rounds = 30
+        model = {"name": "lstm"}
+        local = {"lr": 0.01, "batch_size": 8} | adam
     elif y.dim() == 3 and x.dim() == 4 and not y.is_floating_point():
         rounds, model = 20, {"name": "unet", "loss": "cross_entropy_dice"}
         local = {"lr": 0.005, "batch_size": 4, "steps": 10} | adam
     elif x.dim() == 4 and min(x.shape[2:]) >= 4:
-        rounds, model, local = 30, {"name": "cnn", "channels": [16, 32]}, {"lr": 0.002, "batch_size": 16} | adam
+        rounds = 30
+        model = {"name": "cnn", "channels": [16, 32]}
+        local = {"lr": 0.002, "batch_size": 16} | adam
     else:
         rounds, model = 50, {"name": "mlp", "hidden": [64]}
         local = {"lr": 0.01, "batch_size": 16, "clip": 5.0} if y.is_floating_point() else {"lr": 0.05, "batch_size": 16}

@@ -44,10 +44,12 @@ def refuse_excess(experiment: Experiment, needs: Sequence[MemoryNeed], device: t
         held = torch.cuda.memory_reserved(device)
         _refuse([part for part in needs if part.on_device], torch.cuda.memory_allocated(device), held + free, device)
         needs = [part for part in needs if not part.on_device]
-    held, allowed = psutil.Process().memory_info().rss, experiment.engine.memory_mb
+    held = psutil.Process().memory_info().rss
+    allowed = experiment.engine.memory_mb
     free, cause = available_memory()
     if allowed is not None:
-        free, cause = int(allowed * 1e6) - held, None
+        free = int(allowed * 1e6) - held
+        cause = None
     _refuse(
         needs,
         held,

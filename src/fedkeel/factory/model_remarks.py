@@ -34,7 +34,9 @@ def _remark_on_unsaved_buffers(problem: Supervised, remarks: Remarks) -> None:
 
 def _remark_on_skipped_classes(problem: Supervised, remarks: Remarks) -> None:
     """A label that has an output and that the loss ignores may be padding, or a real class with a weight of 0."""
-    loss, outputs, shape = problem.network.loss, problem.outputs, problem.output_shape
+    loss = problem.network.loss
+    outputs = problem.outputs
+    shape = problem.output_shape
     if isinstance(loss, RowLoss) or outputs.kind != "classes" or shape is None or len(problem.given_data.splits) == 1:
         return
     if (y := _sample(problem)[1]).dim() > len(shape):
@@ -64,7 +66,8 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
         )
     if (inner := problem.supervised) is None:
         return
-    federation, spec = inner.given_data, experiment.model
+    federation = inner.given_data
+    spec = experiment.model
     assert spec is not None
     # PyTorch's own layers keep only what they compute again at each step.
     behaviour = inner.network.trial.behaviour

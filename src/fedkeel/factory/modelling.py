@@ -36,8 +36,11 @@ def module_for(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: to
 
 
 def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -> Predictor:
-    federation, outputs, may_use_rows = problem.given_data, problem.outputs, problem.training.may_use_rows
-    examples, fitted = federation.train.examples, federation.preprocessing
+    federation = problem.given_data
+    outputs = problem.outputs
+    may_use_rows = problem.training.may_use_rows
+    examples = federation.train.examples
+    fitted = federation.preprocessing
     if fitted is not None and not fitted.labels:
         outputs = Outputs("quantities")
     if outputs.kind == "binary":
@@ -58,7 +61,9 @@ def model_without_targets(
     experiment: Experiment, federation: Federation
 ) -> tuple[torch.nn.Module | None, Predictor | None]:
     """The first player of a game that predicts no targets, if it is a model. `predict` gives its plain outputs."""
-    game, spec, fitted = experiment.minimax.game, experiment.model, federation.preprocessing
+    game = experiment.minimax.game
+    spec = experiment.model
+    fitted = federation.preprocessing
     if game is None or spec is None:
         return None, None
     usual = fitting.shapes_for(federation, Loss(lambda outputs, targets: outputs))

@@ -81,7 +81,9 @@ def _constrained(experiment: Experiment, model: ModelInfo, game: PreparedGame | 
 
 
 def on_operators(experiment: Experiment, operators: AffineOperators, like: Tensor) -> Problem:
-    kernel, traits, rule = experiment.engine.kernel, experiment.algorithm.traits(), experiment.local.rule
+    kernel = experiment.engine.kernel
+    traits = experiment.algorithm.traits()
+    rule = experiment.local.rule
     if kernel in ("compiled", "stack", "graph"):
         raise OptionError("engine.kernel", f'cannot be "{kernel}": affine clients have no layers.')
     if traits.needs_loss and not torch.allclose(operators.matrices, operators.matrices.mT):
@@ -98,7 +100,8 @@ def on_operators(experiment: Experiment, operators: AffineOperators, like: Tenso
 
 
 def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
-    ids, population = loaded.federation.ids, loaded.population
+    ids = loaded.federation.ids
+    population = loaded.population
     if population is not None:
         _check_on_demand(experiment)
         ids = Numbered(len(population.maker.sizes))
@@ -120,7 +123,8 @@ def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
 
 
 def _check_on_demand(experiment: Experiment) -> None:
-    traits, algorithm = experiment.algorithm.traits(), f"The algorithm {experiment.algorithm_name}"
+    traits = experiment.algorithm.traits()
+    algorithm = f"The algorithm {experiment.algorithm_name}"
     clients = "clients that are made on demand"
     if experiment.minimax.game is not None:
         raise incompatible("[game]", clients, "a game is set up from all clients' rows")
@@ -131,9 +135,13 @@ def _check_on_demand(experiment: Experiment) -> None:
 
 
 def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], training: Training) -> Built:
-    source, spec, attack, game = experiment.data, experiment.model, experiment.attack, experiment.minimax.game
+    source = experiment.data
+    spec = experiment.model
+    attack = experiment.attack
+    game = experiment.minimax.game
     assert isinstance(source, RowSource) and spec is not None
-    federation, fitted = loaded.federation, loaded.federation.preprocessing
+    federation = loaded.federation
+    fitted = loaded.federation.preprocessing
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
         raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
     spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
@@ -195,13 +203,16 @@ def _disparity(supervised: Supervised, loaded: Loaded, splits: Sequence[str] = H
 
 def _distance(experiment: Experiment, supervised: Supervised) -> list[Metric]:
     """To the exact minimiser, for the few problems that know theirs."""
-    source, spec, training = experiment.data, experiment.model, supervised.training
+    source = experiment.data
+    spec = experiment.model
+    training = supervised.training
     is_solvable = isinstance(source, RowSource) and source.solvable and not experiment.minimax.constraints
     if not (is_solvable and isinstance(spec, Linear) and _measures_optimality(experiment)):
         return []
     mass = objective_weights(experiment, supervised.clients.mass)
     mass = mass if training.pooled else mass * training.scored
-    loss, decay = supervised.network.loss.name, training.rule.weight_decay
+    loss = supervised.network.loss.name
+    decay = training.rule.weight_decay
     solution = linear_solution(supervised.train, mass, loss, spec.bias, decay)
     return [] if solution is None else [Distance(solution, is_given=False)]
 
@@ -210,7 +221,8 @@ def _game(
     experiment: Experiment, loaded: Loaded, training: Training, model: nn.Module | None, supervised: Supervised | None
 ) -> tuple[Problem, Ints | None]:
     """The problem, and the game's cells."""
-    game, rows = experiment.minimax.game, loaded.federation.train.counts.astype(np.float64)
+    game = experiment.minimax.game
+    rows = loaded.federation.train.counts.astype(np.float64)
     assert game is not None
     mass = rows if training.pooled else objective_weights(experiment, rows)
     context = GameContext(

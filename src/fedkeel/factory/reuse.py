@@ -36,5 +36,6 @@ def kept_or_loaded(experiment: Experiment, load: Callable[[Experiment], Loaded])
     key = experiment.data, experiment.partition, experiment.general.seed
     if kept.loaded is None or kept.key != key:
         kept.loaded = None
-        kept.loaded, kept.key = load(experiment), key
+        kept.loaded = load(experiment)
+        kept.key = key
     return kept.loaded

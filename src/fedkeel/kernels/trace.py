@@ -179,7 +179,9 @@ def _read_lstm(state: list[Tensor], weights: list[Tensor], *settings: Any) -> _R
 
 def _read_unweighted(node: Node) -> tuple[Op, dict[str, Any]]:
     """The kind and options of any other call. With a `function` among them, that is how to make it again."""
-    function, x, result = node.function, node.input, node.result
+    function = node.function
+    x = node.input
+    result = node.result
     if function in _SUMS and len(node.tensors) == len(node.args) == 2 and not node.kwargs:
         return "sum", {}
     if function in CASTS and result is x:

@@ -125,7 +125,9 @@ class KernelTrial:
         scales = [size + 100 * whole_move for size in self._sizes] + [1.0] + self._buffer_sizes
         for ours, theirs, other, scale in zip(found, expected, others, scales, strict=True):
             if not torch.equal(ours, theirs):
-                ours, theirs, other = ours.to(dtype), theirs.to(dtype), other.to(dtype)
+                ours = ours.to(dtype)
+                theirs = theirs.to(dtype)
+                other = other.to(dtype)
                 rounding = 16 * torch.finfo(dtype).eps * scale + 2 * (other - theirs).norm()
                 if not _is_close(ours, theirs, _TOLERANCE_OF_STEPS, rounding):
                     return False

@@ -119,7 +119,8 @@ class ChunkScorer:
 
     def _errors(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Each row's squared error, for quantities and for probabilities that are trained towards proportions."""
-        kind, scale = self._outputs.kind, self._outputs.scale
+        kind = self._outputs.kind
+        scale = self._outputs.scale
         may_be_proportions = y.is_floating_point() and (
             scale == "probabilities" if self._own_loss else kind == "binary"
         )

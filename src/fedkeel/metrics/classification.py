@@ -12,7 +12,8 @@ def overlap_counts(true: Ints, predicted: Ints, classes: int) -> Floats:
     A negative true label marks a position that does not count, and a negative prediction one that is no class.
     """
     rows = len(true)
-    true, predicted = true.reshape(rows, -1), predicted.reshape(rows, -1)
+    true = true.reshape(rows, -1)
+    predicted = predicted.reshape(rows, -1)
     first = np.arange(rows)[:, None] * classes
     counts = true >= 0
 
@@ -44,7 +45,8 @@ def auroc(labels: Ints, scores: NDArray[np.floating]) -> float | None:
     """
     areas = []
     for label, column in enumerate(np.ascontiguousarray(scores.T)):
-        own, others = np.sort(column[labels == label]), np.sort(column[labels != label])
+        own = np.sort(column[labels == label])
+        others = np.sort(column[labels != label])
         if len(own) and len(others):
             below = np.searchsorted(others, own, "left").sum() + np.searchsorted(others, own, "right").sum()
             areas.append(below / (2 * len(own) * len(others)))

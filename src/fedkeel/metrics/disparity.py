@@ -89,7 +89,8 @@ class Disparity(Metric):
         def tally(chunk: tuple[int, Ints]) -> dict[str, Floats]:
             client, rows = chunk
             measured = self._measure(split, rows, models.of(client))
-            sums, (of, size) = {}, self._group_of(name, split, rows)
+            sums = {}
+            (of, size) = self._group_of(name, split, rows)
             for key, (values, counts) in measured.items():
                 kept = counts.cpu().numpy()
                 weights = values.cpu().double().numpy()[kept]
@@ -119,7 +120,8 @@ class Disparity(Metric):
 
     def _measure(self, split: Split, rows: Ints, model: Model) -> dict[str, tuple[Tensor, Tensor]]:
         """Each row's value in each measure, and whether the row counts towards it."""
-        network, (x, y) = self._network, split.examples.take(rows)
+        network = self._network
+        (x, y) = split.examples.take(rows)
         usable = trees.finite_rows((x, y))
         evaluating = network.evaluating(model, [len(y)], int(rows[0]))
         with blame(ModelError, "Scoring the model by group failed"), torch.no_grad(), evaluating as module:
@@ -128,7 +130,8 @@ class Disparity(Metric):
                 outputs, y, usable = outputs.reshape(-1, 1), y.reshape(-1, 1), usable.repeat_interleave(y[0].numel())
             measured = {"loss": (network.loss.rows(outputs, y), usable)} if isinstance(network.loss, RowLoss) else {}
             if (found := classified(self._outputs, outputs, y)) is not None:
-                chances, labels = decided(found[0]), found[1]
+                chances = decided(found[0])
+                labels = found[1]
                 # The other rates serve only the gaps between groups.
                 for rate in RATES if chances.shape[1] == 2 and self.word == "group" else RATES[:1]:
                     counts = counted(rate, labels) & usable & (labels >= 0) & (labels < chances.shape[1])

@@ -58,12 +58,14 @@ class Equilibrium(Metric):
         shares = torch.from_numpy(self.mass / self.mass.sum())
 
         def measure(block: Ints) -> tuple[Tensor, Tensor]:
-            points, buffers = model.x.expand(len(block), -1), model.stacked_buffers(len(block))
+            points = model.x.expand(len(block), -1)
+            buffers = model.stacked_buffers(len(block))
             with torch.no_grad():
                 values = self.trainer.gradients(self.work[block], points, buffers)[1].cpu().double()
             return shares[block] @ values, values.norm(dim=1)
 
-        value, norms = torch.zeros(len(model.x), dtype=torch.float64), []
+        value = torch.zeros(len(model.x), dtype=torch.float64)
+        norms = []
         for part, block_norms in map_(measure, self.trainer.blocks(self.work, dense_rows=True)):
             value += part
             norms.append(block_norms)
@@ -74,7 +76,8 @@ class Equilibrium(Metric):
         # Without one site's operator, the mean is that of another problem.
         if models.shared is None or len(values) != np.count_nonzero(sites.mass):
             return Evaluation()
-        operators, shares = torch.stack([*values.values()]), torch.from_numpy(sites.mass[[*values]] / sites.mass.sum())
+        operators = torch.stack([*values.values()])
+        shares = torch.from_numpy(sites.mass[[*values]] / sites.mass.sum())
         return self._from_operator(models.shared, shares @ operators, operators.norm(dim=1))
 
     def _from_operator(self, model: Model, value: Tensor, norms: Tensor) -> Evaluation:

@@ -67,7 +67,8 @@ class Scorer(Metric):
         return Evaluation.merged(self._from_sums(name, sums, sites.ids) for name, sums in by_split.items())
 
     def _on(self, name: str, split: Split, models: Models, map_: Map) -> Evaluation:
-        clients, shared = len(self._federation.ids), models.shared
+        clients = len(self._federation.ids)
+        shared = models.shared
         scored = len(split.rows) * (clients if split.shared and shared is None else 1)
 
         def shared_model(begin: int) -> list[Chunk]:
@@ -76,7 +77,8 @@ class Scorer(Metric):
             return [self._measure(split, split.rows[positions], owners, models.of(0), scored)]
 
         def own_model(client: int) -> list[Chunk]:
-            rows, own = split.of(client), models.of(client)
+            rows = split.of(client)
+            own = models.of(client)
             parts = (rows[i : i + self._chunk] for i in range(0, len(rows), self._chunk))
             return [self._measure(split, part, np.full(len(part), client), own, scored) for part in parts]
 
@@ -85,7 +87,8 @@ class Scorer(Metric):
         else:
             results = map_(own_model, [i for i in np.flatnonzero(self._scored).tolist() if len(split.of(i))])
         sums: Sums = {}
-        overlap, ranked = None, []
+        overlap = None
+        ranked = []
         for chunk in self._with_set_losses((chunk for chunks in results for chunk in chunks), one_model):
             for key, values in chunk.rows.items():
                 if key not in sums:
@@ -145,14 +148,17 @@ class Scorer(Metric):
         rows = counts[held]
         summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / sums["rows"].sum())}
         if _has_labels(sums):
-            name, each = "accuracy", sums["right"][held] / sums["labelled"][held]
+            name = "accuracy"
+            each = sums["right"][held] / sums["labelled"][held]
             summary[name] = float(sums["right"].sum() / sums["labelled"].sum())
             if "overlap" in sums:
-                name, each = "dice", np.array([mean_overlap(counts) for counts in sums["overlap"][held]])
+                name = "dice"
+                each = np.array([mean_overlap(counts) for counts in sums["overlap"][held]])
                 summary[name] = mean_overlap(sums["overlap"].sum(0))
             worst = each.argmin()
         elif "squared_error" in sums and not np.any(sums.get("unclear_targets", 0)):
-            name, each = "rmse", np.sqrt(sums["squared_error"][held] / rows) * self._target_scale
+            name = "rmse"
+            each = np.sqrt(sums["squared_error"][held] / rows) * self._target_scale
             summary[name] = math.sqrt(sums["squared_error"].sum() / rows.sum()) * self._target_scale
             worst = each.argmax()
         else:

@@ -49,7 +49,8 @@ class RunningScore:
         self._pairs.append(classified)
         logits, labels = classified
         classes = self.classes = logits.shape[1]
-        guesses, true = logits.max(1).indices.cpu().numpy(), labels.cpu().numpy()
+        guesses = logits.max(1).indices.cpu().numpy()
+        true = labels.cpu().numpy()
         counted = true >= 0
         self._right += int(np.count_nonzero(guesses == true))
         self._labelled += int(np.count_nonzero(counted))

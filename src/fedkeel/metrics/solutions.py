@@ -48,7 +48,8 @@ def affine_solution(matrix: Tensor, offset: Tensor, domain: Domain) -> Tensor | 
     # Without strong monotonicity, constraints can leave many equilibria.
     if torch.linalg.eigvalsh(matrix + matrix.T)[0] <= 1e-9 * largest:
         return None
-    x, step = domain.project(root), 0.7 / largest
+    x = domain.project(root)
+    step = 0.7 / largest
     for _ in range(min(_MOST_EXTRAGRADIENT_STEPS, _MOST_PRODUCTS // matrix.numel())):
         ahead = domain.project(x - step * (matrix @ x + offset))
         if torch.dist(ahead, x) <= 1e-15 * (x.norm() + step * offset.norm()):
@@ -81,7 +82,8 @@ def _logistic(x: Tensor, y: Tensor, shares: Tensor, ridge: Tensor) -> Tensor | N
     weights = x.new_zeros(x.shape[1])
     for _ in range(_NEWTON_STEPS):
         p = torch.sigmoid(x @ weights)
-        gradient, hessian = x.T @ (shares * (p - y)) + ridge @ weights, (x.T * (shares * p * (1 - p))) @ x + ridge
+        gradient = x.T @ (shares * (p - y)) + ridge @ weights
+        hessian = (x.T * (shares * p * (1 - p))) @ x + ridge
         step, singular = torch.linalg.solve_ex(hessian, gradient)
         if singular:
             return None

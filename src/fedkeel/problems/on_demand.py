@@ -59,7 +59,9 @@ class _OnDemandTrainer(RowTrainer):
 
 def on_demand(panel: Problem, population: OnDemand, poison: Poison | None) -> Problem:
     """The problem of the whole population, from that of its panel."""
-    supervised, rows, members = panel.supervised, population.training_rows(), population.maker.panel
+    supervised = panel.supervised
+    rows = population.training_rows()
+    members = population.maker.panel
     assert supervised is not None
     clients = supervised.training.participants(Numbered(len(rows)), rows, supervised.network)
 

@@ -157,7 +157,9 @@ def _as_binary(loss: Loss, outputs: Tensor, y: Tensor) -> Outputs | None:
     def all_pushed(*levels: float) -> bool:
         return all((found := pushes(level)) is not None and bool((found > 0).all()) for level in levels)
 
-    low, middle, high = pushes(-3.0), pushes(0.0), pushes(3.0)
+    low = pushes(-3.0)
+    middle = pushes(0.0)
+    high = pushes(3.0)
     is_bounded = all(found is None or not found.any() for found in (low, high, pushes(-0.5), pushes(1.5)))
     if all_pushed(0.1, 0.5, 0.9) and (is_bounded or _ends_in_sigmoid(outputs)):
         return Outputs("binary", "probabilities")

@@ -116,7 +116,9 @@ class _PersonalTrainer(Trainer):
         return self.whole.blocks(work, dense_rows=True)
 
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
-        k, parts, subspace = len(work), self.parts, objective.subspace
+        k = len(work)
+        parts = self.parts
+        subspace = objective.subspace
         full = parts.whole.layout
         wider = subspace and subspace.within(full, parts.whole.initial.x)
         narrow, wide = (subspace.narrow, wider.narrow) if subspace and wider else (parts.layout, full)

@@ -88,7 +88,10 @@ class Blocks(Domain):
     def __init__(
         self, lower: Tensor, upper: Tensor, parts: Sequence[CutBall | CutSimplex], rates: Tensor | None
     ) -> None:
-        self._lower, self._upper, self._parts, self.rates = lower, upper, parts, rates
+        self._lower = lower
+        self._upper = upper
+        self._parts = parts
+        self.rates = rates
         self.constrained = bool(parts or lower.isfinite().any() or upper.isfinite().any())
 
     def project(self, points: Tensor) -> Tensor:

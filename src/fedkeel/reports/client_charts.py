@@ -36,7 +36,9 @@ def ranking(run: Recorded, key: str, values: Mapping[str, float], caption: str, 
     ranked = sorted(values, key=values.__getitem__, reverse=descending)
     ids = [ranked[i] for i in evenly(len(ranked), MOST_CLIENTS_DRAWN)]
     label, heights = words(key), np.array([values[client] for client in ids], np.float64)
-    name, title, caption = f"{key}_by_client", f"{capitalised(label)} by client", caption + _sampled(len(ranked))
+    name = f"{key}_by_client"
+    title = f"{capitalised(label)} by client"
+    caption = caption + _sampled(len(ranked))
     if len(ids) <= MOST_NAMED:
         return Chart(name, title, caption, client_axis(run, ids), Axis(label), bars=[Bars(label, heights)])
     lines = [Line(label, np.arange(1.0, len(ids) + 1), heights)]

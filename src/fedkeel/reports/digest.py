@@ -93,7 +93,9 @@ class Digest:
             self._add(part)
 
     def _add(self, part: dict[str, Any]) -> None:
-        clients, reasons, norms = part["client"], part["reason"], part["update_norm"]
+        clients = part["client"]
+        reasons = part["reason"]
+        norms = part["update_norm"]
         self.asked.update(clients.tally(clients.codes >= 0))
         self.cosine.add(clients, part["cosine"])
         for code, reason in enumerate(reasons.distinct):

@@ -17,7 +17,8 @@ _WORRYING_RISE = 10
 
 
 def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
-    traits, remedies = experiment.algorithm.traits(), []
+    traits = experiment.algorithm.traits()
+    remedies = []
     if "local.lr" not in traits.ignores:
         remedies.append(f"a smaller local.lr, such as {experiment.local.lr / 10:.3g}")
     if server_lr := as_table(experiment.algorithm).get("lr"):
@@ -41,7 +42,9 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
     if not server.plan.allowed.client_statistics:
         return []
     notices = []
-    clients, ids, initial_loss = server.history, server.clients.ids, server.plan.model.trial.loss
+    clients = server.history
+    ids = server.clients.ids
+    initial_loss = server.plan.model.trial.loss
     if len(non_finite := np.flatnonzero(clients.non_finite)):
         named = [
             f"client {ids[client]} ({clients.non_finite[client]} of {clients.asked[client]}, "

@@ -31,7 +31,9 @@ class Checkpointer:
 
     def restore(self, earlier: dict[str, Any] | None) -> tuple[State, dict[str, Any]] | None:
         """Put the server at the folder's checkpoint, if it has one, and return that. `earlier` is its experiment."""
-        reader, trial, rounds = self.reader, self._server.plan.model.trial, self._experiment.general.rounds
+        reader = self.reader
+        trial = self._server.plan.model.trial
+        rounds = self._experiment.general.rounds
         # The summary is written after the first checkpoint. Without either, the run died before it began.
         if not (reader.summary.exists() or reader.checkpoint.exists()):
             if earlier is not None:

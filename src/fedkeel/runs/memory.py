@@ -18,7 +18,8 @@ _COPIES_OF_A_PEER = 5
 
 def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> None:
     """Before the first round."""
-    rule, cohort = server.settings.rule, server.parts.sampler.size
+    rule = server.settings.rule
+    cohort = server.parts.sampler.size
     if rule is not None and cohort > rule.most_replies():
         raise OptionError(
             f'aggregator.name = "{rule.name}"',
@@ -30,9 +31,12 @@ def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> No
 
 def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterator[MemoryNeed]:
     """What the rounds will add to what the process holds now."""
-    experiment, plan, settings = setup.experiment, server.plan, server.settings
+    experiment = setup.experiment
+    plan = server.plan
+    settings = server.settings
     model = plan.model.initial.x.nbytes + size_in_bytes(plan.model.initial.buffers)
-    population, cohort = len(server.history.present), server.parts.sampler.size
+    population = len(server.history.present)
+    cohort = server.parts.sampler.size
     has_residual = any(transform.error_feedback for transform in server.parts.transforms.transforms)
     state = model * sum([plan.has_client_state, has_residual]) + size_in_bytes(plan.client_buffers)
     holding_all = sum([settings.rule is not None, settings.attack is not None and settings.attack.colludes])
@@ -56,7 +60,8 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
 
 
 def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: int) -> Iterator[MemoryNeed]:
-    local, transport = server.settings.local, server.transport
+    local = server.settings.local
+    transport = server.transport
     # A plugin's sampler may be secret, or give an empty cohort.
     cohort = server.usual_parts().sampler.sample(1)
     work, _ = server.assigner.assign(cohort, 1)

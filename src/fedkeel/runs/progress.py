@@ -59,7 +59,8 @@ def _figures(latest: Mapping[str, Any]) -> str:
 def run_to_end(run: Run, show: bool, catch_signals: bool, after_round: Callable[[], None] = lambda: None) -> Result:
     """Run the rounds that are left, or those until a signal comes, and then finish the run."""
     console = Console(stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True)
-    total, problem = run.experiment.general.rounds, run.setup.problem
+    total = run.experiment.general.rounds
+    problem = run.setup.problem
     console.print(
         f"{run.experiment.algorithm_name} on {len(problem.clients):,} clients, "
         f"{problem.model.layout.size:,} parameters, {problem.model.device}. Kernel {problem.kernel}."
@@ -80,7 +81,8 @@ def run_to_end(run: Run, show: bool, catch_signals: bool, after_round: Callable[
     task = bar.add_task("", total=total, completed=len(run.history))
     latest: dict[str, Any] = {}
     dropped: set[str] = set()
-    first_round, began = len(run.history), time.monotonic()
+    first_round = len(run.history)
+    began = time.monotonic()
     last_line = began
     with _stop_requests(console, catch_signals) as stop:
         with bar:
@@ -94,7 +96,8 @@ def run_to_end(run: Run, show: bool, catch_signals: bool, after_round: Callable[
                 if not bar.disable:
                     bar.update(task, completed=line["round"], description=_figures(latest))
                 elif (now := time.monotonic()) - last_line > _SECONDS_BETWEEN_PLAIN_LINES or line["round"] == total:
-                    left, last_line = (now - began) / (line["round"] - first_round) * (total - line["round"]), now
+                    left = (now - began) / (line["round"] - first_round) * (total - line["round"])
+                    last_line = now
                     console.print(f"round {line['round']}/{total}  {_figures(latest)}  {left:.0f} s left")
                 if stop.is_set():
                     break

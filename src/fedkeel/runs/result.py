@@ -32,7 +32,8 @@ class _OnDemand(Mapping[str, Any]):
     """There may be thousands of clients, so a model is built only when it is asked for."""
 
     def __init__(self, ids: list[str], build: Callable[[str], Any]) -> None:
-        self._ids, self._build = dict.fromkeys(ids), build
+        self._ids = dict.fromkeys(ids)
+        self._build = build
 
     def __getitem__(self, client: str) -> Any:
         if client not in self._ids:

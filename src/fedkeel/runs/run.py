@@ -61,7 +61,9 @@ class Run:
         return self.setup.problem
 
     def _facts(self) -> dict[str, Any]:
-        problem, attack, attackers = self.setup.problem, self.experiment.attack, self.server.attackers
+        problem = self.setup.problem
+        attack = self.experiment.attack
+        attackers = self.server.attackers
         attacking = problem.clients.names(np.flatnonzero(attackers.members)) if attackers else []
         describes_data = self.setup.plan.allowed.data_statistics
         return {
@@ -85,13 +87,16 @@ class Run:
     def begin(self, experiment_text: str, earlier: dict[str, Any] | None) -> None:
         """Continue from the folder's checkpoint if it has one, or else write the first."""
         assert self._checkpointer is not None
-        reader, writer, predictor = self._checkpointer.reader, self._checkpointer.writer, self.setup.predictor
+        reader = self._checkpointer.reader
+        writer = self._checkpointer.writer
+        predictor = self.setup.predictor
         if reader.summary.exists():
             self._model_round = reader.read_summary().get("model_round")
         files_written = 0
         if (saved := self._checkpointer.restore(earlier)) is not None:
             state, notes = saved
-            self.status, self._divergence = notes["status"], notes["divergence"]
+            self.status = notes["status"]
+            self._divergence = notes["divergence"]
             files_written = notes.get("record_files", 0)
             self.history = reader.read_history(self.server.round) if self.server.round else []
             for line in self.history:
@@ -99,7 +104,8 @@ class Run:
             if self._stopper is not None:
                 self._stopper.restore(unnest(state, "early_stopping"), self.setup.problem.model.device)
 
-        done, preprocessing = self.server.round, predictor.preprocessing if predictor else None
+        done = self.server.round
+        preprocessing = predictor.preprocessing if predictor else None
         self._summary.facts["code"] = writer.begin(experiment_text, self.experiment.code.sources, preprocessing, done)
         self.products.cut(done)
         if (files_found := self._records.cut(done)) < files_written:
@@ -115,7 +121,8 @@ class Run:
 
     def rounds(self) -> Iterator[dict[str, Any]]:
         """Each round's metrics as it ends. Stop early if you like, and call `finish` in any case."""
-        server, checkpointer = self.server, self._checkpointer
+        server = self.server
+        checkpointer = self._checkpointer
         while self.status == "running" and server.round < self.experiment.general.rounds and server.can_go_on:
             self.history.append(line := self._round())
             self._summary.count(line)
@@ -127,7 +134,9 @@ class Run:
 
     def _round(self) -> dict[str, Any]:
         """Run, record and perhaps score one round. Returns its line of `metrics.jsonl`."""
-        server, general, began = self.server, self.experiment.general, time.perf_counter()
+        server = self.server
+        general = self.experiment.general
+        began = time.perf_counter()
         result = server.step()
         self._records.add(result.log)
         self.products.add(result.log, result.first_uploads, server.plan.model.device, server.transport.map)
@@ -181,16 +190,22 @@ class Run:
                 self.writer.write_clients(table)
 
     def finish(self) -> Result:
-        server, stopper, status = self.server, self._stopper, self.status
+        server = self.server
+        stopper = self._stopper
+        status = self.status
         if status == "running":
             unfinished = "interrupted" if server.can_go_on else "budget_spent"
             status = "finished" if server.round == self.experiment.general.rounds else unfinished
         if self._checkpointer is not None:
             self._checkpoint(self._checkpointer, goes_on=False)
-        models, model_round, scores = server.models, server.round, self._scores()
+        models = server.models
+        model_round = server.round
+        scores = self._scores()
         if stopper is not None and stopper.best is not None and not stopper.improves(strict(scores)):
-            models, model_round = stopper.best, stopper.best_round
-            self._evaluation, self._evaluated_round = server.evaluate(models), -1
+            models = stopper.best
+            model_round = stopper.best_round
+            self._evaluation = server.evaluate(models)
+            self._evaluated_round = -1
 
         warnings = [self._divergence] if self._divergence else advice.on_finish(server, self.history)
         fetched, of_the_transport = server.transport.finish(models)
@@ -202,16 +217,19 @@ class Run:
 
         final = FinalModels(server, models, fetched)
         if (writer := self.writer) is None:
-            folder, contents = None, final.in_memory(self._records, self.setup.predictor)
+            folder = None
+            contents = final.in_memory(self._records, self.setup.predictor)
         else:
-            folder, contents = writer.path, final.in_folder(writer)
+            folder = writer.path
+            contents = final.in_folder(writer)
             summary |= self._sample_outputs(final.shared)
             writer.write_summary(summary)
         return Result(summary | {"warnings": with_remarks}, self.history, folder, contents)
 
     def _sample_outputs(self, weights: Weights | None) -> dict[str, Any]:
         """For a global model from the user's file. What else that reads may come from the rows."""
-        is_own, predictor = isinstance(self.experiment.model, OwnModel), self.setup.predictor
+        is_own = isinstance(self.experiment.model, OwnModel)
+        predictor = self.setup.predictor
         if not is_own or weights is None or predictor is None or not self.setup.plan.allowed.data_statistics:
             return {}
         # Assembling it would copy the frozen weights.

@@ -31,7 +31,8 @@ class EarlyStopper:
 
     def should_stop(self, scores: Mapping[str, Any], models: Models, round: int) -> bool:
         if self.improves(scores):
-            self.best, self.best_round = models, round
+            self.best = models
+            self.best_round = round
             self._best_cost = self._cost(scores)
             self._misses = 0
         elif _PARTIAL not in scores:
@@ -45,7 +46,8 @@ class EarlyStopper:
 
     def restore(self, saved: State, device: torch.device) -> None:
         best_round, misses, self._best_cost = saved.counts.tolist()
-        self.best_round, self._misses = int(best_round), int(misses)
+        self.best_round = int(best_round)
+        self._misses = int(misses)
         if "x" in saved:
             buffers = {name: buffer.to(device) for name, buffer in unnest(saved, "buffer").items()}
             self.best = Models(Model(saved.x.to(device), State(**buffers)))

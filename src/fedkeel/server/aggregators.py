@@ -73,7 +73,9 @@ def _weigh(collector: Collector, weights: Floats, replies: ValidReplies, by_own_
 
 def _increments_and_first_upload(collector: Collector, replies: ValidReplies) -> Aggregate:
     """What every aggregator does alike with a block."""
-    log, result, part = collector.log, replies.result, Aggregate()
+    log = collector.log
+    result = replies.result
+    part = Aggregate()
     if result.increments:
         shares = _tensor(collector, collector.server.history.shares[log.work.clients[replies.positions]])
         part.increments = {name: moves.combine(shares) for name, moves in result.increments.items()}
@@ -93,7 +95,8 @@ def weighted_sum(collector: Collector, weights: Floats) -> Aggregate:
         counts = collector.log.weight[replies.positions].any()
         if counts:
             replies.commit()
-        result, own = replies.result, _tensor(collector, weights[replies.positions])
+        result = replies.result
+        own = _tensor(collector, weights[replies.positions])
         update_weights = own if result.weight is None else own * result.weight
         part = _increments_and_first_upload(collector, replies)
         part.updates = {name: moves.combine(update_weights) for name, moves in result.updates.items()}
@@ -110,7 +113,8 @@ def weighted_sum(collector: Collector, weights: Floats) -> Aggregate:
 
 class MeanAggregator(Aggregator):
     def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
-        total, log = weighted_sum(collector, weights), collector.log
+        total = weighted_sum(collector, weights)
+        log = collector.log
         if not (weight := float(log.weight.sum())) > 0:
             raise EmptyRound
         for commit in total.uncommitted:
@@ -137,7 +141,9 @@ class RobustAggregator(Aggregator):
     by_own_weights: bool
 
     def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
-        server, log, blocks = collector.server, collector.log, collector.collect_all()
+        server = collector.server
+        log = collector.log
+        blocks = collector.collect_all()
         if log.accepted.sum() < self.rule.fewest_replies():
             log.too_few, log.accepted = log.accepted, np.zeros_like(log.accepted)
             raise EmptyRound

@@ -31,7 +31,9 @@ class Assigner:
 
     def assign(self, clients: Ints, round: int) -> tuple[Work, Bools]:
         """What each is to do, and whether its reply will be lost."""
-        settings, history, local = self._settings, self._history, self._settings.local
+        settings = self._settings
+        history = self._history
+        local = self._settings.local
         per_epoch = history.clients.steps_per_epoch[clients]
         lr = np.full(len(clients), local.lr)
         steps = per_epoch * local.epochs if local.epochs else np.full(len(clients), local.steps)

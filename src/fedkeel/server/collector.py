@@ -85,7 +85,9 @@ class Collector:
 
     def _exchange(self, reduce: Callable[[ValidReplies], Reduced]) -> Iterator[dict[int, list[Reduced]]]:
         """By block, and with nothing for one that has no valid reply."""
-        transport, attackers, work = self.server.transport, self.server.attackers, self.log.work
+        transport = self.server.transport
+        attackers = self.server.attackers
+        work = self.log.work
         attacking = 0 if attackers is None else int(attackers.members[work.clients[self._replying]].sum())
         overheard: dict[str, torch.Tensor] = {}
 
@@ -107,7 +109,9 @@ class Collector:
         return transport.map(admit, claims)
 
     def _requests(self) -> list[FitRequest]:
-        server, work, replying = self.server, self.log.work, self._replying
+        server = self.server
+        work = self.log.work
+        replying = self._replying
         if not len(replying):
             return []
         dense_rows = server.plan.has_client_state or bool(server.parts.transforms.transforms)
@@ -126,11 +130,13 @@ class Collector:
         return positions, result
 
     def _validate(self, positions: Ints, result: ClientResult) -> ValidReplies | None:
-        server, finite = self.server, self._finite(result, len(positions))
+        server = self.server
+        finite = self._finite(result, len(positions))
         self.log.enter(positions, result.statistics, finite)
         if not len(kept := np.flatnonzero(finite)):
             return None
-        clients, pending = self.log.work.clients[positions], result.pending
+        clients = self.log.work.clients[positions]
+        pending = result.pending
         if len(kept) < len(positions):
             result = result.select(torch.from_numpy(kept).to(server.plan.model.device))
         result = result.with_uploads(server.parts.transforms.at_server(result.uploads, result.increments))

@@ -29,7 +29,8 @@ class Topology:
     def relay(self, blocks: list[ValidReplies], log: RoundLog, transport: Transport) -> dict[str, Any]:
         """Have every client with a valid reply mix in its neighbours' models. Returns the round's metrics of that."""
         positions = np.concatenate([replies.positions for replies in blocks])
-        results, senders = [replies.result for replies in blocks], log.work.clients[positions]
+        results = [replies.result for replies in blocks]
+        senders = log.work.clients[positions]
         # As the neighbours get them, which for an attacker is not its own model.
         models = torch.cat([each.starts + each.updates["dx"].dense() for each in results if each.starts is not None])
         pending = State(**{name: torch.cat([each.pending[name] for each in results]) for name in results[0].pending})
@@ -39,9 +40,11 @@ class Topology:
         has_sent = row_of >= 0
         has_sent[log.work.clients[log.non_finite]] = True
 
-        requests, parts = [], []
+        requests = []
+        parts = []
         for client in np.sort(senders).tolist():
-            neighbours, row = self._neighbours[client], row_of[client]
+            neighbours = self._neighbours[client]
+            row = row_of[client]
             heard = neighbours[has_sent[neighbours]]
             # In the order of their keys, so that sums do not depend on how the clients are listed.
             heard = heard[np.argsort(log.clients.keys[heard])]

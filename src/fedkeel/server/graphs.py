@@ -99,7 +99,8 @@ class Edges(Graph):
     edges: list[Annotated[list[str | int], Field(min_length=2, max_length=2)]]
 
     def join(self, nx: Any, ids: Sequence[str], seed: int) -> Any:
-        graph, positions = nx.empty_graph(len(ids)), {name: position for position, name in enumerate(ids)}
+        graph = nx.empty_graph(len(ids))
+        positions = {name: position for position, name in enumerate(ids)}
         for number, pair in enumerate(self.edges, 1):
             one, other = map(str, pair)
             for name in (one, other):

@@ -61,7 +61,8 @@ class ClientHistory:
         self.last_round[clients] = log.round
         self.first_non_finite[clients[log.non_finite & (self.non_finite[clients] == 0)]] = log.round
         self.non_finite[clients] += log.non_finite
-        old, new = self.agreement[clients], log.agreement
+        old = self.agreement[clients]
+        new = log.agreement
         blended = AGREEMENT_MEMORY * old + (1 - AGREEMENT_MEMORY) * new
         self.agreement[clients] = np.where(np.isnan(old), new, np.where(np.isnan(new), old, blended))
 

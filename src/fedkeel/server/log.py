@@ -120,7 +120,9 @@ class RoundLog:
         found = map_(lambda block: block[1].dots(aggregate).cpu().numpy(), uploads)
         for (positions, _), values in zip(uploads, found, strict=True):
             dots[positions] = values
-        weights, norms, size = np.nan_to_num(weights), self.received_norm, float(aggregate.norm())
+        weights = np.nan_to_num(weights)
+        norms = self.received_norm
+        size = float(aggregate.norm())
         with np.errstate(all="ignore"):
             others_squared = np.square(size) - 2 * weights * dots + (weights * norms) ** 2
             # With nobody else in the round, what is left of the aggregate is rounding.

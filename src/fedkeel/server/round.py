@@ -102,7 +102,9 @@ class ServerRound(Cohort):
         self.metrics |= topology.relay(blocks, self.log, self._server.transport)
 
     def aggregate(self, message: State, *, download: Tensor | None = None) -> State:
-        server, log, collector = self._server, self.log, self._collector(message)
+        server = self._server
+        log = self.log
+        collector = self._collector(message)
         sent = len(log.work) * message_bytes(message)
         if download is not None:
             sent = int(download.sum()) * self.context.dtype.itemsize

@@ -65,7 +65,8 @@ class Server:
         self.topology = Topology(settings.graph, self.history, plan) if plan.traits.peer_to_peer else None
         self._monitor = DivergenceMonitor(self.history, plan)
 
-        model, algorithm = plan.model, plan.algorithm
+        model = plan.model
+        algorithm = plan.algorithm
         self.round = 0
         with blame(ModelError, f"{type(algorithm).__name__}.init failed"):
             self.state = self._checked(algorithm.init(model.domain.project(model.initial.x.clone())))
@@ -91,7 +92,8 @@ class Server:
         """Two plugins may not replace the same part, since the first one's would be lost without a word."""
         replaced_by: dict[str, str] = {}
         for plugin in self.settings.plugins:
-            before, parts = parts, plugin.plug_in(parts, self)
+            before = parts
+            parts = plugin.plug_in(parts, self)
             for part in ("sampler", "aggregator", "accountant"):
                 if getattr(parts, part) is getattr(before, part):
                     continue
@@ -154,7 +156,8 @@ class Server:
 
     @property
     def models(self) -> Models:
-        plan, shared = self.plan, Model(self.state.x, self.buffers)
+        plan = self.plan
+        shared = Model(self.state.x, self.buffers)
         if plan.has_one_model:
             return Models(shared)
         # An algorithm with one model may start its clients from a message that is not its server's state.
@@ -169,7 +172,8 @@ class Server:
 
     def evaluate(self, models: Models) -> Evaluation:
         """Only the scores that may be recorded."""
-        found, allowed = self.transport.evaluate(models), self.plan.allowed
+        found = self.transport.evaluate(models)
+        allowed = self.plan.allowed
         scores = allowed.recorded(found.scores | (self.attackers.scores() if self.attackers else {}))
         by_client = found.by_client if allowed.client_statistics else {}
         return Evaluation(scores | self.parts.accountant.spent(self.round), by_client=by_client)

@@ -45,12 +45,14 @@ class ClientTable:
 
 def count_labels(federation: Federation) -> dict[str, Ints]:
     """In each client's training rows. Beyond the commonest labels, the rest are counted together."""
-    train, fitted = federation.train, federation.preprocessing
+    train = federation.train
+    fitted = federation.preprocessing
     if train.examples.y.is_floating_point() or not 0 <= (highest := int(train.examples.y.max())) < MOST_LABELS:
         return {}
     y = train.examples.y.cpu().numpy().reshape(len(train.examples), -1)
     names = fitted.labels if fitted and fitted.labels else [str(label) for label in range(highest + 1)]
-    owners, step = np.repeat(np.arange(len(train.counts)), train.counts), max(1, _LABELS_AT_ONCE // y.shape[1])
+    owners = np.repeat(np.arange(len(train.counts)), train.counts)
+    step = max(1, _LABELS_AT_ONCE // y.shape[1])
     found = []
     for begin in range(0, len(owners), step):
         labels = y[train.rows[begin : begin + step]].astype(np.int64)
@@ -87,7 +89,8 @@ def read(path: Path) -> ClientTable:
     try:
         table = parquet.ParquetFile(path).read()
         columns = {name: table[name].to_numpy() for name in table.column_names}
-        ids, rows = columns.pop("client").tolist(), columns.pop("rows")
+        ids = columns.pop("client").tolist()
+        rows = columns.pop("rows")
     except (OSError, KeyError, pa.ArrowException) as failure:
         raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
     labels = {name.removeprefix(_LABEL): values for name, values in columns.items() if name.startswith(_LABEL)}

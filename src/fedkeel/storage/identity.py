@@ -91,7 +91,8 @@ def check_same(earlier: Mapping[str, Any], now: Mapping[str, Any], folder: Path,
         for key in old | new
         if old.get(key) != new.get(key)
     ]
-    old, new = earlier["hashes"], _as_recorded(now["hashes"], earlier["hashes"])
+    old = earlier["hashes"]
+    new = _as_recorded(now["hashes"], earlier["hashes"])
     changes = changes or [f"the {what} has changed" for what in old | new if old.get(what) != new.get(what)]
     if changes:
         raise RunFolderError(

@@ -56,7 +56,8 @@ class Records:
         self._keep("", _client_table(self._held))
         if any(log.links is not None for log in self._held):
             self._keep(LINKS, _link_table(self._held))
-        self._held, self._rows_held = [], 0
+        self._held = []
+        self._rows_held = 0
 
     def _keep(self, kind: str, table: pa.Table) -> None:
         if self._folder is None:
@@ -83,7 +84,8 @@ class Records:
 
 def _link_table(logs: Sequence[RoundLog]) -> pa.Table:
     by_round = {log.round: log.links for log in logs if log.links is not None}
-    links, clients = Links.joined([*by_round.values()]), logs[-1].clients
+    links = Links.joined([*by_round.values()])
+    clients = logs[-1].clients
     rounds = np.repeat([*by_round], [len(each.client) for each in by_round.values()])
     named = {key: np.array(clients.names(getattr(links, key)), object) for key in ("client", "peer")}
     return _as_table(vars(links) | named | {"round": rounds}, LINK_SCHEMA)
@@ -93,7 +95,8 @@ def _client_table(logs: Sequence[RoundLog]) -> pa.Table:
     def column(name: str) -> NDArray[Any]:
         return np.concatenate([getattr(log, name) for log in logs])
 
-    positions, clients = np.concatenate([log.work.clients for log in logs]), logs[-1].clients
+    positions = np.concatenate([log.work.clients for log in logs])
+    clients = logs[-1].clients
     causes = {"non-finite": column("non_finite"), "too few": column("too_few"), "distrusted": column("filtered")}
     rejected = ~column("accepted") | causes["distrusted"]
     reason = np.full(len(positions), None, object)

@@ -81,7 +81,9 @@ class ProductRecorder:
         # The same clients every time, as far as they take part.
         by_key = np.argsort(log.clients.keys[log.work.clients[replied]])
         chosen = replied[by_key[: min(MOST_CLIENTS, max(2, fitting))]]
-        readers, order, widths = [], [], set()
+        readers = []
+        order = []
+        widths = set()
         for positions, upload in uploads:
             if len(wanted := np.flatnonzero(np.isin(positions, chosen))):
                 moves = Moves.of(upload.folded) if isinstance(upload, Sketch) else upload
@@ -90,7 +92,8 @@ class ProductRecorder:
                 widths.add(moves.width)
         if len(widths) > 1:
             return
-        layout, by_position = self._layout, np.argsort(order)
+        layout = self._layout
+        by_position = np.argsort(order)
         layers = dict(zip(layout.names, layout.sizes, strict=True)) if widths == {layout.size} else {WHOLE: max(widths)}
         products = _products(readers, list(layers.values()), map_)[:, by_position][:, :, by_position]
         clients = log.clients.names(log.work.clients[np.sort(order)])

@@ -180,7 +180,9 @@ def _run_all(
 def _conclude(
     study: Study, candidates: Sequence[Candidate], runs: dict[str, list[Outcome]], measure: Measure, tuned: bool
 ) -> Comparison:
-    target, worst, variants = study.request.target, ranking.worst_client_key(runs), {}
+    target = study.request.target
+    worst = ranking.worst_client_key(runs)
+    variants = {}
     target = ranking.usual_target(runs, measure) if target is None else target
     for candidate in candidates:
         seeds = runs[candidate.label] = [

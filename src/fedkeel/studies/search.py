@@ -67,7 +67,10 @@ class Search:
     def __init__(
         self, candidate: Candidate, seed: int, space: Space, measure: Measure, target: float | None, folder: Path | None
     ) -> None:
-        self.candidate, self.seed, self.space, self.measure = candidate, seed, space, measure
+        self.candidate = candidate
+        self.seed = seed
+        self.space = space
+        self.measure = measure
         self._target, self._folder = target, folder
         self._done: dict[int, Trial] = {}
         if folder is not None:

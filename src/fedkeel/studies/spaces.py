@@ -126,7 +126,9 @@ def search_spaces(candidates: list[Candidate], search: Ranges) -> list[Space]:
     if not isinstance(search, Mapping) or not all(isinstance(key, str) for key in search):
         raise ExperimentError('search should map dotted keys to ranges, as in {"local.lr": (0.01, 1.0)}.')
     asked = {key: _asked(key, values) for key, values in search.items() if values is not None}
-    spaces, used, refusals = [], set(), {}
+    spaces = []
+    used = set()
+    refusals = {}
     for candidate in candidates:
         ranges = _usual_ranges(candidate.variant.experiment, flatten(candidate.variant.tables.values))
         usual = {key: _between(*ends) for key, ends in ranges.items() if key not in search and ends[0] < ends[1]}

@@ -23,7 +23,8 @@ class Loss:
     name = "custom"
 
     def __init__(self, function: Callable[[Any, Tensor], Tensor], given: GivenLabels = AS_KEPT) -> None:
-        self._function, self._given = function, given
+        self._function = function
+        self._given = given
 
     def __call__(self, outputs: Any, targets: Tensor) -> Tensor:
         return self._function(outputs, self._given.restored(targets))
@@ -129,7 +130,8 @@ class Dice(CrossEntropy):
         labels = targets.flatten(1).unsqueeze(1)
         predicted = classes_second(outputs, targets).softmax(1).flatten(2)[:, 1:] * (labels >= 0)
         true = labels == torch.arange(1, predicted.shape[1] + 1, device=labels.device)[:, None]
-        overlap, sizes = (predicted * true).sum(2), predicted.sum(2) + true.sum(2)
+        overlap = (predicted * true).sum(2)
+        sizes = predicted.sum(2) + true.sum(2)
         return 1 - ((2 * overlap + 1) / (sizes + 1)).mean(1)
 
     def weighted(self, outputs: Tensor, targets: Tensor, shares: Tensor) -> tuple[Tensor, Tensor]:

@@ -30,12 +30,14 @@ class Updates(Options):
             raise IgnoredOption("clip", "would be ignored beside normalize, which sets every update's norm.")
 
     def pipeline(self) -> Pipeline:
-        pipeline, received_bound = Pipeline(), _same_bound
+        pipeline = Pipeline()
+        received_bound = _same_bound
         if self.compress == "float16":
             pipeline = Pipeline((Float16(),))
         elif self.compress == "topk":
             top_k = TopK(self.keep)
-            pipeline, received_bound = Pipeline((top_k,)), top_k.received_bound
+            pipeline = Pipeline((top_k,))
+            received_bound = top_k.received_bound
         if self.clip is not None:
             return pipeline.including(Clip(self.clip, received_bound))
         if self.normalize:

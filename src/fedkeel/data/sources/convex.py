@@ -57,7 +57,9 @@ class MatrixRegression(RowSource):
 
     def read(self, reading: Reading) -> RawData:
         normal, h = streams.generator(reading.seed, "data").standard_normal, HETEROGENEITY[self.heterogeneity]
-        n, d, unit = self.clients, self.features, self.features**-0.5
+        n = self.clients
+        d = self.features
+        unit = self.features**-0.5
         x = normal((n, self.rows, d)) + h * unit * normal((n, 1, d))
         truths = unit * (normal((d, self.outputs)) + h * normal((n, d, self.outputs)))
         y = x @ truths + self.noise * normal((n, self.rows, self.outputs))

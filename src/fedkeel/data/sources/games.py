@@ -35,7 +35,9 @@ class _TwoPlayers(OperatorSource):
             raise OptionError("clients", f"would make {numbers:,} numbers in all; the limit is {MOST_NUMBERS:,}.")
 
     def _operators(self, seed: int, curvature: float) -> AffineOperators:
-        normal, n, m = streams.generator(seed, "data").standard_normal, self.clients, self.size
+        normal = streams.generator(seed, "data").standard_normal
+        n = self.clients
+        m = self.size
         left, right = (np.linalg.qr(normal((m, m)))[0] for _ in range(2))
         coupling, solution = (left * np.linspace(1, 0.5, m)) @ right, normal(2 * m)
         rng = streams.generator(seed, "clients")

@@ -36,7 +36,9 @@ def date_like(spellings: pa.Array) -> dict[int, str]:
 
 def orders_shown(dates: dict[int, str]) -> tuple[set[bool], int | None]:
     """Whether some date proves that days come first (True) or months (False), and the first that needs such proof."""
-    shown, dotted, in_doubt = set(), False, None
+    shown = set()
+    dotted = False
+    in_doubt = None
     for position, text in dates.items():
         if found := _IN_FIGURES.match(text):
             first, second = int(found[1]), int(found[3])

@@ -54,7 +54,9 @@ class TableRows:
 
     def spellings(self, key: str) -> tuple[Counter[str], dict[str, str]]:
         """How often each is used, and the category that each stands for."""
-        written, keys, apart = Counter[str](), dict[str, str](), set[str]()
+        written = Counter[str]()
+        keys: dict[str, str] = {}
+        apart = set[str]()
         for column in self.columns(key):
             used = column.levels(np.arange(len(column.row_codes)), as_written=True)
             written.update(used)

@@ -88,7 +88,8 @@ class PrivacyAccountant(Accountant):
             raise OptionError("privacy.noise", f"spends epsilon {first:.3g} in one round, which is over the budget.")
 
     def _calibrated(self, horizon: int) -> float:
-        privacy, releases = self._privacy, horizon
+        privacy = self._privacy
+        releases = horizon
         assert privacy.epsilon is not None
         if not (privacy.is_central or self._sampler.takes_everyone):
             asked = np.zeros_like(self._sampler.history.asked)

@@ -25,7 +25,8 @@ if TYPE_CHECKING:
 
 def check_model_and_data(privacy: "Privacy", setup: "Setup[Any]") -> None:
     fitted = setup.predictor.preprocessing if setup.predictor else None
-    trial, lost_buffers = setup.plan.model.trial, setup.plan.server_buffers
+    trial = setup.plan.model.trial
+    lost_buffers = setup.plan.server_buffers
     if fitted is not None and not privacy.public_summaries:
         raise OptionError(
             "privacy",
@@ -69,8 +70,10 @@ class _Size:
 
 def _sole_owner(federation: Federation, values: Callable[[Split], Ints], needed: Callable[[Ints], Ints]) -> str | None:
     """A client without whose training rows one of the `needed` values would not occur."""
-    train, others = federation.train, [split for name, split in federation.splits.items() if name != "train"]
-    own, held_out = values(train), np.concatenate([np.zeros(0, np.int64), *map(values, others)])
+    train = federation.train
+    others = [split for name, split in federation.splits.items() if name != "train"]
+    own = values(train)
+    held_out = np.concatenate([np.zeros(0, np.int64), *map(values, others)])
     owners = np.repeat(np.arange(len(train.counts)), train.counts)
     for value in np.setdiff1d(needed(np.concatenate([own, held_out])), held_out):
         if len(holders := np.unique(owners[own == value])) == 1:
@@ -86,13 +89,17 @@ def _largest(split: Split, table: Tensor) -> Ints:
 
 def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
     """Labels and tokens of a published data set are no secret, and fitted preprocessing has a key of its own."""
-    experiment, loaded = setup.experiment, setup.loaded
+    experiment = setup.experiment
+    loaded = setup.loaded
     if loaded is None or not isinstance(experiment.data, Arrays | OwnRows | GivenRows):
         return
-    federation, game, model = loaded.federation, experiment.minimax.game, experiment.model
+    federation = loaded.federation
+    game = experiment.minimax.game
+    model = experiment.model
     if federation.preprocessing is not None:
         return
-    over, flips = getattr(game, "over", None), experiment.attack is not None and experiment.attack.flips_labels
+    over = getattr(game, "over", None)
+    flips = experiment.attack is not None and experiment.attack.flips_labels
     counts_classes = experiment.minimax.supervises and (isinstance(model, BuiltIn) or flips or over == "class")
     if counts_classes and fitting.has_labels(federation):
 
@@ -148,7 +155,8 @@ def warnings(privacy: "Privacy", experiment: "Experiment", clients: int) -> list
 
 
 def not_covered(privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, Any]) -> list[str]:
-    experiment, one_model = setup.experiment, setup.plan.has_one_model
+    experiment = setup.experiment
+    one_model = setup.plan.has_one_model
     at_sites = experiment.engine.remote
     outside = {
         "the noise, which anyone who knows the seed can compute and remove": not privacy.secret,

@@ -78,7 +78,8 @@ class LocalNoise(Transform):
     position = FIRST
 
     def at_client(self, uploads: Uploads, request: FitRequest) -> Uploads:
-        noised, scale = {}, self.noise * self.clip
+        noised = {}
+        scale = self.noise * self.clip
         for name, moves in JointClip(self.clip).at_client(uploads, request).items():
             # Dropping out on an update that is not finite would tell the server something that no noise covers.
             rows = torch.where(moves.norms().isfinite()[:, None], moves.dense(), 0)
@@ -100,7 +101,8 @@ class PoissonSampler(Sampler):
         self._randomness = randomness
 
     def choose(self, round: int) -> Ints:
-        rng, population = self._randomness.generator("cohort", round), len(self.history.present)
+        rng = self._randomness.generator("cohort", round)
+        population = len(self.history.present)
         if population <= MOST_SCANNED:
             return np.flatnonzero(rng.random(population) < self.size / population)
         return rng.choice(population, rng.binomial(population, self.size / population), replace=False)
@@ -116,7 +118,8 @@ class NoisyMean(Aggregator):
     _schema: UploadSchema | None = None
 
     def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
-        total, log = weighted_sum(collector, np.full(len(weights), 1 / self.expected)), collector.log
+        total = weighted_sum(collector, np.full(len(weights), 1 / self.expected))
+        log = collector.log
         self._schema = self._schema or collector.schema()
         widths = self._schema.updates
         if total.updates and {name: len(value) for name, value in total.updates.items()} != widths:

@@ -86,7 +86,9 @@ class Privacy(Plugin):
         return AllowList(table=self.name, scores=_SCORES, cohort=not self.is_central)
 
     def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
-        name, traits, clients = experiment.algorithm_name, experiment.algorithm.traits(), experiment.clients
+        name = experiment.algorithm_name
+        traits = experiment.algorithm.traits()
+        clients = experiment.clients
         settings = experiment.round_settings
         if "aggregator" in traits.ignores:
             yield incompatible(
@@ -184,7 +186,8 @@ class Privacy(Plugin):
 
     @classmethod
     def describe(cls, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> Description:
-        rows, outside = {}, "; ".join(facts.get("not_covered") or ())
+        rows = {}
+        outside = "; ".join(facts.get("not_covered") or ())
         delta = settings.get("privacy.delta")
         if {"epsilon", "delta", "noise"} <= facts.keys():
             rows["epsilon"] = "{epsilon:.4g} at delta {delta:g}, with noise {noise:.4g}".format_map(facts)

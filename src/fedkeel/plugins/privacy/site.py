@@ -77,8 +77,10 @@ class Account:
     """
 
     def __init__(self, runs: Path, horizon: int, total_epsilon: float | None) -> None:
-        self._runs, self._path = runs, runs / "privacy.json"
-        self._horizon, self._total_epsilon = horizon, total_epsilon
+        self._runs = runs
+        self._path = runs / "privacy.json"
+        self._horizon = horizon
+        self._total_epsilon = total_epsilon
 
     def _read(self) -> dict[str, list[Release]]:
         try:
@@ -158,10 +160,13 @@ def start_site(own: Experiment, runs: Path, limits: Limits) -> Callable[[SitePar
 class PrivateSiteClient(SiteClient):
     def __init__(self, privacy: Privacy, account: Account, parts: SiteParts) -> None:
         super().__init__(parts)
-        experiment, agreement, loaded = parts.experiment, parts.agreement, parts.loaded
+        experiment = parts.experiment
+        agreement = parts.agreement
+        loaded = parts.loaded
         self._privacy = privacy
         self._account = account
-        rows, site = len(self._training_rows.rows), self._problem.clients.ids[0]
+        rows = len(self._training_rows.rows)
+        site = self._problem.clients.ids[0]
         # The length of an epoch depends on what a trial step saw of the model, so that trial is on the example batch.
         as_many, _ = set_up_on_example(experiment, agreement, self.device, site, rows)
         steps = int(as_many.problem.clients.steps_per_epoch[0])
@@ -179,7 +184,9 @@ class PrivateSiteClient(SiteClient):
         return self._readiness
 
     def train(self, request: Request, tensors: Tensors) -> tuple[State, State]:
-        task, privacy, run = parsed(TrainBody, request.body), self._privacy, request.terms.run
+        task = parsed(TrainBody, request.body)
+        privacy = self._privacy
+        run = request.terms.run
         min_rows.check_update(task.steps, self._batch_size, self._readiness.steps_per_epoch, self._min_rows)
         noise = privacy.noise or task.noise
         plugins = {**self._experiment.plugins, privacy.name: replace(privacy, noise=noise)}
@@ -230,7 +237,8 @@ class PrivateSiteClient(SiteClient):
 
 def _held_out_only(loaded: Loaded) -> Loaded | None:
     """With held-out rows in place of the training rows, or None if there are none."""
-    federation, groups = loaded.federation, loaded.groups
+    federation = loaded.federation
+    groups = loaded.groups
     if (stand_in := federation.validation or federation.test) is None:
         return None
     if groups is not None and groups.of_test is not None and federation.validation is None:

@@ -49,7 +49,9 @@ class _Lagrangian(OnOutputs):
     def __init__(self, model: nn.Module, loss: RowLoss, rates: list[Rate], bound: float, scales: Tensor) -> None:
         multipliers, centres = scales.new_zeros(len(rates), 2, scales.shape[1]), scales.new_full((len(rates),), 0.5)
         super().__init__(model, loss, multipliers=multipliers, centres=centres)
-        self._rates, self._bound, self._scales = rates, bound, scales
+        self._rates = rates
+        self._bound = bound
+        self._scales = scales
 
     def terms(self, outputs: Tensor, rows: GameTargets, *adversary: Tensor) -> tuple[Tensor, Tensor]:
         (multipliers, centres), group = adversary, rows.extra

@@ -97,7 +97,9 @@ class Gan(Game):
 
     def prepare(self, context: GameContext) -> PreparedGame:
         assert context.model is not None
-        federation, generator, width = context.placed_rows(), context.placed(context.model, "model"), self.latent
+        federation = context.placed_rows()
+        generator = context.placed(context.model, "model")
+        width = self.latent
         real = federation.train.examples.take(federation.train.rows[:1])[0]
         if not real.is_floating_point() or real.dim() < 2:
             raise OptionError("game.name", '= "gan" needs inputs that are rows of floats.')

@@ -43,7 +43,9 @@ def game_problem(
     Args:
         metrics: Scores of the model alone, besides the game's own.
     """
-    players, groups, supervised = prepared.players, context.groups, context.supervised
+    players = prepared.players
+    groups = context.groups
+    supervised = context.supervised
     own = Layout.of((name, p) for name, p in players.model.named_parameters() if p.requires_grad)
     if not own.size or any(name.partition(".")[0] == ADVERSARY for name in own.names):
         raise ModelError(f"In a game the model needs a parameter to train, and none that is called {ADVERSARY}.")
@@ -85,7 +87,9 @@ def game_problem(
 
 class _GameOracle(Oracle):
     def __init__(self, evaluate: Evaluate, batches: Minibatches, has_loss: bool) -> None:
-        self._evaluate, self._batches, self._has_loss = evaluate, batches, has_loss
+        self._evaluate = evaluate
+        self._batches = batches
+        self._has_loss = has_loss
 
     def __call__(self, points: Tensor, batch: int) -> tuple[Tensor | None, Tensor]:
         work, batches = self._batches.at(batch, len(points))
@@ -110,7 +114,9 @@ class _GameTrainer(Trainer):
 
     def _try_out(self, training: Training, changes_when_run: bool) -> tuple[TrialStep, str]:
         """On three clients with unequal batches: check the game, take a signature and choose a kernel."""
-        operator, network, x = self._operator, self.network, self.start
+        operator = self._operator
+        network = self.network
+        x = self.start
         sample, sizes = sample_rows(self.train).reshape(3, -1), np.array([4, 3, 4])
         keys = streams.derive(0, np.arange(3))
         # Away from the start, where a player that is all zeros would hide the other's part of the operator.

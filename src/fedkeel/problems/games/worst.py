@@ -34,9 +34,13 @@ class _Weighted(OnOutputs):
 
     def terms(self, outputs: Tensor, rows: GameTargets, *adversary: Tensor) -> tuple[Tensor, Tensor]:
         (weights, level), shares, part = adversary, rows.shares, rows.extra
-        outputs, y, n = outputs.flatten(0, 1), rows.y.flatten(0, 1), len(self._scales)
+        outputs = outputs.flatten(0, 1)
+        y = rows.y.flatten(0, 1)
+        n = len(self._scales)
         if self._by_output:
-            outputs, y, shares = outputs.reshape(-1, 1), y.reshape(-1, 1), shares.repeat_interleave(n, 1) / n
+            outputs = outputs.reshape(-1, 1)
+            y = y.reshape(-1, 1)
+            shares = shares.repeat_interleave(n, 1) / n
             part = torch.arange(shares.shape[1], device=y.device).remainder(n).expand_as(shares)
         losses = self.loss.rows(outputs, y).view_as(shares)
         weights, scaled = weights.gather(1, part), shares * self._scales[part]

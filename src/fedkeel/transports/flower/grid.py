@@ -29,7 +29,8 @@ class OneByOneGrid:
             return self._grid.send_and_receive(messages, timeout=timeout)
         # Pushing gives each message its id. The SuperLink does not store one whose node has left.
         awaited = [message for message in messages if message.metadata.message_id in stored]
-        ends, pause = time.monotonic() + (math.inf if timeout is None else timeout), _FIRST_PAUSE
+        ends = time.monotonic() + (math.inf if timeout is None else timeout)
+        pause = _FIRST_PAUSE
         replies: list[Message] = []
         while True:
             replies += [reply for message in awaited for reply in self._pull(message)]

@@ -88,7 +88,8 @@ class AppRecorder:
             if step.arrays is not None:
                 self._write_model(step.arrays)
                 self._model_round = log.round
-                self._final, self._divergence = {}, ""
+                self._final = {}
+                self._divergence = ""
 
     def score(self, scores: Mapping[str, float]) -> None:
         """The clients' come first. If the server's follow, they are of other rows, so the clients' are renamed."""
@@ -96,7 +97,9 @@ class AppRecorder:
             self._scores = self._final = {**scores, **{f"clients_{key}": old for key, old in self._scores.items()}}
 
     def end_round(self, status: str = "running") -> None:
-        line, self._line, self._scores = self._line | self._scores, {}, {}
+        line = self._line | self._scores
+        self._line = {}
+        self._scores = {}
         with _writing(self._folder):
             if "round" in line:
                 self._folder.append_metrics(strict(line))

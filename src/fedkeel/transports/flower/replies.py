@@ -24,7 +24,8 @@ class BadReply(Exception):
     """`reason` is for the records. `detail` is for the log alone, because it can quote the client."""
 
     def __init__(self, reason: str, detail: str) -> None:
-        self.reason, self.detail = reason, detail
+        self.reason = reason
+        self.detail = detail
 
 
 Stray = tuple[str, BadReply]
@@ -46,7 +47,8 @@ def first_replies(replies: Iterable[Message], sent: Sequence[Metadata]) -> tuple
     strays = []
     for reply in replies:
         # A Grid that is no SuperLink's may give messages no ids.
-        question, node = reply.metadata.reply_to_message_id if any(addressees) else "", reply.metadata.src_node_id
+        question = reply.metadata.reply_to_message_id if any(addressees) else ""
+        node = reply.metadata.src_node_id
         if question and node == SUPERLINK_NODE_ID and reply.has_error():
             # The SuperLink says in its own name that a node has died, or that its reply has expired.
             node = addressees.get(question, node)

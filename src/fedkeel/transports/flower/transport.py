@@ -51,7 +51,8 @@ class _ArrivedReplies(Transport):
 
 
 def _result(request: FitRequest, trained: Trained) -> ClientResult:
-    moves, unknown = Moves.of((trained.model.x - request.message.x)[None]), np.zeros(1, np.int64)
+    moves = Moves.of((trained.model.x - request.message.x)[None])
+    unknown = np.zeros(1, np.int64)
     # These clients apply no transforms, so that is done for them.
     updates, _ = request.transforms.at_client({"dx": moves}, (), {}, request)
     loss = None if trained.loss is None else torch.tensor([trained.loss], dtype=torch.float64)
@@ -125,7 +126,9 @@ class AppServer:
         sampler = _FlowersCohort(server.history, len(cohort), plan.seed)
         sampler.cohort = np.array([place[node] for node in cohort], np.int64)
         server.parts = replace(server.parts, sampler=sampler)
-        server.round, server.state, server.aggregator_memory = round - 1, self._state.replace(x=sent.x), self._memory
+        server.round = round - 1
+        server.state = self._state.replace(x=sent.x)
+        server.aggregator_memory = self._memory
         result = server.step()
         if "skipped" in result.metrics:
             return Step(result, None, overflowed=False)
@@ -137,5 +140,6 @@ class AppServer:
             result.metrics.pop("step_norm", None)
             result.metrics["skipped"] = True
             return Step(result, None, overflowed=True)
-        self._state, self._memory = server.state, server.aggregator_memory
+        self._state = server.state
+        self._memory = server.aggregator_memory
         return Step(result, stepped, overflowed=False)

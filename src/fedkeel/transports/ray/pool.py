@@ -43,7 +43,8 @@ class ActorPool:
     """A thread attends each actor. Ray decides where actors live, and holds a new one back until there is room."""
 
     def __init__(self, factory: Payload[ClientFactory], resources: Resources) -> None:
-        self._factory, self._resources = ray.put(factory), resources
+        self._factory = ray.put(factory)
+        self._resources = resources
         self._jobs: queue.SimpleQueue[_Job | None] = queue.SimpleQueue()
         self._ready: set[int] = set()
         self._failure: BaseException | None = None

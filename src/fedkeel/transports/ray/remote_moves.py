@@ -17,7 +17,9 @@ class RemoteMoves(Moves):
     """The actor does what the server would have done with the rows, so the results are the same."""
 
     def __init__(self, handle: UploadHandle, ask: Ask, steps: Steps = ()) -> None:
-        self._handle, self._ask, self._steps = handle, ask, steps
+        self._handle = handle
+        self._ask = ask
+        self._steps = steps
 
     @property
     def width(self) -> int:

@@ -133,7 +133,8 @@ def _private(cores: int, device: str) -> Iterator[None]:
         gpus = torch.cuda.device_count() if device.startswith(("auto", "cuda")) and torch.cuda.is_available() else 0
         if gpus and (index := device.partition(":")[2]):
             visible = os.environ.get("CUDA_VISIBLE_DEVICES")
-            gpus, environment["CUDA_VISIBLE_DEVICES"] = 1, visible.split(",")[int(index)] if visible else index
+            gpus = 1
+            environment["CUDA_VISIBLE_DEVICES"] = visible.split(",")[int(index)] if visible else index
         options = {
             "num_cpus": cores,
             "num_gpus": gpus,
@@ -204,7 +205,8 @@ def _connected(address: str, failed: str, environment: dict[str, str], options: 
 @contextmanager
 def _restoring_the_process() -> Iterator[None]:
     """`ray.init` sets variables of its own, and a handler for SIGTERM."""
-    environment, on_termination = dict(os.environ), signal.getsignal(signal.SIGTERM)
+    environment = dict(os.environ)
+    on_termination = signal.getsignal(signal.SIGTERM)
     try:
         yield
     finally:

@@ -25,7 +25,8 @@ def spread(jobs: Sequence[Callable[[], Out]], resources: Resources) -> Iterator[
     """Each job's result as it ends, with at most `resources.count` of them under way."""
     # With no limit on calls, a worker that has a GPU is used again too, and keeps the rows that it has read.
     task: Any = ray.remote(max_calls=0, max_retries=MOST_LOSSES - 1, **resources.each)(_perform)
-    waiting, running = iter(jobs), list[Any]()
+    waiting = iter(jobs)
+    running: list[Any] = []
     try:
         while running := running + [task.remote(job) for job in islice(waiting, resources.count - len(running))]:
             ended, running = _first_to_end(running, resources)

@@ -74,7 +74,8 @@ class RayTransport(LocalTransport):
     def start(self, server: Server) -> None:
         """Returns once an actor is ready. The others join as they become so."""
         super().start(server)
-        workers, cohort = self._settings.workers, server.settings.clients.per_round or len(server.clients)
+        workers = self._settings.workers
+        cohort = server.settings.clients.per_round or len(server.clients)
         resources = self._stack.enter_context(
             session(self._settings.address, workers or self._cores, self._wanted_device)
         )
@@ -130,7 +131,9 @@ class _FitTask:
     def __init__(
         self, actors: ActorPool, broadcast: Any, task: Payload[tuple[FitRequest, State]], most_sent: int | None
     ) -> None:
-        self._crew, self._arguments, self._ticket = actors, (broadcast, task, most_sent), next(_tickets)
+        self._crew = actors
+        self._arguments = (broadcast, task, most_sent)
+        self._ticket = next(_tickets)
         self._lock = threading.Lock()
 
     def run(self) -> Payload[ClientResult]:

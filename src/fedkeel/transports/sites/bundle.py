@@ -36,7 +36,8 @@ def _parsed(tables: Tables) -> Experiment:
 def bundle_for_sites(tables: Tables, sites: list[str] | None = None) -> SiteBundle:
     """Without `sites`, they are those of `[engine]`, or else the clients of the experiment's data."""
     values = map_references(copy.deepcopy(tables.values), lambda name: usercode.resolve(name, tables.folder))
-    given, files = _parsed(tables), {}
+    given = _parsed(tables)
+    files = {}
     if not given.engine.remote:
         kernel = {key: value for key, value in values.get("engine", {}).items() if key == "kernel"}
         values["engine"] = {"name": FlowerSettings.name, "sites": ["any"], **kernel}

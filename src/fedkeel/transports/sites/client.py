@@ -82,7 +82,8 @@ class SiteClient:
         min_rows.check_targets(self._targets.counts(), parts.min_rows, with_training=may_refuse)
         setup, self._shares = set_up_alone(experiment, agreement, loaded, self.device, self._shapes)
         self._setup = replace(setup, predictor=self._example.predictor)
-        self._problem, self._plan = setup.problem, setup.plan
+        self._problem = setup.problem
+        self._plan = setup.plan
         self._runtime = ClientRuntime(setup.plan, setup.problem.trainer)
         self._evaluator = setup.problem.evaluator
         self._targets.cells = setup.cells
@@ -93,7 +94,9 @@ class SiteClient:
 
     def _check_room(self, form: RowForm, federation: Federation) -> None:
         """What is sized by the agreement has no room for a label or token that was too rare to be told."""
-        model, game, predictor = self._experiment.model, self._experiment.minimax.game, self._example.predictor
+        model = self._experiment.model
+        game = self._experiment.minimax.game
+        predictor = self._example.predictor
         counts_classes = isinstance(model, BuiltIn) and predictor is not None and predictor.classifies
         counts_classes |= isinstance(game, Worst) and game.over == "class"
         embeds = isinstance(model, BuiltIn) and model.takes_text and len(form.x_shape) == 1
@@ -108,7 +111,8 @@ class SiteClient:
 
     def ready(self, request: Request) -> Readiness:
         # Both ends compare what they built on the example batch, so that the answer says nothing of the rows.
-        theirs, ours = parsed(ModelOutline, request.body), outline(self._example)
+        theirs = parsed(ModelOutline, request.body)
+        ours = outline(self._example)
         if theirs.shapes != ours.shapes or not math.isclose(theirs.norm, ours.norm, rel_tol=_ROUNDING):
             raise Refusal("other model")
         if self._plan.traits.peer_to_peer and self._takes_part:
@@ -143,7 +147,8 @@ class SiteClient:
     def _fit_request(self, body: TrainBody, tensors: Tensors, settings: RoundSettings) -> FitRequest:
         devices = {key: np.array([value], np.float64) for key, value in body.devices.items()}
         work = Work(ONLY, np.array([body.lr]), np.array([body.steps]), np.array([body.key], np.uint64), devices)
-        message, buffers = unnest(tensors, "message"), unnest(tensors, "buffer")
+        message = unnest(tensors, "message")
+        buffers = unnest(tensors, "buffer")
         keys = self._problem.clients.keys
         return FitRequest(body.round, 0, work, keys, message, buffers, settings.client_transforms())
 
@@ -170,8 +175,11 @@ class SiteClient:
             # Whether a model is near enough to be mixed in would tell of the site's own.
             raise Refusal("other terms", "The coordinator sent peers' models in a run that is not peer to peer.")
         mixing = parsed(MixBody, request.body)
-        rows, weights = torch.arange(len(mixing.metropolis), device=self.device), np.array(mixing.metropolis)
-        models, buffers, held = tensors["models"], unnest(tensors, "buffer"), self._own_state(request.base)
+        rows = torch.arange(len(mixing.metropolis), device=self.device)
+        weights = np.array(mixing.metropolis)
+        models = tensors["models"]
+        buffers = unnest(tensors, "buffer")
+        held = self._own_state(request.base)
         mix = MixRequest(mixing.round, 0, models, buffers, rows, weights, mixing.moved, held)
         result, state = Mixer(self._plan, self._problem.trainer, ONLY).mix(mix)
         return uploads.mix_tensors(result, len(rows)), state

@@ -41,7 +41,8 @@ def coordinate(
 ) -> Iterator[Connection]:
     """If the folder has a checkpoint, the sites are asked nothing until the run goes on."""
     refuse(conflicts_with_population(experiment, len(settings.sites)))
-    versions, device = saved_versions(settings.sites, folder), choose_device(experiment.general)
+    versions = saved_versions(settings.sites, folder)
+    device = choose_device(experiment.general)
     run = versions.manifest.run if versions.manifest else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
     rpc = RpcClient(channel, settings, versions, run_config_of(experiment, run))
     with WorkerPool(settings.workers, device) as pool:
@@ -110,7 +111,8 @@ def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manif
     def ask_about_rows(answer: type[MessageT], question: Message | None = None) -> dict[str, MessageT]:
         return ask("survey", EmptyBody(), answer) if question is None else ask("detail", question, answer)
 
-    source, warnings = experiment.data, list[str]()
+    source = experiment.data
+    warnings: list[str] = []
     assert isinstance(source, RowSource)
     log.info("Agreeing with %s on their rows.", counted(len(sites), "site"))
     with blame(SiteError, "What the sites told of their rows does not fit together"):

@@ -119,7 +119,8 @@ class RpcClient:
         return pack(request, tensors)
 
     def _listen(self, call: RpcCall[Read], awaited: set[int]) -> None:
-        began, deadline = time.monotonic(), self._settings.deadline
+        began = time.monotonic()
+        deadline = self._settings.deadline
         for seconds in sorted({min(_SECONDS_BEFORE_NAMING, deadline), deadline}):
             while awaited and (left := began + seconds - time.monotonic()) > 0 and (got := self._channel.receive(left)):
                 if self._take(call, site := self._position[got[0]], got[1]):

@@ -28,7 +28,8 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
     def obstacle(key: str, reason: str) -> OptionError:
         return OptionError(key, f"cannot be used across sites: {reason}.")
 
-    traits, data = experiment.algorithm.traits(), experiment.data
+    traits = experiment.algorithm.traits()
+    data = experiment.data
     if isinstance(data, GivenRows):
         yield obstacle("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
     is_fitted = data.kind().fits_preprocessing
@@ -131,7 +132,8 @@ def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experi
 
 
 def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
-    data, model = experiment.data, experiment.model
+    data = experiment.data
+    model = experiment.model
     shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
     # Where only the training rows are protected, they must be the same ones in every run.
     split = {"seed": experiment.general.seed} | {f"data.{key}": getattr(data, key) for key in _FRACTIONS}

@@ -43,7 +43,9 @@ _EXAMPLE_ROWS = 4
 
 
 def _example_rows(agreement: Agreement, site: str, training_rows: int) -> Loaded:
-    form, rng, n = agreement.form, streams.generator(0, "made up"), _EXAMPLE_ROWS
+    form = agreement.form
+    rng = streams.generator(0, "made up")
+    n = _EXAMPLE_ROWS
     if max(math.prod(form.x_shape), math.prod(form.y_shape)) > MOST_NUMBERS_IN_A_ROW:
         raise SiteError(f"The sites' rows are over the limit of {MOST_NUMBERS_IN_A_ROW:,} numbers each.")
 
@@ -123,12 +125,15 @@ class _AmongSites(Game):
         if not isinstance(game, Worst) or (groups := self._parts(game, context.federation)) is None:
             return game.prepare(context)
         assert context.supervised is not None
-        prepared, scored = replace(game, over="group").prepare(replace(context, groups=groups)), context.supervised
+        prepared = replace(game, over="group").prepare(replace(context, groups=groups))
+        scored = context.supervised
         measure = Disparity(scored, groups, scored.federation.splits, game.over)
         return replace(prepared, metrics=[measure])
 
     def _parts(self, game: Worst, federation: Federation) -> Groups | None:
-        own, test, form = federation.train.examples, federation.test, self.agreement.form
+        own = federation.train.examples
+        test = federation.test
+        form = self.agreement.form
         tables = [own, *([test.examples] if test is not None and test.examples is not own else [])]
         if game.over == "client":
             place = self.sites.index(federation.ids[0])
@@ -163,7 +168,8 @@ def set_up_on_example(
     experiment: Experiment, agreement: Agreement, device: torch.device, site: str, training_rows: int = _EXAMPLE_ROWS
 ) -> tuple[Setup[Problem], list[list[float]]]:
     """It takes single steps on a few rows, which is not worth the trials that choose a kernel."""
-    rows, plain = _example_rows(agreement, site, training_rows), replace(experiment.engine, kernel="loop")
+    rows = _example_rows(agreement, site, training_rows)
+    plain = replace(experiment.engine, kernel="loop")
     return set_up_alone(replace(experiment, engine=plain), agreement, rows, device)
 
 

@@ -30,10 +30,12 @@ def _skipped_labels(example: Problem, y: Tensor) -> list[int]:
     """Those of `y` that a loss of the user's takes no account of, such as its `ignore_index`."""
     if (problem := example.supervised) is None or isinstance(problem.network.loss, RowLoss):
         return []
-    like, shape = problem.train.examples.y, problem.output_shape
+    like = problem.train.examples.y
+    shape = problem.output_shape
     if shape is None or like.is_floating_point() or not problem.outputs.classifies:
         return []
-    skipped, found = SkippedLabels(problem.network.loss, problem.outputs), set()
+    skipped = SkippedLabels(problem.network.loss, problem.outputs)
+    found = set()
     with streams.global_streams(streams.key(0, "skipped labels")):
         for labels in y.split(max(1, _OUTPUTS_IN_A_CHUNK // math.prod(shape))):
             outputs = problem.model.initial.x.new_zeros(len(labels), *shape)
@@ -61,7 +63,9 @@ class Targets:
     """
 
     def __init__(self, loaded: Loaded, origins: dict[str, Ints], example: Problem, fewest: int) -> None:
-        self._splits, self._groups, self._min_rows = loaded.federation.splits, loaded.groups, fewest
+        self._splits = loaded.federation.splits
+        self._groups = loaded.groups
+        self._min_rows = fewest
         self._origins = origins
         self.cells: Ints | None = None
         self._has_target: dict[str, Bools] = {}
@@ -94,7 +98,8 @@ class Targets:
 
     def check_update(self, work: Work, taken: ClientStatistics, batch_size: int, steps_per_epoch: int) -> None:
         """Refuse an update whose batches held too few rows with a target, in all or in one of the game's cells."""
-        train, steps = self._splits["train"], max(1, int(taken.steps[0]))
+        train = self._splits["train"]
+        steps = max(1, int(taken.steps[0]))
         read = [train.rows]
         if steps < steps_per_epoch:
             # A step may call the operator on several batches and move by just one of them, as extragradient does.
@@ -116,7 +121,8 @@ class Targets:
         small = []
         for name, split in self._splits.items():
             rows = np.flatnonzero(self._has_target[name])
-            scored, has_labels = tally.get(f"{name}/rows"), not split.examples.y.is_floating_point()
+            scored = tally.get(f"{name}/rows")
+            has_labels = not split.examples.y.is_floating_point()
             # Labels are finite, so rows that were not scored were left out for their inputs.
             if has_labels and scored is not None and scored.sum() < len(split.rows):
                 rows = _with_finite_inputs(split, rows)

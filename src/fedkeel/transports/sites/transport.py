@@ -50,7 +50,8 @@ class SitesTransport(Transport):
     def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
         if not requests:
             return
-        plan, first = self.plan, requests[0]
+        plan = self.plan
+        first = requests[0]
         self.store.round = first.round
         schema = upload_schema(plan, first)
         form = uploads.result_tensors(plan, first, uploads.blank_result(plan, first, schema))
@@ -67,7 +68,8 @@ class SitesTransport(Transport):
 
     def mix(self, requests: Sequence[MixRequest]) -> Iterator[MixResult | None]:
         """A site that does not answer is left as its training left it, as if it had heard from nobody."""
-        by_site, questions = {request.client: request for request in requests}, {}
+        by_site = {request.client: request for request in requests}
+        questions = {}
         for site, request in by_site.items():
             self.store.accepted[site] = int(request.pending.version)
             buffers = {name: request.buffers[name][request.rows] for name in self.plan.peer_buffers}
@@ -84,7 +86,8 @@ class SitesTransport(Transport):
 
     def evaluate(self, models: Models) -> Evaluation:
         """Where each site has its own model, it is sent a new client's, and puts in what it holds."""
-        form, question = self.sums_form, (EmptyBody(), uploads.model_tensors(models.of(0)))
+        form = self.sums_form
+        question = (EmptyBody(), uploads.model_tensors(models.of(0)))
         questions = dict.fromkeys(np.flatnonzero(self.mass).tolist(), question)
         call = RpcCall(
             "score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form)
@@ -108,13 +111,16 @@ class SitesTransport(Transport):
                 self.warnings.append(warning)
 
     def take_faults(self) -> dict[int, str]:
-        faults, self.rpc.latest_faults = self.rpc.latest_faults, {}
+        faults = self.rpc.latest_faults
+        self.rpc.latest_faults = {}
         return faults
 
     def finish(self, models: Models) -> tuple[dict[int, Model] | None, list[str]]:
         """Every site gets the final model, and writes it with whatever it keeps for itself."""
-        common, has_own = models.of(0), models.shared is None
-        fetch, sent = self.fetches and has_own, uploads.model_tensors(common)
+        common = models.of(0)
+        has_own = models.shared is None
+        fetch = self.fetches and has_own
+        sent = uploads.model_tensors(common)
         form = sent if fetch else State()
 
         def read(site: int, body: str, tensors: Tensors) -> Model:

@@ -44,8 +44,10 @@ def result_tensors(plan: TrainingPlan, request: FitRequest, result: ClientResult
 
 def blank_result(plan: TrainingPlan, request: FitRequest, schema: UploadSchema) -> ClientResult:
     """One of the form that the schema gives, with zero updates. A site's tensors must have the form of its own."""
-    initial, zero = plan.model.initial, plan.model.initial.x.new_zeros(1)
-    buffers, count = initial.stacked_buffers(1), np.zeros(1, np.int64)
+    initial = plan.model.initial
+    zero = plan.model.initial.x.new_zeros(1)
+    buffers = initial.stacked_buffers(1)
+    count = np.zeros(1, np.int64)
     norms = zero if schema.updates or schema.increments else None
     statistics = ClientStatistics(zero if schema.has_loss else None, count, count, norms, np.ones(1, np.bool_))
     return ClientResult(
@@ -72,7 +74,8 @@ def read_result(plan: TrainingPlan, request: FitRequest, schema: UploadSchema, t
             raise Malformed(str(failure)) from None
         return Moves.of(row.to(plan.model.dtype)[None])
 
-    peer, statistics = unnest(tensors, "peer"), None
+    peer = unnest(tensors, "peer")
+    statistics = None
     if "counts" in tensors:
         counts = tensors["counts"].numpy()
         if not ((counts >= 0) & (counts <= _MOST_STEPS)).all():
@@ -102,7 +105,8 @@ def mix_form(neighbours: int) -> State:
 
 
 def mix_tensors(result: MixResult, neighbours: int) -> State:
-    tensors, shown = mix_form(neighbours), torch.from_numpy(result.shown)
+    tensors = mix_form(neighbours)
+    shown = torch.from_numpy(result.shown)
     if (trust := result.trust) is not None:
         tensors.shown[shown] = 1
         tensors.own_score.fill_(math.nan if trust.own_score is None else trust.own_score)

@@ -45,14 +45,17 @@ class Worker:
     def __init__(
         self, name: str, tables: Tables, files: dict[str, Path], runs: Path, limits: Limits | None = None
     ) -> None:
-        own, limits = parse(tables), limits or Limits()
+        own = parse(tables)
+        limits = limits or Limits()
         if not own.engine.remote:
             raise OptionError("engine.name", 'should be "flower" in the experiment of a site.')
         self._min_rows = limits.min_rows
         restrict_to_owner(runs)
         with owner_only():
             self._new_client = _client_factory(own, runs, limits)
-        self._name, self._runs, self._references = name, runs, run_config.references_in(tables)
+        self._name = name
+        self._runs = runs
+        self._references = run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
         self._data: tuple[RunConfig, Experiment, LocalData[Any]] | None = None
         self._client: tuple[RunConfig, Agreement, SiteClient] | None = None
@@ -66,7 +69,8 @@ class Worker:
             log.warning("%s It will refuse a run that holds out these shares of its rows.", refusal)
 
     def _read(self, experiment: Experiment) -> LocalData[Any]:
-        source, seed = experiment.data, experiment.general.seed
+        source = experiment.data
+        seed = experiment.general.seed
         assert isinstance(source, RowSource)
         with streams.global_streams(streams.key(seed, "set up")):
             data = source.open(Reading(seed, experiment.code, None, self._name, self._min_rows))
