@@ -37,7 +37,7 @@ class Transform:
         return None
 
     def at_client(self, uploads: Uploads, request: "FitRequest") -> Uploads:
-        """The uploads as the server will decode them."""
+        """The uploads as the server will decode them. For `upload_schema` it also runs at the server, on stand-ins."""
         return uploads
 
     def at_server(self, uploads: Uploads, increments: Collection[str]) -> Uploads:

@@ -32,29 +32,29 @@ class _Search:
     """Greedy. A further change is kept only if it pays, so the fix stays near the experiment and chases no noise."""
 
     def __init__(self, ablations: AblationRunner, metric: ControlMetric, rounds: int) -> None:
-        self._lab = ablations
+        self._ablations = ablations
         self._metric = metric
         self._rounds = rounds
         self.ranked: list[ControlRun] = []
 
     @property
     def best(self) -> ControlPlan:
-        return self.ranked[0].plan if self.ranked else self._lab.original
+        return self.ranked[0].plan if self.ranked else self._ablations.original
 
     def overall(self, trial: ControlRun) -> float:
         return -math.inf if trial.diverged else self._metric.overall(trial.row_scores)
 
     def has_helped(self) -> bool:
-        base = self._lab.trial("the run as it was", self._lab.original, self._rounds)
+        base = self._ablations.trial("the run as it was", self._ablations.original, self._rounds)
         return base is None or any(
             self._metric.beats(trial.row_scores, base.row_scores, 0.5) for trial in self.ranked[:1]
         )
 
     def attempt(self, plan: ControlPlan, choices: Iterable[Settings]) -> None:
         for settings in filter(None, choices):
-            if (varied := self._lab.vary(plan, settings)) is None:
+            if (varied := self._ablations.vary(plan, settings)) is None:
                 continue
-            trial = self._lab.trial(written(varied.changes_from(self._lab.original)), varied, self._rounds)
+            trial = self._ablations.trial(written(varied.changes_from(self._ablations.original)), varied, self._rounds)
             if trial is not None and all(trial is not other for other in self.ranked):
                 ahead = itertools.takewhile(partial(self._holds_against, trial), self.ranked)
                 self.ranked.insert(len(list(ahead)), trial)

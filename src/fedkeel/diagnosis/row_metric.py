@@ -30,7 +30,7 @@ _WORST_LOSS = 1e4
 _MODELS_SCORED_ON_SHARED_ROWS = 6
 
 
-def _holding(problem: Supervised, weights: dict[str, Tensor]) -> Model:
+def _with_weights(problem: Supervised, weights: dict[str, Tensor]) -> Model:
     buffers = {name: weights.get(name, first).to(first) for name, first in problem.model.initial.buffers.items()}
     x = problem.model.layout.join(weights[name] for name in problem.model.layout.names)
     return Model(x.to(problem.model.initial.x), State(**buffers))
@@ -94,7 +94,7 @@ class RowMetric(ControlMetric):
         assert whole is not None
 
         def complete(model: Model) -> Model:
-            return model if whole.model is problem.model else _holding(whole, problem.model.weights(model))
+            return model if whole.model is problem.model else _with_weights(whole, problem.model.weights(model))
 
         return self._of(whole, models.map(complete))
 
@@ -102,8 +102,8 @@ class RowMetric(ControlMetric):
         whole, read = problem.supervised, past.folder.read_model
         assert whole is not None
         if not past.folder.models.is_dir():
-            return self._of(whole, Models(_holding(whole, read())))
-        return self._of(whole, Models(None, lambda client: _holding(whole, read(problem.clients.ids[client]))))
+            return self._of(whole, Models(_with_weights(whole, read())))
+        return self._of(whole, Models(None, lambda client: _with_weights(whole, read(problem.clients.ids[client]))))
 
     def _of(self, problem: Supervised, models: Models) -> RowScores:
         if models.shared is not None:

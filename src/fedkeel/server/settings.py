@@ -202,7 +202,7 @@ class RoundSettings:
         return reduce(operator.and_, (plugin.allow_list for plugin in self.plugins), EVERYTHING)
 
     def client_transforms(self) -> Pipeline:
-        """For a site, which takes no transform from the server. Its own copy of the experiment decides what leaves."""
+        """For a site, which builds them from the experiment once it has checked that against its own copy."""
         pipeline = self.updates.pipeline()
         for plugin in self.plugins:
             pipeline = pipeline.including(*plugin.transforms())

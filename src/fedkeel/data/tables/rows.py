@@ -56,7 +56,7 @@ class TableRows:
         """How often each is used, and the category that each stands for."""
         written = Counter[str]()
         keys: dict[str, str] = {}
-        apart = set[str]()
+        apart: set[str] = set()
         for column in self.columns(key):
             used = column.levels(np.arange(len(column.row_codes)), as_written=True)
             written.update(used)

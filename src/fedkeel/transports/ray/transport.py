@@ -131,7 +131,7 @@ class _FitTask:
     def __init__(
         self, actors: ActorPool, broadcast: Any, task: Payload[tuple[FitRequest, State]], most_sent: int | None
     ) -> None:
-        self._crew = actors
+        self._actors = actors
         self._arguments = (broadcast, task, most_sent)
         self._ticket = next(_tickets)
         self._lock = threading.Lock()
@@ -141,15 +141,15 @@ class _FitTask:
             released = [pooled.released.popleft() for _ in range(len(pooled.released))]
             return pooled.actor.train.remote(self._ticket, *self._arguments, released)
 
-        self._member, result = self._crew.do(call)
-        weakref.finalize(self, self._member.released.append, self._ticket)
+        self._actor, result = self._actors.do(call)
+        weakref.finalize(self, self._actor.released.append, self._ticket)
         return cast(Payload[ClientResult], result)
 
     def ask(self, name: str, steps: Payload[Steps], common: Any) -> Payload[Any]:
         with self._lock:
             for losses in itertools.count(1):
                 try:
-                    answer: Payload[Any] = ray.get(self._member.actor.answer.remote(self._ticket, name, steps, common))
+                    answer: Payload[Any] = ray.get(self._actor.actor.answer.remote(self._ticket, name, steps, common))
                 except LOSSES as loss:
                     if losses == MOST_LOSSES:
                         raise too_many_losses(loss) from None
