@@ -17,7 +17,7 @@ from fedkeel.config.tables import read_tables
 from fedkeel.diagnosis.examination import examine
 from fedkeel.diagnosis.screening import verdict
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 
 DEVELOPMENT = ("digits", "adult", "mnist", "heart"), 0
 HELD_OUT = ("fashion", "digits", "femnist", "adult", "mnist"), 1000
@@ -46,7 +46,7 @@ def score(final):
 def train(tables, out=None):
     """As fedkeel.run does, without the time that a report would take."""
     with open_run(read_tables(tables), out, False) as run:
-        return run_to_end(run, show=False, catch_signals=False)
+        return run_with_progress(run, show=False, catch_signals=False)
 
 
 def play(plant, data, model, seed, folder, fix):

@@ -14,7 +14,7 @@ import pyarrow.parquet as parquet
 import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 
 ROUNDS, REPEATS = 50, 200
 
@@ -42,7 +42,7 @@ def main() -> None:
         small, large = Path(scratch, "digits"), Path(scratch, "large")
         # Without the page, so that the first measurement includes its imports.
         with open_run(read_tables("digits"), small, resume=False) as run:
-            run_to_end(run, show=False, catch_signals=False)
+            run_with_progress(run, show=False, catch_signals=False)
         measure("digits, with imports", small)
         measure("digits, again", small)
         tables = {"data": {"name": "synthetic", "clients": 1000}, "local": {"steps": 1}}

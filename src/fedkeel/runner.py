@@ -12,7 +12,7 @@ from fedkeel.errors import Error, blame, describe_failure
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
 
@@ -69,14 +69,14 @@ def run_and_report(
         raise Error(f"To log to {names[0]}, name a run folder in out.")
     with open_run(tables, out, resume, given, may_be_remote=True) as run:
         if run.writer is None:
-            return run_to_end(run, show, catch_signals=False)
+            return run_with_progress(run, show, catch_signals=False)
         folder = run.writer.path
         logs = _Logs(names, run, folder, notices)
         # For a report made while it runs. A failure that lasts is told below.
         with suppress(Exception):
             run.write_clients(with_scores=False)
         try:
-            result = run_to_end(run, show, True, logs.after_round)
+            result = run_with_progress(run, show, True, logs.after_round)
         finally:
             logs.close(result)
         with _optional(notices, "its table of clients was not written"):

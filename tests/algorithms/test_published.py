@@ -1,5 +1,6 @@
 """The commands of docs/published.md, and the example that is too large to run."""
 
+import re
 import subprocess
 import sys
 import warnings
@@ -25,7 +26,7 @@ def in_benchmarks(program, *arguments):
 def claims(commands, *options):
     """For each command, its table's rows."""
     program = f"import sys, published\nfor each in {commands}: published.main([*each.split(), *sys.argv[1:]])"
-    tables = in_benchmarks(program, *options).split("| Claim | Published | Ours | Verdict |\n")[1:]
+    tables = re.split(r"\| Claim \| \w+ \| Ours \| Verdict \|\n", in_benchmarks(program, *options))[1:]
     return [[line.strip("| ").split(" | ") for line in table.splitlines()[1:]] for table in tables]
 
 

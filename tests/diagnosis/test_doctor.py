@@ -14,7 +14,7 @@ from fedkeel.config.tables import read_tables, with_settings, with_values
 from fedkeel.diagnosis.examination import examine
 from fedkeel.diagnosis.screening import verdict
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 from support import QUADRATICS, blobs, mlp
 
 SITES = ["ash", "elm", "fir", "oak", "yew"]
@@ -37,7 +37,7 @@ def train(folder, settings=None, change=lambda arrays: None, rounds=12):
     tables = {"rounds": rounds, "data": {"name": "arrays", "path": str(folder / "rows.npz")}}
     tables |= {"model": {"name": "mlp", "hidden": [16]}, "local": {"lr": 0.1}, "engine": {"workers": 1}}
     with open_run(with_values(read_tables(tables), settings or {}), folder / "run", False) as run:
-        run_to_end(run, show=False, catch_signals=False)
+        run_with_progress(run, show=False, catch_signals=False)
     return folder / "run"
 
 

@@ -16,7 +16,7 @@ from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded, Reading, Source
 from fedkeel.diagnosis.rows import InMemory
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 from fedkeel.runs.result import Result
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports.sites.bundle import SiteBundle
@@ -25,7 +25,7 @@ from fedkeel.transports.sites.coordinator import saved_versions
 
 def simulate(tables: Tables, rows: Source | None = None) -> Result:
     with open_run(tables, None, resume=False, rows=rows) as run:
-        return run_to_end(run, show=False, catch_signals=False)
+        return run_with_progress(run, show=False, catch_signals=False)
 
 
 def rows_as_agreed(bundle: SiteBundle, deployed: RunFolder) -> Source | None:

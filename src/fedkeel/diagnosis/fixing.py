@@ -14,7 +14,7 @@ from fedkeel.diagnosis.controls import AblationRunner, ControlPlan, ControlRun
 from fedkeel.diagnosis.findings import Diagnosis, Finding
 from fedkeel.errors import Error
 from fedkeel.runs.opening import open_run
-from fedkeel.runs.progress import run_to_end
+from fedkeel.runs.progress import run_with_progress
 from fedkeel.storage.writer import experiment_text
 from fedkeel.studies.settings import Settings, written
 
@@ -151,7 +151,7 @@ def _carry_out(
     file, out = _free_place(ablations.past.folder.path)
     tell(f"Running {file.name}")
     with open_run(best.plan.tables, out, False, ablations.given) as run:
-        result = run_to_end(run, show=False, catch_signals=False)
+        result = run_with_progress(run, show=False, catch_signals=False)
         text = experiment_text(run.experiment.table())
     if result.status == "diverged":
         note = f"The best remedy diverged when it was run on all the training rows, in {out}."

@@ -56,7 +56,9 @@ def _figures(latest: Mapping[str, Any]) -> str:
     return "  ".join(f"{name} {value:.4g}" for name, value in shown.items() if value is not None)
 
 
-def run_to_end(run: Run, show: bool, catch_signals: bool, after_round: Callable[[], None] = lambda: None) -> Result:
+def run_with_progress(
+    run: Run, show: bool, catch_signals: bool, after_round: Callable[[], None] = lambda: None
+) -> Result:
     """Run the rounds that are left, or those until a signal comes, and then finish the run."""
     console = Console(stderr=True, quiet=not show, markup=False, highlight=False, emoji=False, soft_wrap=True)
     total = run.experiment.general.rounds
