@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.fedavg import FedAvgM as FedAvgM
     from fedkeel.algorithms.feddyn import FedDyn as FedDyn
     from fedkeel.algorithms.fednova import FedNova as FedNova
+    from fedkeel.algorithms.fedprox import FedACG as FedACG
     from fedkeel.algorithms.fedprox import FedProx as FedProx
     from fedkeel.algorithms.fedsub import FedSub as FedSub
     from fedkeel.algorithms.gossip import Balance as Balance

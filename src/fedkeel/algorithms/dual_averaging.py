@@ -42,7 +42,8 @@ class DualAveraging(Algorithm):
             raise IgnoredOption("penalised", "would be ignored: neither l1 nor l2 is set.")
 
     def traits(self) -> Traits:
-        return Traits(plain_sgd=True, regularised=bool(self.l1 or self.l2), solves_games=True)
+        reason = "its dual point would run ahead of the sum of learning rates that weighs its regulariser"
+        return Traits(plain_sgd=True, no_momentum=reason, regularised=bool(self.l1 or self.l2), solves_games=True)
 
     def init(self, x: Tensor) -> State:
         return started(x, self.iterate).replace(s=x, t=x.new_zeros(()))

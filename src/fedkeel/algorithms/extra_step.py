@@ -44,7 +44,8 @@ class _ExtraStep(Algorithm):
         """The step for one visit, on the operator `F + shift`."""
 
     def traits(self) -> Traits:
-        return Traits(increments=self.correct_drift, plain_sgd=True, solves_games=True)
+        stepped = "z" if self.iterate == "average" else "x"
+        return Traits(increments=self.correct_drift, plain_sgd=True, solves_games=True, stepped=stepped)
 
     def init(self, x: Tensor) -> State:
         server = started(x, self.iterate)

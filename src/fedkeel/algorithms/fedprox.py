@@ -1,4 +1,4 @@
-"""FedProx."""
+"""FedProx, and FedACG, which is FedProx with look-ahead."""
 
 from dataclasses import dataclass
 
@@ -29,3 +29,19 @@ class FedProx(Algorithm):
 
     def round(self, server: State, cohort: Cohort) -> State:
         return State(x=server.x.add(cohort.aggregate(server).dx, alpha=cohort.scheduled(self.lr)))
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedACG(FedProx):
+    """FedProx in which clients start from where the server's momentum is taking the model.
+
+    The server sends `x + 0.85 m`, towards which clients are pulled, and then sets `m = 0.85 m + lr D` and `x += m`.
+    `server.momentum` replaces the 0.85.
+
+    Reference: Kim, Kim and Han, arXiv 2201.03172, from summaries.
+    """
+
+    name = "fedacg"
+
+    def server_defaults(self) -> dict[str, float | bool]:
+        return {"momentum": 0.85, "lookahead": True}

@@ -1,34 +1,37 @@
-"""SCAFFOLD."""
+"""SCAFFOLD, and the control variates that it shares with SSF."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
-from fedkeel.core.options import Positive
+from fedkeel.algorithms.presets import WithPreset
+from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
+from fedkeel.core.options import Positive, Ratio
 from fedkeel.core.state import State
 
 
 @dataclass(frozen=True, kw_only=True)
-class Scaffold(Algorithm):
-    """Control variates cancel the difference between a client's gradient and the population's.
-
-    A client steps along `F_i(y) - c_i + c`, then adds `dc_i = (x - y) / (K eta) - c` to its c_i. The server
-    steps x as FedAvg does and adds `sum p_i dc_i` to c, which so stays the mean of all the c_i.
+class ControlVariates(WithPreset):
+    """What is done with a client's move, in whatever coordinates it was made.
 
     Args:
         lr: The server's learning rate: the factor on its step.
-
-    Reference: Karimireddy et al. 2020, "SCAFFOLD: Stochastic Controlled Averaging for Federated
-    Learning", option II.
+        damping: A factor on each change of a control variate. By default 1.
+        single_upload: Send only the move over `K eta`, from which the server derives both the step and the change of
+            its control variate. That halves the upload. Where `K eta` differs, the step is normalised as in FedNova.
     """
 
-    name = "scaffold"
+    upload_names: ClassVar[tuple[str, str]]
+
     lr: Positive = 1.0
+    damping: Ratio | None = None
+    single_upload: bool | None = None
 
     def traits(self) -> Traits:
-        return Traits(increments=True, plain_sgd=True)
+        return Traits(increments=True, prompt_increments=bool(self.single_upload), sgd=True)
 
     def init(self, x: Tensor) -> State:
         return State(x=x, c=torch.zeros_like(x))
@@ -36,14 +39,51 @@ class Scaffold(Algorithm):
     def init_client(self, message: State, context: Context) -> State:
         return State(c=torch.zeros_like(message.x))
 
+    def _change(self, local: Local, move: Tensor, c: Tensor) -> Tensor:
+        """Of each client's control variate."""
+        change = torch.addcdiv(-c, move, local.effective_steps * local.lr, value=-1)
+        return change.mul_(self.damping) if self.damping else change
+
+    def _reply(self, local: Local, state: State, move: Tensor, change: Tensor) -> Reply:
+        of_move, of_change = self.upload_names
+        if not self.single_upload:
+            return Reply(state, updates={of_move: move}, increments={of_change: change})
+        K_eta = local.effective_steps * local.lr
+        return Reply(state, increments={of_move: move.div_(K_eta)}, scalars={"K_eta": K_eta})
+
+    def _received(self, got: State, c: Tensor) -> tuple[Tensor, Tensor]:
+        """The mean move, and the change of the server's control variate."""
+        of_move, of_change = self.upload_names
+        if not self.single_upload:
+            return got[of_move], got[of_change]
+        total = got[of_move]
+        return total * (got.K_eta / got.share), (total + got.share * c) * -(self.damping or 1)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Scaffold(ControlVariates):
+    """Control variates cancel the difference between a client's gradient and the population's.
+
+    A client steps along `F_i(y) - c_i + c`, then adds `dc_i = (x - y) / (K eta) - c` to its c_i. The server
+    steps x as FedAvg does and adds `sum p_i dc_i` to c, which so stays the mean of all the c_i. Under local momentum,
+    K is the sum of the weights of the client's gradients.
+
+    Reference: Karimireddy et al. 2020, "SCAFFOLD: Stochastic Controlled Averaging for Federated
+    Learning", option II.
+    """
+
+    name = "scaffold"
+    upload_names = "dx", "dc"
+    network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.1, "single_upload": True}
+    network_momentum = 0.85
+
     def client(self, local: Local, mine: State, message: State) -> Reply:
-        shift = message.c - mine.c
-        dx = local.descend(message.x, shift=shift).dense()
-        dc = torch.addcdiv(-message.c, dx, local.steps * local.lr, value=-1, out=shift)
-        return Reply(State(c=mine.c.add_(dc)), updates={"dx": dx}, increments={"dc": dc})
+        dx = local.descend(message.x, shift=message.c - mine.c).dense()
+        dc = self._change(local, dx, message.c)
+        return self._reply(local, State(c=mine.c.add_(dc)), dx, dc)
 
     def round(self, server: State, cohort: Cohort) -> State:
-        got = cohort.aggregate(server)
-        c = server.c + got.dc
+        dx, dc = self._received(cohort.aggregate(server), server.c)
+        c = server.c + dc
         cohort.note(control_norm=c.norm())
-        return State(x=server.x.add(got.dx, alpha=cohort.scheduled(self.lr)), c=c)
+        return State(x=server.x.add(dx, alpha=cohort.scheduled(self.lr)), c=c)

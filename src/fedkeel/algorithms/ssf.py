@@ -1,18 +1,21 @@
 """Subspace SCAFFOLD."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
+from typing import Any, ClassVar
 
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
-from fedkeel.core.options import Count, Positive, Ratio
+from fedkeel.algorithms.scaffold import ControlVariates
+from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
+from fedkeel.core.options import Count, Ratio
 from fedkeel.core.state import State
 from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector, Subspace
 
 
 @dataclass(frozen=True, kw_only=True)
-class SSF(Algorithm):
+class SSF(ControlVariates):
     """SCAFFOLD within a random subspace that changes, so that only a share of the numbers is sent.
 
     With P this round's r by d projector, a client steps `w -= eta (P F_i(x + P^T w) - P c_i + P c)` from 0.
@@ -23,47 +26,51 @@ class SSF(Algorithm):
         ratio: The subspace's share of the numbers, r / d. At 1 this is SCAFFOLD.
         refresh: Rounds between draws of P.
         projector: Uniformly random directions among each layer's inputs, or a random subset of those inputs.
-        lr: The server's learning rate: the factor on its step.
 
     Reference: Zhu, Huang, Xu and Li, arXiv 2604.25467, reconstructed from its abstract and summaries.
     """
 
     name = "ssf"
+    upload_names = "w", "e"
+    network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.3, "single_upload": True}
+    network_momentum = 0.9
+
     ratio: Ratio = 0.2
     refresh: Count = 1
     projector: Projector = "orthogonal"
-    lr: Positive = 1.0
 
     def traits(self) -> Traits:
         reason = "what an increment lost could not be sent later, when the subspace is another"
-        return Traits(increments=True, plain_sgd=True, exact_uploads=reason, unconstrained=LEAVES_THE_SUBSPACE)
+        return Traits(increments=True, sgd=True, exact_uploads=reason, unconstrained=LEAVES_THE_SUBSPACE)
 
     def _subspace(self, context: Context) -> Subspace:
         return context.subspace(self.ratio, (context.round - 1) // self.refresh, self.projector)
 
-    def init(self, x: Tensor) -> State:
-        return State(x=x, c=torch.zeros_like(x))
-
-    def init_client(self, message: State, context: Context) -> State:
-        return State(c=torch.zeros_like(message.x))
-
     def client(self, local: Local, mine: State, message: State) -> Reply:
         P = self._subspace(local.context)
         w = local.descend(message.x, shift=message.Pc - P.project(mine.c), subspace=P).dense()
-        e = torch.addcdiv(-message.Pc, w, local.steps * local.lr, value=-1)
-        return Reply(State(c=P.add_lifted(mine.c, e)), updates={"w": w}, increments={"e": e})
+        e = self._change(local, w, message.Pc)
+        return self._reply(local, State(c=P.add_lifted(mine.c, e)), w, e)
 
     def round(self, server: State, cohort: Cohort) -> State:
         P = self._subspace(cohort.context)
         download = self._catch_up(cohort, P.size, len(server.x)) + P.size
-        got = cohort.aggregate(State(x=server.x, Pc=P.project(server.c)), download=download)
-        c = server.c + P.lift(got.e)
+        Pc = P.project(server.c)
+        w, e = self._received(cohort.aggregate(State(x=server.x, Pc=Pc), download=download), Pc)
+        c = server.c + P.lift(e)
         cohort.note(control_norm=c.norm())
-        return State(x=server.x.add(P.lift(got.w), alpha=cohort.scheduled(self.lr)), c=c)
+        return State(x=server.x.add(P.lift(w), alpha=cohort.scheduled(self.lr)), c=c)
 
     def _catch_up(self, cohort: Cohort, r: int, d: int) -> Tensor:
-        """What brings each client's x up to date: r numbers for each subspace that x has moved in since
-        its last visit, or x itself if that is less or the client is new."""
+        """What brings each client's x up to date: r numbers for each subspace that x has moved in since its last visit.
+
+        It gets x itself if that is less, or if it is new. With momentum at the server, a client keeps the velocity too,
+        and replays each round from that round's r numbers.
+        """
         last = cohort.last_round
-        subspaces = (cohort.context.round - 2) // self.refresh - (last - 1) // self.refresh + 1
+        round = cohort.context.round
+        if cohort.has_momentum:
+            whole = d if round == 1 else 2 * d
+            return torch.where(last > 0, ((round - last) * r).clamp(max=whole), whole)
+        subspaces = (round - 2) // self.refresh - (last - 1) // self.refresh + 1
         return torch.where(last > 0, (subspaces * r).clamp(max=d), d)

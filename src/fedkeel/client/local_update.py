@@ -120,6 +120,7 @@ class LocalUpdate(Local):
         self._work = work = request.work
         self.lr = self._column(work.lr)
         self.steps = self._column(work.steps.astype(np.float64))
+        self.effective_steps = self.rule.effective_steps(self.steps)
         self._loss: Tensor | None = None
         self._taken, self._calls = np.zeros((2, len(work)), np.int64)
         self._runs: list[_DeviceOperators | None] = []

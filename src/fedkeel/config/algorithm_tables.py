@@ -39,16 +39,18 @@ def parse_algorithm(
     else:
         kind = choose(name, "algorithm", catalogue.algorithms())
 
-    server = {key: value for key, value in values.get("server", {}).items() if key not in keys_of(Schedule)}
     at_server = [key for key in keys_of(kind) if key in SERVER_KEYS]
+    common = _common_keys(kind)
+    server = {key: value for key, value in values.get("server", {}).items() if key not in common}
     for key in server:
         if key not in at_server and key in SERVER_KEYS:
             users = [other for other, known in catalogue.algorithms().items() if key in keys_of(known)]
-            valid = f" Its keys in [server]: {', '.join([*at_server, *keys_of(Schedule)])}." if at_server else ""
+            valid = f" Its keys in [server]: {', '.join([*at_server, *common])}." if at_server else ""
             raise IgnoredOption(f"server.{key}", f"would be ignored by {name}; it is for {', '.join(users)}.{valid}")
-    refuse_unknown(server, [*at_server, *keys_of(Schedule)], "server")
+    refuse_unknown(server, [*at_server, *common], "server")
     for key in table:
-        if key in at_server and (prefix == "algorithm" or key in server):
+        is_common = key in common and key not in keys_of(kind)
+        if is_common or (key in at_server and (prefix == "algorithm" or key in server)):
             raise OptionError(f"{prefix}.{key}", f"belongs in [server]. Did you mean server.{key}?")
     refuse_unknown(
         [key for key in table if key not in at_server], [k for k in keys_of(kind) if k not in at_server], prefix, name
@@ -58,6 +60,17 @@ def parse_algorithm(
             return build(kind, {**fields, **table, **server}, ""), name
     except OptionError as failure:
         raise failure.within("server" if failure.key in at_server else prefix) from None
+
+
+def _common_keys(kind: type[Algorithm]) -> list[str]:
+    """The keys of `[server]` that are not the algorithm's. One with a `momentum` of its own takes that key."""
+    return [key for key in keys_of(Schedule) if not (key in SERVER_KEYS and key in keys_of(kind))]
+
+
+def parse_schedule(values: Mapping[str, Any], algorithm: Algorithm) -> Schedule:
+    common = _common_keys(type(algorithm))
+    written = {key: value for key, value in values.get("server", {}).items() if key in common}
+    return build(Schedule, algorithm.server_defaults() | written, "server")
 
 
 def without_own_algorithm(tables: Tables) -> Tables:

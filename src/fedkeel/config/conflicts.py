@@ -66,6 +66,12 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
         key = "local.momentum" if local.momentum else f'local.optimizer = "{local.optimizer}"'
         reason = "its rule is written for plain SGD, in which a client moves by the rate times its operator"
         yield incompatible(key, name, reason)
+    if traits.sgd and local.optimizer != "sgd":
+        reason = "its rule is written for SGD, in which a client's move is a weighted sum of its gradients"
+        yield incompatible(f'local.optimizer = "{local.optimizer}"', name, reason)
+    if traits.no_momentum and experiment.round_settings.momentum.is_on:
+        key = "server.momentum" if experiment.server.momentum else "server.lookahead"
+        yield incompatible(key, name, traits.no_momentum)
     if traits.increments and updates.normalize:
         reason = "its increments must shrink to zero for the server's sum to settle"
         yield incompatible("updates.normalize", name, reason)

@@ -62,6 +62,7 @@ class Experiment:
             clients=self.clients,
             local=self.local,
             schedule=self.server,
+            momentum=self.server.momentum_for(self.algorithm),
             updates=self.updates,
             rule=self.aggregator if isinstance(self.aggregator, Rule) else None,
             # Pooled clients send no update that could be corrupted.
@@ -75,11 +76,14 @@ class Experiment:
         reasons = dict.fromkeys(self.algorithm.traits().ignores, f"{self.algorithm_name} has no use for it")
         if "lr" not in keys_of(type(self.algorithm)):
             reasons |= dict.fromkeys(("server.warmup", "server.schedule"), f"{self.algorithm_name} has no server rate")
+        if "aggregator" in reasons and "momentum" not in keys_of(type(self.algorithm)):
+            keys = "server.momentum", "server.lookahead"
+            reasons |= dict.fromkeys(keys, f"{self.algorithm_name} has no server step")
         if not self.algorithm.traits().peer_to_peer:
             reasons["graph"] = f"{self.algorithm_name} is not peer to peer"
         if isinstance(self.data, OperatorSource):
-            keys = "partition", "model", "local.batch_size", "early_stopping"
-            reasons |= dict.fromkeys(keys, "affine clients are operators, without rows or a model")
+            of_rows = "partition", "model", "local.batch_size", "early_stopping"
+            reasons |= dict.fromkeys(of_rows, "affine clients are operators, without rows or a model")
         reasons |= self.minimax.ignored(self.data)
         reasons |= self.engine.ignored
         if self.local.optimizer == "adam":

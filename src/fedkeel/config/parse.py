@@ -6,7 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from fedkeel.config import catalogue, registry
-from fedkeel.config.algorithm_tables import parse_algorithm
+from fedkeel.config.algorithm_tables import parse_algorithm, parse_schedule
 from fedkeel.config.choices import GIVEN, named
 from fedkeel.config.conflicts import conflicts, refuse
 from fedkeel.config.experiment import Experiment
@@ -20,7 +20,6 @@ from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource, Source
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.models.spec import GivenModel, ModelSpec, OwnModel
 from fedkeel.problems.games.own import GivenGame
-from fedkeel.server.settings import Schedule
 from fedkeel.tasks.losses import LOSSES
 
 _PLAIN_TABLES = "partition", "clients", "local", "updates", "graph", "attack", "early_stopping"
@@ -85,8 +84,6 @@ def parse(
     elif traits.increments:
         # Control variates and duals fix the objective whoever is sampled, so weights must not make up for sampling.
         defaults.setdefault("clients.weighting", "size")
-    # The other keys of [server] are the algorithm's.
-    schedule = {key: value for key, value in values.get("server", {}).items() if key in keys_of(Schedule)}
     experiment = Experiment(
         general=_general(values, earlier or {}),
         data=data,
@@ -94,7 +91,7 @@ def parse(
         minimax=minimax,
         algorithm=algorithm,
         algorithm_name=algorithm_name,
-        server=build(Schedule, schedule, "server"),
+        server=parse_schedule(values, algorithm),
         aggregator=aggregator,
         plugins=plugins,
         engine=engine,

@@ -25,6 +25,9 @@ class Traits:
         increments: It uploads increments, so the server tracks a sum over all clients.
         prompt_increments: Those move the model at once, and must not be held back by error feedback.
         plain_sgd: Its formulas hold only for local SGD without momentum.
+        sgd: They hold only for local SGD, which may have momentum.
+        stepped: The entry of its server's state that a round starts from and moves, for `server.momentum`.
+        no_momentum: Why `server.momentum` and `server.lookahead` would make it wrong.
         exact_uploads: Why its uploads cannot be clipped or compressed, if error feedback is not enough.
         full_participation: Every client must take part in every round.
         needs_loss: It uses the values of the loss, which an operator that is no gradient does not have.
@@ -45,6 +48,9 @@ class Traits:
     increments: bool = False
     prompt_increments: bool = False
     plain_sgd: bool = False
+    sgd: bool = False
+    stepped: str = "x"
+    no_momentum: str = ""
     exact_uploads: str = ""
     full_participation: bool = False
     needs_loss: bool = False
@@ -130,12 +136,15 @@ class Local(ABC):
     Attributes:
         lr: Their learning rates in this round, `[k, 1]`.
         steps: The local steps that `descend` takes, `[k, 1]`.
+        effective_steps: The plain steps that would go as far along a constant gradient, `[k, 1]`. With
+            `local.momentum` they are more than `steps`.
         degraded: Which of them compute in reduced precision, as Booleans `[k, 1]`.
     """
 
     context: Context
     lr: Tensor
     steps: Tensor
+    effective_steps: Tensor
     degraded: Tensor
 
     @abstractmethod
@@ -179,14 +188,17 @@ class Cohort(ABC):
 
     Attributes:
         lr: Their learning rates, `[n]`.
-        steps: Their numbers of local steps, `[n]`.
+        steps: Their numbers of local steps, `[n]`, and `effective_steps` those as `Local` has them.
         last_round: The round in which each was last asked, or 0, as integers on the CPU, `[n]`.
+        has_momentum: Whether `server.momentum` or `server.lookahead` adds earlier steps to the algorithm's.
     """
 
     context: Context
     lr: Tensor
     steps: Tensor
+    effective_steps: Tensor
     last_round: Tensor
+    has_momentum: bool
 
     @abstractmethod
     def aggregate(self, message: State, *, download: Tensor | None = None) -> State:
@@ -225,6 +237,10 @@ class Algorithm(Options, ABC):
 
     def traits(self) -> Traits:
         return Traits()
+
+    def server_defaults(self) -> dict[str, float | bool]:
+        """Its own defaults for the keys of `[server]` that all algorithms share."""
+        return {}
 
     def init(self, x: Tensor) -> State:
         """The server's state before round 1."""

@@ -30,6 +30,12 @@ class StepRule:
         """Whether a step is linear in the gradient, so that the two can be fused."""
         return self.optimizer == "sgd" and not self.momentum and self.clip is None
 
+    def effective_steps(self, steps: Tensor) -> Tensor:
+        """The sum of the weights that the gradients of this many steps have in the whole move."""
+        if not (beta := self.momentum):
+            return steps
+        return (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+
 
 @dataclass(frozen=True)
 class Work:

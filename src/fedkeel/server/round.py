@@ -40,6 +40,7 @@ class ServerRound(Cohort):
         self.aggregator_memory = server.aggregator_memory
         self.first_uploads: FirstUploads = []
         self.metrics: dict[str, Any] = {}
+        self.has_momentum = server.settings.momentum.is_on
         self.has_converged = False
         self._has_sent = False
 
@@ -59,6 +60,10 @@ class ServerRound(Cohort):
     def steps(self) -> Tensor:  # type: ignore[override]
         self._check_allowed("steps", self._server.settings.steps_follow_rows, "Set local.steps, and group by ids.")
         return self._tensor(self._shown.steps)
+
+    @cached_property
+    def effective_steps(self) -> Tensor:  # type: ignore[override]
+        return self._server.plan.step_rule.effective_steps(self.steps)
 
     @cached_property
     def last_round(self) -> Tensor:  # type: ignore[override]

@@ -120,7 +120,7 @@ class Server:
         divergence = None
         with blame(ModelError, f"The server step of {type(algorithm).__name__} failed", spare=OSError):
             try:
-                state = self._checked(algorithm.round(self.state, cohort))
+                state = self._checked(self.settings.momentum.round(algorithm, self.state, cohort))
             except EmptyRound:
                 cohort.metrics["skipped"] = True
             else:

@@ -24,6 +24,7 @@ from fedkeel.core.training import StepRule
 from fedkeel.core.transform import Pipeline
 from fedkeel.sampling.sampler import Sampler, Uniform
 from fedkeel.server.graphs import Complete, Graph
+from fedkeel.server.momentum import USUAL_MOMENTUM, ServerMomentum
 from fedkeel.transforms.updates import Updates
 
 if TYPE_CHECKING:
@@ -163,15 +164,31 @@ class LocalTraining(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class Schedule(Options):
-    """How the server's learning rate changes, for an algorithm that has one.
+    """The server's momentum, and how its learning rate changes, for an algorithm that has one.
 
     Args:
         warmup: The rounds over which `server.lr` rises linearly.
         schedule: `cosine` then lowers it towards zero at the `horizon`.
+        momentum: The share of the model's last move that is added to the algorithm's step. By default none, or with
+            `lookahead` the same as that.
+        lookahead: Clients start from the model plus this share of its last move. `true` stands for the momentum, or
+            0.85 without one. An algorithm with a `momentum` or `beta1` of its own gets no more from this key.
     """
 
     warmup: Whole = 0
     schedule: Literal["constant", "cosine"] = "constant"
+    momentum: Share | None = None
+    lookahead: Share | bool | None = None
+
+    def momentum_for(self, algorithm: Algorithm) -> ServerMomentum:
+        own = getattr(algorithm, "momentum", getattr(algorithm, "beta1", None))
+        if self.lookahead is True:
+            lookahead = next(value for value in (self.momentum, own, USUAL_MOMENTUM) if isinstance(value, int | float))
+        else:
+            lookahead = float(self.lookahead or 0)
+        if self.momentum is not None:
+            return ServerMomentum(self.momentum, lookahead)
+        return ServerMomentum(lookahead if own is None else 0.0, lookahead)
 
     def factor(self, round: int, horizon: int) -> float:
         """It rises to 1 at round `warmup`. Past the horizon a cosine stays at its last value."""
@@ -191,6 +208,7 @@ class RoundSettings:
     clients: Clients = field(default_factory=Clients)
     local: LocalTraining = field(default_factory=LocalTraining)
     schedule: Schedule = field(default_factory=Schedule)
+    momentum: ServerMomentum = field(default_factory=ServerMomentum)
     updates: Updates = field(default_factory=Updates)
     rule: Rule | None = None
     attack: Attack | None = None

@@ -101,6 +101,9 @@ def _rescaled(before: Experiment, after: Experiment) -> list[str]:
     """The keys that two algorithms share in name only, which shows in their having different defaults."""
     old, new = defaults_of(before.algorithm), defaults_of(after.algorithm)
     differing = [key for key in old if key in new and old[key] != new[key]]
+    # Every algorithm takes server.momentum, but where it is one algorithm's own it says nothing of the others.
+    if "momentum" in old and "momentum" not in new:
+        differing.append("momentum")
     homes = {key: ["algorithm", "algorithm.args", *["server"] * (key in SERVER_KEYS)] for key in differing}
     return [f"{table}.{key}" for key, tables in homes.items() for table in tables]
 

@@ -43,6 +43,9 @@ def experiment_for(
     experiment = parse(read_tables(values), data=Source())
     if (weighting := experiment.clients.weighting) not in ("size", "uniform"):
         raise OptionError("clients.weighting", f'should be "size" or "uniform" in the Strategy, not "{weighting}".')
+    if experiment.server.lookahead:
+        reason = "Flower sends its clients the same arrays that it scores and returns"
+        raise OptionError("server.lookahead", f"cannot be used in the Strategy: {reason}. {_ELSEWHERE}")
     return experiment
 
 
