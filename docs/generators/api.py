@@ -50,12 +50,12 @@ OWN_ALGORITHM: dict[type, str] = {
     fedkeel.Algorithm: "traits init init_client client round",
     fedkeel.State: "() replace",
     fedkeel.Reply: "() state updates increments scalars weight",
-    fedkeel.Traits: "() increments prompt_increments plain_sgd exact_uploads full_participation needs_loss regularised "
-    "ignores own_models unconstrained solves_games discloses",
-    Local: "context lr steps descend operators evaluate",
+    fedkeel.Traits: "() increments prompt_increments plain_sgd sgd no_momentum exact_uploads full_participation "
+    "needs_loss regularised ignores own_models unconstrained solves_games discloses",
+    Local: "context lr steps effective_steps descend operators evaluate",
     Moves: "dense",
     Operators: "__call__ steps normal",
-    Cohort: "context lr steps last_round aggregate scheduled note converged",
+    Cohort: "context lr steps effective_steps last_round aggregate scheduled note converged",
     Context: "round horizon seed dtype device layout domain private subspace",
     Layout: "names shapes size split",
     Domain: "project",

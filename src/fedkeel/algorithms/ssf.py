@@ -33,7 +33,7 @@ class SSF(ControlVariates):
     name = "ssf"
     upload_names = "w", "e"
     network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.3, "single_upload": True}
-    network_momentum = 0.9
+    network_momentum = 0.8
 
     ratio: Ratio = 0.2
     refresh: Count = 1
