@@ -9,12 +9,14 @@ from fedkeel.config import catalogue
 from fedkeel.core.options import keys_of
 from fedkeel.diagnosis.findings import two_digits
 from fedkeel.diagnosis.past_run import ClientRecords
+from fedkeel.server.momentum import USUAL_MOMENTUM
 from fedkeel.studies.settings import Settings
 
 Current = Mapping[str, Any]
 """An experiment's values by dotted key."""
 
 _ENOUGH_CLIENTS = 40
+_PRESET: Settings = {"algorithm.preset": "network"}
 
 
 def _default(now: Current, key: str) -> Any:
@@ -36,11 +38,16 @@ def amplification(now: Current) -> float:
     return float(now.get("server.lr", 1.0) / (1 - now.get("server.momentum", 0.0)))
 
 
+def _usual_momentum(now: Current) -> float:
+    """Look-ahead keeps a step with momentum steady, so there any momentum up to its default is usual."""
+    return USUAL_MOMENTUM if now.get("server.lookahead") else _default(now, "momentum") or 0
+
+
 def is_bold(now: Current) -> bool:
     """Whether the server's step is well beyond its algorithm's default."""
     if is_adaptive(now):
         return bool(now["server.lr"] > 2 * (_default(now, "lr") or 0))
-    return amplification(now) > 1.5 / (1 - (_default(now, "momentum") or 0))
+    return amplification(now) > 1.5 / (1 - _usual_momentum(now))
 
 
 def is_timid(now: Current) -> bool:
@@ -116,8 +123,12 @@ def drift_corrections(now: Current) -> list[Settings]:
     """The likeliest first. Those that the experiment's other settings rule out are dropped when they are tried."""
     if _takes(now, "correct_drift"):
         return [] if now.get("algorithm.correct_drift") else [{"algorithm.correct_drift": True}]
-    names = ["scaffold", "feddyn", "fedyogi", "fedavgm"]
-    return [{"algorithm.name": name} for name in names if name != now["algorithm.name"]]
+    current = now["algorithm.name"]
+    if now.get("model.name", "linear") == "linear":
+        return [{"algorithm.name": name} for name in ("scaffold", "feddyn", "fedyogi", "fedavgm") if name != current]
+    own: list[Settings] = [_PRESET] if _takes(now, "preset") and "algorithm.preset" not in now else []
+    others = [{"algorithm.name": name} | _PRESET for name in ("admm", "scaffold") if name != current]
+    return [*own, *others, *({"algorithm.name": name} for name in ("fedacg", "feddyn", "fedyogi") if name != current)]
 
 
 def less_local_work(now: Current) -> Settings:
@@ -172,7 +183,11 @@ def answers(cause: str, now: Current, population: int) -> list[Settings]:
         "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}, ungrouped],
         "batchnorm_shift": [{"model.buffers": "local"}, {"model.norm": "group"} if "model.norm" in now else {}],
         "overfitting": [stopping_early(now), decay(now), less_local_work(now), lower],
-        "admm_penalty": [usual_penalty(now), {"algorithm.name": "feddyn"}],
+        "admm_penalty": [
+            usual_penalty(now),
+            *(both for both in corrections if both == _PRESET),
+            {"algorithm.name": "feddyn"},
+        ],
         "rotation": extrapolation(now),
         "unexplained": [lower, scaled(now, "local.lr", 3), *corrections, *robust],
     }

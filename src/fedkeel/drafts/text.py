@@ -36,7 +36,7 @@ _COMMENTS = {
     "local.steps": "By each client in each round.",
     "local.epochs": "By each client in each round.",
     "local.clip": "Keeps an outlying row from throwing the model off.",
-    "algorithm.name": 'For clients that differ a lot, try "scaffold" or "fedprox".',
+    "algorithm.name": 'For clients that differ a lot, try "fedacg", or "admm" with preset = "network".',
 }
 _SUGGESTIONS = {
     "labels": "labels = { no = [0], yes = [1, 2] }  # Merges values into classes, and names them.",

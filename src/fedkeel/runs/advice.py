@@ -6,23 +6,36 @@ from typing import Any
 
 import numpy as np
 
+from fedkeel.algorithms.presets import WithPreset
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.options import as_table
 from fedkeel.core.phrases import counted, some
+from fedkeel.core.plan import TrainingPlan
 from fedkeel.factory.setup import Setup
 from fedkeel.server.server import Server
 
 _MOST_CLIENTS_NAMED = 10
 _WORRYING_RISE = 10
+_ROUNDS_TO_SHOW_PROGRESS = 20
+_LITTLE_PROGRESS = 0.8
+_PRESET = 'algorithm.preset = "network", since the published rule often fails on a neural network'
 
 
-def on_divergence(experiment: Experiment, round: int, reason: str) -> str:
+def _lacks_its_preset(plan: TrainingPlan) -> bool:
+    """Whether it is a published rule on a network, which is any model with more than one weight and one bias."""
+    algorithm = plan.algorithm
+    return isinstance(algorithm, WithPreset) and algorithm.preset is None and len(plan.model.layout.names) > 2
+
+
+def on_divergence(experiment: Experiment, plan: TrainingPlan, round: int, reason: str) -> str:
     traits = experiment.algorithm.traits()
-    remedies = []
+    remedies = [_PRESET] if _lacks_its_preset(plan) else []
     if "local.lr" not in traits.ignores:
         remedies.append(f"a smaller local.lr, such as {experiment.local.lr / 10:.3g}")
     if server_lr := as_table(experiment.algorithm).get("lr"):
         remedies.append(f"a smaller server.lr, such as {server_lr / 10:.3g}")
+    if momentum := experiment.round_settings.momentum.momentum:
+        remedies.append(f"a smaller server.momentum, such as {momentum / 2:.2g}")
     if experiment.local.clip is None and "local.clip" not in traits.ignores:
         remedies.append("local.clip = 1.0, which bounds each gradient")
     remedies.append("inputs and targets that are finite and scaled to about 1")
@@ -69,4 +82,17 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
             f"The training loss ended at {losses[-1]:.3g}, and the initial model's was about "
             f"{initial_loss:.3g}. Try smaller learning rates, or inputs scaled to about 1."
         )
+    if _lacks_its_preset(server.plan) and (loss := _stalled_loss(history, initial_loss)) is not None:
+        notices.append(
+            f"The held-out loss ended at {loss:.3g}, and the initial model's was about {initial_loss:.3g}. "
+            f"Try {_PRESET}."
+        )
     return notices
+
+
+def _stalled_loss(history: Sequence[dict[str, Any]], initial_loss: float) -> float | None:
+    """The last held-out loss, if the run was long enough to lower it and hardly did."""
+    if len(history) < _ROUNDS_TO_SHOW_PROGRESS:
+        return None
+    loss = history[-1].get("validation_loss", history[-1].get("test_loss"))
+    return loss if loss is not None and loss > _LITTLE_PROGRESS * initial_loss > 0 else None

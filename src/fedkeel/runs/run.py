@@ -145,7 +145,7 @@ class Run:
         line: dict[str, Any] = {"round": server.round, "seconds": time.perf_counter() - began} | result.metrics
         if result.divergence is not None:
             self.status = "diverged"
-            self._divergence = advice.on_divergence(self.experiment, server.round, result.divergence)
+            self._divergence = advice.on_divergence(self.experiment, server.plan, server.round, result.divergence)
         elif result.converged:
             self.status = "converged"
         scheduled = server.round % (general.evaluate_every or 1) == 0

@@ -29,6 +29,7 @@ _OWN_KEYS: dict[str, dict[str, tuple[float, float]]] = {
     "fedyogi": _ADAPTIVE,
     "fedadagrad": _ADAPTIVE,
     "fedprox": {"mu": (1e-3, 1.0)},
+    "fedacg": {"mu": (1e-3, 1.0)},
     "admm": {"rho": (0.01, 3.0)},
     "feddyn": {"alpha": (3e-3, 1.0)},
     "ditto": {"lam": (0.01, 3.0)},

@@ -9,6 +9,7 @@ import threading
 import time
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 from unittest import mock
 
 from isolated import only_inside
@@ -25,7 +26,7 @@ import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.kernels import kernel
 from fedkeel.runs.opening import open_run
-from fedkeel.server import round
+from fedkeel.server.log import RoundLog
 from fedkeel.transports.ray import session, transport
 from support import cli, experiment_in, untimed
 
@@ -206,9 +207,9 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
 
     def hang_unless_on(actor, head, sign):
         if ray.get_runtime_context().get_node_id() != head:
-            actor._trainer = lambda *_: (sign.touch(), threading.Event().wait())
+            actor._runtime = SimpleNamespace(fit=lambda *_: (sign.touch(), threading.Event().wait()))
 
-    def cosines_without_the_node(*arguments, cosines=round.cosines):
+    def cosines_without_the_node(*arguments, cosines=RoundLog.enter_cosines):
         node.kill()
         return cosines(*arguments)
 
@@ -218,7 +219,7 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
 
         def noted(call, do=actors.do):
             orders.append(call)
-            return do(lambda member: trainers.append(member.actor) or call(member))
+            return do(lambda pooled: trainers.append(pooled.actor) or call(pooled))
 
         actors.do = noted
         unbroken = [next(rounds) for _ in range(3)]
@@ -231,7 +232,7 @@ def test_two_nodes_give_the_local_result_even_if_one_dies_mid_round(nodes, monke
             ray.get([actor.__ray_call__.remote(hang_unless_on, head, tmp_path / "hung") for actor in set(trainers)])
             threading.Thread(target=lambda: (wait_until((tmp_path / "hung").exists), node.kill()), daemon=True).start()
         else:
-            monkeypatch.setattr(round, "cosines", cosines_without_the_node)
+            monkeypatch.setattr(RoundLog, "enter_cosines", cosines_without_the_node)
         assert len(list(rounds)) == 3 and not node.alive
         assert len(trainers) > 6 * blocks, "no work was lost, so this test has shown nothing"
         result = run.finish()

@@ -280,7 +280,7 @@ def test_the_doctor_and_a_studys_checks_start_no_actors(tmp_path, cluster):
 
 def test_a_node_without_the_studys_folder_says_so(tmp_path):
     with pytest.raises(fedkeel.Error, match=r"cannot see .*elsewhere\. .* a disk that all nodes share"):
-        Cluster(1, room=Resources(1, False), folder=tmp_path / "elsewhere")._on_a_node(0, list)
+        Cluster(1, resources=Resources(1, False), folder=tmp_path / "elsewhere")._on_a_node(0, list)
 
 
 @given(
