@@ -127,8 +127,16 @@ def drift_corrections(now: Current) -> list[Settings]:
     if now.get("model.name", "linear") == "linear":
         return [{"algorithm.name": name} for name in ("scaffold", "feddyn", "fedyogi", "fedavgm") if name != current]
     own: list[Settings] = [_PRESET] if _takes(now, "preset") and "algorithm.preset" not in now else []
-    others = [{"algorithm.name": name} | _PRESET for name in ("admm", "scaffold") if name != current]
+    others = [{"algorithm.name": name} | _PRESET for name in ("scaffold", "admm") if name != current]
     return [*own, *others, *({"algorithm.name": name} for name in ("fedacg", "feddyn", "fedyogi") if name != current)]
+
+
+def for_a_short_run(now: Current) -> list[Settings]:
+    """The presets' momentum and control variates take tens of rounds to build up. These take a few."""
+    if "server.momentum" not in now:
+        return [] if is_adaptive(now) else [{"server.lookahead": 0.5}]
+    firmer: Settings = {"algorithm.damping": 0.5} if "algorithm.damping" in now else {}
+    return [{"server.momentum": 0.6} | firmer, firmer]
 
 
 def less_local_work(now: Current) -> Settings:
@@ -178,7 +186,12 @@ def answers(cause: str, now: Current, population: int) -> list[Settings]:
         "local_lr_too_high": [lower, {"local.clip": 1.0}],
         "server_lr_too_high": [shorter_server_step(now), steadier_moment(now), *calmer],
         "second_moment": [steadier_moment(now), shorter_server_step(now), *calmer],
-        "client_drift": [*corrections, less_local_work(now), *(both | lower for both in corrections[:2])],
+        "client_drift": [
+            *corrections,
+            less_local_work(now),
+            *(both | lower for both in corrections[:2]),
+            *for_a_short_run(now),
+        ],
         "sampling_noise": [larger_cohort(now, population), calmer[0], *corrections, scaled(now, "server.lr", 0.3)],
         "outlier_clients": [*robust, {"aggregator": {"name": "geometric_median"}}, ungrouped],
         "batchnorm_shift": [{"model.buffers": "local"}, {"model.norm": "group"} if "model.norm" in now else {}],
