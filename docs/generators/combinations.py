@@ -18,6 +18,7 @@ CLIENTS = 8
 _VARIANTS: list[tuple[str, str, Any]] = [
     ("admm", "solver", "lbfgs"),
     ("admm", "l1", 0.001),
+    *((name, "preset", "network") for name in ("admm", "scaffold", "ssf")),
     ("dual_averaging", "l1", 0.001),
     *((name, "correct_drift", True) for name in ("extragradient", "lippax", "lippax_adaptive", "ogda")),
 ]
@@ -37,9 +38,11 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
             {"clients.per_round": 5, "clients.sampling": "quality"},
         ),
         "Weighting by merit": ('`clients.weighting = "quality"` or `"reliability"`', {"clients.weighting": "quality"}),
-        "Momentum": ('`local.momentum`, or `local.optimizer = "adam"`', {"local.momentum": 0.5}),
+        "Momentum": ("`local.momentum`", {"local.momentum": 0.5}),
+        "Adam": ('`local.optimizer = "adam"`', {"local.optimizer": "adam"}),
         "Gradient clip": ("`local.clip`", {"local.clip": 0.1}),
         "Server schedule": ("`server.warmup` or `server.schedule`", {"server.warmup": 2}),
+        "Server momentum": ("`server.momentum` or `server.lookahead`", {"server.lookahead": 0.5}),
     },
     "Updates, defences and privacy": {
         "Update clip": ("`updates.clip`", {"updates.clip": 0.01}),

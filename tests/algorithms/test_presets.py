@@ -135,3 +135,20 @@ def test_bytes():
 def test_damping_is_refused_where_it_would_do_nothing():
     with pytest.raises(fedkeel.Error, match=r"algorithm\.damping would be ignored"):
         affine(QUADRATICS, {"name": "admm", "damping": 0.5}, rounds=1)
+
+
+def test_a_published_rule_that_diverges_on_a_network_names_its_preset(tmp_path):
+    experiment = experiment_in(tmp_path, algorithm={"name": "scaffold"}, local={"lr": 1e6})
+    with pytest.warns(fedkeel.RunWarning, match='diverged .* Try algorithm.preset = "network"'):
+        fedkeel.run(experiment)
+    for changes in {"model": {"name": "linear"}, "server": {"lr": 1e30}}, {"algorithm": network("scaffold")}:
+        with pytest.warns(fedkeel.RunWarning) as caught:
+            assert fedkeel.run(experiment | changes).status == "diverged"
+        assert not any("preset" in str(warning.message) for warning in caught)
+
+
+def test_so_does_one_that_stays_where_it_began(tmp_path):
+    experiment = experiment_in(tmp_path, rounds=20, algorithm={"name": "admm"}, local={"lr": 1e-6})
+    with pytest.warns(fedkeel.RunWarning, match='held-out loss ended at .* Try algorithm.preset = "network"'):
+        fedkeel.run(experiment)
+    assert not fedkeel.run(experiment | {"local": {"lr": 0.1}}).summary["warnings"]

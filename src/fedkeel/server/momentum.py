@@ -38,6 +38,4 @@ class ServerMomentum:
         own = algorithm.round(own.replace(**{name: sent}), cohort)
         # As a correction to the algorithm's own result, so that under Nesterov's rule an exact zero stays one.
         moved = project(own[name].add(v, alpha=self.momentum - self.lookahead))
-        velocity = moved - x
-        cohort.note(velocity_norm=velocity.norm())
-        return own.replace(**{name: moved, _VELOCITY: velocity})
+        return own.replace(**{name: moved, _VELOCITY: moved - x})
