@@ -152,3 +152,10 @@ def test_so_does_one_that_stays_where_it_began(tmp_path):
     with pytest.warns(fedkeel.RunWarning, match='held-out loss ended at .* Try algorithm.preset = "network"'):
         fedkeel.run(experiment)
     assert not fedkeel.run(experiment | {"local": {"lr": 0.1}}).summary["warnings"]
+
+
+def test_what_a_preset_filled_in_does_not_pass_to_other_algorithms(tmp_path):
+    fedkeel.run(experiment_in(tmp_path, algorithm=network("scaffold")), tmp_path / "run")
+    runs = fedkeel.compare(tmp_path / "run" / "experiment.toml", ["fedavg", "admm"], seeds=1, workers=1).runs
+    assert runs["fedavg"][0].final == fedkeel.run(experiment_in(tmp_path)).final
+    assert runs["admm"][0].final == fedkeel.run(experiment_in(tmp_path, algorithm=network("admm"))).final

@@ -80,9 +80,7 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
         key = f'clients.weighting = "{clients.weighting}"'
         yield incompatible(key, name, f"{reason}. clients.sampling can use it instead")
     if traits.prompt_increments and (updates.clip or updates.compress == "topk"):
-        reason = (
-            "its duals or control variates would run ahead of what the server has been sent, and it would not converge"
-        )
+        reason = "its clients' state would run ahead of what the server has been sent, and it would not converge"
         key = "updates.clip" if updates.clip else 'updates.compress = "topk"'
         yield incompatible(key, name, f"{reason}. local.clip and float16 work")
     if traits.exact_uploads and updates.pipeline().transforms:

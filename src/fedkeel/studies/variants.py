@@ -16,6 +16,15 @@ from fedkeel.server.settings import SERVER_KEYS
 # Without one of these a run would answer another question, so they give way only where they have no effect.
 # The same goes for plugins.
 THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "rounds", "horizon", "seed")
+_FOLLOW_THE_ALGORITHM = (
+    "clients.weighting",
+    "aggregator",
+    "server.momentum",
+    "server.lookahead",
+    "algorithm.damping",
+    "algorithm.single_upload",
+    "algorithm.start",
+)
 
 
 @dataclass(frozen=True)
@@ -77,9 +86,12 @@ def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> T
     filled_in = experiment.table()
     # Only a run folder's experiment spells out every key.
     if all(_has(tables.values, key) for key in flatten(filled_in) if not key.startswith(("data.", "model."))):
-        for key in ("clients.weighting", "aggregator"):
+        for key in _FOLLOW_THE_ALGORITHM:
             with suppress(OptionError):
-                if parse(without := with_values(tables, {key: None}), given).table() == filled_in:
+                if (
+                    _has(tables.values, key)
+                    and parse(without := with_values(tables, {key: None}), given).table() == filled_in
+                ):
                     tables = without
     return tables
 
