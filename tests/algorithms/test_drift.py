@@ -104,13 +104,13 @@ def test_a_clients_control_waits_for_its_next_visit(tmp_path, memory_mb):
 @pytest.mark.parametrize(
     ("name", "tables", "reason"),
     [
-        ("scaffold", {"local": {"momentum": 0.9}}, "local.momentum cannot be used with scaffold: .*plain SGD"),
-        ("ssf", {"local": {"optimizer": "adam"}}, "plain SGD"),
-        ("fednova", {"local": {"momentum": 0.5}}, "plain SGD"),
+        ("fedsub", {"local": {"momentum": 0.9}}, "local.momentum cannot be used with fedsub: .*plain SGD"),
+        ("ssf", {"local": {"optimizer": "adam"}}, "written for SGD"),
+        ("fednova", {"local": {"optimizer": "adam"}}, "written for SGD"),
         ("admm", {"updates": {"normalize": True}}, "must shrink to zero"),
         ("feddyn", {"clients": {"weighting": "quality"}}, "once weights change"),
-        ("admm", {"updates": {"clip": 1.0}}, "duals would run ahead"),
-        ("feddyn", {"updates": {"compress": "topk"}}, "duals would run ahead"),
+        ("admm", {"updates": {"clip": 1.0}}, "state would run ahead"),
+        ("feddyn", {"updates": {"compress": "topk"}}, "state would run ahead"),
         ("ssf", {"updates": {"clip": 1.0}}, "subspace is another"),
         ("fedsub", {"updates": {"compress": "float16"}}, "sum to zero"),
         ("fedsub", {"clients": {"per_round": 3}}, "every client takes part"),

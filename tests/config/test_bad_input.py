@@ -32,7 +32,7 @@ from support import blobs, experiment_in, mlp
         ({"algorithm": {"name": "fedadm"}}, "Did you mean fedadam?"),
         ({"algorithm": {"name": "fedavg", "mu": 1}}, "algorithm.mu is not a key of fedavg"),
         ({"algorithm": {"name": "fedadam", "lr": 1}}, "Did you mean server.lr?"),
-        ({"server": {"momentum": 0.9}}, "server.momentum would be ignored by fedavg; it is for fedavgm"),
+        ({"server": {"beta2": 0.9}}, "server.beta2 would be ignored by fedavg; it is for fedadam"),
         ({"algorithm": {"name": "fedadagrad"}, "server": {"beta2": 0.9}}, "server.beta2 would be ignored"),
         ({"algorithm": {"name": "fedadam"}, "server": {"beta1": 1}}, "server.beta1 should be less than 1"),
         ({"clients": {"per_round": 5}}, "there are only 4 clients"),

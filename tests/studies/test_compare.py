@@ -133,7 +133,7 @@ def test_a_comparison_is_extended_but_not_changed(tmp_path):
         ({"../up": {}}, {}, "cannot name a folder"),
         ({"a": {"seed": 1}}, {}, "same seeds"),
         ({"a": 3}, {}, "should be a table"),
-        ({"fedavg": {}, "scaffold": {"local.momentum": 0.9}}, {}, "scaffold: local.momentum cannot"),
+        ({"fedavg": {}, "fedsub": {"local.momentum": 0.9}}, {}, "fedsub: local.momentum cannot"),
         (["fedavg"], {"seeds": 0}, "seeds should be"),
         (["fedavg"], {"target": float("nan")}, "target should be"),
         (["fedavg"], {"trials": 5}, "Add --tune"),

@@ -39,7 +39,8 @@ def test_values_are_set_and_removed_in_a_copy():
         ("fedadam", set()),
         ("fedyogi", set()),
         ("fedavg", {"server.lr", "server.beta2"}),
-        ("scaffold", {"server.lr", "server.beta2", "local.momentum"}),
+        ("scaffold", {"server.lr", "server.beta2"}),
+        ("extragradient", {"server.lr", "server.beta2", "local.momentum"}),
         ("feddyn", {"server.lr", "server.beta2", "server.warmup", "updates.clip"}),
     ],
 )
@@ -90,7 +91,7 @@ def test_what_only_the_data_can_show_is_dropped_by_the_full_check():
     ("values", "settings", "message"),
     [
         (BASE | {"local": {"lrr": 1}}, {"algorithm.name": "scaffold"}, "local.lrr"),
-        (BASE, {"algorithm.name": "scaffold", "local.momentum": 0.9}, "local.momentum cannot be used"),
+        (BASE, {"algorithm.name": "fedsub", "local.momentum": 0.9}, "local.momentum cannot be used"),
         (BASE, {"algorithm.name": "scafold"}, "Did you mean scaffold"),
         (BASE, {"aggregator.name": "men"}, "Did you mean mean"),
     ],
