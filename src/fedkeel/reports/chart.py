@@ -1,6 +1,7 @@
 """A chart, described once. The page, the exported figure and the exported numbers are all made from this."""
 
 import math
+import re
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 
@@ -21,10 +22,14 @@ _POINTS_IN_A_CHART = 6000
 _FEWEST_POINTS = 100
 _MOST_POINTS_MARKED, _MOST_POINTS_BOLD = 25, 150
 _LONGEST_TICK, _LONGEST_NAME = 18, 48
+_MARKED = re.compile(r"(.+)( \[without [^\[\]]{1,90}\])")
 
 
 def shortened(name: str, most: int = _LONGEST_NAME) -> str:
     """With control characters written out. The middle goes, because long names tend to differ at either end."""
+    # A variant's mark is what a reader of its curve must not miss.
+    if len(name) > most and (parts := _MARKED.fullmatch(name)):
+        return shortened(parts[1], most) + harmless(parts[2])
     if len(name) > most:
         name = f"{name[: most // 2]}…{name[-((most - 1) // 2) :]}"
     return harmless(name)

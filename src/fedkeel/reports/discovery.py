@@ -11,6 +11,7 @@ from fedkeel.data.words import in_order
 from fedkeel.errors import Error, RunFolderError
 from fedkeel.reports.recorded import Groups, Recorded
 from fedkeel.storage.folder import RunFolder
+from fedkeel.storage.marks import read_mark
 
 MOST_CURVES, MOST_RUNS = 20, 400
 
@@ -59,4 +60,7 @@ def find_runs(folders: Sequence[Path], comparison: dict[str, Any]) -> Groups:
             f"{len(paths):,}. Name fewer folders."
         )
     top = os.path.commonpath([home.parent for home in homes])
-    return {home.relative_to(top).as_posix(): list(map(Recorded, own)) for home, own in homes.items()}
+    return {
+        home.relative_to(top).as_posix(): [Recorded(path, read_mark(home)) for path in own]
+        for home, own in homes.items()
+    }

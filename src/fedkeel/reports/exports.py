@@ -10,6 +10,7 @@ import pyarrow as pa
 from fedkeel.prediction.export import write_delimited
 from fedkeel.reports.chart import Chart
 from fedkeel.reports.recorded import Groups, Recorded
+from fedkeel.storage.marks import marked
 
 KINDS = "svg", "pdf", "csv"
 
@@ -70,6 +71,26 @@ def _metrics(run: Recorded) -> dict[str, Any]:
     return columns
 
 
+def _with_mark_column(table: pa.Table, groups: Groups) -> pa.Table:
+    """Programs pick rows by a run's or curve's name, so a mark leaves that as it is and takes the next column."""
+    if table.column_names[0] not in ("run", "curve") or not any(own[0].mark for own in groups.values()):
+        return table
+    plain = {}
+    for name, own in groups.items():
+        mark = own[0].mark
+        plain[marked(name, mark)] = name, mark
+        plain |= {_run_name(name, run, own): (_run_name(name, run, own), mark) for run in own}
+    # The curves of a single run are named after its metrics.
+    only_mark = next(iter(groups.values()))[0].mark if len(groups) == 1 else None
+    pairs = [plain.get(name, (name, only_mark)) for name in table[0].to_pylist()]
+    names, marks = (pa.array(column, pa.string()) for column in zip(*pairs, strict=True))
+    return table.set_column(0, table.column_names[0], names).add_column(1, "mark", marks)
+
+
+def _run_name(group: str, run: Recorded, runs: Sequence[Recorded]) -> str:
+    return group if len(runs) == 1 else f"{group}/{run.name}"
+
+
 def exported(groups: Groups, charts: Sequence[Chart], kind: str, notices: list[str]) -> Iterator[tuple[str, bytes]]:
     """Each file's name and content."""
     if kind != "csv":
@@ -77,9 +98,9 @@ def exported(groups: Groups, charts: Sequence[Chart], kind: str, notices: list[s
 
         yield from ((f"{chart.name}.{kind}", picture(chart, kind, notices)) for chart in charts)
         return
-    yield from ((f"{chart.name}.csv", _csv(numbers_of(chart))) for chart in charts)
-    runs = [(name if len(own) == 1 else f"{name}/{run.name}", run) for name, own in groups.items() for run in own]
+    yield from ((f"{chart.name}.csv", _csv(_with_mark_column(numbers_of(chart), groups))) for chart in charts)
+    runs = [(_run_name(name, run, own), run) for name, own in groups.items() for run in own]
     if metrics := [(name, _metrics(run)) for name, run in runs if run.series]:
-        yield "metrics.csv", _csv(_stacked(metrics))
+        yield "metrics.csv", _csv(_with_mark_column(_stacked(metrics), groups))
     if clients := [(name, run.clients_table.columns) for name, run in runs if run.clients_table]:
-        yield "clients.csv", _csv(_stacked(clients))
+        yield "clients.csv", _csv(_with_mark_column(_stacked(clients), groups))

@@ -15,6 +15,7 @@ from fedkeel.core.arrays import Floats
 from fedkeel.core.plugin import Description
 from fedkeel.errors import RunFolderError
 from fedkeel.storage.client_table import ClientTable
+from fedkeel.storage.marks import marked
 from fedkeel.storage.reader import RunReader
 from fedkeel.storage.summary import describe_plugins
 
@@ -34,11 +35,12 @@ class Series:
 
 
 class Recorded:
-    """`damage` lists what could not be read so far."""
+    """`damage` lists what could not be read so far. `mark` is that of its variant, if it is of a comparison."""
 
-    def __init__(self, path: Path) -> None:
+    def __init__(self, path: Path, mark: str | None = None) -> None:
         self.path, self.folder = path, RunReader(path)
         self.name = path.name
+        self.mark = mark
         self.damage: list[str] = []
         self.summary = self.attempt(self.folder.read_summary) or {}
         self.settings = flatten(self.attempt(self.folder.read_experiment) or {})
@@ -111,3 +113,8 @@ class Recorded:
 
 Groups = dict[str, list[Recorded]]
 """Runs under the name of their curve. The runs of one group differ only in their seed."""
+
+
+def with_marks(groups: Groups) -> Groups:
+    """Under the names that a reader sees."""
+    return {marked(name, runs[0].mark): runs for name, runs in groups.items()}

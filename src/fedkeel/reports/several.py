@@ -12,8 +12,9 @@ from fedkeel.reports.client_charts import scores_of_several
 from fedkeel.reports.content import Content, PageTable, placed, setting
 from fedkeel.reports.curves import curves_of_several
 from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, higher_is_better, main_score, words
-from fedkeel.reports.recorded import Groups, Recorded
+from fedkeel.reports.recorded import Groups, Recorded, with_marks
 from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, diagnose, shown
+from fedkeel.storage.marks import marked
 
 _ACROSS_SEEDS = "Each line is the mean over seeds, as far as all of them ran. The shading spans the seeds."
 _CHOOSE_THE_ROWS = "data", "partition", "seed"
@@ -58,7 +59,8 @@ def _ranking(groups: Groups, key: str, comparison: Mapping[str, Any]) -> PageTab
         statuses = [words(run.status) for run in runs]
         findings = [one for run in runs if (found := diagnose(run)) for one in found.findings]
         faults = (one.title + " (suspected)" * (not one.confirmed) for one in findings)
-        row = {"run": name, "seeds": str(len(runs)) * seeded, words(key): _mean_and_spread(_scores(runs, key))}
+        row = {"run": marked(name, runs[0].mark), "seeds": str(len(runs)) * seeded}
+        row[words(key)] = _mean_and_spread(_scores(runs, key))
         row["worst client"] = _mean_and_spread(_scores(runs, f"{key}_worst"))
         row |= _costs(runs, comparison.get("variants", {}).get(name), comparison.get("target"))
         row["status"] = _distinct(s if len(set(statuses)) == 1 else f"{statuses.count(s)} {s}" for s in statuses)
@@ -125,12 +127,13 @@ def of_several(groups: Groups, title: str, comparison: Mapping[str, Any]) -> Con
     held = Counter(key for run in every for key in run.final)
     commonest = [key for key, count in held.items() if count == max(held.values())]
     key = comparison.get("metric") or main_score(commonest) or main_score(held) or ""
+    ranking = _ranking(groups, key, comparison)
+    groups = with_marks(groups)
     cautions = list(_cautions(groups))
     verdict = Verdict(
         DOUBTFUL if cautions else OPEN, *_headline(groups, key), warnings=cautions, notes=comparison.get("notes", [])
     )
     charts = curves_of_several(groups, key) + placed(CLIENTS, scores_of_several(groups))
-    ranking = _ranking(groups, key, comparison)
     damage = [note for run in every for note in run.damage]
     remarks = {PROGRESS: _ACROSS_SEEDS} if len(every) > len(groups) else {}
     return Content(title, counted(len(every), "run"), verdict, charts, _settings(groups), damage, ranking, remarks)

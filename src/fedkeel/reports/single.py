@@ -10,6 +10,7 @@ from fedkeel.reports.digest import Digest
 from fedkeel.reports.metrics import CLIENTS, PAIRS, PROGRESS, words
 from fedkeel.reports.recorded import Recorded
 from fedkeel.reports.verdict import diagnose, judge, shown
+from fedkeel.storage.marks import marked
 from fedkeel.studies.settings import as_flags
 
 _IN_THE_SUBTITLE = "algorithm", "data", "model", "game", "graph", "aggregator", "attack"
@@ -71,4 +72,4 @@ def of_one(run: Recorded) -> Content:
     # Last, when all damage has been met.
     verdict = judge(run, diagnosis)
     details = [*_controls(diagnosis), *_details(run)]
-    return Content(run.name, _subtitle(run), verdict, charts, details, run.damage, remarks=remarks)
+    return Content(marked(run.name, run.mark), _subtitle(run), verdict, charts, details, run.damage, remarks=remarks)

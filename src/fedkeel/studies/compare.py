@@ -11,6 +11,7 @@ from typing import Any
 from fedkeel.config.tables import Tables, read_tables
 from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import ExperimentError, RunFolderError
+from fedkeel.storage.marks import marked, write_mark
 from fedkeel.storage.schema import FORMAT
 from fedkeel.studies import ranking
 from fedkeel.studies.candidates import Algorithms, Candidate, check_candidates, concerning, labelled_settings
@@ -46,8 +47,9 @@ class Comparison:
         lines = [ranking.table(self.summary)]
         for label, runs in self.runs.items():
             alike = all(run.settings == runs[0].settings for run in runs)
+            name = marked(label, self.summary["variants"][label]["mark"])
             for run in runs[:1] if alike else runs:
-                whose = label if alike else f"{label}, seed {run.seed}"
+                whose = name if alike else f"{name}, seed {run.seed}"
                 lines += [f"Tuned {whose}: {as_words(run.settings)}"] if run.settings else []
         return "\n".join(lines)
 
@@ -96,6 +98,8 @@ def compare(
             study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
         if study.folder is not None:
             _move_in(study.folder, request.trials if tune else None)
+            # A variant that has runs keeps its mark until they have proved to be of this experiment.
+            _write_marks(study.folder, [new for new in candidates if not (study.folder / new.label).exists()])
 
         runs_each = request.seeds * (request.trials + 1 if tune else 1)
         pool = study.workers(candidates, runs_each, len(candidates) * request.seeds * (SMALLEST_BATCH if tune else 1))
@@ -115,6 +119,11 @@ def _move_in(folder: Path, trials: int | None) -> None:
     if earlier != trials:
         begun = f"with --tune --trials {earlier}" if earlier else "without --tune"
         raise RunFolderError(f"{folder} was begun {begun}. Continue it that way, or choose another folder.")
+
+
+def _write_marks(folder: Path, candidates: Sequence[Candidate]) -> None:
+    for candidate in candidates:
+        write_mark(folder / candidate.label, candidate.variant.mark)
 
 
 def _tuned(
@@ -168,12 +177,13 @@ def _run_all(
         order.append((label, seed))
         folder = study.folder and study.folder / label / f"seed-{seed}"
         jobs.append(partial(_run, candidate.tables(seed, settings), folder, label, seed, settings))
+    names = {candidate.label: marked(candidate.label, candidate.variant.mark) for candidate in candidates}
     done: dict[tuple[str, int], Outcome] = {}
     for position, run in pool.run(jobs):
         done[order[position]] = run
         score = run.final.get(measure.key)
         ending = run.status if run.status == "diverged" or score is None else f"{measure} {score:.4g}"
-        study.say(f"[{len(done)}/{len(jobs)}] {order[position][0]}, seed {run.seed}: {ending}")
+        study.say(f"[{len(done)}/{len(jobs)}] {names[order[position][0]]}, seed {run.seed}: {ending}")
     return {candidate.label: [done[candidate.label, seed] for seed in seeds] for candidate in candidates}
 
 
@@ -198,7 +208,8 @@ def _conclude(
             | {"settings": run.settings, "reached": run.reached, "final": run.final}
             for run in seeds
         ]
-        about = {"algorithm": candidate.variant.experiment.algorithm_name, "dropped": candidate.variant.dropped}
+        variant = candidate.variant
+        about = {"algorithm": variant.experiment.algorithm_name, "dropped": variant.dropped, "mark": variant.mark}
         variants[candidate.label] = about | ranking.summarise_variant(seeds, measure, worst) | {"runs": each}
     summary = {
         "format": FORMAT,
@@ -212,6 +223,7 @@ def _conclude(
         "variants": variants,
     }
     if study.folder is not None:
+        _write_marks(study.folder, candidates)
         _write(study.folder, summary)
     return Comparison(summary, runs, study.folder)
 

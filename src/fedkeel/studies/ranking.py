@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fedkeel.storage.marks import marked
 from fedkeel.studies.measure import Measure
 
 _TARGET_DIGITS = 2
@@ -90,7 +91,10 @@ def _figure(value: float | None, digits: int = 4) -> str:
 def _cells(label: str, line: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str, str]:
     seeds, target = len(summary["seeds"]), summary["target"]
     spread = "" if line["std"] is None else f" ± {_figure(line['std'], 2)}"
-    cells = {"variant": label, summary["metric"].replace("_", " "): _figure(line["mean"]) + spread}
+    cells = {
+        "variant": marked(label, line["mark"]),
+        summary["metric"].replace("_", " "): _figure(line["mean"]) + spread,
+    }
     if worst := summary["worst_client_metric"]:
         alike = worst == f"{summary['metric']}_worst"
         title = "worst client" if alike else f"worst client's {worst.removesuffix('_worst').replace('_', ' ')}"

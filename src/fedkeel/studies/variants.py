@@ -11,20 +11,30 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import Tables, flatten, with_values
 from fedkeel.core.options import IgnoredOption, OptionError, defaults_of
+from fedkeel.core.phrases import some
 from fedkeel.server.settings import SERVER_KEYS
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
 # The same goes for plugins.
 THE_QUESTION = ("data", "partition", "game", "constraints", "attack", "rounds", "horizon", "seed")
 
+_OPTIMISER_TABLES = ("local", "server")
+_MOST_KEYS_IN_A_MARK = 3
+
 
 @dataclass(frozen=True)
 class Variant:
-    """`dropped` has the reason for each key that was left out, unless that key only spelt out its default."""
+    """An experiment as one variant runs it.
+
+    Attributes:
+        dropped: The reason for each key that was left out, unless that key only spelt out its default.
+        mark: If that changed an optimiser, a few words that go wherever its results are shown.
+    """
 
     tables: Tables
     experiment: Experiment
     dropped: dict[str, str]
+    mark: str | None
 
 
 def vary(
@@ -67,7 +77,14 @@ def vary(
     idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
     idle = {key for key in idle if not registry.is_optional(key)}
     told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
-    return Variant(varied, after, told)
+    return Variant(varied, after, told, _mark(told, before))
+
+
+def _mark(dropped: Mapping[str, str], before: Experiment) -> str | None:
+    """It has to fit in a legend. The client's settings come first, because no algorithm's name implies them."""
+    keys = [key for table in _OPTIMISER_TABLES for key in dropped if _overlap(key, table)]
+    names = [before.local.optimizer if key == "local.optimizer" else key for key in keys]
+    return f"without {some(names, _MOST_KEYS_IN_A_MARK)}" if names else None
 
 
 def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> Tables:
