@@ -1,4 +1,5 @@
 import copy
+import warnings
 
 import numpy as np
 import pytest
@@ -15,7 +16,7 @@ from fedkeel.core.peers import PeerEvaluation, Peers
 from fedkeel.metrics.peer_scores import RunningScore
 from fedkeel.runs.opening import open_run
 from fedkeel.tasks.losses import CrossEntropy
-from support import blobs, mlp, seeded
+from support import blobs, flat, mlp, seeded
 
 
 def true_agreement(models, x, parameters_of):
@@ -127,6 +128,102 @@ def test_a_skilled_peer_that_scores_badly_gets_the_largest_share_that_does_no_ha
     assert trust.accepted.tolist() == [True, share > 0, False]
 
 
+class Stranger(Peers):
+    """One neighbour that scores 0. A mixture loses `costs` times its weight from a score of 0.9 and a skill of 0.8."""
+
+    round, own_norm = 1, 1.0
+
+    def __init__(self, skill, distance, coverage, costs):
+        self.skill, self.distances, self.coverage, self.costs = skill, torch.tensor([distance]), coverage, costs
+
+    def examine(self, peer):
+        score, skill = (0.9, 0.8) if peer is None else (0.0, self.skill)
+        return PeerEvaluation(score, 1.0, None, lambda: skill, coverage=self.coverage)
+
+    def rehearse(self, weights):
+        score, skill = (own - cost * float(weights[0]) for own, cost in zip((0.9, 0.8), self.costs, strict=True))
+        return PeerEvaluation(score, 2.0, None, lambda: skill, coverage=self.coverage)
+
+
+# Shares of 1, 1/2, 1/4 and 1/8 are weights of 1/2, 1/3, 1/5 and 1/9.
+@pytest.mark.parametrize(
+    ("skill", "distance", "coverage", "costs", "strict", "lenient"),
+    [
+        pytest.param(0.0, 0.9, 0.3, (0.15, 0), 0, 1 / 2, id="other classes"),
+        pytest.param(0.0, 0.9, 0.3, (0.27, 0), 0, 1 / 3, id="0.135 is over the margin and 0.09 within"),
+        pytest.param(0.0, 0.9, 0.3, (0.15, 0.1), 0, 1 / 9, id="skill falls, so at most a fifth of the margin"),
+        pytest.param(0.5, 1.2, 0.3, (0.15, 0), 1 / 9, 1 / 2, id="skilled"),
+        pytest.param(-0.1, 0.9, 0.3, (0, 0), 0, 0, id="wrong labels"),
+        pytest.param(0.0, 1.2, 0.3, (0, 0), 0, 0, id="fresh weights"),
+        pytest.param(0.5, 0.9, 0.8, (0, 0), 0, 0, id="the client has most classes"),
+    ],
+)
+def test_what_the_guard_for_skew_lets_in(skill, distance, coverage, costs, strict, lenient):
+    peers = Stranger(skill, distance, coverage, costs)
+    weights = [fedkeel.Lightyear(score="none", guard=guard).mix(peers).weights.item() for guard in (True, "skew")]
+    assert weights == pytest.approx([strict, lenient])
+
+
+def test_the_guard_for_skew_changes_nothing_for_clients_with_every_class():
+    flips = {"attack_name": "label_flip", "attack_clients": 3}
+    usual, skew = (attacked(fedkeel.Lightyear(guard=guard), **flips) for guard in (True, "skew"))
+    assert usual.links == skew.links
+    assert usual.final == skew.final
+
+
+def test_with_the_guard_for_skew_clients_of_one_class_learn_the_others():
+    (x, y), test = blobs([300, 300])
+    clients = [(x[y == label], y[y == label]) for label in range(3)]
+    usual, skew = (
+        fedkeel.fit(mlp(), clients, fedkeel.Lightyear(guard=guard, score="none"), rounds=8, test=test, local_lr=0.1)
+        for guard in (True, "skew")
+    )
+    assert usual.final["test_accuracy"] == pytest.approx(1 / 3)
+    assert skew.final["test_accuracy"] > 0.6
+
+
+def test_the_guard_for_skew_is_refused_without_class_labels():
+    x = np.random.default_rng(0).standard_normal((2, 50, 6)).astype(np.float32)
+    for model, clients in ((mlp(outputs=1), [(rows, rows[:, :1]) for rows in x]), (segmenter(), masks([12, 12]))):
+        with pytest.raises(fedkeel.Error, match='guard = "skew" would be ignored'):
+            fedkeel.fit(model, clients, fedkeel.Lightyear(guard="skew"), rounds=1)
+
+
+def with_warnings(sizes, algorithm, **settings):
+    with warnings.catch_warnings(action="ignore", category=fedkeel.RunWarning):
+        result = fedkeel.fit(mlp(), blobs(sizes), algorithm, **{"rounds": 2, "local_lr": 0.2} | settings)
+    return result, [warning for warning in result.summary["warnings"] if warning.startswith("Too few")]
+
+
+@pytest.mark.parametrize("score", ["last_layer", "full"])
+def test_a_client_with_three_validation_rows_judges_on_its_training_rows_and_is_named(score):
+    # A tenth of 30 rows is 3, of 35 is 4 and of 4 is none.
+    result, (warning,) = with_warnings([35, 30, 4], fedkeel.Lightyear(score=score), local_lr=0.01)
+    assert "training rows, which is stricter, at 2 clients: 1, 2." in warning
+    for link in result.links.to_pylist():
+        right = link["own_score"] * {"0": 4, "1": 27, "2": 4}[link["client"]]
+        assert right == pytest.approx(round(right), abs=1e-4)
+    assert any(0 < link["own_score"] * 3 % 1 < 0.99 for link in result.links.to_pylist() if link["client"] == "1")
+
+
+def test_on_training_rows_it_accepts_the_honest_and_refuses_wrong_labels():
+    result, _ = with_warnings([30, 100, 100], "lightyear", rounds=4, attack_name="label_flip")
+    accepted = {link["peer"] for link in result.links.to_pylist() if link["client"] == "0" and link["accepted"]}
+    assert accepted == {"1"}
+
+
+@pytest.mark.parametrize("guard", [True, False, "skew"])
+def test_a_client_with_three_rows_in_all_trains_alone_and_is_named(guard):
+    result, (warning,) = with_warnings([50, 3, 50], fedkeel.Lightyear(guard=guard, threshold=0))
+    alone, _ = with_warnings([50, 3, 50], "local", data_validation_fraction=0.1)
+    assert "no neighbour's model is mixed in, at 1 client: 1." in warning
+    torch.testing.assert_close(flat(result.models["1"]), flat(alone.models["1"]))
+
+
+def test_a_client_that_is_left_out_is_not_named():
+    assert with_warnings([50, 3, 50], "lightyear", clients_exclude=["1"])[1] == []
+
+
 def test_models_that_are_good_alone_and_bad_together_are_dropped_furthest_first():
     peers = Described([(0.9, 0.8)] * 4, harmless=1)
     peers.distances = torch.tensor([0.5, 1.0, 0.25, 0.75])
@@ -192,7 +289,6 @@ def test_regression_and_linear_models_can_rely_on_the_guard():
     ("model", "sizes", "settings", "complaint"),
     [
         (nn.Linear(6, 3), [50, 50], {}, "no hidden layer"),
-        (mlp(), [50, 12], {}, "Client 1 has 1 validation rows beside 11"),
         (mlp(), [50, 50], {"data_validation_fraction": 0.0}, "no validation rows"),
         (mlp(), [50], {}, "only one client"),
         (mlp(), [50, 50], {"algorithm_guard": False, "algorithm_margin": 0.2}, "margin would be ignored"),

@@ -3,7 +3,7 @@
 import math
 from dataclasses import dataclass, replace
 from functools import cache
-from typing import Annotated
+from typing import Annotated, Literal
 
 import torch
 from pydantic import Field
@@ -28,6 +28,10 @@ PEER_ERRORS, MIXTURE_ERRORS = 3.0, 1.0
 NARROW = 0.7
 """A client with no more of the classes than this cannot see what it gains from peers that have the others."""
 
+FURTHEST_UNPROVEN = 1.0
+"""In the client's own norms. Freshly drawn weights show as little skill as a peer with other classes, but lie
+further away than a model that was trained from the same start."""
+
 PARTIAL_SHARES = (1.0, 0.5, 0.25, 0.125)
 
 
@@ -44,7 +48,8 @@ class Lightyear(PeerAlgorithm):
         score: The kernel over the final layer's parameters, as published, or over all of them, or no kernel.
         head: The final layer's name, if it is not the last one that runs. It must be `Linear` or a 1x1 convolution.
         guard: Our addition, because the kernel sees no labels: a neighbour and the mixture must also do well on the
-            client's validation rows. `false` is the published method.
+            client's validation rows. `false` is the published method. With `"skew"`, a client that lacks classes
+            gives up more on its own to learn the others.
         margin: How far under the client's own the guard lets a validation score be.
 
     Reference: Konstantin, Zachow and Mukhopadhyay, arXiv 2608.12108, from the authors' README and a summary.
@@ -55,7 +60,7 @@ class Lightyear(PeerAlgorithm):
     gamma: Ratio = 0.95
     score: Kernel = "last_layer"
     head: str | None = None
-    guard: bool = True
+    guard: bool | Literal["skew"] = True
     margin: NonNegative = 0.1
 
     def check(self) -> None:
@@ -65,7 +70,8 @@ class Lightyear(PeerAlgorithm):
     def traits(self) -> Traits:
         traits = super().traits()
         unused = ("algorithm.margin",) * (not self.guard) + ("algorithm.threshold",) * (self.score == "none")
-        examines = EvaluationSettings(self.score, self.head) if self.guard or self.score != "none" else None
+        settings = EvaluationSettings(self.score, self.head, needs_coverage=self.guard == "skew")
+        examines = settings if self.guard or self.score != "none" else None
         return replace(traits, examines=examines, ignores=traits.ignores + unused)
 
     def _weights(self, shares: Tensor, peers: Peers) -> Tensor:
@@ -80,6 +86,7 @@ class Lightyear(PeerAlgorithm):
         own = peers.examine(None)
         alignment = None if own.features is None else Alignment(own.features)
         least_skill = cache(lambda: LEAST_SKILL * max(own.skill(), 0))
+        lenient = self.guard == "skew" and own.coverage <= NARROW
         found = []
         for peer, distance in enumerate(peers.distances.tolist()):
             evaluation = peers.examine(peer)
@@ -91,6 +98,9 @@ class Lightyear(PeerAlgorithm):
                 plausible = distance <= FURTHEST * peers.own_norm and math.isfinite(evaluation.loss)
                 passes = plausible and self._is_near(evaluation, own, PEER_ERRORS)
                 doubted = plausible and not passes and evaluation.skill() > least_skill()
+                if lenient and plausible and not passes and not doubted:
+                    # A peer that has none of this client's classes cannot show skill, but wrong labels show less.
+                    doubted = distance <= FURTHEST_UNPROVEN * peers.own_norm and evaluation.skill() >= 0
             found.append((agreement, evaluation.score, passes, doubted))
         agreements, scores, shares, doubts = peers.distances.new_tensor(found).T
         if self.guard:
@@ -118,8 +128,16 @@ class Lightyear(PeerAlgorithm):
     def _with_doubted(self, peers: Peers, without: PeerEvaluation, shares: Tensor, doubts: Tensor) -> Tensor:
         for share in PARTIAL_SHARES:
             tried = peers.rehearse(self._weights(shares + share * doubts, peers))
-            if tried.loss <= without.loss or (
-                tried.coverage <= NARROW and tried.score >= without.score - self.margin / 5
-            ):
+            if self._is_tolerable(tried, without):
                 return shares + share * doubts
         return shares
+
+    def _is_tolerable(self, tried: PeerEvaluation, without: PeerEvaluation) -> bool:
+        if tried.loss <= without.loss:
+            return True
+        if tried.coverage > NARROW:
+            return False
+        if tried.score >= without.score - self.margin / 5:
+            return True
+        # Learning other classes biases a model against the client's, which lowers its score but not its skill.
+        return self.guard == "skew" and tried.score >= without.score - self.margin and tried.skill() >= without.skill()

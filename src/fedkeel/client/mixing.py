@@ -8,11 +8,10 @@ import torch
 from torch import Tensor
 
 from fedkeel.aggregation.mean import buffer_change
-from fedkeel.core.arrays import Ints
 from fedkeel.core.domain import Domain
 from fedkeel.core.messages import MixRequest, MixResult
 from fedkeel.core.model import Model
-from fedkeel.core.peers import PeerEvaluation, Peers
+from fedkeel.core.peers import PeerEvaluation, Peers, Trust
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.training import PeerEvaluator, Trainer
@@ -62,12 +61,14 @@ class _Neighbours(Peers):
 
 
 class Mixer:
-    """Making one checks that `clients` have the validation rows that the algorithm needs."""
+    """Making one checks that the model can be examined as the algorithm asks."""
 
-    def __init__(self, plan: TrainingPlan, trainer: Trainer, clients: Ints) -> None:
+    def __init__(self, plan: TrainingPlan, trainer: Trainer) -> None:
         self._plan = plan
         examines = plan.traits.examines
-        self._evaluator = None if examines is None else trainer.peer_evaluator(examines, clients)
+        self._evaluator = None if examines is None else trainer.peer_evaluator(examines)
+        judges = [] if examines is None else trainer.judging_rows()
+        self._cannot_judge = {client for client, rows in enumerate(judges) if rows == "none"}
         self._least_norm = max(1.0, float(plan.model.initial.x.norm()))
 
     def mix(self, request: MixRequest) -> tuple[MixResult, State]:
@@ -91,7 +92,10 @@ class Mixer:
             gaps = gaps[near]
             distances = distances[near]
             buffer_gaps = {name: gap[near] for name, gap in buffer_gaps.items()}
-        if len(shown):
+        if len(shown) and request.client in self._cannot_judge:
+            # What it cannot check may come from an attacker.
+            trust = Trust(torch.zeros_like(distances), torch.zeros_like(distances, dtype=torch.bool))
+        elif len(shown):
             neighbours = _Neighbours(
                 round=request.round,
                 horizon=plan.horizon,

@@ -160,6 +160,8 @@ def _of_minimax(experiment: Experiment) -> Conflicts:
     if traits.examines and minimax.game:
         reason = "it judges each peer's model by one loss on validation rows, and a game has two players"
         yield OptionError("algorithm", f"cannot be {name} in a game: {reason}.")
+    if traits.examines and isinstance(experiment.data, RowSource) and not experiment.data.validation_fraction:
+        yield OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge their peers.")
     if traits.unconstrained and (minimax.constraints or (minimax.game and minimax.game.constrained)):
         problem = "on a problem" if minimax.constraints else "in a game"
         yield OptionError("algorithm", f"cannot be {name} {problem} with constraints: {traits.unconstrained}.")

@@ -9,13 +9,20 @@ from torch import Tensor
 
 Kernel = Literal["last_layer", "full", "none"]
 
+JudgingRows = Literal["validation", "training", "none"]
+"""The rows on which a client judges its neighbours. With none, it keeps its own model."""
+
 
 @dataclass(frozen=True)
 class EvaluationSettings:
-    """Which neural tangent kernel is wanted, and the final layer's name if it is not to be found by a trial."""
+    """Which neural tangent kernel is wanted, and the final layer's name if it is not to be found by a trial.
+
+    With `needs_coverage`, a task whose rows do not each have one class is refused.
+    """
 
     kernel: Kernel
     head: str | None = None
+    needs_coverage: bool = False
 
 
 @dataclass(frozen=True)

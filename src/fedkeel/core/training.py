@@ -11,7 +11,7 @@ from fedkeel.core.arrays import Floats, Ints, Keys
 from fedkeel.core.model import Model
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.peers import EvaluationSettings, PeerEvaluation
+from fedkeel.core.peers import EvaluationSettings, JudgingRows, PeerEvaluation
 from fedkeel.core.subspace import Subspace
 
 
@@ -126,6 +126,10 @@ class Trainer(ABC):
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Losses `[k]` and gradients `[k, d]` over all of each client's rows."""
 
-    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
-        """It checks now that these clients can evaluate a model."""
+    def peer_evaluator(self, examination: EvaluationSettings) -> PeerEvaluator:
+        """It checks now that the model can be examined in this way."""
         raise OptionError("algorithm", "judges models on each client's validation rows, and this problem has none.")
+
+    def judging_rows(self) -> list[JudgingRows]:
+        """For each client, if the problem has rows."""
+        return []

@@ -10,6 +10,7 @@ from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.factory.target_remarks import warning_on_target
 from fedkeel.kernels.trial_runs import unsaved_buffer
+from fedkeel.metrics.peer_evaluation import warnings_on_judges
 from fedkeel.problems import fitting
 from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import RowLoss
@@ -51,6 +52,12 @@ def _remark_on_skipped_classes(problem: Supervised, remarks: Remarks) -> None:
         )
 
 
+def _remark_on_judges(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
+    ids = problem.clients.ids
+    judges = zip(ids, problem.trainer.judging_rows(), experiment.clients.included(ids), strict=True)
+    remarks.warnings += warnings_on_judges({client: rows for client, rows, takes_part in judges if takes_part})
+
+
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
     """What the user could not tell from the result. `experiment` is as they gave it."""
     if modules := sorted(experiment.code.already_imported):
@@ -85,6 +92,8 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
         )
     _remark_on_unsaved_buffers(inner, remarks)
     _remark_on_skipped_classes(inner, remarks)
+    if experiment.algorithm.traits().examines is not None:
+        _remark_on_judges(experiment, problem, remarks)
     if inner.rounded:
         remarks.warnings.append(
             f"The run is in float32, and rounding what was given in float64 ({some(inner.rounded)}) changes the "

@@ -2,7 +2,7 @@
 
 import math
 import threading
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from functools import lru_cache, partial
 from typing import Any
@@ -12,13 +12,13 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
-from fedkeel.core.arrays import Ints
 from fedkeel.core.model import Model
-from fedkeel.core.options import OptionError
-from fedkeel.core.peers import EvaluationSettings, PeerEvaluation
+from fedkeel.core.options import IgnoredOption, OptionError
+from fedkeel.core.peers import EvaluationSettings, JudgingRows, PeerEvaluation
+from fedkeel.core.phrases import counted, some
 from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Federation
-from fedkeel.errors import DataError, ModelError, blame
+from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
 from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
@@ -36,6 +36,7 @@ MOST_KERNEL_ROWS, MOST_KERNEL_PIXELS = 128, 2048
 MOST_JACOBIAN_ROWS = 32
 MOST_JACOBIAN_BYTES = 2 << 30
 
+_MOST_CLIENTS_NAMED = 20
 _CONVOLUTIONS = nn.Conv1d, nn.Conv2d, nn.Conv3d
 
 
@@ -77,33 +78,60 @@ def _find_head(network: Network, x: Tree, wanted: str | None) -> str:
     return head
 
 
+def judging_rows(federation: Federation) -> list[JudgingRows]:
+    """Training rows stand in for too few validation rows. They flatter a client's own model, so it errs to refuse."""
+    train = federation.train
+    validation = federation.validation
+    _, y = _first_row(federation)
+    # Each pixel of a mask, or position of a sequence, counts as a row.
+    fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
+    held = np.zeros_like(train.counts) if validation is None else validation.counts
+    found: list[JudgingRows] = np.select(
+        [held >= fewest, train.counts >= fewest], ["validation", "training"], "none"
+    ).tolist()
+    return found
+
+
+def warnings_on_judges(judges: Mapping[str, JudgingRows]) -> list[str]:
+    """Which clients, given by their ids, have too few validation rows, and what they do instead."""
+    outcomes = {
+        "training": "Too few validation rows, so neighbours are judged on training rows, which is stricter",
+        "none": "Too few rows to judge neighbours, so no neighbour's model is mixed in",
+    }
+    remedies = {"training": " Raise data.validation_fraction.", "none": ""}
+    warnings = []
+    for rows, outcome in outcomes.items():
+        if clients := [client for client, used in judges.items() if used == rows]:
+            named = f"{counted(len(clients), 'client')}: {some(clients, _MOST_CLIENTS_NAMED)}"
+            warnings.append(f"{outcome}, at {named}.{remedies[rows]}")
+    return warnings
+
+
+def _first_row(federation: Federation) -> Batch:
+    split = federation.validation or federation.train
+    return split.examples.take(split.rows[:1])
+
+
 class ValidationScorer:
-    """Scores a model on a client's validation rows. The same forward pass gives the final layer's features."""
+    """Scores a model on a client's judging rows. The same forward pass gives the final layer's features."""
 
     def __init__(
-        self, network: Network, outputs: Outputs, federation: Federation, examination: EvaluationSettings, clients: Ints
+        self, network: Network, outputs: Outputs, federation: Federation, examination: EvaluationSettings
     ) -> None:
-        if (validation := federation.validation) is None:
-            raise OptionError("data.validation_fraction", "leaves no validation rows, on which clients judge peers.")
+        train = federation.train
+        validation = federation.validation or train
         self._network = network
-        self._split = validation
-        self._train = federation.train
+        self._splits = [validation if rows == "validation" else train for rows in judging_rows(federation)]
+        self._train = train
         self._kernel = examination.kernel
         self._outputs = outputs
         self._chunk = rows_in_a_chunk(validation, network.activation_bytes)
         self._threads = threading.local()
         self._coverage: dict[int, float] = {}
-        x, y = validation.examples.take(validation.rows[:1])
-        # Each pixel of a mask, or position of a sequence, counts as a row.
-        fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
-        if len(short := clients[validation.counts[clients] < fewest]):
-            client = int(short[0])
-            others = f", and so have {len(short) - 1} more" if len(short) > 1 else ""
-            raise DataError(
-                f"Client {federation.ids[client]} has {validation.counts[client]} validation rows beside "
-                f"{federation.train.counts[client]} for training, too few{others}. It needs {fewest} to judge its "
-                "peers. Raise data.validation_fraction, or leave it out with clients.exclude."
-            )
+        x, y = _first_row(federation)
+        if examination.needs_coverage and not (outputs.classifies and y.numel() == 1):
+            reason = "it concerns clients that lack classes, and these rows do not each have one class label"
+            raise IgnoredOption('algorithm.guard = "skew"', f"would be ignored: {reason}. Use true.")
         self._head = _find_head(network, x, examination.head) if self._kernel == "last_layer" else None
         needed = MOST_JACOBIAN_ROWS * network.layout.size * 4
         if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
@@ -111,14 +139,15 @@ class ValidationScorer:
 
     def _chunks(self, client: int) -> Iterator[Batch]:
         """A client's rows. One thread shows them to model after model, so it keeps them if they are a single chunk."""
-        rows = self._split.of(client)
+        split = self._splits[client]
+        rows = split.of(client)
         # A module may change its input in place, which the versions show.
         latest = getattr(self._threads, "latest", None)
         if latest is not None and latest[:2] == (client, _versions(latest[2][0])):
             yield latest[2]
             return
         for begin in range(0, len(rows), self._chunk):
-            batch = _finite_only(self._split.examples.take(rows[begin : begin + self._chunk]))
+            batch = _finite_only(split.examples.take(rows[begin : begin + self._chunk]))
             if len(batch[1]):
                 if len(rows) <= self._chunk:
                     self._threads.latest = client, _versions(batch[0]), batch
@@ -126,7 +155,8 @@ class ValidationScorer:
 
     def __call__(self, client: int, model: Model, with_features: bool) -> PeerEvaluation:
         network = self._network
-        rows = self._split.of(client)
+        split = self._splits[client]
+        rows = split.of(client)
         running = RunningScore(network.loss, self._outputs)
         features = []
         heard: list[Tensor] = []
@@ -149,16 +179,16 @@ class ValidationScorer:
                     most = MOST_KERNEL_ROWS if heard[0].dim() == 2 else MOST_KERNEL_PIXELS
                     features.append(_sampled(heard.pop(), most * len(y) // len(rows)))
             if with_features and self._kernel == "full":
-                features = [self._jacobian_features(module, rows)]
+                features = [self._jacobian_features(module, split.examples.take(rows[:MOST_JACOBIAN_ROWS]))]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
         if client not in self._coverage:
             self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], running.classes)
         return PeerEvaluation(running.score, running.loss, found, running.skill, running.losses, self._coverage[client])
 
-    def _jacobian_features(self, module: Replica, rows: Ints) -> Tensor:
+    def _jacobian_features(self, module: Replica, batch: Batch) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
         parameters = module.parameters
-        x, y = _finite_only(self._split.examples.take(rows[:MOST_JACOBIAN_ROWS]))
+        x, y = _finite_only(batch)
         each = MOST_JACOBIAN_ROWS // max(1, len(y))
         outputs: list[Tensor] = []
         with torch.enable_grad():

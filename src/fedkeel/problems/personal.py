@@ -14,7 +14,7 @@ from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model, ModelInfo
 from fedkeel.core.moves import FormedPiece, Moves
 from fedkeel.core.options import OptionError
-from fedkeel.core.peers import EvaluationSettings
+from fedkeel.core.peers import EvaluationSettings, JudgingRows
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, Trainer, Work
@@ -147,9 +147,12 @@ class _PersonalTrainer(Trainer):
         losses, gradients = self.whole.gradients(work, parts.joined(points, buffers), parts.true_buffers(buffers))
         return losses, parts.shared(gradients)
 
-    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
-        evaluate = self.whole.peer_evaluator(examination, clients)
+    def peer_evaluator(self, examination: EvaluationSettings) -> PeerEvaluator:
+        evaluate = self.whole.peer_evaluator(examination)
         return lambda client, model, features: evaluate(client, self.parts.complete(model), features)
+
+    def judging_rows(self) -> list[JudgingRows]:
+        return self.whole.judging_rows()
 
 
 class _PersonalOracle(Oracle):

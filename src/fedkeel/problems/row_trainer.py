@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Ints, Keys
-from fedkeel.core.peers import EvaluationSettings
+from fedkeel.core.peers import EvaluationSettings, JudgingRows
 from fedkeel.core.problem import Participants
 from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, StepRule, Trainer, Work
 from fedkeel.data.federation import Split
@@ -20,7 +20,7 @@ from fedkeel.kernels.network import ClientReplicas
 from fedkeel.kernels.operators import KernelOracle
 from fedkeel.kernels.optimizer import Descent
 from fedkeel.metrics.held_out import rows_in_a_chunk
-from fedkeel.metrics.peer_evaluation import ValidationScorer
+from fedkeel.metrics.peer_evaluation import ValidationScorer, judging_rows
 from fedkeel.problems.supervised import Supervised
 
 _CHUNKS_IN_ONE_STEP = 4
@@ -99,7 +99,8 @@ class RowTrainer(Trainer):
                     total.add_(part, alpha=len(chunk) / len(rows))
         return loss, gradient
 
-    def peer_evaluator(self, examination: EvaluationSettings, clients: Ints) -> PeerEvaluator:
-        return ValidationScorer(
-            self.network, self._supervised.outputs, self._supervised.federation, examination, clients
-        )
+    def peer_evaluator(self, examination: EvaluationSettings) -> PeerEvaluator:
+        return ValidationScorer(self.network, self._supervised.outputs, self._supervised.federation, examination)
+
+    def judging_rows(self) -> list[JudgingRows]:
+        return judging_rows(self._supervised.federation)

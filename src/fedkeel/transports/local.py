@@ -36,7 +36,7 @@ class LocalTransport(Transport):
 
     def start(self, server: Server) -> None:
         if server.plan.traits.peer_to_peer:
-            self._mixer = Mixer(server.plan, self.problem.trainer, np.sort(server.history.present))
+            self._mixer = Mixer(server.plan, self.problem.trainer)
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return self.problem.trainer.blocks(work, dense_rows)

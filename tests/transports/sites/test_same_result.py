@@ -45,6 +45,20 @@ def test_every_algorithm(name, tmp_path):
             assert our == nearly(their)
 
 
+def test_sites_with_too_few_rows_to_judge_their_peers_are_named(tmp_path):
+    experiment = small(tmp_path, algorithm={"name": "lightyear", "guard": "skew"})
+    experiment["data"] |= {"validation_fraction": 0.1, "test_fraction": 0.0}
+    sizes = {"ash": 60, "elm": 30, "fir": 4, "oak": 3}
+    x, y = (np.concatenate(part) for part in zip(*blobs(sizes.values()), strict=True))
+    y[:60] %= 2
+    np.savez(tmp_path / "rows.npz", x=x, y=y, client=np.repeat(list(sizes), list(sizes.values())))
+    ours, theirs = assert_as_simulated(experiment, tmp_path)
+    training, alone = (warning for warning in theirs.summary["warnings"] if warning.startswith("Too few"))
+    assert "2 clients: elm, fir." in training
+    assert "1 client: oak." in alone
+    assert {training, alone} <= {*ours.summary["warnings"]}
+
+
 SETTINGS = {
     "sampled and lossy": {
         "algorithm": {"name": "scaffold"},

@@ -13,6 +13,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.core.arrays import Ints
 from fedkeel.core.messages import FitRequest, MixRequest
 from fedkeel.core.model import Model, Models
+from fedkeel.core.peers import JudgingRows
 from fedkeel.core.state import State, unnest
 from fedkeel.core.training import Work
 from fedkeel.core.transport import StateStore
@@ -115,9 +116,11 @@ class SiteClient:
         ours = outline(self._example)
         if theirs.shapes != ours.shapes or not math.isclose(theirs.norm, ours.norm, rel_tol=_ROUNDING):
             raise Refusal("other model")
-        if self._plan.traits.peer_to_peer and self._takes_part:
-            # It finds too few validation rows now, and not after a round of training.
-            Mixer(self._plan, self._problem.trainer, ONLY)
+        judges_on: JudgingRows = "validation"
+        if self._plan.traits.examines is not None and self._takes_part:
+            # It finds a model that cannot be examined now, and not after a round of training.
+            Mixer(self._plan, self._problem.trainer)
+            (judges_on,) = self._problem.trainer.judging_rows()
         for warning in self._setup.remarks.warnings:
             log.warning(warning)
         tried = np.unique(fitting.sample_rows(self._training_rows))
@@ -128,6 +131,7 @@ class SiteClient:
             loss=self._problem.model.trial.loss if is_enough else None,
             warnings=len(self._setup.remarks.warnings),
             shares=self._shares,
+            judges_on=judges_on,
         )
 
     @property
@@ -181,7 +185,7 @@ class SiteClient:
         buffers = unnest(tensors, "buffer")
         held = self._own_state(request.base)
         mix = MixRequest(mixing.round, 0, models, buffers, rows, weights, mixing.moved, held)
-        result, state = Mixer(self._plan, self._problem.trainer, ONLY).mix(mix)
+        result, state = Mixer(self._plan, self._problem.trainer).mix(mix)
         return uploads.mix_tensors(result, len(rows)), state
 
     def _models(self, request: Request, tensors: Tensors) -> Models:

@@ -23,6 +23,7 @@ from fedkeel.data.source import RowSource
 from fedkeel.errors import RunFolderError, SiteError, blame
 from fedkeel.factory.problems import objective_weights
 from fedkeel.factory.setup import Setup, choose_device
+from fedkeel.metrics.peer_evaluation import warnings_on_judges
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.reader import RunReader
 from fedkeel.transports.sites.messages import EmptyBody, Readiness, Topic
@@ -124,6 +125,7 @@ def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manif
             raise SiteError(f"Site {site} gave the shares of other groups than those that were agreed.")
         if own.warnings:
             warnings.append(f"Site {site} has {counted(own.warnings, 'warning')} about its files in its own log.")
+    warnings += warnings_on_judges({site: own.judges_on for site, own in told.items()})
     if shares:
         weights = objective_weights(experiment, np.array([own.rows for own in told.values()], np.float64))
         pooled = np.average([own.shares for own in told.values()], 0, weights)

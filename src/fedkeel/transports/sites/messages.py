@@ -5,6 +5,7 @@ from typing import Annotated, Any, Literal
 from pydantic import Field
 
 from fedkeel.config import catalogue
+from fedkeel.core.peers import JudgingRows
 from fedkeel.data.agreement import MOST_ROWS, Agreement, Tally
 from fedkeel.transports.sites.wire import Message
 
@@ -112,6 +113,7 @@ class Readiness(Message):
     loss: Annotated[float, Field(ge=0)] | None
     warnings: Tally
     shares: list[list[Annotated[float, Field(ge=0, le=1.001)]]]
+    judges_on: JudgingRows = "validation"
 
 
 class TrainBody(Message):

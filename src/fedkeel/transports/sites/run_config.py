@@ -12,7 +12,6 @@ from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, as_table, keys_of
-from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.data.tables.format import FileKeys
 from fedkeel.transports.sites.messages import Refusal, RunConfig
@@ -39,8 +38,6 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
         yield obstacle("partition", "it deals out rows that lie in one place, and each site keeps its own")
     if experiment.attack is not None:
         yield obstacle("attack", "attackers are simulated, and these sites are real")
-    if traits.examines is not None and isinstance(data, RowSource) and not data.validation_fraction:
-        yield OptionError("data.validation_fraction", "leaves no validation rows, on which sites judge their peers.")
     if traits.pooled:
         yield obstacle(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
     if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
