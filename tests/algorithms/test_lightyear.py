@@ -220,6 +220,15 @@ def test_a_client_with_three_rows_in_all_trains_alone_and_is_named(guard):
     torch.testing.assert_close(flat(result.models["1"]), flat(alone.models["1"]))
 
 
+def test_small_clients_and_the_guard_for_skew_resume(tmp_path):
+    sizes, algorithm = [60, 30, 8, 3], fedkeel.Lightyear(guard="skew")
+    whole, named = with_warnings(sizes, algorithm, rounds=4)
+    with_warnings(sizes, algorithm, out=tmp_path / "run")
+    resumed, named_again = with_warnings(sizes, algorithm, rounds=4, out=tmp_path / "run", resume=True)
+    assert (named_again, len(named)) == (named, 2)
+    assert all(torch.equal(flat(resumed.models[client]), flat(model)) for client, model in whole.models.items())
+
+
 def test_a_client_that_is_left_out_is_not_named():
     assert with_warnings([50, 3, 50], "lightyear", clients_exclude=["1"])[1] == []
 
