@@ -299,6 +299,7 @@ def test_regression_and_linear_models_can_rely_on_the_guard():
     [
         (nn.Linear(6, 3), [50, 50], {}, "no hidden layer"),
         (mlp(), [50, 50], {"data_validation_fraction": 0.0}, "no validation rows"),
+        (mlp(), [50, 50], {"algorithm_guard": "skw"}, "true, false or 'skew', not 'skw'. Did you mean skew"),
         (mlp(), [50], {}, "only one client"),
         (mlp(), [50, 50], {"algorithm_guard": False, "algorithm_margin": 0.2}, "margin would be ignored"),
     ],

@@ -5,10 +5,10 @@ import tomllib
 import numpy as np
 import pytest
 import torch
+from transports.sites.in_process import assert_as_simulated, small
 
 import fedkeel
 from support import QUADRATICS, affine, assert_same_bits, experiment_in, quadratics, relative_error, scalars
-from transports.sites.in_process import assert_as_simulated, small
 
 WITH_PRESET = ["scaffold", "ssf", "admm"]
 UNRELIABLE = {"per_round": 3, "failure_rate": 0.1}

@@ -8,10 +8,10 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from transports.sites.in_process import assert_as_simulated, small
 
 import fedkeel
 from support import QUADRATICS, affine, assert_same_bits, experiment_in, quadratics, relative_error, scalars
-from transports.sites.in_process import assert_as_simulated, small
 
 LR, STEPS = 0.1, 5
 START = np.load(QUADRATICS)["x0"]

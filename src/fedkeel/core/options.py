@@ -105,8 +105,11 @@ def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
     try:
         value = adapter.validate_python(value)
     except ValidationError as failure:
-        first = failure.errors()[0]
+        first, *others = failure.errors()
         expected = re.sub(r"^(\w+ (?=should)|Value error, )", "", first["msg"])
+        if first["type"] == "bool_type" and [other["type"] for other in others] == ["literal_error"]:
+            first = others[0]
+            expected = f"should be true, false or {first['ctx']['expected']}"
         choices = list(first.get("ctx", {}).get("expected", "").split("'")[1::2])
         raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(value, choices)}") from None
     if kind := _nested(hint):
