@@ -284,7 +284,8 @@ def test_shares_give_the_update_and_match_who_is_trusted(name, keys):
     rows = np.random.default_rng(1).standard_normal((15, 6))
     verdict = combine(name, rows, faulty=2, **keys)
     np.testing.assert_allclose(verdict.shares.numpy() @ rows, verdict.update, atol=1e-12)
-    assert verdict.shares.sum().item() == pytest.approx(1)
+    # A clipped update counts for less than its vote.
+    assert name == "screened_mean" or verdict.shares.sum().item() == pytest.approx(1)
     assert verdict.trusted is None or np.array_equal(verdict.trusted, verdict.shares > 0)
 
 

@@ -168,7 +168,13 @@ def test_buffers_go_by_the_median():
 @pytest.mark.slow
 @pytest.mark.parametrize(
     ("aggregator", "attack"),
-    [("afa", "sign_flip"), ("centered_clip", "dynamic"), ("multi_krum", "alie"), ("median", "label_flip")],
+    [
+        ("afa", "sign_flip"),
+        ("centered_clip", "dynamic"),
+        ("multi_krum", "alie"),
+        ("median", "label_flip"),
+        ("screened_mean", "ipm"),
+    ],
 )
 def test_resuming_on_other_workers_equals_never_stopping(tmp_path, aggregator, attack):
     settings = {

@@ -19,12 +19,13 @@ def _signs(width: int, dtype: torch.dtype, device: torch.device) -> Tensor:
     return torch.from_numpy(2 * bits - 1).to(device, dtype)
 
 
-def fold(rows: Tensor) -> Tensor:
-    """A count sketch: random signs, then every BUCKETS-th number added together."""
+def fold(rows: Tensor, buckets: int = BUCKETS) -> Tensor:
+    """A count sketch: random signs, then numbers that are `buckets` apart added together."""
     width = rows.shape[-1]
-    signed, whole = rows * _signs(width, rows.dtype, rows.device), width - width % BUCKETS
-    rest = functional.pad(signed[..., whole:], (0, whole + BUCKETS - width))
-    return torch.unflatten(signed[..., :whole], -1, (whole // BUCKETS, BUCKETS)).sum(-2) + rest
+    signed = rows * _signs(width, rows.dtype, rows.device)
+    whole = width - width % buckets
+    rest = functional.pad(signed[..., whole:], (0, whole + buckets - width))
+    return torch.unflatten(signed[..., :whole], -1, (whole // buckets, buckets)).sum(-2) + rest
 
 
 class Sketch:
