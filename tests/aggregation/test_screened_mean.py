@@ -11,7 +11,7 @@ from fedkeel.aggregation.rule import Replies
 from fedkeel.aggregation.rules import ascent
 from fedkeel.aggregation.rules.screened import ScreenedMean
 from fedkeel.core.state import State
-from support import affine, scalars
+from support import affine
 
 
 class Rounds:
@@ -162,10 +162,16 @@ def test_rounds_with_changing_cohorts_agree_with_a_plain_version(seed, cohort, w
         np.testing.assert_allclose(result.shares.numpy() @ rows, result.update, atol=1e-12)
 
 
-@pytest.mark.parametrize("attack", [{"name": "sign_flip", "target": "update", "scale": 1}, {"name": "ipm"}])
-def test_a_run_ends_where_it_would_without_the_attacker(tmp_path, attack):
-    # At 2, the mean of the honest optima, their updates are equally long, so none is clipped.
-    path = scalars(tmp_path, np.ones(5), -np.array([1.0, 1.0, 3.0, 3.0, 4.0]))
-    result = affine(path, rounds=80, lr=0.5, steps=1, aggregator={"name": "screened_mean"}, attack=attack)
-    assert result.model.item() == pytest.approx(2)
-    assert result.final["defence_recall"] > 0.9
+@pytest.mark.parametrize("server", [{}, {"momentum": 0.5, "lookahead": True}], ids=str)
+@pytest.mark.parametrize(
+    "attack",
+    [{"name": "sign_flip", "target": "update", "scale": 1}, {"name": "ipm"}, {"name": "mimic"}],
+    ids=lambda attack: attack["name"],
+)
+def test_a_run_ends_at_the_honest_clients_solution(tmp_path, attack, server):
+    # Each client's optimum is its own unit vector, so no two have anything in common.
+    path = tmp_path / "corners.npz"
+    np.savez(path, A=np.tile(np.eye(10), (10, 1, 1)), b=-np.eye(10))
+    tables = {"aggregator": {"name": "screened_mean"}, "attack": attack | {"clients": 2}, "server": server}
+    result = affine(path, rounds=100, lr=0.5, steps=1, **tables)
+    assert result.model.tolist() == pytest.approx([1 / 8] * 8 + [0] * 2, abs=1e-9)
