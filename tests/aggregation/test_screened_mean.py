@@ -51,6 +51,14 @@ def test_long_updates_are_clipped_and_far_longer_ones_rejected(lengths, keys, ex
     assert Rounds(**keys)(np.diag(lengths)).update.tolist() == pytest.approx(expected)
 
 
+def test_a_cohort_with_a_majority_of_long_updates_is_judged_by_earlier_ones():
+    rounds = Rounds()
+    rounds([1, 1, 1], clients=[0, 1, 2])
+    result = rounds([2, 100, 100], clients=[3, 4, 5])
+    assert result.update.tolist() == [2]
+    assert rejected(result) == [1, 2]
+
+
 def test_copies_share_one_vote():
     result = Rounds()(np.eye(4)[[0, 1, 2, 3, 3, 3]])
     assert result.shares.tolist() == pytest.approx([1 / 4] * 3 + [1 / 12] * 3)
@@ -156,7 +164,10 @@ def test_rounds_with_changing_cohorts_agree_with_a_plain_version(seed, cohort, w
                 dx = x - last[client][1]
                 scores[client] = 0.9 * scores[client] + 0.1 * du @ dx / np.linalg.norm(du) / np.linalg.norm(dx)
             last[client] = row, x
-        kept = rows[scores[clients] <= 0] if np.sign(scores).sum() < 0 else rows
+        heard = (scores[clients] <= 0) | (np.sign(scores).sum() >= 0)
+        if len(last) > cohort:
+            heard &= np.linalg.norm(rows, axis=1) <= 4 * lower_median([np.linalg.norm(row) for row, _ in last.values()])
+        kept = rows[heard]
         result = rounds(rows, x, clients)
         np.testing.assert_allclose(result.update, plain_mean(kept) if len(kept) else 0, atol=1e-10)
         np.testing.assert_allclose(result.shares.numpy() @ rows, result.update, atol=1e-12)

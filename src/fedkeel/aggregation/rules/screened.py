@@ -9,12 +9,13 @@ from typing import Annotated
 import numpy as np
 import torch
 from pydantic import Field
+from torch import Tensor
 
 from fedkeel.aggregation.rule import Replies, RuleResult
 from fedkeel.aggregation.rules.ascent import find_ascending
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.aggregation.rules.stack import Stack
-from fedkeel.core.arrays import Floats
+from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.state import State
 
 _RADIUS = 1.5
@@ -22,6 +23,9 @@ _RADIUS = 1.5
 
 _NEAR = 0.5
 """The share of the typical squared distance within which two updates begin to count as copies."""
+
+_RECENT_CLIENTS = 50
+"""If a fifth attack, they are the majority in one sample of 10 in 160, and in one sample of 50 in two million."""
 
 _ROUNDING = 1e-12
 """A squared distance between rows of length at most 1 that may be nothing but rounding."""
@@ -42,27 +46,36 @@ class ScreenedMean(RobustRule):
 
     def combine(self, replies: Replies, memory: State) -> RuleResult:
         ascending, memory = find_ascending(replies, memory)
-        if not ascending.any():
+        heard = ~ascending & self._within_recent_lengths(memory.updates, len(ascending))
+        if heard.all():
             return replace(super().combine(replies, State()), memory=memory)
 
-        trusted = np.zeros(len(ascending), bool)
-        shares = replies.rows.new_zeros(len(ascending))
-        if ascending.all():
+        trusted = np.zeros(len(heard), bool)
+        shares = replies.rows.new_zeros(len(heard))
+        if not heard.any():
             return RuleResult(torch.zeros_like(replies.base), trusted, shares, memory)
 
-        index = torch.from_numpy(~ascending)
+        index = torch.from_numpy(heard)
         weights = replies.weights[index]
-        descending = replace(
-            replies,
-            rows=replies.rows[index],
-            weights=weights / weights.sum(),
-            clients=replies.clients[~ascending],
+        rest = replace(
+            replies, rows=replies.rows[index], weights=weights / weights.sum(), clients=replies.clients[heard]
         )
-        result = super().combine(descending, State())
+        result = super().combine(rest, State())
         assert result.trusted is not None and result.shares is not None
-        trusted[~ascending] = result.trusted
+        trusted[heard] = result.trusted
         shares[index] = result.shares
         return RuleResult(result.update, trusted, shares, memory)
+
+    def _within_recent_lengths(self, sketches: Tensor, cohort: int) -> Bools:
+        """A small sampled cohort may have a majority of attackers, so the cutoff also looks at the rounds before it.
+
+        Args:
+            sketches: Of each client's last update, beginning with the cohort's.
+        """
+        lengths = sketches[:_RECENT_CLIENTS].double().norm(dim=1).numpy()
+        if len(lengths) <= cohort:
+            return np.ones(cohort, bool)
+        return np.asarray(lengths[:cohort] <= self.cutoff * _lower_median(lengths))
 
     def decide(self, stack: Stack, memory: State) -> RuleResult:
         products = stack.products(torch.zeros_like(stack.base)).numpy()
