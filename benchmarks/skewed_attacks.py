@@ -35,7 +35,7 @@ ATTACKS = {
     "mimic": {"name": "mimic"},
     "label_flip": {"name": "label_flip"},
 }
-METHODS = ("oracle", "mean", "screened_mean", "centered_clip", "mixed_median")
+METHODS = ("oracle", "uniform_oracle", "mean", "screened_mean", "centered_clip", "mixed_median")
 
 
 def experiment(setting, data):
@@ -67,9 +67,11 @@ def row(tables, method, attacks, seeds):
     population = tables["partition"]["clients"]
     attackers = population // 5
     clients = tables.get("clients", {})
-    if method == "oracle":
+    if method in ("oracle", "uniform_oracle"):
         # The mean of the honest clients, which no attack reaches.
         honest = clients | {"exclude": list(range(population - attackers, population))}
+        if method == "uniform_oracle":
+            honest["weighting"] = "uniform"
         found = cell(tables | {"clients": honest}, seeds)
         return ["" if attack == "none" else found for attack in attacks]
 
