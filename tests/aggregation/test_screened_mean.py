@@ -12,6 +12,7 @@ from fedkeel.aggregation.rules import ascent
 from fedkeel.aggregation.rules.screened import ScreenedMean
 from fedkeel.core.state import State
 from support import affine
+from transports.sites.in_process import assert_as_simulated, small
 
 
 class Rounds:
@@ -186,3 +187,7 @@ def test_a_run_ends_at_the_honest_clients_solution(tmp_path, attack, server):
     tables = {"aggregator": {"name": "screened_mean"}, "attack": attack | {"clients": 2}, "server": server}
     result = affine(path, rounds=100, lr=0.5, steps=1, **tables)
     assert result.model.tolist() == pytest.approx([1 / 8] * 8 + [0] * 2, abs=1e-9)
+
+
+def test_sites_give_the_simulations_result(tmp_path):
+    assert_as_simulated(small(tmp_path, aggregator={"name": "screened_mean"}), tmp_path)
