@@ -5,6 +5,7 @@ import pytest
 import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
+from transports.sites.in_process import assert_as_simulated, small
 
 import fedkeel
 from fedkeel.aggregation.rule import Replies
@@ -12,7 +13,6 @@ from fedkeel.aggregation.rules import ascent
 from fedkeel.aggregation.rules.screened import ScreenedMean
 from fedkeel.core.state import State
 from support import affine
-from transports.sites.in_process import assert_as_simulated, small
 
 
 class Rounds:
