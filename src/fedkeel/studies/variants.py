@@ -105,10 +105,7 @@ def _undecided(tables: Tables, experiment: Experiment, given: Given | None) -> T
     if all(_has(tables.values, key) for key in flatten(filled_in) if not key.startswith(("data.", "model."))):
         for key in _FOLLOW_THE_ALGORITHM:
             with suppress(OptionError):
-                if (
-                    _has(tables.values, key)
-                    and parse(without := with_values(tables, {key: None}), given).table() == filled_in
-                ):
+                if parse(without := with_values(tables, {key: None}), given).table() == filled_in:
                     tables = without
     return tables
 
