@@ -132,9 +132,10 @@ def test_bytes():
     assert sent(fedkeel.SSF(preset="network", ratio=0.2)) == [(part, whole + part), (part, 2 * part), (part, 2 * part)]
 
 
-def test_damping_is_refused_where_it_would_do_nothing():
-    with pytest.raises(fedkeel.Error, match=r"algorithm\.damping would be ignored"):
-        affine(QUADRATICS, {"name": "admm", "damping": 0.5}, rounds=1)
+@pytest.mark.parametrize(("key", "value"), [("damping", 0.5), ("preset", "network")])
+def test_admm_refuses_what_would_do_nothing_from_the_previous_solve(key, value):
+    with pytest.raises(fedkeel.Error, match=f"algorithm.{key} would be ignored"):
+        affine(QUADRATICS, {"name": "admm", "start": "previous", key: value}, rounds=1)
 
 
 def test_a_published_rule_that_diverges_on_a_network_names_its_preset(tmp_path):

@@ -49,6 +49,7 @@ def test_the_model_is_x_and_clients_start_ahead_of_it(momentum, lookahead, lr):
         ("fedavgm", {"momentum": 0.6, "lookahead": True, "lr": 0.5}, {"momentum": 0.6, "lookahead": 0.6, "lr": 0.5}),
         ("fedacg", {}, {"momentum": 0.85, "lookahead": 0.85, "pull": 0.01}),
         ("fedacg", {"momentum": 0.5}, {"momentum": 0.5, "lookahead": 0.5, "pull": 0.01}),
+        ("fedacg", {"momentum": 0}, {"momentum": 0, "lookahead": 0, "pull": 0.01}),
         ("fedacg", {"lookahead": False}, {"momentum": 0.85, "lookahead": 0, "pull": 0.01}),
     ],
     ids=str,
@@ -56,6 +57,14 @@ def test_the_model_is_x_and_clients_start_ahead_of_it(momentum, lookahead, lr):
 def test_what_the_keys_mean(name, server, expected):
     result = affine(QUADRATICS, name, rounds=6, server=server)
     np.testing.assert_allclose(result.model, by_hand(rounds=6, **expected), atol=1e-12)
+
+
+def test_adagrad_has_no_momentum_of_its_own_so_it_gets_the_usual():
+    given, spelt_out = (
+        affine(QUADRATICS, "fedadagrad", rounds=4, server=server).model
+        for server in ({"lookahead": True}, {"lookahead": 0.85, "momentum": 0.85})
+    )
+    assert torch.equal(given, spelt_out) and not torch.equal(given, affine(QUADRATICS, "fedadagrad", rounds=4).model)
 
 
 def test_adam_looks_ahead_along_its_own_last_step():
@@ -126,6 +135,11 @@ def test_the_point_that_is_sent_meets_the_constraints(tmp_path):
 def test_refusals(name, message):
     with pytest.raises(fedkeel.Error, match=message):
         affine(QUADRATICS, name, rounds=1, server={"momentum": 0.5})
+
+
+def test_looking_ahead_along_no_momentum_is_refused():
+    with pytest.raises(fedkeel.Error, match=r"server\.lookahead would be ignored"):
+        affine(QUADRATICS, rounds=1, server={"momentum": 0, "lookahead": True})
 
 
 def test_a_resumed_run_keeps_its_velocity(tmp_path):

@@ -67,7 +67,9 @@ class ADMM(WithPreset):
         super().check()
         if self.damping is not None and not self._restarts:
             raise IgnoredOption("damping", 'would be ignored: it applies only to start = "consensus".')
-        if self.preset and self._restarts and self.damping is None:
+        if self.preset and not self._restarts:
+            raise IgnoredOption("preset", 'would be ignored: all that it sets needs start = "consensus".')
+        if self.preset and self.damping is None:
             object.__setattr__(self, "damping", NETWORK_DAMPING)
         if self.balance is None:
             object.__setattr__(self, "balance", self.rho is None and not self._restarts)
@@ -75,9 +77,6 @@ class ADMM(WithPreset):
     @property
     def _restarts(self) -> bool:
         return self.start == "consensus"
-
-    def server_defaults(self) -> dict[str, float | bool]:
-        return super().server_defaults() if self._restarts else {}
 
     def traits(self) -> Traits:
         exact = self.solver == "lbfgs"

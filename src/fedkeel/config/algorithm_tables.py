@@ -70,7 +70,9 @@ def _common_keys(kind: type[Algorithm]) -> list[str]:
 def parse_schedule(values: Mapping[str, Any], algorithm: Algorithm) -> Schedule:
     common = _common_keys(type(algorithm))
     written = {key: value for key, value in values.get("server", {}).items() if key in common}
-    return build(Schedule, algorithm.server_defaults() | written, "server")
+    # An algorithm's look-ahead goes along its momentum, so turning that off turns off both.
+    defaults = {} if written.get("momentum") == 0 else algorithm.server_defaults()
+    return build(Schedule, defaults | written, "server")
 
 
 def without_own_algorithm(tables: Tables) -> Tables:

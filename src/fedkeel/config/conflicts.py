@@ -82,7 +82,8 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
     if traits.prompt_increments and (updates.clip or updates.compress == "topk"):
         reason = "its clients' state would run ahead of what the server has been sent, and it would not converge"
         key = "updates.clip" if updates.clip else 'updates.compress = "topk"'
-        yield incompatible(key, name, f"{reason}. local.clip and float16 work")
+        others = "local.clip and float16 work, and so does scaffold with algorithm.single_upload = false"
+        yield incompatible(key, name, f"{reason}. {others}")
     if traits.exact_uploads and updates.pipeline().transforms:
         key = "clip" if updates.clip else "normalize" if updates.normalize else "compress"
         yield incompatible(f"updates.{key}", name, f"{traits.exact_uploads}. local.clip bounds the gradients instead")

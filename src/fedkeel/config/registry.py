@@ -77,4 +77,5 @@ def is_optional(key: str) -> bool:
 def known_keys() -> list[str]:
     """The dotted keys that do not depend on a choice of name, for suggestions."""
     keys = [f"{name}.{key}" for name, table in tables().items() if table.keys for key in keys_of(table.keys)]
-    return list(dict.fromkeys([*keys_of(General), *keys, *(f"server.{key}" for key in SERVER_KEYS)]))
+    of_algorithms = [*(f"server.{key}" for key in SERVER_KEYS), "algorithm.preset"]
+    return list(dict.fromkeys([*keys_of(General), *keys, *of_algorithms]))

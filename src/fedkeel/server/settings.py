@@ -17,7 +17,18 @@ from fedkeel.core.arrays import Bools
 from fedkeel.core.discovery import discover
 from fedkeel.core.ids import named
 from fedkeel.core.model import ModelInfo
-from fedkeel.core.options import Count, NonNegative, OptionError, Options, Positive, Ratio, Share, Steps, Whole
+from fedkeel.core.options import (
+    Count,
+    IgnoredOption,
+    NonNegative,
+    OptionError,
+    Options,
+    Positive,
+    Ratio,
+    Share,
+    Steps,
+    Whole,
+)
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.plugin import Plugin
 from fedkeel.core.training import StepRule
@@ -180,8 +191,12 @@ class Schedule(Options):
     momentum: Share | None = None
     lookahead: Share | bool | None = None
 
+    def check(self) -> None:
+        if self.lookahead is True and self.momentum == 0:
+            raise IgnoredOption("lookahead", "would be ignored: true stands for the momentum, which is 0.")
+
     def momentum_for(self, algorithm: Algorithm) -> ServerMomentum:
-        own = getattr(algorithm, "momentum", getattr(algorithm, "beta1", None))
+        own = getattr(algorithm, "momentum", getattr(algorithm, "beta1", None)) or None
         if self.lookahead is True:
             lookahead = next(value for value in (self.momentum, own, USUAL_MOMENTUM) if isinstance(value, int | float))
         else:
