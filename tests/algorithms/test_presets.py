@@ -48,6 +48,24 @@ def test_a_control_variate_moves_towards_the_clients_mean_gradient(name, single_
     np.testing.assert_allclose(result.model, x, atol=1e-12)
 
 
+@pytest.mark.parametrize("name", WITH_PRESET)
+def test_automatic_damping_is_a_fiftieth_when_all_take_part(name):
+    automatic, fixed = (affine(QUADRATICS, network(name, damping=damping), rounds=5) for damping in ("auto", 0.02))
+    np.testing.assert_array_equal(automatic.model, fixed.model)
+
+
+def test_automatic_damping_follows_the_rounds_between_visits():
+    # ADMM shows its damping as rho eta K.
+    result = affine(QUADRATICS, network("admm"), rounds=40, clients={"per_round": 2})
+    records, last, expected = result.records.to_pylist(), {}, []
+    for round in range(1, 41):
+        asked = [row["client"] for row in records if row["round"] == round]
+        expected.append(min(0.1, 0.02 * np.mean([round - last.get(client, 0) for client in asked])))
+        last |= dict.fromkeys(asked, round)
+    assert 0.1 in expected and len(set(expected)) > 3
+    np.testing.assert_allclose([line["rho"] * LR * STEPS for line in result.history], expected)
+
+
 def test_fednova_normalises_by_the_weight_of_the_gradients(tmp_path):
     # Under constant gradients, 1 and 3 steps at momentum 0.5 go as far as 1 and 1 + 1.5 + 1.75 plain ones.
     path = scalars(tmp_path, [1e-30, 1e-30], [-1.0, -3.0])
@@ -77,7 +95,8 @@ def test_admm_from_the_consensus():
 @pytest.mark.parametrize("name", WITH_PRESET)
 @pytest.mark.parametrize("groups", [[], [{"ids": [0, 1], "steps": 2}]], ids=["equal", "unequal"])
 def test_exact_with_half_the_clients_and_lost_replies(name, groups):
-    result = affine(QUADRATICS, network(name), rounds=1500, clients=UNRELIABLE | {"groups": groups})
+    rounds = 9000 if name == "ssf" else 1800  # The same upload.
+    result = affine(QUADRATICS, network(name), rounds=rounds, clients=UNRELIABLE | {"groups": groups})
     assert relative_error(result.model) < 1e-8
 
 

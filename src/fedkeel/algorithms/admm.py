@@ -8,14 +8,14 @@ import torch
 from torch import Tensor
 
 from fedkeel.algorithms import lbfgs
+from fedkeel.algorithms.damping import MOST_AUTOMATIC, Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
-from fedkeel.core.options import IgnoredOption, NonNegative, Positive, Ratio
+from fedkeel.core.options import IgnoredOption, NonNegative, Positive
 from fedkeel.core.state import State
 
 IMBALANCE = 10
 LBFGS_ITERATIONS = 100
-NETWORK_DAMPING = 0.3
 _SGD_KEYS = ("lr", "lr_decay", "epochs", "steps", "batch_size", "optimizer", "momentum", "clip")
 _TAKES_NO_STEP = 'its z is a mean of the clients\' own models, and takes no step. Set algorithm.start = "consensus"'
 
@@ -33,7 +33,7 @@ class ADMM(WithPreset):
 
     Args:
         rho: The penalty. If it is not given it starts at `0.5 / (eta K)`, or 1 for L-BFGS, and is balanced. From the
-            consensus it is `0.06 / (eta K)`, or 1.
+            consensus it is `min(damping, 0.1) / (eta K)` in each round, or 1.
         balance: Double rho while the primal residual is over ten times the dual one, and halve it in the opposite
             case. By default, only if rho is not given and solves start at the previous one.
         l1: The weight of `|z|_1` in the regulariser g, over all trainable numbers.
@@ -43,7 +43,8 @@ class ADMM(WithPreset):
         local_tolerance: A local solve stops at a gradient norm of this over `round^2`.
         tolerance: The run stops, `converged`, when both residuals are under this.
         start: Where a local solve starts. By default at the client's `previous` one.
-        damping: From the consensus, a factor on the duals' part in the server's step. By default 1.
+        damping: From the consensus, a factor on the duals' part in the server's step. By default 1. `auto` is as for
+            SCAFFOLD.
 
     Reference: Boyd et al. 2011, "Distributed Optimization and Statistical Learning via the Alternating
     Direction Method of Multipliers".
@@ -51,7 +52,6 @@ class ADMM(WithPreset):
 
     name = "admm"
     network_keys: ClassVar[Mapping[str, Any]] = {"start": "consensus"}
-    network_momentum = 0.7
 
     rho: Positive | None = None
     balance: bool | None = None
@@ -61,7 +61,7 @@ class ADMM(WithPreset):
     local_tolerance: Positive | None = None
     tolerance: Positive | None = None
     start: Literal["previous", "consensus"] | None = None
-    damping: Ratio | None = None
+    damping: Damping | None = None
 
     def check(self) -> None:
         super().check()
@@ -70,7 +70,7 @@ class ADMM(WithPreset):
         if self.preset and not self._restarts:
             raise IgnoredOption("preset", 'would be ignored: all that it sets needs start = "consensus".')
         if self.preset and self.damping is None:
-            object.__setattr__(self, "damping", NETWORK_DAMPING)
+            object.__setattr__(self, "damping", "auto")
         if self.balance is None:
             object.__setattr__(self, "balance", self.rho is None and not self._restarts)
 
@@ -142,14 +142,17 @@ class ADMM(WithPreset):
         return lbfgs.minimise(evaluate, torch.zeros_like(slope), rounding.clamp(min=tolerance or 0), LBFGS_ITERATIONS)
 
     def round(self, server: State, cohort: Cohort) -> State:
-        rho = float(server.rho) or self.rho or self._default_rho(cohort)
+        # From the consensus the duals are unscaled, so the default may follow the damping from round to round.
+        last_rho = 0.0 if self._restarts and not self.balance else float(server.rho)
+        rho = last_rho or self.rho or self._default_rho(cohort)
         got = cohort.aggregate(State(x=server.x, rho=server.x.new_tensor(rho)))
         updated = (self._from_consensus if self._restarts else self._from_previous)(server, got, rho, cohort)
         z = updated.x
         dz, scale = z - server.x, 1 + float(z.norm())
         # The mean of |x_i - z|^2 for the new z, from what the clients measured against the old one.
         squared = got.squared - 2 * got.gap.dot(dz) / got.share + dz.dot(dz)
-        primal, dual = float(squared.clamp(min=0).sqrt()) / scale, rho * float(dz.norm()) / scale / (self.damping or 1)
+        primal = float(squared.clamp(min=0).sqrt()) / scale
+        dual = rho * float(dz.norm()) / scale / damping_for(cohort, self.damping)
         cohort.note(primal_residual=primal, dual_residual=dual, rho=rho)
         if self.tolerance is not None and max(primal, dual) < self.tolerance:
             cohort.converged()
@@ -168,7 +171,7 @@ class ADMM(WithPreset):
 
     def _from_consensus(self, server: State, got: State, rho: float, cohort: Cohort) -> State:
         dual = server.dual + rho * got.gap
-        weight = rho / (self.damping or 1)
+        weight = rho / damping_for(cohort, self.damping)
         return server.replace(x=self._prox(server.x + got.gap / got.share + dual / weight, weight, cohort), dual=dual)
 
     def _prox(self, z: Tensor, weight: Tensor | float, cohort: Cohort) -> Tensor:
@@ -182,7 +185,8 @@ class ADMM(WithPreset):
 
     def _default_rho(self, cohort: Cohort) -> float:
         if self._restarts and self.solver == "sgd":
-            return 0.06 / float((cohort.lr * cohort.effective_steps).mean())
+            K_eta = float((cohort.lr * cohort.effective_steps).mean())
+            return min(damping_for(cohort, self.damping), MOST_AUTOMATIC) / K_eta
         return 1.0 if self.solver == "lbfgs" else 0.5 / float((cohort.lr * cohort.steps).mean())
 
     def _balanced(self, rho: float, primal: float, dual: float, cohort: Cohort) -> float:

@@ -17,7 +17,6 @@ class WithPreset(Algorithm):
     """
 
     network_keys: ClassVar[Mapping[str, Any]]
-    network_momentum: ClassVar[float]
 
     preset: Literal["network"] | None = None
 
@@ -27,4 +26,4 @@ class WithPreset(Algorithm):
                 object.__setattr__(self, key, value)
 
     def server_defaults(self) -> dict[str, float | bool]:
-        return {"momentum": self.network_momentum, "lookahead": True} if self.preset else {}
+        return {"momentum": 0.85, "lookahead": True} if self.preset else {}

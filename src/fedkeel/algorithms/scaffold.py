@@ -7,9 +7,10 @@ from typing import Any, ClassVar
 import torch
 from torch import Tensor
 
+from fedkeel.algorithms.damping import Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
-from fedkeel.core.options import Positive, Ratio
+from fedkeel.core.options import Positive
 from fedkeel.core.state import State
 
 
@@ -19,7 +20,8 @@ class ControlVariates(WithPreset):
 
     Args:
         lr: The server's learning rate: the factor on its step.
-        damping: A factor on each change of a control variate. By default 1.
+        damping: A factor on each change of a control variate. By default 1. `auto` is 0.02 times the cohort's mean
+            number of rounds since its last visit, and at most 0.1.
         single_upload: Send only the move over `K eta`, from which the server derives both the step and the change of
             its control variate. That halves the upload. Where `K eta` differs, the step is normalised as in FedNova.
     """
@@ -27,7 +29,7 @@ class ControlVariates(WithPreset):
     upload_names: ClassVar[tuple[str, str]]
 
     lr: Positive = 1.0
-    damping: Ratio | None = None
+    damping: Damping | None = None
     single_upload: bool | None = None
 
     def traits(self) -> Traits:
@@ -39,10 +41,15 @@ class ControlVariates(WithPreset):
     def init_client(self, message: State, context: Context) -> State:
         return State(c=torch.zeros_like(message.x))
 
-    def _change(self, local: Local, move: Tensor, c: Tensor) -> Tensor:
+    def _message(self, cohort: Cohort, **entries: Tensor) -> State:
+        if self.damping is None:
+            return State(**entries)
+        return State(**entries, damping=entries["x"].new_tensor(damping_for(cohort, self.damping)))
+
+    def _change(self, local: Local, move: Tensor, c: Tensor, message: State) -> Tensor:
         """Of each client's control variate."""
         change = torch.addcdiv(-c, move, local.effective_steps * local.lr, value=-1)
-        return change.mul_(self.damping) if self.damping else change
+        return change.mul_(message.damping) if self.damping else change
 
     def _reply(self, local: Local, state: State, move: Tensor, change: Tensor) -> Reply:
         of_move, of_change = self.upload_names
@@ -51,13 +58,13 @@ class ControlVariates(WithPreset):
         K_eta = local.effective_steps * local.lr
         return Reply(state, increments={of_move: move.div_(K_eta)}, scalars={"K_eta": K_eta})
 
-    def _received(self, got: State, c: Tensor) -> tuple[Tensor, Tensor]:
+    def _received(self, got: State, c: Tensor, message: State) -> tuple[Tensor, Tensor]:
         """The mean move, and the change of the server's control variate."""
         of_move, of_change = self.upload_names
         if not self.single_upload:
             return got[of_move], got[of_change]
         total = got[of_move]
-        return total * (got.K_eta / got.share), (total + got.share * c) * -(self.damping or 1)
+        return total * (got.K_eta / got.share), (total + got.share * c) * -(message.damping if self.damping else 1)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,16 +81,16 @@ class Scaffold(ControlVariates):
 
     name = "scaffold"
     upload_names = "dx", "dc"
-    network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.1, "single_upload": True}
-    network_momentum = 0.85
+    network_keys: ClassVar[Mapping[str, Any]] = {"damping": "auto", "single_upload": True}
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
         dx = local.descend(message.x, shift=message.c - mine.c).dense()
-        dc = self._change(local, dx, message.c)
+        dc = self._change(local, dx, message.c, message)
         return self._reply(local, State(c=mine.c.add_(dc)), dx, dc)
 
     def round(self, server: State, cohort: Cohort) -> State:
-        dx, dc = self._received(cohort.aggregate(server), server.c)
+        message = self._message(cohort, x=server.x, c=server.c)
+        dx, dc = self._received(cohort.aggregate(message), server.c, message)
         c = server.c + dc
         cohort.note(control_norm=c.norm())
         return State(x=server.x.add(dx, alpha=cohort.scheduled(self.lr)), c=c)

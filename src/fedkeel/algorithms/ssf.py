@@ -2,7 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import Any, ClassVar
+from typing import Any, ClassVar, TypeVar
 
 import torch
 from torch import Tensor
@@ -12,6 +12,8 @@ from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
 from fedkeel.core.options import Count, Ratio
 from fedkeel.core.state import State
 from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector, Subspace
+
+_Rounds = TypeVar("_Rounds", int, Tensor)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -24,7 +26,7 @@ class SSF(ControlVariates):
 
     Args:
         ratio: The subspace's share of the numbers, r / d. At 1 this is SCAFFOLD.
-        refresh: Rounds between draws of P.
+        refresh: Rounds between draws of P. By default 1.
         projector: Uniformly random directions among each layer's inputs, or a random subset of those inputs.
 
     Reference: Zhu, Huang, Xu and Li, arXiv 2604.25467, reconstructed from its abstract and summaries.
@@ -32,31 +34,38 @@ class SSF(ControlVariates):
 
     name = "ssf"
     upload_names = "w", "e"
-    network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.3, "single_upload": True}
-    network_momentum = 0.8
+    network_keys: ClassVar[Mapping[str, Any]] = {"damping": 0.1, "single_upload": True, "refresh": 20}
 
     ratio: Ratio = 0.2
-    refresh: Count = 1
+    refresh: Count | None = None
     projector: Projector = "orthogonal"
+
+    def check(self) -> None:
+        super().check()
+        object.__setattr__(self, "refresh", self.refresh or 1)
 
     def traits(self) -> Traits:
         reason = "what an increment lost could not be sent later, when the subspace is another"
         return Traits(increments=True, sgd=True, exact_uploads=reason, unconstrained=LEAVES_THE_SUBSPACE)
 
     def _subspace(self, context: Context) -> Subspace:
-        return context.subspace(self.ratio, (context.round - 1) // self.refresh, self.projector)
+        return context.subspace(self.ratio, self._draw(context.round), self.projector)
+
+    def _draw(self, round: _Rounds) -> _Rounds:
+        return (round - 1) // (self.refresh or 1)
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
         P = self._subspace(local.context)
         w = local.descend(message.x, shift=message.Pc - P.project(mine.c), subspace=P).dense()
-        e = self._change(local, w, message.Pc)
+        e = self._change(local, w, message.Pc, message)
         return self._reply(local, State(c=P.add_lifted(mine.c, e)), w, e)
 
     def round(self, server: State, cohort: Cohort) -> State:
         P = self._subspace(cohort.context)
         download = self._catch_up(cohort, P.size, len(server.x)) + P.size
         Pc = P.project(server.c)
-        w, e = self._received(cohort.aggregate(State(x=server.x, Pc=Pc), download=download), Pc)
+        message = self._message(cohort, x=server.x, Pc=Pc)
+        w, e = self._received(cohort.aggregate(message, download=download), Pc, message)
         c = server.c + P.lift(e)
         cohort.note(control_norm=c.norm())
         return State(x=server.x.add(P.lift(w), alpha=cohort.scheduled(self.lr)), c=c)
@@ -72,5 +81,5 @@ class SSF(ControlVariates):
         if cohort.has_momentum:
             whole = d if round == 1 else 2 * d
             return torch.where(last > 0, ((round - last) * r).clamp(max=whole), whole)
-        subspaces = (round - 2) // self.refresh - (last - 1) // self.refresh + 1
+        subspaces = self._draw(round - 1) - self._draw(last) + 1
         return torch.where(last > 0, (subspaces * r).clamp(max=d), d)

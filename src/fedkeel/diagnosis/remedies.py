@@ -16,7 +16,7 @@ Current = Mapping[str, Any]
 """An experiment's values by dotted key."""
 
 _ENOUGH_CLIENTS = 40
-_PRESET: Settings = {"algorithm.preset": "network", "algorithm.balance": None}
+_PRESET: Settings = {"algorithm.preset": "network", "algorithm.balance": None, "algorithm.refresh": None}
 
 
 def _default(now: Current, key: str) -> Any:

@@ -25,6 +25,7 @@ _FOLLOW_THE_ALGORITHM = (
     "algorithm.damping",
     "algorithm.single_upload",
     "algorithm.start",
+    "algorithm.refresh",
 )
 
 _OPTIMISER_TABLES = ("local", "server")
