@@ -81,7 +81,10 @@ def scores(file, experiment):
 
 
 def measure(folder, experiment, method, first_lr, workers):
-    """Learning rates are chosen with the first seed. FedAvg alone has its server's chosen too."""
+    """The local learning rate is chosen with the first seed.
+
+    FedAvg gets its server's chosen too, and with all the seeds, since the best rates for one can ruin another.
+    """
     changes, factor = METHODS[method]
     local = dict(experiment["local"])
     if method == "Pooled":
@@ -94,14 +97,16 @@ def measure(folder, experiment, method, first_lr, workers):
         return scores(folder / f"{lr}-{server_lr}-{seed}.json", experiment | changes | schedule | tables)
 
     def cost(lr, server_lr):
-        found = run(lr, server_lr)
-        return 0 if found["diverged"] else -found["validation"]
+        runs = [run(lr, server_lr, seed) for seed in range(SEEDS if method == "FedAvg" else 1)]
+        return -sum(found["validation"] for found in runs if not found["diverged"])
+
+    def best_server_lr(lr):
+        return best_rate(lambda rate: cost(lr, rate), 1, lowest=1) if method == "FedAvg" else 1
 
     lr, server_lr = 0.05, 1
     if first_lr is not None:
-        lr = best_rate(lambda rate: cost(rate, 1), first_lr)
-    if first_lr is not None and method == "FedAvg":
-        server_lr = best_rate(lambda rate: cost(lr, rate), 1, lowest=1)
+        lr = best_rate(lambda rate: cost(rate, best_server_lr(rate)), first_lr)
+        server_lr = best_server_lr(lr)
     return lr, server_lr, [run(lr, server_lr, seed) for seed in range(SEEDS)]
 
 
