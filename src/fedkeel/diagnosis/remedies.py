@@ -135,10 +135,11 @@ def for_a_short_run(now: Current) -> list[Settings]:
     """The presets' momentum and control variates take tens of rounds to build up. These take a few."""
     fast_start: Settings = {"server.lookahead": 0.5, "server.lr": 2.0, "server.schedule": "cosine"}
     undamped = fast_start | {"algorithm.name": "scaffold", "algorithm.preset": None, "server.momentum": None}
+    gentler = undamped | {"server.lookahead": 0.7} | scaled(now, "local.lr", 0.3)
     if "server.momentum" not in now:
-        return [undamped, {} if is_adaptive(now) else {"server.lookahead": 0.5}]
+        return [undamped, gentler, {} if is_adaptive(now) else {"server.lookahead": 0.5}]
     firmer: Settings = {"algorithm.damping": 0.5} if "algorithm.damping" in now else {}
-    return [undamped, {"server.momentum": 0.6} | firmer, firmer]
+    return [undamped, gentler, {"server.momentum": 0.6} | firmer, firmer]
 
 
 def less_local_work(now: Current) -> Settings:
