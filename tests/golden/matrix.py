@@ -204,7 +204,7 @@ NAMES = [
     resume+local_privacy resume+afa+dynamic resume+centered_clip resume+normed+local_buffers+personal resume+ditto
     resume+lightyear+ring resume+admm+on_disk resume+worst+extragradient resume+best resume+ssf resume+local
     resume+centralized resume+frozen crash+some+lost crash+topk+on_disk
-    refused-scaffold+momentum refused-scaffold+median refused-scaffold+central refused-central+median
+    scaffold+momentum refused-scaffold+median refused-scaffold+central refused-central+median
     refused-central+normed refused-central+by_quality refused-central+table refused-central+early refused-admm+topk
     refused-gossip+topk refused-gossip+central gossip+personal refused-gossip+early refused-gossip+median
     refused-local+clip refused-centralized+some refused-ring refused-local_buffers refused-personal+early
