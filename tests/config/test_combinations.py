@@ -59,7 +59,10 @@ FACTORS = {
         for name in ["linear", "mlp", NORMED_NAME, *catalogue.models()]
     },
     "aggregator": {"": {}} | {name: {"aggregator.name": name} for name in catalogue.aggregators()},
-    "attack": {"": {}} | {name: {"attack.name": name} for name in catalogue.attacks()},
+    "attack": {"": {}}
+    | {name: {"attack.name": name} for name in catalogue.attacks()}
+    # At its usual strength it makes an undefended LeNet diverge.
+    | {"noise": {"attack.name": "noise", "attack.scale": 0.05}},
     "privacy": features("Central privacy", "Local privacy"),
     "updates": features("Update clip", "Normalize", "float16", "Top-k"),
     "personal": features("Personal layers"),

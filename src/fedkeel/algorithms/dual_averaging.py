@@ -84,11 +84,17 @@ class DualAveraging(Algorithm):
             _check_separable(cohort.context, reach > 0)
         got = cohort.aggregate(State(x=server.s, t=server.t, **({"z": server.z} if averaging else {})))
         lr = cohort.scheduled(self.lr)
-        span = got.span if "span" in got else (cohort.lr * cohort.steps).mean()
-        s, t = server.s.add(got.ds, alpha=lr), server.t + lr * span
+        s, t = server.s.add(got.ds, alpha=lr), server.t + lr * self._span(got, cohort)
         last = self._prox(cohort.context, s, t * reach)
         cohort.note(nonzeros=last.count_nonzero())
         return advanced(server, last, server.z + got.ahead if averaging else None).replace(s=s, t=t)
+
+    def _span(self, got: State, cohort: Cohort) -> Tensor | float:
+        """The round's sum of local learning rates, which clients do not send under privacy."""
+        if "span" in got:
+            return got.span
+        # It only weighs the regulariser. Without one, the run need not be refused for steps that follow the rows.
+        return (cohort.lr * cohort.steps).mean() if self.l1 or self.l2 else 0.0
 
 
 def _check_separable(context: Context, penalised: Tensor) -> None:

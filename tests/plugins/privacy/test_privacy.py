@@ -188,6 +188,13 @@ def test_what_would_escape_the_guarantee_is_refused(tmp_path, changes, complaint
         fedkeel.run(experiment_in(tmp_path, privacy={"noise": 1.0}) | changes)
 
 
+def test_dual_averaging_without_a_regulariser_may_count_in_epochs(tmp_path):
+    # Unconstrained and with no regulariser it is extragradient.
+    private = experiment_in(tmp_path, privacy={"noise": 0.1}) | {"local": {"epochs": 1}}
+    dual, plain = (fedkeel.run(private | {"algorithm": {"name": name}}) for name in ("dual_averaging", "extragradient"))
+    torch.testing.assert_close(dual.weights, plain.weights)
+
+
 @pytest.mark.slow
 def test_the_command_line_reports_a_spent_budget(tmp_path):
     done = cli("run", "digits", "--set", "privacy.epsilon=2", "--set", "privacy.noise=4", "--out", tmp_path / "run")
