@@ -189,10 +189,10 @@ def test_what_would_escape_the_guarantee_is_refused(tmp_path, changes, complaint
 
 
 def test_dual_averaging_without_a_regulariser_may_count_in_epochs(tmp_path):
-    # Unconstrained and with no regulariser it is extragradient.
-    private = experiment_in(tmp_path, privacy={"noise": 0.1}) | {"local": {"epochs": 1}}
-    dual, plain = (fedkeel.run(private | {"algorithm": {"name": name}}) for name in ("dual_averaging", "extragradient"))
-    torch.testing.assert_close(dual.weights, plain.weights)
+    # With a batch that holds all of a client's rows, an epoch is a step.
+    private = experiment_in(tmp_path, privacy={"noise": 0.1, "secret": False}, algorithm={"name": "dual_averaging"})
+    epoch, step = (fedkeel.run(private | {"local": {key: 1, "batch_size": 1000}}) for key in ("epochs", "steps"))
+    torch.testing.assert_close(epoch.weights, step.weights)
 
 
 @pytest.mark.slow
