@@ -43,7 +43,7 @@ class LoopKernel(Kernel):
 
     def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
         x, y = block.batches.take(step, who)
-        return self._of_one(block, values, step, who.start, trees.select(x, 0), y[0])
+        return self._of_one(block, values, step, who.start, trees.select(x, 0), trees.select(y, 0))
 
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tree, y: Tensor) -> Gradients:
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
