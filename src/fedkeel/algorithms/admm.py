@@ -16,7 +16,19 @@ from fedkeel.core.state import State
 
 IMBALANCE = 10
 LBFGS_ITERATIONS = 100
-_SGD_KEYS = ("lr", "lr_decay", "epochs", "steps", "batch_size", "optimizer", "momentum", "clip")
+_SGD_KEYS = (
+    "lr",
+    "lr_decay",
+    "lr_decay_every",
+    "warmup",
+    "schedule",
+    "epochs",
+    "steps",
+    "batch_size",
+    "optimizer",
+    "momentum",
+    "clip",
+)
 _TAKES_NO_STEP = 'its z is a mean of the clients\' own models, and takes no step. Set algorithm.start = "consensus"'
 
 

@@ -138,7 +138,7 @@ def _with_everyone(experiment: Experiment) -> Conflicts:
 
 
 def _of_the_schedule(experiment: Experiment) -> Conflicts:
-    """Of who takes part in a round, and of the server's learning rate."""
+    """Of who takes part in a round, and of the learning rates."""
     clients = experiment.clients
     horizon = experiment.round_settings.horizon
     may_fail = clients.failure_rate or any(group.failure_rate for group in clients.groups)
@@ -146,8 +146,11 @@ def _of_the_schedule(experiment: Experiment) -> Conflicts:
         yield incompatible("clients.failure_rate", experiment.algorithm_name, _NEEDS_EVERYONE)
     if clients.per_round is None:
         yield from _with_everyone(experiment)
-    if experiment.server.schedule == "cosine" and experiment.server.warmup >= horizon:
-        yield OptionError("server.warmup", f"leaves no rounds for the cosine: the horizon is {horizon}.")
+    for name, table in (("server", experiment.server), ("local", experiment.local)):
+        if table.schedule == "cosine" and (table.warmup or 0) >= horizon:
+            yield OptionError(f"{name}.warmup", f"leaves no rounds for the cosine: the horizon is {horizon}.")
+    if experiment.local.lr_decay_every and experiment.local.lr_decay == 1:
+        yield IgnoredOption("local.lr_decay_every", "would be ignored: local.lr_decay is 1. Set that too.")
 
 
 def _of_minimax(experiment: Experiment) -> Conflicts:

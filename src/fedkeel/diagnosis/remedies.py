@@ -100,8 +100,11 @@ def loosened(now: Current) -> Settings:
     for key in ("local.weight_decay", "algorithm.mu", "algorithm.l1", "algorithm.l2"):
         if now.get(key, 0) > (0.1 if key == "algorithm.mu" else 1e-3):
             free[key] = two_digits(now[key] / 100)
-    if now.get("local.lr_decay", 1.0) ** now["rounds"] < 0.01:
-        free["local.lr_decay"] = two_digits(0.1 ** (1 / now["rounds"])) if now["rounds"] < 100 else 1.0
+    decays = now["rounds"] // now.get("local.lr_decay_every", 1)
+    if now.get("local.lr_decay", 1.0) ** decays < 0.01:
+        free["local.lr_decay"] = two_digits(0.1 ** (1 / decays)) if decays < 100 else 1.0
+        if decays >= 100 and "local.lr_decay_every" in now:
+            free["local.lr_decay_every"] = None
     return free
 
 

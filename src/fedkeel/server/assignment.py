@@ -53,4 +53,4 @@ class Assigner:
                 devices.setdefault(key, np.full(len(clients), np.nan))[chosen] = value
         keys = streams.derive(settings.seed, "visit", round, history.clients.keys[clients])
         lost = streams.uniform(streams.derive(keys, "lost")) < failure_rate
-        return Work(clients, lr * max(local.lr_decay ** (round - 1), LEAST_DECAY), steps, keys, devices), lost
+        return Work(clients, lr * max(local.factor(round, settings.horizon), LEAST_DECAY), steps, keys, devices), lost

@@ -144,6 +144,9 @@ class LocalTraining(Options):
     Args:
         lr: The local learning rate.
         lr_decay: A factor on every client's learning rate for each round, down to 1e-9 in all.
+        lr_decay_every: Apply `lr_decay` only once in this many rounds, as `StepLR` does with its `gamma`.
+        warmup: The rounds over which the rate rises linearly.
+        schedule: `cosine` then lowers it towards zero at the `horizon`, as `CosineAnnealingLR` does.
         epochs: Passes over the client's rows, each shuffled afresh. By default 1, unless `steps` is given.
         steps: Steps, in place of `epochs`. They run on into further epochs.
         batch_size: Rows in a step. A client with fewer takes them all.
@@ -155,6 +158,9 @@ class LocalTraining(Options):
 
     lr: Positive = 0.05
     lr_decay: Ratio = 1.0
+    lr_decay_every: Count | None = None
+    warmup: Whole | None = None
+    schedule: Literal["constant", "cosine"] | None = None
     epochs: Steps | None = None
     steps: Steps | None = None
     batch_size: Count = 10
@@ -167,6 +173,11 @@ class LocalTraining(Options):
         _check_one_length(self.epochs, self.steps)
         if self.epochs is self.steps is None:
             object.__setattr__(self, "epochs", 1)
+
+    def factor(self, round: int, horizon: int) -> float:
+        """On every client's learning rate in this round."""
+        decay = self.lr_decay ** ((round - 1) // (self.lr_decay_every or 1))
+        return decay * Schedule(warmup=self.warmup or 0, schedule=self.schedule or "constant").factor(round, horizon)
 
     @property
     def rule(self) -> StepRule:
