@@ -13,6 +13,7 @@ from PIL import Image
 import fedkeel
 from fedkeel.core import streams
 from fedkeel.data.images import pixels, stored
+from fedkeel.data.images.augmentation import augmented
 from fedkeel.data.images.folders import Picture
 from fedkeel.data.preprocessing import Remarks
 
@@ -138,13 +139,13 @@ def test_whole_images_are_held_out_where_a_client_has_enough(tmp_path):
 def test_augmentation_follows_each_rows_key_and_moves_the_mask_along():
     y = torch.arange(25).view(1, 5, 5).repeat(200, 1, 1)
     x, keys = y[:, None].float(), streams.derive(0, np.arange(200))
-    moved_x, moved_y = stored.augmented(x, y, keys, ["turn", "shift"])
+    moved_x, moved_y = augmented(x, y, keys, ["turn", "shift"])
     assert torch.equal(moved_x[:, 0].long(), moved_y)
-    assert torch.equal(stored.augmented(x[:1], y[:1], keys[7:8], ["turn", "shift"])[1][0], moved_y[7])
+    assert torch.equal(augmented(x[:1], y[:1], keys[7:8], ["turn", "shift"])[1][0], moved_y[7])
     symmetries = {np.rot90(side, turns).tobytes() for side in (y[0].numpy(), y[0].numpy().T) for turns in range(4)}
-    assert {mask.tobytes() for mask in stored.augmented(x, y, keys, ["turn"])[1].numpy()} == symmetries
+    assert {mask.tobytes() for mask in augmented(x, y, keys, ["turn"])[1].numpy()} == symmetries
     flips = {y[0].numpy().tobytes(), y[0].flip(1).numpy().tobytes()}
-    assert {mask.tobytes() for mask in stored.augmented(x, y, keys, ["flip"])[1].numpy()} == flips
+    assert {mask.tobytes() for mask in augmented(x, y, keys, ["flip"])[1].numpy()} == flips
 
 
 def test_faults_in_a_folder_of_classes_are_named(photos, monkeypatch):

@@ -6,6 +6,7 @@ from torch import nn
 from torch.optim import lr_scheduler
 
 import fedkeel
+from fedkeel.errors import ExperimentError
 
 ROUNDS = 7
 
@@ -62,5 +63,5 @@ def test_a_cosine_keeps_its_horizon_when_resumed(problem, tmp_path):
     ],
 )
 def test_a_schedule_that_cannot_act_is_refused(problem, keys, words):
-    with pytest.raises(fedkeel.ExperimentError, match=words):
+    with pytest.raises(ExperimentError, match=words):
         fit(problem, **keys)

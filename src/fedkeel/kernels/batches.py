@@ -85,6 +85,15 @@ class Batches:
         widths = self.sizes.max(1)
         return self._take(slice(None), np.repeat(np.arange(len(widths)), widths), positions_within(widths))
 
+    def each_row(self) -> tuple[Ints, Keys, Ints]:
+        """All batches' rows, client by client, with the keys that augment them, and where each batch begins."""
+        sizes = self.sizes.T.ravel()
+        clients, steps = np.divmod(np.repeat(np.arange(len(sizes)), sizes), len(self.sizes))
+        slots = positions_within(sizes)
+        begins = offsets_of(sizes)[:-1].reshape(-1, len(self.sizes)).T
+        keys = streams.derive(self._keys[clients], "augment", steps, slots)
+        return self.order[self.begins[steps, clients] + slots], keys, begins
+
     def _take(self, who: slice, steps: Ints, slots: Ints) -> Batch:
         rows = self.order[self.begins[steps, who].T + np.where(slots < self.sizes[steps, who].T, slots, 0)]
         keys = None

@@ -12,16 +12,14 @@ import torch
 from numpy.typing import DTypeLike, NDArray
 from torch import Tensor
 
-from fedkeel.core import streams
 from fedkeel.core.arrays import Ints, Keys
 from fedkeel.data.examples import Examples, Form, fingerprint
+from fedkeel.data.images.augmentation import augmented
 from fedkeel.data.images.keys import Augmentation
 from fedkeel.errors import DataError
 
 LARGEST_IN_MEMORY = 1 << 30
 
-_LARGEST_SHIFT = 1 / 8
-_LARGEST_CHANGE_OF_LIGHT = 0.2
 _AS_READ = Form(torch.device("cpu"), torch.float32, torch.int64)
 
 
@@ -69,35 +67,3 @@ class StoredImages(Examples):
 
     def fingerprint(self) -> bytes:
         return fingerprint(self.pixels, self.y)
-
-
-def augmented(x: Tensor, y: Tensor, keys: Keys, kinds: Sequence[Augmentation]) -> tuple[Tensor, Tensor]:
-    """Each row changes by its own key alone. A mask moves with its image."""
-
-    def draw(purpose: str) -> Tensor:
-        return torch.from_numpy(streams.uniform(streams.derive(keys, purpose)))
-
-    def sources(axis: str, side: int, may_mirror: bool) -> Tensor:
-        """Where along one axis each pixel comes from, `[rows, side]`."""
-        places, reach = torch.arange(side).expand(len(x), side), math.ceil(side * _LARGEST_SHIFT)
-        if "shift" in kinds:
-            places = places + (draw(f"shift {axis}") * (2 * reach + 1)).long()[:, None] - reach
-            places = (side - 1) - (side - 1 - places.abs()).abs()
-        return torch.where(draw(f"mirror {axis}")[:, None] < 0.5, side - 1 - places, places) if may_mirror else places
-
-    height, width = x.shape[2:]
-    down = sources("down", height, "turn" in kinds)[:, :, None]
-    places = down * width + sources("across", width, "turn" in kinds or "flip" in kinds)[:, None, :]
-    if "turn" in kinds and height == width:
-        places = torch.where(draw("transpose")[:, None, None] < 0.5, places.mT, places)
-    places = places.flatten(1)
-    x = x.flatten(2).gather(2, places[:, None].expand(-1, x.shape[1], -1)).view_as(x)
-    if y.dim() == 3:
-        y = y.flatten(1).gather(1, places).view_as(y)
-    if "brightness" in kinds:
-        gain, offset = (
-            ((2 * draw(purpose) - 1) * _LARGEST_CHANGE_OF_LIGHT).to(x.dtype).view(-1, 1, 1, 1)
-            for purpose in ("gain", "offset")
-        )
-        x = x * (1 + gain) + offset
-    return x, y

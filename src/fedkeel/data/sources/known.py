@@ -1,5 +1,6 @@
 """Well-known image sets, as `[C, H, W]` scaled to 0..1."""
 
+from abc import ABC, abstractmethod
 from dataclasses import dataclass, replace
 from importlib.metadata import distribution
 from pathlib import Path
@@ -9,12 +10,14 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core.options import File, IgnoredOption
+from fedkeel.core import streams
+from fedkeel.core.options import Count, File, IgnoredOption, OptionError
 from fedkeel.data.binary import cifar_records, from_tar, read_idx
 from fedkeel.data.contents import read_bytes
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.examples import TensorExamples, check_alike
 from fedkeel.data.federation import RawData
+from fedkeel.data.images.augmentation import AugmentedImages, reach_of
 from fedkeel.data.npz import read_npz
 from fedkeel.data.source import Reading, RowSource
 from fedkeel.errors import DataError
@@ -27,12 +30,61 @@ _QMNIST = Published(
 
 
 @dataclass(frozen=True, kw_only=True)
-class Digits(RowSource):
+class _ImageSet(RowSource, ABC):
+    """Labelled images that all fit in memory.
+
+    Args:
+        subset: Use this many of the images, which the seed draws. A test set that comes with them stays whole.
+        augment: For training rows. `crop` pads with black and cuts out the image's size at random. `flip` mirrors
+            left to right. `turn`, `shift` and `brightness` are as for `images`.
+        padding: The pixels that `crop` adds on each side. By default an eighth of a side: 4 for MNIST and CIFAR.
+    """
+
+    subset: Count | None = None
+    augment: list[Literal["crop", "flip", "turn", "shift", "brightness"]] | None = None
+    padding: Count | None = None
+
+    @abstractmethod
+    def _whole(self, reading: Reading) -> RawData: ...
+
+    def read(self, reading: Reading) -> RawData:
+        if self.padding and "crop" not in (self.augment or ()):
+            raise IgnoredOption("data.padding", 'would be ignored: data.augment has no "crop".')
+        raw = self._whole(reading)
+        raw = _drawn(raw, self.subset, reading.seed) if self.subset else raw
+        if not self.augment:
+            return raw
+        images = raw.examples
+        assert isinstance(images, TensorExamples)
+        side = min(images.x.shape[2:])
+        if (padding := self.padding or reach_of(side)) >= side:
+            raise OptionError("data.padding", f"is {padding}, so a crop could miss an image of {side} pixels a side.")
+        kinds = [kind for kind in self.augment if kind != "crop"]
+        padding = padding if "crop" in self.augment else 0
+        return replace(raw, examples=AugmentedImages(images.x, images.y, images.pixels, kinds=kinds, padding=padding))
+
+
+def _drawn(raw: RawData, count: int, seed: int) -> RawData:
+    """With one seed, a smaller subset lies within a larger. A client that is left without rows goes."""
+    images = raw.examples
+    assert isinstance(images, TensorExamples)
+    if count > len(images):
+        raise OptionError("data.subset", f"is {count:,}, but there are only {len(images):,} images to draw from.")
+    rows = np.sort(streams.generator(seed, "subset").permutation(len(images))[:count])
+    raw = replace(raw, examples=replace(images, x=images.x[rows], y=images.y[rows]))
+    if raw.owner is None:
+        return raw
+    left, owner = np.unique(raw.owner[rows], return_inverse=True)
+    return replace(raw, ids=[raw.ids[client] for client in left], owner=owner)
+
+
+@dataclass(frozen=True, kw_only=True)
+class Digits(_ImageSet):
     """scikit-learn's 1,797 handwritten digits of 8 by 8 pixels. It needs no download."""
 
     name = "digits"
 
-    def read(self, reading: Reading) -> RawData:
+    def _whole(self, reading: Reading) -> RawData:
         # Importing scikit-learn to read its file would take longer than the bundled example trains.
         table = np.loadtxt(str(distribution("scikit-learn").locate_file(_DIGITS)), delimiter=",")
         images, labels = torch.tensor(table[:, :-1] / 16).reshape(-1, 1, 8, 8), torch.tensor(table[:, -1]).long()
@@ -40,7 +92,7 @@ class Digits(RowSource):
 
 
 @dataclass(frozen=True, kw_only=True)
-class _Downloadable(RowSource):
+class _Downloadable(_ImageSet):
     """A set that is fetched from its publisher.
 
     Args:
@@ -56,7 +108,7 @@ class _Downloadable(RowSource):
 
 @dataclass(frozen=True, kw_only=True)
 class _Idx(_Downloadable):
-    def read(self, reading: Reading) -> RawData:
+    def _whole(self, reading: Reading) -> RawData:
         folder = self._folder()
         train, test = self._part(folder, "train"), self._part(folder, "t10k")
         check_alike([train, test], [f"the train files in {folder}", "the t10k files"])
@@ -93,10 +145,10 @@ class Mnist(_Idx):
         },
     )
 
-    def read(self, reading: Reading) -> RawData:
+    def _whole(self, reading: Reading) -> RawData:
         if self.client and reading.partition is not None:
             raise IgnoredOption("data.client", "would be ignored: [partition] deals the rows out afresh. Remove one.")
-        raw = super().read(reading)
+        raw = super()._whole(reading)
         if self.client is None:
             return raw
         path = find(self.path or fetch(self.name, _QMNIST), *_QMNIST.checksums, "writers.npz")
@@ -139,7 +191,7 @@ class _Cifar(_Downloadable):
     label_bytes: ClassVar[int]
     classes: ClassVar[int]
 
-    def read(self, reading: Reading) -> RawData:
+    def _whole(self, reading: Reading) -> RawData:
         names, (archive,) = (*self.train_files, self.test_file), self.published.checksums
         place = find(self._folder(), names[0], f"{self.subfolder}/{names[0]}", archive)
         if place.name == archive:

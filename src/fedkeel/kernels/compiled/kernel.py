@@ -11,11 +11,13 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkeel.core.arrays import Ints
 from fedkeel.core.moves import Moves
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.kernels import dropout
+from fedkeel.kernels.batches import Batches
 from fedkeel.kernels.compiled.fusion import fuse
 from fedkeel.kernels.compiled.structs import CLayer, CParameter, Job
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unsupported, clients_that_fit
@@ -29,6 +31,10 @@ LARGEST_BATCH = 128
 
 _PRODUCTS_IN_A_BLOCK = 400_000_000
 """Counted in the forward pass. It is some tens of milliseconds of work."""
+
+_MOST_AUGMENTED_NUMBERS = 1 << 26
+"""C cannot augment, so a block's batches are made beforehand. This is 256 MiB of them."""
+_AUGMENTED_AT_ONCE = 256
 
 _LOSSES = CrossEntropy, SquaredError, BinaryCrossEntropy
 
@@ -67,6 +73,20 @@ def _checked_loss(kind: type, output_shape: tuple[int, ...], examples: TensorExa
     return _LOSSES.index(kind)
 
 
+def _in_memory(batches: Batches) -> tuple[TensorExamples, Ints, Ints]:
+    """Rows that C can read as they are, and the `order` and `begins` of the batches among them."""
+    examples = batches.examples
+    assert isinstance(examples, TensorExamples)
+    if not examples.random:
+        return examples, batches.order, batches.begins
+    rows, keys, begins = batches.each_row()
+    x = torch.empty(len(rows), *examples.x.shape[1:], dtype=torch.float32)
+    for first in range(0, len(rows), _AUGMENTED_AT_ONCE):
+        some = slice(first, first + _AUGMENTED_AT_ONCE)
+        x[some] = examples.take(rows[some], keys[some])[0]
+    return TensorExamples(x, examples.y[rows]), np.arange(len(rows)), begins
+
+
 class CompiledKernel(Kernel):
     """Takes all of a block's steps in C. The few objectives that it cannot take go to the stack kernel."""
 
@@ -86,11 +106,12 @@ class CompiledKernel(Kernel):
             raise Unsupported("the model or the batch is too large to stay in the cache")
         if {name for names in self._weights for name in names.values()} != set(network.layout.names):
             raise Unsupported("some parameters are frozen or unused")
-        if type(examples) is not TensorExamples:
+        if not isinstance(examples, TensorExamples):
             raise Unsupported("the rows are not one tensor in memory")
         sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
         uses = [math.prod(layer.geometry.convolved) or 1 for layer in self._layers]
         self._products = sum(sizes[names["weight"]] * each for names, each in zip(self._weights, uses, strict=True))
+        self._inputs = math.prod(stack.input_shape)
         self._spare: list[NDArray[np.float32]] = []
         self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
 
@@ -108,6 +129,9 @@ class CompiledKernel(Kernel):
         uneven_pull = bool(objective.pull and objective.unpulled)
         if objective.tolerance is not None or too_wide or uneven_pull or (subspace is not None and rule.weight_decay):
             return self._stack.train(block)
+        batches = block.batches
+        if batches.examples.random and batches.sizes.sum() * self._inputs > _MOST_AUGMENTED_NUMBERS:
+            return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
         moves = self._recycled(k, width)
         loss_sums = torch.empty(k, dtype=torch.float32)
@@ -116,9 +140,8 @@ class CompiledKernel(Kernel):
         anchor = objective.start if objective.anchor is None else objective.anchor
         given = {"start": objective.start, "anchor": anchor, "shift": objective.shift}
         vectors = {name: vector.float().contiguous() for name, vector in given.items() if vector is not None}
-        batches, examples = block.batches, block.batches.examples
-        assert isinstance(examples, TensorExamples)
-        arrays = {"order": batches.order, "begins": batches.begins, "sizes": batches.sizes, "lr": block.work.lr}
+        examples, order, begins = _in_memory(batches)
+        arrays = {"order": order, "begins": begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         generators = self._dropout_generators(block)
         layers = (CLayer * len(self._layers))(*self._layers)
