@@ -16,8 +16,9 @@ from fedkeel.core.algorithm import Algorithm, Local, Operators
 from fedkeel.core.arrays import Floats, Ints, Keys
 from fedkeel.core.messages import FitRequest
 from fedkeel.core.moves import Moves
-from fedkeel.core.options import IgnoredOption
+from fedkeel.core.options import IgnoredOption, incompatible
 from fedkeel.core.plan import TrainingPlan
+from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.subspace import Subspace
 from fedkeel.core.training import Objective, Trainer, Work
 from fedkeel.errors import ModelError
@@ -111,7 +112,11 @@ class LocalUpdate(Local):
     and gives the last one's loss.
     """
 
-    def __init__(self, plan: TrainingPlan, trainer: Trainer, request: FitRequest, buffers: dict[str, Tensor]) -> None:
+    def __init__(
+        self, plan: TrainingPlan, trainer: Trainer, request: FitRequest, buffers: dict[str, Tensor], moments: State
+    ) -> None:
+        self.moments = moments
+        self._descents = 0
         self.plan = plan
         self.trainer = trainer
         self.buffers = buffers
@@ -124,7 +129,7 @@ class LocalUpdate(Local):
         self._loss: Tensor | None = None
         self._taken, self._calls = np.zeros((2, len(work)), np.int64)
         self._runs: list[_DeviceOperators | None] = []
-        self._has_descended = self.takes_own_steps = False
+        self.takes_own_steps = False
 
     def _column(self, values: Floats) -> Tensor:
         return torch.from_numpy(values[:, None].copy()).to(self.context.device, self.context.dtype)
@@ -153,11 +158,11 @@ class LocalUpdate(Local):
         has_operators = any(run is not None for run in self._runs)
         settings = {
             "local.momentum": bool(rule.momentum),
-            f'local.optimizer = "{rule.optimizer}"': rule.optimizer != "sgd",
+            f'local.optimizer = "{"adamw" if rule.decoupled_decay else "adam"}"': rule.optimizer != "sgd",
             "local.clip": rule.clip is not None and not has_operators,
         }
         key = next((key for key, is_set in settings.items() if is_set), None)
-        if key and not self._has_descended and (self.takes_own_steps or not _mentions_descend(type(algorithm))):
+        if key and not self._descents and (self.takes_own_steps or not _mentions_descend(type(algorithm))):
             raise IgnoredOption(key, f"would be ignored: {type(algorithm).__name__} steps without local.descend.")
 
     def operators(self) -> _DeviceOperators:
@@ -189,12 +194,19 @@ class LocalUpdate(Local):
             allowed = [widths[name]], [len(self._work), widths[name]]
             if tensor is not None and list(tensor.shape) not in allowed:
                 raise ValueError(f"{name} should have shape {allowed[0]} or {allowed[1]}, not {list(tensor.shape)}")
-        self._has_descended = True
         if subspace is not None:
             self._check_no_assignment("within a subspace")
-        objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates)
+        if self.rule.keeps_state and not (subspace is None and tolerance is None):
+            reason = "its descent has a subspace or a tolerance, and either would leave the optimiser's state wrong"
+            raise incompatible("local.keep_state", type(self.plan.algorithm).__name__, reason)
+        # Each of a round's descents has an optimiser of its own, as it may train another model.
+        optimiser = str(self._descents)
+        self._descents += 1
+        moments = dict(unnest(self.moments, optimiser)) if self.rule.keeps_state else None
+        objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates, moments=moments)
         before = {} if keep_buffers else {name: buffer.clone() for name, buffer in self.buffers.items()}
         moves = self._descend(objective)
+        self.moments = self.moments.replace(**nest(**{optimiser: moments or {}}))
         for name, buffer in before.items():
             self.buffers[name].copy_(buffer)
         return moves

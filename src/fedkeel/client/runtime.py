@@ -51,7 +51,7 @@ class ClientRuntime:
         shared_buffers = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in request.buffers.items()}
         own_buffers = unnest(held, "buffer")
 
-        local = LocalUpdate(plan, self.trainer, request, shared_buffers | dict(own_buffers))
+        local = LocalUpdate(plan, self.trainer, request, shared_buffers | dict(own_buffers), unnest(held, "optimizer"))
         with self._blamed():
             reply = plan.algorithm.client(local, unnest(held, "algorithm"), request.message)
             self._check(reply, k, shapes)
@@ -72,7 +72,7 @@ class ClientRuntime:
             buffers=buffers,
             starts=starts,
             bytes_each=sum(codec.wire_bytes(m.width, item_bytes) for m in sent.values()) + size_in_bytes(buffers) // k,
-            pending=nest(algorithm=reply.state, buffer=own_buffers, residual=residuals),
+            pending=nest(algorithm=reply.state, buffer=own_buffers, optimizer=local.moments, residual=residuals),
         )
         norms = next(iter(uploads.values())).norms() if uploads else None
         statistics = ClientStatistics(*local.totals(), norms, self._state_is_finite(result, k))
@@ -83,6 +83,8 @@ class ClientRuntime:
 
     def _state_is_finite(self, result: ClientResult, k: int) -> Bools:
         finite = finite_clients(self.plan.model.initial.buffers, unnest(result.pending, "buffer"), k)
+        for rows in unnest(result.pending, "optimizer").values():
+            finite &= np.isfinite(rows.reshape(k, -1).sum(1).cpu().numpy())
         if not result.uploads or self.plan.traits.own_models:
             for rows in unnest(result.pending, "algorithm").values():
                 finite &= np.isfinite(rows.reshape(k, -1).square().sum(1).cpu().numpy())
@@ -118,6 +120,8 @@ def _copy_to_roll_back(held: State, request: FitRequest) -> dict[str, Tensor]:
 
 def _roll_back_non_finite(pending: State, before: dict[str, Tensor]) -> None:
     """A client that may not report that its state is not finite goes back to its old state by itself."""
+    # An optimiser's state first appears in a client's first reply.
+    before = {name: torch.zeros_like(rows) for name, rows in pending.items() if name.startswith("optimizer/")} | before
     restorable = {name: rows for name, rows in pending.items() if name in before}
     changes = [buffer_change(before[name], rows) for name, rows in restorable.items() if rows.is_floating_point()]
     if not changes:

@@ -69,6 +69,9 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
     if traits.sgd and local.optimizer != "sgd":
         reason = "its rule is written for SGD, in which a client's move is a weighted sum of its gradients"
         yield incompatible(f'local.optimizer = "{local.optimizer}"', name, reason)
+    if traits.sgd and local.rule.keeps_state:
+        reason = "its rule takes a client's move for a weighted sum of this round's gradients alone"
+        yield incompatible("local.keep_state", name, reason)
     if traits.no_momentum and experiment.round_settings.momentum.is_on:
         key = "server.momentum" if experiment.server.momentum else "server.lookahead"
         yield incompatible(key, name, traits.no_momentum)
@@ -165,6 +168,8 @@ def _of_minimax(experiment: Experiment) -> Conflicts:
     if attack and attack.flips_labels and not (isinstance(experiment.data, RowSource) and minimax.supervises):
         problem = "this game uses" if minimax.game else "affine clients have"
         yield OptionError(f'attack.name = "{attack.name}"', f"shifts class labels, and {problem} none.")
+    if experiment.local.rule.micro_batch and minimax.game:
+        yield incompatible("local.accumulate", "a game", "its operator is evaluated on one batch at a time")
     if traits.needs_loss and minimax.game:
         yield OptionError("algorithm", f"cannot be {name} with this solver: it minimises a loss, and a game has none.")
     if traits.examines and minimax.game:

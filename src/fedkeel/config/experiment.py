@@ -86,8 +86,9 @@ class Experiment:
             reasons |= dict.fromkeys(of_rows, "affine clients are operators, without rows or a model")
         reasons |= self.minimax.ignored(self.data)
         reasons |= self.engine.ignored
-        if self.local.optimizer == "adam":
-            reasons["local.momentum"] = "Adam has its own"
+        reasons |= self.local.ignored()
+        if "local.batch_size" in reasons:
+            reasons["local.accumulate"] = reasons["local.batch_size"]
         if self.updates.compress != "topk":
             reasons["updates.keep"] = 'it applies only to compress = "topk"'
         return reasons

@@ -25,6 +25,9 @@ from fedkeel.tasks.losses import LOSSES
 _PLAIN_TABLES = "partition", "clients", "local", "updates", "graph", "attack", "early_stopping"
 """Those that no other table depends on."""
 
+_ADAMW_DECAY = 0.01
+"""PyTorch's default."""
+
 
 @dataclass(frozen=True)
 class Given:
@@ -73,6 +76,9 @@ def parse(
         model = _model(values.get("model", {}), data, folder, given)
 
     defaults["aggregator.name"] = traits.aggregator
+    defaults |= {f"local.{key}": value for key, value in algorithm.local_defaults().items()}
+    if values.get("local", {}).get("optimizer", defaults.get("local.optimizer")) == "adamw":
+        defaults.setdefault("local.weight_decay", _ADAMW_DECAY)
     plugins = {}
     for name, kind in catalogue.plugins().items():
         if name in values:

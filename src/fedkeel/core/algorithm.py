@@ -242,6 +242,10 @@ class Algorithm(Options, ABC):
         """Its own defaults for the keys of `[server]` that all algorithms share."""
         return {}
 
+    def local_defaults(self) -> dict[str, float | bool | str]:
+        """Its own defaults for the keys of `[local]`."""
+        return {}
+
     def init(self, x: Tensor) -> State:
         """The server's state before round 1."""
         return State(x=x)

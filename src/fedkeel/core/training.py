@@ -17,13 +17,24 @@ from fedkeel.core.subspace import Subspace
 
 @dataclass(frozen=True)
 class StepRule:
-    """The local optimiser's settings that all clients share."""
+    """The local optimiser's settings that all clients share.
+
+    Attributes:
+        batch_size: The rows in a step. With `micro_batch`, they go through the model that many at a time.
+        weight_decay: It is added to the gradient, while `decoupled_decay` shrinks the weights, as in AdamW.
+        keeps_state: A client's optimiser goes on from where its last round left it.
+    """
 
     batch_size: int = 10
     optimizer: Literal["sgd", "adam"] = "sgd"
     momentum: float = 0.0
     weight_decay: float = 0.0
     clip: float | None = None
+    nesterov: bool = False
+    betas: tuple[float, float] = (0.9, 0.999)
+    decoupled_decay: float = 0.0
+    keeps_state: bool = False
+    micro_batch: int | None = None
 
     @property
     def plain(self) -> bool:
@@ -34,7 +45,8 @@ class StepRule:
         """The sum of the weights that the gradients of this many steps have in the whole move."""
         if not (beta := self.momentum):
             return steps
-        return (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+        heavy_ball = (steps - beta * (1 - beta**steps) / (1 - beta)) / (1 - beta)
+        return steps + beta * heavy_ball if self.nesterov else heavy_ball
 
 
 @dataclass(frozen=True)
@@ -63,7 +75,12 @@ class Work:
 
 @dataclass(frozen=True)
 class Objective:
-    """The arguments of `Local.descend`. `unpulled` are the positions of parameters that `pull` leaves alone."""
+    """The arguments of `Local.descend`.
+
+    Attributes:
+        unpulled: The positions of the parameters that `pull` leaves alone.
+        moments: The optimiser's state, `[k, ...]` by name, if it is kept. The descent fills it in and changes it.
+    """
 
     start: Tensor
     shift: Tensor | None = None
@@ -73,6 +90,7 @@ class Objective:
     subspace: Subspace | None = None
     rates: list[float] | None = None
     unpulled: frozenset[int] = frozenset()
+    moments: dict[str, Tensor] | None = None
 
 
 @dataclass(frozen=True)

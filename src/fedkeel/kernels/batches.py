@@ -80,6 +80,10 @@ class Batches:
         """Inputs and targets, `[clients, widest batch, ...]`. A short batch repeats its own first row."""
         return self._take(who, np.array([step]), np.arange(self.sizes[step, who].max()))
 
+    def take_part(self, step: int, who: slice, begin: int, end: int) -> Batch:
+        """Only the rows from one place in the batches up to another."""
+        return self._take(who, np.array([step]), np.arange(begin, end))
+
     def take_all(self) -> Batch:
         """What `take` would give for the whole block at every step, side by side."""
         widths = self.sizes.max(1)

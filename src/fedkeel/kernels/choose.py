@@ -11,6 +11,7 @@ from fedkeel.core import streams
 from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
+from fedkeel.kernels.accumulation import AccumulatingKernel
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
 from fedkeel.kernels.compiled.kernel import CompiledKernel, usable_library
 from fedkeel.kernels.copies import copy_module
@@ -97,6 +98,10 @@ class _AtCheckedSizes(Kernel):
         return (self._tuned if all(map(self._takes, sizes)) and not block.replicas else self._loop).train(block)
 
 
+def plain_loop(network: Network, rule: StepRule) -> Kernel:
+    return AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
+
+
 def choose(
     network: Network, wanted: Choice, examples: Examples, batch: int, block: Callable[[], Block], rule: StepRule
 ) -> tuple[Kernel, str]:
@@ -130,6 +135,8 @@ def choose(
         return stack, traced(as_chain)
 
     def attempt(name: str) -> Kernel:
+        if rule.micro_batch:
+            raise Unsupported("gradients are accumulated")
         if not isinstance(x, Tensor):
             raise Unsupported("its inputs are not one tensor")
         if not all(map(network.acts_as_in_the_trial, {min(size, batch) for size in TRIAL_SIZES})):
@@ -139,7 +146,7 @@ def choose(
         return _AtCheckedSizes(kernel, network, trace) if network.trial.behaviour.own_code else kernel
 
     kernel, sentence = first_that_passes(network, wanted, _FASTEST_FIRST, attempt, "model")
-    return kernel or LoopKernel(network), sentence
+    return kernel or plain_loop(network, rule), sentence
 
 
 def _activations_per_row(network: Network, x: Tensor) -> int:

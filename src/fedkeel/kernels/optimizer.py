@@ -12,7 +12,6 @@ from fedkeel.core.layout import Layout
 from fedkeel.core.moves import FormedPiece, Piece
 from fedkeel.core.training import Objective, StepRule
 
-ADAM_BETAS = (0.9, 0.999)
 ADAM_EPSILON = 1e-8
 
 
@@ -96,6 +95,17 @@ class Descent:
     def rate(self, index: int) -> float:
         return 1.0 if self.objective.rates is None else self.objective.rates[index]
 
+    def moments(self, index: int, like: Tensor) -> list[Tensor]:
+        """The optimiser's state for one parameter: its velocity, or Adam's two moments and its count of steps."""
+        shapes: dict[str, Sequence[int]] = {"velocity": like.shape} if self.rule.momentum else {}
+        if self.rule.optimizer == "adam":
+            shapes = {"first": like.shape, "second": like.shape, "count": (self.k, *[1] * (like.dim() - 1))}
+        kept = {} if self.objective.moments is None else self.objective.moments
+        for name, shape in shapes.items():
+            if f"{index}/{name}" not in kept:
+                kept[f"{index}/{name}"] = like.new_zeros(shape)
+        return [kept[f"{index}/{name}"] for name in shapes]
+
 
 class Parameter:
     """One parameter of k clients, in its own contiguous buffer.
@@ -117,7 +127,7 @@ class Parameter:
         if subspace is not None:
             self._matrix_shape = subspace.wide.shapes[index]
             self._point = self.value.new_zeros((descent.k, *subspace.narrow.shapes[index]))
-        self._moments: list[Tensor] = []
+        self._moments = descent.moments(index, self._point)
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
@@ -129,18 +139,24 @@ class Parameter:
             return offset + self.value[who] * pull if offset is not None and pull else offset
         if decay:
             gradient = gradient.add(_of(self.value, who), alpha=decay)
-        if self._basis is not None:
-            gradient = self._basis.project(gradient.reshape(len(gradient), *self._matrix_shape))
+        gradient = self._projected(gradient)
         return gradient if offset is None else gradient + offset
+
+    def _projected(self, values: Tensor) -> Tensor:
+        if self._basis is None:
+            return values
+        return self._basis.project(values.reshape(len(values), *self._matrix_shape))
 
     def advance(self, who: slice, direction: Tensor) -> None:
         rule = self._descent.rule
         if rule.optimizer == "adam":
             direction = self._adam(who, direction)
         elif rule.momentum:
-            self._moments = self._moments or [torch.zeros_like(self._point)]
             velocity = self._moments[0][who]
-            direction = torch.add(direction, velocity, alpha=rule.momentum, out=velocity)
+            torch.add(direction, velocity, alpha=rule.momentum, out=velocity)
+            direction = direction.add(velocity, alpha=rule.momentum) if rule.nesterov else velocity
+        if rule.decoupled_decay:
+            direction = direction.add(self._projected(_of(self.value, who)), alpha=rule.decoupled_decay)
         point = _of(self._point, who)
         if self._descent.shared_lr is not None:
             point.add_(direction, alpha=-self._descent.shared_lr * self._rate)
@@ -151,11 +167,8 @@ class Parameter:
             torch.add(self._start[who], self._basis.lift(point).view_as(value), out=value)
 
     def _adam(self, who: slice, gradient: Tensor) -> Tensor:
-        if not self._moments:
-            counts = _per_client(self._point.new_zeros(self._descent.k), self._point)
-            self._moments = [torch.zeros_like(self._point), torch.zeros_like(self._point), counts]
         first, second, count = (moment[who] for moment in self._moments)
-        beta1, beta2 = ADAM_BETAS
+        beta1, beta2 = self._descent.rule.betas
         count += 1
         first.lerp_(gradient, 1 - beta1)
         second.mul_(beta2).addcmul_(gradient, gradient, value=1 - beta2)

@@ -131,6 +131,7 @@ class _PersonalTrainer(Trainer):
             tolerance=objective.tolerance,
             subspace=wider,
             rates=[rates.get(name, 1.0) for name in full.names] if rates else None,
+            moments=objective.moments,
             unpulled=frozenset(full.names.index(name) for name in parts.personal),
         )
         outcome = self.whole.descend(work, whole, parts.true_buffers(buffers))

@@ -185,7 +185,7 @@ class Supervised:
         norm = network.trial.signature[1]
         work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
         # Decay that is strong enough to show which parameters a kernel leaves out of it.
-        tried = StepRule(batch_size, weight_decay=1.0 if rule.weight_decay else 0.0)
+        tried = StepRule(batch_size, weight_decay=1.0 if rule.weight_decay or rule.decoupled_decay else 0.0)
         descent = Descent(network.layout, tried, Objective(initial.x), work.lr)
         return Block(
             work, Batches(split, work, batch_size, network.has_batch_norm), descent, initial.stacked_buffers(3)

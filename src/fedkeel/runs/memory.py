@@ -39,6 +39,8 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
     cohort = server.parts.sampler.size
     has_residual = any(transform.error_feedback for transform in server.parts.transforms.transforms)
     state = model * sum([plan.has_client_state, has_residual]) + size_in_bytes(plan.client_buffers)
+    if plan.step_rule.keeps_state:
+        state += model * (2 if plan.step_rule.optimizer == "adam" else 1)
     holding_all = sum([settings.rule is not None, settings.attack is not None and settings.attack.colludes])
 
     yield MemoryNeed("the server's step", size_in_bytes(server.state) + model, "use a smaller model")
@@ -67,7 +69,7 @@ def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: in
     work, _ = server.assigner.assign(cohort, 1)
     busy = sorted(map(len, transport.blocks(work, dense_rows=bool(state))))[-transport.local_workers :]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"
-    moments = 4 if local.optimizer == "adam" else 1 if local.momentum else 0
+    moments = 4 if local.optimizer != "sgd" else 1 if local.momentum else 0
     yield MemoryNeed("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)
     if (supervised := setup.problem.supervised) is not None:
         batch = min(local.batch_size, int(np.max(server.clients.rows[work.clients])))

@@ -150,9 +150,13 @@ class LocalTraining(Options):
         epochs: Passes over the client's rows, each shuffled afresh. By default 1, unless `steps` is given.
         steps: Steps, in place of `epochs`. They run on into further epochs.
         batch_size: Rows in a step. A client with fewer takes them all.
-        optimizer: Adam has PyTorch's default betas. An optimiser's state starts anew in each round.
+        accumulate: Batches whose gradients make one step, each weighted by its rows. `steps` counts those steps.
+        optimizer: As in `torch.optim`.
+        keep_state: Each client keeps its optimiser's momentum or moments. By default they start anew in each round.
         momentum: As in `torch.optim.SGD`.
-        weight_decay: As in `torch.optim.SGD`.
+        nesterov: As in `torch.optim.SGD`.
+        betas: As in `torch.optim.Adam`, and by default `[0.9, 0.999]`.
+        weight_decay: As in the optimiser's class. For `adamw` the default is 0.01.
         clip: A bound on the norm of each step's gradient, with weight decay and the algorithm's own terms.
     """
 
@@ -164,8 +168,12 @@ class LocalTraining(Options):
     epochs: Steps | None = None
     steps: Steps | None = None
     batch_size: Count = 10
-    optimizer: Literal["sgd", "adam"] = "sgd"
+    accumulate: Annotated[int, Field(ge=1, le=10**6)] | None = None
+    optimizer: Literal["sgd", "adam", "adamw"] = "sgd"
+    keep_state: bool | None = None
     momentum: Share = 0.0
+    nesterov: bool | None = None
+    betas: Annotated[list[Share], Field(min_length=2, max_length=2)] | None = None
     weight_decay: NonNegative = 0.0
     clip: Positive | None = None
 
@@ -181,7 +189,31 @@ class LocalTraining(Options):
 
     @property
     def rule(self) -> StepRule:
-        return StepRule(self.batch_size, self.optimizer, self.momentum, self.weight_decay, self.clip)
+        is_decoupled = self.optimizer == "adamw"
+        accumulate = self.accumulate or 1
+        return StepRule(
+            batch_size=self.batch_size * accumulate,
+            optimizer="sgd" if self.optimizer == "sgd" else "adam",
+            momentum=self.momentum,
+            weight_decay=0.0 if is_decoupled else self.weight_decay,
+            clip=self.clip,
+            nesterov=bool(self.nesterov),
+            betas=(self.betas[0], self.betas[1]) if self.betas else StepRule.betas,
+            decoupled_decay=self.weight_decay if is_decoupled else 0.0,
+            keeps_state=bool(self.keep_state) and "local.keep_state" not in self.ignored(),
+            micro_batch=self.batch_size if accumulate > 1 else None,
+        )
+
+    def ignored(self) -> dict[str, str]:
+        """The keys that its optimiser has no use for, and why."""
+        if self.optimizer != "sgd":
+            return dict.fromkeys(("local.momentum", "local.nesterov"), "Adam has its own")
+        reasons = {"local.betas": "they are for adam and adamw"}
+        if not self.momentum and self.nesterov:
+            reasons["local.nesterov"] = "it needs local.momentum"
+        if not self.momentum and self.keep_state:
+            reasons["local.keep_state"] = "SGD without momentum has no state"
+        return reasons
 
 
 @dataclass(frozen=True, kw_only=True)

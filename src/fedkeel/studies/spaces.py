@@ -66,7 +66,7 @@ def _guessed(experiment: Experiment, field: str) -> tuple[float, float] | None:
 
 def _usual_ranges(experiment: Experiment, written: Mapping[str, Any]) -> dict[str, tuple[float, float]]:
     algorithm, rate = experiment.algorithm, experiment.local.lr
-    low, high = _LOCAL_RATES[experiment.local.optimizer]
+    low, high = _LOCAL_RATES[experiment.local.rule.optimizer]
     ranges, own = {"local.lr": (min(low, rate / 10), max(high, 3 * rate))}, {}
     if isinstance(usual := defaults_of(algorithm).get("lr"), float):
         own["lr"] = (0.3, 3.0) if usual == 1 else (usual / 10, usual * 10)

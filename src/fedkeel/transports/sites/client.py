@@ -142,7 +142,7 @@ class SiteClient:
     def _batch_size(self) -> int:
         """An algorithm that has no use for batches takes all rows at every step."""
         takes_all = "local.batch_size" in self._plan.traits.ignores
-        return len(self._training_rows.rows) if takes_all else self._experiment.local.batch_size
+        return len(self._training_rows.rows) if takes_all else self._plan.step_rule.batch_size
 
     @property
     def _steps_per_epoch(self) -> int:
