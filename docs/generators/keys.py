@@ -59,6 +59,7 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
     "early_stopping": (EarlyStopping, None, ""),
     "engine": (EngineSettings, None, "By default `local`. See [Ray](ray.md) and [real sites](deployment.md)."),
     "compare": (None, None, "`[compare.NAME]` holds [one variant's settings](comparing.md#overrides-and-labels)."),
+    "sweep": (None, None, "Keys with a list of values each, for the [columns of a comparison](comparing.md#sweeps)."),
 }
 OWN = "file.py:thing"
 

@@ -42,6 +42,7 @@ if TYPE_CHECKING:
     from fedkeel.api import report as report
     from fedkeel.api import run as run
     from fedkeel.api import solve as solve
+    from fedkeel.comparing import compare as compare
     from fedkeel.core.algorithm import Algorithm as Algorithm
     from fedkeel.core.algorithm import Reply as Reply
     from fedkeel.core.algorithm import Traits as Traits
@@ -53,7 +54,6 @@ if TYPE_CHECKING:
     from fedkeel.errors import RunWarning as RunWarning
     from fedkeel.reports.doctor import doctor as doctor
     from fedkeel.runs.result import Result as Result
-    from fedkeel.studies.compare import compare as compare
     from fedkeel.studies.tune import tune as tune
 else:
     _HOMES = {

@@ -67,12 +67,29 @@ def fit(
         >>> round(result.model.weight.item(), 2)
         3.0
     """
+    tables, given = fit_experiment("fit", model, clients, algorithm, rounds=rounds, test=test, loss=loss, **settings)
+    return _complete(tables, out, resume, progress, log_to, given)
+
+
+def fit_experiment(
+    caller: str,
+    model: nn.Module,
+    clients: Any,
+    algorithm: Algorithm | str,
+    /,
+    *,
+    rounds: int,
+    test: Any = None,
+    loss: Any = None,
+    **settings: Any,
+) -> tuple[Tables, Given]:
+    """What the arguments of `fit` stand for. `compare` takes the same ones."""
     if not isinstance(model, nn.Module):
         raise ModelError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise ModelError(f"loss should be a function or a name, not a {type(loss).__name__}.")
     given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
-    return _complete(_tables("fit", model, algorithm, rounds, settings), out, resume, progress, log_to, given)
+    return _tables(caller, model, algorithm, rounds, settings), given
 
 
 def solve(

@@ -1,5 +1,6 @@
 """What `fedkeel compare` and `fedkeel tune` share."""
 
+import re
 import shlex
 import signal
 import sys
@@ -76,6 +77,31 @@ def read_ranges(searches: list[str] | None) -> dict[str, Any]:
         values = [_value(word.strip()) for word in text.split(":" if ":" in text else ",")]
         ranges[key] = tuple(values) if ":" in text else values if text else None
     return ranges
+
+
+def read_sweep(sweeps: list[str] | None) -> dict[str, list[Any]]:
+    """Each value is read as `--set` reads it."""
+    from fedkeel.config.tables import parse_setting
+
+    swept = {}
+    for sweep in sweeps or []:
+        key, equals, text = (part.strip() for part in sweep.partition("="))
+        if not (equals and all(key.split("."))):
+            raise ExperimentError(f"--sweep takes KEY=A,B,C, as in partition.alpha=0.1,0.5, not {sweep!r}.")
+        swept[key] = [parse_setting(f"{key}={word}")[1] for word in _outside_brackets(text)] if text else []
+    return swept
+
+
+def _outside_brackets(text: str) -> list[str]:
+    """Split at the commas that lie in no list, table or quotation."""
+    words, depth = [""], 0
+    for piece in re.findall(r""""(?:[^"\\]|\\.)*"|'[^']*'|.""", text, re.DOTALL):
+        depth += (piece in ("[", "{")) - (piece in ("]", "}"))
+        if piece == "," and not depth:
+            words.append("")
+        else:
+            words[-1] += piece
+    return words
 
 
 def _value(word: str) -> Any:

@@ -53,7 +53,7 @@ def parse(
     folder = tables.folder
     code = usercode.UserCode()
     _check_outline(tables.values)
-    values = {key: value for key, value in tables.values.items() if key != "compare"}
+    values = {key: value for key, value in tables.values.items() if key not in ("compare", "sweep")}
     defaults: dict[str, Any] = {}
 
     def parsed(name: str) -> Any:
@@ -110,7 +110,7 @@ def parse(
 
 def _check_outline(values: Mapping[str, Any]) -> None:
     tables = registry.tables()
-    known = [*keys_of(General), *tables, "compare"]
+    known = [*keys_of(General), *tables, "compare", "sweep"]
     variants = values.get("compare", {})
     if not isinstance(variants, Mapping) or not all(isinstance(table, Mapping) for table in variants.values()):
         raise OptionError("compare", "should hold a table for each variant, as in [compare.fedadam].")

@@ -150,13 +150,13 @@ def with_values(tables: Tables, settings: Mapping[str, Any]) -> Tables:
 def with_settings(tables: Tables, settings: Iterable[str]) -> Tables:
     """Apply `KEY=VALUE` pairs. A value is TOML or a bare word, and none at all removes the key."""
     latest: dict[str, Any] = {}
-    for key, value in map(_parse_setting, settings):
+    for key, value in map(parse_setting, settings):
         latest.pop(key, None)
         latest[key] = value
     return with_values(tables, latest)
 
 
-def _parse_setting(setting: str) -> tuple[str, Any]:
+def parse_setting(setting: str) -> tuple[str, Any]:
     key, equals, text = (part.strip() for part in setting.partition("="))
     if not equals or not all(key.split(".")):
         raise ExperimentError(f"--set takes KEY=VALUE, as in local.lr=0.1, not {setting!r}.")

@@ -9,6 +9,7 @@ from fedkeel.errors import Error
 
 _NEEDS = {
     "svg": ("matplotlib", "figures"),
+    "png": ("matplotlib", "figures"),
     "pdf": ("matplotlib", "figures"),
     "tensorboard": ("tensorboard", "tensorboard"),
     "mlflow": ("mlflow", "mlflow"),

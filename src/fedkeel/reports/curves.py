@@ -46,7 +46,7 @@ def _line(name: str, runs: list[Recorded], key: str, cost: tuple[str, ...] = ())
     return Line(name, x, (values / len(runs)).sum(0), band=band, diverged=any(run.status == "diverged" for run in runs))
 
 
-def _overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line]:
+def overlaid(groups: Groups, key: str, cost: tuple[str, ...] = ()) -> list[Line]:
     found = (_line(name, runs, key, cost) for name, runs in groups.items())
     return [styled(line, position) for position, line in enumerate(found) if line is not None]
 
@@ -61,7 +61,7 @@ def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
     if any("residual" in run.series for runs in groups.values() for run in runs):
         costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
     for name, cost, caption in costs:
-        lines = _overlaid(groups, key, cost)
+        lines = overlaid(groups, key, cost)
         if not (most := max((line.x[-1] for line in lines), default=0)) > 0:
             continue
         label = words(name)
@@ -124,5 +124,5 @@ def curves_of_several(groups: Groups, score: str) -> list[Placed]:
             panels[key] = (
                 _one_metric(key, panel.section) if len(panel.lines) > 1 else replace(panel, title=title, caption="")
             )
-    charts = [chart for key, panel in panels.items() for chart in _by_round(panel, _overlaid(groups, key))]
+    charts = [chart for key, panel in panels.items() for chart in _by_round(panel, overlaid(groups, key))]
     return [*charts[:1], *_by_cost(groups, score), *charts[1:]]

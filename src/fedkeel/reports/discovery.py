@@ -45,6 +45,8 @@ def find_runs(folders: Sequence[Path], comparison: dict[str, Any]) -> Groups:
     for folder in folders:
         if not folder.exists():
             raise RunFolderError(f"There is no run folder {folder}.")
+        if (folder / "sweep.json").is_file():
+            raise RunFolderError(f"{folder} holds a sweep. Name the folder of one of its columns, which lie within it.")
         if not (inside := dict.fromkeys(_runs_under(folder, 2))):
             raise RunFolderError(f"{folder} is not a run folder, and holds none.")
         found |= inside

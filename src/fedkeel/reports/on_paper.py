@@ -1,8 +1,10 @@
-"""A chart as an SVG or PDF figure, drawn by matplotlib without touching its global state."""
+"""A chart as an SVG, PDF or PNG figure, drawn by matplotlib without touching its global state."""
 
 import io
 import math
+import textwrap
 import warnings
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib
@@ -28,9 +30,11 @@ _STYLE: dict[Any, Any] = {
     "pdf.fonttype": 42,
     "svg.hashsalt": "fedkeel",
 }
+_WIDTH, _PANEL = 5.2, (3.3, 2.7)
+_MOST_PANELS_ACROSS = 4
 _LEGEND_LETTERS = 72
 _MISSING_LETTERS = (
-    "The PDF figures lack letters that their font does not have. Export SVG, or set font.family in matplotlibrc."
+    "The {} figures lack letters that their font does not have. Export SVG, or set font.family in matplotlibrc."
 )
 _UNDATED = {"svg": {"Date": None}, "pdf": {"CreationDate": None}}
 
@@ -67,14 +71,8 @@ def _marks(chart: Chart, axes: Axes) -> list[Any]:
     return handles
 
 
-def draw(chart: Chart) -> Figure:
-    """It has no title, because a paper gives each figure its own caption."""
-    names = [_plain(shortened(marks.name)) for marks in chart.marks] if chart.has_legend else []
-    rows = math.ceil(len(names) / max(1, _LEGEND_LETTERS // (6 + max(map(len, names), default=0))))
-    turned = max(map(len, chart.x.ticks)) if chart.x.is_crowded else 0
-    height = (4.3 if chart.grid else 3.0) + 0.2 * rows + 0.06 * turned
-    figure = Figure((5.2, height), layout="constrained")
-    axes = figure.add_subplot()
+def _plot(chart: Chart, axes: Axes) -> list[Any]:
+    """Returns what the legend shows."""
     handles = _marks(chart, axes)
     if chart.x.log:
         axes.set_xscale("log", nonpositive="mask")
@@ -90,24 +88,70 @@ def draw(chart: Chart) -> Figure:
             drawn.set_ticks(range(1, len(ticks) + 1), list(map(_plain, ticks)), rotation=angle, fontsize=size)
         elif axis.whole:
             drawn.set_major_locator(MaxNLocator("auto", integer=True, steps=[1, 2, 5, 10], min_n_ticks=1))
+    return handles
+
+
+def _legend_rows(names: Sequence[str], letters: float) -> int:
+    return math.ceil(len(names) / max(1, letters // (6 + max(map(len, names), default=0))))
+
+
+def _add_legend(figure: Figure, handles: Sequence[Any], names: Sequence[str], rows: int) -> None:
     if names:
-        across = math.ceil(len(names) / rows)
-        figure.legend(
-            handles,
-            names,
-            loc="outside upper center",
-            ncols=across,
-            columnspacing=1,
-            handlelength=1.4,
-            handletextpad=0.5,
-        )
+        spacing: dict[str, Any] = {"columnspacing": 1, "handlelength": 1.4, "handletextpad": 0.5}
+        figure.legend(handles, names, loc="outside upper center", ncols=math.ceil(len(names) / rows), **spacing)
+
+
+def draw(chart: Chart) -> Figure:
+    """It has no title, because a paper gives each figure its own caption."""
+    names = [_plain(shortened(marks.name)) for marks in chart.marks] if chart.has_legend else []
+    rows = _legend_rows(names, _LEGEND_LETTERS)
+    turned = max(map(len, chart.x.ticks)) if chart.x.is_crowded else 0
+    height = (4.3 if chart.grid else 3.0) + 0.2 * rows + 0.06 * turned
+    figure = Figure((_WIDTH, height), layout="constrained")
+    _add_legend(figure, _plot(chart, figure.add_subplot()), names, rows)
     return figure
 
 
-def picture(chart: Chart, kind: str, notices: list[str]) -> bytes:
+def draw_panels(columns: Sequence[Sequence[Chart]]) -> Figure:
+    """Each column's charts one below the other, under one legend. Many columns wrap."""
+    bands, deep = math.ceil(len(columns) / _MOST_PANELS_ACROSS), max(map(len, columns))
+    across = math.ceil(len(columns) / bands)
+    width = max(_WIDTH, _PANEL[0] * across)
+    names = {line.name: _plain(shortened(line.name)) for own in columns for chart in own for line in chart.lines}
+    rows = _legend_rows(list(names.values()), _LEGEND_LETTERS * width / _WIDTH)
+    figure = Figure((width, _PANEL[1] * bands * deep + 0.2 * rows), layout="constrained")
+    places = figure.add_gridspec(bands * deep, across)
+    handles: dict[str, Any] = {}
+    first: dict[tuple[str, bool], Axes] = {}
+    for number, own in enumerate(columns):
+        for depth, chart in enumerate(own):
+            # One score has one scale in all panels, unless a run that diverged has fixed a panel's limits.
+            scale = None if chart.y.limits else (chart.name, chart.y.log)
+            place = places[number // across * deep + depth, number % across]
+            axes = figure.add_subplot(place, sharey=first.get(scale) if scale else None)
+            if scale:
+                first.setdefault(scale, axes)
+            handles |= dict(zip((line.name for line in chart.lines), _plot(chart.thinned(), axes), strict=True))
+            if depth == 0:
+                axes.set_title(textwrap.fill(_plain(shortened(chart.title, 120)), 40), fontsize=9)
+    _add_legend(figure, [handles[name] for name in names], list(names.values()), rows)
+    return figure
+
+
+def _saved(drawn: Callable[[], Figure], kind: str, notices: list[str]) -> bytes:
     with matplotlib.rc_context(_STYLE), warnings.catch_warnings(record=True, action="always") as caught:
-        draw(chart.thinned()).savefig(content := io.BytesIO(), format=kind, metadata=_UNDATED[kind])
+        sharp: dict[str, Any] = {"dpi": 200} if kind == "png" else {}
+        drawn().savefig(content := io.BytesIO(), format=kind, metadata=_UNDATED.get(kind), **sharp)
     # An SVG file holds the text itself, which its viewer finds a font for.
-    if kind == "pdf" and _MISSING_LETTERS not in notices and any("Glyph" in str(one.message) for one in caught):
-        notices.append(_MISSING_LETTERS)
+    notice = _MISSING_LETTERS.format(kind.upper())
+    if kind != "svg" and notice not in notices and any("Glyph" in str(one.message) for one in caught):
+        notices.append(notice)
     return content.getvalue()
+
+
+def picture(chart: Chart, kind: str, notices: list[str]) -> bytes:
+    return _saved(lambda: draw(chart.thinned()), kind, notices)
+
+
+def picture_of_panels(columns: Sequence[Sequence[Chart]], kind: str, notices: list[str]) -> bytes:
+    return _saved(lambda: draw_panels(columns), kind, notices)

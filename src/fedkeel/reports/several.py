@@ -11,10 +11,11 @@ from fedkeel.core.phrases import counted, some
 from fedkeel.reports.client_charts import scores_of_several
 from fedkeel.reports.content import Content, PageTable, placed, setting
 from fedkeel.reports.curves import curves_of_several
-from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, higher_is_better, main_score, words
+from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded, with_marks
 from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, diagnose, shown
 from fedkeel.storage.marks import marked
+from fedkeel.studies.measure import Measure
 
 _ACROSS_SEEDS = "Each line is the mean over seeds, as far as all of them ran. The shading spans the seeds."
 _CHOOSE_THE_ROWS = "data", "partition", "seed"
@@ -80,14 +81,14 @@ def _on_the_same_rows(groups: Groups) -> bool:
     return len({frozenset(map(rows, runs)) for runs in groups.values()}) == 1
 
 
-def _headline(groups: Groups, key: str) -> tuple[str, str]:
+def _headline(groups: Groups, key: str, better: str | None) -> tuple[str, str]:
     sound = {name: runs for name, runs in groups.items() if all(run.status != "diverged" for run in runs)}
     scores = {name: values for name, runs in sound.items() if (values := _scores(runs, key))}
     if not scores:
         return "No run can be ranked." if sound or len(groups) == 1 else "Each of these diverged.", ""
     if not _on_the_same_rows({name: groups[name] for name in scores}):
         return "These runs differ in their data, or in how it was split, so they are not ranked.", _NOT_RANKED
-    sign = 1 if higher_is_better(key) else -1
+    sign = -Measure(key, better).sign
     best, *rest = sorted(scores, key=lambda name: -sign * np.mean(scores[name]))
     result = f"{words(key)}, {_mean_and_spread(scores[best])}"
     if not rest:
@@ -130,8 +131,12 @@ def of_several(groups: Groups, title: str, comparison: Mapping[str, Any]) -> Con
     ranking = _ranking(groups, key, comparison)
     groups = with_marks(groups)
     cautions = list(_cautions(groups))
+    better = comparison.get("metrics", {}).get(key)
     verdict = Verdict(
-        DOUBTFUL if cautions else OPEN, *_headline(groups, key), warnings=cautions, notes=comparison.get("notes", [])
+        DOUBTFUL if cautions else OPEN,
+        *_headline(groups, key, better),
+        warnings=cautions,
+        notes=comparison.get("notes", []),
     )
     charts = curves_of_several(groups, key) + placed(CLIENTS, scores_of_several(groups))
     damage = [note for run in every for note in run.damage]

@@ -10,20 +10,23 @@ from itertools import islice
 from typing import Any
 
 from fedkeel.config import catalogue
+from fedkeel.config.choices import GIVEN
 from fedkeel.config.experiment import Experiment
-from fedkeel.config.parse import parse
-from fedkeel.config.tables import Tables, with_values
+from fedkeel.config.parse import Given
+from fedkeel.config.tables import Tables, flatten, with_values
 from fedkeel.core import file_names, usercode
-from fedkeel.core.options import OptionError, nearest
+from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.options import OptionError, as_table, defaults_of, keys_of, nearest
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
 from fedkeel.errors import Error, ExperimentError
 from fedkeel.runs.opening import open_run
+from fedkeel.server.settings import SERVER_KEYS
 from fedkeel.storage.identity import hashes_of
 from fedkeel.studies.measure import Measure, find_measure, no_measure
-from fedkeel.studies.settings import Settings
-from fedkeel.studies.variants import Variant, vary
+from fedkeel.studies.settings import Settings, dotted_settings, overlap
+from fedkeel.studies.variants import Variant, starting_point, vary
 
-Algorithms = str | Sequence[str] | Mapping[str, Mapping[str, Any]] | None
+Algorithms = str | Sequence[str | Algorithm] | Mapping[str, Mapping[str, Any] | Algorithm | str] | None
 
 # A label names a folder and is printed, so it has nothing that a file system or a terminal would act on.
 _LABEL = re.compile(r"\w[\w ,.+=()@-]{0,59}(?<![ .])")
@@ -37,6 +40,7 @@ class Candidate:
 
     Attributes:
         settings: What makes it differ from the experiment. Tuning leaves these alone.
+        given: The objects of a comparison of a module.
         scores: The keys of its numeric scores.
         hashes: Of its data, initial model, device and code.
         seconds: A rough guess at one run's length, good only for deciding how many processes to start.
@@ -46,6 +50,7 @@ class Candidate:
     label: str
     settings: Settings
     variant: Variant
+    given: Given | None
     scores: list[str]
     hashes: dict[str, str]
     device: str
@@ -61,18 +66,54 @@ class Candidate:
         return with_values(self.variant.tables, {**settings, "seed": seed})
 
 
-def dotted_settings(table: Mapping[str, Any], prefix: str = "") -> Settings:
-    """Nested or dotted keys as dotted ones. TOML has no null, so an empty table removes what it names."""
-    settings: Settings = {}
-    for key, value in table.items():
-        if isinstance(value, Mapping):
-            settings |= dotted_settings(value, f"{prefix}{key}.") if value else {f"{prefix}{key}": None}
-        else:
-            settings[f"{prefix}{key}"] = value
+def with_names(tables: Tables, algorithms: Algorithms) -> tuple[Any, dict[str, Algorithm]]:
+    """`algorithms` with settings in place of objects, and by label those of the user's own classes."""
+    if isinstance(algorithms, Algorithm):
+        algorithms = [algorithms]
+    if isinstance(algorithms, Mapping):
+        items: list[tuple[Any, Any]] = list(algorithms.items())
+    elif isinstance(algorithms, list | tuple) and any(isinstance(item, Algorithm) for item in algorithms):
+        items = [(_label_of(item), item) if isinstance(item, Algorithm) else (item, None) for item in algorithms]
+    else:
+        return algorithms, {}
+    named: dict[str, Any] = {}
+    for label, item in items:
+        if not isinstance(label, str):
+            raise ExperimentError(f"An algorithm should be a name or an instance, as fedkeel.FedAvg(), not {label!r}.")
+        if label in named:
+            raise ExperimentError(f'{label} is named twice. Give each a label, as in {{"{label}-a": ..., "b": ...}}.')
+        is_named = isinstance(item, str)
+        named[label] = (
+            _settings_of(item, tables)
+            if isinstance(item, Algorithm)
+            else {"algorithm.name": item}
+            if is_named
+            else item
+        )
+    return named, {label: item for label, item in items if isinstance(item, Algorithm) and not _is_bundled(item)}
+
+
+def _is_bundled(algorithm: Algorithm) -> bool:
+    return catalogue.algorithms().get(algorithm.name) is type(algorithm)
+
+
+def _label_of(algorithm: Algorithm) -> str:
+    return algorithm.name if _is_bundled(algorithm) else type(algorithm).__name__
+
+
+def _settings_of(algorithm: Algorithm, tables: Tables) -> Settings:
+    """The fields that differ from their defaults, and those that the experiment would change. Tuning has the rest."""
+    bundled, defaults, written = _is_bundled(algorithm), defaults_of(algorithm), flatten(tables.values)
+    settings: Settings = {"algorithm.name": algorithm.name if bundled else f"{GIVEN}:{type(algorithm).__name__}"}
+    values = as_table(algorithm)
+    for field in keys_of(type(algorithm)):
+        key = f"{'server' if field in SERVER_KEYS else 'algorithm'}.{field}"
+        if key in written or (field in values and values[field] != defaults.get(field)):
+            settings[key] = values.get(field)
     return settings
 
 
-def labelled_settings(tables: Tables, algorithms: Algorithms) -> dict[str, Settings]:
+def labelled_settings(tables: Tables, algorithms: Any) -> dict[str, Settings]:
     """A name stands for its algorithm, with the overrides in `[compare.NAME]`. Any other label needs overrides."""
     written = tables.values.get("compare", {})
     if not isinstance(written, Mapping):
@@ -87,17 +128,19 @@ def labelled_settings(tables: Tables, algorithms: Algorithms) -> dict[str, Setti
     found: dict[str, Settings] = {}
     for name in names:
         if not isinstance(name, str):
-            raise ExperimentError(f'An algorithm is given by its name, such as "fedavg", not as {name!r}.')
+            raise ExperimentError(
+                f"An algorithm is given by its name or as an instance, such as FedAvg(), not as {name!r}."
+            )
         label = name.rpartition(":")[2] if usercode.is_reference(name) else name
         settings: Settings = {"algorithm.name": name} if name in known or label != name else {}
-        if not (settings or name in written or name in given):
+        if not (settings or name in written or given.get(name) is not None):
             choices = [*known, *(other for other in written if other not in known)]
             raise ExperimentError(
                 f"{name!r} is neither an algorithm nor the label of a [compare.NAME] table.{nearest(name, choices)} "
                 f"The choices are: {', '.join(choices)}."
             )
         _check_label(label, found)
-        for table in (written.get(label, {}), given.get(name, {})):
+        for table in (written.get(label, {}), {} if given.get(name) is None else given[name]):
             if not isinstance(table, Mapping):
                 raise OptionError(f"compare.{label}", "should be a table of settings, as in [compare.fedadam].")
             settings |= dotted_settings(table)
@@ -131,11 +174,16 @@ def concerning(subject: str) -> Iterator[None]:
         raise kind(f"{subject}: {failure}") from failure
 
 
-def _try_out(tables: Tables, label: str, settings: Settings) -> Candidate:
+def _try_out(
+    tables: Tables, label: str, settings: Settings, swept: Settings, given: Given | None, own: Algorithm | None
+) -> Candidate:
     facts: dict[str, Any] = {}
 
     def two_rounds(varied: Tables) -> Experiment:
-        with open_run(varied, None, False) as run:
+        # `vary` also tries the experiment as it stands, which has its own algorithm.
+        is_own = own and varied.values["algorithm"]["name"] == settings["algorithm.name"]
+        facts["given"] = replace(given, algorithm=own) if given and is_own else given
+        with open_run(varied, None, False, facts["given"]) as run:
             # The first round pays for imports and caches, and would make any run look long.
             clock = [time.process_time(), *(time.process_time() for _ in islice(run.rounds(), 2))]
             facts["seconds"] = (clock[-1] - clock[-2]) * run.experiment.general.rounds
@@ -146,7 +194,7 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Candidate:
 
     with concerning(label):
         try:
-            return Candidate(label, settings, vary(tables, settings, two_rounds), **facts)
+            return Candidate(label, swept | settings, vary(tables, settings, two_rounds, given, swept), **facts)
         except OptionError as refusal:
             if refusal.setting not in catalogue.plugins() or "algorithm.name" not in settings:
                 raise
@@ -155,12 +203,31 @@ def _try_out(tables: Tables, label: str, settings: Settings) -> Candidate:
 
 
 def check_candidates(
-    tables: Tables, variants: Mapping[str, Settings], metric: str | None, tuning: bool
+    tables: Tables,
+    variants: Mapping[str, Settings],
+    metric: str | None,
+    tuning: bool,
+    swept: Settings | None = None,
+    given: Given | None = None,
+    objects: Mapping[str, Algorithm] | None = None,
 ) -> tuple[list[Candidate], Measure]:
-    """If anyone needs validation rows, the same ones are held out for all."""
+    """If anyone needs validation rows, the same ones are held out for all.
+
+    Args:
+        swept: The settings of a sweep's column.
+        objects: By label, algorithms of the user's own classes.
+    """
+
+    def try_out(label: str, more: Settings) -> Candidate:
+        return _try_out(tables, label, variants[label] | more, swept or {}, given, (objects or {}).get(label))
+
     # A fault of the experiment itself is not put down to the first variant.
-    parse(with_values(tables, {"compare": None}))
-    candidates = [_try_out(tables, label, settings) for label, settings in variants.items()]
+    starting_point(tables, swept or {}, given)
+    candidates = [try_out(label, {}) for label in variants]
+    for key, value in (swept or {}).items():
+        if all(any(overlap(key, lost) for lost in each.variant.dropped) for each in candidates):
+            # No variant takes it. As a variant's own it is refused, with the reason.
+            try_out(candidates[0].label, {key: value})
     shared = {e.label: e.source.validation_fraction for e in candidates if e.source and _FRACTION not in e.settings}
     fraction, keys = max(shared.values(), default=0), [key for candidate in candidates for key in candidate.scores]
     measure = find_measure(keys, metric)
@@ -168,7 +235,7 @@ def check_candidates(
         fraction = fraction or DEFAULT_VALIDATION_FRACTION
     for position, candidate in enumerate(candidates):
         if shared.get(candidate.label, fraction) != fraction:
-            again = _try_out(tables, candidate.label, candidate.settings | {_FRACTION: fraction})
+            again = try_out(candidate.label, {_FRACTION: fraction})
             candidates[position] = replace(again, settings=candidate.settings)
     keys = [key for candidate in candidates for key in candidate.scores]
     if (measure := find_measure(keys, metric)) is None:

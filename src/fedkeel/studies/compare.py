@@ -3,19 +3,30 @@
 import itertools
 import json
 from collections.abc import Mapping, Sequence
+from contextlib import nullcontext
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
 from typing import Any
 
+from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables, read_tables
 from fedkeel.core.atomic_files import write_whole
 from fedkeel.errors import ExperimentError, RunFolderError
 from fedkeel.storage.marks import marked, write_mark
 from fedkeel.storage.schema import FORMAT
 from fedkeel.studies import ranking
-from fedkeel.studies.candidates import Algorithms, Candidate, check_candidates, concerning, labelled_settings
-from fedkeel.studies.measure import Measure
+from fedkeel.studies.candidates import (
+    Algorithms,
+    Candidate,
+    check_candidates,
+    concerning,
+    labelled_settings,
+    with_names,
+)
+from fedkeel.studies.columns import changes_of, check_open, columns_of, folder_of, title_of
+from fedkeel.studies.grid import Grid
+from fedkeel.studies.measure import Measure, find_measure, no_measure
 from fedkeel.studies.ranking import Outcome
 from fedkeel.studies.search import SMALLEST_BATCH, Search, carry_out
 from fedkeel.studies.settings import Settings, as_words
@@ -24,7 +35,7 @@ from fedkeel.studies.study import Place, Study, open_study, run_to_end
 from fedkeel.studies.tune import caveats
 from fedkeel.studies.workers import Workers
 
-_SUMMARY = "comparison.json"
+_SUMMARY, _SWEEP = "comparison.json", "sweep.json"
 
 
 @dataclass(frozen=True)
@@ -32,26 +43,61 @@ class Comparison:
     """What `compare` found. Printed, it is a table.
 
     Attributes:
-        summary: As in `comparison.json`.
-        runs: For each label, a run for each seed.
+        summary: As in `comparison.json`, or for a sweep `sweep.json`.
+        runs: For each label, a run for each seed. In a sweep a key is `COLUMN/LABEL`.
+        columns: In a sweep, each column's own comparison, by a name such as `partition.alpha=0.1`.
     """
 
     summary: dict[str, Any] = field(repr=False)
     runs: dict[str, list[Outcome]] = field(repr=False)
     folder: Path | None
+    columns: "dict[str, Comparison]" = field(default_factory=dict, repr=False)
 
     def __str__(self) -> str:
         return "\n".join([self._results(), *(f"Note: {note}" for note in self.summary["notes"])])
 
+    def _grid(self) -> Grid:
+        return Grid([{}], [self.summary])
+
     def _results(self) -> str:
-        lines = [ranking.table(self.summary)]
+        return "\n".join([ranking.table(self.summary), *self._tuned()])
+
+    def _tuned(self) -> list[str]:
+        lines = []
         for label, runs in self.runs.items():
             alike = all(run.settings == runs[0].settings for run in runs)
             name = marked(label, self.summary["variants"][label]["mark"])
             for run in runs[:1] if alike else runs:
                 whose = name if alike else f"{name}, seed {run.seed}"
                 lines += [f"Tuned {whose}: {as_words(run.settings)}"] if run.settings else []
-        return "\n".join(lines)
+        return lines
+
+
+class _Sweep(Comparison):
+    """Its table has the scores of all columns, and leaves their costs to their own tables."""
+
+    def __str__(self) -> str:
+        notes = dict.fromkeys(note for column in self.columns.values() for note in column.summary["notes"])
+        return "\n".join([self._results(), *(f"Note: {note}" for note in notes)])
+
+    def _grid(self) -> Grid:
+        settings = [column["settings"] for column in self.summary["columns"]]
+        return Grid(settings, [column.summary for column in self.columns.values()])
+
+    def _results(self) -> str:
+        tuned = [f"{name}: {line}" for name, column in self.columns.items() for line in column._tuned()]
+        return "\n".join([str(self._grid()), *tuned])
+
+
+@dataclass(frozen=True)
+class _Column:
+    """One comparison, checked and ready to run. Its first measure is the one that it goes by."""
+
+    study: Study
+    title: str
+    candidates: list[Candidate]
+    measures: list[Measure]
+    spaces: list[Space]
 
 
 def compare(
@@ -59,59 +105,108 @@ def compare(
     algorithms: Algorithms = None,
     *,
     seeds: int = 3,
+    sweep: Mapping[str, Sequence[Any]] | None = None,
     tune: bool = False,
     trials: int | None = None,
     search: Ranges | None = None,
-    metric: str | None = None,
+    metric: str | Sequence[str] | None = None,
     target: float | None = None,
     out: Place | None = None,
     workers: int | None = None,
     progress: bool | None = None,
+    given: Given | None = None,
 ) -> Comparison:
-    """Run variants of an experiment over seeds. With one seed, all get the same rows, initial model and cohorts.
-
-    Args:
-        experiment: As for `run`.
-        algorithms: Algorithms' names and labels of `[compare.NAME]` tables, by default all those tables.
-            Or a mapping from labels to settings, such as `{"fedadam": {"server.lr": 0.03}}`.
-        seeds: How many, counting up from the experiment's.
-        tune: First search each variant's settings as `fedkeel.tune` does, with the same `trials` for all.
-        metric: Such as `accuracy`, `loss` or `residual`. By default the first that the runs have.
-        target: The score to count rounds and bytes to. By default one that half of the variants reach.
-        out: A folder for the runs. If it holds this comparison, that is continued. Without it nothing is written.
-        workers: How many processes. By default one for each core, unless the runs are short.
-        progress: Report each run on stderr. By default, if that is a terminal.
-    """
+    """As `fedkeel.compare`, but for its exports. `given` has the objects of a comparison of a module."""
     if not tune and (trials is not None or search):
         raise ExperimentError(f"{'search' if search else 'trials'} would be ignored without tuning. Add --tune.")
     tables = experiment if isinstance(experiment, Tables) else read_tables(experiment)
-    plain = {"seeds": seeds, "trials": trials, "workers": workers, "metric": metric, "target": target}
-    with open_study(out, _SUMMARY, progress, **plain) as study:
+    swept, metrics = columns_of(tables, sweep), _names_of(metric)
+    algorithms, objects = with_names(tables, algorithms)
+    if objects and given is None:
+        raise ExperimentError(
+            f"{next(iter(objects))} is of a class of your own, which an experiment names as file.py:Class. "
+            "As an object it needs compare(model, clients, ...)."
+        )
+    plain = {"seeds": seeds, "trials": trials, "workers": workers, "metric": metrics[0], "target": target}
+    with open_study(out, _SWEEP if swept[0] else _SUMMARY, progress, **plain) as study:
         request, variants = study.request, labelled_settings(tables, algorithms)
-        candidates, measure = check_candidates(tables, variants, metric, tune)
-        measure.check_target(request.target)
-        spaces = search_spaces(candidates, search or {}) if tune else []
-        first = candidates[0].variant.experiment.general.seed
-        all_seeds = list(range(first, first + request.seeds))
-        study.begin(tables, candidates)
-        if unused := [label for label in tables.values.get("compare", {}) if label not in variants]:
-            study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
-        if study.folder is not None:
-            _move_in(study.folder, request.trials if tune else None)
-            # A variant that has runs keeps its mark until they have proved to be of this experiment.
-            _write_marks(study.folder, [new for new in candidates if not (study.folder / new.label).exists()])
 
+        def checked(settings: Settings) -> _Column:
+            check_open(settings, variants)
+            with concerning(title_of(settings)) if settings else nullcontext():
+                changes = changes_of(settings)
+                candidates, measure = check_candidates(tables, variants, metrics[0], tune, changes, given, objects)
+                measure.check_target(request.target)
+                measures = [measure, *(_shown_too(candidates, name) for name in metrics[1:])]
+                spaces = search_spaces(candidates, search or {}) if tune else []
+            own = study.part(folder_of(settings)) if settings else study
+            return _Column(own, title_of(settings), candidates, list(dict.fromkeys(measures)), spaces)
+
+        columns = [checked(settings) for settings in swept]
+        listed = [{"folder": folder_of(settings), "settings": settings} for settings in swept if settings]
+        if listed and study.folder is not None:
+            study.lock()
+            if not (study.folder / _SWEEP).exists():
+                _write(study.folder / _SWEEP, {"format": FORMAT, "status": "running", "columns": listed})
+        for column in columns:
+            _begin(column, tables, tune)
+        everyone = [candidate for column in columns for candidate in column.candidates]
         runs_each = request.seeds * (request.trials + 1 if tune else 1)
-        pool = study.workers(candidates, runs_each, len(candidates) * request.seeds * (SMALLEST_BATCH if tune else 1))
-        tuned = _tuned(study, candidates, spaces, all_seeds, measure, pool) if tune else {}
-        runs = _run_all(study, candidates, tuned, all_seeds, measure, pool)
-        return _conclude(study, candidates, runs, measure, tune)
+        pool = study.workers(everyone, runs_each, len(variants) * request.seeds * (SMALLEST_BATCH if tune else 1))
+        found = [_carry_out(column, pool, tune) for column in columns]
+        if not listed:
+            return found[0]
+        summary = {"format": FORMAT, "status": "finished", "columns": listed}
+        if study.folder is not None:
+            _write(study.folder / _SWEEP, summary)
+        named = dict(zip(map(folder_of, swept), found, strict=True))
+        runs = {f"{name}/{label}": own for name, column in named.items() for label, own in column.runs.items()}
+        return _Sweep(summary, runs, study.folder, named)
+
+
+def _names_of(metric: Any) -> list[Any]:
+    """At least one, which is None for the default."""
+    if isinstance(metric, str):
+        return [name.strip() for name in metric.split(",")]
+    return [*metric] or [None] if isinstance(metric, list | tuple) else [metric]
+
+
+def _shown_too(candidates: Sequence[Candidate], metric: Any) -> Measure:
+    keys = [key for candidate in candidates for key in candidate.scores]
+    if (measure := find_measure(keys, str(metric))) is None:
+        raise no_measure(keys, str(metric))
+    return measure
+
+
+def _begin(column: _Column, tables: Tables, tune: bool) -> None:
+    study, candidates, measure = column.study, column.candidates, column.measures[0]
+    study.begin(tables, candidates)
+    labels = [candidate.label for candidate in candidates]
+    if unused := [label for label in tables.values.get("compare", {}) if label not in labels]:
+        study.note(f"These tables of [compare] were not named, and are not used: {', '.join(map(repr, unused))}.")
+    if not measure.has_direction:
+        study.note(f"A lower {measure} counts as better. To choose, put max: or min: before the metric's name.")
+    if study.folder is not None:
+        _move_in(study.folder, study.request.trials if tune else None)
+        # A variant that has runs keeps its mark until they have proved to be of this experiment.
+        _write_marks(study.folder, [new for new in candidates if not (study.folder / new.label).exists()])
+
+
+def _carry_out(column: _Column, pool: Workers, tune: bool) -> Comparison:
+    study, candidates, measure = column.study, column.candidates, column.measures[0]
+    if column.title:
+        study.say(f"With {column.title}:")
+    first = candidates[0].variant.experiment.general.seed
+    seeds = list(range(first, first + study.request.seeds))
+    tuned = _tuned(study, candidates, column.spaces, seeds, measure, pool) if tune else {}
+    runs = _run_all(study, candidates, tuned, seeds, measure, pool)
+    return _conclude(study, candidates, runs, column.measures, tune)
 
 
 def _move_in(folder: Path, trials: int | None) -> None:
     """Runs and searches check their own settings. Another budget would show only after it had been spent."""
     if not (path := folder / _SUMMARY).exists():
-        _write(folder, {"format": FORMAT, "status": "running", "trials": trials, "variants": {}})
+        _write(path, {"format": FORMAT, "status": "running", "trials": trials, "variants": {}})
     try:
         earlier = json.loads(path.read_bytes())["trials"]
     except (ValueError, TypeError, KeyError, RecursionError):
@@ -156,9 +251,11 @@ def _tuned(
     return {key: search.best(budget).settings for key, search in searches.items()}
 
 
-def _run(tables: Tables, folder: Path | None, label: str, seed: int, settings: Settings) -> Outcome:
+def _run(
+    tables: Tables, given: Given | None, folder: Path | None, label: str, seed: int, settings: Settings
+) -> Outcome:
     with concerning(f"{label}, seed {seed}"):
-        result, _ = run_to_end(tables, folder)
+        result, _ = run_to_end(tables, folder, given)
     return Outcome(seed, result.summary, result.history, folder, settings)
 
 
@@ -176,7 +273,7 @@ def _run_all(
         label, settings = candidate.label, tuned.get((candidate.label, seed), {})
         order.append((label, seed))
         folder = study.folder and study.folder / label / f"seed-{seed}"
-        jobs.append(partial(_run, candidate.tables(seed, settings), folder, label, seed, settings))
+        jobs.append(partial(_run, candidate.tables(seed, settings), candidate.given, folder, label, seed, settings))
     names = {candidate.label: marked(candidate.label, candidate.variant.mark) for candidate in candidates}
     done: dict[tuple[str, int], Outcome] = {}
     for position, run in pool.run(jobs):
@@ -188,9 +285,9 @@ def _run_all(
 
 
 def _conclude(
-    study: Study, candidates: Sequence[Candidate], runs: dict[str, list[Outcome]], measure: Measure, tuned: bool
+    study: Study, candidates: Sequence[Candidate], runs: dict[str, list[Outcome]], measures: list[Measure], tuned: bool
 ) -> Comparison:
-    target = study.request.target
+    target, measure = study.request.target, measures[0]
     worst = ranking.worst_client_key(runs)
     variants = {}
     target = ranking.usual_target(runs, measure) if target is None else target
@@ -215,6 +312,7 @@ def _conclude(
         "format": FORMAT,
         "status": "finished",
         "metric": measure.key,
+        **({"metrics": {each.key: each.better for each in measures}} if measures[1:] or measure.better else {}),
         "worst_client_metric": worst,
         "target": target,
         "seeds": [run.seed for run in runs[candidates[0].label]],
@@ -224,9 +322,9 @@ def _conclude(
     }
     if study.folder is not None:
         _write_marks(study.folder, candidates)
-        _write(study.folder, summary)
+        _write(study.folder / _SUMMARY, summary)
     return Comparison(summary, runs, study.folder)
 
 
-def _write(folder: Path, summary: Mapping[str, Any]) -> None:
-    write_whole(folder / _SUMMARY, json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n")
+def _write(path: Path, summary: Mapping[str, Any]) -> None:
+    write_whole(path, json.dumps(summary, indent=2, ensure_ascii=False, allow_nan=False).encode() + b"\n")

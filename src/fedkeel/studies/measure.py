@@ -1,22 +1,25 @@
 """The score by which runs are compared, and its twin by which they may be chosen."""
 
 import math
+import re
 from collections.abc import Collection, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any
 
 from fedkeel.core.options import OptionError, nearest
 
 _HIGHER_IS_BETTER = ("accuracy", "dice", "f1", "auroc", "precision", "recall")
+_LOWER_IS_BETTER = ("loss", "rmse", "perplexity", "error", "std", "residual", "gap", "distance", "epsilon")
 _ON_ROWS = ("dice", "accuracy", "rmse", "loss")
 _WITHOUT_ROWS = ("residual", "gap", "distance")
 
 
 @dataclass(frozen=True)
 class Measure:
-    """`key` is that of a run's scores, such as `test_accuracy` or `residual`."""
+    """`key` is that of a run's scores, such as `test_accuracy`. `better` is `max` or `min`, if the user said which."""
 
     key: str
+    better: str | None = None
 
     def __str__(self) -> str:
         return self.key.replace("_", " ")
@@ -24,13 +27,23 @@ class Measure:
     @property
     def sign(self) -> int:
         """The factor that makes lower better."""
+        return -1 if self.better == "max" or (self.better is None and self.is_share) else 1
+
+    @property
+    def is_share(self) -> bool:
+        """Whether it is a score of at most 1."""
         words = self.key.split("_")
-        return -1 if words[-1] not in ("std", "gap") and any(word in _HIGHER_IS_BETTER for word in words) else 1
+        return words[-1] not in ("std", "gap") and any(word in _HIGHER_IS_BETTER for word in words)
+
+    @property
+    def has_direction(self) -> bool:
+        """Whether `sign` is more than a guess."""
+        return bool(self.better) or self.is_share or any(word in _LOWER_IS_BETTER for word in self.key.split("_"))
 
     @property
     def for_choosing(self) -> "Measure":
         """The same on validation rows, where this is on test rows."""
-        return Measure(f"validation_{self.key.removeprefix('test_')}") if self.key.startswith("test_") else self
+        return replace(self, key=re.sub(r"^(global_)?test_", r"\1validation_", self.key))
 
     def cost(self, scores: Mapping[str, Any]) -> float:
         """Lower is better, and a score that is missing or was not finite is worst."""
@@ -41,7 +54,7 @@ class Measure:
         return target is not None and self.cost(scores) <= self.sign * target
 
     def check_target(self, target: float | None) -> None:
-        if target is not None and self.sign < 0 and target > 1:
+        if target is not None and self.is_share and target > 1:
             raise OptionError("target", f"is {target:g}, and {self} is at most 1. Give a fraction, not a percentage.")
 
     def first_round(self, history: Iterable[Mapping[str, Any]], target: float | None) -> int | None:
@@ -49,12 +62,19 @@ class Measure:
         return next((line["round"] for line in history if self.meets(line, target)), None)
 
 
+def _directed(metric: str | None) -> tuple[str | None, str | None]:
+    """The two parts of `max:top2`."""
+    better, colon, name = (metric or "").partition(":")
+    return (better, name) if colon and better in ("max", "min") else (None, metric)
+
+
 def find_measure(keys: Collection[str], metric: str | None) -> Measure | None:
     """Among the keys of some runs' scores. Test rows come first, and validation rows before an error of the solver."""
+    better, metric = _directed(metric)
     names = _ON_ROWS if metric is None else (metric,)
     wanted = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     wanted += _WITHOUT_ROWS if metric is None else (metric,)
-    return next((Measure(key) for key in wanted if key in keys), None)
+    return next((Measure(key, better) for key in wanted if key in keys), None)
 
 
 def no_measure(keys: Collection[str], metric: str | None) -> OptionError:

@@ -62,6 +62,11 @@ def _mean(values: Sequence[float | None]) -> float | None:
     return float(statistics.mean(known)) if known and len(known) == len(values) else None
 
 
+def mean_and_std(scores: Sequence[Any]) -> tuple[float | None, float | None]:
+    mean = _mean(scores)
+    return mean, statistics.stdev(scores) if mean is not None and scores[1:] else None
+
+
 def worst_client_key(runs: Mapping[str, Sequence[Outcome]]) -> str | None:
     keys = [key for seeds in runs.values() for run in seeds for key in run.final if key.endswith("_worst")]
     everyones = [key for key in keys if keys.count(key) == sum(map(len, runs.values()))]
@@ -70,12 +75,12 @@ def worst_client_key(runs: Mapping[str, Sequence[Outcome]]) -> str | None:
 
 def summarise_variant(seeds: Sequence[Outcome], measure: Measure, worst: str | None) -> dict[str, Any]:
     """The costs of reaching the target are means over the seeds that did."""
-    scores = [run.final.get(measure.key) for run in seeds]
-    mean, paths = _mean(scores), [run.history[: run.reached] for run in seeds if run.reached]
+    mean, std = mean_and_std([run.final.get(measure.key) for run in seeds])
+    paths = [run.history[: run.reached] for run in seeds if run.reached]
     costs = {key: [sum(line[key] for line in path) for path in paths] for key in ("bytes_up", "bytes_down")}
     return {
         "mean": mean,
-        "std": statistics.stdev(run.final[measure.key] for run in seeds) if mean is not None and seeds[1:] else None,
+        "std": std,
         "worst_client": _mean([run.final.get(worst or "") for run in seeds]),
         "diverged": sum(run.status == "diverged" for run in seeds),
         "reached": len(paths),
@@ -88,13 +93,15 @@ def _figure(value: float | None, digits: int = 4) -> str:
     return "-" if value is None else f"{value:#.{digits}g}".removesuffix(".")
 
 
+def spread_of(mean: float | None, std: float | None) -> str:
+    return _figure(mean) + ("" if std is None else f" ± {_figure(std, 2)}")
+
+
 def _cells(label: str, line: Mapping[str, Any], summary: Mapping[str, Any]) -> dict[str, str]:
     seeds, target = len(summary["seeds"]), summary["target"]
-    spread = "" if line["std"] is None else f" ± {_figure(line['std'], 2)}"
-    cells = {
-        "variant": marked(label, line["mark"]),
-        summary["metric"].replace("_", " "): _figure(line["mean"]) + spread,
-    }
+    cells = {"variant": marked(label, line["mark"])}
+    for key in summary.get("metrics", [summary["metric"]]):
+        cells[key.replace("_", " ")] = spread_of(*mean_and_std([run["final"].get(key) for run in line["runs"]]))
     if worst := summary["worst_client_metric"]:
         alike = worst == f"{summary['metric']}_worst"
         title = "worst client" if alike else f"worst client's {worst.removesuffix('_worst').replace('_', ' ')}"
@@ -111,6 +118,9 @@ def _cells(label: str, line: Mapping[str, Any], summary: Mapping[str, Any]) -> d
 
 def table(summary: Mapping[str, Any]) -> str:
     rows = [_cells(label, line, summary) for label, line in summary["variants"].items()]
-    widths = {title: max(len(title), *(len(row[title]) for row in rows)) for title in rows[0]}
-    rows.insert(0, {title: title for title in widths})
-    return "\n".join("  ".join(row[title].ljust(width) for title, width in widths.items()).rstrip() for row in rows)
+    return aligned([list(rows[0]), *(list(row.values()) for row in rows)])
+
+
+def aligned(rows: Sequence[Sequence[str]]) -> str:
+    widths = [max(map(len, column)) for column in zip(*rows, strict=True)]
+    return "\n".join("  ".join(map(str.ljust, row, widths)).rstrip() for row in rows)

@@ -96,7 +96,8 @@ class Search:
         for number, settings in zip(batch, self._proposals(batch, earlier), strict=True):
             if number < budget and number not in self._done:
                 tables = self.candidate.tables(self.seed, settings)
-                jobs.append(partial(run_trial, tables, number, settings, self.measure, self._target, earlier))
+                course = self.measure, self._target, earlier
+                jobs.append(partial(run_trial, tables, number, settings, *course, self.candidate.given))
         return list(jobs)
 
     def _proposals(self, batch: range, earlier: Sequence[Trial]) -> list[dict[str, Any]]:
@@ -118,6 +119,8 @@ class Search:
         proposals = [{key: _rounded(values, params[key]) for key, values in self.space.items()} for params in drawn]
         if batch.start == 0:
             own = flatten(self.candidate.variant.experiment.table())
+            # The fields of an algorithm object are set in [algorithm], and recorded in its args.
+            own = {key.replace("algorithm.args.", "algorithm."): value for key, value in own.items()} | own
             proposals[0] = {key: own[key] for key in self.space if key in own}
         return proposals
 

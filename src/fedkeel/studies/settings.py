@@ -11,6 +11,32 @@ Settings = dict[str, Any]
 _NO_BARE_WORDS = "true", "false", "inf", "infinity", "nan"
 
 
+def dotted_settings(table: Mapping[str, Any], prefix: str = "") -> Settings:
+    """Nested or dotted keys as dotted ones. TOML has no null, so an empty table removes what it names."""
+    settings: Settings = {}
+    for key, value in table.items():
+        if isinstance(value, Mapping):
+            settings |= dotted_settings(value, f"{prefix}{key}.") if value else {f"{prefix}{key}": None}
+        else:
+            settings[f"{prefix}{key}"] = value
+    return settings
+
+
+def overlap(one: str, other: str) -> bool:
+    """Whether two dotted keys are the same, or one lies within the other."""
+    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
+
+
+def in_words(value: Any) -> str:
+    """For a heading, without quotation marks or the key `name`."""
+    if isinstance(value, Mapping):
+        parts = [in_words(item) if key == "name" else f"{key}={in_words(item)}" for key, item in value.items()]
+        return " ".join(parts) or "none"
+    if isinstance(value, list):
+        return ", ".join(map(in_words, value)) or "none"
+    return value if isinstance(value, str) else json.dumps(value)
+
+
 def _toml(value: Any) -> str:
     """On one line, which `tomli_w` does not offer."""
     if isinstance(value, Mapping):

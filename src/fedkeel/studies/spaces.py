@@ -8,6 +8,7 @@ from typing import Any, get_type_hints
 from optuna.distributions import BaseDistribution, CategoricalDistribution, FloatDistribution, IntDistribution
 from pydantic import TypeAdapter
 
+from fedkeel.config.choices import GIVEN
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import flatten, with_values
@@ -15,6 +16,7 @@ from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
 from fedkeel.server.settings import SERVER_KEYS
 from fedkeel.studies.candidates import Candidate
+from fedkeel.studies.settings import overlap
 from fedkeel.studies.variants import THE_QUESTION
 
 Space = dict[str, BaseDistribution]
@@ -75,7 +77,11 @@ def _usual_ranges(experiment: Experiment, written: Mapping[str, Any]) -> dict[st
     else:
         own = {key: found for key in keys_of(type(algorithm)) if (found := _guessed(experiment, key))} | own
     for field, (low, high) in own.items():
-        key = f"algorithm.{field}" if bundled else f"algorithm.args.{field}"
+        key = (
+            f"algorithm.{field}"
+            if bundled or experiment.algorithm_name.startswith(f"{GIVEN}:")
+            else f"algorithm.args.{field}"
+        )
         if field in SERVER_KEYS and key not in written:
             key = f"server.{field}"
         value = getattr(algorithm, field)
@@ -105,7 +111,7 @@ def _refusal(candidate: Candidate, key: str, values: BaseDistribution) -> Experi
     refusal = None
     for value in _extremes(values):
         try:
-            parse(with_values(candidate.variant.tables, {key: value}))
+            parse(with_values(candidate.variant.tables, {key: value}), candidate.given)
         except ExperimentError as failure:
             refusal = failure
         else:
@@ -135,7 +141,7 @@ def search_spaces(candidates: list[Candidate], search: Ranges) -> list[Space]:
         usual = {key: _between(*ends) for key, ends in ranges.items() if key not in search and ends[0] < ends[1]}
         space = {}
         for key, values in (usual | asked).items():
-            if key in candidate.settings:
+            if any(overlap(key, own) for own in candidate.settings):
                 continue
             if (refusal := _refusal(candidate, key, values)) is None:
                 space[key] = _with_fractions(candidate, key, values)

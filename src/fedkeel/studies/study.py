@@ -1,9 +1,10 @@
 """What comparing and tuning share: their limits, their folder, their notes, and how many processes they use."""
 
+import inspect
 import warnings
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any
@@ -12,6 +13,7 @@ import torch
 from pydantic import Field
 
 from fedkeel.config.experiment import Experiment
+from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables, flatten
 from fedkeel.core.options import OptionError, Options
 from fedkeel.core.terminal import harmless, progress_lines
@@ -56,17 +58,27 @@ class Study:
     folder: Path | None
     say: Callable[[str], None]
     notes: list[str] = field(default_factory=list)
+    _said: set[str] = field(default_factory=set)
     _stack: ExitStack = field(default_factory=ExitStack)
 
     def note(self, line: str) -> None:
         if (line := harmless(line)) not in self.notes:
             self.notes.append(line)
+        if line not in self._said:
+            self._said.add(line)
             self.say(f"Note: {line}")
+
+    def lock(self) -> None:
+        if self.folder is not None:
+            self._stack.enter_context(RunFolder(self.folder).locked())
+
+    def part(self, name: str) -> "Study":
+        """One in a folder within this one's, with notes of its own. What another part has said is not said again."""
+        return replace(self, folder=self.folder and self.folder / name, notes=[])
 
     def begin(self, tables: Tables, candidates: Sequence[Candidate]) -> None:
         """Everything has been checked. Take the folder, and say how the runs will differ from what was written."""
-        if self.folder is not None:
-            self._stack.enter_context(RunFolder(self.folder).locked())
+        self.lock()
         written = flatten(tables.values)
         for candidate in candidates:
             for key, reason in candidate.variant.dropped.items():
@@ -80,7 +92,9 @@ class Study:
             notices.append(caveat)
             self.notes.append(caveat)
         for notice in dict.fromkeys(notices):
-            warnings.warn(notice, RunWarning, stacklevel=3)
+            if notice not in self._said:
+                self._said.add(notice)
+                warnings.warn(notice, RunWarning, stacklevel=_level_of_the_caller())
 
     def workers(self, candidates: Sequence[Candidate], runs_each: int, at_once: int) -> Workers:
         """The guess at the study's length decides only where its runs take place, which changes no result."""
@@ -88,13 +102,23 @@ class Study:
             return self._stack.enter_context(cluster_for(experiments, self.request.workers, self.folder))
         count = min(self.request.workers or torch.get_num_threads(), at_once)
         on_these_cores = all(e.device == "cpu" and e.variant.experiment.engine.name == "local" for e in candidates)
+        # The user's objects would be copied to each process, where a callback could not tell the caller anything.
+        on_these_cores &= not any(candidate.given for candidate in candidates)
         saving = runs_each * sum(candidate.seconds for candidate in candidates) * (1 - 1 / count)
         return Workers(count if self.request.workers or (on_these_cores and saving > _SECONDS_WORTH_PROCESSES) else 1)
 
 
-def run_to_end(tables: Tables, folder: Path | None) -> tuple[Result, Experiment]:
+def _level_of_the_caller() -> int:
+    """The `stacklevel` of the first call from outside this package."""
+    frame, level = inspect.currentframe(), 0
+    while frame is not None and frame.f_globals.get("__name__", "").startswith("fedkeel."):
+        frame, level = frame.f_back, level + 1
+    return level
+
+
+def run_to_end(tables: Tables, folder: Path | None, given: Given | None = None) -> tuple[Result, Experiment]:
     """From wherever an earlier attempt in the folder stopped. The study has one report, so the run writes none."""
-    with open_run(tables, folder, folder is not None) as run:
+    with open_run(tables, folder, folder is not None, given) as run:
         for _ in run.rounds():
             pass
         result = run.finish()

@@ -8,6 +8,7 @@ from typing import Any
 import optuna
 from optuna.trial import FrozenTrial, TrialState, create_trial
 
+from fedkeel.config.parse import Given
 from fedkeel.config.tables import Tables
 from fedkeel.errors import ExperimentError, ModelError
 from fedkeel.runs.opening import open_run
@@ -76,10 +77,11 @@ def run_trial(
     measure: Measure,
     target: float | None,
     earlier: Sequence[Trial],
+    given: Given | None = None,
 ) -> Trial:
     """`tables` already has the settings."""
     try:
-        with open_run(tables, None, False) as run:
+        with open_run(tables, None, False, given) as run:
             return Trial(number, settings, **_follow(run, measure, target, earlier))
     except (ExperimentError, ModelError) as failure:
         # Trial 0 is the experiment as the user wrote it.

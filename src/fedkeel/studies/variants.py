@@ -1,7 +1,7 @@
 """Variations of an experiment: other settings or another algorithm, without the keys that then no longer apply."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from typing import Any
@@ -13,6 +13,7 @@ from fedkeel.config.tables import Tables, flatten, with_values
 from fedkeel.core.options import IgnoredOption, OptionError, defaults_of
 from fedkeel.core.phrases import some
 from fedkeel.server.settings import SERVER_KEYS
+from fedkeel.studies.settings import overlap
 
 # Without one of these a run would answer another question, so they give way only where they have no effect.
 # The same goes for plugins.
@@ -38,7 +39,7 @@ class Variant:
 
     Attributes:
         dropped: The reason for each key that was left out, unless that key only spelt out its default.
-        mark: If that changed an optimiser, a few words that go wherever its results are shown.
+        mark: If that changed an optimiser or a swept key, a few words that go wherever its results are shown.
     """
 
     tables: Tables
@@ -52,15 +53,18 @@ def vary(
     settings: Mapping[str, Any],
     check: Callable[[Tables], Experiment] = parse,
     given: Given | None = None,
+    swept: Mapping[str, Any] | None = None,
 ) -> Variant:
     """Apply dotted settings, which may include `algorithm.name`, and drop the other keys that `check` then refuses.
 
     The experiment must be valid as it stands, so a misspelt key is never dropped. Nor is one of `settings`.
-    For a run made by `fit`, `check` has to pass on `given` itself.
+    For a run made by `fit`, `check` has to pass on `given` itself. The keys in `swept` count as the experiment's, but
+    need suit only the variant.
     """
-    tables = with_values(tables, {"compare": None})
+    swept = swept or {}
+    tables = starting_point(tables, swept, given)
     before = parse(tables, given)
-    varied = with_values(_undecided(tables, before, given), settings)
+    varied = with_values(with_values(_undecided(tables, before, given), swept), settings)
     dropped: dict[str, str] = {}
     own = [key for key, value in settings.items() if value is not None]
     while True:
@@ -68,7 +72,7 @@ def vary(
             after = check(varied)
         except OptionError as refusal:
             key, reason = _giving_way(refusal, varied.values, dropped), refusal.complaint
-            if key is None or any(_overlap(key, kept) for kept in own):
+            if key is None or any(overlap(key, kept) for kept in own):
                 raise
             if not dropped:
                 # A key that the experiment itself is refused with is a mistake, not a difference between variants.
@@ -78,7 +82,7 @@ def vary(
             reasons = {
                 key: f"was chosen for {before.algorithm_name}, and has another scale in {after.algorithm_name}"
                 for key in _rescaled(before, after)
-                if _has(varied.values, key) and key not in own
+                if _has(varied.values, key) and key not in own and key not in swept
             }
             if not reasons:
                 break
@@ -86,14 +90,27 @@ def vary(
     defaults, written = before.defaults(), flatten(tables.values)
     idle = {key for key, value in written.items() if key in defaults and defaults[key] == value}
     idle = {key for key in idle if not registry.is_optional(key)}
-    told = {key: why for key, why in dropped.items() if any(_overlap(key, k) for k in written.keys() - idle)}
-    return Variant(varied, after, told, _mark(told, before))
+    # A value that a key has anyway is no loss.
+    asked = [key for key, value in swept.items() if value != defaults.get(key) or registry.is_optional(key)]
+    chosen = {key for key in written.keys() - idle if not any(overlap(key, other) for other in swept)} | {*asked}
+    told = {key: why for key, why in dropped.items() if any(overlap(key, k) for k in chosen)}
+    return Variant(varied, after, told, _mark(told, swept.get("local.optimizer") or before.local.optimizer, asked))
 
 
-def _mark(dropped: Mapping[str, str], before: Experiment) -> str | None:
+def starting_point(tables: Tables, swept: Mapping[str, Any], given: Given | None) -> Tables:
+    """The experiment that variants depart from, checked. It has the swept keys if its own algorithm takes them."""
+    tables = with_values(tables, {"compare": None, "sweep": None})
+    with suppress(OptionError):
+        parse(whole := with_values(tables, swept), given)
+        return whole
+    parse(tables, given)
+    return tables
+
+
+def _mark(dropped: Mapping[str, str], optimizer: str, swept: Sequence[str]) -> str | None:
     """It has to fit in a legend. The client's settings come first, because no algorithm's name implies them."""
-    keys = [key for table in _OPTIMISER_TABLES for key in dropped if _overlap(key, table)]
-    names = [before.local.optimizer if key == "local.optimizer" else key for key in keys]
+    keys = [key for table in (*_OPTIMISER_TABLES, *swept) for key in dropped if overlap(key, table)]
+    names = [optimizer if key == "local.optimizer" else key for key in dict.fromkeys(keys)]
     return f"without {some(names, _MOST_KEYS_IN_A_MARK)}" if names else None
 
 
@@ -133,10 +150,6 @@ def _rescaled(before: Experiment, after: Experiment) -> list[str]:
         differing.append("momentum")
     homes = {key: ["algorithm", "algorithm.args", *["server"] * (key in SERVER_KEYS)] for key in differing}
     return [f"{table}.{key}" for key, tables in homes.items() for table in tables]
-
-
-def _overlap(one: str, other: str) -> bool:
-    return f"{one}.".startswith(f"{other}.") or f"{other}.".startswith(f"{one}.")
 
 
 def _has(values: Any, key: str) -> bool:

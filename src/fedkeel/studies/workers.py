@@ -9,6 +9,7 @@ from collections.abc import Callable, Iterator, Sequence
 from concurrent.futures.process import BrokenProcessPool
 from dataclasses import dataclass, field
 from pathlib import Path
+from pickle import PicklingError
 from typing import TYPE_CHECKING, TypeVar
 
 import joblib
@@ -70,6 +71,8 @@ class Workers:
         )
         try:
             yield from pool(joblib.delayed(in_worker)(self._study, *numbered) for numbered in enumerate(jobs))
+        except PicklingError:
+            raise Error("The model, rows or functions cannot be copied to other processes. Set workers=1.") from None
         except BrokenProcessPool:
             raise Error(
                 "A worker process died, most likely for lack of memory. Try fewer with --workers; "

@@ -55,6 +55,7 @@ def bundle_for_sites(tables: Tables, sites: list[str] | None = None) -> SiteBund
     if sites is not None:
         values["engine"]["sites"] = sites
     values.pop("compare", None)
+    values.pop("sweep", None)
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
     return SiteBundle(deployed, _parsed(deployed), values["engine"]["sites"], files)
