@@ -9,12 +9,15 @@ from typing import Any, NamedTuple, get_type_hints
 from generators.markdown import joined, meanings, prose, table
 from pydantic import TypeAdapter
 
+from fedkeel.aggregation.own import OwnRule
 from fedkeel.aggregation.rules.robust import RobustRule
 from fedkeel.attacks.attack import Attack
+from fedkeel.attacks.own import OwnAttack
 from fedkeel.config import registry
 from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.tables import examples
+from fedkeel.data.own_partition import OwnPartition
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import OwnRows
@@ -36,7 +39,7 @@ most a billion, unless a lower limit is given.
 # For each table: the class of the keys that do not depend on a name, that of `file.py:thing`, and a remark.
 TABLES: dict[str, tuple[type | None, type | None, str]] = {
     "data": (RowSource, OwnRows, "Required. The [data reference](data-reference.md) has the formats and limits."),
-    "partition": (Partition, None, "It deals the rows out afresh. Data without clients gets `iid`."),
+    "partition": (Partition, OwnPartition, "It deals the rows out afresh. Data without clients gets `iid`."),
     "model": (ModelSpec, OwnModel, "The [data](data-reference.md) has a default. See also [your own](own-model.md)."),
     "clients": (Clients, None, "See [cohorts and weights](experiments.md#cohorts-and-weights)."),
     "clients.groups": (Group, None, ""),
@@ -49,14 +52,21 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
     ),
     "server": (Schedule, None, "Its other keys are listed with each [algorithm](#algorithm)."),
     "updates": (Updates, None, ""),
-    "aggregator": (RobustRule, None, "By default `mean`. See [robust aggregators](defences.md)."),
-    "attack": (Attack, None, "Every algorithm takes it. See [attacks](defences.md#attacks)."),
+    "aggregator": (RobustRule, OwnRule, "By default `mean`. See [robust aggregators](defences.md)."),
+    "attack": (Attack, OwnAttack, "Every algorithm takes it. See [attacks](defences.md#attacks)."),
     "privacy": (Privacy, None, "See [what is protected](privacy.md)."),
     "graph": (None, None, "Who is linked in a [peer-to-peer run](peers.md). By default `complete`."),
     "game": (None, OwnGame, "See [games](games.md)."),
     "constraints": (Constraint, None, "A table for each [constraint](games.md#constraints)."),
     "rates": (None, None, "Parameter patterns, each with a [factor on the learning rate](games.md#learning-rates)."),
     "early_stopping": (EarlyStopping, None, ""),
+    "metrics": (None, None, "Names of your choice, each with [a metric](plug-ins.md#metrics) as `file.py:thing`."),
+    "extra_tests": (None, None, "Names of your choice, each with [a function that gives rows](plug-ins.md#test-sets)."),
+    "callbacks": (
+        None,
+        None,
+        "Names of your choice, each with [a callback](plug-ins.md#callbacks). A list will do too.",
+    ),
     "engine": (EngineSettings, None, "By default `local`. See [Ray](ray.md) and [real sites](deployment.md)."),
     "compare": (None, None, "`[compare.NAME]` holds [one variant's settings](comparing.md#overrides-and-labels)."),
     "sweep": (None, None, "Keys with a list of values each, for the [columns of a comparison](comparing.md#sweeps)."),

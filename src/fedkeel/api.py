@@ -13,9 +13,10 @@ from torch import Tensor, nn
 from fedkeel.config import registry
 from fedkeel.config.general import General
 from fedkeel.config.parse import Given
+from fedkeel.config.plug_ins import ROLES
 from fedkeel.config.registry import known_keys
 from fedkeel.config.solving import given_game
-from fedkeel.config.tables import Tables, assign, read_tables
+from fedkeel.config.tables import NAMED_BY_OBJECT, Tables, assign, read_tables
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import keys_of, nearest
 from fedkeel.core.terminal import shows_progress
@@ -27,6 +28,8 @@ from fedkeel.runs.result import Result, load_result
 
 Place = str | PathLike[str]
 
+_SHORT_KEYWORDS = {"sampler": "clients.sampling"} | {table: f"{table}.name" for table in NAMED_BY_OBJECT}
+
 
 def fit(
     model: nn.Module,
@@ -36,6 +39,9 @@ def fit(
     rounds: int,
     test: Any = None,
     loss: Callable[[Any, Tensor], Tensor] | str | None = None,
+    metrics: Mapping[str, Callable[[Any, Any], Any] | str] | None = None,
+    extra_tests: Mapping[str, Any] | None = None,
+    callbacks: Sequence[Callable[[dict[str, Any], Any], Any] | str] | None = None,
     out: Place | None = None,
     resume: bool = False,
     progress: bool | None = None,
@@ -53,11 +59,16 @@ def fit(
         test: One `(x, y)` or Dataset, or one for each client in the form of `clients`.
         loss: A function of outputs and targets that gives the batch's mean, or a built-in loss's name.
             By default cross-entropy for integer targets, and mean squared error for floats.
+        metrics: [Functions](plug-ins.md#metrics) `f(outputs, targets)` of a whole set of rows. `{"top2": f}` gives
+            `test_top2`.
+        extra_tests: Further test sets. `{"noisy": rows}` gives `noisy_accuracy` and the like.
+        callbacks: Functions `f(line, model)`, called after each round with its metrics. `True` stops the run.
         out: A run folder to write. Without it nothing is written.
         resume: Continue the run in `out`, if there is one.
         progress: Show a progress bar on stderr. By default, if that is a terminal.
         log_to: `tensorboard`, `mlflow` or both, to send them the metrics. It needs `out`.
-        settings: Any key of an experiment file, with an underscore for the dot: `local_lr`, `seed`.
+        settings: Any key of an experiment file, with an underscore for the dot: `local_lr`, `seed`. Also
+            `aggregator`, `attack`, `partition` and `sampler`, each a name or [your own function](plug-ins.md).
 
     Example:
         >>> import torch, fedkeel
@@ -67,6 +78,7 @@ def fit(
         >>> round(result.model.weight.item(), 2)
         3.0
     """
+    settings |= {"metrics": metrics, "extra_tests": extra_tests, "callbacks": callbacks}
     tables, given = fit_experiment("fit", model, clients, algorithm, rounds=rounds, test=test, loss=loss, **settings)
     return _complete(tables, out, resume, progress, log_to, given)
 
@@ -156,14 +168,20 @@ def _in_words(value: Any) -> Any:
 
 
 def _experiment_key(caller: str, keyword: str) -> str:
-    if keyword in (*keys_of(General), "constraints", "rates"):
+    if keyword in (*keys_of(General), "constraints", "rates", *ROLES):
         return keyword
+    if keyword in _SHORT_KEYWORDS:
+        return _SHORT_KEYWORDS[keyword]
     for table in registry.tables():
         if keyword.startswith(f"{table}_"):
             return f"{table}.{keyword.removeprefix(f'{table}_')}"
     keywords = [key.replace(".", "_") for key in known_keys()]
     in_a_table = [known for known in keywords if known.endswith(f"_{keyword}")]
-    suggestion = f" Did you mean {' or '.join(in_a_table)}?" if in_a_table else nearest(keyword, keywords)
+    suggestion = (
+        f" Did you mean {' or '.join(in_a_table)}?"
+        if in_a_table
+        else nearest(keyword, [*keywords, *ROLES, *_SHORT_KEYWORDS])
+    )
     raise ExperimentError(f"{caller} has no setting called {keyword}.{suggestion}")
 
 

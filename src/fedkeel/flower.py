@@ -47,8 +47,8 @@ class Strategy(FedAvg):
         out: A new run folder to write, for `fedkeel report` and `fedkeel doctor`.
         buffers: Patterns for the names of arrays to average and never step, beside PyTorch's BatchNorm statistics.
         settings: The arguments of Flower's FedAvg, and keys of an experiment as `fedkeel.fit` takes them: `server_*`,
-            `aggregator_*`, `updates_clip`, `updates_normalize`, `clients_weighting`, `clients_exclude`, `seed` and
-            `horizon`.
+            `aggregator`, `aggregator_*`, `updates_clip`, `updates_normalize`, `clients_weighting`, `clients_exclude`,
+            `seed` and `horizon`.
     """
 
     def __init__(

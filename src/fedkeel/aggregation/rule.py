@@ -8,6 +8,7 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.options import Options
+from fedkeel.core.own_code import Offers
 from fedkeel.core.state import State
 from fedkeel.core.workers import Map
 
@@ -23,6 +24,7 @@ class Replies:
         base: `[w]`, what the rows are moves from. It is zero for an upload that is not a move of the model.
         key: For this round's randomness.
         map: Runs a function over items on all cores, in order.
+        offers: What else a user's own rule may ask for.
     """
 
     rows: Tensor
@@ -32,6 +34,7 @@ class Replies:
     base: Tensor
     key: int
     map: Map
+    offers: Offers = field(default_factory=dict)
 
 
 @dataclass(frozen=True)

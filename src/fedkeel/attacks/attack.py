@@ -2,7 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import ClassVar
 
 import numpy as np
@@ -11,6 +11,8 @@ from torch import Tensor
 from fedkeel.core.arrays import Bools, Keys
 from fedkeel.core.ids import named
 from fedkeel.core.options import OptionError, Options, Whole
+from fedkeel.core.own_code import Offers
+from fedkeel.data.poisoning import Rows
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,7 @@ class Scene:
         honest: For an attack that colludes: the honest clients' finite moves in this round, `[h, w]`, in an
             order that depends only on their ids. There may be none.
         attackers: How many attackers reply in this round, in all.
+        offers: What else a user's own attack may ask for.
     """
 
     moves: Tensor
@@ -33,6 +36,22 @@ class Scene:
     fresh: Callable[[int], Tensor]
     honest: Tensor | None
     attackers: int
+    offers: Offers = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Victim:
+    """The attacker whose training rows are to be poisoned.
+
+    Attributes:
+        key: For its random numbers.
+        classes: How many there are, or 0 if the targets are no labels. `labels` are their names, if they have any.
+    """
+
+    id: str
+    key: int
+    classes: int
+    labels: Sequence[str] = ()
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,12 +65,20 @@ class Attack(Options, ABC):
 
     colludes: ClassVar[bool] = False
     flips_labels: ClassVar[bool] = False
+    poisons: ClassVar[bool] = False
+    changes_updates: ClassVar[bool] = True
+    all_at_once: ClassVar[bool] = False
+    """Its scene has all of a round's attackers, and not those of one block."""
 
     clients: Whole | list[str | int] = 1
 
     @abstractmethod
     def corrupt(self, scene: Scene) -> Tensor:
         """The moves that are sent instead, `[a, w]`."""
+
+    def poison(self, x: Tensor, y: Tensor, victim: Victim) -> Rows:
+        """For an attack that `poisons`: one attacker's training rows as it trains on them. Neither is changed."""
+        return x, y
 
     def among(self, ids: Sequence[str]) -> Bools:
         """Which of these clients attack."""

@@ -99,6 +99,8 @@ class LabelFlip(Attack):
 
     name = "label_flip"
     flips_labels = True
+    poisons = True
+    changes_updates = False
 
     def corrupt(self, scene: Scene) -> Tensor:
         return scene.moves

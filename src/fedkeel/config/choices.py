@@ -9,7 +9,7 @@ from fedkeel.config.tables import placed
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, OptionsT, build, keys_of, nearest, refuse_unknown
 
-GIVEN = "python"
+GIVEN = usercode.GIVEN
 """The name of data, a model or a loss that was passed to `fit`, and so cannot be written down."""
 
 APP = "flower_app"

@@ -99,6 +99,8 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
             unused.append("agreement_below")
         if unused:
             yield incompatible(f"clients.groups[{number}].{unused[0]}", name, "it would be ignored")
+    if traits.full_participation and experiment.sampler is not None:
+        yield incompatible("clients.sampling", name, _NEEDS_EVERYONE)
     if serverless and clients.sampling in ("reliability", "quality"):
         key = f'clients.sampling = "{clients.sampling}"'
         yield incompatible(key, name, "its clients send nothing to judge them by")
@@ -136,7 +138,7 @@ def _with_too_few_replies(experiment: Experiment, cohort: int | None) -> Conflic
 
 
 def _with_everyone(experiment: Experiment) -> Conflicts:
-    if experiment.clients.sampling != "uniform":
+    if experiment.sampler is None and experiment.clients.sampling != "uniform":
         yield IgnoredOption("clients.sampling", "would be ignored: all clients take part. Set clients.per_round lower.")
 
 
@@ -165,9 +167,14 @@ def _of_minimax(experiment: Experiment) -> Conflicts:
     if personal and (minimax.game or minimax.constraints or minimax.rates):
         reason = "games, constraints and rates span one model that all clients share"
         yield OptionError("model.personal", f"cannot be used with a game, constraints or rates: {reason}.")
-    if attack and attack.flips_labels and not (isinstance(experiment.data, RowSource) and minimax.supervises):
+    if not (isinstance(experiment.data, RowSource) and minimax.supervises):
         problem = "this game uses" if minimax.game else "affine clients have"
-        yield OptionError(f'attack.name = "{attack.name}"', f"shifts class labels, and {problem} none.")
+        if attack and attack.poisons:
+            what = "shifts class labels" if attack.flips_labels else "poisons rows with targets"
+            yield OptionError(f'attack.name = "{attack.name}"', f"{what}, and {problem} none.")
+        for table in ("metrics", "extra_tests"):
+            if getattr(experiment.listed, table):
+                yield IgnoredOption(table, f"would be ignored: they need rows with targets, and {problem} none.")
     if experiment.local.rule.micro_batch and minimax.game:
         yield incompatible("local.accumulate", "a game", "its operator is evaluated on one batch at a time")
     if traits.needs_loss and minimax.game:

@@ -1,7 +1,7 @@
 """An experiment with every table checked and every default filled in."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Any
 
 from fedkeel.aggregation.rule import Rule
@@ -11,9 +11,11 @@ from fedkeel.config.choices import GIVEN
 from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.minimax import Minimax
+from fedkeel.config.plug_ins import Listed
 from fedkeel.config.tables import assign
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import Options, as_table, defaults_of, dotted, keys_of
+from fedkeel.core.own_code import Own, PlugIn
 from fedkeel.core.plugin import Plugin
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.partitions import Partition
@@ -33,6 +35,7 @@ class Experiment:
     Attributes:
         algorithm_name: As the experiment gives it, which for a user's own is a reference to a file.
         plugins: Those that it turns on, by the names of their tables.
+        sampler: The user's own, if `clients.sampling` names one, and `listed` their metrics, test sets and callbacks.
     """
 
     general: General
@@ -53,6 +56,24 @@ class Experiment:
     early_stopping: EarlyStopping | None
     engine: EngineSettings
     code: UserCode
+    sampler: PlugIn | None = None
+    listed: Listed = field(default_factory=Listed)
+
+    @property
+    def _own(self) -> list[Own]:
+        return [table for table in (self.partition, self.aggregator, self.attack) if isinstance(table, Own)]
+
+    @property
+    def deciding_plug_ins(self) -> list[PlugIn]:
+        """The user's functions on which the model depends."""
+        return [*(own.plug_in for own in self._own), *([self.sampler] if self.sampler else [])]
+
+    def start_plug_ins(self) -> None:
+        """Load the user's functions, and refuse a signature that does not fit. Callbacks and test sets come later."""
+        for own in self._own:
+            own.start()
+        for plug_in in (*([self.sampler] if self.sampler else []), *self.listed.metrics.values()):
+            plug_in.asks_for()
 
     @property
     def round_settings(self) -> RoundSettings:
@@ -69,6 +90,8 @@ class Experiment:
             attack=None if self.algorithm.traits().pooled else self.attack,
             graph=self.graph,
             plugins=tuple(self.plugins.values()),
+            sampler=self.sampler,
+            own_scores=self.listed.score_names(),
         )
 
     def ignored(self) -> dict[str, str]:
@@ -114,7 +137,7 @@ class Experiment:
         found["server"] = {key: own.pop(key) for key in SERVER_KEYS if key in own} | found["server"]
         is_bundled = self.algorithm_name == self.algorithm.name
         found["algorithm"] = {"name": self.algorithm_name} | (own if is_bundled else {"args": own})
-        found |= self.minimax.tables()
+        found |= self.minimax.tables() | self.listed.tables()
         tables = as_table(self.general) | {name: found[name] for name in known if found.get(name) is not None}
         for key in self.ignored():
             assign(tables, key, None)

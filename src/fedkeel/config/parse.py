@@ -12,6 +12,7 @@ from fedkeel.config.conflicts import conflicts, refuse
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.general import General
 from fedkeel.config.minimax import parse_minimax
+from fedkeel.config.plug_ins import PlugInParser, is_own
 from fedkeel.config.tables import Tables, placed
 from fedkeel.core import usercode
 from fedkeel.core.algorithm import Algorithm
@@ -20,6 +21,7 @@ from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource, Source
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.models.spec import GivenModel, ModelSpec, OwnModel
 from fedkeel.problems.games.own import GivenGame
+from fedkeel.sampling.own import SAMPLER
 from fedkeel.tasks.losses import LOSSES
 
 _PLAIN_TABLES = "partition", "clients", "local", "updates", "graph", "attack", "early_stopping"
@@ -55,11 +57,19 @@ def parse(
     _check_outline(tables.values)
     values = {key: value for key, value in tables.values.items() if key not in ("compare", "sweep")}
     defaults: dict[str, Any] = {}
+    general = _general(values, earlier or {})
+    plug_ins = PlugInParser(folder, code, general.seed)
+    sampler = None
+    if is_own(sampling := values.get("clients", {}).get("sampling")):
+        sampler = plug_ins.plug_in("clients.sampling", SAMPLER, sampling, values["clients"].get("sampling_args", {}))
+        values["clients"] = values["clients"] | {"sampling": str(sampler.reference)}
 
     def parsed(name: str) -> Any:
         table = registry.tables()[name]
         if table.optional and name not in values:
             return None
+        if table.own is not None and is_own(values.get(name, {}).get("name")):
+            return plug_ins.own(table.own, name, values[name])
         own = {key.partition(".")[2]: value for key, value in defaults.items() if key.startswith(f"{name}.")}
         return table.parse(name, own | values.get(name, {}), folder)
 
@@ -91,7 +101,7 @@ def parse(
         # Control variates and duals fix the objective whoever is sampled, so weights must not make up for sampling.
         defaults.setdefault("clients.weighting", "size")
     experiment = Experiment(
-        general=_general(values, earlier or {}),
+        general=general,
         data=data,
         model=model,
         minimax=minimax,
@@ -102,6 +112,8 @@ def parse(
         plugins=plugins,
         engine=engine,
         code=code,
+        sampler=sampler,
+        listed=plug_ins.listed(values),
         **{name: parsed(name) for name in _PLAIN_TABLES},
     )
     refuse(conflicts(experiment, values))

@@ -6,12 +6,17 @@ from functools import cache
 from pathlib import Path
 from typing import Any
 
+from fedkeel.aggregation.own import OwnRule
+from fedkeel.attacks.own import OwnAttack
 from fedkeel.config import catalogue
 from fedkeel.config.choices import named
 from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.minimax import GAMES
+from fedkeel.config.plug_ins import ROLES
 from fedkeel.core.options import Options, build, keys_of
+from fedkeel.core.own_code import Own
+from fedkeel.data.own_partition import OwnPartition
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.data.source import RowSource
 from fedkeel.problems.constraints import CONSTRAINTS
@@ -29,6 +34,7 @@ class TableSpec:
         choices: What its `name` can be, if it has one, and `title` what a list of those is called.
         default: The name to take if none is given.
         optional: Writing it turns something on, even if it is empty.
+        own: The class of a choice that is the user's own code.
     """
 
     keys: type[Options] | None = None
@@ -36,6 +42,7 @@ class TableSpec:
     title: str = ""
     default: str | None = None
     optional: bool = False
+    own: type[Own] | None = None
 
     def parse(self, name: str, values: Mapping[str, Any], folder: Path) -> Any:
         if self.choices:
@@ -49,7 +56,7 @@ def tables() -> dict[str, TableSpec]:
     """In the order in which an experiment is written."""
     return {
         "data": TableSpec(RowSource, catalogue.sources(), "Data sets"),
-        "partition": TableSpec(None, PARTITIONS, "Partitions", default="iid", optional=True),
+        "partition": TableSpec(None, PARTITIONS, "Partitions", default="iid", optional=True, own=OwnPartition),
         "model": TableSpec(None, catalogue.models(), "Models"),
         "game": TableSpec(None, GAMES, "Games", optional=True),
         "constraints": TableSpec(None, CONSTRAINTS, "Constraints"),
@@ -59,11 +66,12 @@ def tables() -> dict[str, TableSpec]:
         "algorithm": TableSpec(None, catalogue.algorithms(), "Algorithms"),
         "server": TableSpec(Schedule),
         "updates": TableSpec(Updates),
-        "aggregator": TableSpec(None, catalogue.aggregators(), "Aggregators"),
+        "aggregator": TableSpec(None, catalogue.aggregators(), "Aggregators", own=OwnRule),
         "graph": TableSpec(None, GRAPHS, "Graphs", default="complete"),
-        "attack": TableSpec(None, catalogue.attacks(), "Attacks", optional=True),
+        "attack": TableSpec(None, catalogue.attacks(), "Attacks", optional=True, own=OwnAttack),
         **{name: TableSpec(plugin, optional=True) for name, plugin in catalogue.plugins().items()},
         "early_stopping": TableSpec(EarlyStopping, optional=True),
+        **{name: TableSpec() for name in ROLES},
         "engine": TableSpec(EngineSettings, catalogue.engines(), "Engines", default="local"),
     }
 

@@ -24,6 +24,13 @@ _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
 _PATH_KEYS = (".path", ".test_path", ".deployment")
 
+NAMED_BY_OBJECT = "aggregator", "attack", "partition"
+"""A function in the place of one of these tables stands for its `name`."""
+
+_OBJECT_KEYS = re.compile(
+    rf"({'|'.join(NAMED_BY_OBJECT)})\.name|clients\.sampling|(metrics|extra_tests|callbacks)\.[^.]+(\.name)?"
+)
+
 
 @dataclass(frozen=True)
 class Tables:
@@ -88,6 +95,9 @@ def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
     """As plain dicts and lists, without None, and within limits that all later code can rely on."""
     count = itertools.count()
 
+    def entry(path: tuple[str, ...], value: Any, depth: int) -> Any:
+        return copy_of(_in_full(path, value), path, depth)
+
     def copy_of(value: Any, path: tuple[str, ...], depth: int) -> Any:
         if depth > DEEPEST_NESTING:
             complaint = f"is nested more than {DEEPEST_NESTING} deep."
@@ -96,7 +106,7 @@ def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
         elif isinstance(value, Mapping):
             keys = (str(copy_of(key, path, depth)) for key in value)
             items = zip(keys, value.values(), strict=True)
-            return {key: copy_of(item, (*path, key), depth + 1) for key, item in items if item is not None}
+            return {key: entry((*path, key), item, depth + 1) for key, item in items if item is not None}
         elif isinstance(value, list | tuple):
             return [copy_of(item, path, depth + 1) for item in value]
         elif isinstance(value, int) and value.bit_length() > 64:
@@ -109,6 +119,20 @@ def _copied(values: Mapping[str, Any]) -> dict[str, Any]:
 
     copied: dict[str, Any] = copy_of(values, (), 0)
     return copied
+
+
+def _in_full(path: tuple[str, ...], value: Any) -> Any:
+    """A plug-in that is an object becomes a name that carries it, so that tables stay plain values."""
+    key = ".".join(path) if len(path) <= 3 else ""
+    if key == "callbacks" and not isinstance(value, Mapping):
+        listed = value if isinstance(value, list | tuple) else [value]
+        return {str(number): each for number, each in enumerate(listed, 1)}
+    if key in NAMED_BY_OBJECT and callable(value):
+        return {"name": value}
+    is_rows = key.startswith("extra_tests.") and key.count(".") == 1 and not isinstance(value, str)
+    if is_rows and isinstance(value, Mapping):
+        is_rows = not (isinstance(value.get("name"), str) or callable(value.get("name")))
+    return usercode.GivenObject.of(value) if is_rows or (callable(value) and _OBJECT_KEYS.fullmatch(key)) else value
 
 
 def placed(reference: str, key: str, folder: Path) -> str:

@@ -12,6 +12,7 @@ class AllowList:
     Attributes:
         table: The table of the experiment that imposes this list, for messages.
         scores: A regular expression for the names of the scores that may be recorded.
+        own_scores: So may those of the user's own metrics and test sets.
         scalars: Clients may upload scalars, and weights of their own.
         buffers: Clients may upload their buffers.
         client_statistics: Clients may report their loss, steps and norms. The server may record those, and what
@@ -23,6 +24,7 @@ class AllowList:
 
     table: str = ""
     scores: str = ""
+    own_scores: bool = False
     scalars: bool = False
     buffers: bool = False
     client_statistics: bool = False
@@ -34,8 +36,10 @@ class AllowList:
         both = {name: getattr(self, name) and getattr(other, name) for name in _FLAGS}
         return AllowList(table=self.table or other.table, scores=f"(?=(?:{self.scores})$)(?:{other.scores})", **both)
 
-    def recorded(self, scores: dict[str, Any]) -> dict[str, Any]:
-        return {name: value for name, value in scores.items() if re.fullmatch(self.scores, name)}
+    def recorded(self, scores: dict[str, Any], own: str = "") -> dict[str, Any]:
+        """`own` is a regular expression for the names of the user's own scores."""
+        listed = f"(?:{self.scores})|{own}" if self.own_scores else self.scores
+        return {name: value for name, value in scores.items() if re.fullmatch(listed, name)}
 
 
 _FLAGS = [field.name for field in fields(AllowList) if field.type is bool]

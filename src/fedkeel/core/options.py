@@ -2,6 +2,7 @@
 
 import dataclasses
 import difflib
+import itertools
 import re
 import reprlib
 from collections.abc import Collection, Mapping
@@ -132,8 +133,32 @@ def defaults_of(options: Options) -> dict[str, Any]:
 
 def nearest(word: object, choices: Collection[str]) -> str:
     """A sentence that suggests the closest choice, or nothing if none is close."""
-    close = difflib.get_close_matches(str(word).lower()[:100], choices, n=1, cutoff=0.5)
-    return f" Did you mean {close[0]}?" if close else ""
+    typed = str(word).lower()[:100]
+    lowered = {choice.lower(): choice for choice in reversed(list(choices))}
+    ranked = difflib.get_close_matches(typed, lowered, n=10, cutoff=0.4)
+    close = next((choice for choice in ranked if _is_close(typed, choice)), None)
+    return "" if close is None else f" Did you mean {lowered[close]}?"
+
+
+def _is_close(typed: str, choice: str) -> bool:
+    """Whether a few slips of the hand lie between them, or one is the start or some of the words of the other."""
+    short, long = sorted((typed, choice), key=len)
+    words = [set(re.split(r"[\W_]+", each)) for each in (short, long)]
+    if len(short) >= 3 and 2 * len(short) >= len(long) and (long.startswith(short) or words[0] <= words[1]):
+        return True
+    # What two keys share as a whole word, such as their table, makes the rest no more alike.
+    shared = sum(len(word) + 1 for word in words[0] & words[1])
+    length = len(long) - shared
+    return _slips(short, long) <= max(1, length // 3 - (length == 6)) and (length > 2 or {*short} <= {*long})
+
+
+def _slips(one: str, other: str) -> int:
+    """The fewest letters to add, drop, change or swap with a neighbour."""
+    table = [[max(i, j) for j in range(len(other) + 1)] for i in range(len(one) + 1)]
+    for (i, a), (j, b) in itertools.product(enumerate(one), enumerate(other)):
+        swapped = [table[i - 1][j - 1] + 1] if i and j and (a, b) == (other[j - 1], one[i - 1]) else []
+        table[i + 1][j + 1] = min(table[i][j] + (a != b), table[i][j + 1] + 1, table[i + 1][j] + 1, *swapped)
+    return table[-1][-1]
 
 
 def dotted(table: str, key: str) -> str:

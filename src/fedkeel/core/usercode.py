@@ -7,12 +7,33 @@ import sys
 from collections import defaultdict
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 from typing import Any
 
 from fedkeel.core.imports import Importer
 from fedkeel.core.options import nearest
 from fedkeel.errors import ExperimentError, blame
+
+GIVEN = "python"
+"""The name of what was passed as a Python object, and so cannot be written down."""
+
+
+class GivenObject(str):
+    """An object in the place of a `file.py:thing`. It is written, shown and compared as `python:name`."""
+
+    thing: Any
+
+    @classmethod
+    def of(cls, thing: Any) -> "GivenObject":
+        named = thing.func if isinstance(thing, partial) else thing
+        name = getattr(named, "__name__", type(named).__name__) if callable(named) else "rows"
+        given = cls(f"{GIVEN}:{name}")
+        given.thing = thing
+        return given
+
+    def __deepcopy__(self, memo: Any) -> "GivenObject":
+        return self
 
 
 def is_reference(name: str) -> bool:
@@ -67,6 +88,8 @@ class UserCode:
         return {path: hashlib.sha256(self.sources[path]).hexdigest() for path in sorted(files)}
 
     def load(self, reference: str) -> Any:
+        if isinstance(reference, GivenObject):
+            return reference.thing
         file, thing = _split(reference)
         if file not in self._namespaces:
             self._namespaces[file] = self._execute(file)

@@ -6,7 +6,8 @@ from typing import Any
 
 from fedkeel.config.choices import APP, GIVEN
 from fedkeel.config.parse import Given
-from fedkeel.config.tables import Tables, read_tables, with_values
+from fedkeel.config.plug_ins import ROLES
+from fedkeel.config.tables import NAMED_BY_OBJECT, Tables, flatten, read_tables, with_values
 from fedkeel.diagnosis.controls import NoControls
 from fedkeel.diagnosis.past_run import PastRun
 
@@ -31,7 +32,11 @@ def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None
     for original, copy in past.summary.get("code", {}).items():
         if _content(Path(original)) != _content(past.folder.path / copy):
             raise NoControls(f"{original} has changed or moved since the run.")
-    tables = read_tables(past.folder.experiment)
+    # Controls have a score of their own, and a callback could write files or stop them.
+    tables = with_values(read_tables(past.folder.experiment), dict.fromkeys(ROLES))
+    for key in ("clients.sampling", *(f"{table}.name" for table in NAMED_BY_OBJECT)):
+        if str(flatten(tables.values).get(key)).startswith(f"{GIVEN}:"):
+            raise NoControls(f"Its {key} was a Python object. Controls need it as file.py:thing.")
     if past.settings.get("data.name") != GIVEN:
         return tables, None
     if objects is None:

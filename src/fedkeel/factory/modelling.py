@@ -7,7 +7,6 @@ import torch
 
 from fedkeel.config.experiment import Experiment
 from fedkeel.core import streams
-from fedkeel.core.options import OptionError
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
@@ -20,7 +19,7 @@ from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.problems import fitting
 from fedkeel.problems.supervised import Supervised
-from fedkeel.tasks.losses import LOSSES, BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, as_loss
+from fedkeel.tasks.losses import LOSSES, Loss, RowLoss, as_loss
 from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
 
 
@@ -101,11 +100,3 @@ def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, li
             if isinstance(function, torch.nn.Module):
                 function = cast(copy_module(function, share=False), like.dtype, like.device)
     return as_loss(function, skips_labels, federation.train.examples.given)
-
-
-def classes_to_flip(federation: Federation, loss: Loss, shapes: Shapes) -> int:
-    if isinstance(loss, BinaryCrossEntropy):
-        return 2
-    if not fitting.has_labels(federation) or (isinstance(loss, RowLoss) and not isinstance(loss, CrossEntropy)):
-        raise OptionError('attack.name = "label_flip"', "shifts class labels, and these targets are quantities.")
-    return shapes.outputs[0]

@@ -16,11 +16,11 @@ from fedkeel.core.ids import Numbered
 from fedkeel.core.model import ModelInfo
 from fedkeel.core.options import OptionError, incompatible
 from fedkeel.core.problem import Problem
-from fedkeel.data.federation import Federation
-from fedkeel.data.flipping import with_flipped_labels
 from fedkeel.data.source import Loaded, RowSource
 from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.factory import modelling
+from fedkeel.factory.further_scores import further_scores
+from fedkeel.factory.poison import poison_for, victim_in
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.metrics.equilibrium import Equilibrium
 from fedkeel.metrics.held_out import HELD_OUT
@@ -137,7 +137,6 @@ def _check_on_demand(experiment: Experiment) -> None:
 def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], training: Training) -> Built:
     source = experiment.data
     spec = experiment.model
-    attack = experiment.attack
     game = experiment.minimax.game
     assert isinstance(source, RowSource) and spec is not None
     federation = loaded.federation
@@ -149,11 +148,9 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
     fitting.check_labels(federation, loss)
     shapes = fitting.shapes_for(federation, loss)
     module = modelling.module_for(experiment, spec, shapes, training.like)
-    poison = None
-    if attack is not None and attack.flips_labels:
-        poison = partial(_flip, attack.among(ids), modelling.classes_to_flip(federation, loss, shapes))
-        if loaded.population is None:
-            loaded = replace(loaded, federation=poison(federation, np.arange(len(ids))))
+    victim = victim_in(federation, loss, shapes)
+    if (poison := poison_for(experiment, ids, victim)) is not None and loaded.population is None:
+        loaded = replace(loaded, federation=poison(federation, np.arange(len(ids))))
     supervised = Supervised(
         module,
         loss,
@@ -169,8 +166,9 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
         raise OptionError("data.validation_fraction", "leaves no validation rows, which early stopping needs.")
     experiment = replace(experiment, data=replace(source, test_fraction=loaded.test_fraction), model=spec)
     predictor = modelling.predictor_for(experiment, supervised, shapes)
+    further = further_scores(experiment, supervised, victim, loaded.remarks)
     if game is not None:
-        problem, cells = _game(experiment, loaded, training, supervised.network.template, supervised)
+        problem, cells = _game(experiment, loaded, training, supervised.network.template, supervised, further)
         return Built(experiment, problem, predictor, cells)
 
     problem = Problem(
@@ -180,7 +178,9 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
         fingerprint=partial(hashes, supervised.given_data, supervised.model),
         supervised=supervised,
         trainer=RowTrainer(supervised, supervised.clients),
-        evaluator=Evaluator([supervised.scorer, *_distance(experiment, supervised), *_disparity(supervised, loaded)]),
+        evaluator=Evaluator(
+            [supervised.scorer, *_distance(experiment, supervised), *_disparity(supervised, loaded), *further]
+        ),
     )
     if loaded.population is not None:
         problem = on_demand(problem, loaded.population, poison)
@@ -191,10 +191,6 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
             scored[loaded.population.maker.panel] = training.scored
         problem = _with_equilibrium(experiment, problem, scored)
     return Built(experiment, with_personal_layers(problem, spec.personal) if spec.personal else problem, predictor)
-
-
-def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints) -> Federation:
-    return with_flipped_labels(federation, attackers[clients], classes)
 
 
 def _disparity(supervised: Supervised, loaded: Loaded, splits: Sequence[str] = HELD_OUT) -> list[Metric]:
@@ -218,7 +214,12 @@ def _distance(experiment: Experiment, supervised: Supervised) -> list[Metric]:
 
 
 def _game(
-    experiment: Experiment, loaded: Loaded, training: Training, model: nn.Module | None, supervised: Supervised | None
+    experiment: Experiment,
+    loaded: Loaded,
+    training: Training,
+    model: nn.Module | None,
+    supervised: Supervised | None,
+    further: Sequence[Metric] = (),
 ) -> tuple[Problem, Ints | None]:
     """The problem, and the game's cells."""
     game = experiment.minimax.game
@@ -231,7 +232,7 @@ def _game(
     with game.randomness.seeded(streams.key(experiment.general.seed, "set up"), training.like.device):
         prepared = game.prepare(context)
     metrics = [] if supervised is None else [supervised.scorer, *_disparity(supervised, loaded, ["train", *HELD_OUT])]
-    problem = game_problem(prepared, context, metrics, partial(_constrained, experiment, game=prepared))
+    problem = game_problem(prepared, context, [*metrics, *further], partial(_constrained, experiment, game=prepared))
     with_gap = isinstance(prepared.players.model, TensorPlayer)
     return _with_equilibrium(experiment, problem, training.scored, with_gap), prepared.cells
 

@@ -6,6 +6,7 @@ from contextvars import ContextVar
 from dataclasses import dataclass
 
 from fedkeel.config.experiment import Experiment
+from fedkeel.data.own_partition import OwnPartition
 from fedkeel.data.source import Loaded
 from fedkeel.data.sources.own import GivenRows, OwnRows
 
@@ -31,7 +32,8 @@ _in_use: ContextVar[KeptRows | None] = ContextVar("kept rows", default=None)
 
 def kept_or_loaded(experiment: Experiment, load: Callable[[Experiment], Loaded]) -> Loaded:
     # The user's own loader runs each time, because that is how a run learns which files to keep a copy of.
-    if (kept := _in_use.get()) is None or isinstance(experiment.data, OwnRows | GivenRows):
+    is_own = isinstance(experiment.data, OwnRows | GivenRows) or isinstance(experiment.partition, OwnPartition)
+    if (kept := _in_use.get()) is None or is_own:
         return load(experiment)
     key = experiment.data, experiment.partition, experiment.general.seed
     if kept.loaded is None or kept.key != key:

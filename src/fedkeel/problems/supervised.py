@@ -172,8 +172,13 @@ class Supervised:
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(outputs.shape) == 2:
             self.outputs = replace(self.outputs, unused=unused(outputs.shape[1]))
-        set_loss = SetLoss(network, (outputs, y))
-        self.scorer = Scorer(network, self.federation, self.outputs, set_loss, self.training.scored)
+        self._set_loss = SetLoss(network, (outputs, y))
+        self.scorer = Scorer(network, self.federation, self.outputs, self._set_loss, self.training.scored)
+
+    def scorer_of(self, test: Split) -> Scorer:
+        """One that has other test rows, and no validation rows."""
+        federation = replace(self.federation, validation=None, test=test)
+        return Scorer(self.network, federation, self.outputs, self._set_loss, self.training.scored)
 
     def _trial_block(self, examples: Examples, sample: Ints, initial: Model) -> Block:
         """Three clients with unequal steps and a short last batch, which is where kernels could differ."""

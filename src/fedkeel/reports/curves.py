@@ -88,7 +88,7 @@ def _coincide(one: Line, other: Line) -> bool:
 
 def curves_of_one(run: Recorded) -> list[Placed]:
     charts: list[Placed] = []
-    for panel in panels_for(run.series):
+    for panel in panels_for(run.series, run.settings):
         lines: list[Line] = []
         for key, name in panel.lines.items():
             if (line := _line(name, [run], key)) is None:
@@ -118,7 +118,7 @@ def curves_of_several(groups: Groups, score: str) -> list[Placed]:
     """A chart for each metric, with a line for each group. `score` comes first."""
     keys = list(dict.fromkeys(key for runs in groups.values() for run in runs for key in run.series))
     panels = {score: replace(_one_metric(score, PROGRESS), name="score")}
-    for panel in panels_for(keys):
+    for panel in panels_for(keys, [key for runs in groups.values() for run in runs for key in run.settings]):
         for key in (key for key in panel.lines if key != score and not key.endswith(_ONLY_FOR_ONE_RUN)):
             title = f"Median {panel.title.lower()}" if panel.bands else panel.title
             panels[key] = (

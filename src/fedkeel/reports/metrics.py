@@ -96,6 +96,14 @@ PANELS = (
         "How far the groups' rates differ.",
         may_be_log=False,
     ),
+    _single(
+        "attack_success_rate",
+        PROGRESS,
+        "Backdoor",
+        "attack success rate",
+        "The share of test rows of the other classes that get the attackers' label once they carry the trigger.",
+        may_be_log=False,
+    ),
     Panel(
         "defence",
         CLIENTS,
@@ -152,11 +160,34 @@ SETTINGS = "rho", "server_lr"
 _BOOKKEEPING = "round", "seconds", "clients", "accepted", "distrusted", "operator_calls", *TRAFFIC
 
 
-def panels_for(keys: Collection[str], most_others: int = 12) -> list[Panel]:
-    """Those with something to show, and then one for each metric that only its algorithm knows."""
-    known = {*_BOOKKEEPING, *(key for panel in PANELS for key in panel.keys)}
-    others = [key for key in keys if key not in known and not key.startswith(("train_", "test_", "validation_"))]
-    return [panel for panel in PANELS if any(key in keys for key in panel.lines)] + [
+def _of_plug_ins(settings: Collection[str]) -> list[Panel]:
+    """For an experiment's own metrics, and for the usual ones on its further test sets."""
+    metrics, sets = (
+        list(dict.fromkeys(key.split(".")[1] for key in settings if key.startswith(f"{table}.")))
+        for table in ("metrics", "extra_tests")
+    )
+    panels: list[Panel] = []
+    for name in metrics:
+        lines = {f"{split}_{name}": words(split) for split in (*SPLITS, *sets)}
+        panels.append(Panel(f"own_{len(panels)}", PROGRESS, capitalised(words(name)), words(name), lines))
+    for name in ("dice", "accuracy", "rmse", "loss"):
+        lines = {f"{split}_{name}": words(split) for split in sets}
+        title = f"{capitalised(words(name))} on further test sets"
+        panels.append(Panel(f"further_{name}", PROGRESS, title, words(name), lines, may_be_log=name == "loss"))
+    return panels
+
+
+def panels_for(keys: Collection[str], settings: Collection[str] = (), most_others: int = 12) -> list[Panel]:
+    """Those with something to show, and then one for each metric that only its algorithm knows.
+
+    Args:
+        settings: The dotted keys of the experiments.
+    """
+    panels = [*PANELS, *_of_plug_ins(settings)]
+    known = {*_BOOKKEEPING, *(key for panel in panels for key in panel.keys)}
+    sets = "train", *SPLITS, *(key.split(".")[1] for key in settings if key.startswith("extra_tests."))
+    others = [key for key in keys if key not in known and not key.startswith(tuple(f"{name}_" for name in sets))]
+    return [panel for panel in panels if any(key in keys for key in panel.lines)] + [
         Panel(f"metric_{number}", OPTIMISER, capitalised(words(key)), words(key), {key: words(key)})
         for number, key in enumerate(others[:most_others], 1)
     ]

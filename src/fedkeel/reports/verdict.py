@@ -74,9 +74,8 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
     for key, caption in run.plugins.captions.items():
         if key in run.series:
             tiles.append((f"{run.series[key].values[-1]:.3g}", caption))
-    tiles += [
-        (shown(final[key]), words(key)) for key in ("defence_precision", "defence_recall") if final.get(key) is not None
-    ]
+    of_attacks = "attack_success_rate", "defence_precision", "defence_recall"
+    tiles += [(shown(final[key]), words(key)) for key in of_attacks if final.get(key) is not None]
     return [*tiles, (decimal(int(run.total(*TRAFFIC))), "traffic"), (_duration(run.total("seconds")), "training time")]
 
 

@@ -65,7 +65,7 @@ def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: in
     local = server.settings.local
     transport = server.transport
     # A plugin's sampler may be secret, or give an empty cohort.
-    cohort = server.usual_parts().sampler.sample(1)
+    cohort = server.usual_parts().sampler.example()
     work, _ = server.assigner.assign(cohort, 1)
     busy = sorted(map(len, transport.blocks(work, dense_rows=bool(state))))[-transport.local_workers :]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"

@@ -52,6 +52,7 @@ def open_run(
             experiment = experiment if rows is None else replace(experiment, data=rows)
             if not may_be_remote:
                 experiment.engine.require_rows_here()
+            experiment.start_plug_ins()
             setup, transport = stack.enter_context(experiment.engine.connect(experiment, writer))
             server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport)
             transport.start(server)

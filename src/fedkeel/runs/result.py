@@ -28,7 +28,7 @@ from fedkeel.storage.reader import RunReader
 from fedkeel.storage.schema import check_outline, saved_shapes
 
 
-class _OnDemand(Mapping[str, Any]):
+class ModelsOnDemand(Mapping[str, Any]):
     """There may be thousands of clients, so a model is built only when it is asked for."""
 
     def __init__(self, ids: list[str], build: Callable[[str], Any]) -> None:
@@ -113,7 +113,7 @@ class Result:
     def models(self) -> Mapping[str, Any]:
         """Each client's own model by its id. It is empty if there is one global model."""
         contents = self._contents
-        return _OnDemand(contents.owners, lambda client: contents.assemble(contents.weights(client)))
+        return ModelsOnDemand(contents.owners, lambda client: contents.assemble(contents.weights(client)))
 
     @cached_property
     def records(self) -> pa.Table:

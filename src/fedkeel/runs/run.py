@@ -18,6 +18,7 @@ from fedkeel.prediction.sample_outputs import sample_outputs
 from fedkeel.runs import advice
 from fedkeel.runs.checkpointing import Checkpointer
 from fedkeel.runs.keeping import FinalModels, is_mostly_frozen
+from fedkeel.runs.plug_ins import RunPlugIns
 from fedkeel.runs.result import Result
 from fedkeel.runs.stopping import EarlyStopper
 from fedkeel.server.server import Server
@@ -42,6 +43,8 @@ class Run:
         self.products = ProductRecorder(setup.problem.model.layout, writer.update_products if writer else None)
         self._records = Records(writer.records if writer else None)
         self._checkpointer = Checkpointer(writer, setup, server) if writer else None
+        # After the checkpointer has hashed the user's files, so that those of callbacks may change.
+        self._plug_ins = RunPlugIns(self.experiment, server)
         self._summary = RunSummary(self._facts())
         self._divergence = ""
         self._damage: list[str] = []
@@ -49,6 +52,9 @@ class Run:
         self._evaluated_round = -1
         self._evaluation = Evaluation()
         self._stopper = None
+        if self.experiment.listed.metrics or self.experiment.listed.extra_tests:
+            # Whatever is wrong with them shows before any training.
+            self._scores()
         if self.experiment.early_stopping is not None:
             self._stopper = EarlyStopper(self.experiment.early_stopping)
             if self._stopper.key not in self._scores():
@@ -95,7 +101,7 @@ class Run:
         files_written = 0
         if (saved := self._checkpointer.restore(earlier)) is not None:
             state, notes = saved
-            self.status = notes["status"]
+            self.status = self._plug_ins.restore(unnest(state, "plug_ins"), notes.get("plug_ins", {}), notes["status"])
             self._divergence = notes["divergence"]
             files_written = notes.get("record_files", 0)
             self.history = reader.read_history(self.server.round) if self.server.round else []
@@ -156,6 +162,8 @@ class Run:
         is_watched = scheduled and self.status == "running"
         if is_watched and self._stopper is not None and self._stopper.should_stop(line, server.models, server.round):
             self.status = "early_stopped"
+        if self._plug_ins.should_stop(line, self.status):
+            self.status = "early_stopped"
         return line
 
     def _scores(self) -> dict[str, Any]:
@@ -172,8 +180,10 @@ class Run:
     def _checkpoint(self, checkpointer: Checkpointer, goes_on: bool) -> None:
         began = time.monotonic()
         self._records.flush()
+        own_state, own_notes = self._plug_ins.snapshot()
         notes = {"status": self.status, "divergence": self._divergence, "record_files": self._records.files}
-        checkpointer.save(nest(early_stopping=self._stopper.snapshot() if self._stopper else {}), notes)
+        more = nest(early_stopping=self._stopper.snapshot() if self._stopper else {}, plug_ins=own_state)
+        checkpointer.save(more, notes | {"plug_ins": own_notes})
         if goes_on:
             # Clients' own models, and one that is mostly frozen, wait for the end.
             if self.setup.plan.has_one_model and not self._is_mostly_frozen:
@@ -209,7 +219,12 @@ class Run:
 
         warnings = [self._divergence] if self._divergence else advice.on_finish(server, self.history)
         fetched, of_the_transport = server.transport.finish(models)
-        warnings += [*advice.on_settings(self.setup, server), *of_the_transport, *self._damage]
+        warnings += [
+            *advice.on_settings(self.setup, server),
+            *of_the_transport,
+            *self._damage,
+            *self._plug_ins.warnings(),
+        ]
         # Remarks on the data quote it. Where that may not be recorded, only the caller gets them.
         with_remarks = [*warnings, *self.setup.remarks.warnings]
         recorded = with_remarks if self.setup.plan.allowed.data_statistics else warnings

@@ -40,6 +40,10 @@ class Sampler(ABC):
             return np.flatnonzero(self.history.included)
         return np.sort(self.history.present[self.choose(round)])
 
+    def example(self) -> Ints:
+        """A cohort by which to estimate a round's cost."""
+        return self.sample(1)
+
     @abstractmethod
     def choose(self, round: int) -> Ints:
         """Positions in `history.present`."""

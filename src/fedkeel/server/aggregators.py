@@ -4,6 +4,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable
 from dataclasses import dataclass, field
 from functools import partial
+from typing import Any
 
 import numpy as np
 import torch
@@ -13,7 +14,9 @@ from fedkeel.aggregation import mean
 from fedkeel.aggregation.rule import Replies, Rule
 from fedkeel.aggregation.sketch import Sketch
 from fedkeel.core import streams
-from fedkeel.core.arrays import Floats
+from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.model import Model
+from fedkeel.core.own_code import Offers
 from fedkeel.core.state import State
 from fedkeel.server.collector import Collector, ValidReplies
 from fedkeel.server.log import FirstUploads
@@ -178,6 +181,7 @@ class RobustAggregator(Aggregator):
             base=torch.cat([x if width == len(x) else x.new_zeros(width) for width in widths.values()]),
             key=streams.key(server.plan.seed, "rule", log.round),
             map=server.transport.map,
+            offers=_offers(collector, order, x),
         )
         combined = self.rule.combine(stacked, server.aggregator_memory)
         total.updates = dict(zip(widths, combined.update.split([*widths.values()]), strict=True))
@@ -192,6 +196,31 @@ class RobustAggregator(Aggregator):
         total.scalars = median([replies.result.scalars for replies in blocks])
         total.buffers = median([replies.result.buffers for replies in blocks])
         return total
+
+
+def _offers(collector: Collector, order: Ints, x: Tensor) -> Offers:
+    """For the replies at these positions of the cohort. What the run may not know is not offered."""
+    server = collector.server
+    log = collector.log
+    model = server.plan.model
+    clients = log.work.clients[order]
+
+    def module() -> Any:
+        built = model.assemble(model.weights(Model(x, model.initial.buffers.replace(**server.buffers))))
+        return built.to(model.device)
+
+    offers: dict[str, Callable[[], Any]] = {
+        "ids": lambda: server.clients.names(clients),
+        "round": lambda: log.round,
+        "shapes": lambda: dict(zip(model.layout.names, model.layout.shapes, strict=True)),
+    }
+    if model.has_loss:
+        offers["model"] = module
+    if server.plan.allowed.data_statistics:
+        offers["rows"] = lambda: _tensor(collector, server.clients.rows[clients].astype(np.float64))
+    if server.plan.allowed.client_statistics:
+        offers["losses"] = lambda: _tensor(collector, log.loss[order])
+    return offers
 
 
 def _medians(voters: Tensor, blocks: list[State]) -> dict[str, Tensor]:

@@ -9,6 +9,7 @@ import numpy as np
 import torch
 
 from fedkeel.aggregation.mean import finite_clients
+from fedkeel.attacks.attackers import Plot
 from fedkeel.client.schema import UploadSchema, upload_schema
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.messages import ClientResult, FitRequest
@@ -89,23 +90,23 @@ class Collector:
         attackers = self.server.attackers
         work = self.log.work
         attacking = 0 if attackers is None else int(attackers.members[work.clients[self._replying]].sum())
-        overheard: dict[str, torch.Tensor] = {}
+        plot = Plot(self.log.round, self.message, attacking)
 
         def admit(claim: _Claim | None) -> dict[int, list[Reduced]]:
             if claim is None:
                 return {}
             positions, result = claim
             if attackers is not None:
-                result = attackers.corrupt(work[positions], result, self.message, overheard, attacking)
+                result = attackers.corrupt(work[positions], result, plot)
             valid = self._validate(positions, result)
             return {result.block: [] if valid is None else [reduce(valid)]}
 
-        if attackers is None or not (attackers.colludes and attacking):
+        if attackers is None or not (attackers.wait_for_all and attacking):
             return transport.fit(self._requests(), lambda result: admit(self._claim(result)))
         # Colluding attackers wait to hear all the others.
         claims = [claim for claim in transport.fit(self._requests(), self._claim) if claim]
         if claims:
-            overheard |= attackers.overhear([(work[positions], result) for positions, result in claims])
+            plot = attackers.confer(plot, [(work[positions], result) for positions, result in claims])
         return transport.map(admit, claims)
 
     def _requests(self) -> list[FitRequest]:

@@ -22,9 +22,10 @@ class ClientHistory:
         shares: Each client's part of the global objective. They sum to 1.
         agreement: A running mean of the cosine between a client's update and the others' mean.
         non_finite: How many of its replies were not finite, and `first_non_finite` the round of the first.
+        loss: Its training loss when it last replied, and `update_norm` the length of that update. NaN until then.
     """
 
-    _SAVED = ("asked", "accepted", "last_round", "non_finite", "first_non_finite", "agreement")
+    _SAVED = ("asked", "accepted", "last_round", "non_finite", "first_non_finite", "agreement", "loss", "update_norm")
 
     def __init__(self, clients: Participants, settings: Clients) -> None:
         self.clients = clients
@@ -36,7 +37,7 @@ class ClientHistory:
         self.shares: Floats = mass * self.included / (mass[self.included].sum() or 1)
         counts = np.zeros((5, len(clients)), np.int64)
         self.asked, self.accepted, self.last_round, self.non_finite, self.first_non_finite = counts
-        self.agreement = np.full(len(clients), np.nan)
+        self.agreement, self.loss, self.update_norm = np.full((3, len(clients)), np.nan)
 
     def merit(self, basis: str | None, clients: Ints) -> Floats:
         """A number up to 1 for each client: its `reliability` or its `quality`, and otherwise 1."""
@@ -61,6 +62,8 @@ class ClientHistory:
         self.last_round[clients] = log.round
         self.first_non_finite[clients[log.non_finite & (self.non_finite[clients] == 0)]] = log.round
         self.non_finite[clients] += log.non_finite
+        self.loss[clients[log.accepted]] = log.loss[log.accepted]
+        self.update_norm[clients[log.accepted]] = log.update_norm[log.accepted]
         old = self.agreement[clients]
         new = log.agreement
         blended = AGREEMENT_MEMORY * old + (1 - AGREEMENT_MEMORY) * new
@@ -70,5 +73,6 @@ class ClientHistory:
         return sparse_state(self.asked > 0, **{name: getattr(self, name) for name in self._SAVED})
 
     def restore(self, saved: State) -> None:
-        for name in self._SAVED:
+        # The first release kept no losses or norms.
+        for name in saved.keys() & self._SAVED:
             getattr(self, name)[positions_of(saved)] = saved[name].numpy()

@@ -2,6 +2,7 @@
 
 import math
 from dataclasses import dataclass
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -17,6 +18,7 @@ from fedkeel.core.problem import Participants
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import Transport
 from fedkeel.errors import ModelError, blame
+from fedkeel.sampling.own import OwnSampler
 from fedkeel.sampling.sampler import Sampler
 from fedkeel.server.aggregators import Aggregator, EmptyRound, MeanAggregator, RobustAggregator
 from fedkeel.server.assignment import Assigner
@@ -77,7 +79,8 @@ class Server:
     def usual_parts(self) -> RoundParts:
         """Those that the experiment's own tables choose, before any plugin has had its say."""
         settings = self.settings
-        sampler = discover("fedkeel.sampling", Sampler)[settings.clients.sampling]
+        own = settings.sampler and partial(OwnSampler, plug_in=settings.sampler)
+        sampler = own or discover("fedkeel.sampling", Sampler)[settings.clients.sampling]
         aggregator: Aggregator = MeanAggregator()
         if (rule := settings.rule) is not None:
             aggregator = RobustAggregator(rule, by_own_weights=rule.name == self.plan.traits.aggregator)
@@ -174,7 +177,9 @@ class Server:
         """Only the scores that may be recorded."""
         found = self.transport.evaluate(models)
         allowed = self.plan.allowed
-        scores = allowed.recorded(found.scores | (self.attackers.scores() if self.attackers else {}))
+        scores = allowed.recorded(
+            found.scores | (self.attackers.scores() if self.attackers else {}), self.settings.own_scores
+        )
         by_client = found.by_client if allowed.client_statistics else {}
         return Evaluation(scores | self.parts.accountant.spent(self.round), by_client=by_client)
 

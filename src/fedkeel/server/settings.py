@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from functools import reduce
-from typing import TYPE_CHECKING, Annotated, Literal
+from typing import TYPE_CHECKING, Annotated, Any, Literal
 
 from pydantic import Field
 
@@ -29,6 +29,7 @@ from fedkeel.core.options import (
     Steps,
     Whole,
 )
+from fedkeel.core.own_code import PlugIn
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.plugin import Plugin
 from fedkeel.core.training import StepRule
@@ -41,7 +42,8 @@ from fedkeel.transforms.updates import Updates
 if TYPE_CHECKING:
     Sampling = str
 else:
-    Sampling = Literal[tuple(sorted(discover("fedkeel.sampling", Sampler), key=lambda name: name != Uniform.name))]
+    _BUILT_IN = Literal[tuple(sorted(discover("fedkeel.sampling", Sampler), key=lambda name: name != Uniform.name))]
+    Sampling = _BUILT_IN | Annotated[str, Field(pattern=r"\.py:|^python:")]
 
 Weighting = Literal["uniform", "size", "reliability", "quality"]
 Probability = Annotated[float, Field(ge=0, le=1)]
@@ -111,7 +113,8 @@ class Clients(Options):
     Args:
         per_round: Distinct clients asked in a round. By default all.
         failure_rate: The chance that a reply is lost. The client's state is then as before.
-        sampling: What the odds of being asked follow.
+        sampling: What the odds of being asked follow, or [your own sampler](plug-ins.md#samplers) as `file.py:thing`.
+        sampling_args: Keyword arguments for your own sampler.
         weighting: What a reply's weight follows: `reliability` and `quality` are times size. By default `size`, but
             `uniform` under a robust aggregator, or when sampling by size without control variates or duals.
         exclude: Ids to leave out: they are never asked, weighted or scored. Preprocessing is still fitted on all.
@@ -121,11 +124,14 @@ class Clients(Options):
     per_round: Count | None = None
     failure_rate: Probability = 0.0
     sampling: Sampling = "uniform"
+    sampling_args: dict[str, Any] | None = None
     weighting: Weighting | None = None
     exclude: list[str | int] = field(default_factory=list)
     groups: list[Group] = field(default_factory=list)
 
     def check(self) -> None:
+        if self.sampling_args is not None and ":" not in self.sampling:
+            raise IgnoredOption("sampling_args", "would be ignored: it is for a sampler of your own.")
         if self.weighting is None:
             # Sampling by size already favours the large; weighting by it too would count rows twice.
             object.__setattr__(self, "weighting", "uniform" if self.sampling == "size" else "size")
@@ -259,7 +265,12 @@ class Schedule(Options):
 
 @dataclass(frozen=True, kw_only=True)
 class RoundSettings:
-    """All of an experiment that a server needs, besides the algorithm."""
+    """All of an experiment that a server needs, besides the algorithm.
+
+    Attributes:
+        sampler: The user's own, if there is one.
+        own_scores: A regular expression for the scores that the user's own metrics and test sets give.
+    """
 
     seed: int = 0
     horizon: int = 1
@@ -272,6 +283,8 @@ class RoundSettings:
     attack: Attack | None = None
     graph: Graph = field(default_factory=Complete)
     plugins: Sequence[Plugin] = ()
+    sampler: PlugIn | None = None
+    own_scores: str = ""
 
     @property
     def allowed(self) -> AllowList:

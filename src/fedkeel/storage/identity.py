@@ -47,6 +47,7 @@ def hashes_of(experiment: Experiment, problem: ProblemInfo) -> dict[str, str]:
         with suppress(OSError, TypeError):
             code = inspect.getsource(type(experiment.algorithm))
             hashes["algorithm's code"] = hashlib.sha256(code.encode()).hexdigest()
+    hashes |= {f"code of {each.key}": each.digest() for each in experiment.deciding_plug_ins if each.is_object}
     return hashes
 
 
@@ -57,7 +58,8 @@ def identity_of(tables: Mapping[str, Any], hashes: Mapping[str, str]) -> dict[st
         return Path(value).name if isinstance(value, str) and usercode.is_reference(value) else value
 
     free = _FREE_TO_CHANGE if "early_stopping" in tables else _FREE_TO_CHANGE | {"evaluate_every"}
-    settings = {key: unplaced(value) for key, value in flatten(tables).items() if key not in free}
+    deciding = {name: table for name, table in tables.items() if name != "callbacks"}
+    settings = {key: unplaced(value) for key, value in flatten(deciding).items() if key not in free}
     found: dict[str, Any] = json.loads(json.dumps({"settings": settings, "hashes": hashes}, default=str))
     return found
 

@@ -99,7 +99,7 @@ def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
     if federation.preprocessing is not None:
         return
     over = getattr(game, "over", None)
-    flips = experiment.attack is not None and experiment.attack.flips_labels
+    flips = experiment.attack is not None and experiment.attack.poisons
     counts_classes = experiment.minimax.supervises and (isinstance(model, BuiltIn) or flips or over == "class")
     if counts_classes and fitting.has_labels(federation):
 
@@ -161,6 +161,8 @@ def not_covered(privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, An
     outside = {
         "the noise, which anyone who knows the seed can compute and remove": not privacy.secret,
         "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
+        "the scores on further test sets": bool(experiment.listed.extra_tests),
+        "what callbacks do with the scores, such as stopping the run": bool(experiment.listed.callbacks),
         "the fitted preprocessing": privacy.public_summaries,
         "each client's own model": not one_model,
         "the scores of those models, even on public rows": not (one_model or at_sites),

@@ -26,7 +26,7 @@ if TYPE_CHECKING:
 MOST_ROUNDS_FORESEEN = 10_000
 
 _HELD_OUT = r"loss|accuracy|f1|auroc|dice|rmse|energy_distance|(loss|accuracy)_worst_(group|class|output)|\w+_gap"
-_SCORES = rf"(validation|test)_({_HELD_OUT})|distance|sites_unscored"
+_SCORES = rf"(validation|test)_({_HELD_OUT})|attack_success_rate|distance|sites_unscored"
 """Those on all held-out rows together, and the distance to a solution that the user gave."""
 
 
@@ -83,7 +83,7 @@ class Privacy(Plugin):
 
     @property
     def allow_list(self) -> AllowList:
-        return AllowList(table=self.name, scores=_SCORES, cohort=not self.is_central)
+        return AllowList(table=self.name, scores=_SCORES, own_scores=True, cohort=not self.is_central)
 
     def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
         name = experiment.algorithm_name

@@ -7,6 +7,7 @@ from fedkeel.config import catalogue
 from fedkeel.config.choices import APP
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
+from fedkeel.config.plug_ins import ROLES
 from fedkeel.config.registry import known_keys
 from fedkeel.config.tables import assign, read_tables
 from fedkeel.core.algorithm import Algorithm
@@ -36,6 +37,7 @@ def experiment_for(
     values: dict[str, Any] = {"rounds": rounds, "algorithm": {"name": name}}
     values["server"] = as_table(algorithm) if isinstance(algorithm, Algorithm) else {}
     for keyword, value in settings.items():
+        keyword = "aggregator_name" if keyword == "aggregator" else keyword
         if keyword not in _KEYWORDS and not keyword.startswith(tuple(f"{table}_" for table in _TABLES)):
             raise _refusal(keyword, flowers)
         if value is not None:
@@ -46,12 +48,13 @@ def experiment_for(
     if experiment.server.lookahead:
         reason = "Flower sends its clients the same arrays that it scores and returns"
         raise OptionError("server.lookahead", f"cannot be used in the Strategy: {reason}. {_ELSEWHERE}")
+    experiment.start_plug_ins()
     return experiment
 
 
 def _refusal(keyword: str, flowers: Collection[str]) -> ExperimentError:
     of_experiments = [key.replace(".", "_") for key in known_keys()]
-    if keyword in of_experiments or keyword.startswith(
+    if keyword in (*of_experiments, *ROLES, "attack", "partition", "sampler") or keyword.startswith(
         tuple(f"{t}_" for t in ("attack", "model", "algorithm", *catalogue.plugins()))
     ):
         return ExperimentError(f"The Strategy cannot honour {keyword}: that is up to the app. {_ELSEWHERE}")

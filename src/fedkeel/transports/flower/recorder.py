@@ -42,8 +42,8 @@ def recording(path: Path, server: AppServer, tables: Mapping[str, Any], initial:
                 stack.enter_context(folder.locked())
             if not folder.is_empty:
                 raise RunFolderError(f"{path} is not empty, and a Strategy does not resume. Choose a new folder.")
-            folder.begin(experiment_text(tables), {}, None)
-            recorder = AppRecorder(folder, server, initial)
+            code = folder.begin(experiment_text(tables), server.experiment.code.sources, None)
+            recorder = AppRecorder(folder, server, initial, code)
         status = "interrupted"
         try:
             yield recorder
@@ -59,12 +59,12 @@ class AppRecorder:
         faults: How often each node's reply was set aside, by reason and node.
     """
 
-    def __init__(self, folder: RunWriter, server: AppServer, initial: Arrays) -> None:
+    def __init__(self, folder: RunWriter, server: AppServer, initial: Arrays, code: dict[str, str]) -> None:
         self._folder = folder
         self._server = server
         self._records = Records(folder.records)
         self._products = ProductRecorder(server.form.layout, folder.update_products)
-        facts = {"algorithm": server.experiment.algorithm_name, "parameters": server.form.layout.size}
+        facts = {"algorithm": server.experiment.algorithm_name, "parameters": server.form.layout.size, "code": code}
         self._summary = RunSummary(facts, libraries=("flwr",))
         self._model_round = 0
         self._line: dict[str, Any] = {}

@@ -13,6 +13,7 @@ from ray import cloudpickle
 import fedkeel
 from fedkeel.client.runtime import ClientRuntime
 from fedkeel.config.experiment import Experiment
+from fedkeel.config.plug_ins import ROLES, Listed
 from fedkeel.config.tables import flatten
 from fedkeel.core import usercode
 from fedkeel.core.problem import Problem
@@ -23,6 +24,9 @@ from fedkeel.errors import Error, ModelError, blame
 from fedkeel.factory.setup import set_up
 from fedkeel.transports.ray.actor import ClientFactory
 from fedkeel.transports.ray.payload import Payload
+
+_NOT_LOADED = "data", "partition", "clients", "aggregator", "attack", *ROLES
+"""The tables whose code runs only on the driver, or which bring it along themselves."""
 
 
 @dataclass
@@ -64,13 +68,14 @@ def _kernel_of(problem: Problem) -> tuple[str, str]:
 
 def client_factory(experiment: Experiment, data: Loaded | AffineOperators, problem: Problem) -> Payload[ClientFactory]:
     written = [(key, value) for key, value in flatten(experiment.table()).items() if isinstance(value, str)]
-    references = [v for k, v in written if k.count(".") == 1 and not k.startswith("data.") and usercode.is_reference(v)]
+    needed = [value for key, value in written if key.count(".") == 1 and key.partition(".")[0] not in _NOT_LOADED]
+    references = [value for value in needed if usercode.is_reference(value)]
     code = _SentCode(things={reference: experiment.code.load(reference) for reference in references})
     source = experiment.data
     # The rows go once, and without what only scoring or describing them needs.
     source = replace(source, clients=None, test=None) if isinstance(source, GivenRows) else source
     factory = _ClientFactory(
-        replace(experiment, data=source, code=code),
+        replace(experiment, data=source, code=code, listed=Listed()),
         replace(data, profile=None) if isinstance(data, Loaded) else data,
         fedkeel.__version__,
         _kernel_of(problem),

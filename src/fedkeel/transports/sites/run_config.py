@@ -9,6 +9,7 @@ from typing import Any
 from fedkeel.config import catalogue
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
+from fedkeel.config.plug_ins import Listed
 from fedkeel.config.tables import Tables
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, as_table, keys_of
@@ -38,6 +39,13 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
         yield obstacle("partition", "it deals out rows that lie in one place, and each site keeps its own")
     if experiment.attack is not None:
         yield obstacle("attack", "attackers are simulated, and these sites are real")
+    if experiment.listed.metrics:
+        yield obstacle("metrics", "each needs all rows' outputs in one place, and none leaves its site")
+    if experiment.listed.extra_tests:
+        yield obstacle("extra_tests", "only sites score the model, each on its own rows. A callback can score others")
+    for plug_in in experiment.deciding_plug_ins:
+        if plug_in.is_object:
+            yield obstacle(plug_in.key, "it is a Python object, and all parties agree on files. Use file.py:thing")
     if traits.pooled:
         yield obstacle(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
     if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
@@ -96,6 +104,8 @@ def _hashes(experiment: Experiment) -> dict[str, tuple[Path, str]]:
 
 
 def run_config_of(experiment: Experiment, run: str) -> RunConfig:
+    # Callbacks are the coordinator's own affair.
+    experiment = replace(experiment, listed=Listed())
     names = _names(reference for _, reference in _references(experiment.table()))
     tables = map_references(experiment.table(), names.__getitem__)
     kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
