@@ -23,6 +23,7 @@ from fedkeel.data.source import Source
 from fedkeel.data.sources.affine import OperatorSource
 from fedkeel.data.sources.own import GivenRows
 from fedkeel.models.spec import GivenModel, ModelSpec
+from fedkeel.models.starting_weights import StartingWeights
 from fedkeel.server.graphs import Graph
 from fedkeel.server.settings import SERVER_KEYS, Clients, LocalTraining, RoundSettings, Schedule
 from fedkeel.transforms.updates import Updates
@@ -36,6 +37,7 @@ class Experiment:
         algorithm_name: As the experiment gives it, which for a user's own is a reference to a file.
         plugins: Those that it turns on, by the names of their tables.
         sampler: The user's own, if `clients.sampling` names one, and `listed` their metrics, test sets and callbacks.
+        start: What `model.weights` names.
     """
 
     general: General
@@ -56,6 +58,7 @@ class Experiment:
     early_stopping: EarlyStopping | None
     engine: EngineSettings
     code: UserCode
+    start: StartingWeights | None = None
     sampler: PlugIn | None = None
     listed: Listed = field(default_factory=Listed)
 
@@ -147,6 +150,11 @@ class Experiment:
 def _named_table(options: Options) -> dict[str, Any]:
     if isinstance(options, GivenRows | GivenModel):
         kept = "test_fraction", "validation_fraction", "loss", "outputs", "buffers", "personal"
-        return {"name": GIVEN} | {key: value for key in kept if (value := getattr(options, key, None)) is not None}
+        weights = {"weights": str(options.weights)} if isinstance(options, GivenModel) and options.weights else {}
+        return (
+            {"name": GIVEN}
+            | weights
+            | {key: value for key in kept if (value := getattr(options, key, None)) is not None}
+        )
     table = as_table(options)
     return {"name": table.pop("reference", options.name)} | table

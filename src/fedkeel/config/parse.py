@@ -20,6 +20,7 @@ from fedkeel.core.options import OptionError, build, keys_of, nearest, refuse_un
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource, Source
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.models.spec import GivenModel, ModelSpec, OwnModel
+from fedkeel.models.starting_weights import StartingWeights
 from fedkeel.problems.games.own import GivenGame
 from fedkeel.sampling.own import SAMPLER
 from fedkeel.tasks.losses import LOSSES
@@ -114,6 +115,7 @@ def parse(
         code=code,
         sampler=sampler,
         listed=plug_ins.listed(values),
+        start=StartingWeights(model.weights) if model and model.weights else None,
         **{name: parsed(name) for name in _PLAIN_TABLES},
     )
     refuse(conflicts(experiment, values))
@@ -170,10 +172,10 @@ def _model(table: Mapping[str, Any], data: RowSource, folder: Path, given: Given
             defaults = {key: value for key, value in defaults.items() if key == "loss"}
         model = parse_model({**defaults, **table}, folder)
     else:
-        refuse_unknown(table, ["outputs", "buffers", "personal"], "model")
+        refuse_unknown(table, ["outputs", "buffers", "personal", "weights"], "model")
         by_name = given.loss is None or isinstance(given.loss, str)
         objects = {"loss": given.loss} if by_name else {"loss": GIVEN, "function": given.loss}
-        model = build(GivenModel, {**table, "module": given.module, **objects}, "model")
+        model = build(GivenModel, {**table, "module": given.module, **objects}, "model", folder)
         if not by_name:
             return model
     if model.loss is not None and usercode.is_reference(model.loss):

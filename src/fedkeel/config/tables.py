@@ -22,7 +22,7 @@ MOST_VALUES = 1_000_000
 # tomllib takes time and memory by the square of the parts of a dotted key.
 _LONG_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){32}""")
 _SURROGATE = re.compile(r"[\ud800-\udfff]")
-_PATH_KEYS = (".path", ".test_path", ".deployment")
+_PATH_KEYS = (".path", ".test_path", ".deployment", "model.weights")
 
 NAMED_BY_OBJECT = "aggregator", "attack", "partition"
 """A function in the place of one of these tables stands for its `name`."""

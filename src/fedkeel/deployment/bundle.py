@@ -9,16 +9,19 @@ import tomli_w
 
 import fedkeel
 from fedkeel.core import file_names
+from fedkeel.core.atomic_files import write_tensors
 from fedkeel.deployment import texts
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
 from fedkeel.deployment.sources import sources_of
+from fedkeel.models.starting_weights import MODEL_FILE, PREPROCESSING_FILE
 from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites import limits
 from fedkeel.transports.sites.bundle import SiteBundle
 from fedkeel.transports.sites.run_config import map_references, references_in
 
+_START = "start"
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
 
 
@@ -59,6 +62,8 @@ def write_deployment(
     _check_folder_names(bundle.sites)
     sources = sources_of(references_in(bundle.tables))
     RunWriter(out).check_code(sources)
+    start = experiment.start
+    weights = None if start is None else start.tensors
     authority, certificate, key = keys.certificates(host)
     hub = CoordinatorFolder(out / "coordinator")
     sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in bundle.sites}
@@ -67,6 +72,12 @@ def write_deployment(
         party.path.mkdir(0o700 if party is hub else 0o777, parents=True)
         copies = RunWriter(party.path).keep_code(sources)
         tables = map_references(bundle.tables.values, partial(_copied, copies=copies))
+        if start is not None and weights is not None:
+            write_tensors(party.path / _START / MODEL_FILE, weights)
+            tables["model"]["weights"] = _START if start.is_folder else f"{_START}/{MODEL_FILE}"
+            # It tells of an earlier run's rows, and only the coordinator needs it.
+            if party is hub and start.preprocessing is not None:
+                (party.path / _START / PREPROCESSING_FILE).write_bytes(start.preprocessing)
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)
 

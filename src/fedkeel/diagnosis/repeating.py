@@ -37,6 +37,9 @@ def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None
     for key in ("clients.sampling", *(f"{table}.name" for table in NAMED_BY_OBJECT)):
         if str(flatten(tables.values).get(key)).startswith(f"{GIVEN}:"):
             raise NoControls(f"Its {key} was a Python object. Controls need it as file.py:thing.")
+    if past.folder.start.exists():
+        # What the run began from may have moved, or been trained further.
+        tables = with_values(tables, {"model.weights": str(past.folder.start.absolute())})
     if past.settings.get("data.name") != GIVEN:
         return tables, None
     if objects is None:

@@ -14,6 +14,7 @@ from fedkeel.data.sources.arrays import Arrays
 from fedkeel.data.sources.own import OwnRows
 from fedkeel.errors import ModelError, blame
 from fedkeel.factory import memory
+from fedkeel.factory.warm_start import started
 from fedkeel.kernels.copies import cast, copy_module
 from fedkeel.models.spec import BuiltIn, GivenModel, ModelSpec, Shapes
 from fedkeel.prediction.predictor import Predictor
@@ -57,7 +58,7 @@ def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -
 
 
 def model_without_targets(
-    experiment: Experiment, federation: Federation
+    experiment: Experiment, federation: Federation, like: torch.Tensor
 ) -> tuple[torch.nn.Module | None, Predictor | None]:
     """The first player of a game that predicts no targets, if it is a model. `predict` gives its plain outputs."""
     game = experiment.minimax.game
@@ -70,7 +71,8 @@ def model_without_targets(
     if not experiment.round_settings.allowed.data_statistics and fitted is None and not isinstance(spec, BuiltIn):
         shapes = replace(shapes, outputs=shapes.outputs if shapes is not usual else (1,), symbols=0)
     plain = fitted.model_copy(update={"target_mean": 0.0, "target_scale": 1.0}) if fitted and shapes is usual else None
-    return spec.seeded(shapes, experiment.code, experiment.general.seed), Predictor(shapes, Outputs(), False, plain)
+    module = started(spec.seeded(shapes, experiment.code, experiment.general.seed), experiment.start, fitted, like)
+    return module, Predictor(shapes, Outputs(), False, plain)
 
 
 def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tuple[int, ...]:

@@ -21,6 +21,7 @@ from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.factory import modelling
 from fedkeel.factory.further_scores import further_scores
 from fedkeel.factory.poison import poison_for, victim_in
+from fedkeel.factory.warm_start import started
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.metrics.equilibrium import Equilibrium
 from fedkeel.metrics.held_out import HELD_OUT
@@ -117,7 +118,7 @@ def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
     experiment = replace(experiment, partition=loaded.partition)
     if experiment.minimax.supervises:
         return _supervised(experiment, loaded, ids, training)
-    module, predictor = modelling.model_without_targets(experiment, loaded.federation)
+    module, predictor = modelling.model_without_targets(experiment, loaded.federation, training.like)
     problem, cells = _game(experiment, loaded, training, module, None)
     return Built(experiment, problem, predictor, cells)
 
@@ -148,6 +149,7 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
     fitting.check_labels(federation, loss)
     shapes = fitting.shapes_for(federation, loss)
     module = modelling.module_for(experiment, spec, shapes, training.like)
+    module = started(module, experiment.start, fitted, training.like)
     victim = victim_in(federation, loss, shapes)
     if (poison := poison_for(experiment, ids, victim)) is not None and loaded.population is None:
         loaded = replace(loaded, federation=poison(federation, np.arange(len(ids))))

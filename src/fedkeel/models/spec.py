@@ -9,7 +9,7 @@ import torch
 from torch import nn
 
 from fedkeel.core import streams
-from fedkeel.core.options import OptionError, Options
+from fedkeel.core.options import File, OptionError, Options
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.torch_settings import single_precision_by_default
 from fedkeel.core.usercode import UserCode
@@ -56,6 +56,7 @@ class ModelSpec(Options, ABC):
         buffers: With `local` each client keeps its own buffers, such as BatchNorm's statistics. Its scales and shifts
             are still shared, unless `personal` names them.
         personal: Patterns, such as `"head.*"`, for the parameters that never leave a client.
+        weights: A safetensors file or a run folder to [start from](experiments.md#start-from-saved-weights).
     """
 
     randomness: ClassVar[Randomness] = Randomness.GLOBAL
@@ -65,6 +66,7 @@ class ModelSpec(Options, ABC):
     outputs: StatedOutputs | None = None
     buffers: Literal["average", "local"] = "average"
     personal: list[str] = field(default_factory=list)
+    weights: File | None = None
 
     @abstractmethod
     def build(self, shapes: Shapes, code: UserCode) -> nn.Module: ...

@@ -7,15 +7,31 @@ from pathlib import Path
 
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import Tables
+from fedkeel.core.atomic_files import write_tensors
 from fedkeel.core.ids import Numbered
 from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
+from fedkeel.factory.warm_start import warnings_on
+from fedkeel.models.starting_weights import StartingWeights
 from fedkeel.runs import memory
 from fedkeel.runs.run import Run
 from fedkeel.server.server import Server
 from fedkeel.storage.reader import RunReader
 from fedkeel.storage.writer import RunWriter, experiment_text
+
+
+def _as_begun(start: StartingWeights, writer: RunWriter) -> StartingWeights:
+    """For a run that is resumed. The folder's copy stands in for a source that has gone."""
+    kept = StartingWeights(writer.start)
+    if not start.path.exists():
+        return kept
+    if start.digest != kept.digest:
+        raise RunFolderError(
+            f"{writer.path} cannot be resumed: model.weights, {start.path}, has other weights than the run began "
+            f"with. To go on from those, set model.weights to {writer.start}."
+        )
+    return start
 
 
 @contextmanager
@@ -50,10 +66,14 @@ def open_run(
                     earlier = RunReader(writer.path).read_experiment()
             experiment = parse(tables, given, earlier)
             experiment = experiment if rows is None else replace(experiment, data=rows)
+            if writer is not None and experiment.start is not None and writer.start.exists():
+                experiment = replace(experiment, start=_as_begun(experiment.start, writer))
             if not may_be_remote:
                 experiment.engine.require_rows_here()
             experiment.start_plug_ins()
             setup, transport = stack.enter_context(experiment.engine.connect(experiment, writer))
+            fitted, warned = setup.predictor.preprocessing if setup.predictor else None, setup.remarks.warnings
+            warned += [warning for warning in warnings_on(experiment.start, fitted) if warning not in warned]
             server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport)
             transport.start(server)
             # Loading the user's files may have brought the compiler in.
@@ -70,6 +90,8 @@ def open_run(
                     stack.enter_context(writer.locked())
                     writer.check_free(resume=False)
                 run.begin(text, earlier)
+                if experiment.start is not None and not writer.start.exists():
+                    write_tensors(writer.start, experiment.start.tensors)
             yield run
     except OSError as failure:
         where = failure.filename or (writer.path if writer else "a temporary file")

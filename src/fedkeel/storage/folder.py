@@ -21,6 +21,7 @@ class RunFolder:
         self.update_products = self.records / "probes"
         self.model = path / "model.safetensors"
         self.models = path / "models"
+        self.start = path / "start.safetensors"
         self.adversary = path / "adversary.safetensors"
         self.preprocessing = path / "preprocessing.json"
         self.checkpoint = path / "checkpoint" / "state.safetensors"

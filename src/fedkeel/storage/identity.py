@@ -31,6 +31,7 @@ _FREE_TO_CHANGE = {
     "engine.state_memory_mb",
     "data.path",
     "data.test_path",
+    "model.weights",
 }
 """These leave the result alone, or are covered by a hash of what they lead to."""
 

@@ -110,6 +110,9 @@ def run_config_of(experiment: Experiment, run: str) -> RunConfig:
     tables = map_references(experiment.table(), names.__getitem__)
     kept = {key: value for key, value in tables["engine"].items() if key in ("name", "sites", "kernel")}
     code = {name: digest for name, (_, digest) in _hashes(experiment).items()}
+    if experiment.start is not None:
+        # Each party has a copy of its own, and a site opens no path that it is sent.
+        tables["model"]["weights"] = experiment.start.digest
     return RunConfig(run=run, tables=tables | {"engine": kept}, code=code)
 
 
@@ -134,6 +137,10 @@ def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experi
     for (what, ours), asked in zip(_fixed(own, with_split).items(), _fixed(theirs, with_split).values(), strict=True):
         if asked != ours:
             raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
+    if theirs.model is not None and theirs.model.weights is not None:
+        if own.start is None or own.start.digest != terms.tables["model"]["weights"]:
+            raise Refusal("other terms", "The coordinator's model.weights are not those of this site's experiment.")
+        theirs = replace(theirs, model=replace(theirs.model, weights=own.start.path), start=own.start)
     data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
     return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
 
