@@ -87,6 +87,7 @@ def test_what_is_no_model_file_is_refused(tmp_path):
             fedkeel.fit(mlp(), blobs([20]), rounds=1, model_weights=tmp_path / name)
 
 
+@pytest.mark.slow
 def test_a_run_outlives_its_source_and_notices_other_weights(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     plain = experiment_in(tmp_path, rounds=2)
@@ -134,6 +135,7 @@ def test_other_columns_or_labels_are_refused_by_name_and_other_scales_are_told(t
         from_first(relabelled, "first/model.safetensors")
 
 
+@pytest.mark.slow
 def test_sites_start_from_their_own_copies_and_refuse_other_weights(tmp_path):
     experiment = small(tmp_path)
     first = simulated(experiment, tmp_path / "first")

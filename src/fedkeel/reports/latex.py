@@ -36,11 +36,16 @@ def escaped(text: str) -> str:
     return re.sub(r"([-',])(?=\1)", r"\1{}", spelt)
 
 
-def _numbers(cell: Cell, measure: Measure) -> tuple[str, str, str]:
+def _in_percent(cells: Sequence[Cell], measure: Measure) -> bool:
+    """A user's own accuracy may be a percentage already."""
+    return (measure.is_share or measure.key.endswith("_rate")) and all(abs(cell.mean or 0) <= 1 for cell in cells)
+
+
+def _numbers(cell: Cell, percent: bool) -> tuple[str, str, str]:
     """The mean, its spread to as many places, and any power of ten that both are in."""
     assert cell.mean is not None
     size = math.floor(math.log10(abs(cell.mean))) if cell.mean else 0
-    if measure.is_share:
+    if percent:
         unit, places, power = 0.01, 2, ""
     elif -3 <= size < 6:
         unit, places, power = 1.0, max(0, _DIGITS - 1 - max(size, -2)), ""
@@ -54,16 +59,17 @@ def _column(cells: Sequence[Cell], measure: Measure) -> list[str]:
     """The best mean is bold, with any that reads the same. A variant that diverged is not ranked."""
     ranked = [cell for cell in cells if cell.mean is not None and not cell.diverged]
     best = min(ranked, key=lambda cell: measure.cost({measure.key: cell.mean}), default=None)
-    winning = _numbers(best, measure)[::2] if best and cells[1:] and measure.has_direction else None
+    percent = _in_percent(cells, measure)
+    winning = _numbers(best, percent)[::2] if best and cells[1:] and measure.has_direction else None
     written = []
     for cell in cells:
         text = "--"
         if cell.mean is not None:
-            mean, std, power = _numbers(cell, measure)
+            mean, std, power = _numbers(cell, percent)
             mean = rf"\mathbf{{{mean}}}" if (mean, power) == winning and not cell.diverged else mean
             both = rf"{mean} \pm {std}" if std else mean
             text = f"$({both}){power}$" if std and power else f"${both}{power}$"
-        text += r"\rlap{$^\dagger$}" if cell.diverged and not cell.mark else r"$^\dagger$" * bool(cell.diverged)
+        text += r"\textsuperscript{\dag}" if cell.diverged else ""
         written.append(text + (escaped(f" [{cell.mark}]") if cell.mark else ""))
     return written
 
@@ -89,9 +95,12 @@ def latex_table(grid: Grid) -> str:
     places = [(column, measure) for column, own in enumerate(measures) for measure in own]
     cells = [[grid.cell(label, *place) for label in grid.labels] for place in places]
     columns = [_column(own, measure) for own, (_, measure) in zip(cells, places, strict=True)]
-    titles = [escaped(capitalised(words(measure.key)) + " (%)" * measure.is_share) for _, measure in places]
+    titles = [
+        escaped(capitalised(words(measure.key)) + " (%)" * _in_percent(own, measure))
+        for own, (_, measure) in zip(cells, places, strict=True)
+    ]
     diverged = any(cell.diverged for own in cells for cell in own)
-    footnote = rf"\multicolumn{{{len(places) + 1}}}{{l}}{{\footnotesize $^\dagger$ At least one seed diverged.}}"
+    footnote = rf"\multicolumn{{{len(places) + 1}}}{{l}}{{\footnotesize\dag{{}} At least one seed diverged.}}"
     spread = "mean and sample standard deviation" if grid.seeds > 1 else "score"
     lines = [
         rf"% Needs \usepackage{{booktabs}}. The final model's {spread}, from {counted(grid.seeds, 'seed')}.",

@@ -183,7 +183,8 @@ def _try_out(
         # `vary` also tries the experiment as it stands, which has its own algorithm.
         is_own = own and varied.values["algorithm"]["name"] == settings["algorithm.name"]
         facts["given"] = replace(given, algorithm=own) if given and is_own else given
-        with open_run(varied, None, False, facts["given"]) as run:
+        # A callback is for the runs that count.
+        with open_run(with_values(varied, {"callbacks": None}), None, False, facts["given"]) as run:
             # The first round pays for imports and caches, and would make any run look long.
             clock = [time.process_time(), *(time.process_time() for _ in islice(run.rounds(), 2))]
             facts["seconds"] = (clock[-1] - clock[-2]) * run.experiment.general.rounds
@@ -241,6 +242,9 @@ def check_candidates(
     if (measure := find_measure(keys, metric)) is None:
         raise no_measure(keys, metric)
     for candidate in candidates if tuning else ():
+        of_tests = [*candidate.variant.experiment.listed.extra_tests, "attack_success"]
+        if measure.key.startswith(tuple(f"{name}_" for name in of_tests)):
+            raise OptionError("metric", f"cannot be {measure.key} for tuning, which never chooses on test rows.")
         if measure.for_choosing.key not in candidate.scores:
             advice = f"Raise {_FRACTION}, or choose" if candidate.source else "Choose"
             raise ExperimentError(

@@ -4,13 +4,14 @@ import hashlib
 import itertools
 import math
 import re
+import reprlib
 from collections.abc import Mapping, Sequence
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fedkeel.config.tables import Tables, flatten, with_values
+from fedkeel.config.tables import Tables, flatten, read_tables
 from fedkeel.core import file_names
 from fedkeel.core.options import OptionError
 from fedkeel.errors import ExperimentError
@@ -48,12 +49,11 @@ def _values(key: str, given: Any) -> list[Any]:
         raise OptionError(f"sweep.{key}", f"has {len(given):,} values; the limit is {MOST_COLUMNS} columns.")
     plain = [value.item() if isinstance(value, np.generic) else value for value in given]
     plain = [str(value) if isinstance(value, Path) else {} if value is None else value for value in plain]
-    # This holds them to an experiment's limits.
-    values: list[Any] = with_values(Tables({}, Path(), ""), {"sweep": plain}).values["sweep"]
+    # As an experiment holds them: within its limits, and with names for plug-in objects.
+    values = [read_tables({key: value}).values[key] for value in plain]
     for position, value in enumerate(values):
         if not _is_plain(value):
-            reason = "takes finite numbers, names, lists and tables. To compare objects, make each a variant."
-            raise OptionError(f"sweep.{key}", reason)
+            raise OptionError(f"sweep.{key}", f"cannot take {reprlib.repr(value)}.")
         if value in values[:position]:
             raise OptionError(f"sweep.{key}", f"has {in_words(value)} twice.")
     return values
