@@ -38,7 +38,8 @@ def fit(
     *,
     rounds: int,
     test: Any = None,
-    loss: Callable[[Any, Tensor], Tensor] | str | None = None,
+    loss: Callable[[Any, Any], Tensor] | str | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     metrics: Mapping[str, Callable[[Any, Any], Any] | str] | None = None,
     extra_tests: Mapping[str, Any] | None = None,
     callbacks: Sequence[Callable[[dict[str, Any], Any], Any] | str] | None = None,
@@ -52,13 +53,16 @@ def fit(
 
     Args:
         model: Any `nn.Module` but TorchScript. If its weights are float64, so is the run.
-        clients: A list, or a mapping from ids, of `(x, y)` arrays or `torch.utils.data.Dataset`s. Or a `Population`.
+        clients: A list, or a mapping from ids, of `(x, y)` arrays, lists of rows, Datasets or DataLoaders. Or a
+            `Population`. `x` and `y` may be tuples or dicts, and a step is `loss(model(x), y)`. If a batch is one
+            mapping, a step is `model(**batch)`, which returns its own loss.
             No rows are held out unless you ask, or early stopping or LIGHTYEAR needs some.
         algorithm: Such as `fedkeel.FedAdam(lr=0.01)`, or a name.
         rounds: How many to run.
         test: One `(x, y)` or Dataset, or one for each client in the form of `clients`.
         loss: A function of outputs and targets that gives the batch's mean, or a built-in loss's name.
             By default cross-entropy for integer targets, and mean squared error for floats.
+        collate: Makes a batch from a list of rows, as a DataLoader's `collate_fn` does.
         metrics: [Functions](plug-ins.md#metrics) `f(outputs, targets)` of a whole set of rows. `{"top2": f}` gives
             `test_top2`.
         extra_tests: Further test sets. `{"noisy": rows}` gives `noisy_accuracy` and the like.
@@ -78,7 +82,7 @@ def fit(
         >>> round(result.model.weight.item(), 2)
         3.0
     """
-    settings |= {"metrics": metrics, "extra_tests": extra_tests, "callbacks": callbacks}
+    settings |= {"collate": collate, "metrics": metrics, "extra_tests": extra_tests, "callbacks": callbacks}
     tables, given = fit_experiment("fit", model, clients, algorithm, rounds=rounds, test=test, loss=loss, **settings)
     return _complete(tables, out, resume, progress, log_to, given)
 
@@ -93,6 +97,7 @@ def fit_experiment(
     rounds: int,
     test: Any = None,
     loss: Any = None,
+    collate: Any = None,
     **settings: Any,
 ) -> tuple[Tables, Given]:
     """What the arguments of `fit` stand for. `compare` takes the same ones."""
@@ -100,7 +105,7 @@ def fit_experiment(
         raise ModelError(f"model should be a torch.nn.Module, not a {type(model).__name__}.")
     if not (loss is None or isinstance(loss, str) or callable(loss)):
         raise ModelError(f"loss should be a function or a name, not a {type(loss).__name__}.")
-    given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None)
+    given = Given(model, loss, clients, test, algorithm if isinstance(algorithm, Algorithm) else None, collate=collate)
     return _tables(caller, model, algorithm, rounds, settings), given
 
 

@@ -17,7 +17,7 @@ from fedkeel.core.terminal import harmless, progress_lines
 if TYPE_CHECKING:
     from fedkeel.diagnosis.findings import Diagnosis
 
-_SCORES_SHOWN = ("accuracy", "accuracy_worst", "dice", "rmse", "loss", "residual")
+_SCORES_SHOWN = ("perplexity", "accuracy", "accuracy_worst", "dice", "rmse", "loss", "residual")
 _WIDEST = 110
 
 

@@ -42,6 +42,7 @@ class Given:
     test: Any
     algorithm: Algorithm | None
     game: GivenGame | None = None
+    collate: Any = None
 
 
 def parse(
@@ -152,7 +153,8 @@ def _data(values: Mapping[str, Any], folder: Path, given: Given | None, validate
     data: Source
     if given is not None:
         refuse_unknown(table, keys_of(RowSource), "data")
-        data = build(GivenRows, {"test_fraction": 0.0, **table, "clients": given.clients, "test": given.test}, "data")
+        objects = {"clients": given.clients, "test": given.test, "collate": given.collate}
+        data = build(GivenRows, {"test_fraction": 0.0, **table, **objects}, "data")
     else:
         kind = catalogue.sources().get(str(table.get("name")))
         if at_sites and kind and "path" in keys_of(kind) and "dataset" not in table:

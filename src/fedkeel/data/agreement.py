@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterable, Mapping
 from typing import Annotated, Any, Literal, Protocol, TypeVar
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import ConfigDict, Field, SerializerFunctionWrapHandler, model_serializer, model_validator
 
 from fedkeel.data.groups import MOST_GROUPS, UNGROUPED
 from fedkeel.data.preprocessing import Preprocessing, Stored
@@ -25,6 +25,7 @@ Name = Annotated[str, Field(max_length=LONGEST_NAME)]
 Shape = Annotated[list[Annotated[int, Field(ge=1)]], Field(max_length=8)]
 GroupNames = Annotated[list[Name], Field(max_length=MOST_GROUPS)] | None
 InputKind = Literal["float", "integer", "boolean", "pixels"]
+NumberType = Literal["float64", "float32", "float16", "bfloat16", "int64", "int32", "int16", "int8", "uint8", "bool"]
 Warn = Callable[[str], None]
 
 
@@ -46,6 +47,25 @@ class Ask(Protocol):
         """Every party's answer, by its name. Without a question, that is its summary."""
 
 
+class Part(Strict):
+    """A part of a structured batch: a tensor, a single value, or a container of further `parts`."""
+
+    kind: Literal["tensor", "packed", "dict", "fields", "tuple", "list", "none", "bool", "int", "float", "str"]
+    type: NumberType | None = None
+    shape: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(max_length=8)] = Field(default=[])
+    values: Annotated[list[Annotated[int, Field(ge=0, lt=1 << 31)]], Field(max_length=2)] | None = None
+    names: list[Name] = Field(default=[])
+    parts: list["Part"] = Field(default=[])
+
+
+class BatchForms(Strict):
+    """`batches` has the inputs and targets of a batch of one row and, if rows can share a batch, of two."""
+
+    keywords: bool
+    has_targets: bool
+    batches: Annotated[list[Part], Field(min_length=1, max_length=2)]
+
+
 class RowForm(Strict):
     """What a row is like. The highest values are those of integers, which are labels or tokens."""
 
@@ -56,6 +76,12 @@ class RowForm(Strict):
     highest_label: Annotated[int, Field(ge=0, lt=1 << 31)] | None = None
     column: bool = False
     boolean_labels: bool = False
+    structured: BatchForms | None = Field(default=None, repr=False)
+
+    @model_serializer(mode="wrap")
+    def _as_released(self, usual: SerializerFunctionWrapHandler) -> dict[str, Any]:
+        """Saved runs hold a hash of this, so plain rows' form has no new key."""
+        return {key: value for key, value in usual(self).items() if key != "structured" or value is not None}
 
     @classmethod
     def of(cls, encoding: Preprocessing) -> "RowForm":

@@ -18,6 +18,7 @@ from fedkeel.data.agreement import (
     agree_groups,
     check_same,
 )
+from fedkeel.data.batch_forms import batch_forms, outline
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.local import LocalData
@@ -28,6 +29,12 @@ from fedkeel.data.withholding import highest_common, highest_label
 class ArraySummary(Strict):
     form: RowForm
     groups: GroupNames
+
+
+def _batches_in_words(form: RowForm) -> str:
+    if form.structured is None:
+        return "two plain tensors"
+    return outline(form.structured.batches[0]) + ("" if form.structured.has_targets else " with no target for each row")
 
 
 class ArrayData(LocalData[Any]):
@@ -56,6 +63,8 @@ class ArrayData(LocalData[Any]):
     def summarise(self) -> ArraySummary:
         federation = self.held_out.federation
         examples = federation.train.examples
+        if not examples.is_plain:
+            return ArraySummary(form=self._structured_form(), groups=self._common_groups())
         splits = federation.splits.values()
         x, y = examples.take(federation.train.rows[:1])
         pixels = isinstance(examples, TensorExamples) and examples.pixels is not None
@@ -76,10 +85,24 @@ class ArrayData(LocalData[Any]):
         )
         return ArraySummary(form=form, groups=self._common_groups())
 
+    def _structured_form(self) -> RowForm:
+        """The model is the user's own, so nothing is sized by the highest label, and it is not told."""
+        train = self.held_out.federation.train
+        y, given = train.examples.y, train.examples.given
+        return RowForm(
+            x_shape=[],
+            y_shape=[1] if y.dim() > 1 else [],
+            highest_label=None if y.is_floating_point() else 0,
+            column=given.column,
+            boolean_labels=given.boolean,
+            structured=batch_forms(train, self.min_rows),
+        )
+
     @staticmethod
     def agree(source: RowSource, ask: Ask, warn: Warn, known: None = None) -> Agreement:
         summaries = ask(ArraySummary)
         forms = {site: summary.form for site, summary in summaries.items()}
+        check_same({site: _batches_in_words(form) for site, form in forms.items()}, "their batches")
         check_same({site: f"{form.x_kind} {form.x_shape}" for site, form in forms.items()}, "their inputs")
         targets = {s: f"{'float' if f.highest_label is None else 'integer'} {f.y_shape}" for s, f in forms.items()}
         check_same(targets, "their targets")

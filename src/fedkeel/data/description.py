@@ -29,6 +29,7 @@ def describe(loaded: Loaded, partitioned: bool) -> dict[str, Any]:
     """
     federation, fitted = loaded.federation, loaded.federation.preprocessing
     held = [federation.own_rows(client) for client in range(len(federation.ids))]
+    examples = federation.train.examples
     profiles = loaded.profile() if loaded.profile else _input_profiles(federation, held)
     labels, targets = _targets(federation, held)
     found = [] if partitioned else _anomalies(federation, profiles, labels, targets, [len(rows) for rows in held])
@@ -39,16 +40,18 @@ def describe(loaded: Loaded, partitioned: bool) -> dict[str, Any]:
             "rows": len(held[i]),
             **{f"{name}_rows": len(own[name].of(i)) if name in own else 0 for name in ("train", "validation", "test")},
             "labels": dict(targets[i].levels),
-            "target": None if labels else {"mean": targets[i].mean, "deviation": targets[i].deviation},
+            "target": None
+            if labels or not examples.has_targets
+            else {"mean": targets[i].mean, "deviation": targets[i].deviation},
             "missing": {column: summary.missing for column, summary in profiles[i].items() if summary.missing},
         }
         for i, client in enumerate(federation.ids)
     ]
-    x, _ = federation.train.examples.take(federation.train.rows[:1])
+    x, _ = examples.take(federation.train.rows[:1])
     read = [{"kind": "reading", "client": None, "column": None, "message": text} for text in loaded.remarks.warnings]
     return {
         "labels": labels,
-        "input_shape": list(x.shape[1:]),
+        "input_shape": list(x.shape[1:]) if examples.is_plain else None,
         "columns": {feature.name: feature.kind for feature in getattr(fitted, "features", ())},
         "shared_test_rows": len(federation.test.rows) if federation.test and federation.test.shared else 0,
         "clients": clients,
@@ -62,6 +65,8 @@ def _anomalies(
 ) -> list[anomalies.Anomaly]:
     ids, fitted = federation.ids, federation.preprocessing
     found = [each for name in profiles[0] for each in anomalies.in_column(name, ids, [own[name] for own in profiles])]
+    if not federation.train.examples.has_targets:
+        return found
     if not labels:
         return [*found, *anomalies.in_column(getattr(fitted, "target", "target"), ids, targets)]
     # Speakers differ in the characters that they use.
@@ -121,7 +126,7 @@ def _targets(federation: Federation, held: list[Ints]) -> tuple[list[str], list[
 def _input_profiles(federation: Federation, held: list[Ints]) -> list[Profile]:
     """A few inputs are described one by one, and many all together. Tokens have no scale."""
     examples = federation.train.examples
-    if federation.preprocessing and federation.preprocessing.symbols:
+    if not examples.is_plain or (federation.preprocessing and federation.preprocessing.symbols):
         return [{} for _ in held]
     first = examples.take(held[0][:1])[0]
     width = first.numel()

@@ -19,6 +19,10 @@ NO_TARGET = -100
 """The label of a padded position in a sequence, which PyTorch's own cross-entropy skips too."""
 
 
+class UnequalRows(DataError):
+    """Rows differ in shape, so they are no array. They can still be collated, or trained on one at a time."""
+
+
 @dataclass(frozen=True)
 class Form:
     """The device and number types in which a model takes its rows."""
@@ -57,10 +61,23 @@ class Examples(ABC):
     Attributes:
         y: Every row's target.
         random: Whether training rows are augmented, so that `take` needs keys.
+        is_plain: A batch is a tensor of inputs and one of targets, and all rows have the same shape.
+        keywords: A batch is one mapping, from which the model computes its own loss.
+        has_targets: A batch's targets are one tensor with the rows first. Otherwise `y` only stands in for them: it
+            is 0, or NaN for a row that has no label in any position.
+        is_padded: The rows' targets differ in shape, so `y` has them flattened and padded.
+        largest_batch: The most rows that `take` may be asked for, if there is a limit.
+        collate: The first client's, which also serves test rows that come without one.
     """
 
     y: Tensor
     random: bool = False
+    is_plain: bool = True
+    keywords: bool = False
+    has_targets: bool = True
+    is_padded: bool = False
+    largest_batch: int | None = None
+    collate: Any = None
     given: GivenLabels = AS_KEPT
 
     def __len__(self) -> int:
@@ -79,6 +96,10 @@ class Examples(ABC):
     def varies(self, rows: Ints) -> bool:
         """Whether these rows are changed at random even when they are scored."""
         return False
+
+    def in_batches_of(self, size: int) -> "Examples":
+        """The same rows, for a run with this batch size. A collate function may not have been written for more."""
+        return self
 
     @abstractmethod
     def to(self, form: Form) -> "Examples":
@@ -133,7 +154,7 @@ def as_tensor(values: Any, what: str) -> Tensor:
             # A data frame with both floats and Booleans gives objects.
             array = np.array(array.tolist()) if array.dtype == object else array
         except ValueError:
-            raise DataError(f"{what} has rows of different lengths.") from None
+            raise UnequalRows(f"{what} has rows of different lengths.") from None
         if array.dtype.kind not in "biuf":
             raise DataError(f"{what} should hold numbers, not values of type {array.dtype}.")
         wide_unsigned = array.dtype.kind == "u" and array.itemsize > 1
@@ -163,7 +184,11 @@ def check_alike(parts: Sequence[Examples], names: Sequence[str]) -> None:
 
     def describe(part: Examples) -> str:
         x, y = part.take(np.zeros(1, np.int64))
-        targets = "float targets" if y.is_floating_point() else "integer labels"
+        targets = "float targets" if part.y.is_floating_point() else "integer labels"
+        if part.keywords:
+            return f"the keys {', '.join(sorted(x.content))}"
+        if not part.is_plain:
+            return f"inputs and {targets if part.has_targets else 'several targets'}"
         return f"inputs of shape {trees.row_shapes(x)} and {targets} of shape {list(y.shape[1:])}"
 
     first = describe(parts[0])

@@ -33,6 +33,7 @@ class RawData:
         column: For rows with named columns: one column's distinct values in order, and which each row has.
         inputs: If `examples` has none until its preprocessing is fitted, inputs that a partition can go by.
         origin: The image that each row was cut from. A client with enough of them holds them out whole.
+        notes: What the user should know about how they were read.
         maker: If these are only the panel of a population, what makes any of its clients.
     """
 
@@ -46,6 +47,7 @@ class RawData:
     origin: Ints | None = None
     groups: Groups | None = None
     maker: "Maker | None" = None
+    notes: Sequence[str] = ()
 
     @classmethod
     def without_inputs(cls, y: torch.Tensor, count: int) -> "RawData":
@@ -126,7 +128,13 @@ class Federation:
         return max(int(x.max()) for x in inputs) + 1
 
     def to(self, form: Form) -> "Federation":
-        converted = {id(examples): examples.to(form) for examples in self.tables}
+        return self._changed(lambda examples: examples.to(form))
+
+    def in_batches_of(self, size: int) -> "Federation":
+        return self if self.train.examples.is_plain else self._changed(lambda examples: examples.in_batches_of(size))
+
+    def _changed(self, change: Callable[[Examples], Examples]) -> "Federation":
+        converted = {id(examples): change(examples) for examples in self.tables}
         splits = {name: replace(s, examples=converted[id(s.examples)]) for name, s in self.splits.items()}
         return Federation.of(self.ids, splits, self.preprocessing)
 

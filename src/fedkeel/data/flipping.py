@@ -7,6 +7,8 @@ import torch
 from torch import Tensor
 
 from fedkeel.core.arrays import Bools, Ints, Keys
+from fedkeel.core.trees import Tree
+from fedkeel.data.collating import LABELS, Collator
 from fedkeel.data.examples import AS_KEPT, Examples, Form, GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation
 
@@ -27,10 +29,17 @@ class _Flipped(Examples):
     y: Tensor
     random: bool = False
     given: GivenLabels = AS_KEPT
+    is_plain: bool = True
+    keywords: bool = False
+    largest_batch: int | None = None
+    collate: Collator | None = None
 
-    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tensor, Tensor]:
+    def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tree, Tensor]:
         x, y = self.true.take(rows, keys)
-        return x, _shifted(y, self.flipped[rows], self.classes)
+        y = _shifted(y, self.flipped[rows], self.classes)
+        if self.keywords:
+            x = replace(x, content=x.content | {LABELS: y.view_as(x.content[LABELS])})
+        return x, y
 
     def to(self, form: Form) -> Examples:
         return replace(self, true=self.true.to(form))
@@ -44,10 +53,8 @@ def with_flipped_labels(federation: Federation, attackers: Bools, classes: int) 
     flipped = np.zeros(len(true), np.bool_)
     flipped[train.rows[np.repeat(attackers, train.counts)]] = True
     y = _shifted(true.y, flipped, classes)
-    examples = (
-        replace(true, y=y)
-        if isinstance(true, TensorExamples)
-        else _Flipped(true, flipped, classes, y, true.random, true.given)
-    )
+    kept = "random", "given", "is_plain", "keywords", "largest_batch", "collate"
+    same = {name: getattr(true, name) for name in kept}
+    examples = replace(true, y=y) if isinstance(true, TensorExamples) else _Flipped(true, flipped, classes, y, **same)
     splits = {name: replace(s, examples=examples) for name, s in federation.splits.items() if s.examples is true}
     return replace(federation, **splits)  # type: ignore[arg-type]

@@ -80,4 +80,4 @@ def _arrays(tree: trees.Tree) -> Any:
     def array(tensor: torch.Tensor) -> Any:
         return tensor.numpy().copy()
 
-    return trees.apply(array, tree)
+    return trees.apply(array, tree.content if isinstance(tree, trees.BatchInputs) else tree)

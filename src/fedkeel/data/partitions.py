@@ -47,7 +47,7 @@ class Partition(Options, ABC):
     def _labels(self, raw: RawData) -> Ints:
         """Classes from 0. Float targets are cut into bins of equal size."""
         y = raw.examples.y.numpy()
-        if y.size != len(y):
+        if y.size != len(y) or not raw.examples.has_targets:
             raise OptionError("partition.name", f'= "{self.name}" needs one label a row. Use "iid".')
         y = y.reshape(-1)
         if y.dtype.kind == "f" and len(np.unique(y)) > TARGET_BINS:
@@ -163,6 +163,8 @@ class Features(Partition):
     def owners(self, raw: RawData, rng: np.random.Generator) -> Ints:
         examples = raw.examples if raw.inputs is None else raw.inputs()
         rows = len(examples)
+        if not examples.is_plain:
+            raise OptionError("partition.name", f'= "{self.name}" needs inputs that are one array. Use "iid".')
 
         def inputs(chosen: Ints) -> Floats:
             return np.asarray(examples.take(chosen)[0].reshape(len(chosen), -1).double().nan_to_num(0, 0, 0))

@@ -14,6 +14,7 @@ from fedkeel.core.randomness import Randomness, watch
 from fedkeel.data import python
 from fedkeel.data.examples import tensor_examples
 from fedkeel.data.federation import Federation, RawData, hold_out, kept_for_training
+from fedkeel.data.row_sets import is_one_set, row_set
 from fedkeel.errors import DataError, blame
 
 MOST_CLIENTS = 10_000_000
@@ -133,11 +134,11 @@ class Maker:
 
 def panel_of(population: Population, test: Any, seed: int) -> RawData:
     """The clients that are kept, with the means to make the others."""
-    if test is not None and not python.is_one_dataset(test):
+    if test is not None and not is_one_set(test):
         raise DataError("A Population's test set is one (x, y) or Dataset. data.test_fraction holds out clients' rows.")
     maker = Maker(population, seed)
     raw = maker.raw_data(maker.panel)
-    return raw if test is None else replace(raw, test=python.join([test], ["the test set"])[0])
+    return raw if test is None else replace(raw, test=python.join([row_set(test, "the test set", None)]))
 
 
 @dataclass(frozen=True)

@@ -1,36 +1,37 @@
-"""Clients given as Python objects: `(x, y)` or `(x, y, group)` arrays, or `torch.utils.data.Dataset`s."""
+"""Clients given as Python objects: arrays, lists of rows, `torch.utils.data.Dataset`s or `DataLoader`s."""
 
 from collections.abc import Mapping, Sequence
-from contextlib import nullcontext
+from contextlib import nullcontext, suppress
 from dataclasses import dataclass, replace
 from typing import Any
 
 import numpy as np
 import torch
 from torch import Tensor
-from torch.utils.data import Dataset, IterableDataset, TensorDataset
+from torch.utils.data import DataLoader, TensorDataset
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Ints, Keys, offsets_of
 from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.core.randomness import Randomness, watch
+from fedkeel.data.collating import Collate, holds_only_numbers
 from fedkeel.data.examples import (
     AS_KEPT,
     Examples,
     Form,
     GivenLabels,
     TensorExamples,
+    UnequalRows,
     check_alike,
     fingerprint,
     tensor_examples,
 )
 from fedkeel.data.federation import RawData
 from fedkeel.data.groups import Groups
+from fedkeel.data.row_sets import FORMS, Columns, RowSet, is_dataset, is_one_set, note_on_loaders, row_set
+from fedkeel.data.surveying import LARGEST_COPIED_DATASETS, structured
 from fedkeel.data.words import positions_in
 from fedkeel.errors import DataError, blame
-
-LARGEST_COPIED_DATASETS = 2 << 30
-"""Datasets that give the same rows every time are read into memory once, up to this many bytes in all."""
 
 _READS_THAT_AGREE = 8
 """Two reads would miss an augmentation that is applied half of the time in half of all runs."""
@@ -98,23 +99,42 @@ def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamp
         x, y = _item(dataset, row, where)
         shapes = shapes or (list(x.shape), list(y.shape))
         if (found := (list(x.shape), list(y.shape))) != shapes:
-            raise DataError(f"Row {row} of {where} has shapes {found}, but its first row has {shapes}.")
+            raise UnequalRows(f"Row {row} of {where} has shapes {found}, but its first row has {shapes}.")
         digest = digest if keep_inputs else fingerprint(x, np.frombuffer(bytearray(digest + b"."), np.uint8))
         inputs.append(x if keep_inputs else torch.empty(0))
         targets.append(y)
     return tensor_examples(torch.stack(inputs), torch.stack(targets), where), digest
 
 
-def _as_dataset(data: Any, where: str) -> Any:
-    if isinstance(data, Dataset):
-        if isinstance(data, IterableDataset) or not hasattr(data, "__len__"):
-            raise DataError(f"{where} is a Dataset without a length. Rows must be reachable by number.")
-        if not len(data):
-            raise DataError(f"{where} has no rows.")
-        return data
-    if not isinstance(data, tuple | list) or len(data) != 2:
-        raise DataError(f"{where} should be a pair (x, y) or a Dataset, not a {type(data).__name__}.")
-    examples = tensor_examples(data[0], data[1], where)
+def _is_plain(given: RowSet) -> bool:
+    """Whether a row is one array of inputs and one of targets, going by the first."""
+    if given.collate is not None:
+        return False
+    if isinstance(given.rows, Columns):
+        return isinstance(given.rows.tree, tuple) and all(isinstance(side, Tensor) for side in given.rows.tree)
+
+    def is_array(part: Any) -> bool:
+        if not isinstance(part, list | tuple):
+            return not isinstance(part, Mapping | str)
+        if isinstance(part, list) and holds_only_numbers(part):
+            return True
+        # A bare Dataset's tuple of Python numbers, or list of equal arrays, has always been one array.
+        if given.dropped is not None or isinstance(given.rows, list) or hasattr(part, "_fields"):
+            return False
+        shapes = {getattr(each, "shape", None) for each in part}
+        if isinstance(part, tuple):
+            return shapes == {None} and holds_only_numbers(part) and not trees.tensors(part)
+        return len(shapes) == 1 and None not in shapes
+
+    row = watch(lambda: given.row(0), 0).result if type(given.rows) is not TensorDataset else given.row(0)
+    return not isinstance(row, Mapping) and (not isinstance(row, tuple | list) or all(map(is_array, row)))
+
+
+def _as_dataset(given: RowSet) -> Any:
+    if not isinstance(given.rows, Columns):
+        return given.rows
+    x, y = given.rows.tree
+    examples = tensor_examples(x, y, given.name)
     return TensorDataset(examples.x, examples.given.restored(examples.y))
 
 
@@ -132,9 +152,19 @@ def _probe(dataset: Any, where: str) -> tuple[Randomness, bool, bool]:
     return max(each.randomness for each in found), first, later
 
 
-def join(sets: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
-    """Everyone's rows end to end, and which of the data sets each came from."""
-    datasets = [_as_dataset(data, name) for data, name in zip(sets, names, strict=True)]
+def join(sets: Sequence[RowSet]) -> Examples:
+    """Everyone's rows end to end."""
+    with suppress(UnequalRows):
+        if all(map(_is_plain, sets)):
+            return _join_plain([*map(_as_dataset, sets)], [each.name for each in sets])
+    return structured(sets)
+
+
+def _owners(sets: Sequence[RowSet]) -> Ints:
+    return np.repeat(np.arange(len(sets)), [len(each.rows) for each in sets])
+
+
+def _join_plain(datasets: Sequence[Any], names: Sequence[str]) -> Examples:
     counts = np.array([len(dataset) for dataset in datasets])
     unread = [(d, name) for d, name in zip(datasets, names, strict=True) if type(d) is not TensorDataset]
     probes = [_probe(dataset, name) for dataset, name in unread]
@@ -147,39 +177,24 @@ def join(sets: Sequence[Any], names: Sequence[str]) -> tuple[Examples, Ints]:
     random = any(any(probe[1:]) for probe in probes) or (isinstance(seeded, PrivateGenerator) and seeded.draws > 0)
     check_alike(parts, names)
     y = torch.cat([part.y for part in parts])
-    owner = np.repeat(np.arange(len(counts)), counts)
     given = GivenLabels.in_all([part.given for part in parts])
     digest = b"".join(digests) + fingerprint(y)
     if keep:
         examples = TensorExamples(torch.cat([part.x for part in parts]), y, given=given)
         if not random:
-            return examples, owner
+            return examples
         digest = examples.fingerprint()
     with randomness.seeded(0):
         shapes = [list(_item(dataset, 0, name)[0].shape) for dataset, name in zip(datasets, names, strict=True)]
     for name, shape in zip(names, shapes, strict=True):
         if shape != shapes[0]:
             raise DataError(f"The inputs of {name} have shape {shape}, but those of {names[0]} have {shapes[0]}.")
-    return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, given), owner
-
-
-def is_one_dataset(value: Any) -> bool:
-    """Whether this is a Dataset or one `(x, y)` pair, rather than a collection of them."""
-    pair = isinstance(value, tuple | list) and len(value) == 2
-    return isinstance(value, Dataset) or (pair and (hasattr(value[0], "shape") or _holds_targets(value[1])))
-
-
-def _holds_targets(value: Any) -> bool:
-    """Whether this is a `y` of numbers or of lists of numbers. Two lists could as well be a client's pair."""
-    if not isinstance(value, list | tuple) or not value:
-        return isinstance(value, np.ndarray | Tensor)
-    first = value[0][0] if len(value) != 2 and isinstance(value[0], list) and value[0] else value[0]
-    return isinstance(first, int | float) or getattr(first, "shape", None) == ()
+    return _Fetched(datasets, names, offsets_of(counts), y, digest, randomness, random, given)
 
 
 def _by_id(clients: Any, what: str) -> dict[str, Any]:
-    if is_one_dataset(clients) or not isinstance(clients, Mapping | list | tuple):
-        raise DataError(f"{what} should be a list or a mapping with an (x, y) pair or a Dataset for each client.")
+    if is_one_set(clients) or not isinstance(clients, Mapping | list | tuple):
+        raise DataError(f"{what} should be a list or a mapping with rows for each client: {FORMS}.")
     pairs = clients.items() if isinstance(clients, Mapping) else enumerate(clients)
     named = {str(name): data for name, data in pairs}
     if not named or len(named) != len(clients):
@@ -188,7 +203,8 @@ def _by_id(clients: Any, what: str) -> dict[str, Any]:
 
 
 def is_triple(value: Any) -> bool:
-    return isinstance(value, tuple | list) and len(value) == 3 and hasattr(value[0], "shape")
+    is_three = isinstance(value, tuple | list) and len(value) == 3
+    return is_three and hasattr(value[0], "shape") and not is_dataset(value[0])
 
 
 def _without_groups(given: Any, what: str) -> tuple[Any, tuple[list[str], Ints] | None]:
@@ -216,8 +232,11 @@ def _without_groups(given: Any, what: str) -> tuple[Any, tuple[list[str], Ints] 
     return pairs, ([name.removesuffix(".0") for name in names.tolist()], positions)
 
 
-def from_clients(clients: Any, test: Any) -> RawData:
+def from_clients(clients: Any, test: Any, collate: Collate | None = None) -> RawData:
     """`test` is None, one data set that all clients share, or data sets by client like `clients`."""
+    if collate is not None:
+        # A list of three rows is then no `(x, y, group)`.
+        return from_pairs(clients, test, collate)
     clients, groups = _without_groups(clients, "Client")
     test, test_groups = _without_groups(test, "The test set")
     if test is not None and (groups is None) != (test_groups is None):
@@ -226,17 +245,39 @@ def from_clients(clients: Any, test: Any) -> RawData:
     return raw if groups is None else replace(raw, groups=Groups.joined(groups, test_groups))
 
 
-def from_pairs(clients: Any, test: Any) -> RawData:
+def _test_set(data: Any, name: str, collate: Collate | None, train: Examples) -> RowSet:
+    """Rows that are no arrays and come in no DataLoader are collated as the first client's are."""
+    found = row_set(data, name, collate)
+    inherits = not (isinstance(data, DataLoader) or isinstance(found.rows, Columns))
+    return replace(found, collate=train.collate) if inherits else found
+
+
+def further_test_set(data: Any, name: str, collate: Collate | None, train: Examples) -> Examples:
+    """One more set to score, whose batches are made as those of `train` are."""
+    rows = _test_set(data, name, collate, train)
+    return join([rows]) if train.is_plain else structured([rows]).in_batches_of(train.largest_batch or 1)
+
+
+def from_pairs(clients: Any, test: Any, collate: Collate | None = None) -> RawData:
     """As `from_clients`, without groups."""
     named = _by_id(clients, "clients")
-    examples, owner = join(list(named.values()), [f"client {name}" for name in named])
-    raw = RawData(examples, owner, list(named))
+    first = next(iter(named.values()))
+    sets = [row_set(data, f"client {name}", collate) for name, data in named.items()]
+    raw = RawData(join(sets), _owners(sets), list(named), notes=note_on_loaders(sets))
     if test is None:
         return raw
-    if is_one_dataset(test):
-        return replace(raw, test=join([test], ["the test set"])[0])
-    tests = _by_id(test, "test")
-    if strangers := [name for name in tests if name not in named]:
-        raise DataError(f"test has rows for {strangers[0]}, which is not one of the clients.")
-    test_examples, test_owner = join(list(tests.values()), [f"client {name}'s test set" for name in tests])
-    return replace(raw, test=test_examples, test_owner=positions_in(raw.ids, tests)[test_owner])
+
+    if is_one_set(test, first):
+        tests = [_test_set(test, "the test set", collate, raw.examples)]
+    else:
+        by_client = _by_id(test, "test")
+        if strangers := [name for name in by_client if name not in named]:
+            raise DataError(f"test has rows for {strangers[0]}, which is not one of the clients.")
+        names = [f"client {name}'s test set" for name in by_client]
+        tests = [_test_set(*each, collate, raw.examples) for each in zip(by_client.values(), names, strict=True)]
+        raw = replace(raw, test_owner=positions_in(raw.ids, by_client)[_owners(tests)])
+    # Training and scoring take their batches in one way.
+    tested = join(tests) if raw.examples.is_plain else structured(tests)
+    if raw.examples.is_plain and not tested.is_plain:
+        raw = replace(raw, examples=structured(sets))
+    return replace(raw, test=tested)

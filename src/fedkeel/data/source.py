@@ -136,6 +136,7 @@ class RowSource(Source):
             raw = partition.apply(raw, reading.seed)
         shares = test_fraction or 0, self.validation_fraction, reading.seed
         loaded = Loaded(hold_out(raw, *shares), partition, test_fraction, groups=raw.groups)
+        loaded.remarks.notes.extend(raw.notes)
         if raw.maker is None:
             return loaded
         loaded.remarks.notes.append(

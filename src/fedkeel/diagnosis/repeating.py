@@ -20,6 +20,7 @@ class Objects:
     clients: Any
     test: Any
     loss: Any
+    collate: Any = None
 
 
 def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None]:
@@ -46,10 +47,10 @@ def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None
         raise NoControls("fedkeel.fit made the run. Pass its model, clients and test to fedkeel.doctor.")
     if past.settings["algorithm.name"].startswith(f"{GIVEN}:"):
         raise NoControls("Its algorithm is a class that was passed to fedkeel.fit.")
-    if (loss := past.settings["model.loss"]) == GIVEN and (loss := objects.loss) is None:
+    if (loss := past.settings.get("model.loss")) == GIVEN and (loss := objects.loss) is None:
         raise NoControls("Pass fedkeel.doctor the loss that fedkeel.fit was given.")
     bare = with_values(tables, dict.fromkeys(("data.name", "model.name", "model.loss")))
-    return bare, Given(objects.model, loss, objects.clients, objects.test, None)
+    return bare, Given(objects.model, loss, objects.clients, objects.test, None, collate=objects.collate)
 
 
 def _content(path: Path) -> bytes | None:

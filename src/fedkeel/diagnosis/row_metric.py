@@ -73,11 +73,15 @@ class RowMetric(ControlMetric):
         loss = abs(float(first["loss"].mean()))
         if "right" in first:
             measure = "Dice" if "overlap" in first else "accuracy"
-            if y.numel() == len(y):
+            if y.numel() == len(y) and problem.train.examples.has_targets:
                 labels = np.unique(y.reshape(-1).nan_to_num().round().numpy(), return_inverse=True)[1]
                 shares = np.bincount(labels) / len(labels)
                 merit, loss = float(shares.max()), float(np.sum(-shares * np.log(shares)))
-        elif "squared_error" in first and np.allclose(first["squared_error"], first["loss"], rtol=1e-3):
+        elif (
+            "squared_error" in first
+            and problem.train.examples.has_targets
+            and np.allclose(first["squared_error"], first["loss"], rtol=1e-3)
+        ):
             loss = float(y.double().nan_to_num().var(0).mean())
         is_held = np.arange(len(rows)) < len(held.rows)
         usable = first["rows"] > 0

@@ -25,6 +25,8 @@ def unscaled(ablations: AblationRunner) -> list[Suspicion]:
     """Clients whose inputs are far larger than the others', as when a site uses other units."""
     if ablations.federation is None or not isinstance(ablations.metric, RowMetric):
         return []
+    if not ablations.metric.table.examples.is_plain:
+        return []
     train, ids = (
         rows.a_few_each(ablations.federation, _ROWS_EACH, ablations.seed).train,
         np.array(ablations.federation.ids),

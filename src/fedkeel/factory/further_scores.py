@@ -8,15 +8,16 @@ import numpy as np
 from fedkeel.attacks.attack import Victim
 from fedkeel.attacks.backdoor import Backdoor
 from fedkeel.config.experiment import Experiment
-from fedkeel.core import trees
 from fedkeel.core.evaluation import Evaluator, Metric
 from fedkeel.core.options import OptionError
 from fedkeel.core.own_code import PlugIn
 from fedkeel.data import python
+from fedkeel.data.collating import Collate
 from fedkeel.data.examples import Form, TensorExamples, check_alike
 from fedkeel.data.federation import Split
 from fedkeel.data.poisoning import Triggered
 from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.row_sets import is_one_set
 from fedkeel.errors import ModelError
 from fedkeel.metrics.held_out import HELD_OUT
 from fedkeel.metrics.other_rows import OnOtherRows
@@ -39,7 +40,7 @@ def further_scores(experiment: Experiment, supervised: Supervised, victim: Victi
     found = own(held_out)
     for name, source in listed.extra_tests.items():
         what = f"the test set {name}"
-        split = _extra_test(source, what, supervised)
+        split = _extra_test(source, what, supervised, getattr(experiment.data, "collate", None))
         metric = Evaluator([supervised.scorer_of(split), *own({"test": split})])
         found.append(OnOtherRows(metric, f"{name}_{{}}".format, what))
     if isinstance(experiment.attack, Backdoor):
@@ -47,27 +48,30 @@ def further_scores(experiment: Experiment, supervised: Supervised, victim: Victi
     return found
 
 
-def _extra_test(source: PlugIn, what: str, supervised: Supervised) -> Split:
+def _extra_test(source: PlugIn, what: str, supervised: Supervised, collate: Collate | None) -> Split:
     """Rows that all clients share, in the run's types and on its device."""
     given = supervised.given_data
-    rows: Any = source.source
-    if callable(rows) and not python.is_one_dataset(rows):
-        test = given.test and given.test.only(supervised.training.scored)
-        rows = source(offers={"test": lambda: test.examples.take(test.rows)} if test else {})
-    examples = python.join([rows], [what])[0]
     train = given.train.examples
+    rows: Any = source.source
+    if callable(rows) and not is_one_set(rows):
+        test = given.test and given.test.only(supervised.training.scored)
+        rows = source(offers={"test": lambda: test.examples.take(test.rows)} if test and train.is_plain else {})
+    examples = python.further_test_set(rows, what, collate, train)
     if isinstance(train, TensorExamples) and isinstance(examples, TensorExamples) and train.pixels is not None:
         examples = replace(examples, pixels=train.pixels if examples.x.dtype == train.x.dtype else None)
     check_alike([train, examples], ["the training set", what])
     split = Split(examples, np.arange(len(examples)), np.array([0, len(examples)]), shared=True)
-    x, y = supervised.train.examples.take(supervised.train.rows[:2])
+    x, y = supervised.train.examples.take(
+        supervised.train.rows[:2] if train.is_plain else fitting.sample_rows(supervised.train)
+    )
     network = supervised.network
     try:
         alone = replace(given, train=split, validation=None, test=None)
         fitting.check_classes(alone, fitting.classes_scored(network.template, network.loss, x, y))
     except ModelError as failure:
         raise ModelError(f"In {what}: {failure}") from None
-    form = Form(supervised.model.device, trees.tensors(x)[0].dtype, trees.tensors(y)[0].dtype)
+    dtype = supervised.model.dtype
+    form = Form(supervised.model.device, x.dtype if train.is_plain else dtype, y.dtype if train.has_targets else dtype)
     return replace(split, examples=examples.to(form))
 
 

@@ -84,7 +84,9 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
             "To keep it between rounds, register it as a buffer."
         )
     if inner.outputs.kind == "other" and spec.outputs is None and len(federation.splits) > 1:
-        remarks.notes.append("Only the loss is scored, since it does not show what the outputs are. See model.outputs.")
+        examples = federation.train.examples
+        advice = " See model.outputs." if examples.has_targets and not examples.keywords else ""
+        remarks.notes.append(f"Only the loss is scored, since it does not show what the outputs are.{advice}")
     if inner.outputs.unused and federation.preprocessing is None:
         remarks.warnings.append(
             f"No row has the label {some(map(str, inner.outputs.unused))}. Labels count from 0, so the model has an "

@@ -6,7 +6,8 @@ from dataclasses import replace
 import torch
 
 from fedkeel.config.experiment import Experiment
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
+from fedkeel.core.options import IgnoredOption, incompatible
 from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
@@ -22,6 +23,7 @@ from fedkeel.problems import fitting
 from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.losses import LOSSES, Loss, RowLoss, as_loss
 from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
+from fedkeel.tasks.own_loss import OwnLoss
 
 
 def module_for(experiment: Experiment, spec: ModelSpec, shapes: Shapes, like: torch.Tensor) -> torch.nn.Module:
@@ -41,6 +43,8 @@ def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -
     may_use_rows = problem.training.may_use_rows
     examples = federation.train.examples
     fitted = federation.preprocessing
+    if not examples.is_plain:
+        return Predictor(Shapes((), (1,)), Outputs(), structured=True)
     if fitted is not None and not fitted.labels:
         outputs = Outputs("quantities")
     if outputs.kind == "binary":
@@ -89,8 +93,34 @@ def unused_outputs(experiment: Experiment, loaded: Loaded, classes: int) -> tupl
     return tuple(label for label in range(classes) if label not in used) if len(used) > 1 else ()
 
 
+def check_structured(experiment: Experiment) -> None:
+    """Refuse what needs a batch to be two plain tensors."""
+    batches = "batches that are collated or have several parts"
+    if experiment.minimax.game is not None:
+        raise incompatible("A game", batches, "it cuts its rows out of one tensor of inputs and one of targets")
+    if isinstance(experiment.model, BuiltIn):
+        raise incompatible(f"The model {experiment.model.name}", batches, "it is sized for rows of one shape")
+
+
+def with_default_loss(spec: ModelSpec, federation: Federation) -> ModelSpec:
+    examples = federation.train.examples
+    if examples.keywords:
+        if spec.loss is not None:
+            reason = "a batch is one mapping, so the model computes its own. To use yours, give pairs (x, y)"
+            raise IgnoredOption("model.loss", f"would be ignored: {reason}.")
+        return spec
+    if not examples.has_targets and (spec.loss is None or spec.loss in LOSSES):
+        found = trees.described(examples.take(federation.train.rows[:1])[1])
+        raise ModelError(
+            f"The built-in losses need one tensor of targets with the rows first, and a batch of one row has {found}. "
+            "Give a loss of your own."
+        )
+    return replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
+
+
 def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, like: torch.Tensor) -> Loss:
-    assert spec.loss is not None
+    if spec.loss is None:
+        return OwnLoss()
     if spec.loss in LOSSES:
         return LOSSES[spec.loss]()
     given = spec.function if isinstance(spec, GivenModel) else None
@@ -101,4 +131,8 @@ def loss_for(experiment: Experiment, spec: ModelSpec, federation: Federation, li
             function = function() if isinstance(function, type) else function
             if isinstance(function, torch.nn.Module):
                 function = cast(copy_module(function, share=False), like.dtype, like.device)
-    return as_loss(function, skips_labels, federation.train.examples.given)
+    examples = federation.train.examples
+    # A collate function may pad with labels that no single row shows, so the user's function is kept.
+    if not examples.is_plain and not (examples.has_targets and examples.y.dim() == 1):
+        return Loss(function, examples.given)
+    return as_loss(function, skips_labels, examples.given)

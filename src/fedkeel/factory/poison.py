@@ -31,13 +31,14 @@ def victim_in(federation: Federation, loss: Loss, shapes: Shapes) -> Victim:
     return Victim("", 0, classes, [str(label) for label in fitted.labels] if fitted else ())
 
 
-def poison_for(experiment: Experiment, ids: Sequence[str], victim: Victim) -> Poison | None:
+def poison_for(experiment: Experiment, ids: Sequence[str], victim: Victim, has_targets: bool) -> Poison | None:
     if (attack := experiment.attack) is None or not attack.poisons:
         return None
     if not attack.flips_labels:
         return partial(_poison, attack, attack.among(ids), victim, experiment.general.seed)
     if not victim.classes:
-        raise OptionError('attack.name = "label_flip"', "shifts class labels, and these targets are quantities.")
+        found = "quantities" if has_targets else "several, or are the model's own to read"
+        raise OptionError('attack.name = "label_flip"', f"shifts class labels, and these targets are {found}.")
     return partial(_flip, attack.among(ids), victim.classes)
 
 

@@ -116,6 +116,9 @@ def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
         may_use_rows=experiment.round_settings.allowed.data_statistics,
     )
     experiment = replace(experiment, partition=loaded.partition)
+    if not loaded.federation.train.examples.is_plain:
+        modelling.check_structured(experiment)
+        loaded = replace(loaded, federation=loaded.federation.in_batches_of(experiment.local.batch_size))
     if experiment.minimax.supervises:
         return _supervised(experiment, loaded, ids, training)
     module, predictor = modelling.model_without_targets(experiment, loaded.federation, training.like)
@@ -144,14 +147,15 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
     fitted = loaded.federation.preprocessing
     if fitted is not None and fitted.symbols and isinstance(spec, BuiltIn) and not spec.takes_text:
         raise OptionError("model.name", f'= "{spec.name}" would take characters for quantities. Use "lstm" for text.')
-    spec = replace(spec, loss=spec.loss or ("cross_entropy" if fitting.has_labels(federation) else "mse"))
+    spec = modelling.with_default_loss(spec, federation)
     loss = modelling.loss_for(experiment, spec, federation, training.like)
     fitting.check_labels(federation, loss)
     shapes = fitting.shapes_for(federation, loss)
     module = modelling.module_for(experiment, spec, shapes, training.like)
     module = started(module, experiment.start, fitted, training.like)
     victim = victim_in(federation, loss, shapes)
-    if (poison := poison_for(experiment, ids, victim)) is not None and loaded.population is None:
+    poison = poison_for(experiment, ids, victim, federation.train.examples.has_targets)
+    if poison is not None and loaded.population is None:
         loaded = replace(loaded, federation=poison(federation, np.arange(len(ids))))
     supervised = Supervised(
         module,

@@ -4,7 +4,7 @@ from dataclasses import replace
 
 from torch import Tensor
 
-from fedkeel.core import streams, trees
+from fedkeel.core import streams
 from fedkeel.kernels.autograd import Gradients, LoopKernel
 from fedkeel.kernels.kernel import Block
 from fedkeel.kernels.network import Network
@@ -23,7 +23,7 @@ class AccumulatingKernel(LoopKernel):
         sums: list[Tensor | None] = [None] * len(values)
         for begin in range(0, rows, self._micro_batch):
             end = min(begin + self._micro_batch, rows)
-            x, y = trees.select(block.batches.take_part(step, who, begin, end), 0)
+            x, y = block.batches.take_one(step, who.start, slice(begin, end))
             # Other keys for each pass, or all would have the same dropout masks.
             keyed = replace(block, work=replace(block.work, keys=streams.derive(block.work.keys, "pass", begin)))
             part_loss, gradients = self._of_one(keyed, values, step, who.start, x, y)

@@ -3,7 +3,6 @@
 import torch
 from torch import Tensor
 
-from fedkeel.core import trees
 from fedkeel.core.moves import Moves
 from fedkeel.core.training import LocalResult
 from fedkeel.core.trees import Tree
@@ -42,8 +41,7 @@ class LoopKernel(Kernel):
         return [slice(i, i + 1) for i in block.batches.sizes[step].nonzero()[0].tolist()]
 
     def _gradients(self, block: Block, values: list[Tensor], step: int, who: slice) -> Gradients:
-        x, y = block.batches.take(step, who)
-        return self._of_one(block, values, step, who.start, trees.select(x, 0), trees.select(y, 0))
+        return self._of_one(block, values, step, who.start, *block.batches.take_one(step, who.start))
 
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tree, y: Tensor) -> Gradients:
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}

@@ -80,9 +80,11 @@ class Batches:
         """Inputs and targets, `[clients, widest batch, ...]`. A short batch repeats its own first row."""
         return self._take(who, np.array([step]), np.arange(self.sizes[step, who].max()))
 
-    def take_part(self, step: int, who: slice, begin: int, end: int) -> Batch:
-        """Only the rows from one place in the batches up to another."""
-        return self._take(who, np.array([step]), np.arange(begin, end))
+    def take_one(self, step: int, client: int, part: slice = slice(None)) -> Batch:
+        """One client's batch, or a part of it, without an axis for clients."""
+        slots = np.arange(self.sizes[step, client])[part]
+        rows, keys = self._rows(slice(client, client + 1), np.array([step]), slots)
+        return self.examples.take(rows[0], None if keys is None else keys[0])
 
     def take_all(self) -> Batch:
         """What `take` would give for the whole block at every step, side by side."""
@@ -99,11 +101,14 @@ class Batches:
         return self.order[self.begins[steps, clients] + slots], keys, begins
 
     def _take(self, who: slice, steps: Ints, slots: Ints) -> Batch:
+        return self.examples.take_by_client(*self._rows(who, steps, slots))
+
+    def _rows(self, who: slice, steps: Ints, slots: Ints) -> tuple[Ints, Keys | None]:
         rows = self.order[self.begins[steps, who].T + np.where(slots < self.sizes[steps, who].T, slots, 0)]
         keys = None
         if self.examples.random:
             keys = streams.derive(self._keys[who, None], "augment", steps, slots)
-        return self.examples.take_by_client(rows, keys)
+        return rows, keys
 
 
 class Minibatches:

@@ -138,7 +138,7 @@ def choose(
         if rule.micro_batch:
             raise Unsupported("gradients are accumulated")
         if not isinstance(x, Tensor):
-            raise Unsupported("its inputs are not one tensor")
+            raise Unsupported("its batches are not two plain tensors")
         if not all(map(network.acts_as_in_the_trial, {min(size, batch) for size in TRIAL_SIZES})):
             raise Unsupported("what it does depends on the size of the batch")
         kernel, trace = build(name)

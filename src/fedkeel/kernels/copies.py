@@ -1,7 +1,7 @@
 """Copies of the user's module, which share its large frozen parameters."""
 
 import copy
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
 
@@ -12,6 +12,7 @@ from torch.nn.parameter import UninitializedBuffer, is_lazy
 from fedkeel.core.dispatch import WriteWatch
 
 SMALLEST_HELD_ONCE = 1 << 20
+HALF = torch.float16, torch.bfloat16
 
 
 def held_once(module: nn.Module) -> dict[int, nn.Parameter]:
@@ -44,9 +45,20 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     return copied
 
 
-def cast(module: nn.Module, dtype: torch.dtype, device: torch.device) -> nn.Module:
-    """Cast and move a module in place. Unlike `module.to(dtype)`, this leaves complex buffers complex."""
-    return (module.double() if dtype == torch.float64 else module.float()).to(device)
+def frozen_in_half(module: nn.Module) -> list[nn.Parameter]:
+    return [p for p in module.parameters() if p.dtype in HALF and not p.requires_grad]
+
+
+def cast(module: nn.Module, dtype: torch.dtype, device: torch.device, spared: Iterable[Tensor] = ()) -> nn.Module:
+    """Cast and move a module in place. Unlike `module.to(dtype)`, this leaves complex buffers complex.
+
+    Args:
+        spared: Its tensors that keep their type.
+    """
+    if not (kept := {*map(id, spared)}):
+        return (module.double() if dtype == torch.float64 else module.float()).to(device)
+    module._apply(lambda t: t.to(dtype) if t.is_floating_point() and id(t) not in kept else t)
+    return module.to(device)
 
 
 @contextmanager

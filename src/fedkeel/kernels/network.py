@@ -86,8 +86,7 @@ class Network:
 
     def sample(self, rows: int) -> Batch:
         """A batch of any size, from the rows of the trial."""
-        batch: Batch = trees.select(self._rows, torch.arange(rows) % self._row_count)
-        return batch
+        return trees.rows_of(self._rows, torch.arange(rows) % self._row_count)
 
     def behaviour(self, rows: int, training: bool) -> Behaviour:
         usual = self._watched(self._row_count, training)

@@ -88,7 +88,7 @@ def shared_and_carried(
     if all(map(is_immutable, data)) and not any(call.bytecode.assigned for call in own_calls):
         return None, None
 
-    device = trees.device(batch)
+    device = trees.device(batch[0])
 
     def entered() -> tuple[_Entries, list[float]]:
         found: _Entries = {(type(state), 0, _OF_THE_LOSS): digest(loss.state) for state in loss.state}
@@ -101,8 +101,8 @@ def shared_and_carried(
 
         return found, watch(lambda: step(batch), 0, device, note).result
 
-    rows = trees.count_rows(batch)
-    watch(lambda: step(trees.select(batch, torch.arange(rows + 2) // 2 % rows)), 0, device)
+    rows = trees.count_rows(batch[0])
+    watch(lambda: step(trees.rows_of(batch, torch.arange(rows + 2) // 2 % rows)), 0, device)
     after_others, one = entered()
     after_itself, other = entered()
     changing = [name for _, name in _changed(after_others, after_itself)]

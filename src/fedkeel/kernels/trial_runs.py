@@ -1,6 +1,7 @@
 """Running the user's module during set-up, so that nothing of the rows that it sees stays in it."""
 
 from collections.abc import Callable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
@@ -8,9 +9,10 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 from torch.nn.parameter import is_lazy
+from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams, trees
-from fedkeel.core.trees import Tree
+from fedkeel.core.trees import BatchInputs, Tree
 from fedkeel.kernels.copies import computed_attributes, copy_module, sparing_the_original
 from fedkeel.kernels.outside_state import noting_changes
 from fedkeel.kernels.watching import graph_of
@@ -19,7 +21,7 @@ from fedkeel.tasks.task import Task
 Result = TypeVar("Result")
 
 
-def made_up_rows(x: Tree, y: Tensor) -> tuple[Tree, Tensor]:
+def made_up_rows(x: Tree, y: Tree) -> tuple[Tree, Tree]:
     """Rows of the same shapes and types that owe nothing to anyone's values: floats from 0 to 1, or 0 and 1."""
     rng = streams.generator(0, "made-up rows")
 
@@ -27,7 +29,19 @@ def made_up_rows(x: Tree, y: Tensor) -> tuple[Tree, Tensor]:
         drawn = torch.from_numpy(rng.random(part.shape, np.float32))
         return (drawn if part.is_floating_point() else drawn > 0.5).to(part)
 
-    return trees.apply(like, x), like(y)
+    if not isinstance(x, BatchInputs):
+        return trees.apply(like, x), like(y)
+
+    def made_up(leaf: Any) -> Any:
+        """Integers may be masks or lengths, for which 1 is safer than 0."""
+        if trees.is_packed(leaf):
+            return leaf._replace(data=made_up(leaf.data))
+        if isinstance(leaf, Tensor):
+            return like(leaf) if leaf.is_floating_point() else torch.ones_like(leaf)
+        return "made up" if isinstance(leaf, str) else type(leaf)(1) if isinstance(leaf, int | float) else leaf
+
+    inputs, targets = pytree.tree_map(made_up, (x, y), is_leaf=trees.is_packed)
+    return replace(inputs, again=lambda positions: made_up_rows(*x.again(positions))), targets
 
 
 def on_a_copy(template: nn.Module, use: Callable[[nn.Module], Result], device: torch.device, key: int = 0) -> Result:

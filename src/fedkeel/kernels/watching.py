@@ -239,7 +239,7 @@ def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
     """What a step of a copy of `template` shows on this batch."""
 
     step = partial(_take_step, template, task, training=training)
-    watched = noting_changes(lambda: step(batch), 0, trees.device(batch), task.criterion)
+    watched = noting_changes(lambda: step(batch), 0, trees.device(batch[0]), task.criterion)
     found = watched.result.behaviour
     calls = watched.calls
     hooks = _hooks_of(template)

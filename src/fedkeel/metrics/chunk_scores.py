@@ -59,11 +59,13 @@ def _log_odds(logits: Tensor) -> Tensor:
     powers = shifted.exp()
     best = logits.argmax(1, keepdim=True)
     others = powers.scatter(1, best, 0).sum(1, keepdim=True)
-    return (shifted - (others + 1 - powers).scatter_(1, best, others).log_()).to(logits.dtype)
+    odds = shifted - (others + 1 - powers).scatter_(1, best, others).log_()
+    # NumPy has no bfloat16.
+    return odds.to(torch.float32 if logits.dtype == torch.bfloat16 else logits.dtype)
 
 
 @dataclass(frozen=True)
-class _Pass:
+class Pass:
     """One forward pass and its loss.
 
     Attributes:
@@ -88,7 +90,7 @@ class ChunkScorer:
         self._own_loss = not isinstance(network.loss, RowLoss)
         self._skipped = SkippedLabels(network.loss, outputs)
 
-    def _run(self, module: Replica, x: Tree, y: Tensor) -> _Pass:
+    def _run(self, module: Replica, x: Tree, y: Tensor) -> Pass:
         """A forward pass and its loss. A row that holds NaN does not count, unless the model or the loss takes it."""
         loss = self._network.loss
         usable = _finite(x, y)
@@ -100,10 +102,11 @@ class ChunkScorer:
             usable |= _finite(outputs, y)
             if not usable.all():
                 for inputs in trees.tensors(x):
-                    inputs[~usable] = 0
+                    if inputs.shape[:1] == usable.shape and (inputs is x or inputs.is_floating_point()):
+                        inputs[~usable] = 0
                 outputs = module(x)
         if isinstance(loss, RowLoss):
-            return _Pass(outputs, loss.rows(outputs, y), usable & has_targets)
+            return Pass(outputs, loss.rows(outputs, y), usable & has_targets)
 
         def loss_of(rows: Tensor) -> tuple[Tensor, Part]:
             part = self._set_loss.only(rows, outputs, y)
@@ -115,7 +118,7 @@ class ChunkScorer:
             value, part = loss_of(usable)
         has_labels = self._outputs.classifies and not (y.is_floating_point() or self._outputs.is_one_hot(outputs, y))
         skipped = self._skipped.among(outputs, y) if has_labels else []
-        return _Pass(outputs, value.expand(len(y)), usable, part if usable.any() else None, skipped)
+        return Pass(outputs, value.expand(len(y)), usable, part if usable.any() else None, skipped)
 
     def _errors(self, outputs: Tensor, y: Tensor) -> dict[str, Tensor]:
         """Each row's squared error, for quantities and for probabilities that are trained towards proportions."""
@@ -154,11 +157,16 @@ class ChunkScorer:
     def __call__(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> Chunk:
         """The measures of these rows, out of `scored` in all."""
         x, y = split.examples.take(rows)
-        evaluating = self._network.evaluating(model, [len(y)], int(rows[0]))
+        evaluating = self._network.evaluating(model, [len(rows)], int(rows[0]))
         with blame(ModelError, "Scoring the model failed"), evaluating as module:
-            found = self._run(module, x, y)
-            classified = self._outputs.classes(found.outputs, y)
-            measures = {"loss": found.losses, "rows": found.usable} | self._errors(found.outputs, y)
+            return self._measure(module, x, y, owners, scored)
+
+    def _measure(self, module: Replica, x: Tree, y: Tree, owners: Ints, scored: int) -> Chunk:
+        return self._by_row(self._run(module, x, y), y, owners, scored)
+
+    def _by_row(self, found: Pass, y: Tensor, owners: Ints, scored: int) -> Chunk:
+        classified = self._outputs.classes(found.outputs, y)
+        measures = {"loss": found.losses, "rows": found.usable} | self._errors(found.outputs, y)
         if classified is not None:
             one_hot = self._outputs.is_one_hot(found.outputs, y)
             measures |= self._not_labels(y, one_hot, classified[0].shape[1], found.skipped)

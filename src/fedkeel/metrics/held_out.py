@@ -3,6 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
+from itertools import pairwise
 from typing import Any
 
 import numpy as np
@@ -14,6 +15,7 @@ from fedkeel.core.model import Model, Models
 from fedkeel.core.workers import Map
 from fedkeel.data.federation import Federation, Split
 from fedkeel.kernels.network import Network
+from fedkeel.metrics.batch_scores import BatchScorer
 from fedkeel.metrics.chunk_scores import MOST_SCORES_RANKED, Chunk, ChunkScorer
 from fedkeel.metrics.classification import auroc, mean_overlap
 from fedkeel.metrics.set_loss import SetLoss
@@ -34,7 +36,7 @@ def rows_in_a_chunk(split: Split, activation_bytes: int = 0) -> int:
     """How many go through the model at once. `activation_bytes` are those of one row."""
     width = trees.count_numbers(split.examples.take(split.rows[:1])[0])
     limits = _INPUT_NUMBERS_IN_A_CHUNK // max(width, 1), _ACTIVATION_BYTES_IN_A_CHUNK // max(activation_bytes, 1)
-    return max(1, min(_MOST_ROWS_IN_A_CHUNK, *limits))
+    return max(1, min(split.examples.largest_batch or _MOST_ROWS_IN_A_CHUNK, _MOST_ROWS_IN_A_CHUNK, *limits))
 
 
 def _has_labels(sums: Sums) -> bool:
@@ -51,7 +53,9 @@ class Scorer(Metric):
         self._federation = federation
         self._set_loss = set_loss
         self._scored = scored
-        self._measure = ChunkScorer(network, outputs, set_loss)
+        examples = federation.train.examples
+        scorer = ChunkScorer if examples.has_targets and not examples.keywords else BatchScorer
+        self._measure = scorer(network, outputs, set_loss)
         self._chunk = rows_in_a_chunk(federation.train, network.activation_bytes)
         self._target_scale = federation.preprocessing.target_scale if federation.preprocessing else 1.0
 
@@ -71,8 +75,12 @@ class Scorer(Metric):
         shared = models.shared
         scored = len(split.rows) * (clients if split.shared and shared is None else 1)
 
-        def shared_model(begin: int) -> list[Chunk]:
-            positions = np.arange(begin, min(begin + self._chunk, len(split.rows)))
+        # Structured rows are batched client by client, as they are in training and at sites.
+        edges = [0, len(split.rows)] if split.examples.is_plain else split.offsets.tolist()
+        spans = [(i, min(i + self._chunk, end)) for at, end in pairwise(edges) for i in range(at, end, self._chunk)]
+
+        def shared_model(span: tuple[int, int]) -> list[Chunk]:
+            positions = np.arange(*span)
             owners = np.searchsorted(split.offsets, positions, side="right") - 1
             return [self._measure(split, split.rows[positions], owners, models.of(0), scored)]
 
@@ -83,7 +91,7 @@ class Scorer(Metric):
             return [self._measure(split, part, np.full(len(part), client), own, scored) for part in parts]
 
         if one_model := shared is not None:
-            results = map_(shared_model, range(0, len(split.rows), self._chunk))
+            results = map_(shared_model, spans)
         else:
             results = map_(own_model, [i for i in np.flatnonzero(self._scored).tolist() if len(split.of(i))])
         sums: Sums = {}
@@ -127,7 +135,12 @@ class Scorer(Metric):
         """Each measure for each of some rows of `split.examples`, whoever holds them."""
         parts = np.array_split(rows, math.ceil(len(rows) / self._chunk))
         chunks = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
-        found = {key: np.concatenate([chunk[key] for chunk in chunks]) for key in chunks[0]}
+        # A batch in which no row counts has only some of the measures.
+        fullest = max(chunks, key=len)
+        found = {
+            key: np.concatenate([c.get(key, np.zeros((len(c["rows"]), *like.shape[1:]))) for c in chunks])
+            for key, like in fullest.items()
+        }
         return found if _has_labels(found) else {key: each for key, each in found.items() if key not in _OF_LABELS}
 
     def _from_sums(self, split: str, sums: Sums, ids: Sequence[str] | None) -> Evaluation:
@@ -147,6 +160,11 @@ class Scorer(Metric):
             return {}, {}
         rows = counts[held]
         summary: dict[str, Any] = {"loss": float(sums["loss"].sum() / sums["rows"].sum())}
+        if "token_loss" in sums:
+            summary["loss"] = float(sums["token_loss"].sum() / rows.sum())
+        if "log_loss" in sums:
+            with np.errstate(over="ignore"):
+                summary["perplexity"] = float(np.exp(sums["log_loss"].sum() / rows.sum()))
         if _has_labels(sums):
             name = "accuracy"
             each = sums["right"][held] / sums["labelled"][held]

@@ -4,6 +4,7 @@ import math
 import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from functools import lru_cache, partial
 from typing import Any
 
@@ -12,11 +13,13 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
+from fedkeel.core.arrays import Ints
 from fedkeel.core.model import Model
 from fedkeel.core.options import IgnoredOption, OptionError
 from fedkeel.core.peers import EvaluationSettings, JudgingRows, PeerEvaluation
 from fedkeel.core.phrases import counted, some
-from fedkeel.core.trees import Tree
+from fedkeel.core.trees import BatchInputs, Tree
+from fedkeel.data.examples import Examples
 from fedkeel.data.federation import Federation
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
@@ -82,7 +85,7 @@ def judging_rows(federation: Federation) -> list[JudgingRows]:
     """Training rows stand in for too few validation rows. They flatter a client's own model, so it errs to refuse."""
     train = federation.train
     validation = federation.validation
-    _, y = _first_row(federation)
+    y = _first_row(federation)[1] if train.examples.has_targets else train.examples.y[:1]
     # Each pixel of a mask, or position of a sequence, counts as a row.
     fewest = 1 if (y.dim() > 2 or not y.is_floating_point()) and y.numel() >= FEWEST_ROWS else FEWEST_ROWS
     held = np.zeros_like(train.counts) if validation is None else validation.counts
@@ -129,7 +132,7 @@ class ValidationScorer:
         self._threads = threading.local()
         self._coverage: dict[int, float] = {}
         x, y = _first_row(federation)
-        if examination.needs_coverage and not (outputs.classifies and y.numel() == 1):
+        if examination.needs_coverage and not (outputs.classifies and train.examples.has_targets and y.numel() == 1):
             reason = "it concerns clients that lack classes, and these rows do not each have one class label"
             raise IgnoredOption('algorithm.guard = "skew"', f"would be ignored: {reason}. Use true.")
         self._head = _find_head(network, x, examination.head) if self._kernel == "last_layer" else None
@@ -148,7 +151,7 @@ class ValidationScorer:
             return
         for begin in range(0, len(rows), self._chunk):
             batch = _finite_only(split.examples.take(rows[begin : begin + self._chunk]))
-            if len(batch[1]):
+            if trees.count_rows(batch[0]):
                 if len(rows) <= self._chunk:
                     self._threads.latest = client, _versions(batch[0]), batch
                 yield batch
@@ -174,27 +177,27 @@ class ValidationScorer:
             if listens:
                 stack.enter_context(module.module.get_submodule(str(self._head)).register_forward_pre_hook(keep))
             for x, y in self._chunks(client):
-                running.add(module(x), y)
+                running.add(module(x), y, x.rows if isinstance(x, BatchInputs) else None)
                 if heard:
                     most = MOST_KERNEL_ROWS if heard[0].dim() == 2 else MOST_KERNEL_PIXELS
-                    features.append(_sampled(heard.pop(), most * len(y) // len(rows)))
+                    features.append(_sampled(heard.pop(), most * trees.count_rows(x) // len(rows)))
             if with_features and self._kernel == "full":
-                features = [self._jacobian_features(module, split.examples.take(rows[:MOST_JACOBIAN_ROWS]))]
+                features = [self._jacobian_features(module, split.examples, rows[:MOST_JACOBIAN_ROWS])]
         found = (features[0] if len(features) == 1 else torch.cat(features)) if features else None
         if client not in self._coverage:
             self._coverage[client] = coverage(self._train.examples.y[self._train.of(client)], running.classes)
         return PeerEvaluation(running.score, running.loss, found, running.skill, running.losses, self._coverage[client])
 
-    def _jacobian_features(self, module: Replica, batch: Batch) -> Tensor:
+    def _jacobian_features(self, module: Replica, examples: Examples, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
         parameters = module.parameters
-        x, y = _finite_only(batch)
-        each = MOST_JACOBIAN_ROWS // max(1, len(y))
+        alone = [row for row in map(examples.take, rows[:, None]) if _is_finite(row)]
+        each = MOST_JACOBIAN_ROWS // max(1, len(alone))
         outputs: list[Tensor] = []
         with torch.enable_grad():
-            for row in range(len(y)):
-                output = module(trees.select(x, slice(row, row + 1)))
-                classified = self._outputs.classes(output, y[row : row + 1])
+            for x, y in alone:
+                output, y = self._outputs.logits_and_labels(module(x), y)
+                classified = self._outputs.classes(output, y)
                 logits = output.reshape(1, -1) if classified is None else classified[0].movedim(1, -1)
                 outputs += _sampled(logits, each).unbind()
             kernel = parameters[0].new_zeros((len(outputs), len(outputs)))
@@ -216,11 +219,18 @@ def _versions(x: Tree) -> list[int]:
     return [tensor._version for tensor in trees.tensors(x)]
 
 
+def _is_finite(batch: Batch) -> bool:
+    return all(part.isfinite().all() for part in trees.tensors(batch))
+
+
 def _finite_only(batch: Batch) -> Batch:
     """The batch without the rows that hold NaN, which would make every model look non-finite."""
     x, y = batch
-    if math.isfinite(sum((part.sum() for part in trees.tensors(x)), y.sum())):
+    if math.isfinite(sum(part.sum() for part in trees.tensors(batch))):
         return batch
+    if isinstance(x, BatchInputs):
+        kept = [row for row in range(x.rows) if _is_finite(x.again(np.array([row])))]
+        return x.again(np.array(kept)) if kept else (replace(x, rows=0), y)
     finite = trees.finite_rows(batch)
     return trees.select(x, finite), y[finite]
 

@@ -13,10 +13,18 @@ from fedkeel.tasks.losses import Loss, RowLoss
 from fedkeel.tasks.outputs import Outputs, are_zeros_and_ones
 
 _MOST_ROWS_FOR_SKILL = 4096
+_MOST_LOGITS_KEPT = 1 << 20
 
 
 def _are_labels(y: Tensor, classes: int) -> bool:
     return are_zeros_and_ones(y) if y.is_floating_point() else bool((y < classes).all())
+
+
+def _by_position(logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+    """As rows that can be joined whatever a batch's length, and only a few if the classes are a vocabulary."""
+    places = (labels >= 0).nonzero()
+    at = places[:: 1 + len(places) * logits.shape[1] // _MOST_LOGITS_KEPT].unbind(1)
+    return logits.movedim(1, -1)[at], labels[at]
 
 
 class RunningScore:
@@ -32,22 +40,26 @@ class RunningScore:
         self._overlap: Any = 0
         self._pairs: list[tuple[Tensor, Tensor]] = []
 
-    def add(self, outputs: Any, y: Tensor) -> None:
-        self._rows += len(y)
+    def add(self, outputs: Any, y: Any, structured_rows: int | None = None) -> None:
+        """`structured_rows` counts the rows of a batch that is not two plain tensors."""
+        rows = len(y) if structured_rows is None else structured_rows
+        self._rows += rows
         if isinstance(self._loss_of, RowLoss):
             losses = self._loss_of.rows(outputs, y)
             self.losses = losses if self.losses is None else torch.cat([self.losses, losses])
             self._loss_sum += float(losses.sum())
         else:
-            self._loss_sum += float(self._loss_of(outputs, y)) * len(y)
+            self._loss_sum += float(self._loss_of(outputs, y)) * rows
+        outputs, y = self._outputs.logits_and_labels(outputs, y)
         classified = self._outputs.classes(outputs, y)
         takes_labels = isinstance(self._loss_of, RowLoss) and self._outputs.kind == "classes"
         if classified is None or not (takes_labels or _are_labels(y, classified[0].shape[1])):
-            if isinstance(outputs, Tensor) and outputs.numel() == y.numel():
-                self._pairs.append((outputs.reshape(len(y), -1), y.reshape(len(y), -1)))
+            if isinstance(outputs, Tensor) and isinstance(y, Tensor) and outputs.numel() == y.numel():
+                shape = (rows, -1) if structured_rows is None else (-1, 1)
+                self._pairs.append((outputs.reshape(shape), y.reshape(shape)))
             return
-        self._pairs.append(classified)
         logits, labels = classified
+        self._pairs.append(classified if structured_rows is None else _by_position(logits, labels))
         classes = self.classes = logits.shape[1]
         guesses = logits.max(1).indices.cpu().numpy()
         true = labels.cpu().numpy()

@@ -13,21 +13,23 @@ from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import OperationLog
+from fedkeel.core.trees import Tree
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.tasks.losses import RowLoss
+from fedkeel.tasks.own_loss import OwnLoss
 
 MOST_NUMBERS = 1 << 26
 """In the outputs that one call of the loss is given, or in any tensor that it makes of them."""
 
-Part = tuple[Any, Tensor]
+Part = tuple[Any, Tree]
 """The outputs and targets of one chunk."""
 
 
 def _joined(parts: Sequence[Part], by_row: Sequence[bool]) -> Part | None:
-    """The parts as one, or None. `by_row` says which leaves of the outputs have an entry for each row."""
-    flattened = [pytree.tree_flatten(outputs) for outputs, _ in parts]
-    sizes = [len(y) for _, y in parts]
+    """The parts as one, or None. `by_row` says which of a part's leaves have an entry for each row."""
+    flattened = [pytree.tree_flatten(part) for part in parts]
+    sizes = [trees.count_rows(y) for _, y in parts]
     structure = flattened[0][1]
     leaves: list[Any] = []
     if any(other != structure for _, other in flattened) or structure.num_leaves != len(by_row):
@@ -47,23 +49,30 @@ def _joined(parts: Sequence[Part], by_row: Sequence[bool]) -> Part | None:
             leaves.append(torch.stack(pieces) @ first.new_tensor(sizes) / sum(sizes))
         else:
             return None
-    return pytree.tree_unflatten(leaves, structure), torch.cat([y for _, y in parts])
+    whole: Part = pytree.tree_unflatten(leaves, structure)
+    return whole
 
 
 class SetLoss:
-    """The user's loss of many chunks at once. `part` has the outputs and targets of a few rows.
+    """The user's loss of many chunks at once. `part` has the outputs and targets for the inputs `x`.
 
     Attributes:
         most_rows: That one call is given. It is 0 if the loss has to be taken chunk by chunk.
     """
 
-    def __init__(self, network: Network, part: Part) -> None:
+    def __init__(self, network: Network, x: Tree, part: Part, is_padded: bool) -> None:
         self._network = network
-        self._behaviour = network.behaviour(len(part[1]), training=False)
-        leaves = pytree.tree_leaves(part[0])
-        self._by_row = [isinstance(leaf, Tensor) and leaf.shape[:1] == part[1].shape[:1] for leaf in leaves]
+        self._device = trees.device(x)
+        rows = trees.count_rows(x)
+        self._behaviour = network.behaviour(rows, training=False)
+        outputs, targets = (
+            [isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in pytree.tree_leaves(side)]
+            for side in part
+        )
+        self._by_row = outputs + targets
+        is_by_chunk = is_padded or isinstance(network.loss, RowLoss | OwnLoss) or not (targets and all(targets))
         # A loss that reads what a hook has left sees only the latest chunk there.
-        self.most_rows = 0 if isinstance(network.loss, RowLoss) or self._behaviour.shares_state else self._limit(part)
+        self.most_rows = 0 if is_by_chunk or self._behaviour.shares_state else self._limit(part)
 
     def _limit(self, part: Part) -> int:
         largest = []
@@ -78,10 +87,10 @@ class SetLoss:
             largest.append(max(trees.count_numbers(whole), log.largest))
         # A loss that compares pairs of rows makes four times as many numbers from twice the rows.
         power = max(1, math.ceil(math.log2(largest[1] / largest[0]) - 0.01))
-        return round(4 * len(part[1]) * math.pow(MOST_NUMBERS / largest[1], 1 / power))
+        return round(4 * trees.count_rows(part[1]) * math.pow(MOST_NUMBERS / largest[1], 1 / power))
 
     def _of(self, part: Part) -> float:
-        with self._network.running([self._behaviour], streams.derive(0), 0, part[1].device), torch.no_grad():
+        with self._network.running([self._behaviour], streams.derive(0), 0, self._device), torch.no_grad():
             return float(self._network.loss(*part))
 
     def __call__(self, parts: Sequence[Part]) -> float | None:
@@ -93,6 +102,7 @@ class SetLoss:
         """The rows for which this mask is true, or all if there is none."""
         if rows.all() or not rows.any():
             return outputs, y
-        leaves, structure = pytree.tree_flatten(outputs)
+        leaves, structure = pytree.tree_flatten((outputs, y))
         kept = [leaf[rows] if has_rows else leaf for leaf, has_rows in zip(leaves, self._by_row, strict=True)]
-        return pytree.tree_unflatten(kept, structure), y[rows]
+        part: Part = pytree.tree_unflatten(kept, structure)
+        return part

@@ -43,6 +43,7 @@ class Predictor:
     Attributes:
         pixels: The training images were bytes that were scaled to 0..1.
         checked: Whether `outputs` was worked out for this model. The first release took them from the targets' type.
+        structured: The model's batches are not two plain tensors, so `shapes` says nothing.
     """
 
     shapes: Shapes
@@ -50,6 +51,7 @@ class Predictor:
     pixels: bool = False
     preprocessing: Preprocessing | None = None
     checked: bool = True
+    structured: bool = False
 
     @property
     def classifies(self) -> bool:
@@ -62,10 +64,16 @@ class Predictor:
     def facts(self) -> dict[str, Any]:
         """What `summary.json` keeps of it."""
         flags = {key: getattr(self, key) for key in ("classifies", "binary", "pixels")}
+        flags |= {"structured": True} if self.structured else {}
         outputs = {"scale": self.outputs.scale, "classes_last": self.outputs.classes_last}
         return flags | {"preprocessed": self.preprocessing is not None} | outputs | {"unused": [*self.outputs.unused]}
 
     def predict(self, module: nn.Module, given: Any, remarks: Remarks) -> pa.Table | Masks:
+        if self.structured:
+            raise ModelError(
+                "predict reads files and arrays as one tensor, and this model takes batches that your own code makes. "
+                "Call result.model on such a batch."
+            )
         fitted = self.preprocessing
         if isinstance(fitted, ImageEncoding) and fitted.mask_values:
             files = fitted.files(given, remarks)
@@ -115,7 +123,7 @@ class Predictor:
 
     def _answers(self, module: nn.Module, x: Tensor, where: str) -> Tensor:
         """Probabilities as `[rows, classes, ...]`, or else the outputs in the user's units."""
-        dtype = next(p.dtype for p in module.parameters() if p.is_floating_point())
+        dtype = next(p.dtype for p in module.parameters() if p.dtype in (torch.float32, torch.float64))
         *preferred, last = input_types(module, x, dtype)
         task = Task(gives_rows=True)
 

@@ -1,5 +1,7 @@
 """Checking, before any training, that a model, a loss and the data fit one another."""
 
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import partial
 from typing import Any
@@ -13,16 +15,23 @@ from fedkeel.core import trees
 from fedkeel.core.arrays import Ints
 from fedkeel.core.python_state import digest
 from fedkeel.core.randomness import Randomness
-from fedkeel.core.trees import Tree
+from fedkeel.core.trees import BatchInputs, Tree
 from fedkeel.data.examples import NO_TARGET, Form
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import DataError, ModelError, blame
-from fedkeel.kernels.copies import cast, copy_module, sparing_the_original
+from fedkeel.kernels.copies import cast, copy_module, frozen_in_half, sparing_the_original
 from fedkeel.kernels.outside_state import noting_changes
 from fedkeel.kernels.trial_runs import first_pass, made_up_rows, needs_shapes, stale_attribute, with_shapes
 from fedkeel.models.spec import Shapes
 from fedkeel.problems.given_types import input_types, rounded_away
-from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
+from fedkeel.tasks.losses import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    CrossEntropyClassesLast,
+    Loss,
+    RowLoss,
+    classes_second,
+)
 
 MOST_CLASSES = 100_000
 _SAMPLE_ROWS = 12
@@ -39,6 +48,8 @@ def label_range(federation: Federation) -> tuple[int, int]:
 
 def shapes_for(federation: Federation, loss: Loss) -> Shapes:
     x, y = federation.train.examples.take(federation.train.rows[:1])
+    if not isinstance(x, Tensor):
+        return Shapes((), (max(2, label_range(federation)[1] + 1) if has_labels(federation) else 1,))
     outputs = tuple(y.shape[1:])
     if has_labels(federation) and (isinstance(loss, CrossEntropy) or not isinstance(loss, RowLoss)):
         named = len(federation.preprocessing.labels) if federation.preprocessing else 0
@@ -80,7 +91,14 @@ def _place(federation: Federation, label: float) -> str:
 
 
 def sample_rows(split: Split) -> Ints:
-    """A few rows from across the clients, finite ones if there are any."""
+    """A few rows from across the clients, finite ones if there are any.
+
+    Structured rows are one batch of the largest client's, since clients may collate in different ways.
+    """
+    if not split.examples.is_plain:
+        own = split.of(int(split.counts.argmax()))
+        count = min(_SAMPLE_ROWS, split.examples.largest_batch or _SAMPLE_ROWS)
+        return own[np.linspace(0, len(own) - 1, count).astype(np.int64)]
     rows = split.rows[np.linspace(0, len(split.rows) - 1, 4 * _SAMPLE_ROWS).astype(np.int64)]
     # A few at a time, because a row may be a large image.
     finite = torch.cat([trees.finite_rows(split.examples.take(few)) for few in np.split(rows, 4)]).cpu().numpy()
@@ -114,17 +132,17 @@ def fit_together(
         without_client_values: No client's values may take part in making the copy, so made-up rows give it its shapes.
     """
     _check_kinds_of_tensor(module)
-    with blame(ModelError, "The model cannot be copied"):
-        template = cast(copy_module(module, share=False), like.dtype, like.device)
-        with sparing_the_original(template):
-            template.train()
-    given_x, given_y = federation.train.examples.take(sample_rows(federation.train))
+    examples, sample = federation.train.examples, sample_rows(federation.train)
+    given_x, given_y = examples.take(sample)
     wants_labels = not isinstance(loss, RowLoss) or isinstance(loss, CrossEntropy)
     y_type = torch.int64 if has_labels(federation) and wants_labels else like.dtype
-    x_type, outputs, tried = _first_type_taken(template, given_x, like, key)
-    x = trees.cast(given_x, x_type, like.device)
-    y = trees.cast(given_y, y_type, like.device)
-    loss = _fitting_loss(outputs, y, loss, federation, key)
+    with _naming_the_rows(federation):
+        template, x_type, outputs, tried = _first_copy_that_runs(module, given_x, like, key)
+        x = trees.cast(given_x, x_type, like.device)
+        y = (trees.cast if examples.has_targets else trees.cast_floats)(given_y, y_type, like.device)
+        if type(loss) is CrossEntropy and not examples.is_plain and _has_classes_last(template, x, y, outputs, like):
+            loss = CrossEntropyClassesLast()
+        loss = _fitting_loss(outputs, y, loss, federation, key, like.device)
     if needs_shapes(template, tried):
         with blame(ModelError, "The model's lazy layers cannot be set up"), Randomness.TORCH.seeded(key, like.device):
             with_shapes(template, made_up_rows(x, y)[0] if without_client_values else x)
@@ -149,6 +167,53 @@ def fit_together(
     return Fitted(template, loss, federation.to(Form(like.device, x_type, y_type)), changes, rounded)
 
 
+@contextmanager
+def _naming_the_rows(federation: Federation) -> Iterator[None]:
+    """A structured batch may fail for what its own rows hold."""
+    train = federation.train
+    try:
+        yield
+    except ModelError as failure:
+        if train.examples.is_plain:
+            raise
+        client = federation.ids[int(train.counts.argmax())]
+        raise ModelError(f"{str(failure).rstrip('.')}. That was on a batch of client {client}.") from failure.__cause__
+
+
+def _first_copy_that_runs(
+    module: nn.Module, x: Tree, like: Tensor, key: int
+) -> tuple[nn.Module, torch.dtype, Any, nn.Module]:
+    """A copy in training mode, and what `_first_type_taken` gives for it.
+
+    Frozen weights stay in half precision or are cast up, whichever the module can run with. On plain tensors casting
+    comes first, since such runs have always been in one precision.
+    """
+    orders = (False, True) if isinstance(x, Tensor) else (True, False)
+    failures = []
+    for keeps_half in orders if frozen_in_half(module) else [False]:
+        with blame(ModelError, "The model cannot be copied"):
+            template = copy_module(module, share=False)
+            cast(template, like.dtype, like.device, frozen_in_half(template) if keeps_half else ())
+            with sparing_the_original(template):
+                template.train()
+        try:
+            return template, *_first_type_taken(template, x, like, key)
+        except ModelError as failure:
+            failures.append(failure)
+    raise failures[orders.index(False) if len(failures) > 1 else 0]
+
+
+def _has_classes_last(template: nn.Module, x: BatchInputs, y: Tensor, outputs: Any, like: Tensor) -> bool:
+    """Going by the whole batch or, if that has as many positions as classes, by any row of another length."""
+    alone = (trees.rows_of((x, y), torch.tensor([row])) for row in range(x.rows))
+    while isinstance(outputs, Tensor) and outputs.dim() == y.dim() + 1 > 2:
+        second, last = outputs.shape[2:] == y.shape[1:], outputs.shape[:-1] == y.shape
+        if not (second and last) or (row := next(alone, None)) is None:
+            return last and not second
+        outputs, y = first_pass(template, trees.cast(row[0], like.dtype, like.device), 0)[0], row[1]
+    return False
+
+
 def _check_kinds_of_tensor(module: nn.Module) -> None:
     if any(isinstance(part, torch.jit.ScriptModule) for part in module.modules()):
         raise ModelError("A TorchScript module cannot be trained here. Pass the module that it was made from.")
@@ -161,8 +226,9 @@ def _check_kinds_of_tensor(module: nn.Module) -> None:
 def _first_type_taken(template: nn.Module, x: Tree, like: Tensor, key: int) -> tuple[torch.dtype, Any, nn.Module]:
     """The first type in which the module takes these inputs, its outputs, and the copy that gave them."""
     for x_type in input_types(template, x, like.dtype):
+        given = f"rows of shape {trees.row_shapes(x)}" if isinstance(x, Tensor) else f"the inputs {trees.described(x)}"
         try:
-            with blame(ModelError, f"The model cannot take rows of shape {trees.row_shapes(x)}"):
+            with blame(ModelError, f"The model cannot take {given}"):
                 outputs, tried, _ = first_pass(template, trees.cast(x, x_type, like.device), key)
             return x_type, outputs, tried
         except ModelError as failure:
@@ -181,11 +247,11 @@ def _check_parameters(template: nn.Module) -> None:
             raise ModelError(f"The model's parameter {name} is not finite before training.")
 
 
-def _fitting_loss(outputs: object, y: Tensor, loss: Loss, federation: Federation, key: int) -> Loss:
+def _fitting_loss(outputs: object, y: Tree, loss: Loss, federation: Federation, key: int, device: torch.device) -> Loss:
     failures = []
     for tried in loss, *loss.alternatives():
         try:
-            noting_changes(partial(_check_outputs, outputs, y, tried, federation), key, y.device, tried)
+            noting_changes(partial(_check_outputs, outputs, y, tried, federation), key, device, tried)
             return tried
         except ModelError as failure:
             failures.append(failure)
@@ -205,7 +271,9 @@ def _check_classes_come_second(template: nn.Module, x: Tensor, length: int) -> N
         )
 
 
-def _classes(outputs: Tensor, y: Tensor) -> int:
+def _classes(outputs: Tensor, y: Tensor, loss: Loss) -> int:
+    if isinstance(loss, CrossEntropyClassesLast):
+        return outputs.shape[-1]
     return 1 if outputs.numel() == y.numel() else classes_second(outputs, y).shape[1]
 
 
@@ -213,7 +281,7 @@ def classes_scored(template: nn.Module, loss: Loss, x: Tree, y: Tensor) -> int |
     """How many classes the model gives a score, if the loss picks among them by label."""
     if not isinstance(loss, CrossEntropy) or y.is_floating_point():
         return None
-    return _classes(first_pass(template, x, 0)[0], y)
+    return _classes(first_pass(template, x, 0)[0], y, loss)
 
 
 def check_classes(federation: Federation, classes: int | None) -> None:
@@ -234,7 +302,7 @@ def _check_outputs(outputs: object, y: Tensor, loss: Loss, federation: Federatio
                 "row for each; for anything else, give your own loss."
             )
         if isinstance(loss, CrossEntropy) and has_labels(federation):
-            check_classes(federation, _classes(outputs, y))
+            check_classes(federation, _classes(outputs, y, loss))
     with blame(ModelError, "The loss cannot take the model's outputs and the targets"), torch.no_grad():
         value = loss(outputs, y)
     if not isinstance(value, Tensor) or value.dim():

@@ -4,7 +4,6 @@ import math
 
 import torch
 from torch import Tensor, nn
-from torch.utils import _pytree as pytree
 
 from fedkeel.core import trees
 from fedkeel.core.trees import Tree
@@ -28,10 +27,10 @@ def _results(module: nn.Module, loss: Loss, batch: Batch) -> list[Tensor]:
     @torch.no_grad()
     def run(copied: nn.Module) -> list[Tensor]:
         outputs = outputs_of(copied, batch[0])
-        found = trees.tensors([outputs, loss(outputs, batch[1].clone())])
+        found = trees.tensors([outputs, loss(outputs, trees.clone(batch[1]))])
         return [tensor.cpu().double().nan_to_num(0, 0, 0) for tensor in found]
 
-    return on_a_copy(module, run, trees.device(batch))
+    return on_a_copy(module, run, trees.device(batch[0]))
 
 
 def rounded_away(loss: Loss, module: nn.Module, batch: Batch, cast_module: nn.Module, cast_batch: Batch) -> list[str]:
@@ -41,7 +40,13 @@ def rounded_away(loss: Loss, module: nn.Module, batch: Batch, cast_module: nn.Mo
     if not wide:
         return []
     # Only floats lose anything, so integers are compared in the type that they were cast to.
-    given = pytree.tree_map(lambda old, new: old if old.is_floating_point() else new.to(old.device), batch, cast_batch)
+    cast_parts = iter(trees.tensors(cast_batch))
+
+    def given_part(old: Tensor) -> Tensor:
+        new = next(cast_parts)
+        return old if old.is_floating_point() else new.to(old.device)
+
+    given = trees.apply(given_part, batch)
     try:
         pairs = zip(_results(module, loss, given), _results(cast_module, loss, cast_batch), strict=True)
         errors = [(float((one - other).norm()), float(one.norm())) for one, other in pairs]

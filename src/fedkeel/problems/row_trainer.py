@@ -65,7 +65,8 @@ class RowTrainer(Trainer):
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         longest, (train, placed) = int(self._clients.rows[work.clients].max()), self.rows_for(work)
         with self._naming(work):
-            if longest * len(work) <= _CHUNKS_IN_ONE_STEP * self._chunk:
+            fits_a_batch = longest <= (train.examples.largest_batch or longest)
+            if fits_a_batch and longest * len(work) <= _CHUNKS_IN_ONE_STEP * self._chunk:
                 # One step at rate 1 on all of a client's rows is minus its gradient, and gets the tuned kernel.
                 step = replace(placed, lr=np.ones(len(work)), steps=np.ones_like(work.steps))
                 descent = Descent(self.network.layout, StepRule(longest), Objective(points), step.lr)

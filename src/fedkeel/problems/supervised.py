@@ -13,6 +13,7 @@ from torch import Tensor, nn
 from fedkeel.core import streams, trees
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.model import Model, ModelInfo, TrialStep
+from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Participants
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.torch_settings import without_compiling
@@ -36,6 +37,7 @@ from fedkeel.problems.output_checks import work_out
 from fedkeel.problems.weights import weights_of, with_weights
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.outputs import Outputs
+from fedkeel.tasks.own_loss import own_outputs
 
 POOLED_ID = "all"
 _LARGEST_ASSUMED_BATCH = 1024
@@ -135,7 +137,8 @@ class Supervised:
             tried: tuple[Examples, Ints] = self.train.examples, rows
             if not training.may_use_rows:
                 network.observe_made_up(*made_up)
-                tried = TensorExamples(*made_up), np.arange(len(rows))
+                if self.train.examples.is_plain:
+                    tried = TensorExamples(*made_up), np.arange(len(rows))
             x = network.layout.join(fitted.template.get_parameter(name).detach() for name in network.layout.names)
             initial = Model(x, network.initial_buffers())
             block, batch = partial(self._trial_block, *tried, initial), training.largest_batch(self.train)
@@ -143,7 +146,8 @@ class Supervised:
                 network, training.kernel, self.train.examples, batch, block, training.rule
             )
         try:
-            self._read_outputs(stated_outputs, unused_outputs, *made_up)
+            # Made-up lengths and masks could give a structured batch's outputs another shape.
+            self._read_outputs(stated_outputs, unused_outputs, *(made_up if self.train.examples.is_plain else real))
         except ModelError:
             self._read_outputs(stated_outputs, unused_outputs, *real)
         self.clients = training.participants(ids, self.train.counts, network)
@@ -158,21 +162,27 @@ class Supervised:
         self.model = constrain(model)
 
     def _read_outputs(
-        self, stated: StatedOutputs | None, unused: Callable[[int], tuple[int, ...]], x: trees.Tree, y: Tensor
+        self, stated: StatedOutputs | None, unused: Callable[[int], tuple[int, ...]], x: trees.Tree, y: trees.Tree
     ) -> None:
-        network = self.network
+        network, examples = self.network, self.train.examples
+        is_whole = examples.keywords or not examples.has_targets
+        if is_whole and stated not in (None, "other"):
+            reason = "it describes one tensor of outputs beside one of targets, which these batches do not have"
+            raise OptionError(f'model.outputs = "{stated}"', f"does not fit: {reason}.")
 
         def read(module: nn.Module) -> tuple[Any, Outputs]:
-            with torch.enable_grad():
+            with torch.set_grad_enabled(not is_whole):
                 outputs = outputs_of(module, x)
-            return trees.apply(Tensor.detach, outputs), work_out(network.loss, outputs, y, stated)
+            if not is_whole:
+                return trees.apply(Tensor.detach, outputs), work_out(network.loss, outputs, y, stated)
+            return outputs, own_outputs(module, x, outputs) if examples.keywords and not stated else Outputs()
 
         with blame(ModelError, "The model failed in evaluation mode"):
-            outputs, self.outputs = on_a_copy(network.template, read, y.device)
+            outputs, self.outputs = on_a_copy(network.template, read, trees.device(x))
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
-        if self.outputs.kind == "classes" and len(outputs.shape) == 2:
+        if self.outputs.kind == "classes" and len(self.output_shape or ()) == 1:
             self.outputs = replace(self.outputs, unused=unused(outputs.shape[1]))
-        self._set_loss = SetLoss(network, (outputs, y))
+        self._set_loss = SetLoss(network, x, (outputs, y), examples.is_padded)
         self.scorer = Scorer(network, self.federation, self.outputs, self._set_loss, self.training.scored)
 
     def scorer_of(self, test: Split) -> Scorer:

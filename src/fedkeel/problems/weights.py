@@ -6,7 +6,7 @@ from torch import Tensor, nn
 from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model
 from fedkeel.errors import ModelError, blame
-from fedkeel.kernels.copies import cast, copy_module, held_once
+from fedkeel.kernels.copies import HALF, cast, copy_module, held_once
 
 
 def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, Tensor]:
@@ -29,14 +29,19 @@ def weights_of(template: nn.Module, layout: Layout, model: Model) -> dict[str, T
 
 def with_weights(module: nn.Module, weights: dict[str, Tensor]) -> nn.Module:
     """A copy of `module` on the CPU, in evaluation mode, that holds the tensors of a model file."""
-    dtype = next(tensor.dtype for tensor in weights.values() if tensor.is_floating_point())
-    copied = cast(copy_module(module, share=False), dtype, torch.device("cpu"))
+    dtype = torch.float64 if any(tensor.dtype == torch.float64 for tensor in weights.values()) else torch.float32
+    copied = copy_module(module, share=False)
+    halves = [(p, weights[name]) for name, p in copied.named_parameters() if name in weights]
+    halves = [(parameter, saved) for parameter, saved in halves if saved.dtype in HALF and not parameter.requires_grad]
+    for parameter, saved in halves:
+        parameter.data = parameter.data.to(saved.dtype)
+    cast(copied, dtype, torch.device("cpu"), (parameter for parameter, _ in halves))
     own = copied.state_dict(keep_vars=True)
     by_identity = {id(own[name]): tensor for name, tensor in weights.items() if name in own}
     # Loading writes in place, and the memory of these is still the original's.
     for key, parameter in held_once(copied).items():
         if key in by_identity and by_identity[key].shape == parameter.shape:
-            parameter.data = torch.empty_like(parameter, dtype=dtype)
+            parameter.data = torch.empty_like(parameter)
     # A file has one name for each tied weight, and a module asks for all of them.
     complete = {
         name: by_identity.get(id(t), t) for name, t in own.items() if id(t) in by_identity or not isinstance(t, Tensor)

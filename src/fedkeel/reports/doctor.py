@@ -24,7 +24,8 @@ def doctor(
     model: nn.Module | None = None,
     clients: Sequence[Any] | Mapping[Any, Any] | None = None,
     test: Any = None,
-    loss: Callable[[Any, Tensor], Tensor] | None = None,
+    loss: Callable[[Any, Any], Tensor] | None = None,
+    collate: Callable[[list[Any]], Any] | None = None,
     progress: bool | None = None,
 ) -> Diagnosis:
     """Say why a run fails, from its records and from short control runs, as `fedkeel doctor` does.
@@ -32,7 +33,7 @@ def doctor(
     Args:
         run: A run folder, or a result that has one.
         fix: Also try remedies, and write and run the experiment that does best on validation rows.
-        model: For a run made by `fit`, what `fit` was given, and so for `clients`, `test` and `loss`.
+        model: For a run made by `fit`, what `fit` was given, and so for `clients`, `test`, `loss` and `collate`.
             Without them such a run gets no controls.
         progress: Name each control on stderr. By default, if that is a terminal.
     """
@@ -42,10 +43,10 @@ def doctor(
     if not isinstance(place, str | PathLike):
         raise Error(f"The doctor takes a run folder or a result, not a {type(place).__name__}.")
     objects = None
-    if any(given is not None for given in (model, clients, test, loss)):
+    if any(given is not None for given in (model, clients, test, loss, collate)):
         if not isinstance(model, nn.Module) or clients is None:
             raise Error("To repeat a run made by fit, the doctor needs both its torch.nn.Module and its clients.")
-        objects = Objects(model, clients, test, loss)
+        objects = Objects(model, clients, test, loss, collate)
     return examine_and_report(Path(place).expanduser(), fix, objects, progress_lines(progress))
 
 

@@ -10,7 +10,7 @@ SPLITS = "test", "validation"
 TRAFFIC = "bytes_up", "bytes_down"
 
 _MAIN_SCORES = (
-    *(f"{split}_{measure}" for measure in ("dice", "accuracy") for split in SPLITS),
+    *(f"{split}_{measure}" for measure in ("perplexity", "dice", "accuracy") for split in SPLITS),
     "distance",
     *(f"{split}_{measure}" for measure in ("rmse", "loss") for split in SPLITS),
     *("residual", "gap", "train_loss"),
@@ -74,7 +74,7 @@ def _spread(key: str, title: str, label: str, caption: str) -> Panel:
 
 
 PANELS = (
-    *map(_score, ("dice", "accuracy", "rmse")),
+    *map(_score, ("perplexity", "dice", "accuracy", "rmse")),
     _single("distance", PROGRESS, "Distance to the solution", "relative distance", ""),
     Panel(
         "loss",

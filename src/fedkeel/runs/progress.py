@@ -15,6 +15,7 @@ from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
 
 _HEADLINE_SCORES = (
+    "test_perplexity",
     "test_dice",
     "test_accuracy",
     "validation_accuracy",

@@ -46,6 +46,7 @@ class _Prediction(_Strict):
     scale: Scale = "logits"
     classes_last: bool = False
     unused: list[Annotated[int, Field(ge=0)]] = []
+    structured: bool = False
 
 
 class _Summary(_Strict):
@@ -117,7 +118,8 @@ def saved_predictor(summary: Mapping[str, Any], folder: Path, read: Callable[[],
     kind: Kind = ("binary" if facts["binary"] else "classes") if facts["classifies"] else "other"
     details = _Prediction.model_validate(facts)
     outputs = Outputs(kind, details.scale, details.classes_last, tuple(details.unused))
-    predictor = Predictor(saved_shapes(summary, folder), outputs, facts["pixels"], fitted, checked="scale" in facts)
+    shapes = saved_shapes(summary, folder)
+    predictor = Predictor(shapes, outputs, facts["pixels"], fitted, "scale" in facts, details.structured)
     if fitted is not None and not _agree(predictor, fitted):
         raise RunFolderError(f"In {folder}, preprocessing.json and summary.json are not of one model.")
     return predictor

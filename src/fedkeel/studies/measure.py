@@ -10,7 +10,7 @@ from fedkeel.core.options import OptionError, nearest
 
 _HIGHER_IS_BETTER = ("accuracy", "dice", "f1", "auroc", "precision", "recall")
 _LOWER_IS_BETTER = ("loss", "rmse", "perplexity", "error", "std", "residual", "gap", "distance", "epsilon", "success")
-_ON_ROWS = ("dice", "accuracy", "rmse", "loss")
+_ON_ROWS = ("perplexity", "dice", "accuracy", "rmse", "loss")
 _WITHOUT_ROWS = ("residual", "gap", "distance")
 
 

@@ -116,6 +116,13 @@ class CrossEntropy(RowLoss):
         return losses, log_probabilities.exp_().mul_(shares).scatter_add_(2, labels, negated)
 
 
+class CrossEntropyClassesLast(CrossEntropy):
+    """For sequences of unequal length, where a batch may happen to have as many positions as there are classes."""
+
+    def rows(self, outputs: Tensor, targets: Tensor) -> Tensor:
+        return super().rows(outputs.movedim(-1, 1), targets)
+
+
 class Dice(CrossEntropy):
     """One less the soft Dice score of each row's mask, averaged over the classes after the background.
 

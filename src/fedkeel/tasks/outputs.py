@@ -1,12 +1,20 @@
 """What a model's outputs stand for, which decides its scores and its predictions."""
 
+from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any, Literal
 
 import torch
 from torch import Tensor
 
-from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, Loss, RowLoss, classes_second
+from fedkeel.tasks.losses import (
+    BinaryCrossEntropy,
+    CrossEntropy,
+    CrossEntropyClassesLast,
+    Loss,
+    RowLoss,
+    classes_second,
+)
 
 Kind = Literal["classes", "binary", "quantities", "other"]
 Scale = Literal["logits", "probabilities", "scores"]
@@ -20,6 +28,29 @@ def are_zeros_and_ones(y: Tensor) -> bool:
     return bool(((y == 0) | (y == 1) | y.isnan()).all())
 
 
+def entry(outputs: Any, name: str) -> Any:
+    """The key or attribute of this name, or None."""
+    return outputs.get(name) if isinstance(outputs, Mapping) else getattr(outputs, name, None)
+
+
+@dataclass(frozen=True)
+class Tokens:
+    """How a model that computes its own loss pairs logits with the labels of a sequence.
+
+    Attributes:
+        shift: 1 if each position predicts the next one's label, as in a causal language model.
+        is_language: The classes are a vocabulary, so that there is a perplexity.
+    """
+
+    shift: int
+    is_language: bool = False
+
+    def aligned(self, logits: Tensor, labels: Tensor) -> tuple[Tensor, Tensor]:
+        """Views of `[rows, positions, classes]` and `[rows, positions]`. A tuned prompt adds positions in front."""
+        first = logits.shape[1] - labels.shape[1] - self.shift
+        return logits[:, max(first, 0) : logits.shape[1] - self.shift], labels[:, max(-first, 0) :]
+
+
 @dataclass(frozen=True)
 class Outputs:
     """What a model's outputs stand for. With the kind `other` nothing is known, and only the loss is scored.
@@ -29,18 +60,22 @@ class Outputs:
         scale: Logits include log-probabilities. Plain `scores` say only that more is likelier.
         classes_last: The outputs are `[rows, ..., classes]`, and not `[rows, classes, ...]`.
         unused: The outputs that no label has, which are never predicted.
+        within: All this is said of the entry `logits` of what the model returns.
     """
 
     kind: Kind = "other"
     scale: Scale = "logits"
     classes_last: bool = False
     unused: tuple[int, ...] = ()
+    within: bool = False
+    tokens: Tokens | None = None
 
     @classmethod
     def for_loss(cls, loss: Loss) -> "Outputs":
         """The outputs that a built-in loss takes."""
         if isinstance(loss, CrossEntropy | BinaryCrossEntropy):
-            return cls("classes" if isinstance(loss, CrossEntropy) else "binary")
+            is_last = isinstance(loss, CrossEntropyClassesLast)
+            return cls("classes" if isinstance(loss, CrossEntropy) else "binary", classes_last=is_last)
         return cls("quantities" if isinstance(loss, RowLoss) else "other")
 
     @property
@@ -50,6 +85,15 @@ class Outputs:
     @property
     def class_axis(self) -> int:
         return -1 if self.classes_last else 1
+
+    def logits_and_labels(self, outputs: Any, y: Tensor) -> tuple[Any, Tensor]:
+        """The part of the outputs that this describes, and the targets that go with it."""
+        if not self.within:
+            return outputs, y
+        logits = entry(outputs, "logits")
+        if self.tokens is not None:
+            return self.tokens.aligned(logits, y)
+        return logits, y.flatten() if self.kind == "classes" else y
 
     def logits(self, outputs: Tensor) -> Tensor:
         """Logits as `[rows, classes, ...]`, from outputs that have their classes second, or one for each yes or no."""

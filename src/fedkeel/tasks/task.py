@@ -1,13 +1,13 @@
 """Calling a user's module on a batch. Every forward pass goes through here."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any
 
 from torch import Tensor
 
 from fedkeel.core import trees
-from fedkeel.core.trees import Tree
+from fedkeel.core.trees import BatchInputs, Tree
 from fedkeel.tasks.losses import Loss
 
 Batch = tuple[Tree, Tree]
@@ -29,13 +29,13 @@ class Task:
     gives_rows: bool = False
 
     def outputs(self, module: Callable[..., Any], inputs: Tree) -> Any:
-        """The module's outputs. A tensor is its one argument, a tuple its positional ones, and a dict its keywords."""
-        if isinstance(inputs, Tensor):
+        """The module's outputs. The inputs are its one argument, unless the batch is one mapping of its keywords."""
+        if not isinstance(inputs, BatchInputs):
             outputs = module(inputs)
-        elif isinstance(inputs, Mapping):
-            outputs = module(**inputs)
+        elif inputs.keywords:
+            return module(**inputs.content)
         else:
-            outputs = module(*inputs)
+            outputs = module(inputs.content)
         # Many modules end in `.squeeze()`, which for a batch of one row removes the batch too.
         if self.gives_rows and trees.count_rows(inputs) == 1 and isinstance(outputs, Tensor):
             return outputs if outputs.shape[:1] == (1,) else outputs.unsqueeze(0)

@@ -25,7 +25,9 @@ if TYPE_CHECKING:
 
 MOST_ROUNDS_FORESEEN = 10_000
 
-_HELD_OUT = r"loss|accuracy|f1|auroc|dice|rmse|energy_distance|(loss|accuracy)_worst_(group|class|output)|\w+_gap"
+_HELD_OUT = (
+    r"loss|perplexity|accuracy|f1|auroc|dice|rmse|energy_distance|(loss|accuracy)_worst_(group|class|output)|\w+_gap"
+)
 _SCORES = rf"(validation|test)_({_HELD_OUT})|attack_success_rate|distance|sites_unscored"
 """Those on all held-out rows together, and the distance to a solution that the user gave."""
 

@@ -21,7 +21,8 @@ from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.core.usercode import UserCode
 from fedkeel.data.agreement import Agreement
-from fedkeel.data.examples import GivenLabels, TensorExamples
+from fedkeel.data.batch_forms import made_up
+from fedkeel.data.examples import Examples, GivenLabels, TensorExamples
 from fedkeel.data.federation import Federation, Split
 from fedkeel.data.groups import Groups
 from fedkeel.data.source import Loaded
@@ -65,7 +66,9 @@ def _example_rows(agreement: Agreement, site: str, training_rows: int) -> Loaded
         x = x > 0.5 if form.x_kind == "boolean" else (255 * x).to(torch.uint8)
     y = y if form.highest_label is None else integers(form.y_shape, 0, form.highest_label)
     given = GivenLabels(form.column, form.boolean_labels)
-    examples = TensorExamples(x, y, torch.float32 if form.x_kind == "pixels" else None, given)
+    examples: Examples = TensorExamples(x, y, torch.float32 if form.x_kind == "pixels" else None, given)
+    if form.structured is not None:
+        examples = made_up(form.structured, y, given)
     split = Split(examples, np.arange(n), np.array([0, n]))
     fitted = None if agreement.preprocessing is None else parse_preprocessing(agreement.preprocessing.encode())
     groups = None if agreement.groups is None else Groups(agreement.groups, np.arange(n) % len(agreement.groups))

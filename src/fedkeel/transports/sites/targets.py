@@ -44,7 +44,7 @@ def _skipped_labels(example: Problem, y: Tensor) -> list[int]:
 
 
 def _with_finite_inputs(split: Split, rows: Ints) -> Ints:
-    size = rows_in_a_chunk(split)
+    size = rows_in_a_chunk(split) if split.examples.is_plain else 1
     inputs = (split.examples.take(rows[i : i + size])[0] for i in range(0, len(rows), size))
     return rows[[finite for x in inputs for finite in trees.finite_rows(x).tolist()]]
 
