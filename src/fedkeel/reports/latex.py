@@ -41,10 +41,15 @@ def _in_percent(cells: Sequence[Cell], measure: Measure) -> bool:
     return (measure.is_share or measure.key.endswith("_rate")) and all(abs(cell.mean or 0) <= 1 for cell in cells)
 
 
-def _numbers(cell: Cell, percent: bool) -> tuple[str, str, str]:
+def _size(number: float | None) -> int:
+    return math.floor(math.log10(abs(number))) if number else 0
+
+
+def _numbers(cell: Cell, percent: bool, largest: int) -> tuple[str, str, str]:
     """The mean, its spread to as many places, and any power of ten that both are in."""
     assert cell.mean is not None
-    size = math.floor(math.log10(abs(cell.mean))) if cell.mean else 0
+    # Means of about the size of their column's largest get as many places as that.
+    size = largest if _size(cell.mean) == largest - 1 else _size(cell.mean)
     if percent:
         unit, places, power = 0.01, 2, ""
     elif -3 <= size < 6:
@@ -59,13 +64,13 @@ def _column(cells: Sequence[Cell], measure: Measure) -> list[str]:
     """The best mean is bold, with any that reads the same. A variant that diverged is not ranked."""
     ranked = [cell for cell in cells if cell.mean is not None and not cell.diverged]
     best = min(ranked, key=lambda cell: measure.cost({measure.key: cell.mean}), default=None)
-    percent = _in_percent(cells, measure)
-    winning = _numbers(best, percent)[::2] if best and cells[1:] and measure.has_direction else None
+    percent, largest = _in_percent(cells, measure), _size(max(abs(cell.mean or 0) for cell in cells))
+    winning = _numbers(best, percent, largest)[::2] if best and cells[1:] and measure.has_direction else None
     written = []
     for cell in cells:
         text = "--"
         if cell.mean is not None:
-            mean, std, power = _numbers(cell, percent)
+            mean, std, power = _numbers(cell, percent, largest)
             mean = rf"\mathbf{{{mean}}}" if (mean, power) == winning and not cell.diverged else mean
             both = rf"{mean} \pm {std}" if std else mean
             text = f"$({both}){power}$" if std and power else f"${both}{power}$"
