@@ -100,7 +100,7 @@ def test_a_subset_lies_within_a_larger_one_and_keeps_labels_writers_and_the_test
         ({"subset": 2000}, "data.subset is 2,000, but there are only 1,797"),
         ({"padding": 2}, "data.padding would be ignored"),
         ({"augment": ["crop"], "padding": 8}, "data.padding is 8"),
-        ({"augment": ["crops"]}, "Did you mean crop"),
+        ({"augment": ["crops"]}, "data.augment should be 'crop', 'flip'"),
     ],
 )
 def test_refusals(keys, words):

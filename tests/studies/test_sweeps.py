@@ -1,6 +1,7 @@
 """Sweeps, their LaTeX and figures, and comparisons of what `fit` takes."""
 
 import inspect
+import re
 import shutil
 import subprocess
 from dataclasses import dataclass
@@ -142,7 +143,8 @@ def test_one_file_and_one_command_give_a_table_and_a_figure(tmp_path):
     plain = experiment | {"partition": {"name": "dirichlet", "clients": 3, "alpha": 5}, "local": {"lr": 0.2}}
     losses = [fedkeel.run(plain | {"seed": seed}).final["test_loss"] for seed in (0, 1)]
     (row,) = (line for line in (tmp_path / "out/table.tex").read_text().splitlines() if r"a\_b" in line)
-    assert f"{np.mean(losses):#.4g}" in row.split("&")[4]
+    shown = [float(number) for number in re.findall(r"[\d.]+", row.split("&")[4])]
+    assert shown == pytest.approx([np.mean(losses), np.std(losses, ddof=1)], abs=5e-4)
     figure = (tmp_path / "out/figure.svg").read_text()
     assert all(words in figure for words in ("partition.alpha = 0.1", "partition.alpha = 5", "a_b", "test loss"))
 
