@@ -85,3 +85,20 @@ class Patience:
     def __call__(self, line, model):
         self.left -= 1
         return self.left == 0
+
+
+def everything(file, rounds):
+    """An experiment with one of each kind, from this file or a copy of it."""
+    return {
+        "rounds": rounds,
+        "data": {"name": "digits"},
+        "model": {"name": "linear"},
+        "local": {"steps": 2},
+        "partition": {"name": f"{file}:by_label", "clients": 6},
+        "clients": {"per_round": 4, "sampling": f"{file}:power_of_choice"},
+        "aggregator": {"name": f"{file}:FoolsGold", "args": {"kappa": 0.5}},
+        "attack": {"name": f"{file}:Drifting", "clients": 3},
+        "metrics": {"top3": {"name": f"{file}:top_k", "args": {"k": 3}}},
+        "extra_tests": {"noisy": f"{file}:noisy"},
+        "callbacks": [{"name": f"{file}:Patience", "args": {"rounds": 5}}],
+    }

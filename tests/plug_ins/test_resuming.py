@@ -18,34 +18,18 @@ from support import assert_same_bits, blobs, mlp, untimed
 CLIENTS = blobs([12, 20, 16])
 
 
-def everything(file, rounds):
-    return {
-        "rounds": rounds,
-        "data": {"name": "digits"},
-        "model": {"name": "linear"},
-        "local": {"steps": 2},
-        "partition": {"name": f"{file}:by_label", "clients": 6},
-        "clients": {"per_round": 4, "sampling": f"{file}:power_of_choice"},
-        "aggregator": {"name": f"{file}:FoolsGold", "args": {"kappa": 0.5}},
-        "attack": {"name": f"{file}:Drifting", "clients": 3},
-        "metrics": {"top3": {"name": f"{file}:top_k", "args": {"k": 3}}},
-        "extra_tests": {"noisy": f"{file}:noisy"},
-        "callbacks": [{"name": f"{file}:Patience", "args": {"rounds": 5}}],
-    }
-
-
 def test_every_kind_from_a_file_resumes_exactly_and_an_edit_is_noticed(tmp_path):
     file, out = shutil.copy(papers.__file__, tmp_path / "mine.py"), tmp_path / "run"
-    whole = fedkeel.run(everything(file, 8))
-    fedkeel.run(everything(file, 2), out)
-    resumed = fedkeel.run(everything(file, 8), out, resume=True)
+    whole = fedkeel.run(papers.everything(file, 8))
+    fedkeel.run(papers.everything(file, 2), out)
+    resumed = fedkeel.run(papers.everything(file, 8), out, resume=True)
     assert len(whole.history) == 5 and {"test_top3", "noisy_top3", "noisy_accuracy"} <= whole.final.keys()
     assert untimed(resumed.history) == untimed(whole.history) == untimed(fedkeel.run(out, out, resume=True).history)
     assert_same_bits(resumed.weights, whole.weights)
     assert (out / "code" / "mine.py").read_bytes() == file.read_bytes()
     file.write_text(file.read_text().replace("0.01", "0.02"))
     with pytest.raises(fedkeel.Error, match=r"mine\.py has changed"):
-        fedkeel.run(everything(file, 8), out, resume=True)
+        fedkeel.run(papers.everything(file, 8), out, resume=True)
 
 
 def test_a_run_that_a_callback_stopped_goes_on_without_it(tmp_path):
@@ -58,7 +42,7 @@ def test_a_run_that_a_callback_stopped_goes_on_without_it(tmp_path):
 
 
 def test_another_object_is_refused_and_so_is_the_folder_alone(tmp_path):
-    fedkeel.run(experiment := everything(papers.__file__, 1) | {"aggregator": papers.FoolsGold(1.0)}, tmp_path)
+    fedkeel.run(experiment := papers.everything(papers.__file__, 1) | {"aggregator": papers.FoolsGold(1.0)}, tmp_path)
     with pytest.raises(fedkeel.Error, match=r"code of aggregator\.name has changed"):
         fedkeel.run(experiment | {"aggregator": papers.FoolsGold(2.0)}, tmp_path, resume=True)
     with pytest.raises(fedkeel.Error, match=r"aggregator\.name was a Python object"):

@@ -17,7 +17,7 @@ _CHANNELS = 1, 3, 4
 
 @dataclass(frozen=True, kw_only=True)
 class Backdoor(Attack):
-    """Trains on rows of which a share carry a trigger and the target label (Gu et al., 2017). The run reports the
+    """Trains on rows of which a share carry a trigger and the target label. The run reports the
     [`attack_success_rate`](defences.md#backdoors).
 
     Args:
@@ -25,8 +25,8 @@ class Backdoor(Attack):
         fraction: The share of each attacker's training rows that carry the trigger, rounded up.
         size: The side of the square in an image's bottom right corner, or the number of a row's last features.
         value: What the trigger sets those to, as the model gets them. By default 1 in images and 3 in feature rows.
-        scale: A factor on the attackers' updates. For model replacement (Bagdasaryan et al., 2020), about the clients
-            in a round for each attacker among them.
+        scale: A factor on the attackers' updates. For model replacement, the clients in a round divided by the
+            attackers among them.
     """
 
     name = "backdoor"

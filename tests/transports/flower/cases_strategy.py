@@ -106,6 +106,7 @@ UNEQUAL = {7: towards(1.0, 10), 2**63 + 5: towards(-3.0, 30), 11: towards(8.0, 5
     [
         ({}, flowers.FedAvg),
         ({"aggregator_name": "median"}, flowers.FedMedian),
+        ({"aggregator": lambda updates, rows: rows @ updates / rows.sum()}, flowers.FedAvg),
         (
             {"algorithm": "fedavgm", "server_lr": 0.7},
             lambda: flowers.FedAvgM(server_learning_rate=0.7, server_momentum=0.9),
@@ -117,6 +118,14 @@ def test_it_agrees_with_flowers_own_strategies(ours, theirs):
     found, expected = run(Strategy(**ours), UNEQUAL, 4, start), run(theirs(), UNEQUAL, 4, start)
     assert_close(plain(found.arrays), plain(expected.arrays))
     assert dict(found.train_metrics_clientapp[4]) == pytest.approx(dict(expected.train_metrics_clientapp[4]))
+
+
+def test_an_own_rule_keeps_its_state_and_its_file_is_copied(tmp_path):
+    source = "class Counting:\n    calls = 0\n    def __call__(self, updates):\n        self.calls += 1\n"
+    (tmp_path / "rule.py").write_text(source := f"{source}        return updates[0] * 0 + self.calls\n")
+    strategy = quiet(aggregator=f"{tmp_path}/rule.py:Counting", out=tmp_path / "run")
+    assert_close(plain(run(strategy, UNEQUAL, 3).arrays), {name: array + 6 for name, array in START.items()})
+    assert (tmp_path / "run" / "code" / "rule.py").read_text() == source
 
 
 def test_adam_steps_parameters_and_only_averages_buffers():

@@ -50,6 +50,8 @@ def test_without_the_extra_one_line_says_how_to_get_it(monkeypatch):
         (None, {}, "cannot run"),
         ("fedavg", {"local_lr": 0.1}, "cannot honour local_lr"),
         ("fedavg", {"privacy_noise": 1.0}, "cannot honour privacy_noise"),
+        ("fedavg", {"callbacks": [print]}, "cannot honour callbacks"),
+        ("fedavg", {"aggregator": lambda updates, trust: 0}, "aggregator <lambda> takes trust"),
         ("fedavg", {"updates_compress": "topk"}, "cannot honour updates_compress"),
         ("fedavg", {"fraction_trian": 0.5}, "Did you mean fraction_train"),
         ("fedavg", {"server_tau": 0.1}, "would be ignored by fedavg"),

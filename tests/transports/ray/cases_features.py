@@ -16,6 +16,7 @@ from isolated import only_inside
 only_inside()
 
 import numpy as np
+import own_plug_ins as papers
 import pytest
 import ray
 import torch
@@ -37,6 +38,7 @@ from fedkeel.transports.ray.session import Resources
 from support import QUADRATICS, assert_same_bits, blobs, experiment_in, mlp
 
 ON_RAY = {"engine": {"name": "ray"}}
+_LOCK = threading.Lock()
 
 
 class StandIn:
@@ -103,6 +105,17 @@ FEATURES = {
     "spoilt replies": {"attack_name": "nan", "attack_clients": 1},
     "flipped labels": {"attack_name": "label_flip", "attack_clients": 2},
     "collusion": {"attack_name": "alie", "attack_clients": 2, "aggregator_name": "median"},
+    "a backdoor": {"attack_name": "backdoor", "attack_scale": 2.0, "data_test_fraction": 0.3},
+    "plug-ins": {
+        "attack": papers.Drifting,
+        "aggregator": papers.FoolsGold(),
+        "sampler": papers.power_of_choice,
+        "clients_per_round": 5,
+        "partition": papers.by_label,
+        "metrics": {"top2": papers.top_k},
+        "extra_tests": {"other": blobs([9])[0]},
+        "callbacks": [lambda line, model, lock=_LOCK: lock.locked()],
+    },
     "a rule with memory": {"aggregator_name": "centered_clip"},
     "personal layers": {"model_personal": ["2.*"]},
     "buffers": {"model": mlp(nn.BatchNorm1d(16), nn.Dropout(0.3))},
@@ -128,6 +141,12 @@ def test_clients_that_are_made_on_demand(cluster):
     settings = {"rounds": 2, "dtype": "float64", "clients_per_round": 6, "data_test_fraction": 0.25}
     assert_same(*(fedkeel.fit(mlp(), population, "scaffold", engine_name=on, **settings) for on in ("ray", "local")))
     assert "train" in cluster.calls
+
+
+def test_plug_ins_from_a_file(tmp_path):
+    experiment = papers.everything(papers.__file__, 3) | {"dtype": "float64"}
+    fedkeel.run(experiment | {"rounds": 1}, tmp_path)
+    assert_same(fedkeel.run(experiment | ON_RAY, tmp_path, resume=True), fedkeel.run(experiment))
 
 
 def test_affine_clients():
