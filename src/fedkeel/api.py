@@ -72,7 +72,7 @@ def fit(
         progress: Show a progress bar on stderr. By default, if that is a terminal.
         log_to: `tensorboard`, `mlflow` or both, to send them the metrics. It needs `out`.
         settings: Any key of an experiment file, with an underscore for the dot: `local_lr`, `seed`. Also
-            `aggregator`, `attack`, `partition` and `sampler`, each a name or [your own function](plug-ins.md).
+            `aggregator`, `attack`, `partition` and `sampler`, each a name or [your own](plug-ins.md).
 
     Example:
         >>> import torch, fedkeel
@@ -163,7 +163,9 @@ def _tables(caller: str, start: Any, algorithm: Algorithm | str, rounds: int, se
     if "algorithm_name" in settings:
         raise ExperimentError(f"{caller} has no setting called algorithm_name. Its argument is called algorithm.")
     for keyword, value in settings.items():
-        if value is not None:
+        if keyword in NAMED_BY_OBJECT and isinstance(value, Mapping):
+            values[keyword] = {**value, **values.get(keyword, {})}
+        elif value is not None:
             assign(values, _experiment_key(caller, keyword), _in_words(value))
     return read_tables(values)
 
@@ -182,6 +184,7 @@ def _experiment_key(caller: str, keyword: str) -> str:
             return f"{table}.{keyword.removeprefix(f'{table}_')}"
     keywords = [key.replace(".", "_") for key in known_keys()]
     in_a_table = [known for known in keywords if known.endswith(f"_{keyword}")]
+    in_a_table = [table for table in ROLES if table == f"{keyword}s"] or in_a_table
     suggestion = (
         f" Did you mean {' or '.join(in_a_table)}?"
         if in_a_table

@@ -50,3 +50,13 @@ def test_each_run_of_a_comparison_starts_with_a_new_instance(tmp_path):
     assert len(compared) == 2
     for result in compared:
         assert result.final == fedkeel.run(experiment | {"algorithm": {"name": result.summary["algorithm"]}}).final
+
+
+@pytest.mark.slow
+def test_the_doctor_runs_controls_with_files_and_says_why_it_cannot_with_objects(tmp_path):
+    calls = []
+    experiment = small(tmp_path, aggregator={"name": f"{FILE}:norm_bound"}, metrics={"top2": f"{FILE}:top_k"})
+    fedkeel.run(experiment | {"callbacks": [lambda line, model: calls.append(line)]}, tmp_path / "file")
+    assert fedkeel.doctor(tmp_path / "file").controls and len(calls) == 3
+    fedkeel.run(experiment | {"aggregator": papers.norm_bound}, tmp_path / "object")
+    assert "aggregator.name was a Python object" in " ".join(fedkeel.doctor(tmp_path / "object").notes)

@@ -55,8 +55,13 @@ def test_own_versions_of_a_built_in_rule_and_attack_give_their_result():
 
 
 def test_an_attack_on_rows_gives_the_result_of_label_flipping():
-    own = fit(attack=lambda x, y: (x, (y + 1) % 3), attack_clients=[1, 4])
-    assert_same_bits(own.weights, fit(attack="label_flip", attack_clients=[1, 4]).weights)
+    class Flip:
+        def poison(self, x, y):
+            return x, (y + 1) % 3
+
+    built_in = fit(attack={"name": "label_flip", "clients": [1, 4]})
+    for attack in (Flip, Flip(), Flip().poison, lambda x, y: (x, (y + 1) % 3)):
+        assert_same_bits(fit(attack=attack, attack_clients=[1, 4]).weights, built_in.weights)
 
 
 def test_an_attack_is_called_once_a_round_with_all_attackers_whatever_their_blocks():

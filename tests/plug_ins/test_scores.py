@@ -98,12 +98,10 @@ def test_only_the_stated_share_of_the_attackers_rows_is_poisoned(kind):
         seen.append(targets)
         return F.cross_entropy(outputs, targets)
 
-    clients = [kind(x, y % 2) for x, y in CLIENTS[:2]]
-    attack = {"attack": "backdoor", "attack_target": 2, "attack_fraction": 0.35, "engine_kernel": "loop"}
+    clients = [kind(*CLIENTS[0]), kind(CLIENTS[1][0], CLIENTS[1][1] % 2)]
+    attack = {"name": "backdoor", "target": 2, "fraction": 0.35}
     with pytest.warns(fedkeel.RunWarning, match="success rate is not measured"):
-        fedkeel.fit(
-            mlp(), [kind(CLIENTS[0][0], CLIENTS[0][1]), clients[1]], rounds=1, loss=loss, local_batch_size=20, **attack
-        )
+        fedkeel.fit(mlp(), clients, rounds=1, loss=loss, local_batch_size=20, engine_kernel="loop", attack=attack)
     assert [int((targets == 2).sum()) for targets in seen if len(targets) == 20][-1] == 7
 
 
@@ -126,3 +124,19 @@ def test_the_terminal_and_the_report_show_these_scores(tmp_path, capsys):
     printed, page = capsys.readouterr().out, (tmp_path / "report.html").read_text()
     assert all(words in printed for words in ("attack success rate", "test top2", "noisy accuracy"))
     assert all(title in page for title in ("Backdoor", "Top2", "Accuracy on further test sets"))
+
+
+@pytest.mark.parametrize("value", [1.0, 0.123])
+def test_pixels_that_are_kept_as_bytes_get_the_same_trigger_as_floats(tmp_path, value):
+    rng = np.random.default_rng(0)
+    x, y = rng.integers(256, size=(60, 1, 6, 6), dtype=np.uint8), rng.integers(3, size=60)
+
+    def run(x):
+        np.savez(tmp_path / "rows.npz", x=x, y=y, client=np.arange(60) % 2)
+        tables = {"data": {"name": "arrays", "path": str(tmp_path / "rows.npz")}, "model": {"name": "linear"}}
+        asked = {"attack": {"name": "backdoor", "value": value}, "extra_tests": {"again": (x, y)}}
+        return fedkeel.run({"rounds": 2, **tables, **asked})
+
+    as_bytes, as_floats = run(x), run(x.astype(np.float32) / 255)
+    torch.testing.assert_close(as_bytes.weights, as_floats.weights)
+    assert as_bytes.final == pytest.approx(as_floats.final)

@@ -26,7 +26,7 @@ class OwnRule(Own, Rule):
         expected = f"one update of shape [{d}]"
         update = plug_in.tensor(returned[0] if is_pair else returned, expected).to(rows)
         if update.shape != (d,):
-            advice = " Of torch.median and the like, take .values." if hasattr(returned, "indices") else ""
+            advice = " Of torch.median and the like, take .values." if isinstance(returned, tuple) else ""
             raise plug_in.wrong(f"should return {expected}, not {list(update.shape)}.{advice}")
         if not update.isfinite().all():
             raise plug_in.wrong(f"returned NaN or infinity in round {replies.offers['round']()}, from finite updates.")

@@ -3,6 +3,7 @@
 import inspect
 from dataclasses import dataclass, replace
 from functools import cached_property, partial
+from types import MethodType
 
 from torch import Tensor
 
@@ -24,7 +25,7 @@ class OwnAttack(Own, Attack):
     @cached_property
     def poisons(self) -> bool:  # type: ignore[override]
         thing = self.plug_in.thing
-        if inspect.isfunction(thing) or isinstance(thing, partial):
+        if inspect.isfunction(thing) or isinstance(thing, partial | MethodType):
             return list(inspect.signature(thing).parameters)[:2] == list(_ON_ROWS.leading)
         return callable(getattr(thing, _ON_ROWS.method, None))
 

@@ -127,12 +127,15 @@ def _in_full(path: tuple[str, ...], value: Any) -> Any:
     if key == "callbacks" and not isinstance(value, Mapping):
         listed = value if isinstance(value, list | tuple) else [value]
         return {str(number): each for number, each in enumerate(listed, 1)}
-    if key in NAMED_BY_OBJECT and callable(value):
+    is_object = callable(value) or hasattr(value, "poison")
+    if key in NAMED_BY_OBJECT and is_object:
         return {"name": value}
     is_rows = key.startswith("extra_tests.") and key.count(".") == 1 and not isinstance(value, str)
     if is_rows and isinstance(value, Mapping):
         is_rows = not (isinstance(value.get("name"), str) or callable(value.get("name")))
-    return usercode.GivenObject.of(value) if is_rows or (callable(value) and _OBJECT_KEYS.fullmatch(key)) else value
+    if is_object and _OBJECT_KEYS.fullmatch(key):
+        return usercode.GivenObject.of(value)
+    return usercode.GivenObject.of(value, "rows") if is_rows else value
 
 
 def placed(reference: str, key: str, folder: Path) -> str:

@@ -25,10 +25,9 @@ class GivenObject(str):
     thing: Any
 
     @classmethod
-    def of(cls, thing: Any) -> "GivenObject":
+    def of(cls, thing: Any, name: str = "") -> "GivenObject":
         named = thing.func if isinstance(thing, partial) else thing
-        name = getattr(named, "__name__", type(named).__name__) if callable(named) else "rows"
-        given = cls(f"{GIVEN}:{name}")
+        given = cls(f"{GIVEN}:{name or getattr(named, '__name__', type(named).__name__)}")
         given.thing = thing
         return given
 

@@ -10,6 +10,7 @@ from typing import Any
 
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given, parse
+from fedkeel.config.plug_ins import ROLES
 from fedkeel.config.tables import Tables, flatten, with_values
 from fedkeel.core.model import Models
 from fedkeel.data.federation import Federation
@@ -128,7 +129,8 @@ class AblationRunner:
         source, federation = None, federation or self.federation
         if self.loaded is not None and federation is not None:
             source = rows.InMemory(loaded=replace(self.loaded, federation=federation))
-        with open_run(plan.tables, None, False, self.given, source) as run:
+        # Controls have a score of their own, and a callback could write files or stop them.
+        with open_run(with_values(plan.tables, dict.fromkeys(ROLES)), None, False, self.given, source) as run:
             yield run
 
     def affordable(self, plan: ControlPlan) -> float:

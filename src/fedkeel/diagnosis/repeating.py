@@ -33,14 +33,12 @@ def reopen(past: PastRun, objects: Objects | None) -> tuple[Tables, Given | None
     for original, copy in past.summary.get("code", {}).items():
         if _content(Path(original)) != _content(past.folder.path / copy):
             raise NoControls(f"{original} has changed or moved since the run.")
-    # Controls have a score of their own, and a callback could write files or stop them.
-    tables = with_values(read_tables(past.folder.experiment), dict.fromkeys(ROLES))
-    for key in ("clients.sampling", *(f"{table}.name" for table in NAMED_BY_OBJECT)):
-        if str(flatten(tables.values).get(key)).startswith(f"{GIVEN}:"):
-            raise NoControls(f"Its {key} was a Python object. Controls need it as file.py:thing.")
-    if past.folder.start.exists():
-        # What the run began from may have moved, or been trained further.
-        tables = with_values(tables, {"model.weights": str(past.folder.start.absolute())})
+    tables = read_tables(past.folder.experiment)
+    passed = [key for key, value in flatten(tables.values).items() if str(value).startswith(f"{GIVEN}:")]
+    if deciding := {"clients.sampling", *(f"{table}.name" for table in NAMED_BY_OBJECT)}.intersection(passed):
+        raise NoControls(f"Its {min(deciding)} was a Python object. Controls need it as file.py:thing.")
+    # The model does not depend on these.
+    tables = with_values(tables, {key.removesuffix(".name"): None for key in passed if key.split(".")[0] in ROLES})
     if past.settings.get("data.name") != GIVEN:
         return tables, None
     if objects is None:
