@@ -112,7 +112,7 @@ def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
             first = others[0]
             expected = f"should be true, false or {first['ctx']['expected']}"
         choices = list(first.get("ctx", {}).get("expected", "").split("'")[1::2])
-        raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(value, choices)}") from None
+        raise OptionError(key, f"{expected}, not {reprlib.repr(value)}.{nearest(first['input'], choices)}") from None
     if kind := _nested(hint):
         return [
             item if isinstance(item, kind) else build(kind, item, f"{key}[{position}]")
