@@ -1,8 +1,11 @@
 """Metrics, further test sets, callbacks and the backdoor, against plain PyTorch."""
 
+import struct
+
 import numpy as np
 import own_plug_ins as papers
 import pytest
+import structured
 import torch
 import torch.nn.functional as F
 from torch import nn
@@ -11,6 +14,7 @@ from torch.utils.data import Subset, TensorDataset
 import fedkeel
 from fedkeel.cli.run import run_experiment
 from fedkeel.config.tables import read_tables
+from fedkeel.metrics import own
 from support import assert_same_bits, blobs, flat, mlp, seeded
 
 *CLIENTS, TEST, OTHER = (tuple(map(torch.as_tensor, rows)) for rows in blobs([12, 20, 16, 1100, 30]))
@@ -126,17 +130,42 @@ def test_the_terminal_and_the_report_show_these_scores(tmp_path, capsys):
     assert all(title in page for title in ("Backdoor", "Top2", "Accuracy on further test sets"))
 
 
-@pytest.mark.parametrize("value", [1.0, 0.123])
-def test_pixels_that_are_kept_as_bytes_get_the_same_trigger_as_floats(tmp_path, value):
+@pytest.mark.parametrize(("value", "augment"), [(1.0, []), (0.123, []), (1.0, ["flip"])])
+def test_images_that_are_kept_as_bytes_train_as_the_same_floats_do(tmp_path, value, augment):
+    """The images are symmetric, so a flip could change only the trigger."""
     rng = np.random.default_rng(0)
-    x, y = rng.integers(256, size=(60, 1, 6, 6), dtype=np.uint8), rng.integers(3, size=60)
-
-    def run(x):
-        np.savez(tmp_path / "rows.npz", x=x, y=y, client=np.arange(60) % 2)
-        tables = {"data": {"name": "arrays", "path": str(tmp_path / "rows.npz")}, "model": {"name": "linear"}}
-        asked = {"attack": {"name": "backdoor", "value": value}, "extra_tests": {"again": (x, y)}}
-        return fedkeel.run({"rounds": 2, **tables, **asked})
-
-    as_bytes, as_floats = run(x), run(x.astype(np.float32) / 255)
+    half, y = rng.integers(256, size=(40, 6, 3), dtype=np.uint8), rng.integers(3, size=40)
+    x = np.concatenate([half, half[..., ::-1]], 2)
+    for part in ("train", "t10k"):
+        for kind, values in (("images", x), ("labels", y)):
+            header = struct.pack(f">{values.ndim + 1}i", 0x800 + values.ndim, *values.shape)
+            (tmp_path / f"{part}-{kind}-idx{values.ndim}-ubyte").write_bytes(header + values.astype("u1").tobytes())
+    floats = x[:, None].astype(np.float32) / 255
+    np.savez(tmp_path / "rows.npz", x=floats, y=y, x_test=floats, y_test=y)
+    tables = {"rounds": 2, "model": {"name": "linear"}, "partition": {"clients": 2}}
+    tables["attack"] = {"name": "backdoor", "value": value}
+    data = {"name": "mnist", "path": str(tmp_path), "augment": augment}
+    as_bytes = fedkeel.run(tables | {"data": data, "extra_tests": {"again": (x[:, None], y)}})
+    as_floats = fedkeel.run(tables | {"data": {"name": "arrays", "path": str(tmp_path / "rows.npz")}})
     torch.testing.assert_close(as_bytes.weights, as_floats.weights)
-    assert as_bytes.final == pytest.approx(as_floats.final)
+    assert as_bytes.final["attack_success_rate"] == as_floats.final["attack_success_rate"]
+    assert as_bytes.final["again_loss"] == pytest.approx(as_floats.final["test_loss"])
+    assert as_bytes.predict(x[:, None]).column(0) == as_floats.predict(floats).column(0)
+
+
+@pytest.mark.parametrize(
+    ("name", "metric"),
+    [
+        ("TwoTasks", structured.TwoTasks.loss),
+        ("Tagger", structured.Tagger.loss),
+        ("NextWord", lambda outputs, y: F.cross_entropy(outputs.logits[:, :-1].transpose(1, 2), y[:, 1:])),
+    ],
+)
+def test_a_metric_gets_structured_batches_as_if_they_were_one(monkeypatch, name, metric):
+    monkeypatch.setattr(own, "rows_in_a_chunk", lambda *_: 2)
+    model, clients = structured.build(name), structured.loaders(name, (4, 11))
+    test = clients.pop("site1")
+    asked = {"metrics": {"whole": metric}, "extra_tests": {"again": test}}
+    result = fedkeel.fit(model, clients, rounds=1, test=test, loss=model.loss, **asked)
+    expected = structured.plain_loss(result.model, test.dataset).item()
+    assert result.final["test_whole"] == result.final["again_whole"] == pytest.approx(expected)

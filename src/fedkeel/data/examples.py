@@ -83,6 +83,11 @@ class Examples(ABC):
     def __len__(self) -> int:
         return len(self.y)
 
+    @property
+    def scales_bytes(self) -> bool:
+        """Whether the inputs are kept as bytes, which the model gets scaled to 0..1."""
+        return False
+
     @abstractmethod
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tree, Tensor]:
         """New inputs and targets of these rows. `keys` has one key a row for augmentation, or is None when scoring."""
@@ -121,6 +126,10 @@ class TensorExamples(Examples):
     y: Tensor
     pixels: torch.dtype | None = None
     given: GivenLabels = AS_KEPT
+
+    @property
+    def scales_bytes(self) -> bool:
+        return self.pixels is not None
 
     def take(self, rows: Ints, keys: Keys | None = None) -> tuple[Tree, Tensor]:
         index = torch.as_tensor(rows, device=self.y.device)

@@ -39,6 +39,10 @@ class _Poisoned(Examples):
         y[relabelled] = self.y[rows][relabelled].to(y)
         return x, y
 
+    @property
+    def scales_bytes(self) -> bool:
+        return self.true.scales_bytes
+
     def varies(self, rows: Ints) -> bool:
         return self.true.varies(rows)
 
@@ -50,8 +54,11 @@ class _Poisoned(Examples):
 
 
 def _with_inputs(true: Examples, rows: Ints, x: Tensor, y: Tensor) -> Examples:
-    """Rows that were in memory stay so, and keep their fast kernels, unless bytes cannot hold the new pixels."""
-    if isinstance(true, TensorExamples):
+    """Rows that were in memory stay so, and keep their fast kernels, unless bytes cannot hold the new pixels.
+
+    Nor may a changed input be augmented, since a crop or a flip would move its trigger.
+    """
+    if isinstance(true, TensorExamples) and not (true.random and len(rows)):
         kept = x if true.pixels is None else (x * 255).round().clamp(0, 255).to(torch.uint8)
         if true.pixels is None or torch.equal(kept.to(x.dtype) / 255, x):
             return replace(true, x=true.x.index_copy(0, torch.from_numpy(rows), kept), y=y)

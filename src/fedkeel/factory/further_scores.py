@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+import torch
 
 from fedkeel.attacks.attack import Victim
 from fedkeel.attacks.backdoor import Backdoor
@@ -57,8 +58,8 @@ def _extra_test(source: PlugIn, what: str, supervised: Supervised, collate: Coll
         test = given.test and given.test.only(supervised.training.scored)
         rows = source(offers={"test": lambda: test.examples.take(test.rows)} if test and train.is_plain else {})
     examples = python.further_test_set(rows, what, collate, train)
-    if isinstance(train, TensorExamples) and isinstance(examples, TensorExamples) and train.pixels is not None:
-        examples = replace(examples, pixels=train.pixels if examples.x.dtype == train.x.dtype else None)
+    if train.scales_bytes and isinstance(examples, TensorExamples) and examples.x.dtype == torch.uint8:
+        examples = replace(examples, pixels=torch.float32)
     check_alike([train, examples], ["the training set", what])
     split = Split(examples, np.arange(len(examples)), np.array([0, len(examples)]), shared=True)
     x, y = supervised.train.examples.take(

@@ -8,7 +8,6 @@ import torch
 from fedkeel.config.experiment import Experiment
 from fedkeel.core import streams, trees
 from fedkeel.core.options import IgnoredOption, incompatible
-from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
 from fedkeel.data.sources.arrays import Arrays
@@ -58,7 +57,7 @@ def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -
         classes = (problem.output_shape or (1,))[-1 if outputs.classes_last else 0]
         has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
         shapes = Shapes(shapes.inputs, (classes, *shapes.outputs[1:]) if has_classes else shapes.outputs)
-    return Predictor(shapes, outputs, isinstance(examples, TensorExamples) and examples.pixels is not None, fitted)
+    return Predictor(shapes, outputs, examples.scales_bytes, fitted)
 
 
 def model_without_targets(

@@ -49,9 +49,7 @@ def _flip(attackers: Bools, classes: int, federation: Federation, clients: Ints)
 def _poison(
     attack: Attack, attackers: Bools, victim: Victim, seed: int, federation: Federation, clients: Ints
 ) -> Federation:
-    examples = federation.train.examples
-    x, y = examples.take(federation.train.rows[:1])
-    if not (isinstance(x, Tensor) and isinstance(y, Tensor) and y.shape[1:] == examples.y.shape[1:]):
+    if not federation.train.examples.is_plain:
         reason = "it changes rows whose input and target are each one tensor of a fixed shape"
         raise OptionError(f'attack.name = "{attack.name}"', f"cannot be used with this data: {reason}.")
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -30,7 +31,8 @@ def _joined(parts: Sequence[Any], padding: int) -> Any:
 
     def join(*pieces: Any) -> Any:
         if not isinstance(pieces[0], Tensor):
-            return pieces[0]
+            # One chunk's object, such as a transformer's cache, must not pass for that of all rows.
+            return pieces[0] if isinstance(pieces[0], int | float | str) and len({*pieces}) == 1 else None
         if pieces[0].dim() == 0:
             return torch.stack(pieces)
         longest = np.max([piece.shape for piece in pieces], 0)[1:].tolist()
@@ -84,21 +86,26 @@ class OwnMetrics(Metric):
             if (numbers := numbers + trees.count_numbers(result)) > MOST_NUMBERS:
                 raise first.wrong(f"needs all of a set's outputs at once, and they are over {MOST_NUMBERS:,} numbers.")
             results.append(result)
+        is_object = results[0][2]
         with blame(ModelError, f"{first} needs the outputs of all rows, and they cannot be joined"):
-            outputs = _joined([outputs for outputs, _ in results], 0)
-            targets = _joined([y for _, y in results], NO_TARGET)
+            outputs = _joined([outputs for outputs, _, _ in results], 0)
+            targets = _joined([y for _, y, _ in results], NO_TARGET)
         targets = self.given.restored(targets) if isinstance(targets, Tensor) else targets
-        return {
-            key: _number(function, function(trees.clone(outputs), trees.clone(targets)))
-            for key, function in self.functions.items()
-        }
+        scores = {}
+        for key, function in self.functions.items():
+            own = SimpleNamespace(**trees.clone(outputs)) if is_object else trees.clone(outputs)
+            scores[key] = _number(function, function(own, trees.clone(targets)))
+        return scores
 
     @torch.no_grad()
-    def _forward(self, split: Split, rows: Ints, model: Model) -> tuple[Any, Any]:
+    def _forward(self, split: Split, rows: Ints, model: Model) -> tuple[Any, Any, bool]:
+        """The outputs and targets, and whether those outputs are the attributes of an object that is no tree."""
         x, y = split.examples.take(rows)
         evaluating = self.network.evaluating(model, [len(rows)], int(rows[0]))
         with blame(ModelError, "Scoring the model failed"), evaluating as module:
-            return trees.apply(Tensor.cpu, module(x)), trees.apply(Tensor.cpu, y)
+            outputs = module(x)
+        is_object = not isinstance(outputs, Tensor) and pytree.tree_is_leaf(outputs) and hasattr(outputs, "__dict__")
+        return trees.apply(Tensor.cpu, vars(outputs) if is_object else outputs), trees.apply(Tensor.cpu, y), is_object
 
 
 def _number(function: PlugIn, returned: Any) -> float:
