@@ -49,6 +49,41 @@ def test_another_object_is_refused_and_so_is_the_folder_alone(tmp_path):
         fedkeel.run(tmp_path, tmp_path, resume=True)
 
 
+WITH_GLOBALS = """
+import numpy as np
+import torch.nn.functional as F
+
+past, calls, rng = [], 0, np.random.default_rng(0)
+
+def count():
+    global calls
+    calls += 1
+    return calls
+
+def smoothed(updates):
+    past.append(updates.mean(0) * rng.random())
+    return F.hardtanh(sum(past) / count())
+
+class Counting:
+    calls = 0
+
+    def __call__(self, updates):
+        Counting.calls += 1
+        return updates[0] / Counting.calls
+"""
+
+
+def test_a_files_global_variables_are_state_too_and_one_in_a_class_is_noticed(tmp_path):
+    def fit(rounds, thing="smoothed", **more):
+        return fedkeel.fit(mlp(), CLIENTS, rounds=rounds, aggregator=f"{tmp_path}/mine.py:{thing}", **more)
+
+    (tmp_path / "mine.py").write_text(WITH_GLOBALS)
+    fit(2, out=tmp_path / "run")
+    assert_same_bits(fit(4, out=tmp_path / "run", resume=True).weights, fit(4).weights)
+    with pytest.warns(fedkeel.RunWarning, match="changes calls in its class"):
+        fit(1, "Counting", out=tmp_path / "other")
+
+
 class Locking:
     def __call__(self, updates):
         self.lock = threading.Lock()

@@ -62,7 +62,7 @@ class PlugIn:
         self.role = role
         self.reference = reference
         self.args = args
-        self._source: Callable[[], Any] = partial(code.load, reference)
+        self._code = code
         self._seed = seed
         self._asked: dict[Role, list[str]] = {}
 
@@ -70,8 +70,8 @@ class PlugIn:
         """Another process starts it afresh, from the function or class itself, since it need not have the file."""
         state = {name: value for name, value in vars(self).items() if name not in ("thing", "source", "keeper")}
         if self.role.at_clients:
-            return state | {"_source": None, "source": self.source}
-        return state | {"_source": None, "reference": str(self.reference), "args": {}}
+            return state | {"_code": UserCode(), "source": self.source}
+        return state | {"_code": UserCode(), "reference": str(self.reference), "args": {}}
 
     def __str__(self) -> str:
         shown = self.reference.partition(":")[2] if self.is_object else Path(self.reference).name
@@ -85,7 +85,7 @@ class PlugIn:
     def source(self) -> Any:
         """The function, class or object as the user has it."""
         with streams.global_streams(streams.key(self._seed, "set up")):
-            return self._source()
+            return self._code.load(self.reference)
 
     @cached_property
     def thing(self) -> Any:
@@ -99,7 +99,7 @@ class PlugIn:
     @cached_property
     def keeper(self) -> Keeper:
         """Of the instance's state. It is made before the first call, while the instance is still new."""
-        return Keeper(self.thing)
+        return Keeper(self.thing, None if self.is_object else self._code.namespace(self.reference))
 
     def _key(self, *occasion: streams.Part) -> int:
         return streams.key(self._seed, "plug-in", self.key, *occasion)
@@ -189,6 +189,8 @@ class PlugIn:
     def digest(self, with_values: bool = True) -> str:
         """Of its code and args, and perhaps of the plain numbers and words that an object was made with."""
         code, values = _description(self.source)
+        if not self.is_object:
+            code = Path(self.reference).name, sorted(self._code.hashes(self.reference).values())
         values = [*(values if with_values else ()), *sorted(self.args.items())]
         plain = [(name, value) for name, value in values if isinstance(value, int | float | str)]
         return hashlib.sha256(repr([code, plain]).encode()).hexdigest()

@@ -14,7 +14,7 @@ from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
 from functools import partial
 from pathlib import PurePath
-from types import SimpleNamespace
+from types import CodeType, NoneType, SimpleNamespace
 from typing import Any, Generic
 
 import numpy as np
@@ -28,6 +28,13 @@ _MAPPINGS: dict[str, Any] = {kind.__name__: kind for kind in (dict, OrderedDict,
 _FACTORIES: dict[str, Any] = {kind.__name__: kind for kind in (int, float, list, set, dict)}
 _CONSTANTS = type, partial, PurePath, np.dtype, range, bytes, enum.Enum, io.IOBase, logging.Logger
 """Files and logs are where results go, and no state."""
+
+_VARIABLES = (
+    *(NoneType, int, float, str, *_SEQUENCES.values(), dict, Tensor, np.ndarray, np.generic),
+    *(torch.Generator, np.random.Generator, np.random.RandomState, random.Random, torch.nn.Module),
+    torch.optim.Optimizer,
+)
+"""What counts as state among a file's global variables. The rest are tools, such as a console or a connection."""
 
 _HEAP_TYPE, _IMMUTABLE_TYPE = 1 << 9, 1 << 8
 _DEEPEST = 50
@@ -77,16 +84,49 @@ def _parts(value: Any) -> Iterator[tuple[Any, Any]]:
         yield from _attributes(value).items()
 
 
-class Keeper:
-    """Make it before `thing` is first called: it notes the objects that a new instance has."""
+def _class_values(thing: Any) -> dict[str, Any]:
+    return {name: value for name, value in vars(type(thing)).items() if isinstance(value, int | float | None)}
 
-    def __init__(self, thing: Any) -> None:
+
+def _names_used(thing: Any, namespace: dict[str, Any]) -> set[str]:
+    """By the code of a function or an instance, and by those of the same file that it names."""
+    names: set[str] = set()
+    waiting: list[Any] = [thing if inspect.isfunction(thing) else type(thing)]
+    while waiting:
+        part = waiting.pop()
+        if isinstance(part, CodeType):
+            waiting += [*part.co_consts, *(namespace.get(name) for name in {*part.co_names} - names)]
+            names.update(part.co_names)
+        elif inspect.isfunction(part) and part.__globals__ is namespace:
+            waiting.append(part.__code__)
+        elif isinstance(part, type):
+            waiting += [each for kind in part.__mro__ for each in vars(kind).values() if inspect.isfunction(each)]
+    return names
+
+
+class Keeper:
+    """Make it before `thing` is first called: it notes the objects that a new instance has.
+
+    Args:
+        namespace: That of its file, if only this run has it. The variables that `thing` uses there are state too.
+    """
+
+    def __init__(self, thing: Any, namespace: dict[str, Any] | None = None) -> None:
         # A method's state is its instance's, and a partial's that of what it wraps.
         thing = thing.func if isinstance(thing, partial) else thing
         self._thing = thing.__self__ if inspect.ismethod(thing) else thing
+        self._namespace = namespace or {}
+        self._used = [] if _has_state_dict(self._thing) else sorted(_names_used(self._thing, self._namespace))
+        self._class_values = _class_values(self._thing)
         self._initial: dict[str, Any] = {}
         self._places: dict[int, str] = {}
-        self._note(self._thing, "", 0)
+        for name, value in self._roots().items():
+            self._note(value, name, 0)
+
+    def _roots(self) -> dict[str, Any]:
+        used = {name: self._namespace[name] for name in self._used if name in self._namespace}
+        roots = {name: value for name, value in used.items() if isinstance(value, _VARIABLES) and name[:2] != "__"}
+        return roots if _is_constant(self._thing) else roots | {"self": self._thing}
 
     def _note(self, value: Any, place: str, depth: int) -> None:
         if value is None or isinstance(value, int | float | str) or id(value) in self._places or depth > _DEEPEST:
@@ -97,16 +137,22 @@ class Keeper:
             self._note(part, f"{place}/{key!r}", depth + 1)
 
     def snapshot(self) -> State:
-        """Empty for a function. Raises `Unsavable`."""
-        if _is_constant(self._thing):
-            return State()
+        """Empty for a function without state. Raises `Unsavable`."""
+        for name, value in _class_values(self._thing).items():
+            if value is not self._class_values.get(name):
+                raise Unsavable(f"it changes {name} in its class, and not in self")
         saver = _Saver(self._places)
-        outline = json.dumps(saver.saved(self._thing, "self", 0)).encode()
-        return State(**saver.tensors, outline=torch.frombuffer(bytearray(outline), dtype=torch.uint8))
+        if not (roots := {name: saver.saved(value, name, 0) for name, value in self._roots().items()}):
+            return State()
+        outline = bytearray(json.dumps(roots).encode())
+        return State(**saver.tensors, outline=torch.frombuffer(outline, dtype=torch.uint8))
 
     def restore(self, saved: State) -> None:
-        if saved:
-            _Restorer(self._initial, saved).restored(json.loads(saved["outline"].numpy().tobytes()))
+        restorer = _Restorer(self._initial, saved)
+        for name, root in json.loads(saved["outline"].numpy().tobytes()).items() if saved else ():
+            value = restorer.restored(root)
+            if name in self._used and name != "self":
+                self._namespace[name] = value
 
 
 class _Saver:

@@ -98,6 +98,10 @@ class UserCode:
             raise ExperimentError(f"{file} defines no function or class {thing}.{nearest(thing, defined)}")
         return namespace[thing]
 
+    def namespace(self, reference: str) -> dict[str, Any]:
+        """The global variables of the file that `reference` names, once it has been loaded."""
+        return self._namespaces.get(_split(reference)[0], {})
+
     def _execute(self, file: Path) -> dict[str, Any]:
         try:
             source = self.sources[file] if file in self.sources else file.read_bytes()
