@@ -12,6 +12,7 @@ from fedkeel.transports.sites.run_config import references_in
 FILE = papers.__file__
 
 
+@pytest.mark.slow
 def test_the_coordinator_runs_an_aggregator_a_sampler_and_callbacks_and_resumes_them(tmp_path):
     clients = {"per_round": 2, "sampling": f"{FILE}:power_of_choice", "sampling_args": {"d": 3}}
     experiment = small(tmp_path, aggregator={"name": f"{FILE}:FoolsGold"}, clients=clients)
