@@ -3,6 +3,8 @@
 import copy
 import math
 import random
+from collections import UserDict
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -119,6 +121,27 @@ def test_a_batch_keeps_the_structure_of_its_rows(x, y, form, wanted):
         torch.testing.assert_close(found, expected)
 
 
+def test_arrays_in_tuples_and_mappings_are_one_set_wherever_a_set_is_expected():
+    class TwoByTwo(nn.Bilinear):
+        def forward(self, x):
+            return super().forward(x[0], x[1].other).unbind(1)
+
+    def loss(outputs, y):
+        return F.mse_loss(outputs[0], y[0]) + F.l1_loss(outputs[1], y[1])
+
+    x, y = (torch.randn(5, 2), UserDict(other=torch.randn(5, 3))), (torch.randn(5), torch.randn(5))
+    result = fit(seeded(TwoByTwo, 2, 3, 2), [(x, y)] * 2, test=(x, y), extra_tests={"more": (x, y)}, loss=loss)
+    expected = pytest.approx(loss(result.model((x[0], SimpleNamespace(**x[1]))), y).item())
+    assert result.final == {"test_loss": expected, "more_loss": expected}
+
+
+def test_a_text_of_one_token_has_nothing_to_predict():
+    model, rows = build("NextWord"), [*sentences(2, 0), (torch.tensor([3]), 0)]
+    result = fit(model, [rows], test=rows, local_batch_size=1)
+    assert math.isfinite(result.history[0]["train_loss"])
+    assert result.final["test_loss"] == pytest.approx(plain_loss(result.model, rows).item())
+
+
 def test_a_loader_of_plain_rows_is_the_same_run_as_its_arrays():
     arrays = blobs([12, 9])
     everyone = TensorDataset(*(torch.from_numpy(np.concatenate(side)) for side in zip(*arrays, strict=True)))
@@ -175,6 +198,22 @@ def test_rows_that_hold_nan_are_not_scored():
     test = {"x": x.index_fill(0, torch.tensor(2), torch.nan), "y": y}
     result = fit(seeded(Regression, 2, 1), [{"x": x, "y": y}], test=test)
     assert result.final["test_loss"] == pytest.approx(result.model(x[[0, 1, 3, 4, 5]], y[[0, 1, 3, 4, 5]]).item())
+
+
+@pytest.mark.slow
+@pytest.mark.filterwarnings("ignore::fedkeel.RunWarning")
+def test_privacy_peers_compare_and_the_doctor(tmp_path):
+    model = build("NextWord")
+    clients, given = clients_of(model, (24, 16)), {"test": sentences(8, 7), "collate": model.collate}
+    plain = fit(model, clients, **given, rounds=6, local_lr=1e-4, out=tmp_path)
+    private = fit(model, clients, **given, rounds=6, local_lr=1e-4, privacy_noise=0.01, privacy_clip=1e-3)
+    assert private.final["test_perplexity"] == pytest.approx(plain.final["test_perplexity"], rel=1e-3)
+    peers = fit(model, clients, "lightyear", **given, rounds=3, local_lr=0.5)
+    assert peers.final["test_perplexity"] < plain.final["test_perplexity"]
+    compared = fedkeel.compare(model, clients, ["fedavg"], **given, rounds=6, local_lr=1e-4, seeds=1)
+    assert f"{plain.final['test_perplexity']:.4g}" in str(compared)
+    diagnosis = fedkeel.doctor(plain, model=model, clients=clients, **given)
+    assert [finding.cause for finding in diagnosis.findings] == ["local_lr_too_low"]
 
 
 @pytest.mark.parametrize("name", ["OwnLoss", "Packed"])
@@ -249,6 +288,7 @@ REFUSALS = {
     "unequal columns": (mlp(), [({"a": np.ones(3), "b": np.ones(4)}, np.ones(3))], {}, r"3 rows but x\['b'\] has 4"),
     "a loss for each row": (Returning(lambda z: z[:, 0]), {"ash": ROWS}, {}, r"one number.*shape \[\d+\].*client ash"),
     "no loss": (Returning(lambda z: {"logits": z}), [ROWS], {}, "returns a dict with logits.*labels in the batch"),
+    "a label without a logit": (build("OwnLoss"), [ROWS, [{"word": 1, "labels": 3}]], {}, "3 scores.*client 1 has 3"),
     "a second loss": (build("OwnLoss"), [ROWS], {"loss": F.mse_loss}, "loss would be ignored"),
     "no loss for two targets": (build("TwoTasks"), [structured.TwoTasks.rows(3, 0)], {"loss": None}, "of your own"),
     "flipping two targets": (

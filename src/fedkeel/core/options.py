@@ -101,7 +101,7 @@ def _nested(hint: Any) -> type[Options] | None:
 def _checked(key: str, value: Any, hint: Any, adapter: TypeAdapter[Any]) -> Any:
     if isinstance(value, np.generic):
         value = value.item()
-    if isinstance(value, tuple) and get_origin(hint) is not tuple:
+    if isinstance(value, tuple) and get_origin(hint) is not tuple and hint is not Any:
         value = list(value)
     try:
         value = adapter.validate_python(value)

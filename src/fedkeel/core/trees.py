@@ -50,6 +50,7 @@ pytree.register_pytree_node(
     Fields,
     lambda fields: ([*fields.values()], [*fields]),
     lambda parts, names: Fields(zip(names, parts, strict=True)),
+    flatten_with_keys_fn=lambda fields: ([(pytree.MappingKey(name), fields[name]) for name in fields], [*fields]),
 )
 
 

@@ -10,7 +10,6 @@ import numpy as np
 import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
-from torch.utils.data import default_collate
 
 from fedkeel.core import trees
 from fedkeel.core.trees import Fields, Tree
@@ -69,25 +68,26 @@ def holds_only_numbers(value: Any) -> bool:
     return isinstance(value, int | float | list | tuple) or getattr(value, "shape", None) == ()
 
 
-def _with_tensors(part: Any) -> Any:
-    if isinstance(part, Mapping):
-        return {key: _with_tensors(value) for key, value in part.items()}
-    if isinstance(part, tuple) or (isinstance(part, list) and not holds_only_numbers(part)):
-        parts = map(_with_tensors, part)
-        return type(part)(*parts) if hasattr(part, "_fields") else type(part)(parts)
-    return part if isinstance(part, Tensor | str | bytes) else torch.tensor(np.asarray(part))
+def _stacked(parts: Sequence[Any]) -> Any:
+    first = parts[0]
+    if isinstance(first, Mapping):
+        if any(part.keys() != first.keys() for part in parts):
+            raise ValueError("the rows do not have the same keys")
+        named = {key: _stacked([part[key] for part in parts]) for key in first}
+        return named if isinstance(first, dict) else Fields(named)
+    if isinstance(first, tuple) or (isinstance(first, list) and not holds_only_numbers(first)):
+        if len({*map(len, parts)}) > 1:
+            raise ValueError("the rows do not have the same number of parts")
+        columns = map(_stacked, zip(*parts, strict=True))
+        return type(first)(*columns) if hasattr(first, "_fields") else type(first)(columns)
+    if isinstance(first, str | bytes):
+        return [*parts]
+    return torch.stack([part if isinstance(part, Tensor) else torch.tensor(np.asarray(part)) for part in parts])
 
 
 def stack_rows(rows: list[Any]) -> Any:
-    """PyTorch's default, except that a list of numbers is one tensor, and a tuple stays a tuple."""
-
-    def converted(row: Any) -> Any:
-        return tuple(map(_with_tensors, row)) if isinstance(row, tuple | list) else _with_tensors(row)
-
-    leaves, structures = zip(*(pytree.tree_flatten(converted(row)) for row in rows), strict=True)
-    if any(structure != structures[0] for structure in structures):
-        raise ValueError("the rows do not have the same parts")
-    return pytree.tree_unflatten([default_collate([*parts]) for parts in zip(*leaves, strict=True)], structures[0])
+    """PyTorch's default, except that a list of numbers within a row is one tensor, and a tuple stays a tuple."""
+    return _stacked([tuple(row) if isinstance(row, list) else row for row in rows])
 
 
 class Collator:

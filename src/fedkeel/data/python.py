@@ -43,7 +43,8 @@ def _item(dataset: Any, row: int, where: str) -> tuple[Tensor, Tensor]:
     with blame(DataError, f"Reading row {row} of {where} failed"):
         item = dataset[row]
         if not isinstance(item, tuple | list) or len(item) != 2:
-            raise DataError(f"Row {row} of {where} should be a pair (x, y), not a {type(item).__name__}.")
+            advice = " Several inputs go together, as ((a, b), y)." if isinstance(item, tuple | list) else ""
+            raise DataError(f"Row {row} of {where} should be a pair (x, y), not a {type(item).__name__}.{advice}")
         x, y = (part if isinstance(part, Tensor) else torch.tensor(np.asarray(part)) for part in item)
     return x, y
 

@@ -20,6 +20,7 @@ from torch.utils.data import (
     default_convert,
 )
 
+from fedkeel.core.trees import Fields
 from fedkeel.data.collating import Collate, Collator, RawBatch, holds_only_numbers
 from fedkeel.data.examples import UnequalRows, as_tensor
 from fedkeel.errors import DataError, blame
@@ -109,7 +110,8 @@ def _shared_counts(parts: Sequence[Any]) -> set[int]:
 def _columns(value: Any, others: set[int], what: str) -> Any:
     """A side of a pair as dicts and tuples of columns. `others` are the numbers of rows that the rest may have."""
     if isinstance(value, Mapping):
-        return {key: _columns(part, others, f"{what}[{key!r}]") for key, part in value.items()}
+        named = {key: _columns(part, others, f"{what}[{key!r}]") for key, part in value.items()}
+        return named if isinstance(value, dict) else Fields(named)
     if isinstance(value, tuple | list) and value and all(map(_counts, value)) and not holds_only_numbers(value):
         # Such a sequence may as well hold the rows of one column, as `zip(*rows)` leaves them.
         fits = bool(_shared_counts(value) & others)
@@ -160,6 +162,8 @@ def is_one_set(value: Any, client: Any = None) -> bool:
         if _is_row(value[0]) or (isinstance(value[0], Mapping) and not isinstance(client, Mapping | None)):
             return True
         if _lists_rows(client, False) and not (isinstance(value[0], list) or is_dataset(value[0])):
+            return True
+        if is_dataset(client) and _is_pair(value[0]) and not _counts(value[0][0]) & _counts(value[0][1]):
             return True
     if not _is_pair(value) or is_dataset(value[0]):
         return False
@@ -220,7 +224,8 @@ def row_set(data: Any, name: str, collate: Collate | None) -> RowSet:
         x, y = _columns(data[0], _counts(data[1]), f"{name}: x"), _columns(data[1], _counts(data[0]), f"{name}: y")
         found = RowSet(name, Columns((x, y), name), collator)
     else:
-        raise DataError(f"{name} should be {FORMS}, not a {type(data).__name__}.")
+        size = f" of {len(data)}. Groups go only with one array each for x and y" if isinstance(data, tuple) else ""
+        raise DataError(f"{name} should be {FORMS}, not a {type(data).__name__}{size}.")
     if not len(found.rows):
         raise DataError(f"{name} has no rows.")
     return found

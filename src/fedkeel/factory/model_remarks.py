@@ -58,6 +58,12 @@ def _remark_on_judges(experiment: Experiment, problem: Problem, remarks: Remarks
     remarks.warnings += warnings_on_judges({client: rows for client, rows, takes_part in judges if takes_part})
 
 
+def _is_the_users(problem: Supervised, attribute: str) -> bool:
+    """Hugging Face's models note in their attributes what they worked out at their first call."""
+    owner = dict(problem.network.template.named_modules()).get(attribute.rpartition(".")[0])
+    return not type(owner).__module__.startswith("transformers.")
+
+
 def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> None:
     """What the user could not tell from the result. `experiment` is as they gave it."""
     if modules := sorted(experiment.code.already_imported):
@@ -78,7 +84,7 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
     assert spec is not None
     # PyTorch's own layers keep only what they compute again at each step.
     behaviour = inner.network.trial.behaviour
-    if behaviour.own_code and (attribute := behaviour.attribute) is not None:
+    if behaviour.own_code and (attribute := behaviour.attribute) is not None and _is_the_users(inner, attribute):
         remarks.notes.append(
             f"The model changes its attribute {attribute}, which starts afresh whenever a client starts to train. "
             "To keep it between rounds, register it as a buffer."
@@ -96,6 +102,8 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
     _remark_on_skipped_classes(inner, remarks)
     if experiment.algorithm.traits().examines is not None:
         _remark_on_judges(experiment, problem, remarks)
+    if inner.is_cast_up:
+        remarks.notes.append("The frozen weights were cast up from half precision to the run's dtype.")
     if inner.rounded:
         remarks.warnings.append(
             f"The run is in float32, and rounding what was given in float64 ({some(inner.rounded)}) changes the "

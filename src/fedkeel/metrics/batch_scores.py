@@ -61,8 +61,11 @@ class BatchScorer(ChunkScorer):
         return replace(found, owners=owners, rows=rows)
 
     def _by_token(self, logits: Tensor, labels: Tensor, loss: Tensor, owners: Ints) -> Chunk:
-        """Row by row, so that the logits of a large vocabulary are never copied whole."""
-        sums = torch.zeros(3, len(labels), dtype=torch.float64)
+        """Row by row, so that the logits of a large vocabulary are never copied whole.
+
+        Sequences that lie end to end all count as the batch's first row.
+        """
+        sums = torch.zeros(3, len(owners), dtype=torch.float64)
         for row, (scores, true) in enumerate(zip(logits, labels.long(), strict=True)):
             counted = true >= 0
             scores, true = scores[counted].to(torch.promote_types(scores.dtype, torch.float32)), true[counted]

@@ -136,6 +136,9 @@ class ValidationScorer:
             reason = "it concerns clients that lack classes, and these rows do not each have one class label"
             raise IgnoredOption('algorithm.guard = "skew"', f"would be ignored: {reason}. Use true.")
         self._head = _find_head(network, x, examination.head) if self._kernel == "last_layer" else None
+        if self._kernel == "full" and not (train.examples.has_targets or outputs.within):
+            reason = "differentiates each row's outputs, and these batches have only a loss. Use last_layer or none."
+            raise OptionError('algorithm.score = "full"', reason)
         needed = MOST_JACOBIAN_ROWS * network.layout.size * 4
         if self._kernel == "full" and needed > MOST_JACOBIAN_BYTES:
             raise OptionError('algorithm.score = "full"', f"would need {needed >> 30} GiB for this model's Jacobian.")

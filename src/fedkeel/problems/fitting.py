@@ -225,8 +225,11 @@ def _check_kinds_of_tensor(module: nn.Module) -> None:
 
 def _first_type_taken(template: nn.Module, x: Tree, like: Tensor, key: int) -> tuple[torch.dtype, Any, nn.Module]:
     """The first type in which the module takes these inputs, its outputs, and the copy that gave them."""
+    if isinstance(x, BatchInputs):
+        given = f"{trees.described(x)} as its {'keyword arguments' if x.keywords else 'one argument'}"
+    else:
+        given = f"rows of shape {trees.row_shapes(x)}"
     for x_type in input_types(template, x, like.dtype):
-        given = f"rows of shape {trees.row_shapes(x)}" if isinstance(x, Tensor) else f"the inputs {trees.described(x)}"
         try:
             with blame(ModelError, f"The model cannot take {given}"):
                 outputs, tried, _ = first_pass(template, trees.cast(x, x_type, like.device), key)

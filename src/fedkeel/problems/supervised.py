@@ -23,7 +23,7 @@ from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
-from fedkeel.kernels.copies import copy_module
+from fedkeel.kernels.copies import copy_module, frozen_in_half
 from fedkeel.kernels.kernel import Block
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
@@ -106,6 +106,7 @@ class Supervised:
         given_data: The rows as they were read, and `federation` the same in the run's types and on its device.
         output_shape: For one row, if the outputs are a tensor.
         rounded: What was given in float64 and gives another result without that precision.
+        is_cast_up: The module has frozen weights in half precision, and the run's copy has them in its own dtype.
     """
 
     def __init__(
@@ -124,6 +125,7 @@ class Supervised:
         self.given_data = federation
         self.federation = fitted.federation
         self.rounded = fitted.rounded
+        self.is_cast_up = bool(frozen_in_half(module)) and not frozen_in_half(fitted.template)
         self.training = training
         self.network = network = Network(fitted.template, fitted.loss)
         ids, self.train = training.rows_of(self.federation)
@@ -182,6 +184,8 @@ class Supervised:
         self.output_shape = tuple(outputs.shape[1:]) if isinstance(outputs, Tensor) else None
         if self.outputs.kind == "classes" and len(self.output_shape or ()) == 1:
             self.outputs = replace(self.outputs, unused=unused(outputs.shape[1]))
+        if self.outputs.within and self.outputs.kind == "classes" and examples.has_targets:
+            fitting.check_classes(self.given_data, self.outputs.logits_and_labels(outputs, y)[0].shape[-1])
         self._set_loss = SetLoss(network, x, (outputs, y), examples.is_padded)
         self.scorer = Scorer(network, self.federation, self.outputs, self._set_loss, self.training.scored)
 

@@ -40,8 +40,12 @@ def loss_in(outputs: Any) -> Tensor:
 
 def _own_loss(outputs: Any, labels: Tensor) -> Tensor:
     loss = loss_in(outputs)
-    # Masking may pick no token of a short batch. The mean over none is NaN, though its gradient is 0.
-    return loss if labels.is_floating_point() else torch.where((labels != NO_TARGET).any(), loss, 0)
+    if labels.is_floating_point():
+        return loss
+    # Masking may pick no token of a short batch, and a causal model predicts none of a text of one token. The mean
+    # over none is NaN, though its gradient is 0.
+    predicted = labels[:, 1:] if labels.dim() == 2 else labels
+    return torch.where(loss.isnan() & (predicted == NO_TARGET).all(), 0, loss)
 
 
 class OwnLoss(Loss):
@@ -77,9 +81,10 @@ def own_outputs(module: nn.Module, x: BatchInputs, outputs: Any) -> Outputs:
     logits, labels = entry(outputs, "logits"), x.content.get(LABELS)
     if not (isinstance(logits, Tensor) and isinstance(labels, Tensor) and logits.dim() and labels.dim()):
         return Outputs()
-    if not len(logits) == len(labels) == x.rows:
+    # A collator may lay a batch's sequences end to end, in place of padding them.
+    if len(logits) != len(labels) or len(labels) != (1 if logits.dim() == 3 and len(labels) == 1 else x.rows):
         return Outputs()
-    if logits.numel() == labels.numel():
+    if logits.numel() == labels.numel() and len(labels) == x.rows:
         given, loss = (logits.float().flatten(), labels.float().flatten()), loss_in(outputs).float()
         if torch.isclose(functional.mse_loss(*given), loss, rtol=1e-2):
             return Outputs("quantities", within=True)

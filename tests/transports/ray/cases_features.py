@@ -19,6 +19,7 @@ import numpy as np
 import own_plug_ins as papers
 import pytest
 import ray
+import structured
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
@@ -147,6 +148,14 @@ def test_plug_ins_from_a_file(tmp_path):
     experiment = papers.everything(papers.__file__, 3) | {"dtype": "float64"}
     fedkeel.run(experiment | {"rounds": 1}, tmp_path)
     assert_same(fedkeel.run(experiment | ON_RAY, tmp_path, resume=True), fedkeel.run(experiment))
+
+
+@pytest.mark.parametrize("name", ["NextWord", "Packed", "TwoTasks"])
+def test_batches_of_any_shape(name, cluster):
+    model = structured.build(name)
+    clients, settings = structured.loaders(name), {"rounds": 2, "loss": model.loss, "data_test_fraction": 0.25}
+    assert_same(*(fedkeel.fit(model, clients, "scaffold", engine_name=on, **settings) for on in ("ray", "local")))
+    assert "train" in cluster.calls
 
 
 def test_affine_clients():
