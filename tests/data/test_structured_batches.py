@@ -19,8 +19,17 @@ from torch.utils import _pytree as pytree
 from torch.utils.data import DataLoader, SubsetRandomSampler, TensorDataset, WeightedRandomSampler
 
 import fedkeel
+from fedkeel.cli.data import show_data
+from fedkeel.config.tables import read_tables
 from fedkeel.data.python import from_clients
 from support import assert_same_bits, blobs, flat, mlp, seeded, untimed
+
+
+@pytest.fixture(autouse=True)
+def _seeded():
+    with torch.random.fork_rng():
+        torch.manual_seed(0)
+        yield
 
 
 def fit(model, clients, algorithm="fedavg", **settings):
@@ -78,6 +87,28 @@ def test_a_classifier_with_its_own_loss_has_an_accuracy_and_no_perplexity():
     assert result.final["test_accuracy"] == pytest.approx(right.double().mean().item())
     assert result.final["test_loss"] == pytest.approx(plain_loss(result.model, test).item())
     assert "test_perplexity" not in result.final
+
+
+@pytest.mark.parametrize("loss", [F.mse_loss, F.binary_cross_entropy_with_logits])
+def test_a_models_own_loss_shows_whether_its_logits_are_quantities_or_labels(loss):
+    class Head(nn.Linear):
+        def forward(self, x, labels):
+            return {"loss": loss(logits := super().forward(x), labels), "logits": logits}
+
+    rows = {"x": torch.randn(9, 2), "labels": torch.rand(9, 3).round()}
+    result = fit(Head(2, 3), [rows], test=rows, local_batch_size=4)
+    logits, labels = result.model(**rows)["logits"], rows["labels"]
+    expected = {"test_accuracy": ((logits > 0) == labels).float().mean()}
+    if loss is F.mse_loss:
+        expected = {"test_rmse": (logits - labels).square().mean().sqrt()}
+    expected["test_loss"] = loss(logits, labels)
+    assert result.final == pytest.approx({key: score.item() for key, score in expected.items()}, rel=1e-5)
+
+
+def test_the_data_command_lists_clients_whose_rows_have_no_single_target(capsys):
+    data = {"name": f"{structured.__file__}:loaders", "args": {"name": "NextWord"}}
+    show_data(read_tables({"rounds": 1, "data": data}), False)
+    assert "77 rows at 3 clients." in capsys.readouterr().out
 
 
 class Slides(structured.Case):

@@ -56,11 +56,13 @@ def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> 
     table.add_column("client", overflow="fold", max_width=30)
     for name in (*splits, "missing", *["labels"] * bool(looks)):
         table.add_column(name, justify="right")
-    table.add_column("label mix" if looks else "target: mean, deviation", no_wrap=True)
+    has_target = clients[0]["target"] is not None
+    table.add_column("label mix" if looks else "target: mean, deviation" * has_target, no_wrap=True)
     for client in clients:
         counts = [*(client[f"{name}_rows"] for name in splits), sum(client["missing"].values())]
         counts += [len(client["labels"])] * bool(looks)
-        last = _bar(client["labels"], looks) if looks else "{mean:.4g}, {deviation:.3g}".format(**client["target"])
+        moments = "{mean:.4g}, {deviation:.3g}".format(**client["target"]) if has_target else ""
+        last = _bar(client["labels"], looks) if looks else moments
         table.add_row(Text(harmless(client["id"])), *(f"{count:,}" for count in counts), last)
     return table
 

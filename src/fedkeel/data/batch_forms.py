@@ -40,14 +40,17 @@ def _few_integers(leaf: Any) -> list[int]:
     return [leaf] if type(leaf) is int else []
 
 
-def _from_shapes(batches: list[Any], alone: list[Any]) -> Iterator[list[int] | None]:
-    """For each leaf of the first of these inputs, its integers if each is one same size of its row in all of them."""
+def _from_shapes(batches: list[Any], alone: list[Any], with_zeros: bool) -> Iterator[list[int] | None]:
+    """For each leaf of the first of these inputs, its integers if each is 0, or one same size of its row, in all.
+
+    A leaf of nothing but 0 and 1 may as well be a label that these rows share. So it is told only `with_zeros`.
+    """
     leaves = [pytree.tree_leaves(batch, trees.is_packed) for batch in batches]
     sizes = [_sizes(row) for row in alone]
     is_regular = len({*map(len, leaves)}) == len({*map(len, sizes)}) == 1
     for i, leaf in enumerate(leaves[0]):
         values = [_few_integers(each[i]) for each in leaves] if is_regular else [[]]
-        if not values[0] or len({*map(len, values)}) > 1:
+        if not values[0] or len({*map(len, values)}) > 1 or not (np.max(values) > 1 or with_zeros):
             yield None
         else:
             equal = np.array(values)[:, :, None] == np.array(sizes)[:, None, :]
@@ -83,11 +86,13 @@ def batch_forms(train: Split, min_rows: int) -> BatchForms:
     spread = np.unique(np.linspace(0, len(by_size) - 1, max(min_rows, _FEWEST_ROWS_TRIED)).astype(np.int64))
     tried = by_size[[len(by_size) // 2, *spread]]
     alone = [examples.raw(np.array([row])) for row in tried]
-    sizes = [alone] if examples.unbatchable else [alone, [examples.raw(np.array([row, row])) for row in tried]]
-    forms = [
-        _part((batches[0].x, batches[0].y), _from_shapes([each.x for each in batches], [each.x for each in alone]))
-        for batches in sizes
-    ]
+    twice = [] if examples.unbatchable else [examples.raw(np.array([row, row])) for row in tried]
+    forms: list[Part] = []
+    has_offsets = False
+    for batches in filter(None, (twice, alone)):
+        told = list(_from_shapes([each.x for each in batches], [each.x for each in alone], has_offsets))
+        has_offsets = any(0 in values for values in told if values)
+        forms.insert(0, _part((batches[0].x, batches[0].y), iter(told)))
     return BatchForms(keywords=examples.keywords, has_targets=examples.has_targets, batches=forms)
 
 

@@ -17,6 +17,9 @@ from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.outputs import Outputs, Tokens, entry
 from fedkeel.tasks.task import Task
 
+_ROUNDING = 1e-2
+"""Of a loss that may have been computed in half precision."""
+
 
 def loss_in(outputs: Any) -> Tensor:
     found = outputs if isinstance(outputs, Tensor) else entry(outputs, "loss")
@@ -86,10 +89,10 @@ def own_outputs(module: nn.Module, x: BatchInputs, outputs: Any) -> Outputs:
         return Outputs()
     if logits.numel() == labels.numel() and len(labels) == x.rows:
         given, loss = (logits.float().flatten(), labels.float().flatten()), loss_in(outputs).float()
-        if torch.isclose(functional.mse_loss(*given), loss, rtol=1e-2):
-            return Outputs("quantities", within=True)
-        if torch.isclose(functional.binary_cross_entropy_with_logits(*given), loss, rtol=1e-2):
-            return Outputs("binary", within=True)
+        squared = (functional.mse_loss(*given) - loss).abs()
+        binary = (functional.binary_cross_entropy_with_logits(*given) - loss).abs()
+        if min(squared, binary) <= _ROUNDING * loss:
+            return Outputs("quantities" if squared < binary else "binary", within=True)
     elif labels.is_floating_point() or logits.shape[-1] < 2:
         return Outputs()
     elif logits.dim() == 2 and labels.numel() == x.rows:

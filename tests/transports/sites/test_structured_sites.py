@@ -60,7 +60,7 @@ def test_a_site_tells_no_values_but_those_that_follow_from_shapes():
     assert [length.values for length in lengths.parts] == [tokens.shape[:1]] * 2
     assert tokens.values is labels.values is None
     flags = np.arange(30) % 2
-    told = _forms(({"flag": flags, "age": flags * 2}, flags)).model_dump_json()
+    told = _forms(({"rare": flags * 0, "age": flags * 2}, flags)).model_dump_json()
     assert '"values":[' not in told
 
 
