@@ -235,7 +235,7 @@ def test_rows_that_hold_nan_are_not_scored():
 @pytest.mark.filterwarnings("ignore::fedkeel.RunWarning")
 def test_privacy_peers_compare_and_the_doctor(tmp_path):
     model = build("NextWord")
-    clients, given = clients_of(model, (24, 16)), {"test": sentences(8, 7), "collate": model.collate}
+    clients, given = clients_of(model, (40, 30)), {"test": sentences(8, 7), "collate": model.collate}
     plain = fit(model, clients, **given, rounds=6, local_lr=1e-4, out=tmp_path)
     private = fit(model, clients, **given, rounds=6, local_lr=1e-4, privacy_noise=0.01, privacy_clip=1e-3)
     assert private.final["test_perplexity"] == pytest.approx(plain.final["test_perplexity"], rel=1e-3)
