@@ -12,7 +12,8 @@ from generators.markdown import joined, meanings, prose, table
 
 import fedkeel
 from fedkeel import ondevice, testing
-from fedkeel.core.algorithm import Cohort, Context, Local, Operators
+from fedkeel.core.algorithm import Accepted, Cohort, Context, Local, Operators
+from fedkeel.core.batch import Batch, Forward
 from fedkeel.core.domain import Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
@@ -47,16 +48,20 @@ RESULTS: dict[type, str] = {
     fedkeel.RunWarning: "",
 }
 OWN_ALGORITHM: dict[type, str] = {
-    fedkeel.Algorithm: "traits init init_client client round",
+    fedkeel.Algorithm: "traits local_defaults init init_client client round personalise",
     fedkeel.State: "() replace",
     fedkeel.Reply: "() state updates increments scalars weight",
     fedkeel.Traits: "() increments prompt_increments plain_sgd sgd no_momentum exact_uploads full_participation "
-    "needs_loss regularised ignores own_models unconstrained solves_games discloses",
-    Local: "context lr steps effective_steps descend operators evaluate",
+    "needs_loss regularised ignores own_models unconstrained solves_games discloses needs personal head "
+    "also_global",
+    Local: "context ids min_rows lr steps effective_steps descend operators evaluate mean label_counts",
+    Batch: "client inputs targets generator forward frozen loss",
+    Forward: "outputs features",
     Moves: "dense",
     Operators: "__call__ steps normal",
-    Cohort: "context lr steps effective_steps last_round aggregate scheduled note converged",
-    Context: "round horizon seed dtype device layout domain private subspace",
+    Cohort: "context lr steps effective_steps last_round aggregate accepted public_gradient scheduled note converged",
+    Accepted: "id weight uploads buffers",
+    Context: "round horizon seed dtype device layout domain private subspace personal head features classes initial",
     Layout: "names shapes size split",
     Domain: "project",
     Subspace: "size project lift",

@@ -18,6 +18,7 @@ from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.tables import examples
 from fedkeel.data.own_partition import OwnPartition
+from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import OwnRows
@@ -25,7 +26,7 @@ from fedkeel.models.spec import ModelSpec, OwnModel
 from fedkeel.plugins.privacy.settings import Privacy
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.own import OwnGame
-from fedkeel.server.settings import SERVER_KEYS, Clients, Group, LocalTraining, Schedule
+from fedkeel.server.settings import Clients, Group, LocalTraining, Schedule, server_keys
 from fedkeel.transforms.updates import Updates
 
 INTRODUCTION = """
@@ -59,6 +60,7 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
     "game": (None, OwnGame, "See [games](games.md)."),
     "constraints": (Constraint, None, "A table for each [constraint](games.md#constraints)."),
     "rates": (None, None, "Parameter patterns, each with a [factor on the learning rate](games.md#learning-rates)."),
+    "fine_tuning": (FineTuning, None, "See [personalised models](personal.md)."),
     "early_stopping": (EarlyStopping, None, ""),
     "metrics": (None, None, "Names of your choice, each with [a metric](plug-ins.md#metrics) as `file.py:thing`."),
     "extra_tests": (None, None, "Names of your choice, each with [a function that gives rows](plug-ins.md#test-sets)."),
@@ -128,7 +130,8 @@ def keys_of(kind: type, table_name: str = "") -> tuple[Key, ...]:
     for field in dataclasses.fields(kind):
         if field.name != "reference":
             schema = TypeAdapter(hints[field.name]).json_schema()
-            name = f"server.{field.name}" if table_name == "algorithm" and field.name in SERVER_KEYS else field.name
+            at_server = table_name == "algorithm" and field.name in server_keys(kind)
+            name = f"server.{field.name}" if at_server else field.name
             found.append(Key(name, _takes(schema), _default(field), meant.get(field.name, ""), tuple(_words(schema))))
     return tuple(found)
 

@@ -16,6 +16,7 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.adaptive import FedAdam as FedAdam
     from fedkeel.algorithms.adaptive import FedYogi as FedYogi
     from fedkeel.algorithms.admm import ADMM as ADMM
+    from fedkeel.algorithms.diloco import DiLoCo as DiLoCo
     from fedkeel.algorithms.ditto import Ditto as Ditto
     from fedkeel.algorithms.dual_averaging import DualAveraging as DualAveraging
     from fedkeel.algorithms.extra_step import OGDA as OGDA
@@ -23,16 +24,26 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.extra_step import Lippax as Lippax
     from fedkeel.algorithms.fedavg import FedAvg as FedAvg
     from fedkeel.algorithms.fedavg import FedAvgM as FedAvgM
+    from fedkeel.algorithms.fedbn import FedBN as FedBN
+    from fedkeel.algorithms.feddf import FedDF as FedDF
     from fedkeel.algorithms.feddyn import FedDyn as FedDyn
+    from fedkeel.algorithms.fedlc import FedLC as FedLC
     from fedkeel.algorithms.fednova import FedNova as FedNova
+    from fedkeel.algorithms.fedntd import FedNTD as FedNTD
+    from fedkeel.algorithms.fedper import FedPer as FedPer
+    from fedkeel.algorithms.fedproto import FedProto as FedProto
     from fedkeel.algorithms.fedprox import FedACG as FedACG
     from fedkeel.algorithms.fedprox import FedProx as FedProx
+    from fedkeel.algorithms.fedrep import FedRep as FedRep
+    from fedkeel.algorithms.fedsam import FedSAM as FedSAM
     from fedkeel.algorithms.fedsub import FedSub as FedSub
     from fedkeel.algorithms.gossip import Balance as Balance
     from fedkeel.algorithms.gossip import Gossip as Gossip
     from fedkeel.algorithms.gossip import SCClip as SCClip
+    from fedkeel.algorithms.ifca import IFCA as IFCA
     from fedkeel.algorithms.lightyear import Lightyear as Lightyear
     from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive as LippaxAdaptive
+    from fedkeel.algorithms.moon import Moon as Moon
     from fedkeel.algorithms.scaffold import Scaffold as Scaffold
     from fedkeel.algorithms.ssf import SSF as SSF
     from fedkeel.api import describe as describe

@@ -25,7 +25,7 @@ class Ditto(Algorithm):
     lr: Positive = 1.0
 
     def traits(self) -> Traits:
-        return Traits(own_models=True, ignores=("model.buffers",))
+        return Traits(own_models=True, also_global=True, ignores=("model.buffers",))
 
     def init_client(self, message: State, context: Context) -> State:
         return State(x=message.x)

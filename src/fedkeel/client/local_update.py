@@ -1,7 +1,7 @@
 """A block of clients during one round, as their algorithm sees them."""
 
 import itertools
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import replace
 from functools import cache, cached_property
 from types import FunctionType
@@ -11,18 +11,22 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm, Local, Operators
+from fedkeel.core import streams, trees
+from fedkeel.core.algorithm import Algorithm, Gradient, Local, Need, Operators
 from fedkeel.core.arrays import Floats, Ints, Keys
+from fedkeel.core.batch import BatchFunction
 from fedkeel.core.messages import FitRequest
+from fedkeel.core.model import Model
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import IgnoredOption, incompatible
+from fedkeel.core.phrases import some
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.subspace import Subspace
 from fedkeel.core.training import Objective, Trainer, Work
 from fedkeel.errors import ModelError
 from fedkeel.kernels import operators, optimizer
+from fedkeel.problems.access import ModelAccess
 
 
 def _normal(keys: Keys, like: Tensor) -> Tensor:
@@ -41,9 +45,12 @@ class _DeviceOperators(Operators):
 
     Attributes:
         clients: How many of the block's first clients are taking the current step.
+        losses: How many each client has in its `loss_sums`.
     """
 
-    def __init__(self, update: "LocalUpdate", work: Work) -> None:
+    def __init__(self, update: "LocalUpdate", work: Work, gradient: Gradient | None) -> None:
+        self._gradient = gradient
+        self._has_loss = False
         self._update = update
         self._work = work
         self.clients = len(work)
@@ -52,7 +59,7 @@ class _DeviceOperators(Operators):
         self._batch = -1
         self._draws = itertools.count()
         self.taken = work.steps.copy()
-        self.calls = np.zeros(len(work), np.int64)
+        self.calls, self.losses = np.zeros((2, len(work)), np.int64)
         self.loss_sums: Tensor | None = None
 
     def unclipped(self, points: Tensor, same_batch: bool = False) -> Tensor:
@@ -60,11 +67,10 @@ class _DeviceOperators(Operators):
         update = self._update
         m = len(points)
         self._batch = max(0, self._batch) if same_batch else self._batch + 1
-        losses, values = self._oracle(self._rounded(points), self._batch)
-        self.calls[:m] += 1
-        if losses is not None:
-            padded = functional.pad(losses, (0, len(self._work) - m))
-            self.loss_sums = padded if self.loss_sums is None else self.loss_sums + padded
+        self._has_loss = False
+        values = self._of_the_loss(points) if self._gradient is None else self._gradient(points, self._of_the_loss)
+        if not isinstance(values, Tensor) or values.shape != points.shape:
+            raise ValueError(f"gradient should return a tensor shaped like its points, {list(points.shape)}")
         if update.rule.weight_decay:
             values.add_(points, alpha=update.rule.weight_decay)
         if self._noise is not None:
@@ -73,6 +79,18 @@ class _DeviceOperators(Operators):
         values = self._rounded(values)
         rates = update.context.domain.rates
         return values if rates is None else values.mul_(rates)
+
+    def _of_the_loss(self, points: Tensor) -> Tensor:
+        """The gradient on the current batch. Of several for one step, the first gives the loss for the records."""
+        m = len(points)
+        losses, values = self._oracle(self._rounded(points), self._batch)
+        self.calls[:m] += 1
+        if losses is not None and not self._has_loss:
+            self._has_loss = True
+            self.losses[:m] += 1
+            padded = functional.pad(losses, (0, len(self._work) - m))
+            self.loss_sums = padded if self.loss_sums is None else self.loss_sums + padded
+        return values
 
     def _rounded(self, rows: Tensor) -> Tensor:
         if "precision" not in self._work.devices:
@@ -113,8 +131,17 @@ class LocalUpdate(Local):
     """
 
     def __init__(
-        self, plan: TrainingPlan, trainer: Trainer, request: FitRequest, buffers: dict[str, Tensor], moments: State
+        self,
+        plan: TrainingPlan,
+        trainer: Trainer,
+        request: FitRequest,
+        buffers: dict[str, Tensor],
+        moments: State,
+        ids: Sequence[str],
+        min_rows: int,
     ) -> None:
+        self.ids = ids
+        self.min_rows = min_rows
         self.moments = moments
         self._descents = 0
         self.plan = plan
@@ -166,8 +193,11 @@ class LocalUpdate(Local):
             raise IgnoredOption(key, f"would be ignored: {type(algorithm).__name__} steps without local.descend.")
 
     def operators(self) -> _DeviceOperators:
+        return self._operators(self._next_work(), None)
+
+    def _operators(self, work: Work, gradient: Gradient | None) -> _DeviceOperators:
         self._check_no_assignment("that go through operators")
-        self._runs.append(run := _DeviceOperators(self, self._next_work()))
+        self._runs.append(run := _DeviceOperators(self, work, gradient))
         return run
 
     @property
@@ -187,6 +217,10 @@ class LocalUpdate(Local):
         subspace: Subspace | None = None,
         rates: list[float] | None = None,
         keep_buffers: bool = True,
+        loss: BatchFunction | None = None,
+        gradient: Gradient | None = None,
+        only: Collection[str] | None = None,
+        epochs: int | None = None,
     ) -> Moves:
         layout = self.context.layout
         widths = {"start": layout.size, "anchor": layout.size, "shift": (subspace or layout).size}
@@ -204,20 +238,50 @@ class LocalUpdate(Local):
         self._descents += 1
         moments = dict(unnest(self.moments, optimiser)) if self.rule.keeps_state else None
         objective = Objective(start, shift, pull, anchor, tolerance, subspace, rates, moments=moments)
-        before = {} if keep_buffers else {name: buffer.clone() for name, buffer in self.buffers.items()}
-        moves = self._descend(objective)
+        before = {name: buffer.clone() for name, buffer in self.buffers.items()} if loss or not keep_buffers else {}
+        work = self._next_work()
+        if gradient is not None and not (loss is None and only is None):
+            raise ValueError("descend cannot combine a gradient of the algorithm's own with loss or only")
+        if loss is not None:
+            objective = replace(objective, loss=self._access("loss", "a loss of its own").step_loss(loss, before))
+        if only is not None:
+            objective = replace(objective, only=self._checked_names(only))
+        if epochs is not None:
+            self.plan.traits.require("phases", "epochs of its own")
+            if not (isinstance(epochs, int) and epochs >= 1):
+                raise ValueError(f"epochs should be a whole number of at least 1, not {epochs!r}")
+            work = replace(work, steps=self.trainer.steps_per_epoch(work) * epochs)
+        moves = self._descend(work, objective, gradient)
         self.moments = self.moments.replace(**nest(**{optimiser: moments or {}}))
-        for name, buffer in before.items():
+        for name, buffer in () if keep_buffers else before.items():
             self.buffers[name].copy_(buffer)
         return moves
 
-    def _descend(self, objective: Objective) -> Moves:
+    def _access(self, need: Need, what: str) -> ModelAccess:
+        self.plan.traits.require(need, what)
+        assert self.plan.model.access is not None
+        return self.plan.model.access
+
+    def _checked_names(self, only: Collection[str]) -> frozenset[str]:
+        self.plan.traits.require("phases", "only")
+        known = *self.context.layout.names, *self.context.personal
+        if isinstance(only, str) or not {*only} <= {*known}:
+            raise ValueError(f"only should list some of the parameters {some(known)}, not {only!r}")
+        return frozenset(only)
+
+    def _descend(self, work: Work, objective: Objective, gradient: Gradient | None) -> Moves:
         layout = self.context.layout
-        if not self._kernel_can_descend:
-            F = self.operators()
+        if gradient is not None or not self._kernel_can_descend:
+            F = self._operators(work, gradient)
             descent = optimizer.Descent(layout, replace(self.rule, weight_decay=0), objective, self._work.lr)
             return operators.descend(F.unclipped, F.schedule(), descent, layout, self.context.domain, F.taken)
-        outcome = self.trainer.descend(self._next_work(), objective, self.buffers)
+        if objective.only is not None and objective.only.isdisjoint(layout.names):
+            # It moves nothing that is uploaded, so the records and a site's checks go by the next descent.
+            apart = replace(work, keys=streams.derive(self._work.keys, "personal phase", self._descents))
+            outcome = self.trainer.descend(apart, objective, self.buffers)
+            self._calls += outcome.steps
+            return outcome.moves
+        outcome = self.trainer.descend(work, objective, self.buffers)
         if not self._runs:
             self._loss = outcome.loss
             self._taken = outcome.steps
@@ -235,10 +299,30 @@ class LocalUpdate(Local):
         rates = self.context.domain.rates
         return losses, gradients if rates is None else gradients * rates
 
+    def mean(self, points: Tensor, function: BatchFunction) -> Tensor:
+        access = self._access("rows", "local.mean")
+        means = []
+        for i, x in enumerate(points.expand(len(self._work), -1)):
+            model = Model(x, State(**{name: rows[i] for name, rows in self.buffers.items()}))
+            total, count = x.new_zeros(()), 0
+            for rows in self.trainer.batches(self._work, i):
+                size = trees.count_rows(rows[0])
+                total = total + size * access.value(function, model, rows, i, streams.key(self._work.keys[i], count))
+                count += size
+            means.append(total / count)
+        return torch.stack(means)
+
+    def label_counts(self) -> Tensor:
+        classes = self._access("labels", "local.label_counts").classes
+        labels = (self.trainer.labels(self._work, i) for i in range(len(self._work)))
+        # A loss of the user's may skip some labels, such as -100.
+        counts = [torch.bincount(y[(y >= 0) & (y < classes)], minlength=classes) for y in labels]
+        return torch.stack(counts).to(self.context.device, self.context.dtype)
+
     def totals(self) -> tuple[Tensor | None, Ints, Ints]:
         """Each client's mean loss, steps and operator calls."""
         calls = self._calls + sum(run.calls for run in self._runs if run is not None)
         if not self._runs or (first := self._runs[0]) is None:
             return self._loss, self._taken, calls
         sums = first.loss_sums
-        return None if sums is None else sums / sums.new_tensor(first.calls), first.taken, calls
+        return None if sums is None else sums / sums.new_tensor(first.losses), first.taken, calls

@@ -1,5 +1,6 @@
 """The clients' side of a round: run the algorithm's step on their state, and prepare the upload."""
 
+from collections.abc import Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -9,9 +10,11 @@ from torch import Tensor
 
 from fedkeel.aggregation.mean import buffer_change, finite_clients
 from fedkeel.client.local_update import LocalUpdate
+from fedkeel.core import streams
 from fedkeel.core.algorithm import Reply
 from fedkeel.core.arrays import Bools
 from fedkeel.core.messages import ClientResult, ClientStatistics, FitRequest
+from fedkeel.core.model import Model
 from fedkeel.core.moves import Moves
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, nest, size_in_bytes, unnest
@@ -26,6 +29,8 @@ class ClientRuntime:
 
     plan: TrainingPlan
     trainer: Trainer
+    ids: Sequence[str]
+    min_rows: int = 1
 
     def _blamed(self) -> AbstractContextManager[None]:
         return blame(ModelError, f"The client step of {type(self.plan.algorithm).__name__} failed")
@@ -51,7 +56,7 @@ class ClientRuntime:
         shared_buffers = {name: buffer.expand(k, *buffer.shape).clone() for name, buffer in request.buffers.items()}
         own_buffers = unnest(held, "buffer")
 
-        local = LocalUpdate(plan, self.trainer, request, shared_buffers | dict(own_buffers), unnest(held, "optimizer"))
+        local = self._local(request, shared_buffers | dict(own_buffers), unnest(held, "optimizer"))
         with self._blamed():
             reply = plan.algorithm.client(local, unnest(held, "algorithm"), request.message)
             self._check(reply, k, shapes)
@@ -80,6 +85,30 @@ class ClientRuntime:
             return replace(result, statistics=statistics), statistics
         _roll_back_non_finite(result.pending, before)
         return result, statistics
+
+    def _local(self, request: FitRequest, buffers: dict[str, Tensor], moments: State) -> LocalUpdate:
+        ids = [self.ids[client] for client in request.work.clients.tolist()]
+        return LocalUpdate(self.plan, self.trainer, request, buffers, moments, ids, self.min_rows)
+
+    @torch.no_grad()
+    def personalise(self, request: FitRequest, held: State, model: Model) -> Model:
+        """What one client makes of its model before it is scored. The request's message is the server's state."""
+        algorithm = self.plan.algorithm
+        x = model.x[None]
+        buffers = model.stacked_buffers(1)
+        if algorithm.has_personalise:
+            with blame(ModelError, f"{type(algorithm).__name__}.personalise failed"):
+                x = algorithm.personalise(
+                    self._local(request, buffers, State()), unnest(held, "algorithm"), request.message
+                )
+                if not isinstance(x, Tensor) or x.shape != (1, *model.x.shape):
+                    raise ValueError(f"it should return weights of shape [k, {len(model.x)}]")
+        if (tuning := self.plan.fine_tuning) is not None:
+            work = request.work
+            steps = self.trainer.steps_per_epoch(work) * tuning.epochs if tuning.epochs else np.full(1, tuning.steps)
+            work = replace(work, lr=np.full(1, tuning.lr), steps=steps, keys=streams.derive(work.keys, "fine-tuning"))
+            x = x + self._local(replace(request, work=work), buffers, State()).descend(x).dense()
+        return Model(x[0], State(**{name: rows[0] for name, rows in buffers.items()}))
 
     def _state_is_finite(self, result: ClientResult, k: int) -> Bools:
         finite = finite_clients(self.plan.model.initial.buffers, unnest(result.pending, "buffer"), k)

@@ -1,6 +1,8 @@
 """The upload schema: the names, widths and types that every valid reply to a request has."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -8,6 +10,7 @@ from torch import Tensor
 
 from fedkeel.client.runtime import ClientRuntime
 from fedkeel.core.arrays import Ints
+from fedkeel.core.ids import Numbered
 from fedkeel.core.messages import FitRequest
 from fedkeel.core.model import TrialStep
 from fedkeel.core.plan import TrainingPlan
@@ -34,9 +37,10 @@ class UploadSchema:
 
 @dataclass(frozen=True)
 class _Quadratic(Trainer, Oracle):
-    """The objective `|x - 1|^2 / 2`, which needs neither a module nor rows."""
+    """The objective `|x - 1|^2 / 2`, which needs neither a module nor rows. `example` stands in for any rows."""
 
     has_loss: bool
+    example: tuple[Any, Any] = None, None
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return [np.arange(len(work))]
@@ -50,13 +54,22 @@ class _Quadratic(Trainer, Oracle):
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         return (points - 1).square().sum(1) / 2, points - 1
 
+    def batches(self, work: Work, position: int) -> Iterator[tuple[Any, Any]]:
+        yield self.example
+
+    def labels(self, work: Work, position: int) -> Tensor:
+        labels: Tensor = self.example[1]
+        return labels
+
 
 def upload_schema(plan: TrainingPlan, request: FitRequest) -> UploadSchema:
     """An algorithm states its uploads by what its client step returns, so this runs that on a stand-in objective."""
     one_step = replace(request.work[:1], steps=np.ones(1, np.int64))
     request = replace(request, work=one_step, client_keys=request.client_keys[:1])
     without_module = replace(plan, model=replace(plan.model, trial=TrialStep()))
-    runtime = ClientRuntime(without_module, _Quadratic(plan.model.has_loss))
+    access = plan.model.access
+    trainer = _Quadratic(plan.model.has_loss, access.example) if access else _Quadratic(plan.model.has_loss)
+    runtime = ClientRuntime(without_module, trainer, Numbered(int(one_step.clients[0]) + 1))
     result = runtime.fit(request, runtime.load(request, StateStore()))
     return UploadSchema(
         updates={name: moves.width for name, moves in result.updates.items()},

@@ -13,7 +13,7 @@ from fedkeel.core import usercode
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import IgnoredOption, OptionError, build, keys_of, refuse_unknown
 from fedkeel.errors import ExperimentError, blame
-from fedkeel.server.settings import SERVER_KEYS, Schedule
+from fedkeel.server.settings import SERVER_KEYS, Schedule, server_keys
 
 
 def parse_algorithm(
@@ -39,12 +39,14 @@ def parse_algorithm(
     else:
         kind = choose(name, "algorithm", catalogue.algorithms())
 
-    at_server = [key for key in keys_of(kind) if key in SERVER_KEYS]
+    at_server = server_keys(kind)
     common = _common_keys(kind)
     server = {key: value for key, value in values.get("server", {}).items() if key not in common}
     for key in server:
+        if key not in at_server and key in keys_of(kind):
+            raise OptionError(f"server.{key}", f"belongs in [{prefix}]. Did you mean {prefix}.{key}?")
         if key not in at_server and key in SERVER_KEYS:
-            users = [other for other, known in catalogue.algorithms().items() if key in keys_of(known)]
+            users = [other for other, known in catalogue.algorithms().items() if key in server_keys(known)]
             valid = f" Its keys in [server]: {', '.join([*at_server, *common])}." if at_server else ""
             raise IgnoredOption(f"server.{key}", f"would be ignored by {name}; it is for {', '.join(users)}.{valid}")
     refuse_unknown(server, [*at_server, *common], "server")
@@ -64,15 +66,15 @@ def parse_algorithm(
 
 def _common_keys(kind: type[Algorithm]) -> list[str]:
     """The keys of `[server]` that are not the algorithm's. One with a `momentum` of its own takes that key."""
-    return [key for key in keys_of(Schedule) if not (key in SERVER_KEYS and key in keys_of(kind))]
+    return [key for key in keys_of(Schedule) if key not in server_keys(kind)]
 
 
-def parse_schedule(values: Mapping[str, Any], algorithm: Algorithm) -> Schedule:
+def parse_schedule(values: Mapping[str, Any], algorithm: Algorithm, folder: Path) -> Schedule:
     common = _common_keys(type(algorithm))
     written = {key: value for key, value in values.get("server", {}).items() if key in common}
     # An algorithm's look-ahead goes along its momentum, so turning that off turns off both.
     defaults = {} if written.get("momentum") == 0 else algorithm.server_defaults()
-    return build(Schedule, defaults | written, "server")
+    return build(Schedule, defaults | written, "server", folder)
 
 
 def without_own_algorithm(tables: Tables) -> Tables:

@@ -29,6 +29,7 @@ def conflicts(experiment: Experiment, values: Mapping[str, Any]) -> Conflicts:
         if found := [key for key in written if f"{key}.".startswith(f"{ignored}.")]:
             yield IgnoredOption(found[0], f"would be ignored: {reason}. Remove it.")
     yield from _of_the_algorithm(experiment)
+    yield from _of_its_needs(experiment)
     yield from _of_the_aggregator(experiment)
     yield from _with_too_few_replies(experiment, experiment.clients.per_round)
     for plugin in experiment.plugins.values():
@@ -106,6 +107,27 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
         yield incompatible(key, name, "its clients send nothing to judge them by")
 
 
+def _of_its_needs(experiment: Experiment) -> Conflicts:
+    """Of an algorithm that uses the module itself, and of fine-tuning."""
+    name = experiment.algorithm_name
+    traits = experiment.algorithm.traits()
+    minimax = experiment.minimax
+    if traits.uses_model and (minimax.game or not isinstance(experiment.data, RowSource)):
+        problem = "in a game" if minimax.game else "with affine clients"
+        yield OptionError("algorithm", f"cannot be {name} {problem}: it needs one module that is trained on a loss.")
+    if (minimax.constraints or minimax.rates) and (traits.personal or {"loss", "phases"} & {*traits.needs}):
+        reason = "they take the gradient of the run's own loss in one model that all clients share"
+        yield OptionError("algorithm", f"cannot be {name} with constraints or rates: {reason}.")
+    for number, group in enumerate(experiment.clients.groups, 1):
+        if {"loss", "phases"} & {*traits.needs} and (keys := sorted({"gradient_noise", "precision"} & {*group.device})):
+            reason = "it acts on the gradient of the run's own loss in all parameters"
+            yield incompatible(f"clients.groups[{number}].{keys[0]}", name, reason)
+    if experiment.fine_tuning is not None and traits.pooled:
+        yield incompatible("fine_tuning", name, "it moves all rows to one place, and leaves the clients none")
+    if experiment.fine_tuning is not None and minimax.game:
+        yield incompatible("fine_tuning", "a game", "it lowers one loss, and a game has two players")
+
+
 def _of_the_aggregator(experiment: Experiment) -> Conflicts:
     if (rule := experiment.round_settings.rule) is None:
         return
@@ -122,6 +144,8 @@ def _of_the_aggregator(experiment: Experiment) -> Conflicts:
         yield incompatible(key, name, reason)
     if traits.discloses:
         yield incompatible(key, name, f"{traits.discloses}, and a client could lie about those")
+    if "replies" in traits.needs and not is_its_own:
+        yield incompatible(key, name, "it reads the single replies, which would get past the rule")
     if clients.weighting != "uniform" and not is_its_own:
         reason = "a robust rule counts every client alike, so that claiming many rows buys nothing"
         yield incompatible(f'clients.weighting = "{clients.weighting}"', key, reason)
@@ -198,8 +222,10 @@ def _of_early_stopping(experiment: Experiment) -> Conflicts:
     if experiment.minimax.game is not None:
         reason = "it would keep the model from a round in which its adversary lagged behind"
         yield OptionError("early_stopping", f"cannot be used with a game: {reason}.")
+    traits = experiment.algorithm.traits()
     causes = {
-        experiment.algorithm_name: experiment.algorithm.traits().own_models,
+        experiment.algorithm_name: traits.own_models or traits.personal or experiment.algorithm.has_personalise,
+        "fine_tuning": experiment.fine_tuning is not None,
         "model.personal": experiment.model is not None and experiment.model.personal,
         'model.buffers = "local"': experiment.model is not None and experiment.model.buffers == "local",
     }

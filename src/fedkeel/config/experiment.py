@@ -14,6 +14,7 @@ from fedkeel.config.minimax import Minimax
 from fedkeel.config.plug_ins import Listed
 from fedkeel.config.tables import assign
 from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.core.options import Options, as_table, defaults_of, dotted, keys_of
 from fedkeel.core.own_code import Own, PlugIn
 from fedkeel.core.plugin import Plugin
@@ -25,7 +26,7 @@ from fedkeel.data.sources.own import GivenRows
 from fedkeel.models.spec import GivenModel, ModelSpec
 from fedkeel.models.starting_weights import StartingWeights
 from fedkeel.server.graphs import Graph
-from fedkeel.server.settings import SERVER_KEYS, Clients, LocalTraining, RoundSettings, Schedule
+from fedkeel.server.settings import Clients, LocalTraining, RoundSettings, Schedule, server_keys
 from fedkeel.transforms.updates import Updates
 
 
@@ -55,6 +56,7 @@ class Experiment:
     graph: Graph
     attack: Attack | None
     plugins: Mapping[str, Plugin]
+    fine_tuning: FineTuning | None
     early_stopping: EarlyStopping | None
     engine: EngineSettings
     code: UserCode
@@ -92,6 +94,7 @@ class Experiment:
             # Pooled clients send no update that could be corrupted.
             attack=None if self.algorithm.traits().pooled else self.attack,
             graph=self.graph,
+            fine_tuning=self.fine_tuning,
             plugins=tuple(self.plugins.values()),
             sampler=self.sampler,
             own_scores=self.listed.score_names(),
@@ -107,8 +110,10 @@ class Experiment:
             reasons |= dict.fromkeys(keys, f"{self.algorithm_name} has no server step")
         if not self.algorithm.traits().peer_to_peer:
             reasons["graph"] = f"{self.algorithm_name} is not peer to peer"
+        if "public rows" not in self.algorithm.traits().needs:
+            reasons["server.public_rows"] = f"{self.algorithm_name} has no use for it"
         if isinstance(self.data, OperatorSource):
-            of_rows = "partition", "model", "local.batch_size", "early_stopping"
+            of_rows = "partition", "model", "local.batch_size", "fine_tuning", "early_stopping"
             reasons |= dict.fromkeys(of_rows, "affine clients are operators, without rows or a model")
         reasons |= self.minimax.ignored(self.data)
         reasons |= self.engine.ignored
@@ -137,7 +142,9 @@ class Experiment:
             for name, options in self._options().items()
         }
         own = as_table(self.algorithm)
-        found["server"] = {key: own.pop(key) for key in SERVER_KEYS if key in own} | found["server"]
+        found["server"] = {key: own.pop(key) for key in server_keys(type(self.algorithm)) if key in own} | found[
+            "server"
+        ]
         is_bundled = self.algorithm_name == self.algorithm.name
         found["algorithm"] = {"name": self.algorithm_name} | (own if is_bundled else {"args": own})
         found |= self.minimax.tables() | self.listed.tables()

@@ -14,6 +14,7 @@ from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.minimax import GAMES
 from fedkeel.config.plug_ins import ROLES
+from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.core.options import Options, build, keys_of
 from fedkeel.core.own_code import Own
 from fedkeel.data.own_partition import OwnPartition
@@ -70,6 +71,7 @@ def tables() -> dict[str, TableSpec]:
         "graph": TableSpec(None, GRAPHS, "Graphs", default="complete"),
         "attack": TableSpec(None, catalogue.attacks(), "Attacks", optional=True, own=OwnAttack),
         **{name: TableSpec(plugin, optional=True) for name, plugin in catalogue.plugins().items()},
+        "fine_tuning": TableSpec(FineTuning, optional=True),
         "early_stopping": TableSpec(EarlyStopping, optional=True),
         **{name: TableSpec() for name in ROLES},
         "engine": TableSpec(EngineSettings, catalogue.engines(), "Engines", default="local"),

@@ -1,13 +1,15 @@
 """What an algorithm is, and the two views of a round that it is given."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Literal, get_args
 
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedkeel.core import streams
+from fedkeel.core.batch import BatchFunction
 from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import Moves
@@ -15,6 +17,9 @@ from fedkeel.core.options import Options
 from fedkeel.core.peers import EvaluationSettings, Peers, Trust
 from fedkeel.core.state import State
 from fedkeel.core.subspace import Projector, Subspace, shared_subspace
+
+Need = Literal["loss", "phases", "rows", "labels", "features", "replies", "public rows"]
+Gradient = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -33,7 +38,12 @@ class Traits:
         needs_loss: It uses the values of the loss, which an operator that is no gradient does not have.
         regularised: It solves the problem plus a regulariser of its own.
         ignores: Experiment keys, or whole tables, that would have no effect on it.
+        needs: What it uses besides descents and means: its own `"loss"`, `"phases"` of a descent, `"rows"` for
+            `local.mean`, class `"labels"`, `"features"`, the single `"replies"` at the server, or `"public rows"`.
+        personal: The layers that stay with each client: `"head"`, and all of these classes.
+        head: The name of the head, whose input is the features. By default the last layer with parameters to run.
         own_models: Each client's model is the `x` of its own state, and there is no global one.
+        also_global: Despite `own_models`, the server's `x` is a model too, to be scored and saved.
         pooled: All rows are moved to one client.
         peer_to_peer: Its round is `cohort.gossip()`, and it has a `mix`. It needs `own_models` too.
         examines: What its `mix` reads off a model on the client's validation rows.
@@ -56,7 +66,11 @@ class Traits:
     needs_loss: bool = False
     regularised: bool = False
     ignores: tuple[str, ...] = ()
+    needs: tuple[Need, ...] = ()
+    personal: tuple[Literal["head"] | type[nn.Module], ...] = ()
+    head: str | None = None
     own_models: bool = False
+    also_global: bool = False
     pooled: bool = False
     peer_to_peer: bool = False
     examines: EvaluationSettings | None = None
@@ -66,6 +80,24 @@ class Traits:
     discloses: str = ""
     by_group: tuple[str, ...] = ()
     caution_if_short: str = ""
+
+    def __post_init__(self) -> None:
+        if isinstance(self.needs, str) or not {*self.needs} <= {*get_args(Need)}:
+            raise ValueError(f"needs should be a tuple of some of {get_args(Need)}, not {self.needs!r}")
+        is_layer = [
+            kind == "head" or (isinstance(kind, type) and issubclass(kind, nn.Module)) for kind in self.personal
+        ]
+        if not all(is_layer):
+            raise ValueError(f'personal should be a tuple of "head" or classes of layers, not {self.personal!r}')
+
+    @property
+    def uses_model(self) -> bool:
+        """Whether it needs a module that is trained on rows, and not just a vector with a gradient."""
+        return bool(self.personal or {*self.needs} - {"replies"})
+
+    def require(self, need: Need, what: str) -> None:
+        if need not in self.needs:
+            raise ValueError(f'it uses {what}, so its traits() should have "{need}" in Traits(needs=...)')
 
 
 @dataclass(frozen=True)
@@ -89,6 +121,27 @@ class Reply:
 
 
 @dataclass(frozen=True)
+class Accepted:
+    """One client's reply, as the server has accepted it.
+
+    Attributes:
+        id: The client's.
+        weight: Its share in the mean. The shares of a round add up to 1.
+        uploads: Its updates, increments and scalars by name.
+        buffers: Those of its model, unless they stay with it.
+    """
+
+    id: str
+    weight: float
+    uploads: State
+    buffers: State
+
+
+def _no_model(draw: int) -> Tensor:
+    raise NotImplementedError
+
+
+@dataclass(frozen=True)
 class Context:
     """What server and clients both know without being told.
 
@@ -97,6 +150,10 @@ class Context:
         horizon: The rounds that schedules span.
         domain: `domain.project(points)` gives the nearest points that meet the constraints.
         private: The run has differential privacy, so a reply may hold nothing but updates.
+        personal: The names of the parameters that stay with each client. They are not in `layout`.
+        head: The name of the head, and `features` how many numbers it takes for a row, if the algorithm needs it.
+        classes: How many the model scores, if the algorithm needs `"labels"`.
+        initial: `initial(0)` gives the run's initial weights `[d]`, and other numbers newly initialised ones.
     """
 
     round: int
@@ -107,6 +164,11 @@ class Context:
     horizon: int = 1
     domain: Domain = EVERYWHERE
     private: bool = False
+    personal: tuple[str, ...] = ()
+    head: str | None = None
+    features: int = 0
+    classes: int = 0
+    initial: Callable[[int], Tensor] = _no_model
 
     def subspace(self, ratio: float, draw: int, projector: Projector = "orthogonal") -> Subspace:
         """Random subspace number `draw`, the same for everyone."""
@@ -134,6 +196,8 @@ class Local(ABC):
     """A block of k clients, as their algorithm sees them.
 
     Attributes:
+        ids: Their ids.
+        min_rows: The fewest rows that a figure which they upload may rest on. It is 1 unless they are real sites.
         lr: Their learning rates in this round, `[k, 1]`.
         steps: The local steps that `descend` takes, `[k, 1]`.
         effective_steps: The plain steps that would go as far along a constant gradient, `[k, 1]`. With
@@ -142,6 +206,8 @@ class Local(ABC):
     """
 
     context: Context
+    ids: Sequence[str]
+    min_rows: int
     lr: Tensor
     steps: Tensor
     effective_steps: Tensor
@@ -166,6 +232,10 @@ class Local(ABC):
         subspace: Subspace | None = None,
         rates: list[float] | None = None,
         keep_buffers: bool = True,
+        loss: BatchFunction | None = None,
+        gradient: Gradient | None = None,
+        only: Collection[str] | None = None,
+        epochs: int | None = None,
     ) -> Moves:
         """Run the local optimiser on `f_i(y) + <shift, y> + pull/2 |y - anchor|^2`; return `y - start`.
 
@@ -176,11 +246,29 @@ class Local(ABC):
             subspace: Move only within it. `shift` and the result are then in its r coordinates.
             rates: A factor on the learning rate for each parameter of `context.layout`.
             keep_buffers: If false, the clients' buffers and personal layers are afterwards as they were before.
+            loss: Gives each step's loss from its `Batch`, in place of `f_i`. It needs `"loss"`.
+            gradient: `gradient(points, F)` gives each step's gradient for `[m, d]` points. `F` gives the loss's
+                gradient at any such points, on the step's batch.
+            only: The names of the parameters to train, personal ones included. It needs `"phases"`.
+            epochs: In place of the round's own number of steps. It needs `"phases"`.
         """
 
     @abstractmethod
     def evaluate(self, points: Tensor) -> tuple[Tensor, Tensor]:
         """Each client's loss `[k]` and gradient `[k, d]` at its point, over all its rows."""
+
+    @abstractmethod
+    def mean(self, points: Tensor, function: BatchFunction) -> Tensor:
+        """Each client's mean of `function` over all its rows, `[k, ...]`. It needs `"rows"`.
+
+        Args:
+            points: `[d]` or `[k, d]`: the weights that `batch.forward` runs, in evaluation mode.
+            function: Gives a tensor of any shape that is a mean over its `Batch`.
+        """
+
+    @abstractmethod
+    def label_counts(self) -> Tensor:
+        """How many training rows each client has of each class, `[k, classes]`. It needs `"labels"`."""
 
 
 class Cohort(ABC):
@@ -209,6 +297,18 @@ class Cohort(ABC):
 
         Args:
             download: How many numbers each client must fetch, `[n]`, if not simply the message.
+        """
+
+    @abstractmethod
+    def accepted(self) -> list[Accepted]:
+        """After `aggregate`, the replies that went into it. It needs `"replies"`."""
+
+    @abstractmethod
+    def public_gradient(self, x: Tensor, loss: BatchFunction, batch_size: int) -> Tensor:
+        """The gradient of `loss` on a fresh batch of the server's public rows. It needs `"public rows"`.
+
+        Args:
+            x: The weights that `batch.forward` runs, in evaluation mode and with the global buffers.
         """
 
     @abstractmethod
@@ -257,6 +357,14 @@ class Algorithm(Options, ABC):
     @abstractmethod
     def client(self, local: Local, mine: State, message: State) -> Reply:
         """The local update of k clients. `mine` is a copy of their state, `[k, ...]`, free to change in place."""
+
+    def personalise(self, local: Local, mine: State, server: State) -> Tensor:
+        """If it has this method: the weights `[k, d]` with which clients are scored and saved. It changes no state."""
+        raise NotImplementedError
+
+    @property
+    def has_personalise(self) -> bool:
+        return type(self).personalise is not Algorithm.personalise
 
     def mix(self, peers: Peers) -> Trust:
         """For a peer-to-peer algorithm: how far one client moves towards each model that it received."""

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from operator import itemgetter
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import torch
 from torch import Tensor
@@ -12,6 +12,10 @@ from fedkeel.core import streams
 from fedkeel.core.domain import EVERYWHERE, Domain
 from fedkeel.core.layout import Layout
 from fedkeel.core.state import State
+
+if TYPE_CHECKING:
+    from fedkeel.core.messages import FitRequest
+    from fedkeel.problems.access import ModelAccess
 
 Weights = dict[str, Tensor]
 """The tensors of a model file, by name."""
@@ -31,10 +35,17 @@ class Model:
 
 @dataclass(frozen=True)
 class Models:
-    """The model that each client uses: the `shared` one or, if there is none, its `own`."""
+    """The model that each client uses: the `shared` one or, if there is none, its `own`.
+
+    Attributes:
+        beside: A global model that there is beside the clients' own.
+        request: For clients that make their own when they are scored, what each makes it from.
+    """
 
     shared: Model | None
     own: Callable[[int], Model] | None = None
+    beside: Model | None = None
+    request: "Callable[[int], FitRequest] | None" = None
 
     def of(self, client: int) -> Model:
         if self.own is not None:
@@ -77,6 +88,8 @@ class ModelInfo:
 
     Attributes:
         local_buffers: The names of the buffers that never leave a client. Personal parameters are among them.
+        personal: The names of those parameters.
+        access: Runs the module, for an algorithm that uses it.
         has_loss: Whether there is a training loss to report. An operator need not be a gradient.
         weights: Gives the tensors of a model's file, and `adversary` those of a game's other player.
         assemble: Gives the user's module or tensor from such a file. It must not keep the data alive.
@@ -87,6 +100,8 @@ class ModelInfo:
     initial: Model
     domain: Domain = EVERYWHERE
     local_buffers: frozenset[str] = frozenset()
+    personal: tuple[str, ...] = ()
+    access: "ModelAccess | None" = None
     has_loss: bool = True
     trial: TrialStep = field(default_factory=TrialStep)
     weights: Callable[[Model], Weights] = lambda model: {"x": model.x.cpu().clone()}

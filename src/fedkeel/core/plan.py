@@ -1,10 +1,14 @@
 """What server and clients agree on before the first round."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 
+from torch import Tensor
+
+from fedkeel.core import streams
 from fedkeel.core.algorithm import Algorithm, Context, Traits
 from fedkeel.core.allow_list import AllowList
+from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.core.model import Model, ModelInfo
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.training import StepRule
@@ -20,6 +24,7 @@ class TrainingPlan:
     seed: int
     horizon: int
     allowed: AllowList
+    fine_tuning: FineTuning | None = None
 
     @cached_property
     def traits(self) -> Traits:
@@ -33,9 +38,18 @@ class TrainingPlan:
     def context(self, round: int) -> Context:
         model = self.model
         only_updates = not self.allowed.scalars
-        return Context(
+        context = Context(
             round, self.seed, model.layout, model.dtype, model.device, self.horizon, model.domain, only_updates
         )
+        access = model.access
+        if access is not None:
+            context = replace(context, head=access.head, features=access.features, classes=access.classes)
+        return replace(context, personal=model.personal, initial=self._initial)
+
+    def _initial(self, draw: int) -> Tensor:
+        if not draw:
+            return self.model.initial.x.clone()
+        return self.model.domain.project(self.model.random_weights(streams.key(self.seed, "initial", draw)))
 
     @cached_property
     def client_buffers(self) -> State:
@@ -60,7 +74,19 @@ class TrainingPlan:
 
     @property
     def has_one_model(self) -> bool:
-        return not (self.traits.own_models or self.client_buffers)
+        return not (self.traits.own_models or self.client_buffers or self.personalises)
+
+    @property
+    def personalises(self) -> bool:
+        """Whether a client makes its own model anew each time that it is scored."""
+        return self.algorithm.has_personalise or self.fine_tuning is not None
+
+    @property
+    def has_global_model(self) -> bool:
+        """Whether the server's model is a whole one, though clients may have their own too."""
+        if self.traits.own_models:
+            return self.traits.also_global and not (self.model.local_buffers or self.model.trial.learns_buffers)
+        return not self.client_buffers
 
     def client_model(self, shared: Model, held: State) -> Model:
         """The global model with whatever a client that holds this state keeps for itself."""

@@ -1,10 +1,11 @@
 """Local training, as the clients' side of a round asks for it."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+import numpy as np
 from torch import Tensor
 
 from fedkeel.core.arrays import Floats, Ints, Keys
@@ -73,6 +74,10 @@ class Work:
         return Work(self.clients[rows], self.lr[rows], self.steps[rows], self.keys[rows], devices)
 
 
+StepLoss = Callable[[Any, Any, int, int], Tensor]
+"""An algorithm's own loss, of a copy of the module, a batch, the client's position in its block and a random key."""
+
+
 @dataclass(frozen=True)
 class Objective:
     """The arguments of `Local.descend`.
@@ -91,6 +96,8 @@ class Objective:
     rates: list[float] | None = None
     unpulled: frozenset[int] = frozenset()
     moments: dict[str, Tensor] | None = None
+    only: frozenset[str] | None = None
+    loss: StepLoss | None = None
 
 
 @dataclass(frozen=True)
@@ -149,6 +156,17 @@ class Trainer(ABC):
     @abstractmethod
     def gradients(self, work: Work, points: Tensor, buffers: dict[str, Tensor]) -> tuple[Tensor, Tensor]:
         """Losses `[k]` and gradients `[k, d]` over all of each client's rows."""
+
+    def steps_per_epoch(self, work: Work) -> Ints:
+        return np.ones(len(work), np.int64)
+
+    def batches(self, work: Work, position: int) -> Iterator[tuple[Any, Any]]:
+        """All of one client's training rows, without augmentation, as batches of inputs and targets."""
+        raise NotImplementedError
+
+    def labels(self, work: Work, position: int) -> Tensor:
+        """Those of one client's training rows."""
+        raise NotImplementedError
 
     def peer_evaluator(self, examination: EvaluationSettings) -> PeerEvaluator:
         """It checks now that the model can be examined in this way."""

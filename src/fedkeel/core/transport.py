@@ -78,6 +78,10 @@ class Transport(ABC):
     def evaluate(self, models: Models) -> Evaluation:
         """Score the models on the clients' rows."""
 
+    def personalise(self, request: FitRequest, held: State, model: Model) -> Model:
+        """What one client makes of its model before it is scored. Clients that are elsewhere do that by themselves."""
+        return model
+
     def mix(self, requests: Sequence[MixRequest]) -> Iterator[MixResult | None]:
         """Have each client mix in its neighbours' models and keep the result. None stands for no answer."""
         raise NotImplementedError("this transport has no peer-to-peer rounds")

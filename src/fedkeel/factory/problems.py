@@ -30,6 +30,7 @@ from fedkeel.models.dense import Linear
 from fedkeel.models.spec import BuiltIn
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.problems import fitting
+from fedkeel.problems.access import model_access
 from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
 from fedkeel.problems.constraints import domain_of
 from fedkeel.problems.games.players import TensorPlayer
@@ -113,6 +114,7 @@ def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
         kernel=experiment.engine.kernel,
         pooled=experiment.algorithm.traits().pooled,
         scored=scored if population is None else scored[population.maker.panel],
+        needs=experiment.algorithm.traits().needs,
         may_use_rows=experiment.round_settings.allowed.data_statistics,
     )
     experiment = replace(experiment, partition=loaded.partition)
@@ -177,9 +179,11 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
         problem, cells = _game(experiment, loaded, training, supervised.network.template, supervised, further)
         return Built(experiment, problem, predictor, cells)
 
+    traits = experiment.algorithm.traits()
+    name = experiment.algorithm_name
     problem = Problem(
         clients=supervised.clients,
-        model=supervised.model,
+        model=replace(supervised.model, access=model_access(supervised, traits, name) if traits.uses_model else None),
         kernel=supervised.kernel_choice,
         fingerprint=partial(hashes, supervised.given_data, supervised.model),
         supervised=supervised,
@@ -190,13 +194,15 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
     )
     if loaded.population is not None:
         problem = on_demand(problem, loaded.population, poison)
-    if experiment.algorithm.traits().solves_games or experiment.minimax.constraints:
+    if traits.solves_games or experiment.minimax.constraints:
         scored = training.scored
         if loaded.population is not None:
             scored = np.zeros(len(ids), np.bool_)
             scored[loaded.population.maker.panel] = training.scored
         problem = _with_equilibrium(experiment, problem, scored)
-    return Built(experiment, with_personal_layers(problem, spec.personal) if spec.personal else problem, predictor)
+    if spec.personal or traits.personal:
+        problem = with_personal_layers(problem, spec.personal, traits, name)
+    return Built(experiment, problem, predictor)
 
 
 def _disparity(supervised: Supervised, loaded: Loaded, splits: Sequence[str] = HELD_OUT) -> list[Metric]:

@@ -47,7 +47,8 @@ class LoopKernel(Kernel):
         buffers = {name: buffer[client] for name, buffer in block.buffers.items()}
         own = [value[client] for value in values]
         keys = block.work.keys[client : client + 1]
-        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.replicas, client)
+        own_loss = block.descent.objective.loss
+        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.replicas, client, own_loss)
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 

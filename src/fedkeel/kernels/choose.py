@@ -98,12 +98,14 @@ class _AtCheckedSizes(Kernel):
         return (self._tuned if all(map(self._takes, sizes)) and not block.replicas else self._loop).train(block)
 
 
-def plain_loop(network: Network, rule: StepRule) -> Kernel:
-    return AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
-
-
 def choose(
-    network: Network, wanted: Choice, examples: Examples, batch: int, block: Callable[[], Block], rule: StepRule
+    network: Network,
+    wanted: Choice,
+    examples: Examples,
+    batch: int,
+    block: Callable[[], Block],
+    rule: StepRule,
+    has_own_loss: bool = False,
 ) -> tuple[Kernel, str]:
     """A kernel for local training, and a sentence on why it was taken.
 
@@ -135,6 +137,8 @@ def choose(
         return stack, traced(as_chain)
 
     def attempt(name: str) -> Kernel:
+        if has_own_loss:
+            raise Unsupported("the algorithm has a loss of its own")
         if rule.micro_batch:
             raise Unsupported("gradients are accumulated")
         if not isinstance(x, Tensor):
@@ -146,7 +150,8 @@ def choose(
         return _AtCheckedSizes(kernel, network, trace) if network.trial.behaviour.own_code else kernel
 
     kernel, sentence = first_that_passes(network, wanted, _FASTEST_FIRST, attempt, "model")
-    return kernel or plain_loop(network, rule), sentence
+    loop = AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
+    return kernel or loop, sentence
 
 
 def _activations_per_row(network: Network, x: Tensor) -> int:

@@ -15,6 +15,7 @@ from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
+from fedkeel.core.training import StepLoss
 from fedkeel.core.trees import Tree
 from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
@@ -176,10 +177,14 @@ class Network:
         step: int,
         replicas: ClientReplicas,
         client: int,
+        own_loss: StepLoss | None = None,
     ) -> tuple[Tensor, list[Tensor | None]]:
         """One client's loss and gradients on one batch, by plain autograd. The module may change values and buffers."""
         rows = trees.count_rows(x)
         found = self.behaviour(rows, training=True)
+        if own_loss is not None:
+            # It may run frozen models, and their trial must not happen inside this step's own contexts.
+            self.behaviour(rows, training=False)
         with ExitStack() as stack:
             if not found.is_known or found.randomness:
                 stack.enter_context(self.running([found], keys, step, trees.device(x)))
@@ -197,7 +202,10 @@ class Network:
                 replica.bind(values, buffers)
                 replica.module.train()
             with torch.enable_grad(), self.keyed(keys, step, rows):
-                loss = replica.loss((x, y))
+                if own_loss is None:
+                    loss = replica.loss((x, y))
+                else:
+                    loss = own_loss(replica, (x, y), client, streams.key(keys, step))
             if found.plain_backward and not found.shares_state:
                 stack.close()
             if loss.requires_grad:
@@ -211,13 +219,19 @@ class Network:
         return loss.detach(), gradients
 
     @contextmanager
-    def evaluating(self, model: Model, sizes: Iterable[int], key: int) -> Iterator[Replica]:
-        """The module in evaluation mode, for batches of these sizes. `model` stays as it is."""
+    def evaluating(
+        self, model: Model, sizes: Iterable[int], key: int, purpose: str = "evaluation"
+    ) -> Iterator[Replica]:
+        """The module in evaluation mode, for batches of these sizes. `model` stays as it is.
+
+        Args:
+            purpose: Two that are open at once in one thread need different ones.
+        """
         behaviours = [self.behaviour(rows, training=False) for rows in set(sizes)]
         buffers = {name: buffer.clone() for name, buffer in model.buffers.items()}
         with self.running(behaviours, streams.derive(key), 0, model.x.device):
             if all(found.is_known for found in behaviours):
-                replica = self._reused("evaluation", training=False)
+                replica = self._reused(purpose, training=False)
                 replica.bind(self.layout.split(model.x), buffers)
                 yield replica
                 return

@@ -92,7 +92,12 @@ class Descent:
         """Whether a layer may step as soon as its own gradient is known, without forming it."""
         return self.rule.plain and self.objective.tolerance is None
 
+    def trains(self, index: int) -> bool:
+        return self.objective.only is None or self._layout.names[index] in self.objective.only
+
     def rate(self, index: int) -> float:
+        if not self.trains(index):
+            return 0.0
         return 1.0 if self.objective.rates is None else self.objective.rates[index]
 
     def moments(self, index: int, like: Tensor) -> list[Tensor]:
@@ -117,6 +122,7 @@ class Parameter:
     def __init__(self, descent: Descent, index: int) -> None:
         self._descent = descent
         self._rate = descent.rate(index)
+        self._trains = descent.trains(index)
         self._pull, self._decay = descent.pull(index), descent.decay(index)
         self._start = descent.starts[index]
         self._offset = descent.offset(index)
@@ -131,6 +137,8 @@ class Parameter:
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
+        if not self._trains:
+            return None
         offset = None if self._offset is None else _of(self._offset, who)
         decay = self._decay
         if gradient is None:

@@ -1,7 +1,7 @@
 """Running the user's module during set-up, so that nothing of the rows that it sees stays in it."""
 
-from collections.abc import Callable
 from dataclasses import replace
+from collections.abc import Callable, Iterable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -76,6 +76,25 @@ def first_pass(template: nn.Module, x: Tree, key: int) -> tuple[Any, nn.Module, 
             return outputs_of(module, x), module, arguments
 
     return on_a_copy(template, run, trees.device(x), key)
+
+
+def layer_inputs(template: nn.Module, x: Tree, layers: Iterable[str]) -> dict[str, Any]:
+    """The first input of each of these layers that runs, in the order of their last runs."""
+    ran: dict[str, Any] = {}
+    layers = list(dict.fromkeys(layers))
+
+    def note(name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
+        ran.pop(name, None)
+        ran[name] = inputs[0] if inputs else None
+
+    def run(module: nn.Module) -> None:
+        for name in layers:
+            module.get_submodule(name).register_forward_pre_hook(partial(note, name))
+        with torch.enable_grad():
+            outputs_of(module, x)
+
+    on_a_copy(template, run, trees.device(x))
+    return ran
 
 
 def stale_attribute(original: nn.Module, template: nn.Module, x: Tree) -> str | None:

@@ -5,8 +5,7 @@ import threading
 from collections.abc import Iterator, Mapping
 from contextlib import ExitStack
 from dataclasses import replace
-from functools import lru_cache, partial
-from typing import Any
+from functools import lru_cache
 
 import numpy as np
 import torch
@@ -24,7 +23,7 @@ from fedkeel.data.federation import Federation
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
-from fedkeel.kernels.trial_runs import on_a_copy, outputs_of
+from fedkeel.kernels.trial_runs import layer_inputs
 from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.metrics.peer_scores import RunningScore, coverage
 from fedkeel.tasks.outputs import Outputs
@@ -51,20 +50,8 @@ def _is_head(module: nn.Module) -> bool:
 
 def _find_head(network: Network, x: Tree, wanted: str | None) -> str:
     """The last layer with parameters to run in a trial, unless one is named."""
-    ran: dict[str, bool] = {}
     layers = {name: layer for name, layer in network.template.named_modules() if list(layer.parameters(recurse=False))}
-
-    def note(name: str, _: nn.Module, inputs: tuple[Any, ...]) -> None:
-        ran.pop(name, None)
-        ran[name] = bool(inputs) and getattr(inputs[0], "requires_grad", False)
-
-    def run(module: nn.Module) -> None:
-        for name in layers:
-            module.get_submodule(name).register_forward_pre_hook(partial(note, name))
-        with torch.enable_grad():
-            outputs_of(module, x)
-
-    on_a_copy(network.template, run, trees.device(x))
+    ran = layer_inputs(network.template, x, layers)
     usable = [name for name in ran if _is_head(layers[name])]
     head = next(reversed(ran), "") if wanted is None else wanted
     if head not in usable:
@@ -72,7 +59,7 @@ def _find_head(network: Network, x: Tree, wanted: str | None) -> str:
         found = f"the last layer, {head}," if wanted is None else repr(head)
         complaint = f"should be a Linear layer or a 1x1 convolution that runs, and {found} is not one."
         raise OptionError("algorithm.head", f'{complaint} {choices} algorithm.score = "full".')
-    if not ran[head]:
+    if not getattr(ran[head], "requires_grad", False):
         raise OptionError(
             'algorithm.score = "last_layer"',
             "compares the inputs of the final layer, and this model has no hidden layer that trains, so every model "

@@ -1,13 +1,15 @@
 """Personal layers: parameters that each client trains with the rest, and keeps."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatchcase
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
+from fedkeel.core.algorithm import Traits
 from fedkeel.core.arrays import Ints
 from fedkeel.core.evaluation import Evaluator
 from fedkeel.core.layout import Layout
@@ -20,14 +22,24 @@ from fedkeel.core.state import State
 from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, Trainer, Work
 
 
-def with_personal_layers(whole: Problem, patterns: Sequence[str]) -> Problem:
+def with_personal_layers(whole: Problem, patterns: Sequence[str], traits: Traits, algorithm: str) -> Problem:
     """Algorithms see only the shared parameters. The personal ones are kept as buffers that stay with the client.
 
-    A module's true buffers stay too when all of its parameters are personal.
+    A module's true buffers stay too when all of its parameters are personal. `patterns` are those of
+    `model.personal`, and the algorithm's traits may name further layers.
     """
     assert whole.supervised is not None
     full = whole.model
-    personal = _personal_names(whole.supervised.network.template, full.layout, patterns)
+    template = whole.supervised.network.template
+    layers = _kept_layers(template, full, traits, algorithm)
+    kept = {id(parameter) for name in layers for parameter in template.get_submodule(name).parameters()}
+    named = _personal_names(template, full.layout, patterns)
+    personal = [name for name in full.layout.names if name in named or id(template.get_parameter(name)) in kept]
+    if len(personal) == len(full.layout.names):
+        key = "model.personal" if patterns else "algorithm"
+        raise OptionError(key, 'leaves nothing to share. For that, use algorithm.name = "local".')
+    if not personal:
+        return replace(whole, model=replace(full, local_buffers=_owned(full.initial.buffers, layers)))
     values = dict(zip(full.layout.names, full.layout.split(full.initial.x), strict=True))
     layout = Layout.of((name, value) for name, value in values.items() if name not in personal)
     buffers = full.initial.buffers.replace(**{name: values[name].clone() for name in personal})
@@ -37,7 +49,9 @@ def with_personal_layers(whole: Problem, patterns: Sequence[str]) -> Problem:
         full,
         layout=layout,
         initial=Model(Layout.join(values[name] for name in layout.names), buffers),
-        local_buffers=frozenset(name for name in buffers if name in personal or _owner(name) in owners),
+        local_buffers=_owned(buffers, {*owners, *layers}) | {*personal},
+        personal=tuple(personal),
+        access=full.access and replace(full.access, complete=parts.complete),
         weights=lambda model: full.weights(parts.complete(model)),
         reinitialise=lambda key: parts.shared(full.random_weights(key)[None])[0],
     )
@@ -48,6 +62,25 @@ def with_personal_layers(whole: Problem, patterns: Sequence[str]) -> Problem:
 
 def _owner(name: str) -> str:
     return name.rpartition(".")[0]
+
+
+def _owned(names: Iterable[str], layers: Collection[str]) -> frozenset[str]:
+    return frozenset(name for name in names if _owner(name) in layers)
+
+
+def _kept_layers(module: nn.Module, model: ModelInfo, traits: Traits, algorithm: str) -> list[str]:
+    """Those that the algorithm keeps at the clients, with the layers inside them."""
+    kinds = tuple(kind for kind in traits.personal if isinstance(kind, type))
+    tops = [name for name, layer in module.named_modules() if isinstance(layer, kinds)]
+    if kinds and not tops:
+        raise OptionError("algorithm", f"cannot be {algorithm} here: the model has no layer of the kind that it keeps.")
+    if "head" in traits.personal:
+        assert model.access is not None and model.access.head is not None
+        head = model.access.head
+        if not any(parameter.requires_grad for parameter in module.get_submodule(head).parameters()):
+            raise OptionError("algorithm.head", f"should name a layer that trains, and {head} is frozen.")
+        tops.append(head)
+    return [name for top in tops for name, _ in module.get_submodule(top).named_modules(prefix=top)]
 
 
 def _personal_names(module: nn.Module, layout: Layout, patterns: Sequence[str]) -> list[str]:
@@ -66,10 +99,7 @@ def _personal_names(module: nn.Module, layout: Layout, patterns: Sequence[str]) 
                 layout.names if len(layout.names) <= 12 else (*layout.names[:4], "...", *layout.names[-6:])
             )
             raise OptionError("model.personal", f"has {pattern!r}, which matches no trainable parameter of: {shown}.")
-    names = [name for name in layout.names if any(matches(name, pattern) for pattern in patterns)]
-    if len(names) == len(layout.names):
-        raise OptionError("model.personal", 'leaves nothing to share. For that, use algorithm.name = "local".')
-    return names
+    return [name for name in layout.names if any(matches(name, pattern) for pattern in patterns)]
 
 
 @dataclass(frozen=True)
@@ -123,15 +153,13 @@ class _PersonalTrainer(Trainer):
         wider = subspace and subspace.within(full, parts.whole.initial.x)
         narrow, wide = (subspace.narrow, wider.narrow) if subspace and wider else (parts.layout, full)
         rates = objective.rates and dict(zip(parts.layout.names, objective.rates, strict=True))
-        whole = Objective(
+        whole = replace(
+            objective,
             start=parts.joined(objective.start.expand(k, -1), buffers),
             shift=None if objective.shift is None else parts.widened(objective.shift.expand(k, -1), narrow, wide, {}),
-            pull=objective.pull,
             anchor=None if objective.anchor is None else parts.joined(objective.anchor.expand(k, -1), {}),
-            tolerance=objective.tolerance,
             subspace=wider,
             rates=[rates.get(name, 1.0) for name in full.names] if rates else None,
-            moments=objective.moments,
             unpulled=frozenset(full.names.index(name) for name in parts.personal),
         )
         outcome = self.whole.descend(work, whole, parts.true_buffers(buffers))
@@ -147,6 +175,15 @@ class _PersonalTrainer(Trainer):
         parts = self.parts
         losses, gradients = self.whole.gradients(work, parts.joined(points, buffers), parts.true_buffers(buffers))
         return losses, parts.shared(gradients)
+
+    def steps_per_epoch(self, work: Work) -> Ints:
+        return self.whole.steps_per_epoch(work)
+
+    def batches(self, work: Work, position: int) -> Iterator[tuple[Any, Any]]:
+        return self.whole.batches(work, position)
+
+    def labels(self, work: Work, position: int) -> Tensor:
+        return self.whole.labels(work, position)
 
     def peer_evaluator(self, examination: EvaluationSettings) -> PeerEvaluator:
         evaluate = self.whole.peer_evaluator(examination)

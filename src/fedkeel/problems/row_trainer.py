@@ -1,8 +1,10 @@
 """Training a supervised module on the clients' rows, with the kernel that was chosen for it."""
 
 import math
+from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -38,7 +40,24 @@ class RowTrainer(Trainer):
         self._chunk = rows_in_a_chunk(supervised.train, self.network.activation_bytes)
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
-        return cut_into_blocks(self._kernel, work, self._clients.rows[work.clients], self._rule.batch_size, dense_rows)
+        rows = self._clients.rows[work.clients]
+        blocks = cut_into_blocks(self._kernel, work, rows, self._rule.batch_size, dense_rows)
+        if "phases" not in self._supervised.training.needs:
+            return blocks
+        # A phase that counts in epochs must also find its block sorted by falling step count.
+        return [part for block in blocks for part in np.split(block, np.flatnonzero(np.diff(rows[block]) > 0) + 1)]
+
+    def steps_per_epoch(self, work: Work) -> Ints:
+        return self._clients.steps_per_epoch[work.clients]
+
+    def batches(self, work: Work, position: int) -> Iterator[tuple[Any, Any]]:
+        train, placed = self.rows_for(work)
+        rows = train.of(placed.clients[position])
+        return map(train.examples.take, np.array_split(rows, math.ceil(len(rows) / self._chunk)))
+
+    def labels(self, work: Work, position: int) -> Tensor:
+        train, placed = self.rows_for(work)
+        return train.examples.y[train.of(placed.clients[position])]
 
     def rows_for(self, work: Work) -> tuple[Split, Work]:
         """Training rows that include these clients', and the work with their positions in that split."""

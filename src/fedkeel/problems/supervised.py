@@ -11,6 +11,7 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
+from fedkeel.core.algorithm import Need
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.model import Model, ModelInfo, TrialStep
 from fedkeel.core.options import OptionError
@@ -50,6 +51,7 @@ class Training:
     Attributes:
         like: Has the run's dtype and device.
         pooled: All rows train as those of one client.
+        needs: The algorithm's.
         scored: The clients of the federation that count in the scores.
         may_use_rows: Whether the clients' values may decide anything that the run releases, such as its kernel.
     """
@@ -60,6 +62,7 @@ class Training:
     pooled: bool
     scored: Bools
     may_use_rows: bool
+    needs: tuple[Need, ...] = ()
 
     def rows_of(self, federation: Federation) -> tuple[Sequence[str], Split]:
         """The clients that train, and their rows."""
@@ -104,6 +107,7 @@ class Supervised:
 
     Attributes:
         given_data: The rows as they were read, and `federation` the same in the run's types and on its device.
+        example: A few rows that the module takes. Plain ones are made up, unless it fails on those.
         output_shape: For one row, if the outputs are a tensor.
         rounded: What was given in float64 and gives another result without that precision.
         is_cast_up: The module has frozen weights in half precision, and the run's copy has them in its own dtype.
@@ -145,7 +149,7 @@ class Supervised:
             initial = Model(x, network.initial_buffers())
             block, batch = partial(self._trial_block, *tried, initial), training.largest_batch(self.train)
             self.kernel, self.kernel_choice = choose(
-                network, training.kernel, self.train.examples, batch, block, training.rule
+                network, training.kernel, self.train.examples, batch, block, training.rule, "loss" in training.needs
             )
         try:
             # Made-up lengths and masks could give a structured batch's outputs another shape.
@@ -171,6 +175,7 @@ class Supervised:
         if is_whole and stated not in (None, "other"):
             reason = "it describes one tensor of outputs beside one of targets, which these batches do not have"
             raise OptionError(f'model.outputs = "{stated}"', f"does not fit: {reason}.")
+        self.example = x, y
 
         def read(module: nn.Module) -> tuple[Any, Outputs]:
             with torch.set_grad_enabled(not is_whole):

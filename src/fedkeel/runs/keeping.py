@@ -32,7 +32,9 @@ class FinalModels:
         self._owners: dict[str, int] = {}
         if models.shared is None:
             self._owners = {server.clients.ids[i]: i for i in (_owners(server) if fetched is None else fetched)}
-        self.shared = self._info.weights(models.shared) if models.shared else None
+        shared = models.shared or models.beside
+        self.shared = self._info.weights(shared) if shared else None
+        self._has_own = models.shared is None
         self._adversary = self._info.adversary(models.shared) if models.shared else {}
 
     def _weights(self, client: int) -> Weights:
@@ -45,6 +47,7 @@ class FinalModels:
         (table, links), adversary = records.in_memory(), self._adversary
         return Contents(
             owners=[*self._owners],
+            has_global=self.shared is not None,
             weights=weights.__getitem__,
             assemble=self._info.assemble,
             records=lambda: table,
@@ -54,12 +57,12 @@ class FinalModels:
         )
 
     def in_folder(self, writer: RunWriter) -> Contents:
-        if (shared := self.shared) is None:
+        if self._has_own:
             writer.write_client_models(self._owners, map(self._weights, self._owners.values()))
-        else:
+        if (shared := self.shared) is not None:
             writer.write_model(shared, self._adversary)
         contents = folder_contents(RunReader(writer.path), self._info.assemble)
-        if shared is not None and is_mostly_frozen(self._info):
+        if shared is not None and not self._has_own and is_mostly_frozen(self._info):
             # Reading the file back would make a second copy of the frozen weights.
             return replace(contents, weights=lambda _: shared)
         return contents

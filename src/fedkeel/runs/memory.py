@@ -43,6 +43,7 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
         state += model * (2 if plan.step_rule.optimizer == "adam" else 1)
     holding_all = sum([settings.rule is not None, settings.attack is not None and settings.attack.colludes])
 
+    holding_all += "replies" in plan.traits.needs
     yield MemoryNeed("the server's step", size_in_bytes(server.state) + model, "use a smaller model")
     if server.transport.local_workers:
         yield from _in_workers(setup, server, model, state)

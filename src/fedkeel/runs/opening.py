@@ -14,6 +14,7 @@ from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
 from fedkeel.factory.warm_start import warnings_on
 from fedkeel.models.starting_weights import StartingWeights
+from fedkeel.factory.public_rows import public_rows
 from fedkeel.runs import memory
 from fedkeel.runs.run import Run
 from fedkeel.server.server import Server
@@ -74,7 +75,7 @@ def open_run(
             setup, transport = stack.enter_context(experiment.engine.connect(experiment, writer))
             fitted, warned = setup.predictor.preprocessing if setup.predictor else None, setup.remarks.warnings
             warned += [warning for warning in warnings_on(experiment.start, fitted) if warning not in warned]
-            server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport)
+            server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport, public_rows(setup))
             transport.start(server)
             # Loading the user's files may have brought the compiler in.
             stack.enter_context(without_compiling())

@@ -52,11 +52,12 @@ class Contents:
     """The parts of a result that are fetched when first used.
 
     Attributes:
-        owners: The clients that have a model of their own, if there is no global one.
+        owners: The clients that have a model of their own.
         weights: Of one client's model, or of the global one for None.
     """
 
     owners: list[str]
+    has_global: bool
     weights: Callable[[str | None], Weights]
     assemble: Callable[[Weights], Any]
     records: Callable[[], pa.Table]
@@ -95,7 +96,7 @@ class Result:
     @cached_property
     def weights(self) -> Weights:
         """The tensors of `model.safetensors`. Reading them runs none of the user's code."""
-        if self._contents.owners:
+        if self._contents.owners and not self._contents.has_global:
             raise Error("This run has a model for each client and no global one. Use result.models[client].")
         return self._contents.weights(None)
 
@@ -111,7 +112,7 @@ class Result:
 
     @property
     def models(self) -> Mapping[str, Any]:
-        """Each client's own model by its id. It is empty if there is one global model."""
+        """Each client's own model by its id. It is empty if all use the global model."""
         contents = self._contents
         return ModelsOnDemand(contents.owners, lambda client: contents.assemble(contents.weights(client)))
 
@@ -165,6 +166,7 @@ def predictions(result: Result, given: Any, client: str | int | None, remarks: R
 def folder_contents(folder: RunReader, assemble: Callable[[Weights], Any]) -> Contents:
     return Contents(
         folder.clients_with_models(),
+        folder.model.exists(),
         folder.read_model,
         assemble,
         folder.read_records,

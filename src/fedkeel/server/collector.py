@@ -45,6 +45,9 @@ class Collector:
 
     Args:
         lost: The simulated dropouts. Their replies would be discarded, so they are not asked to train.
+
+    Attributes:
+        valid: The replies so far, if the algorithm needs them singly.
     """
 
     def __init__(self, server: "Server", log: RoundLog, message: State, lost: Bools) -> None:
@@ -54,6 +57,7 @@ class Collector:
         self._replying = np.flatnonzero(~lost)
         self._awaited: dict[int, Ints] = {}
         self._lock = threading.Lock()
+        self.valid: list[ValidReplies] = []
 
     def _request(self, block: int, work: Work) -> FitRequest:
         server = self.server
@@ -99,6 +103,8 @@ class Collector:
             if attackers is not None:
                 result = attackers.corrupt(work[positions], result, plot)
             valid = self._validate(positions, result)
+            if valid is not None and "replies" in self.server.plan.traits.needs:
+                self.valid.append(valid)
             return {result.block: [] if valid is None else [reduce(valid)]}
 
         if attackers is None or not (attackers.wait_for_all and attacking):

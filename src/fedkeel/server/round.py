@@ -1,5 +1,6 @@
 """The server's side of one round, as its algorithm sees it."""
 
+import itertools
 from functools import cached_property
 from typing import TYPE_CHECKING, Any
 
@@ -7,13 +8,16 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Cohort
+from fedkeel.core import streams
+from fedkeel.core.algorithm import Accepted, Cohort
 from fedkeel.core.arrays import Floats, Ints
+from fedkeel.core.batch import BatchFunction
+from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
 from fedkeel.core.state import State, size_in_bytes
 from fedkeel.core.training import Work
 from fedkeel.server.aggregators import EmptyRound
-from fedkeel.server.collector import Collector
+from fedkeel.server.collector import Collector, ValidReplies
 from fedkeel.server.log import FirstUploads, RoundLog
 
 if TYPE_CHECKING:
@@ -43,6 +47,8 @@ class ServerRound(Cohort):
         self.has_momentum = server.settings.momentum.is_on
         self.has_converged = False
         self._has_sent = False
+        self._valid: list[ValidReplies] | None = None
+        self._public_batches = itertools.count()
 
     @cached_property
     def _shown(self) -> Work:
@@ -118,6 +124,7 @@ class ServerRound(Cohort):
         total = server.parts.aggregator.aggregate(collector, server.history.weights(log.work.clients))
         self.buffers = self.buffers.replace(**total.buffers)
         self.aggregator_memory = total.memory
+        self._valid = collector.valid
         self.first_uploads = total.first_uploads
         shares = server.history.shares[log.work.clients]
         if (first := next(iter((total.updates | total.increments).values()), None)) is not None:
@@ -127,6 +134,30 @@ class ServerRound(Cohort):
         expected = server.parts.sampler.size / len(server.history.present)
         share = shares[log.accepted].sum() if self._allowed.client_statistics else expected
         return State(**total.updates, **total.increments, **total.scalars, share=self._tensor(share))
+
+    def accepted(self) -> list[Accepted]:
+        self._server.plan.traits.require("replies", "cohort.accepted")
+        if self._valid is None:
+            raise RuntimeError("cohort.accepted has replies only after cohort.aggregate")
+        clients = self._server.clients
+        found = {}
+        for replies in self._valid:
+            result = replies.result
+            uploads = {name: moves.dense() for name, moves in result.uploads.items()} | dict(result.scalars)
+            for row, position in enumerate(replies.positions):
+                client = self.log.work.clients[position]
+                own = [State(**{name: rows[row] for name, rows in part.items()}) for part in (uploads, result.buffers)]
+                found[clients.keys[client]] = Accepted(clients.ids[client], float(self.log.weight[position]), *own)
+        # In an order that depends neither on when they came nor on how the clients are listed.
+        return [found[key] for key in sorted(found)]
+
+    def public_gradient(self, x: Tensor, loss: BatchFunction, batch_size: int) -> Tensor:
+        plan = self._server.plan
+        plan.traits.require("public rows", "cohort.public_gradient")
+        assert plan.model.access is not None and self._server.public_rows is not None
+        key = streams.key(plan.seed, "public rows", self.context.round, next(self._public_batches))
+        inputs = self._server.public_rows.batch(batch_size, key)
+        return plan.model.access.gradient(loss, Model(x.detach(), self.buffers), inputs, key)
 
 
 def message_bytes(message: State) -> int:

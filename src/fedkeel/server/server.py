@@ -1,21 +1,24 @@
 """The server: its state, and the step from one round to the next. It needs no data and no client object."""
 
 import math
-from dataclasses import dataclass
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import lru_cache, partial
 from typing import Any
 
 import numpy as np
 import torch
 
 from fedkeel.attacks.attackers import Attackers
+from fedkeel.core import streams
 from fedkeel.core.discovery import discover
 from fedkeel.core.evaluation import Evaluation
+from fedkeel.core.messages import FitRequest
 from fedkeel.core.model import Model, Models
 from fedkeel.core.options import incompatible
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.problem import Participants
 from fedkeel.core.state import State, nest, unnest
+from fedkeel.core.transform import Pipeline
 from fedkeel.core.transport import Transport
 from fedkeel.errors import ModelError, blame
 from fedkeel.sampling.own import OwnSampler
@@ -27,11 +30,13 @@ from fedkeel.server.gossip import Topology
 from fedkeel.server.history import ClientHistory
 from fedkeel.server.log import FirstUploads, RoundLog
 from fedkeel.server.parts import Accountant, RoundParts
+from fedkeel.server.public_rows import PublicRows
 from fedkeel.server.round import ServerRound
 from fedkeel.server.settings import RoundSettings
 
 RUNAWAY_NORM = 1e12
 OVERFLOW = "the server's step overflowed"
+_PERSONALISED_BYTES_KEPT = 128 << 20
 
 
 @dataclass(frozen=True)
@@ -54,8 +59,14 @@ class Server:
     """
 
     def __init__(
-        self, clients: Participants, plan: TrainingPlan, settings: RoundSettings, transport: Transport
+        self,
+        clients: Participants,
+        plan: TrainingPlan,
+        settings: RoundSettings,
+        transport: Transport,
+        public_rows: PublicRows | None = None,
     ) -> None:
+        self.public_rows = public_rows
         self.clients = clients
         self.plan = plan
         self.settings = settings
@@ -164,22 +175,37 @@ class Server:
         if plan.has_one_model:
             return Models(shared)
         # An algorithm with one model may start its clients from a message that is not its server's state.
-        own_x = plan.traits.own_models
-        fresh = plan.new_client_state(self.state, self.round) if own_x else nest(buffer=plan.client_buffers)
+        reads_state = plan.traits.own_models or plan.algorithm.has_personalise
+        fresh = plan.new_client_state(self.state, self.round) if reads_state else nest(buffer=plan.client_buffers)
+        round = max(1, self.round)
+        message = self.state if plan.algorithm.has_personalise else State()
+
+        def request(client: int) -> FitRequest:
+            work, _ = self.assigner.assign(np.array([client]), round)
+            work = replace(work, keys=streams.derive(work.keys, "personalise"))
+            return FitRequest(round, 0, work, self.clients.keys[work.clients], message, State(), Pipeline())
 
         def own(client: int) -> Model:
             block = self.transport.store.load(np.array([client]), fresh, plan.model.device)
-            return plan.client_model(shared, State(**{name: rows[0] for name, rows in block.items()}))
+            model = plan.client_model(shared, State(**{name: rows[0] for name, rows in block.items()}))
+            return self.transport.personalise(request(client), block, model) if plan.personalises else model
 
-        return Models(None, own)
+        beside = Model(shared.x, plan.client_buffers.replace(**shared.buffers)) if plan.has_global_model else None
+        if not plan.personalises:
+            return Models(None, own, beside)
+        # Each set of rows that is scored asks for a client's model again.
+        kept = lru_cache(_PERSONALISED_BYTES_KEPT // shared.x.nbytes)
+        return Models(None, kept(own), beside, request)
 
     def evaluate(self, models: Models) -> Evaluation:
         """Only the scores that may be recorded."""
         found = self.transport.evaluate(models)
         allowed = self.plan.allowed
-        scores = allowed.recorded(
-            found.scores | (self.attackers.scores() if self.attackers else {}), self.settings.own_scores
-        )
+        own = self.settings.own_scores
+        scores = allowed.recorded(found.scores | (self.attackers.scores() if self.attackers else {}), own)
+        if models.beside is not None:
+            beside = allowed.recorded(self.transport.evaluate(Models(models.beside)).scores, own)
+            scores |= {f"global_{name}": value for name, value in beside.items()}
         by_client = found.by_client if allowed.client_statistics else {}
         return Evaluation(scores | self.parts.accountant.spent(self.round), by_client=by_client)
 

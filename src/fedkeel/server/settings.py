@@ -3,7 +3,7 @@
 import math
 import operator
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields, replace
 from functools import reduce
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
@@ -15,10 +15,12 @@ from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.allow_list import EVERYTHING, AllowList
 from fedkeel.core.arrays import Bools
 from fedkeel.core.discovery import discover
+from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.core.ids import named
 from fedkeel.core.model import ModelInfo
 from fedkeel.core.options import (
     Count,
+    File,
     IgnoredOption,
     NonNegative,
     OptionError,
@@ -50,6 +52,13 @@ Probability = Annotated[float, Field(ge=0, le=1)]
 
 SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
 """An algorithm's fields of these names stand in `[server]`, and the rest in `[algorithm]`."""
+
+
+def server_keys(kind: type[Options]) -> list[str]:
+    """An algorithm's fields that stand in `[server]`. A field's metadata can keep it in `[algorithm]`."""
+    own = {each.name: each.metadata.get("table") for each in fields(kind)}
+    return [key for key in SERVER_KEYS if key in own and own[key] != "algorithm"]
+
 
 DEVICE_KEYS = ("gradient_noise", "precision", "lam", "noise_prior")
 """The keys of a group that its clients are told. The last two stand in for the algorithm's keys of those names."""
@@ -233,12 +242,15 @@ class Schedule(Options):
             `lookahead` the same as that.
         lookahead: Clients start from the model plus this share of its last move. `true` stands for the momentum, or
             0.85 without one. An algorithm with a `momentum` or `beta1` of its own gets no more from this key.
+        public_rows: For `feddf`, unlabelled rows at the server: any file or folder that `predict` takes. By default
+            a simulation uses the inputs of the validation rows.
     """
 
     warmup: Whole = 0
     schedule: Literal["constant", "cosine"] = "constant"
     momentum: Share | None = None
     lookahead: Share | bool | None = None
+    public_rows: File | None = None
 
     def check(self) -> None:
         if self.lookahead is True and self.momentum == 0:
@@ -285,6 +297,7 @@ class RoundSettings:
     plugins: Sequence[Plugin] = ()
     sampler: PlugIn | None = None
     own_scores: str = ""
+    fine_tuning: FineTuning | None = None
 
     @property
     def allowed(self) -> AllowList:
@@ -298,7 +311,8 @@ class RoundSettings:
         return pipeline
 
     def plan(self, model: ModelInfo, algorithm: Algorithm) -> TrainingPlan:
-        return TrainingPlan(model, algorithm, self.local.rule, self.seed, self.horizon, self.allowed)
+        tuning = self.fine_tuning and replace(self.fine_tuning, lr=self.fine_tuning.lr or self.local.lr)
+        return TrainingPlan(model, algorithm, self.local.rule, self.seed, self.horizon, self.allowed, tuning)
 
     @property
     def steps_follow_rows(self) -> bool:

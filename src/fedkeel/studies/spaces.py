@@ -14,7 +14,7 @@ from fedkeel.config.parse import parse
 from fedkeel.config.tables import flatten, with_values
 from fedkeel.core.options import defaults_of, keys_of
 from fedkeel.errors import ExperimentError
-from fedkeel.server.settings import SERVER_KEYS
+from fedkeel.server.settings import server_keys
 from fedkeel.studies.candidates import Candidate
 from fedkeel.studies.settings import overlap
 from fedkeel.studies.variants import THE_QUESTION
@@ -35,6 +35,12 @@ _OWN_KEYS: dict[str, dict[str, tuple[float, float]]] = {
     "admm": {"rho": (0.01, 3.0)},
     "feddyn": {"alpha": (3e-3, 1.0)},
     "ditto": {"lam": (0.01, 3.0)},
+    "moon": {"mu": (0.01, 10.0)},
+    "fedsam": {"rho": (5e-3, 0.5)},
+    "fedlc": {"tau": (0.1, 10.0)},
+    "fedntd": {"beta": (0.1, 10.0)},
+    "fedproto": {"lam": (0.1, 10.0)},
+    "diloco": {"lr": (0.1, 1.5), "momentum": (0.3, 0.95)},
     "lippax_adaptive": {"lr": (0.05, 3.0), "lam": (0.01, 3.0)},
     "lightyear": {"threshold": (0.2, 0.95), "gamma": (0.85, 1.0)},
     "balance": {"radius": (0.1, 3.0), "step": (0.2, 1.0)},
@@ -82,7 +88,7 @@ def _usual_ranges(experiment: Experiment, written: Mapping[str, Any]) -> dict[st
             if bundled or experiment.algorithm_name.startswith(f"{GIVEN}:")
             else f"algorithm.args.{field}"
         )
-        if field in SERVER_KEYS and key not in written:
+        if field in server_keys(type(algorithm)) and key not in written:
             key = f"server.{field}"
         value = getattr(algorithm, field)
         ranges[key] = (min(low, value), max(high, value)) if value else (low, high)

@@ -15,9 +15,10 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.core.arrays import Ints
 from fedkeel.core.evaluation import Evaluation
 from fedkeel.core.messages import ClientResult, FitRequest, MixRequest, MixResult
-from fedkeel.core.model import Models
+from fedkeel.core.model import Model, Models
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.problem import Problem
+from fedkeel.core.state import State
 from fedkeel.core.training import Work
 from fedkeel.core.transport import Out, StateStore, Transport
 from fedkeel.core.workers import WorkerPool
@@ -29,7 +30,7 @@ from fedkeel.storage.folder import RunFolder
 class LocalTransport(Transport):
     def __init__(self, problem: Problem, plan: TrainingPlan, store: StateStore, pool: WorkerPool) -> None:
         self.problem = problem
-        self.runtime = ClientRuntime(plan, problem.trainer)
+        self.runtime = ClientRuntime(plan, problem.trainer, problem.clients.ids)
         self.store = store
         self.map = pool.map
         self.local_workers = pool.workers
@@ -46,6 +47,9 @@ class LocalTransport(Transport):
 
     def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
         return self.map(lambda request: receive(self.fit_one(request)), requests)
+
+    def personalise(self, request: FitRequest, held: State, model: Model) -> Model:
+        return self.runtime.personalise(request, held, model)
 
     def mix(self, requests: Sequence[MixRequest]) -> Iterator[MixResult | None]:
         def mix_one(request: MixRequest) -> MixResult:

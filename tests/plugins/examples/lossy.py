@@ -13,7 +13,7 @@ from fedkeel.factory.setup import choose_device, set_up
 class Lossy(Transport):
     def __init__(self, setup, offline):
         self.problem, self.offline = setup.problem, offline
-        self.runtime = ClientRuntime(setup.plan, setup.problem.trainer)
+        self.runtime = ClientRuntime(setup.plan, setup.problem.trainer, setup.problem.clients.ids)
         self.store = ClientStore(setup.problem.clients.ids)
 
     def fit(self, requests, receive):

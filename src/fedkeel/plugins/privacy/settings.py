@@ -103,6 +103,11 @@ class Privacy(Plugin):
             )
         if traits.discloses:
             yield incompatible("privacy", name, traits.discloses)
+        if "replies" in traits.needs and self.is_central:
+            yield incompatible("privacy", name, 'it reads the single replies, which only privacy.at = "client" covers')
+        if "public rows" in traits.needs and experiment.server.public_rows is None:
+            reason = "it would train on the clients' validation rows without noise. Set server.public_rows"
+            yield incompatible("privacy", name, reason)
         if traits.regularised and (experiment.local.epochs or any(group.epochs for group in clients.groups)):
             reason = "with local.epochs its model depends on the clients' row counts. Set local.steps"
             yield incompatible("privacy", name, reason)

@@ -59,7 +59,7 @@ class _ClientFactory:
                 f"{node} would train with the {kernel[1]} kernel, and this machine with {self.kernel[1]}. "
                 "Install fedkeel alike on both, or set engine.kernel."
             )
-        return ClientRuntime(setup.plan, setup.problem.trainer)
+        return ClientRuntime(setup.plan, setup.problem.trainer, setup.problem.clients.ids)
 
 
 def _kernel_of(problem: Problem) -> tuple[str, str]:

@@ -80,7 +80,8 @@ class RayTransport(LocalTransport):
             session(self._settings.address, workers or self._cores, self._wanted_device)
         )
         resources = replace(resources, count=workers or min(resources.count, cohort))
-        needs_rows = server.settings.rule is not None or server.plan.traits.peer_to_peer
+        traits = server.plan.traits
+        needs_rows = server.settings.rule is not None or traits.peer_to_peer or "replies" in traits.needs
         self._most_sent_bytes = None if needs_rows else MOST_SENT_BYTES
         # While one thread takes in a result, another has the next request waiting.
         self._senders = self._stack.enter_context(WorkerPool(2 * resources.count, self._device))

@@ -35,6 +35,7 @@ from fedkeel.transports.sites.messages import (
     Readiness,
     Refusal,
     Request,
+    ScoreBody,
     TrainBody,
 )
 from fedkeel.transports.sites.run_config import keeps_parameters
@@ -85,7 +86,7 @@ class SiteClient:
         self._setup = replace(setup, predictor=self._example.predictor)
         self._problem = setup.problem
         self._plan = setup.plan
-        self._runtime = ClientRuntime(setup.plan, setup.problem.trainer)
+        self._runtime = ClientRuntime(setup.plan, setup.problem.trainer, setup.problem.clients.ids, parts.min_rows)
         self._evaluator = setup.problem.evaluator
         self._targets.cells = setup.cells
         # Where a refusal may not depend on training rows, the update is zero instead.
@@ -188,26 +189,34 @@ class SiteClient:
         result, state = Mixer(self._plan, self._problem.trainer).mix(mix)
         return uploads.mix_tensors(result, len(rows)), state
 
-    def _models(self, request: Request, tensors: Tensors) -> Models:
+    def _models(self, request: Request, body: ScoreBody, tensors: Tensors) -> Models:
         """The coordinator's model with what this site keeps for itself."""
         sent = Model(tensors["x"], unnest(tensors, "buffer"))
-        if self._plan.has_one_model:
+        if self._plan.has_one_model or not body.own:
             return Models(sent)
         own = self._plan.client_model(sent, self._own_state(request.base))
+        if self._plan.personalises and body.work is not None:
+            if (tuning := self._plan.fine_tuning) is not None and tuning.steps:
+                min_rows.check_update(tuning.steps, self._batch_size, self._steps_per_epoch, self._min_rows)
+            fit = self._fit_request(body.work, tensors, RoundSettings())
+            held = self._state(request.base, fit) if self._plan.algorithm.has_personalise else State()
+            own = self._runtime.personalise(fit, held, own)
         return Models(None, lambda client: own)
 
     def score(self, request: Request, tensors: Tensors) -> State:
-        if not (self._plan.has_one_model or self._plan.allowed.client_models):
+        body = parsed(ScoreBody, request.body)
+        if body.own and not (self._plan.has_one_model or self._plan.allowed.client_models):
             return State()
-        evaluation = self._evaluator.evaluate(self._models(request, tensors), map)
+        evaluation = self._evaluator.evaluate(self._models(request, body, tensors), map)
         return self._targets.screened(sums_to_send(evaluation, self._plan.allowed))
 
     def conclude(self, request: Request, tensors: Tensors) -> State:
-        models = self._models(request, tensors)
+        body = parsed(ConcludeBody, request.body)
+        models = self._models(request, body, tensors)
         scores = {k: v for k, v in self._evaluator.evaluate(models, map).scores.items() if isinstance(v, float)}
         self._disk.write_model(self._experiment, self._setup, models.of(0), scores)
         log.info("This site's model is in %s.", self._disk.folder.path)
-        if not parsed(ConcludeBody, request.body).fetch:
+        if not body.fetch:
             return State()
         if keeps_parameters(self._experiment):
             raise Refusal("other terms", "The coordinator asked for parameters that never leave this site.")

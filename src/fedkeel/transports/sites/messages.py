@@ -133,7 +133,19 @@ class MixBody(Message):
     moved: float
 
 
-class ConcludeBody(Message):
+class ScoreBody(Message):
+    """Which model a site is to take.
+
+    Attributes:
+        own: Its own, if it has one, and not the one that is sent.
+        work: For a site that makes its own anew.
+    """
+
+    own: bool = True
+    work: TrainBody | None = None
+
+
+class ConcludeBody(ScoreBody):
     """`fetch` asks for the site's own model."""
 
     fetch: bool

@@ -46,6 +46,9 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
     for plug_in in experiment.deciding_plug_ins:
         if plug_in.is_object:
             yield obstacle(plug_in.key, "it is a Python object, and all parties agree on files. Use file.py:thing")
+    if "public rows" in traits.needs and experiment.server.public_rows is None:
+        reason = "no row leaves a site, so the coordinator needs rows of its own in server.public_rows"
+        yield obstacle(f'algorithm.name = "{experiment.algorithm_name}"', reason)
     if traits.pooled:
         yield obstacle(f'algorithm.name = "{experiment.algorithm_name}"', "it moves all rows to one place")
     if experiment.early_stopping is not None and experiment.early_stopping.metric == "auroc":
@@ -59,6 +62,8 @@ def keeps_parameters(experiment: Experiment) -> bool:
     """Whether a site's own model stays there: part of it is promised to, or it is not on the allow-list."""
     model = experiment.model
     has_local_part = model is not None and bool(model.personal or model.buffers == "local")
+    algorithm = experiment.algorithm
+    has_local_part |= bool(algorithm.traits().personal or algorithm.has_personalise or experiment.fine_tuning)
     return has_local_part or not experiment.round_settings.allowed.client_models
 
 
@@ -113,6 +118,8 @@ def run_config_of(experiment: Experiment, run: str) -> RunConfig:
     if experiment.start is not None:
         # Each party has a copy of its own, and a site opens no path that it is sent.
         tables["model"]["weights"] = experiment.start.digest
+    if "public_rows" in tables.get("server", {}):
+        tables["server"]["public_rows"] = "(at the coordinator)"
     return RunConfig(run=run, tables=tables | {"engine": kept}, code=code)
 
 
@@ -148,6 +155,7 @@ def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experi
 def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
     data = experiment.data
     model = experiment.model
+    traits = experiment.algorithm.traits()
     shared = {key: value for key, value in as_table(data).items() if key not in _OWN_AFFAIR}
     # Where only the training rows are protected, they must be the same ones in every run.
     split = {"seed": experiment.general.seed} | {f"data.{key}": getattr(data, key) for key in _FRACTIONS}
@@ -155,6 +163,8 @@ def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
         "[data]": {"name": data.name} | map_references(shared, _unplaced),
         **{f"[{name}]": experiment.table().get(name) for name in catalogue.plugins()},
         "model.personal": model.personal if model else [],
+        "What the algorithm keeps personal": [getattr(kind, "__name__", kind) for kind in traits.personal],
+        "algorithm.head": traits.head if "head" in traits.personal else None,
         "model.buffers": model.buffers if model else "average",
     } | (split if with_split else {})
 

@@ -1,7 +1,7 @@
 """The transport whose clients are sites. It sends them requests as messages, and checks each answer's form."""
 
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -18,7 +18,7 @@ from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import Out, Transport
 from fedkeel.core.workers import Map
 from fedkeel.transports.sites import scoring, uploads
-from fedkeel.transports.sites.messages import ConcludeBody, EmptyBody, MixBody, TrainBody
+from fedkeel.transports.sites.messages import ConcludeBody, Message, MixBody, ScoreBody, TrainBody
 from fedkeel.transports.sites.min_rows import lacks_groups
 from fedkeel.transports.sites.rpc import RpcCall, RpcClient
 from fedkeel.transports.sites.versions import Versions
@@ -87,8 +87,7 @@ class SitesTransport(Transport):
     def evaluate(self, models: Models) -> Evaluation:
         """Where each site has its own model, it is sent a new client's, and puts in what it holds."""
         form = self.sums_form
-        question = (EmptyBody(), uploads.model_tensors(models.of(0)))
-        questions = dict.fromkeys(np.flatnonzero(self.mass).tolist(), question)
+        questions = _questions(models, np.flatnonzero(self.mass).tolist(), ScoreBody(own=models.shared is None))
         call = RpcCall(
             "score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form)
         )
@@ -129,7 +128,7 @@ class SitesTransport(Transport):
                 raise Malformed("its model is not finite")
             return Model(own.get("x", common.x), unnest(own, "buffer"))
 
-        questions = dict.fromkeys(range(len(self.ids)), (ConcludeBody(fetch=fetch), sent))
+        questions = _questions(models, range(len(self.ids)), ConcludeBody(fetch=fetch))
         call = RpcCall("conclude", questions, read, packed_size(form), quorum=0)
         # No round is left in whose metrics these would be named.
         last = [f"{self.ids[site]} ({why})" for site, why in sorted(self.take_faults().items())]
@@ -147,6 +146,17 @@ class SitesTransport(Transport):
         if not self.plan.allowed.client_models:
             warnings.append("The scores of the sites' own models have no noise, so they too are only at the sites.")
         return fetched if fetch else {}, warnings
+
+
+def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[int, tuple[Message, Tensors]]:
+    """With what each site needs to put its model together."""
+    sent = uploads.model_tensors(models.of(0))
+    if models.request is None:
+        return dict.fromkeys(sites, (body, sent))
+    return {
+        site: (body.model_copy(update={"work": _train_body(request)}), sent.replace(**nest(message=request.message)))
+        for site, request in ((site, models.request(site)) for site in sites)
+    }
 
 
 def _train_body(request: FitRequest) -> TrainBody:

@@ -1,0 +1,54 @@
+"""FedDF."""
+
+import math
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.algorithms.fedavg import FedAvg
+from fedkeel.core.algorithm import Cohort, Traits
+from fedkeel.core.batch import Batch
+from fedkeel.core.options import Count, Positive, Steps
+from fedkeel.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedDF(FedAvg):
+    """FedAvg, after which the server distils the clients' models into their average, on unlabelled public rows.
+
+    The teacher is the softmax of the mean of the accepted models' logits. The student lowers its KL divergence from
+    that with Adam, at a rate that falls along a cosine. Its buffers stay the clients' mean.
+
+    Args:
+        distil_steps: Adam's steps in each round.
+        distil_lr: Its first learning rate.
+        distil_batch_size: Public rows in a step.
+
+    Reference: Lin et al. 2020, "Ensemble Distillation for Robust Model Fusion in Federated Learning".
+    """
+
+    name = "feddf"
+
+    distil_steps: Steps = 20
+    distil_lr: Positive = 1e-3
+    distil_batch_size: Count = 128
+
+    def traits(self) -> Traits:
+        return Traits(needs=("labels", "replies", "public rows"), ignores=("model.buffers", "model.personal"))
+
+    def round(self, server: State, cohort: Cohort) -> State:
+        x = super().round(server, cohort).x
+        teachers = [(server.x + reply.uploads.dx, reply.buffers) for reply in cohort.accepted()]
+
+        def loss(batch: Batch) -> Tensor:
+            mean = torch.stack([batch.frozen(*teacher).outputs for teacher in teachers]).mean(0)
+            return functional.kl_div(batch.forward().outputs.log_softmax(1), mean.softmax(1), reduction="batchmean")
+
+        adam = torch.optim.Adam([x])
+        for step in range(self.distil_steps):
+            adam.param_groups[0]["lr"] = self.distil_lr * (1 + math.cos(math.pi * step / self.distil_steps)) / 2
+            x.grad = cohort.public_gradient(x, loss, self.distil_batch_size)
+            adam.step()
+        return State(x=x.detach())

@@ -1,0 +1,50 @@
+"""FedNTD."""
+
+from dataclasses import dataclass
+
+import torch
+from torch import Tensor
+from torch.nn import functional
+
+from fedkeel.algorithms.fedavg import FedAvg
+from fedkeel.core.algorithm import Local, Reply, Traits
+from fedkeel.core.batch import Batch
+from fedkeel.core.options import NonNegative, Positive
+from fedkeel.core.state import State
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedNTD(FedAvg):
+    """FedAvg in which a client keeps what the global model knows of the classes that are not a row's own.
+
+    The loss gains `beta T^2 KL(global || local)`, between the softmaxes at temperature T over the wrong classes.
+
+    Args:
+        beta: The weight of the distillation.
+        temperature: What the logits are divided by.
+
+    Reference: Lee et al. 2022, "Preservation of the Global Knowledge by Not-True Distillation in Federated Learning".
+    """
+
+    name = "fedntd"
+
+    beta: NonNegative = 1.0
+    temperature: Positive = 1.0
+
+    def traits(self) -> Traits:
+        return Traits(needs=("loss", "labels"))
+
+    def client(self, local: Local, mine: State, message: State) -> Reply:
+        ranks = torch.arange(local.context.classes - 1, device=message.x.device)
+
+        def loss(batch: Batch) -> Tensor:
+            logits = batch.forward().outputs
+            wrong = ranks + (ranks >= batch.targets[:, None])
+            student, teacher = (
+                (each.gather(1, wrong) / self.temperature).log_softmax(1)
+                for each in (logits, batch.frozen(message.x).outputs)
+            )
+            divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
+            return batch.loss(logits) + self.beta * self.temperature**2 * divergence
+
+        return Reply(updates={"dx": local.descend(message.x, loss=loss)})
