@@ -17,8 +17,8 @@ from fedkeel.config import registry
 from fedkeel.config.engine import EngineSettings
 from fedkeel.config.general import EarlyStopping, General
 from fedkeel.config.tables import examples
-from fedkeel.data.own_partition import OwnPartition
 from fedkeel.core.fine_tuning import FineTuning
+from fedkeel.data.own_partition import OwnPartition
 from fedkeel.data.partitions import Partition
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.own import OwnRows

@@ -2,7 +2,8 @@
 
     fedkeel.testing.check_algorithm(Mine(), exact=True)
 
-Each check trains on six small quadratics in float64, and raises `AssertionError` with what went wrong.
+Each check trains on six small quadratics in float64, and raises `AssertionError` with what went wrong. An algorithm
+that uses the module trains a small classifier instead.
 """
 
 import tempfile
@@ -14,22 +15,28 @@ from pathlib import Path
 import numpy as np
 import safetensors.torch
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 
 from fedkeel.aggregation.rule import Rule
 from fedkeel.client.store import ClientStore
 from fedkeel.config import catalogue
+from fedkeel.config.parse import Given, parse
+from fedkeel.config.tables import read_tables
 from fedkeel.core import streams
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.ids import Numbered
 from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.moves import Moves
+from fedkeel.core.problem import Problem
+from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
 from fedkeel.core.training import StepRule
 from fedkeel.core.transport import Out
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.sources.affine import AffineOperators
 from fedkeel.errors import Error
+from fedkeel.factory.public_rows import public_rows
+from fedkeel.factory.setup import Setup, set_up
 from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
 from fedkeel.server.server import Server
 from fedkeel.server.settings import Clients, Group, LocalTraining, RoundSettings
@@ -41,6 +48,7 @@ __all__ = ["check_algorithm"]
 # As many clients as dimensions, so that a tensor broadcast along the wrong axis still runs, and is caught.
 _SIZE = 6
 _ROUNDS = 8
+_CLASSES = 3
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -55,6 +63,16 @@ def _quadratics(alike: bool) -> AffineOperators:
     offsets = torch.from_numpy(0.1 * rng.standard_normal((count, _SIZE)))
     weights = torch.from_numpy(rng.uniform(1, 3, _SIZE))
     return AffineOperators(matrices.expand(_SIZE, -1, -1), offsets.expand(_SIZE, -1), offsets.new_zeros(_SIZE), weights)
+
+
+def _labelled_rows() -> dict[str, tuple[Tensor, Tensor]]:
+    """Clients of unequal size, whose classes can be told apart."""
+    rng = streams.generator(0, "contract")
+    labels = [torch.from_numpy(rng.integers(_CLASSES, size=15 + 3 * client)) for client in range(_SIZE)]
+    noise = [torch.from_numpy(rng.standard_normal((len(y), _SIZE))) for y in labels]
+    return {
+        str(i): (torch.eye(_SIZE)[y] + 0.1 * each, y) for i, (y, each) in enumerate(zip(labels, noise, strict=True))
+    }
 
 
 def _through_bytes(tensors: State) -> State:
@@ -98,7 +116,7 @@ class _Trial:
     reversed: bool = False
     everyone: bool = False
 
-    def start(self, store: ClientStore | None = None) -> Server:
+    def _on_quadratics(self) -> Problem:
         traits, operators = self.algorithm.traits(), _quadratics(self.alike)
         if self.reversed:
             flipped = {name: getattr(operators, name).flip(0) for name in ("matrices", "offsets", "weights")}
@@ -107,7 +125,22 @@ class _Trial:
         problem = affine_problem(operators, StepRule(), operators.start, self.block_size)
         scores = AffineScores(operators, np.ones(len(problem.clients), np.bool_), 0.0, problem.model.domain)
         ids = problem.clients.ids[::-1] if self.reversed else problem.clients.ids
-        problem = replace(problem, clients=replace(problem.clients, ids=ids), evaluator=scores)
+        return replace(problem, clients=replace(problem.clients, ids=ids), evaluator=scores)
+
+    def _on_rows(self) -> Setup[Problem]:
+        clients = dict(sorted(_labelled_rows().items(), reverse=self.reversed))
+        with Randomness.TORCH.seeded(0):
+            layers = nn.Linear(_SIZE, _SIZE), nn.BatchNorm1d(_SIZE), nn.Tanh(), nn.Linear(_SIZE, _CLASSES)
+        tables = {"rounds": _ROUNDS, "dtype": "float64", "data": {"test_fraction": 0.2}}
+        engine = {"kernel": "loop" if self.block_size == 1 else "auto"}
+        given = Given(nn.Sequential(*layers).double(), None, clients, None, self.algorithm)
+        return set_up(parse(read_tables(tables | {"engine": engine}), given), torch.device("cpu"))
+
+    def start(self, store: ClientStore | None = None) -> Server:
+        traits = self.algorithm.traits()
+        setup = self._on_rows() if traits.uses_model else None
+        problem = self._on_quadratics() if setup is None else setup.problem
+        ids = problem.clients.ids
         clients = Clients(groups=[] if traits.pooled else [Group(ids=["1", "4"], steps=3, lr=0.08)])
         if not (self.everyone or traits.full_participation or traits.pooled):
             clients = replace(clients, per_round=_SIZE // 2, failure_rate=0.1)
@@ -116,7 +149,7 @@ class _Trial:
         settings = RoundSettings(clients=clients, local=LocalTraining(lr=0.1, steps=5), rule=rule)
         plan, in_this_thread = settings.plan(problem.model, self.algorithm), WorkerPool(1, problem.model.device)
         transport = self.transport(problem, plan, store or ClientStore(ids), in_this_thread)
-        server = Server(problem.clients, plan, settings, transport)
+        server = Server(problem.clients, plan, settings, transport, public_rows(setup) if setup else None)
         transport.start(server)
         return server
 
@@ -154,8 +187,20 @@ def _require_same(ours: Tensor, theirs: Tensor, cause: str, tolerance: float = 1
     _require(gap <= tolerance, f"The result changes by {gap:.2g} {cause}.")
 
 
+def _require_classifies(algorithm: Algorithm) -> None:
+    server = _Trial(algorithm).start()
+    for _ in range(20):
+        _advance(server, 5)
+        if (found := server.evaluate(server.models).scores["test_accuracy"]) > 0.9:
+            return
+    raise AssertionError(f"It does not learn easy classes: its accuracy is {found:.2g} after {server.round} rounds.")
+
+
 def _check_solves(algorithm: Algorithm) -> None:
-    _require_reaches(_Trial(algorithm, alike=True), 0.01, "It does not solve a problem that all clients share")
+    if algorithm.traits().uses_model:
+        _require_classifies(algorithm)
+    else:
+        _require_reaches(_Trial(algorithm, alike=True), 0.01, "It does not solve a problem that all clients share")
 
 
 def _check_exact(algorithm: Algorithm) -> None:
@@ -205,5 +250,7 @@ def check_algorithm(algorithm: Algorithm, *, exact: bool = False) -> None:
     """
     if not isinstance(algorithm, Algorithm):
         raise Error(f"check_algorithm takes an instance, such as fedkeel.FedAvg(), not {algorithm!r}.")
+    if exact and algorithm.traits().uses_model:
+        raise Error("exact=True needs a known solution, and an algorithm that uses the module is tried on a network.")
     for check in (_check_wire, _check_blocks, _check_resume, _check_solves, *[_check_exact] * exact):
         check(algorithm)

@@ -267,7 +267,7 @@ def test_ifca():
 def test_ifca_separates_clients_whose_labels_conflict():
     clients = [(x, (y + i % 2) % 3) for i, (x, y) in enumerate(blobs([40] * 6))]
     ifca, fedavg = (
-        fedkeel.fit(mlp(), clients, name, rounds=12, data_test_fraction=0.25) for name in ("ifca", "fedavg")
+        fedkeel.fit(mlp(), clients, name, rounds=25, data_test_fraction=0.25) for name in ("ifca", "fedavg")
     )
     assert ifca.final["test_accuracy"] > 0.9 > 0.7 > fedavg.final["test_accuracy"]
 

@@ -9,12 +9,16 @@ from fedkeel.testing import check_algorithm
 
 EXACT = {"scaffold", "ssf", "admm", "feddyn", "centralized"}
 # The contract's clients have no rows to examine a model on.
-WITHOUT_ROWS = {"lightyear": {"score": "none", "guard": False}}
+KEYS = {"lightyear": {"score": "none", "guard": False}}
+# SAM circles a minimum, at a distance that follows its radius.
+KEYS["fedsam"] = {"rho": 0.001}
+ON_ROWS = {name for name, kind in catalogue.algorithms().items() if kind().traits().uses_model}
+NAMES = [pytest.param(name, marks=[pytest.mark.slow] * (name in ON_ROWS)) for name in catalogue.algorithms()]
 
 
-@pytest.mark.parametrize("name", catalogue.algorithms())
+@pytest.mark.parametrize("name", NAMES)
 def test_every_algorithm_meets_the_contract(name):
-    check_algorithm(catalogue.algorithms()[name](**WITHOUT_ROWS.get(name, {})), exact=name in EXACT)
+    check_algorithm(catalogue.algorithms()[name](**KEYS.get(name, {})), exact=name in EXACT)
 
 
 @pytest.mark.parametrize(

@@ -1,6 +1,7 @@
 """Reading the server's public rows: a file, or in a simulation the inputs of the validation rows."""
 
 import hashlib
+from dataclasses import replace
 from functools import partial
 
 import numpy as np
@@ -26,8 +27,10 @@ def public_rows(setup: Setup[ProblemInfo]) -> PublicRows | None:
         assert setup.problem.supervised is not None
         if (split := setup.problem.supervised.federation.validation) is None:
             raise OptionError("server.public_rows", "is required, as there are no validation rows to stand in.")
-        # The hash of the data covers these.
-        return PublicRows(len(split.rows), partial(_inputs_of, split), "")
+        # In an order that does not depend on how the clients are listed. The hash of the data covers them.
+        ids = setup.problem.supervised.federation.ids
+        rows = np.concatenate([split.of(client) for client in sorted(range(len(ids)), key=ids.__getitem__)])
+        return PublicRows(len(rows), partial(_inputs_of, replace(split, rows=rows)), "")
     predictor = setup.predictor
     access = setup.problem.model.access
     assert access is not None

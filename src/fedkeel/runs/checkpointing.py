@@ -26,6 +26,8 @@ class Checkpointer:
         self._experiment = setup.experiment
         self._server = server
         self.hashes = hashes_of(setup.experiment, setup.problem)
+        if server.public_rows is not None:
+            self.hashes["set of public rows"] = server.public_rows.digest
         self._identity = identity_of(setup.experiment.table(), self.hashes)
         self.timer = Timer(setup.experiment.general.checkpoint_every)
 

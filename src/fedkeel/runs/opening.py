@@ -12,9 +12,9 @@ from fedkeel.core.ids import Numbered
 from fedkeel.core.torch_settings import plain_modes, single_precision_by_default, without_compiling
 from fedkeel.data.source import Source
 from fedkeel.errors import RunFolderError
+from fedkeel.factory.public_rows import public_rows
 from fedkeel.factory.warm_start import warnings_on
 from fedkeel.models.starting_weights import StartingWeights
-from fedkeel.factory.public_rows import public_rows
 from fedkeel.runs import memory
 from fedkeel.runs.run import Run
 from fedkeel.server.server import Server

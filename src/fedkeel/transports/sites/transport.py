@@ -3,6 +3,7 @@
 import math
 from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import numpy as np
 import torch
@@ -18,7 +19,7 @@ from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import Out, Transport
 from fedkeel.core.workers import Map
 from fedkeel.transports.sites import scoring, uploads
-from fedkeel.transports.sites.messages import ConcludeBody, Message, MixBody, ScoreBody, TrainBody
+from fedkeel.transports.sites.messages import ConcludeBody, MixBody, ScoreBody, TrainBody
 from fedkeel.transports.sites.min_rows import lacks_groups
 from fedkeel.transports.sites.rpc import RpcCall, RpcClient
 from fedkeel.transports.sites.versions import Versions
@@ -148,7 +149,7 @@ class SitesTransport(Transport):
         return fetched if fetch else {}, warnings
 
 
-def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[int, tuple[Message, Tensors]]:
+def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[int, tuple[Any, Tensors]]:
     """With what each site needs to put its model together."""
     sent = uploads.model_tensors(models.of(0))
     if models.request is None:
