@@ -1,7 +1,7 @@
 """Running the user's module during set-up, so that nothing of the rows that it sees stays in it."""
 
-from dataclasses import replace
 from collections.abc import Callable, Iterable
+from dataclasses import replace
 from functools import partial
 from typing import Any, TypeVar
 
