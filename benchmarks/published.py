@@ -15,7 +15,7 @@ import fedkeel
 from fedkeel.examples.study import print_header, print_row
 from fedkeel.factory.reuse import KeptRows
 
-ENTRIES = ("flamby", "mcmahan", "bucketing", "ssf", "lightyear", "admm", "lippax_adaptive")
+ENTRIES = ("flamby", "mcmahan", "bucketing", "pfllib", "ssf", "lightyear", "admm", "lippax_adaptive")
 WITHOUT_A_SOURCE = ("admm", "lippax_adaptive")
 
 
