@@ -222,6 +222,8 @@ def row_set(data: Any, name: str, collate: Collate | None) -> RowSet:
         found = RowSet(name, Columns(_columns(data, _counts(data), f"{name}: "), name), collator)
     elif _is_pair(data):
         x, y = _columns(data[0], _counts(data[1]), f"{name}: x"), _columns(data[1], _counts(data[0]), f"{name}: y")
+        if collate is None and isinstance(y, list) and isinstance(y[0], str):
+            raise DataError(f"{name}: y should hold numbers, not texts. Give each class a number, counting from 0.")
         found = RowSet(name, Columns((x, y), name), collator)
     else:
         size = f" of {len(data)}. Groups go only with one array each for x and y" if isinstance(data, tuple) else ""
