@@ -173,6 +173,17 @@ def test_a_text_of_one_token_has_nothing_to_predict():
     assert result.final["test_loss"] == pytest.approx(plain_loss(result.model, rows).item())
 
 
+def test_the_server_distils_on_a_dict_of_inputs_as_on_the_tensor_in_it():
+    class Unwrapping(nn.Linear):
+        def forward(self, x):
+            return super().forward(x["x"] if isinstance(x, dict) else x)
+
+    model, arrays = seeded(Unwrapping, 6, 3), blobs([20, 30])
+    settings = {"data_validation_fraction": 0.3, "algorithm": fedkeel.FedDF(distil_steps=2)}
+    ours, theirs = (fit(model, clients, **settings) for clients in ([({"x": x}, y) for x, y in arrays], arrays))
+    torch.testing.assert_close(ours.weights, theirs.weights)
+
+
 def test_a_loader_of_plain_rows_is_the_same_run_as_its_arrays():
     arrays = blobs([12, 9])
     everyone = TensorDataset(*(torch.from_numpy(np.concatenate(side)) for side in zip(*arrays, strict=True)))

@@ -14,6 +14,7 @@ from fedkeel.core.trees import Tree
 from fedkeel.data.examples import fingerprint
 from fedkeel.data.federation import Split
 from fedkeel.data.raw import raw_inputs
+from fedkeel.data.structured import Structured
 from fedkeel.factory.setup import Setup
 from fedkeel.server.public_rows import PublicRows
 
@@ -27,6 +28,8 @@ def public_rows(setup: Setup[ProblemInfo]) -> PublicRows | None:
         assert setup.problem.supervised is not None
         if (split := setup.problem.supervised.federation.validation) is None:
             raise OptionError("server.public_rows", "is required, as there are no validation rows to stand in.")
+        if isinstance(split.examples, Structured) and split.examples.unbatchable is not None:
+            raise OptionError("algorithm", "takes the validation rows in batches, so they need a collate function.")
         # In an order that does not depend on how the clients are listed. The hash of the data covers them.
         ids = setup.problem.supervised.federation.ids
         rows = np.concatenate([split.of(client) for client in sorted(range(len(ids)), key=ids.__getitem__)])
@@ -48,6 +51,13 @@ def public_rows(setup: Setup[ProblemInfo]) -> PublicRows | None:
 
 
 def _inputs_of(split: Split, positions: Ints) -> Tree:
-    inputs = split.examples.take(split.rows[positions])[0]
+    rows = split.rows[positions]
+    inputs = split.examples.take(rows)[0]
     # One row with a missing number would make every gradient NaN.
-    return trees.select(inputs, trees.finite_rows(inputs))
+    finite = trees.finite_rows(inputs)
+    if split.examples.is_plain:
+        return inputs[finite]
+    if finite.all():
+        return inputs
+    kept = [bool(trees.finite_rows(split.examples.take(row)[0])) for row in rows[:, None]]
+    return split.examples.take(rows[kept])[0] if any(kept) else inputs
