@@ -93,3 +93,17 @@ def experiment_in(folder, **changes):
     np.savez(folder / "rows.npz", x=x, y=y, client=np.repeat(["ash", "elm", "fir", "oak"], [40, 25, 30, 15]))
     data = {"name": "arrays", "path": str(folder / "rows.npz")}
     return {"rounds": 6, "data": data, "model": {"name": "mlp", "hidden": [8]}} | changes
+
+
+NORMED = """
+from torch import nn
+
+def build():
+    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3))
+"""
+
+
+def normed_model(folder):
+    """The `[model]` of a network with BatchNorm for `experiment_in`."""
+    (folder / "normed.py").write_text(NORMED)
+    return {"name": f"{folder / 'normed.py'}:build"}

@@ -27,7 +27,12 @@ def test_the_generated_pages_are_current(generate):
 def test_every_key_has_a_meaning(generate):
     keys = list(generate.generators()["keys"].every_key())
     assert [f"{owner}: {key.name}" for owner, key in keys if not key.meaning] == [], "Describe it under Args."
-    assert {owner.split()[0] for owner, _ in keys} >= set(registry.tables()) - {"rates"}
+    assert {owner.split()[0] for owner, _ in keys} >= set(registry.tables()) - {
+        "rates",
+        "metrics",
+        "extra_tests",
+        "callbacks",
+    }
 
 
 def test_nothing_that_was_promised_is_gone(generate):

@@ -56,7 +56,7 @@ OWN_ALGORITHM: dict[type, str] = {
     "also_global",
     Local: "context ids min_rows lr steps effective_steps descend operators evaluate mean label_counts",
     Batch: "client inputs targets generator forward frozen loss",
-    Forward: "outputs features",
+    Forward: "outputs logits features",
     Moves: "dense",
     Operators: "__call__ steps normal",
     Cohort: "context lr steps effective_steps last_round aggregate accepted public_gradient scheduled note converged",
@@ -163,6 +163,8 @@ def _call(title: str, parameters: list[inspect.Parameter]) -> Iterator[str]:
 
 
 def promises() -> Iterator[str]:
+    # It is one of `compare`'s `*arguments`, which the signature does not show.
+    yield "python fedkeel.compare(algorithms) at 2"
     everything = {thing: listed for things in sections().values() for thing, listed in things.items()}
     for thing, listed in (everything | dict.fromkeys(algorithms().values(), "()")).items():
         members, title = listed.removeprefix("()").split(), _title(thing)

@@ -39,7 +39,12 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
         ),
         "Weighting by merit": ('`clients.weighting = "quality"` or `"reliability"`', {"clients.weighting": "quality"}),
         "Momentum": ("`local.momentum`", {"local.momentum": 0.5}),
-        "Adam": ('`local.optimizer = "adam"`', {"local.optimizer": "adam"}),
+        "Adam": ('`local.optimizer = "adam"` or `"adamw"`', {"local.optimizer": "adam"}),
+        "Kept optimiser": (
+            "`local.keep_state`",
+            {"local.keep_state": True, "local.momentum": 0.5, "local.nesterov": True},
+        ),
+        "Accumulation": ("`local.accumulate`", {"local.accumulate": 2}),
         "Gradient clip": ("`local.clip`", {"local.clip": 0.1}),
         "Server schedule": ("`server.warmup` or `server.schedule`", {"server.warmup": 2}),
         "Server momentum": ("`server.momentum` or `server.lookahead`", {"server.lookahead": 0.5}),
@@ -57,6 +62,7 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
     "Models, games and engines": {
         "Personal layers": ("`model.personal`", {"model.personal": ["*.bias"]}),
         "Local buffers": ('`model.buffers = "local"`', {"model.buffers": "local"}),
+        "Fine-tuning": ("`[fine_tuning]`", {"fine_tuning.epochs": 1}),
         "Early stopping": ("`[early_stopping]`", {"early_stopping.patience": 1, "early_stopping.min_delta": 10.0}),
         "Constraints": ("`[[constraints]]`", {"constraints": [{"name": "ball", "radius": 1.0}]}),
         "Rates": ("`[rates]`", {"rates": {"*bias": 0.5}}),

@@ -45,6 +45,16 @@ def test_the_entries_on_real_rows_run(shared, tmp_path):
     assert_prints(commands | {"lightyear": 4}, "--out", tmp_path, "--data", shared / "data")
 
 
+def test_pfllibs_split_has_the_counts_that_it_prints_for_mnist(shared):
+    program = """
+import sys, numpy as np, pathlib, papers.pfllib as entry
+files = [next(pathlib.Path(sys.argv[1]).glob(f"{part}-labels*")) for part in ("train", "t10k")]
+labels = np.concatenate([entry.read_idx(file, 1) for file in files])
+print(np.bincount(labels[entry.owners(labels) == 1]).tolist())
+"""
+    assert in_benchmarks(program, shared / "data" / "mnist") == "[5, 0, 27, 0, 0, 19, 335, 0, 6, 107]\n"
+
+
 def test_flambys_federated_rows_hold(shared, tmp_path):
     (rows,) = claims(["flamby fedavg scaffold fedyogi"], "--out", tmp_path, "--data", shared / "data")
     assert [row[-1] for row in rows] == ["holds"] * 3

@@ -46,6 +46,8 @@ SMALL = {
     "unet": {"width": 2, "depth": 1},
 }
 WITH_BATCH_NORM = "resnet", NORMED_NAME
+UNFIT_MODELS = dict.fromkeys(["lightyear", "moon", "fedper", "fedrep"], ("linear",))
+UNFIT_MODELS |= dict.fromkeys(["fedlc", "fedntd", "feddf"], ("unet",)) | {"fedproto": ("linear", "unet")}
 
 
 def features(*labels):
@@ -76,7 +78,10 @@ FACTORS = {
         "exclude": {"clients.exclude": ["0"]},
         "device": {"clients.groups": [{"ids": ["1"], "gradient_noise": 0.01, "precision": "float16", "steps": 3}]},
     },
-    "local": features("Momentum", "Gradient clip") | {"adam": {"local.optimizer": "adam"}, "steps": {"local.steps": 2}},
+    "local": features("Momentum", "Gradient clip")
+    | {"adam": {"local.optimizer": "adam"}, "steps": {"local.steps": 2}}
+    | features("Kept optimiser", "Accumulation"),
+    "fine-tuning": features("Fine-tuning"),
     "constraints": features("Rates")
     | {"ball": {"constraints": [{"name": "ball", "radius": 3.0}]}}
     | {"box": {"constraints": [{"name": "box", "lower": -0.3, "upper": 0.3}]}},
@@ -90,11 +95,12 @@ def settings_of(case):
 
 def suits_the_model(case):
     """The rules that can be told only from the model, said again here."""
-    if (case.get("algorithm"), case.get("model")) == ("lightyear", "linear"):
+    algorithm = case.get("algorithm")
+    if case.get("model") in UNFIT_MODELS.get(algorithm, ()):
         return False
     if case.get("model") not in WITH_BATCH_NORM:
-        return not case.get("buffers")
-    return not case.get("privacy") or bool(case.get("buffers")) or case.get("algorithm") == "ditto"
+        return not case.get("buffers") and algorithm != "fedbn"
+    return not case.get("privacy") or bool(case.get("buffers")) or algorithm in ("ditto", "fedbn")
 
 
 def completed(part):
@@ -128,8 +134,14 @@ def short_exact_solves(monkeypatch):
     monkeypatch.setattr("fedkeel.algorithms.admm.LBFGS_ITERATIONS", 3)
 
 
+def needs_layers(values):
+    name = values.get("algorithm", {}).get("name")
+    return name == "fedbn" or "linear" in UNFIT_MODELS.get(name, ())
+
+
 def experiment_of(folder, *changes):
-    values = with_settings({"rounds": 3, "evaluate_every": 3, "model": {"name": "linear"}}, *changes)
+    values = with_settings({"rounds": 3, "evaluate_every": 3}, *changes)
+    values.setdefault("model", {}).setdefault("name", NORMED_NAME if needs_layers(values) else "linear")
     rows = "masks.npz" if values["model"]["name"] == "unet" else "labels.npz"
     values["data"] = {"name": "arrays", "path": folder / rows, "validation_fraction": 0.25}
     if ".py:" in values["model"]["name"]:
@@ -212,7 +224,8 @@ def test_what_the_page_allows_changes_the_result(folder, name, subtests):
         if "engine.name" in feature or refusal(ALGORITHMS[name], feature):
             continue
         with subtests.test(label):
-            model = FACTORS["model"][NORMED_NAME if label == "Local buffers" or name == "lightyear" else "linear"]
+            is_deep = label == "Local buffers" or needs_layers({"algorithm": {"name": name}})
+            model = FACTORS["model"][NORMED_NAME if is_deep else "linear"]
             without = FEATURES["Some clients"] if "clients.sampling" in feature else {}
             plain = plain_run(folder, name, model["model.name"], tuple(without.items()))
             every = {"evaluate_every": 1} if label == "Early stopping" else {}

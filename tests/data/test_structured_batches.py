@@ -349,3 +349,18 @@ def test_what_is_refused_before_training(case, tmp_path):
     with pytest.raises(fedkeel.Error, match=message):
         fit(model, clients, out=tmp_path / "run", **settings)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_datasets_tuple_of_equal_arrays_is_still_stacked_for_a_model_that_takes_it_so():
+    x, y = torch.linspace(-1, 1, 72).view(12, 2, 3), torch.arange(12) % 2
+
+    class Pairs(torch.utils.data.Dataset):
+        def __len__(self):
+            return 12
+
+        def __getitem__(self, row):
+            return (x[row, 0].numpy(), x[row, 1].numpy()), y[row]
+
+    model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(6, 2))
+    found, expected = (fedkeel.fit(model, [rows, rows], rounds=2, test=rows) for rows in (Pairs(), (x, y)))
+    torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)

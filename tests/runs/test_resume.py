@@ -16,7 +16,7 @@ from torch import nn
 import fedkeel
 from fedkeel.config import catalogue
 from fedkeel.storage import checkpoint
-from support import assert_same_bits, blobs, command, experiment_in, mlp, untimed
+from support import assert_same_bits, blobs, command, experiment_in, mlp, normed_model, untimed
 
 
 def assert_same_run(ours, theirs):
@@ -31,6 +31,9 @@ def busy(folder, name="scaffold", **changes):
     """An experiment with as many kinds of state as the algorithm allows."""
     traits = catalogue.algorithms()[name]().traits()
     experiment = experiment_in(folder, algorithm={"name": name}, model={"hidden": [8], "dropout": 0.1})
+    if traits.uses_model:
+        experiment["model"] = normed_model(folder)
+        experiment["clients"] = {"per_round": 3, "failure_rate": 0.2}
     if not (traits.full_participation or traits.ignores):
         experiment["clients"] = {"per_round": 3, "failure_rate": 0.2, "sampling": "quality"}
         experiment["updates"] = (

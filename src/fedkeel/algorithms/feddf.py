@@ -43,8 +43,8 @@ class FedDF(FedAvg):
         teachers = [(server.x + reply.uploads.dx, reply.buffers) for reply in cohort.accepted()]
 
         def loss(batch: Batch) -> Tensor:
-            mean = torch.stack([batch.frozen(*teacher).outputs for teacher in teachers]).mean(0)
-            return functional.kl_div(batch.forward().outputs.log_softmax(1), mean.softmax(1), reduction="batchmean")
+            mean = torch.stack([batch.frozen(*teacher).logits for teacher in teachers]).mean(0)
+            return functional.kl_div(batch.forward().logits.log_softmax(1), mean.softmax(1), reduction="batchmean")
 
         adam = torch.optim.Adam([x])
         for step in range(self.distil_steps):

@@ -37,6 +37,6 @@ class FedLC(FedAvg):
 
         def loss(batch: Batch) -> Tensor:
             # Normalised again, for a model that gives log-probabilities to a loss that takes them as they are.
-            return batch.loss((batch.forward().outputs - margins[batch.client]).log_softmax(1))
+            return batch.loss((batch.forward().logits - margins[batch.client]).log_softmax(1))
 
         return Reply(updates={"dx": local.descend(message.x, loss=loss)})

@@ -38,13 +38,13 @@ class FedNTD(FedAvg):
         ranks = torch.arange(local.context.classes - 1, device=message.x.device)
 
         def loss(batch: Batch) -> Tensor:
-            logits = batch.forward().outputs
+            own = batch.forward()
             wrong = ranks + (ranks >= batch.targets[:, None])
             student, teacher = (
                 (each.gather(1, wrong) / self.temperature).log_softmax(1)
-                for each in (logits, batch.frozen(message.x).outputs)
+                for each in (own.logits, batch.frozen(message.x).logits)
             )
             divergence = functional.kl_div(student, teacher, reduction="batchmean", log_target=True)
-            return batch.loss(logits) + self.beta * self.temperature**2 * divergence
+            return batch.loss(own.outputs) + self.beta * self.temperature**2 * divergence
 
         return Reply(updates={"dx": local.descend(message.x, loss=loss)})

@@ -88,4 +88,6 @@ def known_keys() -> list[str]:
     """The dotted keys that do not depend on a choice of name, for suggestions."""
     keys = [f"{name}.{key}" for name, table in tables().items() if table.keys for key in keys_of(table.keys)]
     of_algorithms = [*(f"server.{key}" for key in SERVER_KEYS), "algorithm.preset"]
-    return list(dict.fromkeys([*keys_of(General), *keys, *of_algorithms]))
+    rarer = [key for key in keys if is_optional(key)]
+    usual = [key for key in keys if key not in rarer]
+    return list(dict.fromkeys([*keys_of(General), *usual, *of_algorithms, *rarer]))

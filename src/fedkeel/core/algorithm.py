@@ -17,6 +17,7 @@ from fedkeel.core.options import Options
 from fedkeel.core.peers import EvaluationSettings, Peers, Trust
 from fedkeel.core.state import State
 from fedkeel.core.subspace import Projector, Subspace, shared_subspace
+from fedkeel.errors import ModelError
 
 Need = Literal["loss", "phases", "rows", "labels", "features", "replies", "public rows"]
 Gradient = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
@@ -83,12 +84,14 @@ class Traits:
 
     def __post_init__(self) -> None:
         if isinstance(self.needs, str) or not {*self.needs} <= {*get_args(Need)}:
-            raise ValueError(f"needs should be a tuple of some of {get_args(Need)}, not {self.needs!r}")
+            raise ModelError(f"Traits.needs should be a tuple of some of {get_args(Need)}, not {self.needs!r}.")
         is_layer = [
             kind == "head" or (isinstance(kind, type) and issubclass(kind, nn.Module)) for kind in self.personal
         ]
         if not all(is_layer):
-            raise ValueError(f'personal should be a tuple of "head" or classes of layers, not {self.personal!r}')
+            raise ModelError(
+                f'Traits.personal should be a tuple of "head" or classes of layers, not {self.personal!r}.'
+            )
 
     @property
     def uses_model(self) -> bool:

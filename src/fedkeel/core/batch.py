@@ -15,10 +15,12 @@ class Forward:
 
     Attributes:
         outputs: What the module returned.
+        logits: Those, or their `logits` if the batch is one mapping, as for a Hugging Face model.
         features: The input of its head, for an algorithm that needs `"features"`.
     """
 
     outputs: Any
+    logits: Any
     features: Any
 
 
@@ -51,7 +53,10 @@ class Batch(ABC):
 
     @abstractmethod
     def loss(self, outputs: Any, targets: Any = None) -> Tensor:
-        """The run's own loss of these outputs, on the batch's targets or on others."""
+        """The run's own loss of these outputs, on the batch's targets or on others.
+
+        For a classifier that returns its own loss, logits may stand for the outputs, and give their cross-entropy.
+        """
 
 
 BatchFunction = Callable[[Batch], Tensor]

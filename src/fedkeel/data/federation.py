@@ -128,12 +128,12 @@ class Federation:
         return max(int(x.max()) for x in inputs) + 1
 
     def to(self, form: Form) -> "Federation":
-        return self._changed(lambda examples: examples.to(form))
+        return self.converted(lambda examples: examples.to(form))
 
     def in_batches_of(self, size: int) -> "Federation":
-        return self if self.train.examples.is_plain else self._changed(lambda examples: examples.in_batches_of(size))
+        return self if self.train.examples.is_plain else self.converted(lambda examples: examples.in_batches_of(size))
 
-    def _changed(self, change: Callable[[Examples], Examples]) -> "Federation":
+    def converted(self, change: Callable[[Examples], Examples]) -> "Federation":
         converted = {id(examples): change(examples) for examples in self.tables}
         splits = {name: replace(s, examples=converted[id(s.examples)]) for name, s in self.splits.items()}
         return Federation.of(self.ids, splits, self.preprocessing)

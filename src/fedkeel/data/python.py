@@ -29,6 +29,7 @@ from fedkeel.data.examples import (
 from fedkeel.data.federation import RawData
 from fedkeel.data.groups import Groups
 from fedkeel.data.row_sets import FORMS, Columns, RowSet, is_dataset, is_one_set, note_on_loaders, row_set
+from fedkeel.data.structured import Structured
 from fedkeel.data.surveying import LARGEST_COPIED_DATASETS, structured
 from fedkeel.data.words import positions_in
 from fedkeel.errors import DataError, blame
@@ -107,8 +108,12 @@ def _read_once(dataset: Any, where: str, keep_inputs: bool) -> tuple[TensorExamp
     return tensor_examples(torch.stack(inputs), torch.stack(targets), where), digest
 
 
-def _is_plain(given: RowSet) -> bool:
-    """Whether a row is one array of inputs and one of targets, going by the first."""
+def _is_plain(given: RowSet, stacking: bool = False) -> bool:
+    """Whether a row is one array of inputs and one of targets, going by the first.
+
+    Args:
+        stacking: A tuple of equal arrays counts as one.
+    """
     if given.collate is not None:
         return False
     if isinstance(given.rows, Columns):
@@ -123,7 +128,7 @@ def _is_plain(given: RowSet) -> bool:
         if given.dropped is not None or isinstance(given.rows, list) or hasattr(part, "_fields"):
             return False
         shapes = {getattr(each, "shape", None) for each in part}
-        if isinstance(part, tuple):
+        if isinstance(part, tuple) and not (stacking and None not in shapes):
             return shapes == {None} and holds_only_numbers(part) and not trees.tensors(part)
         return len(shapes) == 1 and None not in shapes
 
@@ -158,7 +163,13 @@ def join(sets: Sequence[RowSet]) -> Examples:
     with suppress(UnequalRows):
         if all(map(_is_plain, sets)):
             return _join_plain([*map(_as_dataset, sets)], [each.name for each in sets])
-    return structured(sets)
+    return _structured(sets)
+
+
+def _structured(sets: Sequence[RowSet]) -> Structured:
+    if not all(_is_plain(each, stacking=True) for each in sets):
+        return structured(sets)
+    return replace(structured(sets), as_arrays=lambda: _join_plain([*map(_as_dataset, sets)], [s.name for s in sets]))
 
 
 def _owners(sets: Sequence[RowSet]) -> Ints:
@@ -278,7 +289,7 @@ def from_pairs(clients: Any, test: Any, collate: Collate | None = None) -> RawDa
         tests = [_test_set(*each, collate, raw.examples) for each in zip(by_client.values(), names, strict=True)]
         raw = replace(raw, test_owner=positions_in(raw.ids, by_client)[_owners(tests)])
     # Training and scoring take their batches in one way.
-    tested = join(tests) if raw.examples.is_plain else structured(tests)
+    tested = join(tests) if raw.examples.is_plain else _structured(tests)
     if raw.examples.is_plain and not tested.is_plain:
-        raw = replace(raw, examples=structured(sets))
+        raw = replace(raw, examples=_structured(sets))
     return replace(raw, test=tested)

@@ -2,7 +2,7 @@
 
 import hashlib
 from abc import abstractmethod
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
@@ -26,6 +26,7 @@ class Structured(Examples):
     """`take` gives `BatchInputs`. For a batch that is one mapping, the targets are its labels, or else zeros.
 
     Attributes:
+        as_arrays: If the rows hold tuples of equal arrays, gives them stacked, as the first release did.
         unbatchable: Why some rows cannot share a batch, if that is so.
     """
 
@@ -40,6 +41,7 @@ class Structured(Examples):
     collate: Collator | None = None
     form: Form | None = None
     is_plain: bool = False
+    as_arrays: Callable[[], Examples] | None = None
 
     @abstractmethod
     def raw(self, rows: Ints, keys: Keys | None = None) -> RawBatch:

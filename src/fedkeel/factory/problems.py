@@ -1,6 +1,7 @@
 """The factory of problems: affine operators, a module on rows, or a game."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from functools import partial
 
@@ -18,6 +19,7 @@ from fedkeel.core.options import OptionError, incompatible
 from fedkeel.core.problem import Problem
 from fedkeel.data.source import Loaded, RowSource
 from fedkeel.data.sources.affine import AffineOperators
+from fedkeel.errors import Error, ModelError
 from fedkeel.factory import modelling
 from fedkeel.factory.further_scores import further_scores
 from fedkeel.factory.poison import poison_for, victim_in
@@ -102,6 +104,19 @@ def on_operators(experiment: Experiment, operators: AffineOperators, like: Tenso
 
 
 def on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
+    try:
+        return _on_rows(experiment, loaded, like)
+    except (ModelError, OptionError):
+        # A program for the first release may count on a Dataset's tuple of arrays being stacked.
+        stacking = {id(table): getattr(table, "as_arrays", None) for table in loaded.federation.tables}
+        if all(stacking.values()):
+            with suppress(Error):
+                stacked = loaded.federation.converted(lambda table: stacking[id(table)]())  # type: ignore[misc]
+                return _on_rows(experiment, replace(loaded, federation=stacked), like)
+        raise
+
+
+def _on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
     ids = loaded.federation.ids
     population = loaded.population
     if population is not None:

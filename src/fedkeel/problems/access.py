@@ -1,12 +1,14 @@
 """Running the user's module for an algorithm: its own loss, features and frozen models."""
 
 from collections.abc import Callable, Mapping
+from contextlib import nullcontext
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
+from torch.nn import functional
 
 from fedkeel.core import streams, trees
 from fedkeel.core.algorithm import Traits
@@ -19,8 +21,10 @@ from fedkeel.core.training import StepLoss
 from fedkeel.core.trees import Tree
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
-from fedkeel.kernels.trial_runs import layer_inputs
+from fedkeel.kernels.trial_runs import first_pass, layer_inputs
 from fedkeel.problems.supervised import Supervised
+from fedkeel.tasks.outputs import entry
+from fedkeel.tasks.own_loss import OwnLoss
 
 Rows = tuple[Tree, Tree]
 
@@ -48,6 +52,10 @@ class ModelAccess:
     classes: int
     example: Rows
     complete: Callable[[Model], Model] = _unchanged
+
+    @property
+    def gives_own_loss(self) -> bool:
+        return isinstance(self.network.loss, OwnLoss)
 
     def step_loss(self, function: BatchFunction, buffers: Mapping[str, Tensor]) -> StepLoss:
         """`function` as the loss of a block's local steps. `buffers` are the block's from before them."""
@@ -99,15 +107,16 @@ class _Batch(Batch):
     def _run(self, module: Replica, inputs: Tree) -> Forward:
         # A module may change its inputs in place, and they are needed again.
         inputs = trees.clone(inputs)
-        if self._access.head is None:
-            return Forward(module(inputs), None)
         heard: list[Any] = []
 
         def listen(layer: nn.Module, given: tuple[Any, ...]) -> None:
             heard[:] = given[:1]
 
-        with module.module.get_submodule(self._access.head).register_forward_pre_hook(listen):
-            return Forward(module(inputs), heard[0] if heard else None)
+        head = self._access.head
+        with nullcontext() if head is None else module.module.get_submodule(head).register_forward_pre_hook(listen):
+            outputs = module(inputs)
+        logits = entry(outputs, "logits") if self._access.gives_own_loss else outputs
+        return Forward(outputs, logits, heard[0] if heard else None)
 
     def forward(self, inputs: Any = None) -> Forward:
         return self._run(self._module, self.inputs if inputs is None else inputs)
@@ -123,7 +132,12 @@ class _Batch(Batch):
     def loss(self, outputs: Any, targets: Any = None) -> Tensor:
         if targets is None and self.targets is None:
             raise ValueError("public rows have no targets, so batch.loss needs some")
-        return self._access.network.loss(outputs, self.targets if targets is None else targets)
+        targets = self.targets if targets is None else targets
+        if self._access.gives_own_loss and isinstance(outputs, Tensor) and outputs.dim() == 2:
+            return functional.cross_entropy(outputs, targets)
+        if self._access.gives_own_loss and targets is not self.targets:
+            raise ValueError("this model returns its own loss, so batch.loss takes other targets only with logits")
+        return self._access.network.loss(outputs, targets)
 
 
 def model_access(problem: Supervised, traits: Traits, algorithm: str) -> ModelAccess:
@@ -136,13 +150,14 @@ def model_access(problem: Supervised, traits: Traits, algorithm: str) -> ModelAc
         outputs = problem.outputs
         y = problem.example[1]
         has_labels = isinstance(y, Tensor) and y.dim() == 1 and not y.is_floating_point()
-        if not (has_labels and (outputs.kind, outputs.scale) == ("classes", "logits") and problem.output_shape):
+        if not (has_labels and (outputs.kind, outputs.scale) == ("classes", "logits")):
             raise OptionError(
                 "algorithm",
-                f"cannot be {algorithm} here: it needs one class label for each row, and a model that returns a tensor "
-                "with a logit for each class.",
+                f"cannot be {algorithm} here: it needs one class label for each row, and a model that gives a logit for "
+                "each class.",
             )
-        classes = problem.output_shape[0]
+        given = first_pass(problem.network.template, problem.example[0], 0)[0]
+        classes = outputs.logits_and_labels(given, y)[0].shape[1]
     return ModelAccess(problem.network, head, width, classes, problem.example)
 
 

@@ -95,6 +95,7 @@ def fit(algorithm="fedavg", model=None, **settings):
 @pytest.mark.parametrize("name", catalogue.algorithms())
 def test_every_algorithm(name, cluster):
     settings = {"rounds": 2} | ({"data_validation_fraction": 0.4} if name == "lightyear" else {})
+    settings |= {"model": mlp(torch.nn.BatchNorm1d(16))} if name == "fedbn" else {}
     assert_same(fit(name, engine_name="ray", **settings), fit(name, **settings))
     assert "train" in cluster.calls
 

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from transports.sites.in_process import (
     Sites,
@@ -16,14 +17,8 @@ from transports.sites.in_process import (
 
 import fedkeel
 from fedkeel.config import catalogue
-from support import blobs
+from support import NORMED, blobs, normed_model
 
-NORMED = """
-from torch import nn
-
-def build():
-    return nn.Sequential(nn.Linear(6, 8), nn.BatchNorm1d(8), nn.ReLU(), nn.Dropout(0.2), nn.Linear(8, 3))
-"""
 GAME = """
 def operator(x, batch):
     return x - batch[0].mean(0)[:2] + x.flip(0) * x.new_tensor([1, -1])
@@ -33,7 +28,7 @@ def operator(x, batch):
 ALGORITHMS = [
     pytest.param(name, marks=() if name in ("admm", "lightyear", "lippax", "ssf") else pytest.mark.slow)
     for name, kind in catalogue.algorithms().items()
-    if not kind().traits().pooled
+    if not (kind().traits().pooled or kind().traits().personal or kind().has_personalise or name == "feddf")
 ]
 
 
@@ -43,6 +38,28 @@ def test_every_algorithm(name, tmp_path):
     for kind in ("records", "links"):
         for our, their in zip(*(getattr(result, kind).to_pylist() for result in (ours, theirs)), strict=True):
             assert our == nearly(their)
+
+
+KEEP_THEIR_MODELS = {name: {"algorithm": {"name": name}} for name in ("fedper", "fedrep", "fedbn", "fedproto", "ifca")}
+KEEP_THEIR_MODELS["fine-tuning"] = {"fine_tuning": {"epochs": 2}, "algorithm": {"name": "diloco"}}
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", KEEP_THEIR_MODELS)
+def test_models_that_stay_at_their_sites(name, tmp_path):
+    experiment = small(tmp_path, model=normed_model(tmp_path), **KEEP_THEIR_MODELS[name])
+    ours, theirs = Sites(experiment, tmp_path).run(), simulated(experiment)
+    assert_same_history(ours, theirs)
+    assert not ours.models
+    (kept,) = tmp_path.glob("**/oak/**/model.safetensors")
+    torch.testing.assert_close(load_file(kept), theirs.models["oak"].state_dict(), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.slow
+def test_a_coordinator_distils_on_rows_of_its_own(tmp_path):
+    experiment = small(tmp_path, algorithm={"name": "feddf", "distil_steps": 2}, model=normed_model(tmp_path))
+    np.save(tmp_path / "public.npy", blobs([30], seed=1)[0][0])
+    assert_as_simulated(experiment | {"server": {"public_rows": str(tmp_path / "public.npy")}}, tmp_path)
 
 
 def test_sites_with_too_few_rows_to_judge_their_peers_are_named(tmp_path):
