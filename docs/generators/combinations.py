@@ -40,10 +40,6 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
         "Weighting by merit": ('`clients.weighting = "quality"` or `"reliability"`', {"clients.weighting": "quality"}),
         "Momentum": ("`local.momentum`", {"local.momentum": 0.5}),
         "Adam": ('`local.optimizer = "adam"` or `"adamw"`', {"local.optimizer": "adam"}),
-        "Kept optimiser": (
-            "`local.keep_state`",
-            {"local.keep_state": True, "local.momentum": 0.5, "local.nesterov": True},
-        ),
         "Accumulation": ("`local.accumulate`", {"local.accumulate": 2}),
         "Gradient clip": ("`local.clip`", {"local.clip": 0.1}),
         "Server schedule": ("`server.warmup` or `server.schedule`", {"server.warmup": 2}),

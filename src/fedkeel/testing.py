@@ -216,6 +216,9 @@ def _check_blocks(algorithm: Algorithm) -> None:
 
 def _check_wire(algorithm: Algorithm) -> None:
     carried, direct = _Trial(algorithm, 1, _Wire).result(), _Trial(algorithm, 1).result()
+    if not torch.equal(carried, direct):
+        again = _Trial(algorithm, 1).result()
+        _require_same(again, direct, "from one run to the next. Draw random numbers only from batch.generator")
     _require_same(carried, direct, "when messages and replies go through bytes")
     _require_same(_Trial(algorithm, 1, _Unreliable).result(), direct, "when replies are late or repeated", 0)
 

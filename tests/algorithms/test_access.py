@@ -89,6 +89,16 @@ def test_a_model_that_returns_its_own_loss_trains_as_the_same_layers_do(name):
     torch.testing.assert_close(*(flat(run.models["oak"] if run.models else run.model) for run in runs))
 
 
+def test_fedlc_does_not_drop_what_a_models_own_loss_adds():
+    class Smoothed(OwnLoss):
+        def forward(self, features, labels):
+            logits = self.layers(features)
+            return {"loss": F.cross_entropy(logits, labels, label_smoothing=0.2), "logits": logits}
+
+    with pytest.raises(fedkeel.Error, match="not known to be their plain cross-entropy"):
+        fedkeel.fit(Smoothed(), [{"features": x, "labels": y} for x, y in CLIENTS.values()], "fedlc", rounds=1)
+
+
 @pytest.mark.parametrize(
     ("needs", "step", "complaint"),
     [

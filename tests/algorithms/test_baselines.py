@@ -298,7 +298,7 @@ def test_diloco():
     model = network()
     outer = torch.optim.SGD(model.parameters(), 0.7, 0.9, nesterov=True)
     workers = [network() for _ in CLIENTS]
-    inner = [torch.optim.AdamW(worker.parameters(), LR) for worker in workers]
+    inner = [torch.optim.AdamW(worker.parameters(), 0.02) for worker in workers]
     for _ in range(ROUNDS):
         for client, (worker, stepper) in enumerate(zip(workers, inner, strict=True)):
             worker.load_state_dict(model.state_dict())
@@ -311,7 +311,7 @@ def test_diloco():
             parameter.grad = parameter.detach() - mean[name]
         outer.step()
 
-    result = fit(network(), "diloco", local_weight_decay=None)
+    result = fit(network(), "diloco", local_lr=0.02, local_weight_decay=None)
     assert_same(result.model, model)
     assert_bytes(result, D, D)
 
@@ -334,6 +334,19 @@ def test_fine_tuning_gives_the_personal_and_the_global_score(tmp_path):
     assert_bytes(result, D, D)
 
 
+def test_fedproto_never_predicts_a_class_without_a_prototype():
+    result = fedkeel.fit(network(), CLIENTS[:1], "fedproto", rounds=2, test=CLIENTS[1])
+    assert 1 not in result.models["0"](CLIENTS[1][0]).argmax(1)
+    assert result.final["test_loss"] < 20
+
+
+def test_a_client_whose_fine_tuning_fails_is_named():
+    clients = [*CLIENTS[:2], (CLIENTS[2][0].index_fill(0, torch.tensor(0), torch.nan), CLIENTS[2][1])]
+    with pytest.warns(fedkeel.RunWarning) as caught:
+        fedkeel.fit(network(), clients, rounds=1, fine_tuning_epochs=1, test=CLIENTS[0])
+    assert any("after fine-tuning at 1 client (2)" in str(each.message) for each in caught)
+
+
 def test_dittos_global_score_is_fedavgs():
     ditto, fedavg = (fit(network(), name, data_test_fraction=0.3) for name in ("ditto", "fedavg"))
     assert ditto.final["global_test_loss"] == pytest.approx(fedavg.final["test_loss"])
@@ -349,6 +362,7 @@ def test_dittos_global_score_is_fedavgs():
         (mlp(outputs=1), "fedlc", {"loss": "mse"}, "it needs one class label for each row"),
         (mlp(), "fedlc", {"server_tau": 2.0}, "Did you mean algorithm.tau"),
         (mlp(), "fedproto", {"algorithm_head": "1"}, "should be a Linear layer with a bias"),
+        (mlp().append(nn.Tanh()), "fedproto", {}, "its output should be the model's logits"),
         (mlp(), "fedavg", {"server_public_rows": "x.npy"}, "server.public_rows would be ignored"),
         (mlp(), "feddf", {"server_public_rows": "nowhere.npy"}, "nowhere.npy"),
         (mlp(), "feddf", {"aggregator_name": "median"}, "would get past the rule"),

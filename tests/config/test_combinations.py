@@ -47,7 +47,7 @@ SMALL = {
 }
 WITH_BATCH_NORM = "resnet", NORMED_NAME
 UNFIT_MODELS = dict.fromkeys(["lightyear", "moon", "fedper", "fedrep"], ("linear",))
-UNFIT_MODELS |= dict.fromkeys(["fedlc", "fedntd", "feddf"], ("unet",)) | {"fedproto": ("linear", "unet")}
+UNFIT_MODELS |= dict.fromkeys(["fedlc", "fedntd", "feddf", "backdoor"], ("unet",)) | {"fedproto": ("linear", "unet")}
 
 
 def features(*labels):
@@ -80,7 +80,8 @@ FACTORS = {
     },
     "local": features("Momentum", "Gradient clip")
     | {"adam": {"local.optimizer": "adam"}, "steps": {"local.steps": 2}}
-    | features("Kept optimiser", "Accumulation"),
+    | features("Accumulation")
+    | {"kept": {"local.keep_state": True, "local.momentum": 0.5, "local.nesterov": True}},
     "fine-tuning": features("Fine-tuning"),
     "constraints": features("Rates")
     | {"ball": {"constraints": [{"name": "ball", "radius": 3.0}]}}
@@ -96,7 +97,7 @@ def settings_of(case):
 def suits_the_model(case):
     """The rules that can be told only from the model, said again here."""
     algorithm = case.get("algorithm")
-    if case.get("model") in UNFIT_MODELS.get(algorithm, ()):
+    if case.get("model") in (*UNFIT_MODELS.get(algorithm, ()), *UNFIT_MODELS.get(case.get("attack"), ())):
         return False
     if case.get("model") not in WITH_BATCH_NORM:
         return not case.get("buffers") and algorithm != "fedbn"
@@ -221,11 +222,17 @@ def test_other_pairs_are_refused_by_name(folder, tmp_path, subtests):
 @pytest.mark.parametrize("name", list(ALGORITHMS)[::EVERY])
 def test_what_the_page_allows_changes_the_result(folder, name, subtests):
     for label, feature in FEATURES.items():
-        if "engine.name" in feature or refusal(ALGORITHMS[name], feature):
+        # FedBN keeps all of this model's buffers anyway.
+        if (
+            "engine.name" in feature
+            or (name, label) == ("fedbn", "Local buffers")
+            or refusal(ALGORITHMS[name], feature)
+        ):
             continue
         with subtests.test(label):
-            is_deep = label == "Local buffers" or needs_layers({"algorithm": {"name": name}})
-            model = FACTORS["model"][NORMED_NAME if is_deep else "linear"]
+            has_buffers = label == "Local buffers" or name in ("lightyear", "fedbn")
+            is_deep = needs_layers({"algorithm": {"name": name}})
+            model = FACTORS["model"][NORMED_NAME if has_buffers else "mlp" if is_deep else "linear"]
             without = FEATURES["Some clients"] if "clients.sampling" in feature else {}
             plain = plain_run(folder, name, model["model.name"], tuple(without.items()))
             every = {"evaluate_every": 1} if label == "Early stopping" else {}

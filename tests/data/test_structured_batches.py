@@ -364,3 +364,12 @@ def test_a_datasets_tuple_of_equal_arrays_is_still_stacked_for_a_model_that_take
     model = torch.nn.Sequential(torch.nn.Flatten(), torch.nn.Linear(6, 2))
     found, expected = (fedkeel.fit(model, [rows, rows], rounds=2, test=rows) for rows in (Pairs(), (x, y)))
     torch.testing.assert_close(found.weights, expected.weights, rtol=0, atol=0)
+
+
+def test_a_distributed_sampler_gives_a_client_its_shard_and_a_stream_is_refused():
+    data = torch.utils.data
+    rows = data.TensorDataset(torch.linspace(-1, 1, 40).view(20, 2), torch.arange(20) % 2)
+    shards = [data.DataLoader(rows, sampler=data.DistributedSampler(rows, 4, rank)) for rank in range(4)]
+    assert fedkeel.fit(torch.nn.Linear(2, 2), shards, rounds=1).records["rows"].to_pylist() == [5] * 4
+    with pytest.raises(fedkeel.Error, match="client 0 is a Dataset without a length"):
+        fedkeel.fit(torch.nn.Linear(2, 2), [data.DataLoader(data.ChainDataset([]))], rounds=1)

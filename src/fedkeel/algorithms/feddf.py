@@ -44,11 +44,20 @@ class FedDF(FedAvg):
 
         def loss(batch: Batch) -> Tensor:
             mean = torch.stack([batch.frozen(*teacher).logits for teacher in teachers]).mean(0)
-            return functional.kl_div(batch.forward().logits.log_softmax(1), mean.softmax(1), reduction="batchmean")
+            inputs = batch.inputs
+            # One row on which the models fail would make the whole gradient NaN.
+            if isinstance(inputs, Tensor) and (usable := mean.isfinite().all(1)).any():
+                inputs, mean = inputs[usable], mean[usable]
+            student = batch.forward(inputs).logits.log_softmax(1)
+            return functional.kl_div(student, mean.softmax(1), reduction="batchmean")
 
         adam = torch.optim.Adam([x])
+        taken = 0
         for step in range(self.distil_steps):
             adam.param_groups[0]["lr"] = self.distil_lr * (1 + math.cos(math.pi * step / self.distil_steps)) / 2
             x.grad = cohort.public_gradient(x, loss, self.distil_batch_size)
-            adam.step()
+            if x.grad.isfinite().all():
+                adam.step()
+                taken += 1
+        cohort.note(distil_steps=taken)
         return State(x=x.detach())

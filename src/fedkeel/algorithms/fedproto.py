@@ -11,8 +11,8 @@ from fedkeel.core.batch import Batch
 from fedkeel.core.options import NonNegative
 from fedkeel.core.state import State
 
-_NEVER = -1e6
-"""The logit of a class that has no prototype."""
+_MARGIN = 10
+"""By which the logit of a class that has no prototype lies under the mean of the others'."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -37,7 +37,7 @@ class FedProto(Algorithm):
 
     def traits(self) -> Traits:
         return Traits(
-            needs=("loss", "rows", "labels", "features"),
+            needs=("loss", "rows", "labels", "features", "linear head"),
             head=self.head,
             own_models=True,
             ignores=("model.buffers", "model.personal"),
@@ -71,7 +71,6 @@ class FedProto(Algorithm):
 
     def round(self, server: State, cohort: Cohort) -> State:
         context = cohort.context
-        _head(server.x, context)
         prototypes = server.get("prototypes", server.x.new_zeros(context.classes, context.features))
         known = server.get("known", prototypes.new_zeros(context.classes, dtype=torch.bool))
         sums = cohort.aggregate(State(prototypes=prototypes, known=known)).sums.view(context.classes, -1)
@@ -81,18 +80,13 @@ class FedProto(Algorithm):
 
     def personalise(self, local: Local, mine: State, server: State) -> Tensor:
         x = mine.x.clone()
-        if "known" in server:
+        if "known" in server and server.known.any():
+            parts = dict(zip(local.context.layout.names, local.context.layout.split(x), strict=True))
             # Minus the squared distance to each prototype, less the term that all classes share.
-            weight, bias = _head(x, local.context)
-            weight[:] = 2 * server.prototypes
-            bias[:] = torch.where(server.known, -server.prototypes.square().sum(1), _NEVER)
+            weight, bias = 2 * server.prototypes, -server.prototypes.square().sum(1)
+            # The mean of the others' logits is never the highest, and leaves the loss of such a class moderate.
+            weight[~server.known] = weight[server.known].mean(0)
+            bias[~server.known] = bias[server.known].mean() - _MARGIN
+            parts[f"{local.context.head}.weight"][:] = weight
+            parts[f"{local.context.head}.bias"][:] = bias
         return x
-
-
-def _head(x: Tensor, context: Context) -> tuple[Tensor, Tensor]:
-    """Views of the head's weight and bias in x."""
-    parts = dict(zip(context.layout.names, context.layout.split(x), strict=True))
-    weight, bias = parts.get(f"{context.head}.weight"), parts.get(f"{context.head}.bias")
-    if weight is None or bias is None or weight.shape[x.dim() - 1 :] != (context.classes, context.features):
-        raise ValueError(f"the head, {context.head}, should be a Linear layer with a bias that gives the logits")
-    return weight, bias

@@ -2,6 +2,7 @@
 
 import inspect
 from dataclasses import dataclass, replace
+from difflib import get_close_matches
 from functools import cached_property, partial
 from types import MethodType
 
@@ -10,9 +11,16 @@ from torch import Tensor
 from fedkeel.attacks.attack import Attack, Scene, Victim
 from fedkeel.core.own_code import Own, Role
 from fedkeel.data.poisoning import Rows
+from fedkeel.errors import ExperimentError
 
-_ON_UPDATES = Role("attack", ("updates",), ("honest", "ids", "start", "shapes", "round", "rng"), at_clients=True)
-_ON_ROWS = replace(_ON_UPDATES, leading=("x", "y"), offered=("id", "rng"), method="poison")
+_ON_UPDATES = Role(
+    "attack",
+    ("updates",),
+    ("honest", "ids", "start", "shapes", "round", "rng"),
+    at_clients=True,
+    hint="An attack on rows takes (x, y), by those names.",
+)
+_ON_ROWS = replace(_ON_UPDATES, hint="", leading=("x", "y"), offered=("id", "rng"), method="poison")
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -39,6 +47,9 @@ class OwnAttack(Own, Attack):
         return self.changes_updates and "honest" in self.plug_in.asks_for()
 
     def start(self) -> None:
+        methods = [name for name, value in vars(type(self.plug_in.thing)).items() if callable(value)]
+        if not self.poisons and (close := get_close_matches(_ON_ROWS.method, methods, 1, 0.8)):
+            raise ExperimentError(f"{self.plug_in} has {close[0]}, which is never called. Did you mean poison?")
         if self.poisons:
             self.plug_in.asks_for(_ON_ROWS)
         if self.changes_updates:

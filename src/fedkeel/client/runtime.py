@@ -1,6 +1,6 @@
 """The clients' side of a round: run the algorithm's step on their state, and prepare the upload."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import AbstractContextManager
 from dataclasses import dataclass, replace
 
@@ -125,6 +125,8 @@ class ClientRuntime:
         allowed = self.plan.allowed
         if not isinstance(reply, Reply):
             raise TypeError(f"it should return a Reply, not a {type(reply).__name__}")
+        if not isinstance(reply.state, Mapping) or not all(isinstance(rows, Tensor) for rows in reply.state.values()):
+            raise TypeError("a Reply's first argument is the clients' state. Uploads go in updates={...}")
         if reply.increments and not traits.increments:
             raise ValueError("it uploads increments, so its traits() should return Traits(increments=True)")
         if not allowed.scalars and (reply.scalars or reply.weight is not None):

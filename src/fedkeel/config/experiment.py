@@ -117,7 +117,9 @@ class Experiment:
             reasons |= dict.fromkeys(of_rows, "affine clients are operators, without rows or a model")
         reasons |= self.minimax.ignored(self.data)
         reasons |= self.engine.ignored
-        reasons |= self.local.ignored()
+        brings_it = self.algorithm.local_defaults().get("optimizer") == self.local.optimizer
+        whose = f", and {self.algorithm_name} trains with {self.local.optimizer}" if brings_it else ""
+        reasons |= {key: reason + whose for key, reason in self.local.ignored().items()}
         if "local.batch_size" in reasons:
             reasons["local.accumulate"] = reasons["local.batch_size"]
         if self.updates.compress != "topk":

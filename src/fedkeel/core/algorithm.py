@@ -19,7 +19,7 @@ from fedkeel.core.state import State
 from fedkeel.core.subspace import Projector, Subspace, shared_subspace
 from fedkeel.errors import ModelError
 
-Need = Literal["loss", "phases", "rows", "labels", "features", "replies", "public rows"]
+Need = Literal["loss", "phases", "rows", "labels", "features", "linear head", "replies", "public rows"]
 Gradient = Callable[[Tensor, Callable[[Tensor], Tensor]], Tensor]
 
 
@@ -40,7 +40,8 @@ class Traits:
         regularised: It solves the problem plus a regulariser of its own.
         ignores: Experiment keys, or whole tables, that would have no effect on it.
         needs: What it uses besides descents and means: its own `"loss"`, `"phases"` of a descent, `"rows"` for
-            `local.mean`, class `"labels"`, `"features"`, the single `"replies"` at the server, or `"public rows"`.
+            `local.mean`, class `"labels"`, `"features"`, a `"linear head"` that gives the logits from those,
+            the single `"replies"` at the server, or `"public rows"`.
         personal: The layers that stay with each client: `"head"`, and all of these classes.
         head: The name of the head, whose input is the features. By default the last layer with parameters to run.
         own_models: Each client's model is the `x` of its own state, and there is no global one.
@@ -154,7 +155,7 @@ class Context:
         domain: `domain.project(points)` gives the nearest points that meet the constraints.
         private: The run has differential privacy, so a reply may hold nothing but updates.
         personal: The names of the parameters that stay with each client. They are not in `layout`.
-        head: The name of the head, and `features` how many numbers it takes for a row, if the algorithm needs it.
+        head: The name of the head, and `features` how many numbers it takes for a row. They need `"features"`.
         classes: How many the model scores, if the algorithm needs `"labels"`.
         initial: `initial(0)` gives the run's initial weights `[d]`, and other numbers newly initialised ones.
     """
@@ -250,8 +251,9 @@ class Local(ABC):
             rates: A factor on the learning rate for each parameter of `context.layout`.
             keep_buffers: If false, the clients' buffers and personal layers are afterwards as they were before.
             loss: Gives each step's loss from its `Batch`, in place of `f_i`. It needs `"loss"`.
-            gradient: `gradient(points, F)` gives each step's gradient for `[m, d]` points. `F` gives the loss's
-                gradient at any such points, on the step's batch.
+            gradient: `gradient(points, F)` gives each step's gradient. `points` is `[m, d]`, for the block's first
+                m clients, who still have steps to take, so their state is `mine.v[:m]`. `F` gives the loss's gradient
+                at any such points, on the step's batch.
             only: The names of the parameters to train, personal ones included. It needs `"phases"`.
             epochs: In place of the round's own number of steps. It needs `"phases"`.
         """

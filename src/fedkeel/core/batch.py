@@ -16,12 +16,18 @@ class Forward:
     Attributes:
         outputs: What the module returned.
         logits: Those, or their `logits` if the batch is one mapping, as for a Hugging Face model.
-        features: The input of its head, for an algorithm that needs `"features"`.
     """
 
     outputs: Any
     logits: Any
-    features: Any
+    _features: Any
+
+    @property
+    def features(self) -> Any:
+        """The input of its head. It needs `"features"`."""
+        if self._features is None:
+            raise ValueError('it reads features, so its traits() should have "features" in Traits(needs=...)')
+        return self._features
 
 
 class Batch(ABC):
@@ -55,7 +61,7 @@ class Batch(ABC):
     def loss(self, outputs: Any, targets: Any = None) -> Tensor:
         """The run's own loss of these outputs, on the batch's targets or on others.
 
-        For a classifier that returns its own loss, logits may stand for the outputs, and give their cross-entropy.
+        If a classifier returns its own cross-entropy, logits may stand for its outputs. That needs `"labels"`.
         """
 
 

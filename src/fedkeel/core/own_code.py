@@ -40,6 +40,7 @@ class Role:
         method: Of a class, the one that is called.
         copied: An instance is copied first, so that one run's state does not reach the next.
         at_clients: Ray's actors need it too.
+        hint: A further sentence for a signature that does not fit.
     """
 
     noun: str
@@ -48,6 +49,7 @@ class Role:
     method: str = "__call__"
     copied: bool = True
     at_clients: bool = False
+    hint: str = ""
 
 
 class PlugIn:
@@ -125,6 +127,7 @@ class PlugIn:
     def _checked(self, role: Role) -> list[str]:
         usage = f"It should take ({', '.join(role.leading)})" if role.leading else "It takes its arguments by name"
         usage += f", and may ask by name for {', '.join(role.offered)}." if role.offered else "."
+        usage = f"{usage} {role.hint}".strip()
         if (function := self.function(role)) is None:
             raise ExperimentError(f"{self} should be a function, or have a method {role.method}. {usage}")
         if inspect.iscoroutinefunction(function) or inspect.isgeneratorfunction(function):
@@ -137,6 +140,9 @@ class PlugIn:
             return []
         parameters = list(signature.parameters.values())
         leading = [each for each in parameters[: len(role.leading)] if each.kind in _POSITIONAL]
+        for each, meant in zip(leading, role.leading, strict=False):
+            if each.name in role.offered:
+                raise ExperimentError(f"{self} takes {each.name} first, where it would be given {meant}. {usage}")
         further = [each for each in parameters[len(leading) :] if each.kind not in _VARIADIC]
         given = {*self._own_args(), *(function.keywords if isinstance(function, partial) else ())}
         asked = [each.name for each in further if each.name in role.offered and each.name not in given]

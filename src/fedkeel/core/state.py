@@ -25,7 +25,8 @@ class State(Mapping[str, Tensor]):
 
     def __getattr__(self, name: str) -> Tensor:
         if name.startswith("_") or name not in self._tensors:
-            raise AttributeError(f"this state has no tensor called {name}")
+            known = "" if name.startswith("_") else f". It has {', '.join(self._tensors) or 'none'}"
+            raise AttributeError(f"this state has no tensor called {name}{known}")
         return self._tensors[name]
 
     def __getitem__(self, name: str) -> Tensor:

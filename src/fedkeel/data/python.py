@@ -45,7 +45,8 @@ def _item(dataset: Any, row: int, where: str) -> tuple[Tensor, Tensor]:
         item = dataset[row]
         if not isinstance(item, tuple | list) or len(item) != 2:
             advice = " Several inputs go together, as ((a, b), y)." if isinstance(item, tuple | list) else ""
-            raise DataError(f"Row {row} of {where} should be a pair (x, y), not a {type(item).__name__}.{advice}")
+            size = f" of {len(item)}" if advice else ""
+            raise DataError(f"Row {row} of {where} should be a pair (x, y), not a {type(item).__name__}{size}.{advice}")
         x, y = (part if isinstance(part, Tensor) else torch.tensor(np.asarray(part)) for part in item)
     return x, y
 

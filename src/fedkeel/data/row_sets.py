@@ -11,6 +11,7 @@ from torch.utils.data import (
     BatchSampler,
     DataLoader,
     Dataset,
+    DistributedSampler,
     IterableDataset,
     RandomSampler,
     SequentialSampler,
@@ -186,7 +187,8 @@ def _holds_targets(value: Any) -> bool:
 
 
 def _from_loader(loader: DataLoader[Any], name: str, collate: Collate | None) -> RowSet:
-    batches = loader.batch_sampler or loader.sampler
+    rows = _with_length(loader.dataset, name)
+    batches = loader.sampler if loader.batch_sampler is None else loader.batch_sampler
     own = None if loader.collate_fn in (default_collate, default_convert) else loader.collate_fn
     if loader.batch_sampler is None and (own is not None or not isinstance(batches, BatchSampler)):
         raise DataError(f"The DataLoader of {name} has batch_size=None, so its items are batches. It should give rows.")
@@ -195,9 +197,9 @@ def _from_loader(loader: DataLoader[Any], name: str, collate: Collate | None) ->
     sampler = batches.sampler if isinstance(batches, BatchSampler) else batches
     dropped = [f"batch size of {batches.batch_size}"] if isinstance(batches, BatchSampler) else []
     dropped += ["drop_last"] if getattr(batches, "drop_last", False) else []
-    rows = _with_length(loader.dataset, name)
     # Such a sampler says which rows of a common data set are this client's.
     chosen = sampler.indices if isinstance(sampler, SubsetRandomSampler) else sampler
+    chosen = list(sampler) if isinstance(sampler, DistributedSampler) else chosen
     if isinstance(batches, BatchSampler) and isinstance(chosen, list | tuple | range | np.ndarray | Tensor):
         rows = Subset(rows, [int(row) for row in chosen])
     elif type(sampler) not in (RandomSampler, SequentialSampler):

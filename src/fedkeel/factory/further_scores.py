@@ -82,6 +82,9 @@ def _success_rate(attack: Backdoor, supervised: Supervised, victim: Victim, rema
     if (test := supervised.federation.test) is None:
         remarks.warnings.append("There are no test rows, so the backdoor's success rate is not measured.")
         return []
+    if not supervised.outputs.classifies:
+        remarks.warnings.append("The outputs are not known to be classes, so there is no attack_success_rate.")
+        return []
     others = (test.examples.y.reshape(-1) != label).cpu().numpy()[test.rows]
     offsets = np.concatenate([[0], others.cumsum()])[test.offsets]
     split = Split(

@@ -50,7 +50,7 @@ def _poison(
     attack: Attack, attackers: Bools, victim: Victim, seed: int, federation: Federation, clients: Ints
 ) -> Federation:
     if not federation.train.examples.is_plain:
-        reason = "it changes rows whose input and target are each one tensor of a fixed shape"
+        reason = "it changes rows whose input and target are each one tensor of a fixed shape, not collated"
         raise OptionError(f'attack.name = "{attack.name}"', f"cannot be used with this data: {reason}.")
 
     def poison(client: str, x: Tensor, y: Tensor) -> Rows:

@@ -19,6 +19,7 @@ from fedkeel.core.phrases import some
 from fedkeel.core.state import State
 from fedkeel.core.training import StepLoss
 from fedkeel.core.trees import Tree
+from fedkeel.errors import ModelError
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.replica import Replica
 from fedkeel.kernels.trial_runs import first_pass, layer_inputs
@@ -43,6 +44,7 @@ class ModelAccess:
         head: The layer whose input is the features, if the algorithm needs one, and `features` their width.
         classes: How many the model scores, if the algorithm needs labels.
         example: Rows of the right form, from which the form of an upload is worked out.
+        is_cross_entropy: The model returns its own loss, and that is the plain cross-entropy of its logits.
         complete: Gives the whole module's numbers from the algorithm's, which lack any personal layers.
     """
 
@@ -51,6 +53,7 @@ class ModelAccess:
     features: int
     classes: int
     example: Rows
+    is_cross_entropy: bool
     complete: Callable[[Model], Model] = _unchanged
 
     @property
@@ -134,6 +137,11 @@ class _Batch(Batch):
             raise ValueError("public rows have no targets, so batch.loss needs some")
         targets = self.targets if targets is None else targets
         if self._access.gives_own_loss and isinstance(outputs, Tensor) and outputs.dim() == 2:
+            if not self._access.is_cross_entropy:
+                raise ModelError(
+                    "The algorithm takes the loss of changed logits, but the model returns a loss of its own that is "
+                    "not known to be their plain cross-entropy. Give pairs (x, y), and the loss as a function."
+                )
             return functional.cross_entropy(outputs, targets)
         if self._access.gives_own_loss and targets is not self.targets:
             raise ValueError("this model returns its own loss, so batch.loss takes other targets only with logits")
@@ -146,6 +154,7 @@ def model_access(problem: Supervised, traits: Traits, algorithm: str) -> ModelAc
     if "features" in traits.needs or "head" in traits.personal:
         head, width = _head(problem, traits, algorithm)
     classes = 0
+    is_cross_entropy = False
     if "labels" in traits.needs:
         outputs = problem.outputs
         y = problem.example[1]
@@ -153,12 +162,35 @@ def model_access(problem: Supervised, traits: Traits, algorithm: str) -> ModelAc
         if not (has_labels and (outputs.kind, outputs.scale) == ("classes", "logits")):
             raise OptionError(
                 "algorithm",
-                f"cannot be {algorithm} here: it needs one class label for each row, and a model that gives a logit for "
-                "each class.",
+                f"cannot be {algorithm} here: it needs one class label for each row, and a model that gives a logit "
+                "for each class.",
             )
         given = first_pass(problem.network.template, problem.example[0], 0)[0]
-        classes = outputs.logits_and_labels(given, y)[0].shape[1]
-    return ModelAccess(problem.network, head, width, classes, problem.example)
+        logits = outputs.logits_and_labels(given, y)[0]
+        classes = logits.shape[1]
+        if isinstance(loss := problem.network.loss, OwnLoss):
+            plain = functional.cross_entropy(logits.float(), y)
+            tolerance = max(1e-5, torch.finfo(logits.dtype).eps)
+            is_cross_entropy = bool(torch.isclose(loss(given, y).float(), plain, tolerance))
+    if "linear head" in traits.needs and not (classes and _gives_the_logits(problem, head, logits)):
+        raise OptionError(
+            "algorithm",
+            f"cannot be {algorithm} here: the head, {head}, should be a Linear layer with a bias and with weights of "
+            "its own that train, and its output should be the model's logits.",
+        )
+    return ModelAccess(problem.network, head, width, classes, problem.example, is_cross_entropy)
+
+
+def _gives_the_logits(problem: Supervised, head: str | None, logits: Tensor) -> bool:
+    template = problem.network.template
+    if head is None or not isinstance(layer := template.get_submodule(head), nn.Linear):
+        return False
+    uses = [name for name, each in template.named_parameters(remove_duplicate=False) if each is layer.weight]
+    if len(uses) > 1 or not {f"{head}.weight", f"{head}.bias"} <= {*problem.network.layout.names}:
+        return False
+    features = layer_inputs(template, problem.example[0], [head])[head].detach()
+    own = functional.linear(features.to(layer.weight), layer.weight.detach(), layer.bias.detach())
+    return own.shape == logits.shape and torch.allclose(own.log_softmax(1), logits.log_softmax(1).to(own), 1e-3, 1e-4)
 
 
 def _head(problem: Supervised, traits: Traits, algorithm: str) -> tuple[str, int]:
@@ -170,14 +202,13 @@ def _head(problem: Supervised, traits: Traits, algorithm: str) -> tuple[str, int
     head = next(reversed(ran), "") if traits.head is None else traits.head
     if head not in ran:
         last = some([name for name in ran if name][-_MOST_LAYERS_NAMED:], _MOST_LAYERS_NAMED)
-        raise OptionError(
-            "algorithm.head", f"should name a layer that runs, and {head!r} is none. The last are {last}."
-        )
+        raise OptionError("algorithm.head", f"should name a layer that runs, and {head!r} is none. The last: {last}.")
     features = ran[head]
     if not (isinstance(features, Tensor) and features.requires_grad):
         raise OptionError(
             "algorithm",
             f"cannot be {algorithm} here: it needs a layer that trains before the head, which is "
-            f"{head or 'the whole model'}. Use a model with a hidden layer, or name another head in algorithm.head.",
+            f"{head or 'the whole model'} and should take the features as its first positional argument. Add or "
+            "unfreeze a hidden layer, or name another head in algorithm.head.",
         )
     return head, features[0].numel()

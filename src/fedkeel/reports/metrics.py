@@ -60,6 +60,7 @@ class Panel:
 
 def _score(measure: str) -> Panel:
     lines = {f"{split}_{measure}": split for split in SPLITS} | {f"test_{measure}_worst": "test, worst client"}
+    lines[f"global_test_{measure}"] = "test, global model"
     lines[f"test_{measure}_worst_group"], name = "test, worst group", words(measure)
     return Panel(measure, PROGRESS, capitalised(name), name, lines, may_be_log=not higher_is_better(measure))
 
@@ -81,7 +82,12 @@ PANELS = (
         PROGRESS,
         "Loss",
         "loss",
-        {"test_loss": "test", "validation_loss": "validation", "train_loss": "training"},
+        {
+            "test_loss": "test",
+            "validation_loss": "validation",
+            "global_test_loss": "test, global model",
+            "train_loss": "training",
+        },
         "A training loss is taken during the clients' own steps, so it can be low while the shared model is poor.",
     ),
     _single("residual", PROGRESS, "Residual", "residual", "It is zero at a solution."),
@@ -185,7 +191,7 @@ def panels_for(keys: Collection[str], settings: Collection[str] = (), most_other
     """
     panels = [*PANELS, *_of_plug_ins(settings)]
     known = {*_BOOKKEEPING, *(key for panel in panels for key in panel.keys)}
-    sets = "train", *SPLITS, *(key.split(".")[1] for key in settings if key.startswith("extra_tests."))
+    sets = "train", "global", *SPLITS, *(key.split(".")[1] for key in settings if key.startswith("extra_tests."))
     others = [key for key in keys if key not in known and not key.startswith(tuple(f"{name}_" for name in sets))]
     return [panel for panel in panels if any(key in keys for key in panel.lines)] + [
         Panel(f"metric_{number}", OPTIMISER, capitalised(words(key)), words(key), {key: words(key)})

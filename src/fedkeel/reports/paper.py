@@ -34,6 +34,11 @@ def _panels(found: Comparison) -> list[list[Chart]]:
         groups = {names[label]: [Recorded(run.folder) for run in runs[label] if run.folder] for label in runs}
         charts = []
         for measure in grid.measures(number):
+            for label, outcomes in runs.items():
+                for recorded in groups[names[label]] if measure.key in outcomes[0].final else ():
+                    # A run with only a global model has recorded its scores without that prefix.
+                    if measure.key not in recorded.series and measure.of_one_model.key in recorded.series:
+                        recorded.series[measure.key] = recorded.series[measure.of_one_model.key]
             lines, label = overlaid(groups, measure.key), words(measure.key)
             y = height_axis(label, lines, measure.sign > 0) if lines else Axis(label)
             charts.append(Chart(measure.key, title_of(grid.columns[number]), "", ROUND, y, lines))

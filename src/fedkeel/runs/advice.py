@@ -1,13 +1,15 @@
 """What to tell the user about a run that went wrong."""
 
+import math
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
 
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.config.experiment import Experiment
+from fedkeel.core.model import Models
 from fedkeel.core.options import as_table
 from fedkeel.core.phrases import counted, some
 from fedkeel.core.plan import TrainingPlan
@@ -15,6 +17,8 @@ from fedkeel.factory.setup import Setup
 from fedkeel.server.server import Server
 
 _MOST_CLIENTS_NAMED = 10
+_FAR_ABOVE = 30
+_MOST_CLIENTS_FINE_TUNED_AGAIN = 1000
 _WORRYING_RISE = 10
 _ROUNDS_TO_SHOW_PROGRESS = 20
 _LITTLE_PROGRESS = 0.8
@@ -44,11 +48,31 @@ def on_divergence(experiment: Experiment, plan: TrainingPlan, round: int, reason
 
 def on_settings(setup: Setup[Any], server: Server) -> list[str]:
     warnings = [warning for plugin in setup.experiment.plugins.values() for warning in plugin.warnings(setup, server)]
+    local, own = server.settings.local, server.plan.algorithm.local_defaults()
+    if local.optimizer == own.get("optimizer") and local.lr > _FAR_ABOVE * float(own.get("lr", local.lr)):
+        warnings.append(
+            f"local.lr is {local.lr:g}, but {setup.experiment.algorithm_name} trains with {local.optimizer}, for which "
+            f"its default is {own['lr']}. If that rate was meant for SGD, lower it."
+        )
+    algorithm = server.plan.algorithm
+    if hasattr(algorithm, "personalize") and not algorithm.has_personalise:
+        warnings.append(f"{type(algorithm).__name__}.personalize is never called by fedkeel. Did you mean personalise?")
     may_count_steps = server.plan.allowed.data_statistics or not server.settings.steps_follow_rows
     if (caution := server.plan.traits.caution_if_short) and may_count_steps:
         work, _ = server.assigner.assign(server.history.present, 1)
         return [caution, *warnings] if work.steps.max() < 3 else warnings
     return warnings
+
+
+def on_personalising(server: Server, models: Models, scores: Mapping[str, Any]) -> list[str]:
+    """The rounds drop a client's move that is not finite, but its fine-tuned model is scored as it is."""
+    if server.plan.fine_tuning is None or all(math.isfinite(v) for v in scores.values() if isinstance(v, float)):
+        return []
+    if not (server.plan.allowed.client_statistics and len(server.history.present) <= _MOST_CLIENTS_FINE_TUNED_AGAIN):
+        return ["Some scores are not finite. Fine-tuning may have diverged at some clients."]
+    broken = [server.clients.ids[i] for i in server.history.present.tolist() if not models.of(i).x.isfinite().all()]
+    who = f" at {counted(len(broken), 'client')} ({some(broken, _MOST_CLIENTS_NAMED)})" if broken else ""
+    return [f"Some scores are not finite after fine-tuning{who}. Look for NaN in the rows, or lower fine_tuning.lr."]
 
 
 def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:

@@ -36,9 +36,9 @@ class ModelsOnDemand(Mapping[str, Any]):
         self._build = build
 
     def __getitem__(self, client: str) -> Any:
-        if client not in self._ids:
+        if str(client) not in self._ids:
             raise KeyError(client)
-        return self._build(client)
+        return self._build(str(client))
 
     def __iter__(self) -> Iterator[str]:
         return iter(self._ids)

@@ -145,7 +145,9 @@ class Run:
         began = time.perf_counter()
         result = server.step()
         self._records.add(result.log)
-        self.products.add(result.log, result.first_uploads, server.plan.model.device, server.transport.map)
+        # Between prototypes, or the moves of different clusters' models, an angle would accuse honest clients.
+        if not (server.plan.traits.own_models and server.plan.algorithm.has_personalise):
+            self.products.add(result.log, result.first_uploads, server.plan.model.device, server.transport.map)
         # Free the clients' updates before scoring takes its own memory.
         result.first_uploads.clear()
         line: dict[str, Any] = {"round": server.round, "seconds": time.perf_counter() - began} | result.metrics
@@ -221,6 +223,7 @@ class Run:
         fetched, of_the_transport = server.transport.finish(models)
         warnings += [
             *advice.on_settings(self.setup, server),
+            *([] if self._divergence else advice.on_personalising(server, models, self._evaluation.scores)),
             *of_the_transport,
             *self._damage,
             *self._plug_ins.warnings(),

@@ -56,6 +56,7 @@ class Candidate:
     device: str
     seconds: float
     remarks: list[str]
+    has_one_model: bool
 
     @property
     def source(self) -> RowSource | None:
@@ -190,6 +191,7 @@ def _try_out(
             facts["seconds"] = (clock[-1] - clock[-2]) * run.experiment.general.rounds
             facts["scores"] = [key for key, value in run.finish().final.items() if not isinstance(value, str | list)]
             facts.update(hashes=hashes_of(run.experiment, run.problem), device=run.problem.model.device.type)
+            facts["has_one_model"] = run.setup.plan.has_one_model
             facts["remarks"] = list(run.setup.remarks.warnings)
             return run.experiment
 

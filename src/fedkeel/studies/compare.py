@@ -26,7 +26,7 @@ from fedkeel.studies.candidates import (
 )
 from fedkeel.studies.columns import changes_of, check_open, columns_of, folder_of, title_of
 from fedkeel.studies.grid import Grid
-from fedkeel.studies.measure import Measure, find_measure, no_measure
+from fedkeel.studies.measure import Measure, find_measure, no_measure, with_global
 from fedkeel.studies.ranking import Outcome
 from fedkeel.studies.search import SMALLEST_BATCH, Search, carry_out
 from fedkeel.studies.settings import Settings, as_words
@@ -199,7 +199,7 @@ def _carry_out(column: _Column, pool: Workers, tune: bool) -> Comparison:
     first = candidates[0].variant.experiment.general.seed
     seeds = list(range(first, first + study.request.seeds))
     tuned = _tuned(study, candidates, column.spaces, seeds, measure, pool) if tune else {}
-    runs = _run_all(study, candidates, tuned, seeds, measure, pool)
+    runs = _run_all(study, candidates, tuned, seeds, column.measures, pool)
     return _conclude(study, candidates, runs, column.measures, tune)
 
 
@@ -239,7 +239,8 @@ def _tuned(
                 study.note(f"{candidate.label} is not tuned: its own settings fix every key that would be searched.")
             elif redrawn or seed == seeds[0]:
                 folder = study.folder and study.folder / candidate.label / f"search-{seed}"
-                search = Search(candidate, seed, space, measure.for_choosing, study.request.target, folder)
+                own = measure.of_one_model if candidate.has_one_model else measure
+                search = Search(candidate, seed, space, own.for_choosing, study.request.target, folder)
                 searches[candidate.label, seed] = search
             else:
                 searches[candidate.label, seed] = searches[candidate.label, seeds[0]]
@@ -264,7 +265,7 @@ def _run_all(
     candidates: Sequence[Candidate],
     tuned: Mapping[tuple[str, int], Settings],
     seeds: list[int],
-    measure: Measure,
+    measures: list[Measure],
     pool: Workers,
 ) -> dict[str, list[Outcome]]:
     # Seed by seed, so that runs on the same rows follow one another.
@@ -276,7 +277,12 @@ def _run_all(
         jobs.append(partial(_run, candidate.tables(seed, settings), candidate.given, folder, label, seed, settings))
     names = {candidate.label: marked(candidate.label, candidate.variant.mark) for candidate in candidates}
     done: dict[tuple[str, int], Outcome] = {}
+    with_one_model = {candidate.label for candidate in candidates if candidate.has_one_model}
+    measure = measures[0]
     for position, run in pool.run(jobs):
+        if order[position][0] in with_one_model:
+            summary = run.summary | {"final": with_global(run.final, measures)}
+            run = replace(run, summary=summary, history=[with_global(line, measures) for line in run.history])
         done[order[position]] = run
         score = run.final.get(measure.key)
         ending = run.status if run.status == "diverged" or score is None else f"{measure} {score:.4g}"

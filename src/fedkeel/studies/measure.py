@@ -10,6 +10,7 @@ from fedkeel.core.options import OptionError, nearest
 
 _HIGHER_IS_BETTER = ("accuracy", "dice", "f1", "auroc", "precision", "recall")
 _LOWER_IS_BETTER = ("loss", "rmse", "perplexity", "error", "std", "residual", "gap", "distance", "epsilon", "success")
+GLOBAL = "global_"
 _ON_ROWS = ("perplexity", "dice", "accuracy", "rmse", "loss")
 _WITHOUT_ROWS = ("residual", "gap", "distance")
 
@@ -45,6 +46,11 @@ class Measure:
         """The same on validation rows, where this is on test rows."""
         return replace(self, key=re.sub(r"^(global_)?test_", r"\1validation_", self.key))
 
+    @property
+    def of_one_model(self) -> "Measure":
+        """The same in a run that has only a global model, whose scores need no prefix."""
+        return replace(self, key=self.key.removeprefix(GLOBAL))
+
     def cost(self, scores: Mapping[str, Any]) -> float:
         """Lower is better, and a score that is missing or was not finite is worst."""
         score = scores.get(self.key)
@@ -62,6 +68,12 @@ class Measure:
         return next((line["round"] for line in history if self.meets(line, target)), None)
 
 
+def with_global(scores: Mapping[str, Any], measures: Iterable[Measure]) -> dict[str, Any]:
+    """The scores of a run that has only a global model, under the names of these measures too."""
+    found = {each.key: scores[each.of_one_model.key] for each in measures if each.of_one_model.key in scores}
+    return {**scores, **found}
+
+
 def _directed(metric: str | None) -> tuple[str | None, str | None]:
     """The two parts of `max:top2`."""
     better, colon, name = (metric or "").partition(":")
@@ -74,6 +86,8 @@ def find_measure(keys: Collection[str], metric: str | None) -> Measure | None:
     names = _ON_ROWS if metric is None else (metric,)
     wanted = [f"{split}_{name}" for split in ("test", "validation") for name in names]
     wanted += _WITHOUT_ROWS if metric is None else (metric,)
+    if metric is not None and metric.startswith(GLOBAL) and metric.removeprefix(GLOBAL) in keys:
+        return Measure(metric, better)
     return next((Measure(key, better) for key in wanted if key in keys), None)
 
 

@@ -149,7 +149,10 @@ def _rescaled(before: Experiment, after: Experiment) -> list[str]:
     if "momentum" in old and "momentum" not in new:
         differing.append("momentum")
     homes = {key: ["algorithm", "algorithm.args", *["server"] * (key in SERVER_KEYS)] for key in differing}
-    return [f"{table}.{key}" for key, tables in homes.items() for table in tables]
+    keys = [f"{table}.{key}" for key, tables in homes.items() for table in tables]
+    # An algorithm that brings another local optimiser has no use for the rate of the one before.
+    brings = any("optimizer" in each.algorithm.local_defaults() for each in (before, after))
+    return [*keys, "local.lr"] if brings and before.local.rule.optimizer != after.local.rule.optimizer else keys
 
 
 def _has(values: Any, key: str) -> bool:
