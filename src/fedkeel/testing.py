@@ -23,7 +23,7 @@ from fedkeel.config import catalogue
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import read_tables
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm
+from fedkeel.core.algorithm import Algorithm, Traits
 from fedkeel.core.ids import Numbered
 from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.moves import Moves
@@ -49,6 +49,9 @@ __all__ = ["check_algorithm"]
 _SIZE = 6
 _ROUNDS = 8
 _CLASSES = 3
+
+_setups: dict[tuple[Traits, int, bool], Setup[Problem]] = {}
+"""Making one takes longer than the rounds of a check."""
 
 
 def _require(condition: bool, complaint: str) -> None:
@@ -138,7 +141,11 @@ class _Trial:
 
     def start(self, store: ClientStore | None = None) -> Server:
         traits = self.algorithm.traits()
-        setup = self._on_rows() if traits.uses_model else None
+        setup = None
+        if traits.uses_model:
+            if (key := (traits, self.block_size, self.reversed)) not in _setups:
+                _setups[key] = self._on_rows()
+            setup = _setups[key]
         problem = self._on_quadratics() if setup is None else setup.problem
         ids = problem.clients.ids
         clients = Clients(groups=[] if traits.pooled else [Group(ids=["1", "4"], steps=3, lr=0.08)])

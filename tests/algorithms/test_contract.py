@@ -9,7 +9,7 @@ from fedkeel.testing import check_algorithm
 
 EXACT = {"scaffold", "ssf", "admm", "feddyn", "centralized"}
 # The contract's clients have no rows to examine a model on.
-KEYS = {"lightyear": {"score": "none", "guard": False}}
+KEYS = {"lightyear": {"score": "none", "guard": False}, "feddf": {"distil_steps": 2}}
 # SAM circles a minimum, at a distance that follows its radius.
 KEYS["fedsam"] = {"rho": 0.001}
 ON_ROWS = {name for name, kind in catalogue.algorithms().items() if kind().traits().uses_model}

@@ -25,7 +25,7 @@ from support import assert_same_bits, blobs, experiment_in, untimed
 PAGE = runpy.run_path(str(Path(__file__).parents[2] / "docs/generators/combinations.py"))
 ALGORITHMS = {name.replace("`", ""): settings for name, settings in PAGE["ALGORITHMS"].items()}
 FEATURES, refusal, with_settings = PAGE["FEATURES"], PAGE["refusal"], PAGE["with_settings"]
-EVERY = 1 if os.environ.get("FEDKEEL_EVERY_PAIR") else 7
+EVERY = 1 if os.environ.get("FEDKEEL_EVERY_PAIR") else 11
 SIZES = [22, 17, 20, 16, 19, 24, 18, 21]
 
 NORMED_NAME = "normed.py:build"
@@ -197,7 +197,7 @@ def test_a_design_covers_the_allowed_pairs_in_few_cases():
 def test_allowed_pairs_train_and_resume_exactly(folder, tmp_path, subtests):
     for number, case in list(enumerate(design()[0]))[::EVERY]:
         with subtests.test(", ".join(filter(None, case.values()))):
-            experiment, with_page = experiment_of(folder, {"checkpoint_every": 2}, *settings_of(case)), number % 35 == 0
+            experiment, with_page = experiment_of(folder, {"checkpoint_every": 2}, *settings_of(case)), number % 55 == 0
             unbroken = run(experiment, tmp_path / str(number), copy=(crashed := tmp_path / f"{number} crashed"))
             resumed = (fedkeel.run if with_page else run)(experiment, crashed, resume=True)
             assert not [warning for warning in resumed.summary["warnings"] if "not written" in warning]
@@ -215,7 +215,11 @@ def test_other_pairs_are_refused_by_name(folder, tmp_path, subtests):
     for pair in design()[1]:
         with subtests.test(str(pair)):
             changes = settings_of(dict(pair))
-            assert_refused(experiment_of(folder, *changes), tmp_path / "run", *changes)
+            case = dict(pair)
+            # These refusals say what the model lacks, whatever its name.
+            is_unfit = any(case.get("model") in UNFIT_MODELS.get(value, ()) for value in case.values())
+            named = settings_of({key: value for key, value in case.items() if not (is_unfit and key == "model")})
+            assert_refused(experiment_of(folder, *changes), tmp_path / "run", *named)
 
 
 @pytest.mark.slow

@@ -29,7 +29,7 @@ from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
 from fedkeel.runs.opening import open_run
 from fedkeel.server.graphs import GRAPHS
-from fedkeel.server.settings import SERVER_KEYS, Group
+from fedkeel.server.settings import Group, server_keys
 from fedkeel.storage.writer import experiment_text
 from support import blobs
 
@@ -66,7 +66,8 @@ def places():
         found += [(f"{table}.name", {}), (f"{table}.args", {f"{table}.name": "own.py:thing"})]
         for name, kind in kinds.items():
             room = {table: {"name": name}} | NEEDS.get(table, {}) | NEEDS.get(name, {})
-            homes = {key: "server" if table == "algorithm" and key in SERVER_KEYS else table for key in keys_of(kind)}
+            at_server = server_keys(kind) if table == "algorithm" else []
+            homes = {key: "server" if key in at_server else table for key in keys_of(kind)}
             found += [(f"{home}.{key}", room) for key, home in homes.items()]
     own = {"game": {"name": "own.py:thing", "start": [0.0]}}
     found += [(f"game.{key}", own) for key in ("start", "adversary", "solution")] + [("rates.*", {})]

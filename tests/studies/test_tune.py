@@ -131,7 +131,8 @@ def test_the_usual_keys(table, keys):
 def test_every_algorithm_can_be_compared_and_tuned_on_the_same_rows(tmp_path):
     experiment = experiment_in(tmp_path, rounds=1, partition={"name": "iid", "clients": 2}, local={"steps": 3})
     experiment["engine"] = {"kernel": "loop"}
-    names = list(catalogue.algorithms())
+    # This model has no BatchNorm.
+    names = [name for name in catalogue.algorithms() if name != "fedbn"]
     comparison = fedkeel.compare(experiment, names, seeds=1, tune=True, trials=2, workers=1, out=tmp_path / "out")
     assert len({run.summary["data_sha256"] for (run,) in comparison.runs.values()}) == 1
     assert all("local.lr" in run.settings for (run,) in comparison.runs.values())

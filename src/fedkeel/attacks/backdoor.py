@@ -2,8 +2,10 @@
 
 import math
 from dataclasses import dataclass
+from typing import Annotated
 
 import torch
+from pydantic import Field
 from torch import Tensor
 
 from fedkeel.attacks.attack import Attack, Scene, Victim
@@ -35,7 +37,7 @@ class Backdoor(Attack):
     target: Whole | str = 0
     fraction: Ratio = 0.5
     size: Count = 3
-    value: float | None = None
+    value: Annotated[float, Field(ge=-1e30, le=1e30)] | None = None
     scale: Positive = 1.0
 
     @property

@@ -3,6 +3,7 @@
 import dataclasses
 import inspect
 from collections.abc import Mapping
+from numbers import Real
 from pathlib import Path
 from typing import Any
 
@@ -73,7 +74,8 @@ def parse_schedule(values: Mapping[str, Any], algorithm: Algorithm, folder: Path
     common = _common_keys(type(algorithm))
     written = {key: value for key, value in values.get("server", {}).items() if key in common}
     # An algorithm's look-ahead goes along its momentum, so turning that off turns off both.
-    defaults = {} if written.get("momentum") == 0 else algorithm.server_defaults()
+    momentum = written.get("momentum")
+    defaults = {} if isinstance(momentum, Real) and momentum == 0 else algorithm.server_defaults()
     return build(Schedule, defaults | written, "server", folder)
 
 

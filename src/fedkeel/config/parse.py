@@ -90,7 +90,8 @@ def parse(
 
     defaults["aggregator.name"] = traits.aggregator
     defaults |= {f"local.{key}": value for key, value in algorithm.local_defaults().items()}
-    if values.get("local", {}).get("optimizer", defaults.get("local.optimizer")) == "adamw":
+    optimizer = values.get("local", {}).get("optimizer", defaults.get("local.optimizer"))
+    if isinstance(optimizer, str) and optimizer == "adamw":
         defaults.setdefault("local.weight_decay", _ADAMW_DECAY)
     plugins = {}
     for name, kind in catalogue.plugins().items():

@@ -27,6 +27,10 @@ _FOLLOW_THE_ALGORITHM = (
     "algorithm.single_upload",
     "algorithm.start",
     "algorithm.refresh",
+    "local.lr",
+    "local.optimizer",
+    "local.keep_state",
+    "local.weight_decay",
 )
 
 _OPTIMISER_TABLES = ("local", "server")

@@ -176,7 +176,9 @@ def fixed(model):
     [
         ("Remembers", {}, True),
         ("plain", {"algorithm": {"name": "extragradient"}, "game": {"name": "fair", "equal": "error"}}, True),
-        ("plain", {"algorithm": {"name": "ditto"}}, False),
+        # The last scores that Ditto is asked for are the global model's.
+        ("plain", {"algorithm": {"name": "ditto"}}, True),
+        ("plain", {"fine_tuning": {"epochs": 1}}, True),
         ("plain", {"model": {"personal": ["bias"]}}, False),
         ("normed", {"model": {"buffers": "local"}}, False),
     ],

@@ -155,7 +155,7 @@ def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[in
     if models.request is None:
         return dict.fromkeys(sites, (body, sent))
     return {
-        site: (body.model_copy(update={"work": _train_body(request)}), sent.replace(**nest(message=request.message)))
+        site: (body.model_copy(update={"work": _train_body(request)}), {**sent, **nest(message=request.message)})
         for site, request in ((site, models.request(site)) for site in sites)
     }
 
