@@ -56,10 +56,10 @@ if TYPE_CHECKING:
     from fedkeel.comparing import compare as compare
     from fedkeel.core.algorithm import Algorithm as Algorithm
     from fedkeel.core.algorithm import Reply as Reply
-    from fedkeel.core.algorithm import Traits as Traits
     from fedkeel.core.peer_algorithm import PeerAlgorithm as PeerAlgorithm
     from fedkeel.core.peers import Trust as Trust
     from fedkeel.core.state import State as State
+    from fedkeel.core.traits import Traits as Traits
     from fedkeel.data.population import Population as Population
     from fedkeel.errors import Error as Error
     from fedkeel.errors import RunWarning as RunWarning

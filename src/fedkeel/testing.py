@@ -23,7 +23,7 @@ from fedkeel.config import catalogue
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import read_tables
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm, Traits
+from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.ids import Numbered
 from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.moves import Moves
@@ -31,6 +31,7 @@ from fedkeel.core.problem import Problem
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.state import State
 from fedkeel.core.training import StepRule
+from fedkeel.core.traits import Traits
 from fedkeel.core.transport import Out
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.sources.affine import AffineOperators

@@ -10,9 +10,10 @@ from torch import Tensor
 from fedkeel.algorithms import lbfgs
 from fedkeel.algorithms.damping import MOST_AUTOMATIC, Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
-from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Cohort, Context, Local, Reply
 from fedkeel.core.options import IgnoredOption, NonNegative, Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 IMBALANCE = 10
 LBFGS_ITERATIONS = 100

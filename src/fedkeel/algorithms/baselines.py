@@ -4,8 +4,9 @@ from dataclasses import dataclass
 
 import torch
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

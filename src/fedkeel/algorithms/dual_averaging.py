@@ -6,10 +6,11 @@ from fnmatch import fnmatchcase
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.iterates import Iterate, advanced, started
 from fedkeel.core.options import IgnoredOption, NonNegative, OptionError, Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

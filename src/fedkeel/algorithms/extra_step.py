@@ -11,10 +11,11 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Operators, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Operators, Reply
 from fedkeel.core.iterates import Iterate, advanced, started
 from fedkeel.core.options import NonNegative, Positive, Steps
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 Step = Callable[[Tensor, Tensor], tuple[Tensor, Tensor]]
 """From z and who is stepping, to the next z and the point whose operator led there."""

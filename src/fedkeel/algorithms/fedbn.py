@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from torch.nn.modules.batchnorm import _BatchNorm
 
 from fedkeel.algorithms.fedavg import FedAvg
-from fedkeel.core.algorithm import Traits
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.algorithms.fedavg import FedAvg
-from fedkeel.core.algorithm import Cohort, Traits
+from fedkeel.core.algorithm import Cohort
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import Count, Positive, Steps
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

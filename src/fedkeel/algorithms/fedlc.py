@@ -5,10 +5,11 @@ from dataclasses import dataclass, field
 from torch import Tensor
 
 from fedkeel.algorithms.fedavg import FedAvg
-from fedkeel.core.algorithm import Local, Reply, Traits
+from fedkeel.core.algorithm import Local, Reply
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import NonNegative
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 _COUNT_IF_ABSENT = 1e-8
 

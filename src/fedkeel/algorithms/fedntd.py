@@ -7,10 +7,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.algorithms.fedavg import FedAvg
-from fedkeel.core.algorithm import Local, Reply, Traits
+from fedkeel.core.algorithm import Local, Reply
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import NonNegative, Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

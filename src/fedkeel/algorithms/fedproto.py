@@ -6,10 +6,11 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import NonNegative
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 _MARGIN = 10
 """By which the logit of a class that has no prototype lies under the mean of the others'."""

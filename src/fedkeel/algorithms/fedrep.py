@@ -3,9 +3,10 @@
 from dataclasses import dataclass
 
 from fedkeel.algorithms.fedper import FedPer
-from fedkeel.core.algorithm import Local, Reply, Traits
+from fedkeel.core.algorithm import Local, Reply
 from fedkeel.core.options import Steps
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

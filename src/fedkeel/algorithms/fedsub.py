@@ -4,10 +4,11 @@ from dataclasses import dataclass
 
 import torch
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.options import Ratio
 from fedkeel.core.state import State
 from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

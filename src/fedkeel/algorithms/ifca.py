@@ -7,10 +7,11 @@ import torch
 from pydantic import Field
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -10,10 +10,10 @@ from pydantic import Field
 from torch import Tensor
 
 from fedkeel.algorithms.alignment import Alignment
-from fedkeel.core.algorithm import Traits
 from fedkeel.core.options import IgnoredOption, NonNegative, Ratio
 from fedkeel.core.peer_algorithm import PeerAlgorithm
 from fedkeel.core.peers import EvaluationSettings, Kernel, PeerEvaluation, Peers, Trust
+from fedkeel.core.traits import Traits
 
 FURTHEST = 2**0.5
 """In the client's own norms: as far as a model of its size at a right angle. One that is scaled up or negated can

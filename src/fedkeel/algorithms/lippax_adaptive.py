@@ -5,9 +5,10 @@ from dataclasses import dataclass
 import torch
 from torch import Tensor
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.options import NonNegative, Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 VISITS_REMEMBERED = 5
 VISITS_ON_PRIOR = 3

@@ -6,10 +6,11 @@ from torch import Tensor
 from torch.nn import functional
 
 from fedkeel.algorithms.fedavg import FedAvg
-from fedkeel.core.algorithm import Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Context, Local, Reply
 from fedkeel.core.batch import Batch
 from fedkeel.core.options import NonNegative, Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -9,9 +9,10 @@ from torch import Tensor
 
 from fedkeel.algorithms.damping import Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
-from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Cohort, Context, Local, Reply
 from fedkeel.core.options import Positive
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -8,10 +8,11 @@ import torch
 from torch import Tensor
 
 from fedkeel.algorithms.scaffold import ControlVariates
-from fedkeel.core.algorithm import Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Cohort, Context, Local, Reply
 from fedkeel.core.options import Count, Ratio
 from fedkeel.core.state import State
 from fedkeel.core.subspace import LEAVES_THE_SUBSPACE, Projector, Subspace
+from fedkeel.core.traits import Traits
 
 _Rounds = TypeVar("_Rounds", int, Tensor)
 

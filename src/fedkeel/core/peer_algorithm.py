@@ -3,9 +3,10 @@
 from abc import abstractmethod
 from dataclasses import dataclass
 
-from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply, Traits
+from fedkeel.core.algorithm import Algorithm, Cohort, Context, Local, Reply
 from fedkeel.core.peers import Peers, Trust
 from fedkeel.core.state import State
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -6,12 +6,13 @@ from functools import cached_property
 from torch import Tensor
 
 from fedkeel.core import streams
-from fedkeel.core.algorithm import Algorithm, Context, Traits
+from fedkeel.core.algorithm import Algorithm, Context
 from fedkeel.core.allow_list import AllowList
 from fedkeel.core.fine_tuning import FineTuning
 from fedkeel.core.model import Model, ModelInfo
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.training import StepRule
+from fedkeel.core.traits import Traits
 
 
 @dataclass(frozen=True)

@@ -11,13 +11,13 @@ from torch import Tensor, nn
 from torch.nn import functional
 
 from fedkeel.core import streams, trees
-from fedkeel.core.algorithm import Traits
 from fedkeel.core.batch import Batch, BatchFunction, Forward
 from fedkeel.core.model import Model
 from fedkeel.core.options import OptionError
 from fedkeel.core.phrases import some
 from fedkeel.core.state import State
 from fedkeel.core.training import StepLoss
+from fedkeel.core.traits import Traits
 from fedkeel.core.trees import Tree
 from fedkeel.errors import ModelError
 from fedkeel.kernels.network import Network

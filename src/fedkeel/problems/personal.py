@@ -9,7 +9,6 @@ from typing import Any
 import torch
 from torch import Tensor, nn
 
-from fedkeel.core.algorithm import Traits
 from fedkeel.core.arrays import Ints
 from fedkeel.core.evaluation import Evaluator
 from fedkeel.core.layout import Layout
@@ -20,6 +19,7 @@ from fedkeel.core.peers import EvaluationSettings, JudgingRows
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.core.training import LocalResult, Objective, Oracle, PeerEvaluator, Trainer, Work
+from fedkeel.core.traits import Traits
 
 
 def with_personal_layers(whole: Problem, patterns: Sequence[str], traits: Traits, algorithm: str) -> Problem:

@@ -11,7 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
-from fedkeel.core.algorithm import Need
 from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.model import Model, ModelInfo, TrialStep
 from fedkeel.core.options import OptionError
@@ -19,6 +18,7 @@ from fedkeel.core.problem import Participants
 from fedkeel.core.randomness import Randomness
 from fedkeel.core.torch_settings import without_compiling
 from fedkeel.core.training import Objective, StepRule, Work
+from fedkeel.core.traits import Need
 from fedkeel.data.examples import Examples, TensorExamples, fingerprint
 from fedkeel.data.federation import Federation, Split
 from fedkeel.errors import ModelError, blame
