@@ -162,3 +162,17 @@ def test_any_nest_of_plain_values_comes_back_the_same(tmp_path):
     keeper = Keeper(first := Locking())
     first.values = [random_value(random.Random(seed), 4) for seed in range(200)]
     assert repr(through_a_file(keeper, Locking(), tmp_path / "state").values) == repr(first.values)
+
+
+def test_state_in_a_closure_is_not_lost_without_a_word(tmp_path):
+    def with_momentum():
+        last = [0]
+
+        def aggregate(updates):
+            last[0] = 0.5 * last[0] + updates.mean(0)
+            return last[0]
+
+        return aggregate
+
+    with pytest.warns(fedkeel.RunWarning, match="cannot be resumed: it changes last in its closure"):
+        fedkeel.fit(mlp(), CLIENTS, rounds=2, aggregator=with_momentum(), out=tmp_path)

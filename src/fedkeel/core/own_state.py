@@ -12,6 +12,7 @@ import logging
 import random
 from collections import Counter, OrderedDict, defaultdict, deque
 from collections.abc import Iterator
+from contextlib import suppress
 from functools import partial
 from pathlib import PurePath
 from types import CodeType, NoneType, SimpleNamespace
@@ -21,6 +22,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core.python_state import digest
 from fedkeel.core.state import State
 
 _SEQUENCES: dict[str, Any] = {kind.__name__: kind for kind in (list, tuple, set, frozenset, deque, torch.Size)}
@@ -88,6 +90,15 @@ def _class_values(thing: Any) -> dict[str, Any]:
     return {name: value for name, value in vars(type(thing)).items() if isinstance(value, int | float | None)}
 
 
+def _closure(thing: Any) -> dict[str, bytes | None]:
+    found = {}
+    if inspect.isfunction(thing):
+        for name, cell in zip(thing.__code__.co_freevars, thing.__closure__ or (), strict=True):
+            with suppress(ValueError):
+                found[name] = digest(cell.cell_contents)
+    return found
+
+
 def _names_used(thing: Any, namespace: dict[str, Any]) -> set[str]:
     """By the code of a function or an instance, and by those of the same file that it names."""
     names: set[str] = set()
@@ -118,10 +129,17 @@ class Keeper:
         self._namespace = namespace or {}
         self._used = [] if _has_state_dict(self._thing) else sorted(_names_used(self._thing, self._namespace))
         self._class_values = _class_values(self._thing)
+        self._closure = _closure(self._thing)
         self._initial: dict[str, Any] = {}
         self._places: dict[int, str] = {}
         for name, value in self._roots().items():
             self._note(value, name, 0)
+
+    def check_closure(self) -> None:
+        """Raises `Unsavable` if a function has changed a variable of the function that made it."""
+        for name, found in _closure(self._thing).items():
+            if found != self._closure.get(name):
+                raise Unsavable(f"it changes {name} in its closure, and not in the attributes of a class")
 
     def _roots(self) -> dict[str, Any]:
         used = {name: self._namespace[name] for name in self._used if name in self._namespace}

@@ -19,7 +19,7 @@ from fedkeel.storage.folder import RunFolder
 from fedkeel.storage.writer import RunWriter, experiment_text
 from fedkeel.transports.sites import limits
 from fedkeel.transports.sites.bundle import SiteBundle
-from fedkeel.transports.sites.run_config import map_references, references_in
+from fedkeel.transports.sites.run_config import AT_THE_COORDINATOR, map_references, references_in
 
 _START = "start"
 _HOST_NAME = r"(?=.{1,253}$)([a-z\d]([a-z\d-]*[a-z\d])?\.)*[a-z]([a-z\d-]*[a-z\d])?"
@@ -78,6 +78,8 @@ def write_deployment(
             # It tells of an earlier run's rows, and only the coordinator needs it.
             if party is hub and start.preprocessing is not None:
                 (party.path / _START / PREPROCESSING_FILE).write_bytes(start.preprocessing)
+        if party is not hub and "public_rows" in tables.get("server", {}):
+            tables["server"]["public_rows"] = AT_THE_COORDINATOR
         party.experiment.write_text(experiment_text(tables), "utf-8")
         party.authority.write_bytes(authority)
 

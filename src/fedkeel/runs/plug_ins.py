@@ -63,6 +63,8 @@ class RunPlugIns:
             try:
                 with blame(RunFolderError, f"Saving the state of {plug_in.key} failed", spare=Unsavable):
                     states[name] = plug_in.keeper.snapshot()
+                    if plug_in in self._deciding:
+                        plug_in.keeper.check_closure()
             except Unsavable as failure:
                 self._unsaved[name] = str(failure)
         return nest(**states), {"unsaved": self._unsaved, "stopped_by": self._stopped_by}

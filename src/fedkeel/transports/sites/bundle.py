@@ -9,7 +9,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, assign
 from fedkeel.core import usercode
-from fedkeel.core.options import OptionError
+from fedkeel.core.options import OptionError, absolute
 from fedkeel.data.source import RowSource
 from fedkeel.factory.setup import load_rows
 from fedkeel.transports.sites.run_config import map_references
@@ -56,6 +56,8 @@ def bundle_for_sites(tables: Tables, sites: list[str] | None = None) -> SiteBund
         values["engine"]["sites"] = sites
     values.pop("compare", None)
     values.pop("sweep", None)
+    if isinstance(server := values.get("server"), dict) and isinstance(rows := server.get("public_rows"), str | Path):
+        server["public_rows"] = str(absolute(rows, "server.public_rows", tables.folder))
     assign(values, "engine.deployment", None)
     deployed = Tables(values, tables.folder, tables.title)
     return SiteBundle(deployed, _parsed(deployed), values["engine"]["sites"], files)

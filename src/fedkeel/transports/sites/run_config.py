@@ -17,6 +17,9 @@ from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.data.tables.format import FileKeys
 from fedkeel.transports.sites.messages import Refusal, RunConfig
 
+AT_THE_COORDINATOR = "(at the coordinator)"
+"""Stands for the path of its public rows, which is no business of the sites."""
+
 _FRACTIONS = "test_fraction", "validation_fraction"
 _OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
 """The keys of `[data]` in which a site may differ from the coordinator."""
@@ -119,7 +122,7 @@ def run_config_of(experiment: Experiment, run: str) -> RunConfig:
         # Each party has a copy of its own, and a site opens no path that it is sent.
         tables["model"]["weights"] = experiment.start.digest
     if "public_rows" in tables.get("server", {}):
-        tables["server"]["public_rows"] = "(at the coordinator)"
+        tables["server"]["public_rows"] = AT_THE_COORDINATOR
     return RunConfig(run=run, tables=tables | {"engine": kept}, code=code)
 
 
