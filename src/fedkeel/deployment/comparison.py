@@ -66,9 +66,8 @@ def _pooled(sites: list[Loaded]) -> Loaded:
 
 def largest_difference(deployed: Result, simulated: Result) -> float | None:
     """Between their models' numbers, if the coordinator has any model."""
-    if simulated.models:
-        pairs = [(deployed.models[site].state_dict(), simulated.models[site].state_dict()) for site in deployed.models]
-    else:
-        pairs = [(deployed.weights, simulated.weights)]
+    pairs = [(deployed.models[site].state_dict(), simulated.models[site].state_dict()) for site in deployed.models]
+    if simulated._contents.has_global or not simulated.models:
+        pairs.append((deployed.weights, simulated.weights))
     gaps = [(ours[name].double() - theirs[name].double()).abs().flatten() for ours, theirs in pairs for name in ours]
     return float(torch.cat(gaps).max()) if gaps else None

@@ -17,6 +17,7 @@ from transports.sites.in_process import (
 
 import fedkeel
 from fedkeel.config import catalogue
+from fedkeel.deployment.comparison import largest_difference
 from support import NORMED, blobs, normed_model
 
 GAME = """
@@ -53,6 +54,8 @@ def test_models_that_stay_at_their_sites(name, tmp_path):
     assert not ours.models
     (kept,) = tmp_path.glob("**/oak/**/model.safetensors")
     torch.testing.assert_close(load_file(kept), theirs.models["oak"].state_dict(), rtol=1e-9, atol=1e-9)
+    if name == "fine-tuning":
+        assert largest_difference(ours, theirs) < 1e-9
 
 
 @pytest.mark.slow
