@@ -139,7 +139,7 @@ def test_an_npz_is_never_unpickled(tmp_path):
         ("return Reply(updates={'dx': message.x})", "dx should have a row for each of 4 clients"),
         ("return Reply(increments={'dx': local.descend(message.x)})", "Traits\\(increments=True\\)"),
         ("return Reply(State(c=local.lr), updates={'dx': local.descend(message.x)})", "init_client implies"),
-        ("return local.descend(message.x, shift=mine.c)", "no tensor called c \\(.*mine.py, line 4\\)"),
+        ("return local.descend(message.x, shift=mine.c)", "no tensor called c. It has none \\(.*mine.py, line 4\\)"),
     ],
 )
 def test_slips_in_an_own_algorithm(tmp_path, body, message):
