@@ -263,5 +263,7 @@ def check_algorithm(algorithm: Algorithm, *, exact: bool = False) -> None:
         raise Error(f"check_algorithm takes an instance, such as fedkeel.FedAvg(), not {algorithm!r}.")
     if exact and algorithm.traits().uses_model:
         raise Error("exact=True needs a known solution, and an algorithm that uses the module is tried on a network.")
-    for check in (_check_wire, _check_blocks, _check_resume, _check_solves, *[_check_exact] * exact):
-        check(algorithm)
+    # As in a run, each operation gets one thread. Beside another busy process, more make BatchNorm far slower.
+    with WorkerPool(1, torch.device("cpu")):
+        for check in (_check_wire, _check_blocks, _check_resume, _check_solves, *[_check_exact] * exact):
+            check(algorithm)
