@@ -21,3 +21,10 @@ def test_diloco_does_not_take_over_a_rate_that_was_set_for_sgd(tmp_path):
     assert found.summary["variants"]["diloco"]["mark"] == "without local.lr"
     with pytest.warns(fedkeel.RunWarning, match="If that rate was meant for SGD"):
         fedkeel.run(experiment | {"algorithm": {"name": "diloco"}})
+
+
+def test_the_tau_of_a_fedlc_object_is_not_taken_for_the_servers(tmp_path):
+    variants = {"object": fedkeel.FedLC(tau=3.0), "keys": {"algorithm.name": "fedlc", "algorithm.tau": 3.0}}
+    found = fedkeel.compare(experiment_in(tmp_path, rounds=1), variants | {"fedlc": {}}, seeds=1, workers=1)
+    as_object, as_keys, default = (runs[0].final["test_loss"] for runs in found.runs.values())
+    assert as_object == as_keys != default

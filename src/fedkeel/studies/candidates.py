@@ -20,7 +20,7 @@ from fedkeel.core.options import OptionError, as_table, defaults_of, keys_of, ne
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource
 from fedkeel.errors import Error, ExperimentError
 from fedkeel.runs.opening import open_run
-from fedkeel.server.settings import SERVER_KEYS
+from fedkeel.server.settings import server_keys
 from fedkeel.storage.identity import hashes_of
 from fedkeel.studies.measure import Measure, find_measure, no_measure
 from fedkeel.studies.settings import Settings, dotted_settings, overlap
@@ -108,7 +108,7 @@ def _settings_of(algorithm: Algorithm, tables: Tables) -> Settings:
     settings: Settings = {"algorithm.name": algorithm.name if bundled else f"{GIVEN}:{type(algorithm).__name__}"}
     values = as_table(algorithm)
     for field in keys_of(type(algorithm)):
-        key = f"{'server' if field in SERVER_KEYS else 'algorithm'}.{field}"
+        key = f"{'server' if field in server_keys(type(algorithm)) else 'algorithm'}.{field}"
         if key in written or (field in values and values[field] != defaults.get(field)):
             settings[key] = values.get(field)
     return settings
