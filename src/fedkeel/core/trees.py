@@ -134,8 +134,12 @@ def cast_floats(tree: Tree, dtype: torch.dtype, device: torch.device) -> Tree:
     return pytree.tree_map(placed, tree, is_leaf=is_packed)
 
 
+def is_finite(tree: Tree) -> bool:
+    return all(part.isfinite().all() for part in tensors(tree))
+
+
 def finite_rows(tree: Tree) -> Tensor:
     """For each row, whether all its numbers are finite. Inputs that cannot be sliced get one answer for all."""
     if isinstance(tree, BatchInputs):
-        return torch.full((tree.rows,), all(part.isfinite().all() for part in tensors(tree)), device=tree.device)
+        return torch.full((tree.rows,), is_finite(tree), device=tree.device)
     return torch.stack([tensor.reshape(len(tensor), -1).isfinite().all(1) for tensor in tensors(tree)]).all(0)

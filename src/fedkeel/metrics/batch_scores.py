@@ -32,7 +32,7 @@ class BatchScorer(ChunkScorer):
     def _measure(self, module: Replica, x: BatchInputs, y: Tree, owners: Ints, scored: int) -> Chunk:
         outputs = module(trees.clone(x))
         loss = self._network.loss(*trees.clone((outputs, y))) if not x.keywords else self._network.loss(outputs, y)
-        if not (loss.isfinite() or all(part.isfinite().all() for part in trees.tensors((x, y)))):
+        if not (loss.isfinite() or trees.is_finite((x, y))):
             return self._without_missing(module, x, owners, scored)
         if self._outputs.tokens is not None:
             return self._by_token(*self._outputs.logits_and_labels(outputs, y), loss, owners)

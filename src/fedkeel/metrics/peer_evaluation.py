@@ -181,7 +181,7 @@ class ValidationScorer:
     def _jacobian_features(self, module: Replica, examples: Examples, rows: Ints) -> Tensor:
         """A square root of the kernel summed over outputs, so that only one output's Jacobian is held at a time."""
         parameters = module.parameters
-        alone = [row for row in map(examples.take, rows[:, None]) if _is_finite(row)]
+        alone = [row for row in map(examples.take, rows[:, None]) if trees.is_finite(row)]
         each = MOST_JACOBIAN_ROWS // max(1, len(alone))
         outputs: list[Tensor] = []
         with torch.enable_grad():
@@ -209,17 +209,13 @@ def _versions(x: Tree) -> list[int]:
     return [tensor._version for tensor in trees.tensors(x)]
 
 
-def _is_finite(batch: Batch) -> bool:
-    return all(part.isfinite().all() for part in trees.tensors(batch))
-
-
 def _finite_only(batch: Batch) -> Batch:
     """The batch without the rows that hold NaN, which would make every model look non-finite."""
     x, y = batch
     if math.isfinite(sum(part.sum() for part in trees.tensors(batch))):
         return batch
     if isinstance(x, BatchInputs):
-        kept = [row for row in range(x.rows) if _is_finite(x.again(np.array([row])))]
+        kept = [row for row in range(x.rows) if trees.is_finite(x.again(np.array([row])))]
         return x.again(np.array(kept)) if kept else (replace(x, rows=0), y)
     finite = trees.finite_rows(batch)
     return trees.select(x, finite), y[finite]
