@@ -1,7 +1,9 @@
-"""The structs of `job.h`, field for field."""
+"""The structs of `job.h` and `optimizer.h`, field for field."""
 
 import ctypes
 from ctypes import c_double, c_int64, c_void_p
+
+from fedkeel.core.training import StepRule
 
 
 def fields(kind: type, names: str) -> list[tuple[str, type]]:
@@ -45,3 +47,11 @@ class Job(ctypes.Structure):
         *fields(c_void_p, "moves loss_sums"),
         ("moves_stride", c_int64),
     )
+
+
+class COptimizer(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "adam nesterov"), *fields(c_double, "momentum beta1 beta2 decoupled_decay"))
+
+    @classmethod
+    def of(cls, rule: StepRule) -> "COptimizer":
+        return cls(rule.optimizer == "adam", rule.nesterov, rule.momentum, *rule.betas, rule.decoupled_decay)
