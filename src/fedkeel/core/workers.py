@@ -3,9 +3,9 @@
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
-from contextlib import ExitStack
+from contextlib import ExitStack, contextmanager
 from functools import cached_property
-from threading import Barrier
+from threading import Barrier, local
 from typing import Any, Self, TypeVar
 
 import torch
@@ -20,6 +20,23 @@ Map = Callable[[Callable[[Any], Any], Iterable[Any]], Iterator[Any]]
 
 MOST_DEFAULT_WORKERS = 8
 """Workers share the interpreter's lock between operations, so beyond some number they only queue for it."""
+
+_this_thread = local()
+
+
+def spare_threads() -> int:
+    """How many threads the task that calls this may use, itself included. No result may depend on the answer."""
+    return getattr(_this_thread, "spare", 1)
+
+
+@contextmanager
+def given_threads(count: int) -> Iterator[None]:
+    """A context in which `spare_threads` gives this count."""
+    earlier, _this_thread.spare = spare_threads(), count
+    try:
+        yield
+    finally:
+        _this_thread.spare = earlier
 
 
 def _start_worker() -> None:
@@ -42,6 +59,7 @@ class WorkerPool:
     def __enter__(self) -> Self:
         self._settings.callback(set_own_threads, set_own_threads(1))
         self._settings.enter_context(without_compiling())
+        self._settings.enter_context(given_threads(self.workers))
         return self
 
     def __exit__(self, *_: object) -> None:
@@ -65,10 +83,15 @@ class WorkerPool:
         if self.workers == 1 or len(items) == 1:
             yield from map(function, items)
             return
+
+        def task(item: In) -> Out:
+            with given_threads(max(1, self.workers // len(items))):
+                return function(item)
+
         # Only a few results may wait for their turn, or memory would grow with the cohort.
         waiting: deque[Future[Out]] = deque()
         for item in items:
-            waiting.append(self._pool.submit(function, item))
+            waiting.append(self._pool.submit(task, item))
             if len(waiting) > 4 * self.workers:
                 yield waiting.popleft().result()
         while waiting:

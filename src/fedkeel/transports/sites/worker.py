@@ -84,7 +84,7 @@ class Worker:
         try:
             request = _request_in(message)
             ticket = request.ticket
-            with owner_only(), WorkerPool(1, torch.device("cpu")):
+            with owner_only(), WorkerPool(self._own.engine.workers, torch.device("cpu")):
                 torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
         except (Refusal, RareValue) as refusal:
