@@ -1,6 +1,7 @@
 """Copies of the user's module, which share its large frozen parameters."""
 
 import copy
+from collections import OrderedDict
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager, nullcontext
 from typing import Any
@@ -31,6 +32,8 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     memo: dict[int, Any] = {}
     for part in module.modules():
         memo |= {id(tensor): tensor.detach().clone() for tensor in computed_attributes(part).values()}
+        # Every layer has a dozen empty tables for hooks, over which `deepcopy` would take most of its time.
+        memo |= {id(table): OrderedDict() for table in vars(part).values() if type(table) is OrderedDict and not table}
     memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     shared = [p for p in module.parameters() if type(p) is nn.Parameter] if share else held_once(module).values()
     memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
