@@ -2,7 +2,6 @@
 
 import ast as _ast
 import importlib as _importlib
-import random as _random
 import sys as _sys
 from pathlib import Path as _Path
 from typing import TYPE_CHECKING
@@ -79,10 +78,8 @@ else:
         if name not in _HOMES:
             raise AttributeError(f"module 'fedkeel' has no attribute {name!r}")
         if _HOMES[name] not in _sys.modules:
-            # Importing rich draws a number, and the caller may have seeded Python's generator by now.
-            state = _random.getstate()
-            _importlib.import_module(_HOMES[name])
-            _random.setstate(state)
+            with _importlib.import_module("fedkeel.core.loading").loading():
+                _importlib.import_module(_HOMES[name])
         return getattr(_importlib.import_module(_HOMES[name]), name)
 
     def __dir__():

@@ -1,9 +1,11 @@
 """The command line. A command imports its work only when it runs, so that `--help` loads no torch."""
 
+import gc
+import importlib
 import io
 import sys
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 import typer
 import typer.core
@@ -20,8 +22,19 @@ from fedkeel.cli.arguments import (
     read_experiment,
 )
 from fedkeel.cli.output import print_notice
+from fedkeel.core.loading import loading
 
 app = typer.Typer(add_completion=False, no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
+
+
+class _NeedsTorch(typer.core.TyperCommand):
+    def invoke(self, ctx: Any) -> Any:
+        if "torch" not in sys.modules:
+            with loading():
+                importlib.import_module("fedkeel.config.parse")
+                # All this lives as long as the process, so no collection need search it, not even those at the exit.
+                gc.freeze()
+        return super().invoke(ctx)
 
 
 def _show_version(wanted: bool) -> None:
@@ -39,7 +52,7 @@ def _top(
     """Federated training on PyTorch. Try: fedkeel run digits"""
 
 
-@app.command()
+@app.command(cls=_NeedsTorch)
 def run(
     experiment: ExperimentArgument,
     settings: SettingsOption = None,
@@ -61,7 +74,7 @@ def run(
     raise typer.Exit({"diverged": DIVERGED, "interrupted": INTERRUPTED}.get(status, 0))
 
 
-@app.command()
+@app.command(cls=_NeedsTorch)
 def init(
     data: Annotated[Path, typer.Argument(metavar="DATA", hidden=True)],
     target: Annotated[str | None, typer.Option(metavar="COLUMN", help="The column to predict, or its number.")] = None,
@@ -79,7 +92,7 @@ def init(
     initialise(data, out, target, client, columns, settings or [])
 
 
-@app.command()
+@app.command(cls=_NeedsTorch)
 def data(
     experiment: ExperimentArgument,
     settings: SettingsOption = None,
@@ -94,7 +107,7 @@ def data(
     show_data(read_experiment(experiment, settings), as_json)
 
 
-@app.command()
+@app.command(cls=_NeedsTorch)
 def predict(
     run: Annotated[Path, typer.Argument(metavar="RUN", hidden=True)],
     input: Annotated[Path, typer.Argument(metavar="INPUT", hidden=True)],
@@ -116,14 +129,14 @@ def predict(
     write_predictions(run, input, out, client)
 
 
-app.command()(compare.compare)
-app.command()(tune.tune)
-app.command()(doctor.doctor)
-app.command()(report.report)
+app.command(cls=_NeedsTorch)(compare.compare)
+app.command(cls=_NeedsTorch)(tune.tune)
+app.command(cls=_NeedsTorch)(doctor.doctor)
+app.command(cls=_NeedsTorch)(report.report)
 app.add_typer(deploy.app, name="deploy")
 
 
-@app.command("list")
+@app.command("list", cls=_NeedsTorch)
 def list_choices() -> None:
     """Show the examples, and all that an experiment can choose by name."""
     from fedkeel.cli.listing import print_choices

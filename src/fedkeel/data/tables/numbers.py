@@ -8,6 +8,7 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Floats
+from fedkeel.data import arrow
 
 MARKS = (".", ",")
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
@@ -22,7 +23,7 @@ def has_unit(text: str) -> bool:
 
 def as_floats(cells: Cells) -> Floats:
     """With NaN for null."""
-    return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
+    return arrow.to_numpy(pc.cast(cells, pa.float64(), safe=False))
 
 
 def _with_points(cells: pa.StringArray) -> pa.StringArray:
@@ -52,7 +53,7 @@ def both_ways(cells: Cells) -> dict[str, Floats]:
     for mark, other in (MARKS, MARKS[::-1]):
         between = f"[{other} '\u2019]"
         pattern = rf"^[+-]?((\d+|[1-9]\d{{0,2}}({between}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
-        valid = pc.if_else(pc.match_substring_regex(cells, pattern), cells, None)
+        valid = pc.if_else(pc.match_substring_regex(cells, pattern), cells, pa.NA)
         readings[mark] = as_floats(pc.replace_substring(pc.replace_substring_regex(valid, between, ""), ",", "."))
     return readings
 
