@@ -11,7 +11,7 @@ from fedkeel.core import trees
 from fedkeel.core.arrays import Ints
 from fedkeel.core.trees import BatchInputs, Tree
 from fedkeel.kernels.network import Network
-from fedkeel.kernels.replica import Replica
+from fedkeel.metrics.channels_last import Forward
 from fedkeel.metrics.chunk_scores import Chunk, ChunkScorer, Pass
 from fedkeel.metrics.set_loss import SetLoss
 from fedkeel.tasks.outputs import Outputs
@@ -29,7 +29,7 @@ class BatchScorer(ChunkScorer):
         super().__init__(network, outputs, set_loss)
         self._own_loss = False
 
-    def _measure(self, module: Replica, x: BatchInputs, y: Tree, owners: Ints, scored: int) -> Chunk:
+    def _measure(self, module: Forward, x: BatchInputs, y: Tree, owners: Ints, scored: int) -> Chunk:
         outputs = module(trees.clone(x))
         loss = self._network.loss(*trees.clone((outputs, y))) if not x.keywords else self._network.loss(outputs, y)
         if not (loss.isfinite() or trees.is_finite((x, y))):
@@ -48,7 +48,7 @@ class BatchScorer(ChunkScorer):
         usable = torch.ones(x.rows, dtype=torch.bool, device=x.device)
         return self._by_row(Pass(logits, losses, usable), labels, owners, scored)
 
-    def _without_missing(self, module: Replica, x: BatchInputs, owners: Ints, scored: int) -> Chunk:
+    def _without_missing(self, module: Forward, x: BatchInputs, owners: Ints, scored: int) -> Chunk:
         """A row that holds NaN does not count, unless the model and the loss take it. The others make a new batch."""
         alone = (x.again(np.array([row])) for row in range(x.rows))
         usable = np.flatnonzero([bool(self._network.loss(module(inputs), y).isfinite()) for inputs, y in alone])

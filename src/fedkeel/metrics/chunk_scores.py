@@ -1,6 +1,7 @@
 """Measuring one model on one chunk of rows, row by row."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import Any
 
@@ -16,7 +17,7 @@ from fedkeel.core.trees import Tree
 from fedkeel.data.federation import Split
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.network import Network
-from fedkeel.kernels.replica import Replica
+from fedkeel.metrics.channels_last import ChannelsLast, Forward
 from fedkeel.metrics.classification import mask_counts, overlap_counts
 from fedkeel.metrics.set_loss import Part, SetLoss
 from fedkeel.tasks.losses import RowLoss
@@ -25,6 +26,9 @@ from fedkeel.tasks.skipped_targets import SkippedLabels, skipped_quantities
 
 MOST_SCORES_RANKED = 20_000_000
 """AUROC keeps a score for each row and class, and is left out beyond this many."""
+
+_NUMBERS_MEASURED_TOGETHER = 1 << 16
+_MOST_NUMBERS_PUT_OFF = 1 << 14
 
 
 @dataclass(frozen=True)
@@ -43,6 +47,22 @@ class Chunk:
     overlap: Floats | None = None
     ranked: tuple[Ints, NDArray[np.floating]] | None = None
     part: Part | None = None
+
+
+@dataclass(frozen=True)
+class Unmeasured:
+    """The outputs for some rows that all count. A few rows take as long to measure as thousands, so they wait."""
+
+    owners: Ints
+    outputs: Tensor
+    y: Tensor
+
+    def is_like(self, other: object) -> bool:
+        return isinstance(other, Unmeasured) and other.outputs.shape[1:] == self.outputs.shape[1:]
+
+
+def _has_finite_sums(tree: Tree) -> bool:
+    return all(math.isfinite(part.sum()) for part in trees.tensors(tree) if part.is_floating_point())
 
 
 def _finite(tree: Tree, y: Tensor) -> Tensor:
@@ -89,8 +109,9 @@ class ChunkScorer:
         self._set_loss = set_loss
         self._own_loss = not isinstance(network.loss, RowLoss)
         self._skipped = SkippedLabels(network.loss, outputs)
+        self._channels_last = ChannelsLast(network)
 
-    def _run(self, module: Replica, x: Tree, y: Tensor) -> Pass:
+    def _run(self, module: Forward, x: Tree, y: Tensor) -> Pass:
         """A forward pass and its loss. A row that holds NaN does not count, unless the model or the loss takes it."""
         loss = self._network.loss
         usable = _finite(x, y)
@@ -153,15 +174,55 @@ class ChunkScorer:
             strays.append((y.sum(self._outputs.class_axis) - 1).abs() > 1e-2)
         return {"not_labels": torch.cat([s.reshape(len(y), -1) for s in strays], 1).any(1)} if strays else {}
 
-    @torch.no_grad()
-    def __call__(self, split: Split, rows: Ints, owners: Ints, model: Model, scored: int) -> Chunk:
-        """The measures of these rows, out of `scored` in all."""
-        x, y = split.examples.take(rows)
-        evaluating = self._network.evaluating(model, [len(rows)], int(rows[0]))
-        with blame(ModelError, "Scoring the model failed"), evaluating as module:
-            return self._measure(module, x, y, owners, scored)
+    def of(self, model: Model, split: Split, count: int, scored: int) -> Callable[[Ints, Ints], Chunk | Unmeasured]:
+        """A function of some rows and their owners, for any thread. It will get `count` rows out of `scored` in all."""
+        is_plain = split.examples.is_plain
+        parameters = self._channels_last.parameters(model, count, scored) if is_plain else None
 
-    def _measure(self, module: Replica, x: Tree, y: Tree, owners: Ints, scored: int) -> Chunk:
+        @torch.no_grad()
+        def run(rows: Ints, owners: Ints) -> Chunk | Unmeasured:
+            x, y = split.examples.take(rows)
+            evaluating = self._network.evaluating(model, [len(rows)], int(rows[0]))
+            with blame(ModelError, "Scoring the model failed"), evaluating as replica:
+                module = self._channels_last.forward(replica, parameters, len(rows))
+                if not (is_plain and isinstance(self._network.loss, RowLoss) and _has_finite_sums((x, y))):
+                    return self._measure(module, x, y, owners, scored)
+                outputs = module(x)
+                if outputs.shape[:1] != y.shape[:1] or outputs.numel() > _MOST_NUMBERS_PUT_OFF:
+                    return self._together([Unmeasured(owners, outputs, y)], scored)
+                # The module may write its next outputs to the same memory.
+                return Unmeasured(owners, outputs.clone(), y)
+
+        return run
+
+    def measured(self, found: Iterable[Chunk | Unmeasured], scored: int) -> Iterator[Chunk]:
+        """The measures of the same rows in the same order, in chunks that may be larger."""
+        waiting: list[Unmeasured] = []
+        numbers = 0
+        for each in found:
+            if waiting and not (numbers < _NUMBERS_MEASURED_TOGETHER and waiting[0].is_like(each)):
+                yield self._together(waiting, scored)
+                waiting, numbers = [], 0
+            if isinstance(each, Chunk):
+                yield each
+            else:
+                waiting.append(each)
+                numbers += each.outputs.numel()
+        if waiting:
+            yield self._together(waiting, scored)
+
+    @torch.no_grad()
+    def _together(self, parts: Sequence[Unmeasured], scored: int) -> Chunk:
+        loss = self._network.loss
+        assert isinstance(loss, RowLoss)
+        outputs, y = parts[0].outputs, parts[0].y
+        with blame(ModelError, "Scoring the model failed"):
+            if len(parts) > 1:
+                outputs, y = torch.cat([part.outputs for part in parts]), torch.cat([part.y for part in parts])
+            found = Pass(outputs, loss.rows(outputs, y), y.new_ones(len(y), dtype=torch.bool))
+            return self._by_row(found, y, np.concatenate([part.owners for part in parts]), scored)
+
+    def _measure(self, module: Forward, x: Tree, y: Tree, owners: Ints, scored: int) -> Chunk:
         return self._by_row(self._run(module, x, y), y, owners, scored)
 
     def _by_row(self, found: Pass, y: Tensor, owners: Ints, scored: int) -> Chunk:

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import replace
-from itertools import pairwise
+from itertools import chain, pairwise
 from typing import Any
 
 import numpy as np
@@ -16,7 +16,7 @@ from fedkeel.core.workers import Map
 from fedkeel.data.federation import Federation, Split
 from fedkeel.kernels.network import Network
 from fedkeel.metrics.batch_scores import BatchScorer
-from fedkeel.metrics.chunk_scores import MOST_SCORES_RANKED, Chunk, ChunkScorer
+from fedkeel.metrics.chunk_scores import MOST_SCORES_RANKED, Chunk, ChunkScorer, Unmeasured
 from fedkeel.metrics.classification import auroc, mean_overlap
 from fedkeel.metrics.set_loss import SetLoss
 from fedkeel.tasks.outputs import Outputs
@@ -79,16 +79,18 @@ class Scorer(Metric):
         edges = [0, len(split.rows)] if split.examples.is_plain else split.offsets.tolist()
         spans = [(i, min(i + self._chunk, end)) for at, end in pairwise(edges) for i in range(at, end, self._chunk)]
 
-        def shared_model(span: tuple[int, int]) -> list[Chunk]:
-            positions = np.arange(*span)
-            owners = np.searchsorted(split.offsets, positions, side="right") - 1
-            return [self._measure(split, split.rows[positions], owners, models.of(0), scored)]
+        of_all = None if shared is None else self._measure.of(shared, split, scored, scored)
 
-        def own_model(client: int) -> list[Chunk]:
+        def shared_model(span: tuple[int, int]) -> list[Chunk | Unmeasured]:
+            assert of_all is not None
+            positions = np.arange(*span)
+            return [of_all(split.rows[positions], np.searchsorted(split.offsets, positions, side="right") - 1)]
+
+        def own_model(client: int) -> list[Chunk | Unmeasured]:
             rows = split.of(client)
-            own = models.of(client)
+            own = self._measure.of(models.of(client), split, len(rows), scored)
             parts = (rows[i : i + self._chunk] for i in range(0, len(rows), self._chunk))
-            return [self._measure(split, part, np.full(len(part), client), own, scored) for part in parts]
+            return [own(part, np.full(len(part), client)) for part in parts]
 
         if one_model := shared is not None:
             results = map_(shared_model, spans)
@@ -97,7 +99,7 @@ class Scorer(Metric):
         sums: Sums = {}
         overlap = None
         ranked = []
-        for chunk in self._with_set_losses((chunk for chunks in results for chunk in chunks), one_model):
+        for chunk in self._with_set_losses(self._measure.measured(chain.from_iterable(results), scored), one_model):
             for key, values in chunk.rows.items():
                 if key not in sums:
                     sums[key] = np.zeros((clients, *values.shape[1:]))
@@ -134,7 +136,8 @@ class Scorer(Metric):
     def by_row(self, split: Split, rows: Ints, model: Model) -> dict[str, Floats]:
         """Each measure for each of some rows of `split.examples`, whoever holds them."""
         parts = np.array_split(rows, math.ceil(len(rows) / self._chunk))
-        chunks = [self._measure(split, part, part, model, MOST_SCORES_RANKED).rows for part in parts]
+        run = self._measure.of(model, split, len(rows), MOST_SCORES_RANKED)
+        chunks = [c.rows for c in self._measure.measured((run(part, part) for part in parts), MOST_SCORES_RANKED)]
         # A batch in which no row counts has only some of the measures.
         fullest = max(chunks, key=len)
         found = {
