@@ -27,6 +27,7 @@ lint: .venv/extras
 	$(BIN)/lint-imports
 
 benchmark: .venv/installed
+	$(BIN)/python benchmarks/usual.py
 	$(BIN)/python benchmarks/speed.py
 
 # A build's suffix, such as +cpu, and CUDA's libraries are left out, so that the pins hold on every platform.

@@ -62,11 +62,10 @@ NO_CALLS = {
 VARIANTS = {
     "no C kernel": (["logreg", "mlp", "cnn", "silo", "writers"], ["engine.kernel=stack"]),
     "unequal": (["logreg", "mlp", "cnn", "silo"], ["partition.name=dirichlet", "partition.alpha=0.1"]),
-    "scaffold": (["mlp", "cnn"], ["algorithm.name=scaffold"]),
-    "ssf": (["mlp", "cnn"], ["algorithm.name=ssf"]),
-    "admm": (["mlp"], ["algorithm.name=admm"]),
     "busy": (list(WORKLOADS), []),
 }
+ALGORITHMS = {"scaffold": ["mlp", "cnn"], "admm": ["mlp"], "ssf": ["mlp", "cnn"]}
+"""Variants that are timed against FedAvg, and their workloads."""
 SPIN_ON_ONE_CORE = "import os\nos.sched_setaffinity(0, [min(os.sched_getaffinity(0))])\nwhile True: pass"
 
 
@@ -117,6 +116,20 @@ def one_turn(workload, peers):
     return {"fedkeel": ours} | {peer: measure(peer, workload | {"cohorts": ours["cohorts"]}) for peer in peers}
 
 
+def compare_algorithms(workload, names, repeats):
+    """Print each one's time as a multiple of FedAvg's in the same turn."""
+    names = ["fedavg", *names]
+    turns = [{name: measure("fedkeel", workload, [f"algorithm.name={name}"]) for name in names} for _ in range(repeats)]
+    print(f"  {'algorithm':<22}{'ms a round':>11}{'this / fedavg':>15}{'peak MB':>9}{'accuracy':>10}  turns")
+    for name in names:
+        seconds, peak, accuracy = (
+            statistics.median(turn[name][key] for turn in turns) for key in ("seconds", "peak_mb", "accuracy")
+        )
+        multiples = [turn[name]["seconds"] / turn["fedavg"]["seconds"] for turn in turns]
+        speed, each = f"{1000 * seconds:>11.1f}{statistics.median(multiples):>15.2f}", map("{:.2f}".format, multiples)
+        print(f"  {name:<22}{speed}{peak:>9.0f}{accuracy:>10.3f}  {' '.join(each)}")
+
+
 def compare(workload, peers, variants, repeats):
     """Print one workload's table, and return whether the accuracies agree."""
     # The tools take turns, so that a slow minute on the machine falls on them all. Only close rivals go again.
@@ -126,7 +139,7 @@ def compare(workload, peers, variants, repeats):
     turns += [one_turn(workload, rivals) for _ in range(repeats - 1)]
     found = {tool: [turn[tool] for turn in turns if tool in turn] for tool in turns[0]}
     for name in variants:
-        if workload["name"] in VARIANTS[name][0]:
+        if name in VARIANTS and workload["name"] in VARIANTS[name][0]:
             run = beside_a_busy_program(workload) if name == "busy" else measure("fedkeel", workload, VARIANTS[name][1])
             found[f"fedkeel, {name}"] = [run]
 
@@ -145,6 +158,10 @@ def compare(workload, peers, variants, repeats):
     least = 1000 * floor["seconds"] * rows
     distance = ms["fedkeel"] / least
     print(f"  At {floor['gflops']:.0f} GFLOP/s the floor is {least:.1f} ms; fedkeel takes {distance:.1f} times that.")
+    set_ups = " ".join(f"{run['set_up']:.1f}" for run in found["fedkeel"])
+    print(f"  Its kernel is {found['fedkeel'][0]['kernel']}. Seconds to read the data and set up, by turn: {set_ups}.")
+    if algorithms := [name for name in variants if workload["name"] in ALGORITHMS.get(name, ())]:
+        compare_algorithms(workload, algorithms, repeats)
     others = [median(peer, "accuracy") for peer in peers if peer != "flower"]
     gap = abs(median("fedkeel", "accuracy") - statistics.median(others)) if others else 0
     if gap > workload["tolerance"]:
@@ -157,7 +174,8 @@ def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--workloads", nargs="+", choices=WORKLOADS, help="by default all whose data is there")
     parser.add_argument("--peers", nargs="*", choices=PEERS, default=list(PEERS))
-    parser.add_argument("--variants", nargs="*", choices=VARIANTS, default=list(VARIANTS), help="further fedkeel runs")
+    variants = [*VARIANTS, *ALGORITHMS]
+    parser.add_argument("--variants", nargs="*", choices=variants, default=variants, help="further fedkeel runs")
     parser.add_argument("--repeats", type=int, default=3, help="report the median of this many turns")
     debian = "/usr/share/datasets/fashion-mnist"
     parser.add_argument("--fashion", default=debian, help="Fashion-MNIST's .gz files; by default Debian's package")

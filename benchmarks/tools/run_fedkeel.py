@@ -9,7 +9,6 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
-import pyarrow
 import workload as w
 
 from fedkeel.config.tables import read_tables, with_settings
@@ -25,11 +24,11 @@ def data_tables(folder):
     return {"data": {"name": "fashion_mnist", "path": str(w.DATA)}, "partition": {"name": "iid", "clients": w.CLIENTS}}
 
 
-# PyArrow imports pandas, if it is installed, when first used: once, at the first checkpoint, and so no part of a round.
-pyarrow.array([])
 experiment = {
     # The last round is always evaluated, so it is one more, and is not timed.
     "rounds": w.ROUNDS + 1,
+    # The length of a real run, by which a kernel's time to compile is judged.
+    "horizon": 1000,
     "evaluate_every": 10**9,
     "device": "cpu",
     "model": {"name": f"{Path(__file__).with_name('nets.py')}:{w.MODEL}"},
@@ -38,6 +37,7 @@ experiment = {
 }
 with tempfile.TemporaryDirectory() as folder:
     tables = with_settings(read_tables(experiment | data_tables(Path(folder))), sys.argv[1:])
+    began = perf_counter()
     with open_run(tables, Path(folder) / "run", resume=False) as run:
         marks = [perf_counter()]
         for line in run.rounds():
@@ -47,4 +47,6 @@ with tempfile.TemporaryDirectory() as folder:
         result = run.finish()
     rows = result.records["rows"].to_numpy()[w.COHORT :].sum() / (w.ROUNDS - 1)
     cohorts = np.array(result.records["client"].to_pylist(), int).reshape(w.ROUNDS, w.COHORT)
-    w.report(marks, result.final["test_accuracy"], rows, cohorts=cohorts.tolist())
+    set_up = marks[1] - began - np.diff(marks)[1:].mean()
+    kernel = result.summary["kernel"].partition(":")[0]
+    w.report(marks, result.final["test_accuracy"], rows, cohorts=cohorts.tolist(), set_up=set_up, kernel=kernel)
