@@ -27,7 +27,8 @@ class EngineSettings(Options):
     Args:
         kernel: How clients are trained. `loop` is plain autograd, a client at a time, and `auto` the fastest that
             fits the model.
-        workers: Threads: by default the cores, at most 8, and 1 on a GPU. A simulation's result does not depend on it.
+        workers: How many cores train: by default all, and 1 on a GPU. The workers are processes where that is faster,
+            and otherwise threads. A simulation's result does not depend on it.
         memory_mb: The most memory that the run may use. A run whose estimate is higher is refused at the start. By
             default, what is available, within any limit of a container or of `ulimit`.
         state_memory_mb: Client state beyond this many megabytes goes to disk.

@@ -135,7 +135,7 @@ def _shows_values(operation: Operation) -> bool:
 
 
 class OperationLog(ThreadMode):
-    """Notes the operations that ran.
+    """Notes the operations that ran, and their `count`.
 
     Attributes:
         reads_values: Python saw a tensor's values, or a shape that follows from them, and so could branch on them.
@@ -147,12 +147,13 @@ class OperationLog(ThreadMode):
         self.operations: set[Operation] = set()
         self.dtypes: set[torch.dtype] = set()
         self.reads_values = False
-        self.largest = 0
+        self.largest = self.count = 0
 
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         self.operations.add(operation)
+        self.count += 1
         if operation is torch.ops.aten.index.Tensor:
             self.reads_values |= any(index is not None and index.dtype == torch.bool for index in args[1])
         else:

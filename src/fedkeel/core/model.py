@@ -71,6 +71,9 @@ class TrialStep:
         assigned: A trained parameter that the forward pass itself changes, if there is one.
         shared_state: Something outside the module that one client's training leaves to the next, if there is any.
         changes_when_run: Whether the module's tensors change even in evaluation mode.
+        changes_outside: Whether a step changes anything outside the module, if only a log.
+        runs_alone: Whether threads have to take turns at its steps.
+        operations: How many of PyTorch's operations a step runs.
     """
 
     loss: float = 1.0
@@ -80,6 +83,9 @@ class TrialStep:
     assigned: str | None = None
     shared_state: str | None = None
     changes_when_run: bool = False
+    changes_outside: bool = False
+    runs_alone: bool = False
+    operations: int = 0
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -49,7 +49,7 @@ class Bytecode:
 
 
 @lru_cache(maxsize=4096)
-def _read(code: CodeType) -> Bytecode:
+def read_bytecode(code: CodeType) -> Bytecode:
     instructions = list(dis.get_instructions(code))
     assigned = [
         each.argval for each in instructions if each.opname == "STORE_DEREF" and each.argval in code.co_freevars
@@ -106,7 +106,7 @@ def _home(value: Any) -> str | None:
 
 
 @cache
-def _is_installed(file: str) -> bool:
+def is_installed(file: str) -> bool:
     return any(Path(file).is_relative_to(folder) for folder in _LIBRARIES)
 
 
@@ -126,11 +126,11 @@ class Call:
 
     @property
     def bytecode(self) -> Bytecode:
-        return _read(self.code)
+        return read_bytecode(self.code)
 
     @property
     def in_library(self) -> bool:
-        return _is_installed(self.code.co_filename)
+        return is_installed(self.code.co_filename)
 
     @property
     def may_draw(self) -> bool:
@@ -160,7 +160,7 @@ def _call_of(frame: FrameType, made_here: dict[CodeType, set[str]]) -> Call:
     known = frame.f_locals
     local = made_here.get(code, set())
     made_here |= {nested: local | {*code.co_cellvars} for nested in code.co_consts if isinstance(nested, CodeType)}
-    outside = {name: frame.f_globals.get(name, frame.f_builtins.get(name)) for name in _read(code).globals}
+    outside = {name: frame.f_globals.get(name, frame.f_builtins.get(name)) for name in read_bytecode(code).globals}
     for name in filter(known.__contains__, code.co_freevars):
         # A class, module or function leads outside even from a local variable.
         if name not in local or isinstance(known[name], type | ModuleType | FunctionType):

@@ -2,6 +2,7 @@
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, TypeVar
 
 import numpy as np
@@ -47,13 +48,32 @@ class StateStore:
         """Go back to a snapshot."""
 
 
+@dataclass(frozen=True)
+class MemoryRoom:
+    """What a run may use beyond its estimate, in bytes.
+
+    Attributes:
+        counted: How many workers the estimate has, and `each_worker` what it has for one.
+        each_result: What one client's request and result take.
+    """
+
+    spare: int = 0
+    counted: int = 0
+    each_worker: int = 0
+    each_result: int = 0
+
+    def workers(self, wanted: int, more_each: int = 0) -> int:
+        """How many fit, if each takes this much more than the estimate has for one."""
+        return min(wanted, (self.spare + self.counted * self.each_worker) // max(1, self.each_worker + more_each))
+
+
 class Transport(ABC):
     """Carries the server's requests to clients and their results back.
 
     Attributes:
         store: The clients' state, if this process holds it.
         map: Runs the server's own work on this machine's cores.
-        local_workers: How many blocks train at once in this process.
+        local_workers: How many blocks train at once in this process, unless `allow` gives room for more.
     """
 
     store: StateStore = StateStore()
@@ -62,6 +82,9 @@ class Transport(ABC):
 
     def start(self, server: "Server") -> None:  # noqa: B027
         """Do whatever takes long, now that the server has found nothing to refuse."""
+
+    def allow(self, room: MemoryRoom) -> None:  # noqa: B027
+        """It may use this to be faster than `local_workers` threads would be."""
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         """Positions in `work` of the clients that share a request, as in `Trainer.blocks`. By default none do."""

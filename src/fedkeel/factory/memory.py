@@ -38,7 +38,8 @@ def check_model(experiment: Experiment, module: nn.Module, like: torch.Tensor) -
     refuse_excess(experiment, [MemoryNeed(f"trial steps on {trained:,} parameters", size, remedy)], like.device)
 
 
-def refuse_excess(experiment: Experiment, needs: Sequence[MemoryNeed], device: torch.device) -> None:
+def refuse_excess(experiment: Experiment, needs: Sequence[MemoryNeed], device: torch.device) -> int:
+    """Returns how many bytes of this machine's memory are left over."""
     if device.type == "cuda":
         free, _ = torch.cuda.mem_get_info(device)
         held = torch.cuda.memory_reserved(device)
@@ -57,6 +58,7 @@ def refuse_excess(experiment: Experiment, needs: Sequence[MemoryNeed], device: t
         None,
         f"The limit is that of {cause}." if cause else "engine.memory_mb sets the limit.",
     )
+    return free - sum(part.bytes for part in needs)
 
 
 def _refuse(needs: Sequence[MemoryNeed], held: int, limit: int, device: torch.device | None, source: str = "") -> None:

@@ -49,6 +49,8 @@ class WatchedStep:
         signature: The loss, and the norms of its gradient and of its change to the buffers. They tell this model and
             loss from others that have the same weights.
         differentiated: The parameters that got a gradient.
+        operations: How many ran.
+        changes_outside: It changed something that is no part of the module.
     """
 
     behaviour: Behaviour = field(default_factory=Behaviour)
@@ -56,6 +58,8 @@ class WatchedStep:
     activation_bytes: int = 0
     signature: list[float] = field(default_factory=list)
     differentiated: frozenset[str] = frozenset()
+    operations: int = 0
+    changes_outside: bool = False
 
 
 def _hooks_of(module: nn.Module) -> list[Callable[..., Any]]:
@@ -228,7 +232,7 @@ def _take_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
     )
     leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in pytree.tree_leaves(outputs)]
     differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)
-    return WatchedStep(behaviour, leading, activation_bytes, copied.signature(value), differentiated)
+    return WatchedStep(behaviour, leading, activation_bytes, copied.signature(value), differentiated, log.count)
 
 
 def _may_act_in_backward(call: Call) -> bool:
@@ -258,4 +262,4 @@ def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
         carried=carried,
         plain_backward=found.plain_backward and not (hooks or any(map(_may_act_in_backward, calls))),
     )
-    return replace(watched.result, behaviour=behaviour)
+    return replace(watched.result, behaviour=behaviour, changes_outside=shared is not None)

@@ -88,6 +88,9 @@ def trial_step(network: Network, *more_signature: float, changes_when_run: bool)
         assigned=next((name for name in network.layout.names if name in behaviour.written), None),
         shared_state=behaviour.carried,
         changes_when_run=changes_when_run,
+        changes_outside=network.trial.changes_outside,
+        runs_alone=behaviour.shares_state or behaviour.randomness is Randomness.GLOBAL,
+        operations=network.trial.operations,
     )
 
 

@@ -1,6 +1,7 @@
 """What a run's rounds will need in memory."""
 
 from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -8,12 +9,18 @@ from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import ProblemInfo
 from fedkeel.core.state import size_in_bytes
+from fedkeel.core.transport import MemoryRoom
 from fedkeel.factory.memory import MemoryNeed, refuse_excess
 from fedkeel.factory.setup import Setup
 from fedkeel.server.aggregators import KEPT_UPDATES_BYTES
 from fedkeel.server.server import Server
 
 _COPIES_OF_A_PEER = 5
+
+
+@dataclass(frozen=True, kw_only=True)
+class _InWorkers(MemoryNeed):
+    workers: int
 
 
 def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> None:
@@ -26,7 +33,23 @@ def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> No
             f"compares every pair of updates here, and takes at most {rule.most_replies():,}, not {cohort:,}. "
             "Lower clients.per_round, raise aggregator.bucket_size, or use median.",
         )
-    refuse_excess(setup.experiment, list(parts(setup, server, has_folder)), server.plan.model.device)
+    needs = list(parts(setup, server, has_folder))
+    spare = refuse_excess(setup.experiment, needs, server.plan.model.device)
+    if in_workers := [need for need in needs if isinstance(need, _InWorkers)]:
+        workers, (model, state) = in_workers[0].workers, _model_and_state(server)
+        each = sum(need.bytes for need in in_workers) // workers
+        server.transport.allow(MemoryRoom(spare, workers, each, each_result=model + 3 * state))
+
+
+def _model_and_state(server: Server) -> tuple[int, int]:
+    """The bytes of one model, and of what one client keeps."""
+    plan = server.plan
+    model = plan.model.initial.x.nbytes + size_in_bytes(plan.model.initial.buffers)
+    has_residual = any(transform.error_feedback for transform in server.parts.transforms.transforms)
+    state = model * sum([plan.has_client_state, has_residual]) + size_in_bytes(plan.client_buffers)
+    if plan.step_rule.keeps_state:
+        state += model * (2 if plan.step_rule.optimizer == "adam" else 1)
+    return model, state
 
 
 def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterator[MemoryNeed]:
@@ -34,13 +57,9 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
     experiment = setup.experiment
     plan = server.plan
     settings = server.settings
-    model = plan.model.initial.x.nbytes + size_in_bytes(plan.model.initial.buffers)
+    model, state = _model_and_state(server)
     population = len(server.history.present)
     cohort = server.parts.sampler.size
-    has_residual = any(transform.error_feedback for transform in server.parts.transforms.transforms)
-    state = model * sum([plan.has_client_state, has_residual]) + size_in_bytes(plan.client_buffers)
-    if plan.step_rule.keeps_state:
-        state += model * (2 if plan.step_rule.optimizer == "adam" else 1)
     holding_all = sum([settings.rule is not None, settings.attack is not None and settings.attack.colludes])
 
     holding_all += "replies" in plan.traits.needs
@@ -71,8 +90,10 @@ def _in_workers(setup: Setup[ProblemInfo], server: Server, model: int, state: in
     busy = sorted(map(len, transport.blocks(work, dense_rows=bool(state))))[-transport.local_workers :]
     remedy = "lower engine.workers" if len(busy) > 1 else "use a smaller model"
     moments = 4 if local.optimizer != "sgd" else 1 if local.momentum else 0
-    yield MemoryNeed("the clients in training", sum(busy) * ((2 + moments) * model + 2 * state), remedy)
+    training = sum(busy) * ((2 + moments) * model + 2 * state)
+    yield _InWorkers("the clients in training", training, remedy, workers=max(1, len(busy)))
     if (supervised := setup.problem.supervised) is not None:
         batch = min(local.batch_size, int(np.max(server.clients.rows[work.clients])))
         remedy = "lower local.batch_size or engine.workers" if len(busy) > 1 else "lower local.batch_size"
-        yield MemoryNeed("activations", sum(busy) * batch * supervised.network.activation_bytes, remedy)
+        activations = sum(busy) * batch * supervised.network.activation_bytes
+        yield _InWorkers("activations", activations, remedy, workers=max(1, len(busy)))

@@ -25,7 +25,7 @@ _SECONDS_BETWEEN_LOOKS = 0.2
 _rows_by_study: dict[str, "KeptRows"] = {}
 
 
-def _start_worker(parent: int, folder: Path) -> None:
+def _start_worker(parent: int, folder: Path, cores: int) -> None:
     def follow_parent() -> None:
         # An orphan would keep its run folder locked against the command that comes to resume it.
         while os.getppid() == parent:
@@ -35,6 +35,8 @@ def _start_worker(parent: int, folder: Path) -> None:
     # Ctrl-C reaches every process of the terminal, and the parent answers it for all.
     signal.signal(signal.SIGINT, signal.SIG_IGN)
     os.chdir(folder)
+    # Each run would otherwise take as many workers as the caller's own setting allows the whole study.
+    os.environ["OMP_NUM_THREADS"] = os.environ["MKL_NUM_THREADS"] = str(cores)
     threading.Thread(target=follow_parent, daemon=True).start()
 
 
@@ -60,6 +62,8 @@ class Workers:
         if self.count == 1 or len(jobs) <= 1:
             yield from enumerate(job() for job in jobs)
             return
+        import torch
+
         pool = joblib.Parallel(
             self.count,
             backend="loky",
@@ -67,7 +71,7 @@ class Workers:
             batch_size=1,
             max_nbytes=None,
             initializer=_start_worker,
-            initargs=(os.getpid(), Path.cwd()),
+            initargs=(os.getpid(), Path.cwd(), max(1, torch.get_num_threads() // self.count)),
         )
         try:
             yield from pool(joblib.delayed(in_worker)(self._study, *numbered) for numbered in enumerate(jobs))

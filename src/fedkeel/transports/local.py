@@ -1,4 +1,4 @@
-"""All clients in this process."""
+"""All clients on this machine."""
 
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import AbstractContextManager, closing, contextmanager
@@ -10,6 +10,7 @@ import torch
 from fedkeel.client.mixing import Mixer
 from fedkeel.client.runtime import ClientRuntime
 from fedkeel.client.store import ClientStore
+from fedkeel.client.workers import BlockWorkers
 from fedkeel.config.engine import Connection, EngineSettings
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.arrays import Ints
@@ -20,7 +21,7 @@ from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.problem import Problem
 from fedkeel.core.state import State
 from fedkeel.core.training import Work
-from fedkeel.core.transport import Out, StateStore, Transport
+from fedkeel.core.transport import MemoryRoom, Out, StateStore, Transport
 from fedkeel.core.workers import WorkerPool
 from fedkeel.factory.setup import choose_device, set_up
 from fedkeel.server.server import Server
@@ -33,11 +34,15 @@ class LocalTransport(Transport):
         self.runtime = ClientRuntime(plan, problem.trainer, problem.clients.ids)
         self.store = store
         self.map = pool.map
-        self.local_workers = pool.workers
+        self.local_workers = pool.threads
+        self.workers = BlockWorkers(problem, self.runtime, store, pool)
 
     def start(self, server: Server) -> None:
         if server.plan.traits.peer_to_peer:
             self._mixer = Mixer(server.plan, self.problem.trainer)
+
+    def allow(self, room: MemoryRoom) -> None:
+        self.workers.room = room
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return self.problem.trainer.blocks(work, dense_rows)
@@ -46,7 +51,7 @@ class LocalTransport(Transport):
         return self.runtime.fit(request, self.runtime.load(request, self.store))
 
     def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
-        return self.map(lambda request: receive(self.fit_one(request)), requests)
+        return self.workers.fit(requests, receive)
 
     def personalise(self, request: FitRequest, held: State, model: Model) -> Model:
         return self.runtime.personalise(request, held, model)
@@ -82,4 +87,7 @@ class LocalSettings(EngineSettings):
         with WorkerPool(workers, device) as pool:
             setup = set_up(experiment, device)
             with self.open_store(setup.problem, folder) as store:
-                yield setup, LocalTransport(setup.problem, setup.plan, store, pool)
+                transport = LocalTransport(setup.problem, setup.plan, store, pool)
+                transport.workers.last_round = experiment.general.rounds
+                with closing(transport.workers):
+                    yield setup, transport

@@ -1,0 +1,1 @@
+"""Forked workers, which share neither the interpreter's lock nor the global generators."""
