@@ -82,10 +82,18 @@ class Moves:
         self._pieces = pieces
         self._scale = scale
         self._unscaled_norms: Tensor | None = None
+        self._given_norms: Tensor | None = None
 
     @classmethod
     def of(cls, rows: "Tensor | Moves") -> "Moves":
         return rows if isinstance(rows, Moves) else cls([FormedPiece(rows)])
+
+    @classmethod
+    def with_norms(cls, rows: Tensor, norms: Tensor) -> "Moves":
+        """For a kernel that took the norms while the rows were in the cache."""
+        moves = cls.of(rows)
+        moves._given_norms = norms
+        return moves
 
     @property
     def width(self) -> int:
@@ -97,6 +105,8 @@ class Moves:
 
     def dense(self) -> Tensor:
         """The `[k, d]` rows. They may share memory with this object: use one or the other from here on."""
+        # The caller may change them.
+        self._given_norms = None
         formed = [piece.form() for piece in self._pieces]
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
@@ -126,6 +136,8 @@ class Moves:
 
     def norms(self) -> Tensor:
         """Each row's norm. It is finite only if the whole row is."""
+        if self._given_norms is not None:
+            self._unscaled_norms = self._given_norms
         if self._unscaled_norms is None:
             self._unscaled_norms = torch.stack([piece.squares() for piece in self._pieces]).sum(0).sqrt_()
         return self._unscaled_norms if self._scale is None else self._unscaled_norms * self._scale.abs()

@@ -116,17 +116,24 @@ TILE void pool(const Geometry *g, const float *restrict plane, float bias, float
     }
 }
 
+/* The filters as they now are. Within a subspace, multiplying by the identity gives them. */
+static Matrix filters_of(const Workspace *space, const Held *weight) { return weight->is.basis ? space->filters : weight->value; }
+
+TUNED static Matrix form_filters(const Workspace *space, const Held *weight, const Held *bias) {
+    if (weight->is.basis) multiply(weight, by_rows(space->identity), space->filters, weight->is.rows);
+    if (bias->is.rows) multiply(bias, ONES, space->biases, 1);
+    return filters_of(space, weight);
+}
+
 TUNED static void convolve(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
                            Matrix inputs, Matrix outputs, int64_t batch) {
     const Geometry *g = &layer->geometry;
     const int64_t filters = weight->is.rows, area = g->pooled[0] * g->pooled[1];
     const int is_usual = g->window[0] == 2 && g->window[1] == 2 && g->window_stride[1] == 2;
-    /* Multiplying by the identity gives the filters as they now are, within a subspace too. */
-    multiply(weight, by_rows(space->identity), space->filters, filters);
-    if (bias->is.rows) multiply(bias, ONES, space->biases, 1);
+    const Factors now = by_rows(form_filters(space, weight, bias));
     for (int64_t n = 0; n < batch; n++) {
         cut(g, space, inputs.at + n * inputs.stride);
-        blend((Blend){space->convolved, {0}, space->patches, by_rows(space->filters), filters, weight->is.columns, 0, 1});
+        blend((Blend){space->convolved, {0}, space->patches, now, filters, weight->is.columns, 0, 1});
         for (int64_t f = 0; f < filters; f++) {
             const float *plane = space->convolved.at + f * space->convolved.stride, offset = space->biases.at[f];
             float *out = outputs.at + n * outputs.stride + f * area;
@@ -139,12 +146,8 @@ TUNED static void convolve(const Layer *layer, const Workspace *space, const Hel
 }
 
 TUNED static void learn_filters(const Workspace *space, const Held *weight, const Held *bias) {
-    const int64_t filters = weight->is.rows;
-    project(weight, space->filter_gradient, filters);
-    learn(weight, by_rows(space->identity), space->filter_gradient, filters);
-    if (!bias->is.rows) return;
-    project(bias, space->bias_gradient, 1);
-    learn(bias, ONES, space->bias_gradient, 1);
+    learn_formed(weight, space->filter_gradient);
+    learn_formed(bias, space->bias_gradient);
 }
 
 TUNED static void convolve_back(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
@@ -159,9 +162,7 @@ TUNED static void convolve_back(const Layer *layer, const Workspace *space, cons
             const float *pooled = deltas.at + n * deltas.stride + f * area;
             if (is_unpooled(g)) {
                 memcpy(from_row(spread, f).at, pooled, area * sizeof(float));
-                Vector sums = {0};
-                for (int64_t i = 0; i < area; i += LANES) sums += *vector_at(spread, f, i);
-                for (int i = 0; i < LANES; i++) space->bias_gradient.at[f] += sums[i];
+                space->bias_gradient.at[f] += sum_of(pooled, area);
                 continue;
             }
             const int32_t *winners = (int32_t *)space->winners.at + n * space->winners.stride + f * area;
@@ -175,7 +176,7 @@ TUNED static void convolve_back(const Layer *layer, const Workspace *space, cons
         cut(g, space, inputs.at + n * inputs.stride);
         dots(space->filter_gradient, spread, space->patches, filters, length, n > 0);
         if (!below.at) continue;
-        blend((Blend){space->patch_deltas, {0}, spread, by_columns(space->filters), length, filters, 0, 1});
+        blend((Blend){space->patch_deltas, {0}, spread, by_columns(filters_of(space, weight)), length, filters, 0, 1});
         uncut(g, space, below.at + n * below.stride);
     }
     learn_filters(space, weight, bias);

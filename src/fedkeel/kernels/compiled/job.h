@@ -4,6 +4,10 @@
 
 #include <stdint.h>
 
+#include "products.h" /* first, for its TUNED */
+
+#include "optimizer.h"
+
 /* A weight, or a bias as a matrix of one row. */
 typedef struct {
     int64_t rows, columns; /* no rows: the layer has no such parameter */
@@ -11,7 +15,9 @@ typedef struct {
     int64_t narrow_at;     /* and in a shift or a move, which within a subspace are shorter */
     int64_t rank;
     const float *basis; /* rank by columns, or NULL outside a subspace */
-    double rate;
+    int64_t trains;
+    double rate, pull;
+    float *first, *second, *count; /* the optimiser's state, client by client, or NULL where none is kept */
 } Parameter;
 
 /* Each pair is (height, width). Without pooling, the window and its stride are 1. */
@@ -41,13 +47,14 @@ typedef struct {
     int64_t x_is_bytes;
     /* Client i's batch at step s is the `sizes[s, i]` rows named from `order[begins[s, i]]` on. */
     const int64_t *order, *begins, *sizes;
-    int64_t clients, steps, widest_batch;
+    int64_t ordered_rows, clients, steps, widest_batch;
     int64_t most_factored_rows; /* a client that sees no more has its first layer factored */
     const double *lr;
-    double pull, weight_decay;
+    Optimizer optimizer;
+    double weight_decay, clip; /* a clip of 0 is none */
     /* A stride of 0 means that all clients share the vector. shift may be NULL. */
     const float *start, *anchor, *shift;
     int64_t start_stride, anchor_stride, shift_stride;
-    float *moves, *loss_sums;
+    float *moves, *squares, *loss_sums; /* `squares` are the squared norms of the moves */
     int64_t moves_stride;
 } Job;

@@ -1,10 +1,11 @@
-"""The Python side of `steps.c`: what it can run, and how a block is handed to it."""
+"""The Python side of `steps.h`: what it can run, and how a block is handed to it."""
 
 import ctypes
 import importlib.util
 import math
 import weakref
 from functools import cache, lru_cache
+from itertools import chain
 
 import numpy as np
 import torch
@@ -19,8 +20,9 @@ from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.kernels import dropout
 from fedkeel.kernels.batches import Batches
 from fedkeel.kernels.compiled.fusion import fuse
-from fedkeel.kernels.compiled.structs import CLayer, CParameter, Job
+from fedkeel.kernels.compiled.structs import CLayer, COptimizer, CParameter, Job
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unsupported, clients_that_fit
+from fedkeel.kernels.optimizer import Descent
 from fedkeel.kernels.stack.factored import most_factored_rows
 from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
@@ -44,7 +46,11 @@ def library() -> ctypes.CDLL | None:
     """The compiled code, if the installation built it and this processor can run it."""
     spec = importlib.util.find_spec(f"{__package__}._steps")
     loaded = None if spec is None else ctypes.CDLL(spec.origin)
-    return loaded if loaded is not None and loaded.is_supported() else None
+    if loaded is None or not loaded.is_supported():
+        return None
+    # PyTorch's own choice, so that its ATEN_CPU_CAPABILITY=avx2 also holds this code to AVX2.
+    loaded.train = loaded.train_16 if torch.backends.cpu.get_cpu_capability() == "AVX512" else loaded.train_8  # type: ignore[attr-defined]
+    return loaded
 
 
 def usable_library(like: Tensor) -> ctypes.CDLL:
@@ -87,6 +93,13 @@ def _in_memory(batches: Batches) -> tuple[TensorExamples, Ints, Ints]:
     return TensorExamples(x, examples.y[rows]), np.arange(len(rows)), begins
 
 
+def _kept_moments(descent: Descent) -> list[list[Tensor]]:
+    """For each parameter, the state of the optimiser that outlives this descent. C holds any other by itself."""
+    if descent.objective.moments is None:
+        return []
+    return [descent.moments(index, start) for index, start in enumerate(descent.starts)]
+
+
 class CompiledKernel(Kernel):
     """Takes all of a block's steps in C. The few objectives that it cannot take go to the stack kernel."""
 
@@ -100,8 +113,6 @@ class CompiledKernel(Kernel):
         self._weights = [node.weights for node in stack.chain if node.weights]
         self._like = next(network.template.parameters())
         self._library = usable_library(self._like)
-        if not rule.plain:
-            raise Unsupported("the local optimiser is not plain SGD")
         if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:
             raise Unsupported("the model or the batch is too large to stay in the cache")
         if {name for names in self._weights for name in names.values()} != set(network.layout.names):
@@ -126,33 +137,37 @@ class CompiledKernel(Kernel):
         k = len(block.work)
         subspace, rule = objective.subspace, block.descent.rule
         too_wide = subspace is not None and any(m > WIDEST_DENSE_BASIS for _, m in subspace.wide.shapes)
-        uneven_pull = bool(objective.pull and objective.unpulled)
-        if objective.tolerance is not None or too_wide or uneven_pull or (subspace is not None and rule.weight_decay):
+        decays_in_subspace = subspace is not None and (rule.weight_decay or rule.decoupled_decay)
+        if objective.tolerance is not None or too_wide or decays_in_subspace:
             return self._stack.train(block)
         batches = block.batches
         if batches.examples.random and batches.sizes.sum() * self._inputs > _MOST_AUGMENTED_NUMBERS:
             return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
         moves = self._recycled(k, width)
+        squares = torch.empty(k, dtype=torch.float32)
         loss_sums = torch.empty(k, dtype=torch.float32)
         # These names keep alive all that the job points to.
         bases = None if subspace is None else _basis_matrices(subspace)
-        anchor = objective.start if objective.anchor is None else objective.anchor
-        given = {"start": objective.start, "anchor": anchor, "shift": objective.shift}
+        given = {"start": objective.start, "anchor": objective.anchor, "shift": objective.shift}
         vectors = {name: vector.float().contiguous() for name, vector in given.items() if vector is not None}
+        vectors.setdefault("anchor", vectors["start"])
+        kept = _kept_moments(block.descent)
+        moments = [[moment.contiguous() for moment in each] for each in kept]
         examples, order, begins = _in_memory(batches)
         arrays = {"order": order, "begins": begins, "sizes": batches.sizes, "lr": block.work.lr}
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         generators = self._dropout_generators(block)
         layers = (CLayer * len(self._layers))(*self._layers)
         for layer, names, states in zip(layers, self._weights, generators, strict=True):
-            layer.weight = self._parameter(names["weight"], block, bases)
-            layer.bias = self._parameter(names.get("bias"), block, bases)
+            layer.weight = self._parameter(names["weight"], block.descent, bases, moments)
+            layer.bias = self._parameter(names.get("bias"), block.descent, bases, moments)
             layer.generators = states.ctypes.data
         tensors = vectors | {
             "x": examples.x.contiguous(),
             "y": examples.y.contiguous(),
             "moves": moves,
+            "squares": squares,
             "loss_sums": loss_sums,
         }
         job = Job(
@@ -160,11 +175,13 @@ class CompiledKernel(Kernel):
             depth=len(layers),
             loss=self._loss,
             x_is_bytes=examples.x.dtype == torch.uint8,
+            ordered_rows=len(order),
             clients=k,
             steps=len(batches.sizes),
             widest_batch=int(batches.sizes.max()),
             most_factored_rows=self._most_factored_rows(block),
-            pull=objective.pull,
+            optimizer=COptimizer.of(rule),
+            clip=rule.clip or 0,
             weight_decay=rule.weight_decay,
             moves_stride=width,
             **{name: tensor.data_ptr() for name, tensor in tensors.items()},
@@ -173,7 +190,9 @@ class CompiledKernel(Kernel):
         )
         if self._library.train(ctypes.byref(job)):
             raise MemoryError
-        return block.outcome(Moves.of(moves), loss_sums)
+        for moment, changed in zip(chain(*kept), chain(*moments), strict=True):
+            moment.copy_(changed)
+        return block.outcome(Moves.with_norms(moves, squares.sqrt_()), loss_sums)
 
     def _dropout_generators(self, block: Block) -> list[NDArray[np.uint64]]:
         """For each layer, the states that its masks are drawn from, `[steps, clients, 4]`."""
@@ -189,12 +208,13 @@ class CompiledKernel(Kernel):
         return found
 
     def _most_factored_rows(self, block: Block) -> int:
-        objective = block.descent.objective
-        first = self._layers[0]
-        only_loss = not (block.descent.has_slope or objective.pull or objective.subspace)
-        if first.geometry.channels or objective.start.dim() > 1 or not only_loss:
+        descent, first = block.descent, self._layers[0]
+        is_linear = descent.rule.plain and not descent.rule.decoupled_decay
+        trains = descent.trains(self._stack.positions[self._weights[0]["weight"]])
+        if first.geometry.channels or descent.objective.subspace or not (is_linear and trains):
             return 0
-        return most_factored_rows((first.outputs, first.inputs))
+        most_seen = int(block.batches.sizes.sum(0).max())
+        return min(most_seen, most_factored_rows((first.outputs, first.inputs)))
 
     def _recycled(self, k: int, width: int) -> Tensor:
         """Memory for a block's moves. Fresh pages from the system would cost a quarter of a round."""
@@ -208,15 +228,21 @@ class CompiledKernel(Kernel):
         weakref.finalize(rows, self._spare.append, memory)
         return torch.from_numpy(rows)
 
-    def _parameter(self, name: str | None, block: Block, bases: list[Tensor] | None) -> CParameter:
+    def _parameter(
+        self, name: str | None, descent: Descent, bases: list[Tensor] | None, moments: list[list[Tensor]]
+    ) -> CParameter:
         if name is None:
             return CParameter()
         index = self._stack.positions[name]
-        subspace = block.descent.objective.subspace
+        subspace = descent.objective.subspace
         rows, columns = matrix_shape(self._layout.shapes[index])
         wide_at = sum(self._layout.sizes[:index])
-        parameter = CParameter(rows, columns, wide_at, wide_at, rate=block.descent.rate(index))
+        parameter = CParameter(
+            rows, columns, wide_at, wide_at, trains=descent.trains(index), rate=descent.rate(index), pull=descent.pull(index)
+        )
         if subspace is not None and bases is not None:
             parameter.narrow_at = sum(subspace.narrow.sizes[:index])
             parameter.rank, parameter.basis = len(bases[index]), bases[index].data_ptr()
+        for field, moment in zip(("first", "second", "count"), moments[index] if moments else (), strict=False):
+            setattr(parameter, field, moment.data_ptr())
         return parameter

@@ -7,24 +7,38 @@
 
 #include <stdint.h>
 
+#ifndef LANES
 #define LANES 8
+#endif
 typedef float Vector __attribute__((vector_size(4 * LANES), aligned(4), may_alias));
 typedef int32_t Integers __attribute__((vector_size(4 * LANES)));
+typedef float Octet __attribute__((vector_size(32)));
+typedef int32_t OctetPlaces __attribute__((vector_size(32)));
 typedef float Quad __attribute__((vector_size(16)));
 
+#ifndef INSTRUCTIONS
+#define INSTRUCTIONS "avx2,fma"
+#endif
 #if defined(__x86_64__)
-#define TUNED __attribute__((target("avx2,fma")))
+#define TUNED __attribute__((target(INSTRUCTIONS)))
 #else
 #define TUNED
 #endif
 /* Inlining makes a tile's size a constant, which lets its sums live in registers. */
 #define TILE TUNED static inline __attribute__((always_inline))
+/* One copy of a large function builds faster, and its loops get all the registers. */
+#if defined(__clang__)
+#define NOT_INLINED __attribute__((noinline))
+#else
+#define NOT_INLINED __attribute__((noinline, noclone))
+#endif
 #define UNROLLED _Pragma("GCC unroll 4")
+#define ALL _Pragma("GCC unroll 12")
 
 #if defined(__clang__)
 #define SHUFFLE(a, b, ...) __builtin_shufflevector(a, b, __VA_ARGS__)
 #else
-#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (Integers){__VA_ARGS__})
+#define SHUFFLE(a, b, ...) __builtin_shuffle(a, b, (OctetPlaces){__VA_ARGS__})
 #endif
 
 typedef struct {
@@ -41,6 +55,12 @@ typedef struct {
 static inline Matrix from_row(Matrix m, int64_t row) { return (Matrix){m.at + row * m.stride, m.stride}; }
 static inline Factors by_rows(Matrix m) { return (Factors){m.at, m.stride, 1}; }
 static inline Factors by_columns(Matrix m) { return (Factors){m.at, 1, m.stride}; }
+static inline Factors factors_from(Factors f, int64_t row, int64_t column) {
+    return (Factors){f.at + row * f.row_step + column * f.column_step, f.row_step, f.column_step};
+}
+
+static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
+static inline int64_t whole_vectors(int64_t floats) { return (floats + LANES - 1) / LANES * LANES; }
 
 TILE Vector *vector_at(Matrix m, int64_t row, int64_t column) {
     return (Vector *)(m.at + row * m.stride + column);
@@ -50,7 +70,30 @@ TILE Vector where(Integers condition, Vector chosen, Vector otherwise) {
     return (Vector)((condition & (Integers)chosen) | (~condition & (Integers)otherwise));
 }
 
-TILE Vector add_neighbours(Vector a, Vector b) {
+/* Eight numbers with the same sum. */
+TILE Octet folded(Vector v) {
+#if LANES == 8
+    return v;
+#else
+    const union { Vector whole; Octet halves[2]; } parts = {v};
+    return parts.halves[0] + parts.halves[1];
+#endif
+}
+
+TILE float sum_of_lanes(Vector v) {
+    const Octet o = folded(v);
+    return ((o[0] + o[4]) + (o[1] + o[5])) + ((o[2] + o[6]) + (o[3] + o[7]));
+}
+
+TILE float sum_of(const float *numbers, int64_t count) {
+    Vector sums = {0};
+    float rest = 0;
+    for (; count >= LANES; count -= LANES, numbers += LANES) sums += *(const Vector *)numbers;
+    while (count) rest += numbers[--count];
+    return sum_of_lanes(sums) + rest;
+}
+
+TILE Octet add_neighbours(Octet a, Octet b) {
     return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
@@ -65,7 +108,8 @@ TILE void dot_tile(Matrix out, Matrix a, Matrix b, int64_t i, int64_t j, int m, 
         }
     }
     UNROLLED for (int r = 0; r < m; r++) {
-        Vector v = add_neighbours(add_neighbours(sums[r][0], sums[r][1]), add_neighbours(sums[r][2], sums[r][3]));
+        const Octet v = add_neighbours(add_neighbours(folded(sums[r][0]), folded(sums[r][1])),
+                                       add_neighbours(folded(sums[r][2]), folded(sums[r][3])));
         Quad totals = (Quad){v[0], v[1], v[2], v[3]} + (Quad){v[4], v[5], v[6], v[7]};
         float *row = out.at + (i + r) * out.stride + j;
         UNROLLED for (int c = 0; c < n; c++) row[c] = keep ? row[c] + totals[c] : totals[c];
@@ -81,11 +125,16 @@ TILE void dot_column(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t j, in
 }
 
 /* out = a b^T, added to what out held if `keep`. a and b have the same stride. */
-TUNED static void dots(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t columns, int keep) {
-    int64_t j = 0;
-    for (; columns - j >= 4; j += 4) dot_column(out, a, b, rows, j, 4, keep);
-    for (; columns - j >= 2; j += 2) dot_column(out, a, b, rows, j, 2, keep);
-    if (j < columns) dot_column(out, a, b, rows, j, 1, keep);
+TUNED NOT_INLINED static void dots(Matrix out, Matrix a, Matrix b, int64_t rows, int64_t columns, int keep) {
+    /* A panel of a's rows stays in the second-level cache while all of b passes over it. */
+    const int64_t panel_floats = 50000, panel = rows * a.stride <= panel_floats ? rows : 12 * (1 + panel_floats / (12 * a.stride));
+    for (int64_t i = 0; i < rows; i += panel) {
+        const Matrix some_out = from_row(out, i), some = from_row(a, i);
+        int64_t j = 0, count = least(panel, rows - i);
+        for (; columns - j >= 4; j += 4) dot_column(some_out, some, b, count, j, 4, keep);
+        for (; columns - j >= 2; j += 2) dot_column(some_out, some, b, count, j, 2, keep);
+        if (j < columns) dot_column(some_out, some, b, count, j, 1, keep);
+    }
 }
 
 /* out = retained out + drift + scale a b, where a has `depth` columns and drift may be absent. */
@@ -128,7 +177,7 @@ TILE void blend_row(const Blend *job, int64_t i, int64_t j, int64_t end, int m) 
     if (j < end) blend_tile(job, i, j, m, 1);
 }
 
-TUNED static void blend(Blend job) {
+TUNED NOT_INLINED static void blend(Blend job) {
     /* A panel of b's columns stays in the first-level cache while every row of out passes over it. */
     const int64_t panel_floats = 5000, tile_width = 3 * LANES;
     const int64_t panel = tile_width * (1 + panel_floats / (tile_width * (job.depth + 1)));

@@ -2,32 +2,44 @@
 
 #pragma once
 
+#include <string.h>
+
 #include "products.h"
 
-#define WIDEST_STRIP 12 /* vectors, which leaves registers for the factor */
-#define FEWEST_VECTORS 24 /* in a row, so that no strip has fewer than 8 */
+/* In vectors. Twelve leave a register for the factor, and eight of the wider ones fill the first-level cache. */
+#define WIDEST_STRIP (LANES == 8 ? 12 : 8)
+#define FEWEST_SPARSE_COLUMNS 128 /* so that no strip is more than four vectors narrower than that */
+#define FEWEST_SPARSE_TERMS 24
 #define LISTED_ROWS 64
-#define LISTED_DEPTH 128
+#define LISTED_DEPTH 80
 
-typedef struct {
+typedef struct __attribute__((may_alias)) {
     float factor;
     int32_t offset; /* of the row of b that it multiplies */
 } Term;
 
+/* Adds a term to a list unless it is zero, with no branch to mispredict. `next` is written either way. */
+TILE Term *listed(Term *next, const float *factor, int32_t offset) {
+    uint32_t bits;
+    memcpy(&bits, factor, sizeof bits);
+    memcpy(&next->factor, &bits, sizeof bits);
+    next->offset = offset;
+    return next + (bits << 1 != 0);
+}
+
 TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int64_t i, int64_t j, int n) {
     Vector sums[WIDEST_STRIP] = {0};
     /* out is seldom in the cache, and this strip takes about as long as fetching one. */
-    for (int c = 0; c <= n; c += 2) __builtin_prefetch(vector_at(job->out, i + 2, j) + c, 1);
+    for (int c = 0; c <= n * LANES; c += 16) __builtin_prefetch(from_row(job->out, i + 2).at + j + c, 1);
     for (; term < end; term++) {
         const Vector *right = (const Vector *)(job->b.at + j + term->offset);
-        _Pragma("GCC unroll 12") for (int c = 0; c < n; c++) sums[c] += term->factor * right[c];
+        ALL for (int c = 0; c < n; c++) sums[c] += term->factor * right[c];
     }
     Vector *target = vector_at(job->out, i, j);
     const Vector *drift = job->drift.at ? vector_at(job->drift, i, j) : 0;
     const float retained = job->retained, scale = job->scale;
-#define EACH(statement) _Pragma("GCC unroll 12") for (int c = 0; c < n; c++) statement
+#define EACH(statement) ALL for (int c = 0; c < n; c++) statement
     if (drift) EACH(target[c] = retained * target[c] + (drift[c] + scale * sums[c]));
-    else if (retained == 1) EACH(target[c] += scale * sums[c]);
     else if (retained == 0) EACH(target[c] = scale * sums[c]);
     else EACH(target[c] = retained * target[c] + scale * sums[c]);
 #undef EACH
@@ -35,38 +47,47 @@ TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int6
 
 /* A strip of b stays in the first-level cache while every row passes over it. Strips are of about equal width,
  * since a narrow one would leave the multipliers waiting for each other. */
-TUNED static void sparse_rows(const Blend *job, Term *const *begins) {
+TUNED NOT_INLINED static void sparse_rows(const Blend *job, Term *const *begins) {
     int64_t vectors = job->out.stride / LANES, strips = (vectors + WIDEST_STRIP - 1) / WIDEST_STRIP;
     for (int64_t j = 0, n; strips; strips--, vectors -= n, j += n * LANES) {
         n = vectors / strips;
-#define STRIPS_OF(width) \
-    if (n == width) for (int64_t i = 0; i < job->rows; i++) sparse_strip(job, begins[i], begins[i + 1], i, j, width)
-        STRIPS_OF(8); STRIPS_OF(9); STRIPS_OF(10); STRIPS_OF(11); STRIPS_OF(12);
-#undef STRIPS_OF
+#define NARROWER_BY(less) \
+    if (n == WIDEST_STRIP - less) \
+        for (int64_t i = 0; i < job->rows; i++) sparse_strip(job, begins[i], begins[i + 1], i, j, WIDEST_STRIP - less)
+        NARROWER_BY(0); NARROWER_BY(1); NARROWER_BY(2); NARROWER_BY(3); NARROWER_BY(4);
+#undef NARROWER_BY
     }
 }
 
+/* For at most LISTED_ROWS by LISTED_DEPTH factors. Returns whether enough of them were zero. */
+TUNED static int sparse_part(const Blend *job) {
+    Term terms[LISTED_ROWS * LISTED_DEPTH], *begins[LISTED_ROWS + 1], *next = begins[0] = terms;
+    const Factors a = job->a;
+    const int64_t depth = job->depth, stride = job->b.stride;
+    for (int64_t i = 0; i < job->rows; begins[++i] = next)
+        UNROLLED for (int64_t k = 0; k < depth; k++) next = listed(next, factors_from(a, i, k).at, k * stride);
+    const int is_sparse = 10 * (next - terms) <= 7 * job->rows * depth;
+    if (is_sparse) sparse_rows(job, begins);
+    else blend(*job);
+    return is_sparse;
+}
+
 /* It takes the dense way where listing the terms would cost more than it saves. */
-TUNED static void sparse_blend(Blend job) {
-    if (job.depth < 24 || job.depth > LISTED_DEPTH || job.out.stride < FEWEST_VECTORS * LANES) {
+TUNED NOT_INLINED static void sparse_blend(Blend job) {
+    if (job.depth < FEWEST_SPARSE_TERMS || job.out.stride < FEWEST_SPARSE_COLUMNS) {
         blend(job);
         return;
     }
-    Term terms[LISTED_ROWS * LISTED_DEPTH + 1], *begins[LISTED_ROWS + 1] = {terms};
-    for (int64_t left = job.rows; left > 0; left -= LISTED_ROWS) {
-        const Factors a = job.a;
-        Term *next = terms;
-        job.rows = left < LISTED_ROWS ? left : LISTED_ROWS;
-        for (int64_t i = 0; i < job.rows; begins[++i] = next)
-            for (int64_t k = 0; k < job.depth; k++) {
-                const float factor = a.at[i * a.row_step + k * a.column_step];
-                *next = (Term){factor, k * job.b.stride};
-                next += factor != 0;
-            }
-        if (10 * (next - terms) > 7 * job.rows * job.depth) blend(job);
-        else sparse_rows(&job, begins);
-        job.a.at += LISTED_ROWS * a.row_step;
-        job.out.at += LISTED_ROWS * job.out.stride;
-        if (job.drift.at) job.drift.at += LISTED_ROWS * job.drift.stride;
-    }
+    const int64_t parts = (job.depth + LISTED_DEPTH - 1) / LISTED_DEPTH;
+    int dense_parts = 0;
+    for (int64_t i = 0; i < job.rows; i += LISTED_ROWS)
+        for (int64_t p = 0, k = 0, depth; p < parts; p++, k += depth) {
+            depth = (job.depth - k) / (parts - p);
+            const Matrix drift = job.drift.at && !p ? from_row(job.drift, i) : (Matrix){0};
+            const Blend part = {from_row(job.out, i), drift, from_row(job.b, k), factors_from(job.a, i, k),
+                                least(LISTED_ROWS, job.rows - i), depth, p ? 1 : job.retained, job.scale};
+            /* After a few dense parts in a row, the rest are taken to be so too. */
+            if (dense_parts < 3) dense_parts = sparse_part(&part) ? 0 : dense_parts + 1;
+            else blend(part);
+        }
 }

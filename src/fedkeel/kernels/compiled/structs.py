@@ -10,8 +10,22 @@ def fields(kind: type, names: str) -> list[tuple[str, type]]:
     return [(name, kind) for name in names.split()]
 
 
+class COptimizer(ctypes.Structure):
+    _fields_ = (*fields(c_int64, "adam nesterov"), *fields(c_double, "momentum beta1 beta2 decoupled_decay"))
+
+    @classmethod
+    def of(cls, rule: StepRule) -> "COptimizer":
+        return cls(rule.optimizer == "adam", rule.nesterov, rule.momentum, *rule.betas, rule.decoupled_decay)
+
+
 class CParameter(ctypes.Structure):
-    _fields_ = (*fields(c_int64, "rows columns wide_at narrow_at rank"), ("basis", c_void_p), ("rate", c_double))
+    _fields_ = (
+        *fields(c_int64, "rows columns wide_at narrow_at rank"),
+        ("basis", c_void_p),
+        ("trains", c_int64),
+        *fields(c_double, "rate pull"),
+        *fields(c_void_p, "first second count"),
+    )
 
 
 class Geometry(ctypes.Structure):
@@ -39,19 +53,12 @@ class Job(ctypes.Structure):
         *fields(c_void_p, "x y"),
         ("x_is_bytes", c_int64),
         *fields(c_void_p, "order begins sizes"),
-        *fields(c_int64, "clients steps widest_batch most_factored_rows"),
+        *fields(c_int64, "ordered_rows clients steps widest_batch most_factored_rows"),
         ("lr", c_void_p),
-        *fields(c_double, "pull weight_decay"),
+        ("optimizer", COptimizer),
+        *fields(c_double, "weight_decay clip"),
         *fields(c_void_p, "start anchor shift"),
         *fields(c_int64, "start_stride anchor_stride shift_stride"),
-        *fields(c_void_p, "moves loss_sums"),
+        *fields(c_void_p, "moves squares loss_sums"),
         ("moves_stride", c_int64),
     )
-
-
-class COptimizer(ctypes.Structure):
-    _fields_ = (*fields(c_int64, "adam nesterov"), *fields(c_double, "momentum beta1 beta2 decoupled_decay"))
-
-    @classmethod
-    def of(cls, rule: StepRule) -> "COptimizer":
-        return cls(rule.optimizer == "adam", rule.nesterov, rule.momentum, *rule.betas, rule.decoupled_decay)
