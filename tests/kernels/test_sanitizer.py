@@ -8,17 +8,18 @@ import subprocess
 import sys
 import sysconfig
 import tomllib
-from itertools import pairwise
+from itertools import pairwise, product
 from pathlib import Path
 
 import pytest
 import torch
+from descents import OPTIMISERS, assert_is_torch_optim
 from torch import nn
 from zoo import Forward
 
 import fedkeel
 from fedkeel.kernels.compiled import kernel
-from support import blobs
+from support import blobs, mlp
 
 ROOT = Path(__file__).parents[2]
 NETWORKS = 30
@@ -35,7 +36,10 @@ def test_the_c_code_stays_within_its_memory(tmp_path):
     if not all(Path(runtime).is_absolute() for runtime in runtimes):
         pytest.skip("needs GCC's libasan")
     (extension,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
-    flags = [*extension["extra-compile-args"], "-O1", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [*extension["extra-compile-args"], "-O0", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    if torch.backends.cpu.get_cpu_capability() == "AVX2":
+        # GCC splits the vectors of 16, so that build is tested here too.
+        flags.append('-DINSTRUCTIONS="avx2,fma"')
     include = f"-I{sysconfig.get_path('include')}"
     built = tmp_path / "checked.so"
     command = [compiler, "-shared", "-fPIC", include, *flags, *extension["sources"], "-lm", "-o", built]
@@ -93,12 +97,29 @@ def residual_or_recurrent(rng):
     return model, (channels, rng.randint(12, 17), rng.randint(12, 17))
 
 
+def check_optimisers(library, widths):
+    for seed, (optimiser, library.train) in enumerate(product(["sgd", "sgd", *OPTIMISERS], widths)):
+        rng = random.Random(seed)
+        torch.manual_seed(seed)
+        channels, filters, inputs = rng.choice([1, 3, 17]), rng.choice([5, 19, 40]), rng.randint(130, 330)
+        pooled = nn.Conv2d(channels, filters, 3, padding=rng.randint(0, 1)), nn.ReLU(), nn.MaxPool2d(2)
+        below = [nn.Conv2d(channels, channels, 1)] * rng.randint(0, 1)
+        model = nn.Sequential(*below, *pooled, nn.Flatten(), nn.LazyLinear(3))
+        model(torch.zeros(1, channels, 9, 8))
+        assert_is_torch_optim(model, blobs([4, 1], (channels, 9, 8)), optimiser, rng)
+        clients = [(x.clip(min=0), y) for x, y in blobs([70, 9, 2], (inputs,))]
+        assert_is_torch_optim(mlp(inputs=inputs, width=rng.randint(130, 210)), clients, optimiser, rng)
+
+
 def train_networks(library):
     if not library.is_supported():
         print("unsupported")
         return
     kernel.library = lambda: library
+    widths = [library.train_8, *([library.train_16] if hasattr(library, "train_16") else [])]
+    check_optimisers(library, widths)
     for seed in range(NETWORKS):
+        library.train = widths[seed % len(widths)]
         rng = random.Random(seed)
         torch.manual_seed(seed)
         build, name = [(dense, "compiled"), (convolutional, "compiled"), (residual_or_recurrent, "graph")][seed % 3]

@@ -28,8 +28,9 @@ from fedkeel.kernels.stack.kernel import StackKernel
 from fedkeel.tasks.losses import BinaryCrossEntropy, CrossEntropy, SquaredError
 
 MOST_PARAMETERS = 1 << 21
-LARGEST_BATCH = 128
-"""Past either of these a client's step leaves the cache, and PyTorch's own matrix products do better."""
+MOST_LINEAR_PRODUCTS = 1 << 28
+"""Those of a batch's forward pass. Past either of these a client's step leaves the cache, and PyTorch's own matrix
+products do better. Its convolutions do not, so a network that is mostly those takes a batch of any size."""
 
 _PRODUCTS_IN_A_BLOCK = 400_000_000
 """Counted in the forward pass. It is some tens of milliseconds of work."""
@@ -113,15 +114,18 @@ class CompiledKernel(Kernel):
         self._weights = [node.weights for node in stack.chain if node.weights]
         self._like = next(network.template.parameters())
         self._library = usable_library(self._like)
-        if network.layout.size > MOST_PARAMETERS or largest_batch > LARGEST_BATCH:
-            raise Unsupported("the model or the batch is too large to stay in the cache")
         if {name for names in self._weights for name in names.values()} != set(network.layout.names):
             raise Unsupported("some parameters are frozen or unused")
         if not isinstance(examples, TensorExamples):
             raise Unsupported("the rows are not one tensor in memory")
         sizes = dict(zip(self._layout.names, self._layout.sizes, strict=True))
         uses = [math.prod(layer.geometry.convolved) or 1 for layer in self._layers]
-        self._products = sum(sizes[names["weight"]] * each for names, each in zip(self._weights, uses, strict=True))
+        products = [sizes[names["weight"]] * each for names, each in zip(self._weights, uses, strict=True)]
+        self._products = sum(products)
+        linear = sum(each for each, layer in zip(products, self._layers, strict=True) if not layer.geometry.channels)
+        batch_is_too_large = 2 * linear > self._products and linear * largest_batch > MOST_LINEAR_PRODUCTS
+        if network.layout.size > MOST_PARAMETERS or batch_is_too_large:
+            raise Unsupported("the model or the batch is too large to stay in the cache")
         self._inputs = math.prod(stack.input_shape)
         self._spare: list[NDArray[np.float32]] = []
         self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
@@ -238,7 +242,13 @@ class CompiledKernel(Kernel):
         rows, columns = matrix_shape(self._layout.shapes[index])
         wide_at = sum(self._layout.sizes[:index])
         parameter = CParameter(
-            rows, columns, wide_at, wide_at, trains=descent.trains(index), rate=descent.rate(index), pull=descent.pull(index)
+            rows,
+            columns,
+            wide_at,
+            wide_at,
+            trains=descent.trains(index),
+            rate=descent.rate(index),
+            pull=descent.pull(index),
         )
         if subspace is not None and bases is not None:
             parameter.narrow_at = sum(subspace.narrow.sizes[:index])
