@@ -38,6 +38,6 @@ def engines() -> Mapping[str, type[EngineSettings]]:
     return discover("fedkeel.transports", EngineSettings)
 
 
-def plugins() -> Mapping[str, type[Plugin]]:
+def plugins() -> dict[str, type[Plugin]]:
     """In the order in which they plug in, which is that of their names."""
-    return discover("fedkeel.plugins", Plugin)
+    return dict(discover("fedkeel.plugins", Plugin))
