@@ -6,7 +6,8 @@ import gc
 import inspect
 import sys
 import sysconfig
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
 from functools import cache, lru_cache
 from itertools import pairwise
@@ -186,17 +187,21 @@ def _is_incidental(frame: FrameType | None, root: FrameType) -> bool:
 
 
 def traced(
-    action: Callable[[], Result], on_call: Callable[[Call], None], on_trusted: Callable[[str, str], None]
+    action: Callable[[], Result], on_call: Callable[[Call], None], by_name: Mapping[str, Callable[[str], None]]
 ) -> Result:
-    """Report each Python function that `action` enters on this thread: a trusted one just by its module and name."""
+    """Report each Python function that `action` enters on this thread, unless it is trusted.
+
+    Args:
+        by_name: For some trusted modules, what to tell the names of their functions.
+    """
     root = sys._getframe()
     made_here: dict[CodeType, set[str]] = {}
 
     def trace(frame: FrameType, event: str, argument: Any) -> None:
-        module = frame.f_globals.get("__name__")
-        if is_trusted(module):
-            on_trusted(module or "", frame.f_code.co_name)
-        elif not _is_incidental(frame, root):
+        module = frame.f_globals.get("__name__", "")
+        if module in by_name:
+            by_name[module](frame.f_code.co_name)
+        elif not (is_trusted(module) or _is_incidental(frame, root)):
             on_call(_call_of(frame, made_here))
 
     # The earlier one is a debugger's or a coverage tool's. A garbage collection would run anybody's finalisers.
@@ -210,3 +215,17 @@ def traced(
         sys.settrace(earlier)
         if collects:
             gc.enable()
+
+
+@contextmanager
+def untraced() -> Iterator[None]:
+    """For what is incidental and would be several times slower under `traced`. A debugger's trace stays on."""
+    current = sys.gettrace()
+    is_ours = getattr(current, "__module__", None) == __name__
+    if is_ours:
+        sys.settrace(None)
+    try:
+        yield
+    finally:
+        if is_ours:
+            sys.settrace(current)

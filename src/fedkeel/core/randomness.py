@@ -55,16 +55,12 @@ def watch(
         calls.setdefault(call.code, call)
         on_call(call)
 
-    def note_trusted(module: str, function: str) -> None:
-        if module in ("torch.random", "random"):
-            state_functions.add(function)
-
     with streams.one_at_a_time, without_compiling():
         restore = streams.saved_global_streams(device)
         before = streams.global_streams_mark(device)
         try:
             with PrivateGenerator(key) as private:
-                result = traced(action, note, note_trusted)
+                result = traced(action, note, dict.fromkeys(("torch.random", "random"), state_functions.add))
         finally:
             # Other threads move the process's generators too, so code that cannot reach them is not suspected.
             reaches = bool(state_functions) or any(map(_could_reach_generators, calls.values()))

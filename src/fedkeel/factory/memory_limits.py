@@ -9,6 +9,7 @@ import psutil
 
 CGROUPS, OWN_CGROUPS = Path("/sys/fs/cgroup"), Path("/proc/self/cgroup")
 
+_NO_LIMIT = 1 << 62
 _VERSIONS = {
     "": ("memory.max", "memory.current", "inactive_file"),
     "memory": ("memory.limit_in_bytes", "memory.usage_in_bytes", "total_inactive_file"),
@@ -24,9 +25,11 @@ def _left_in_cgroups() -> Iterator[int]:
             limit, used, cache = _VERSIONS[controller]
             own = Path(group.lstrip("/"))
             for folder in (CGROUPS / controller / each for each in (own, *own.parents)):
-                # A group without a limit has no such file, or says "max".
+                # A group without a limit has no such file, or says "max", or gives a huge number.
                 with suppress(OSError, ValueError):
-                    left = int((folder / limit).read_text()) - int((folder / used).read_text())
+                    if (most := int((folder / limit).read_text())) >= _NO_LIMIT:
+                        continue
+                    left = most - int((folder / used).read_text())
                     figures = dict(map(str.split, (folder / "memory.stat").read_text().splitlines()))
                     yield left + int(figures.get(cache, 0))
 

@@ -11,6 +11,7 @@ from torch import Tensor, nn
 from torch.nn.parameter import UninitializedBuffer, is_lazy
 
 from fedkeel.core.dispatch import WriteWatch
+from fedkeel.core.python_calls import untraced
 
 SMALLEST_HELD_ONCE = 1 << 20
 HALF = torch.float16, torch.bfloat16
@@ -37,10 +38,11 @@ def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     shared = [p for p in module.parameters() if type(p) is nn.Parameter] if share else held_once(module).values()
     memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
-    copied = copy.deepcopy(module, memo)
+    with untraced():
+        copied = copy.deepcopy(module, memo)
     # Copying a parameter leaves its gradient hooks and attributes behind, and they are part of how the model trains.
     for original, parameter in zip(module.parameters(), copied.parameters(), strict=True):
-        vars(parameter).update(copy.deepcopy(vars(original), memo))
+        vars(parameter).update(copy.deepcopy(vars(original), memo) if vars(original) else {})
         for hook in (original._backward_hooks or {}).values() if parameter.requires_grad else ():
             parameter.register_hook(hook)
         for hook in (original._post_accumulate_grad_hooks or {}).values() if parameter.requires_grad else ():

@@ -58,7 +58,8 @@ def _products(readers: list[Callable[[int, int], Tensor]], sizes: list[int], map
 
     edges = enumerate(pairwise(accumulate(sizes, initial=0)))
     cuts = [(layer, at, min(at + _COLUMNS, end)) for layer, (first, end) in edges for at in range(first, end, _COLUMNS)]
-    parts = torch.stack(list(map_(part, cuts)))
+    # For a small model, handing the parts to workers takes longer than computing them.
+    parts = torch.stack(list((map_ if sum(sizes) > _COLUMNS else map)(part, cuts)))
     layers = torch.tensor([layer for layer, *_ in cuts])
     return parts.new_zeros(len(sizes), *parts.shape[1:]).index_add_(0, layers, parts).numpy()
 
