@@ -39,9 +39,11 @@ pins:
 	sed -E 's/\+.*//; /^(cuda|nvidia|triton)/d' build/pins/frozen >> constraints.txt
 	rm -r build/pins
 
+# An editable install compiles nothing, so under PYTHONDONTWRITEBYTECODE every process would.
 .venv/installed: pyproject.toml constraints.txt $(wildcard src/fedkeel/kernels/*/*.[ch])
 	$(PYTHON) -m venv .venv
 	$(INSTALL) -e '.[test]'
+	$(BIN)/python -m compileall -q src
 	touch $@
 
 .venv/extras: pyproject.toml constraints.txt | .venv/installed

@@ -1,3 +1,4 @@
+import gc
 import os
 from pathlib import Path
 
@@ -6,10 +7,18 @@ from hypothesis import HealthCheck, settings
 
 pytest_plugins = ["last_skipped"]
 
+# The tests' plain PyTorch uses a thread for each core. Spinning while they wait would starve the other test process.
+os.environ.setdefault("OMP_WAIT_POLICY", "PASSIVE")
+
 settings.register_profile(
     "seeded", derandomize=True, max_examples=25, deadline=None, database=None, suppress_health_check=list(HealthCheck)
 )
 settings.load_profile("seeded")
+
+
+def pytest_collection_finish():
+    # The libraries and the collected tests stay to the end, so no garbage collection need search them.
+    gc.freeze()
 
 
 @pytest.fixture(scope="session")
