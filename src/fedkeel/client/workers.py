@@ -33,6 +33,8 @@ _OPERATION = 4
 _OPERATIONS_AROUND_A_STEP = 40
 _MULTIPLICATIONS_IN_A_MICROSECOND = 20_000
 _BYTES_IN_A_MICROSECOND = 5000
+_LEAST_FAULTED_BYTES, _BYTES_FAULTED_IN_A_MICROSECOND = 4 << 20, 2500
+"""A thread gives large gradients back to the system after each step, and faults them in again. A worker keeps them."""
 _CALL, _EACH_TENSOR = 300, 10
 """Sending a request and taking its result, apart from copying their numbers."""
 _START, _FORK = 60_000, 15_000
@@ -151,6 +153,8 @@ class BlockWorkers:
         is_loop = problem.kernel.startswith("loop")
         steps = sum(int(each.work.steps.sum() if is_loop else each.work.steps.max()) for each in requests)
         step = _OPERATION * (trial.operations + _OPERATIONS_AROUND_A_STEP + 3 * len(problem.model.layout.names))
+        if (size := problem.model.initial.x.nbytes) > _LEAST_FAULTED_BYTES:
+            step += size / _BYTES_FAULTED_IN_A_MICROSECOND
         if not trial.runs_alone:
             return steps * step
         batch = min(self._runtime.plan.step_rule.batch_size, int(problem.clients.rows[requests[-1].work.clients].min()))

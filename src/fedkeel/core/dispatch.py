@@ -47,6 +47,10 @@ def _may_draw(operation: Operation) -> bool:
     return torch.Tag.nondeterministic_seeded in operation.tags
 
 
+_not_drawing: dict[int, Callable[..., Any]] = {}
+"""What some operations call, by their ids. The cache of `_may_draw` keeps them alive."""
+
+
 @cache
 def _with_generator(operation: Operation) -> Operation | None:
     """The form of an operation that takes a generator, if it has one."""
@@ -74,8 +78,12 @@ class PrivateGenerator(ThreadMode):
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
+        # Nearly every operation ends here, so this avoids the Python in an operation's own hash and call.
+        if (call := _not_drawing.get(id(operation))) is not None:
+            return call(*args, **kwargs) if kwargs else call(*args)
         kwargs = kwargs or {}
         if not _may_draw(operation):
+            _not_drawing[id(operation)] = operation._op
             return operation(*args, **kwargs)
         given = _arguments(operation, args, kwargs)
         if "dropout_p" in _argument_names(operation) and not given.get("dropout_p"):

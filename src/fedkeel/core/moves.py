@@ -7,6 +7,8 @@ from typing import Protocol
 import torch
 from torch import Tensor
 
+from fedkeel.core.allocation import new_empty
+
 _NUMBERS_IN_ONE_NORM = 1 << 18
 
 
@@ -52,14 +54,20 @@ class FormedPiece:
 
     def squares(self) -> Tensor:
         # PyTorch's norm adds one number after another, and over millions the later ones are lost to rounding.
-        parts = [torch.linalg.vector_norm(part, dim=1) for part in self.rows.split(_NUMBERS_IN_ONE_NORM, 1)]
+        rows = self.rows
+        cut = rows.split(_NUMBERS_IN_ONE_NORM, 1) if rows.shape[1] > _NUMBERS_IN_ONE_NORM else [rows]
+        parts = [torch.linalg.vector_norm(part, dim=1) for part in cut]
         return (parts[0] if len(parts) == 1 else torch.linalg.vector_norm(torch.stack(parts), dim=0)).square_()  # type: ignore[no-any-return]
 
     def dots(self, vector: Tensor) -> Tensor:
         return self.rows @ vector
 
     def combine(self, weights: Tensor, out: Tensor) -> None:
-        torch.mv(self.rows.T, weights, out=out)
+        if len(self.rows) == 1:
+            # BLAS takes several times as long over a matrix of one column.
+            torch.mul(self.rows[0], weights[0], out=out)
+        else:
+            torch.mv(self.rows.T, weights, out=out)
 
     def select(self, rows: Tensor) -> Piece:
         return FormedPiece(self.rows[rows])
@@ -149,7 +157,7 @@ class Moves:
 
     def combine(self, weights: Tensor) -> Tensor:
         weights = weights if self._scale is None else weights * self._scale
-        total = weights.new_empty(self.width)
+        total = new_empty(weights, [self.width])
         for piece, part in zip(self._pieces, total.split([piece.width for piece in self._pieces]), strict=True):
             piece.combine(weights, part)
         return total

@@ -18,7 +18,8 @@ from fedkeel.core.arrays import Floats, Ints, Keys
 
 Part = int | str | Ints | Keys
 
-_GOLDEN = np.uint64(0x9E3779B97F4A7C15)
+_GOLDEN, _FIRST_FACTOR, _SECOND_FACTOR = 0x9E3779B97F4A7C15, 0xBF58476D1CE4E5B9, 0x94D049BB133111EB
+_WORD = (1 << 64) - 1
 
 
 def text_key(text: str) -> int:
@@ -30,8 +31,8 @@ _purpose_key = lru_cache(maxsize=256)(text_key)
 
 def _scramble(z: Keys) -> Keys:
     """The output function of SplitMix64: a bijection in which every bit affects every other."""
-    z = (z ^ (z >> np.uint64(30))) * np.uint64(0xBF58476D1CE4E5B9)
-    z = (z ^ (z >> np.uint64(27))) * np.uint64(0x94D049BB133111EB)
+    z = (z ^ (z >> np.uint64(30))) * np.uint64(_FIRST_FACTOR)
+    z = (z ^ (z >> np.uint64(27))) * np.uint64(_SECOND_FACTOR)
     return z ^ (z >> np.uint64(31))
 
 
@@ -42,11 +43,23 @@ def _as_keys(part: Part) -> Keys:
     return np.array([_purpose_key(part) if isinstance(part, str) else part], np.uint64)
 
 
+def _derive_one(z: int, parts: tuple[Any, ...]) -> int:
+    """The same in Python's integers. The plain loop needs several keys at each step, and NumPy is slow on one."""
+    for part in parts:
+        z = z + ((_purpose_key(part) if isinstance(part, str) else int(part)) + 1) * _GOLDEN & _WORD
+        z = (z ^ z >> 30) * _FIRST_FACTOR & _WORD
+        z = (z ^ z >> 27) * _SECOND_FACTOR & _WORD
+        z ^= z >> 31
+    return z
+
+
 def derive(parent: Part, *parts: Part) -> Keys:
     """64-bit keys from a parent key and further parts. Arrays broadcast, to key many clients at once."""
     keys = _as_keys(parent)
+    if keys.shape == (1,) and not any(isinstance(part, np.ndarray) for part in parts):
+        return np.array([_derive_one(int(keys[0]), parts)], np.uint64)
     for part in parts:
-        keys = _scramble(keys + (_as_keys(part) + np.uint64(1)) * _GOLDEN)
+        keys = _scramble(keys + (_as_keys(part) + np.uint64(1)) * np.uint64(_GOLDEN))
     return keys
 
 

@@ -82,6 +82,9 @@ class Batches:
 
     def take_one(self, step: int, client: int, part: slice = slice(None)) -> Batch:
         """One client's batch, or a part of it, without an axis for clients."""
+        if not self.examples.random:
+            begin = self.begins[step, client]
+            return self.examples.take(self.order[begin : begin + self.sizes[step, client]][part].copy(), None)
         slots = np.arange(self.sizes[step, client])[part]
         rows, keys = self._rows(slice(client, client + 1), np.array([step]), slots)
         return self.examples.take(rows[0], None if keys is None else keys[0])

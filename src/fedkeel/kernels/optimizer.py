@@ -7,6 +7,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core.allocation import new_empty
 from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.layout import Layout
 from fedkeel.core.moves import FormedPiece, Piece
@@ -92,6 +93,13 @@ class Descent:
         """Whether a layer may step as soon as its own gradient is known, without forming it."""
         return self.rule.plain and self.objective.tolerance is None
 
+    @cached_property
+    def is_one_adam(self) -> bool:
+        """Whether a step is that of `torch.optim.Adam` or `AdamW` for one client, at one rate."""
+        objective, start = self.objective, self.objective.start
+        is_plain = objective.subspace is None and objective.rates is None and self.shared_lr is not None
+        return self.rule.optimizer == "adam" and self.k == 1 and is_plain and start.is_cpu
+
     def trains(self, index: int) -> bool:
         return self.objective.only is None or self._layout.names[index] in self.objective.only
 
@@ -117,6 +125,7 @@ class Parameter:
 
     Attributes:
         value: What the model computes with, `[k, *shape]`.
+        moments: The optimiser's state.
     """
 
     def __init__(self, descent: Descent, index: int) -> None:
@@ -126,14 +135,14 @@ class Parameter:
         self._pull, self._decay = descent.pull(index), descent.decay(index)
         self._start = descent.starts[index]
         self._offset = descent.offset(index)
-        self.value = self._start.clone(memory_format=torch.contiguous_format)
+        self.value = new_empty(self._start, self._start.shape).copy_(self._start)
         subspace = descent.objective.subspace
         self._basis = None if subspace is None else subspace.bases[index]
         self._point = self.value
         if subspace is not None:
             self._matrix_shape = subspace.wide.shapes[index]
             self._point = self.value.new_zeros((descent.k, *subspace.narrow.shapes[index]))
-        self._moments = descent.moments(index, self._point)
+        self.moments = descent.moments(index, self._point)
 
     def direction(self, who: slice, gradient: Tensor | None) -> Tensor | None:
         """The gradient of the whole local objective, or None if nothing acts on this parameter."""
@@ -160,7 +169,7 @@ class Parameter:
         if rule.optimizer == "adam":
             direction = self._adam(who, direction)
         elif rule.momentum:
-            velocity = self._moments[0][who]
+            velocity = _of(self.moments[0], who)
             torch.add(direction, velocity, alpha=rule.momentum, out=velocity)
             direction = direction.add(velocity, alpha=rule.momentum) if rule.nesterov else velocity
         if rule.decoupled_decay:
@@ -175,7 +184,7 @@ class Parameter:
             torch.add(self._start[who], self._basis.lift(point).view_as(value), out=value)
 
     def _adam(self, who: slice, gradient: Tensor) -> Tensor:
-        first, second, count = (moment[who] for moment in self._moments)
+        first, second, count = (moment[who] for moment in self.moments)
         beta1, beta2 = self._descent.rule.betas
         count += 1
         first.lerp_(gradient, 1 - beta1)
@@ -187,6 +196,30 @@ class Parameter:
         """End minus start. It reuses the buffer, so nothing may step afterwards."""
         moved = self._point if self._basis is not None else self.value.sub_(self._start)
         return FormedPiece(moved.view(self._descent.k, -1))
+
+
+def _fused_adam(descent: Descent, directions: Sequence[tuple[Parameter, Tensor]]) -> None:
+    """What `advance` does for each parameter, in one call and one pass over the weights."""
+    rule = descent.rule
+    assert descent.shared_lr is not None
+    first, second, counts = zip(*(parameter.moments for parameter, _ in directions), strict=True)
+    # A Python number would be made into a tensor again for each.
+    torch._foreach_add_(counts, counts[0].new_ones(()), alpha=1)
+    torch._fused_adamw_(
+        [parameter.value for parameter, _ in directions],
+        [direction.contiguous() for _, direction in directions],
+        first,
+        second,
+        [],
+        counts,
+        lr=descent.shared_lr,
+        beta1=rule.betas[0],
+        beta2=rule.betas[1],
+        weight_decay=rule.decoupled_decay,
+        eps=ADAM_EPSILON,
+        amsgrad=False,
+        maximize=False,
+    )
 
 
 def step(
@@ -205,8 +238,11 @@ def step(
         if clip is not None:
             shrink = (clip / norms).clamp_(max=1)
             directions = [(parameter, d * _per_client(shrink, d)) for parameter, d in directions]
-    for parameter, direction in directions:
-        parameter.advance(who, direction)
+    if descent.is_one_adam and directions:
+        _fused_adam(descent, directions)
+    else:
+        for parameter, direction in directions:
+            parameter.advance(who, direction)
     if tolerance is None or not directions:
         return None
     met = norms <= tolerance
