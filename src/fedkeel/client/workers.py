@@ -152,7 +152,7 @@ class BlockWorkers:
         trial = problem.model.trial
         is_loop = problem.kernel.startswith("loop")
         steps = sum(int(each.work.steps.sum() if is_loop else each.work.steps.max()) for each in requests)
-        step = _OPERATION * (trial.operations + _OPERATIONS_AROUND_A_STEP + 3 * len(problem.model.layout.names))
+        step: float = _OPERATION * (trial.operations + _OPERATIONS_AROUND_A_STEP + 3 * len(problem.model.layout.names))
         if (size := problem.model.initial.x.nbytes) > _LEAST_FAULTED_BYTES:
             step += size / _BYTES_FAULTED_IN_A_MICROSECOND
         if not trial.runs_alone:

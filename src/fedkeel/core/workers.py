@@ -1,9 +1,11 @@
 """A pool of threads, with one single-threaded worker for each core."""
 
+import os
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import ExitStack, contextmanager
+from functools import cache
 from threading import Barrier, get_ident, local
 from typing import Any, Self, TypeVar
 
@@ -21,6 +23,7 @@ MOST_DEFAULT_THREADS = 8
 """Threads share the interpreter's lock between operations, so beyond some number they only queue for it."""
 
 THREAD_NAME = "fedkeel"
+_MOST_HELPERS = 1024
 
 _opened_by: list[int] = []
 _this_thread = local()
@@ -39,6 +42,39 @@ def given_threads(count: int) -> Iterator[None]:
         yield
     finally:
         _this_thread.spare = earlier
+
+
+@cache
+def _helpers(process: int) -> ThreadPoolExecutor:
+    """It starts a thread only when none is idle. A fork has none of its parent's threads, and so needs its own."""
+    return ThreadPoolExecutor(_MOST_HELPERS, THREAD_NAME, _start_worker)
+
+
+def side_by_side(tasks: Sequence[Callable[[], object]]) -> None:
+    """Run the tasks on this thread and its spare ones, with the first ones first."""
+    waiting = deque(tasks)
+
+    def work() -> None:
+        while True:
+            try:
+                task = waiting.popleft()
+            except IndexError:
+                return
+            task()
+
+    helping = [_helpers(os.getpid()).submit(work) for _ in range(min(spare_threads(), len(tasks)) - 1)]
+    work()
+    for future in helping:
+        # One that has not begun by now, as on a busy machine, has nothing left to do.
+        if not future.cancel():
+            future.result()
+
+
+def _end_idle_helpers() -> None:
+    if not _opened_by and _helpers.cache_info().currsize:
+        helpers = _helpers(os.getpid())
+        _helpers.cache_clear()
+        helpers.shutdown()
 
 
 def threads_with_a_pool() -> set[int]:
@@ -82,6 +118,7 @@ class WorkerPool:
         self._settings.callback(set_own_threads, set_own_threads(1))
         self._settings.enter_context(without_compiling())
         self._settings.enter_context(given_threads(self.workers))
+        self._settings.callback(_end_idle_helpers)
         _opened_by.append(get_ident())
         self._settings.callback(_opened_by.remove, get_ident())
         return self

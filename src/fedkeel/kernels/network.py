@@ -21,6 +21,7 @@ from fedkeel.errors import describe_failure
 from fedkeel.kernels.behaviour import Behaviour, unknown
 from fedkeel.kernels.dropout import KeyedStep
 from fedkeel.kernels.replica import Replica
+from fedkeel.kernels.splitting import Splitter
 from fedkeel.kernels.watching import WatchedStep, watch_step
 from fedkeel.tasks.losses import Loss
 from fedkeel.tasks.task import Batch, Task
@@ -46,6 +47,7 @@ class Network:
         self.trial = WatchedStep()
         self._behaviours: dict[tuple[int, bool], Behaviour] = {}
         self._threads = threading.local()
+        self._splitter = Splitter()
 
     def observe(self, x: Tree, y: Tree) -> None:
         """Watch a training step on these rows. They also serve, repeated, when another size of batch is first met."""
@@ -201,6 +203,11 @@ class Network:
                 stack.enter_context(replica.guarding_frozen())
                 replica.bind(values, buffers)
                 replica.module.train()
+            # A layer that is run again in the backward pass would run inside the splitter.
+            splits = self._splitter.has_threads() and not found.recomputes
+            if splits and not replica.is_split:
+                self._splitter.attach_to_layers(replica.module)
+                replica.is_split = True
             with torch.enable_grad(), self.keyed(keys, step, rows):
                 if own_loss is None:
                     loss = replica.loss((x, y))
@@ -209,6 +216,8 @@ class Network:
             if found.plain_backward and not found.shares_state:
                 stack.close()
             if loss.requires_grad:
+                if splits:
+                    self._splitter.attach_to_graph(loss, rows)
                 loss.backward()
         gradients = replica.gradients()
         if client in replicas:

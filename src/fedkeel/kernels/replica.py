@@ -42,10 +42,14 @@ class Replica:
 
     Args:
         trained: The names of the parameters that `bind` is given.
+
+    Attributes:
+        is_split: Its large layers may run on several threads.
     """
 
     def __init__(self, template: nn.Module, trained: Sequence[str], task: Task, copied: Collection[str] = ()) -> None:
         self.module = copy_module(template, share=True)
+        self.is_split = False
         self._task = task
         self._trained = trained
         self._tensors: dict[str, Tensor] = dict(self.module.named_parameters()) | dict(self.module.named_buffers())
