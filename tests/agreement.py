@@ -1,5 +1,7 @@
 """Holding a kernel's whole run against the plain loop's."""
 
+import shutil
+
 import numpy as np
 import pytest
 import torch
@@ -9,11 +11,13 @@ import fedkeel
 from fedkeel.kernels.compiled.kernel import library
 
 needs_compiled = pytest.mark.skipif(library() is None, reason="this installation has no C kernel")
+needs_compiler = pytest.mark.skipif(shutil.which("cc") is None, reason="there is no C compiler")
 
 
 def assert_agrees(kernel, model, clients, algorithm="fedavg", **settings):
-    dtype, tolerance = ("float32", 2e-5) if kernel in ("compiled", "graph", "auto") else ("float64", 1e-10)
+    dtype = "float32" if kernel in ("compiled", "auto") else "float64"
     settings = {"rounds": 3, "local_batch_size": 4, "dtype": dtype} | settings
+    tolerance = 2e-5 if settings["dtype"] == "float32" else 1e-10
     fast, loop = (fedkeel.fit(model, clients, algorithm, engine_kernel=each, **settings) for each in (kernel, "loop"))
     for ours, theirs in zip(*(result.models.values() or [result.model] for result in (fast, loop)), strict=True):
         torch.testing.assert_close(ours.state_dict(), theirs.state_dict(), rtol=tolerance, atol=tolerance)

@@ -21,6 +21,11 @@ def pytest_collection_finish():
     gc.freeze()
 
 
+def pytest_configure(config):
+    """Compiled steps are kept from one run of the tests to the next, but out of the user's own cache."""
+    os.environ["FEDKEEL_CACHE"] = str(config.rootpath / "build" / "cache")
+
+
 @pytest.fixture(scope="session")
 def shared():
     """The folder of real data sets, which are not part of the project."""

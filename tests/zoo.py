@@ -1,4 +1,4 @@
-"""Users' models of every awkward kind. Each entry is (build, input shape, the kernel that it should get)."""
+"""Users' models of every awkward kind. Each entry is (build, input shape, the kernel that a short run gets)."""
 
 import numpy as np
 import torch
@@ -142,7 +142,7 @@ ZOO = {
             out=nn.Linear(4, 3),
         ),
         (2, 4, 5),
-        "graph",
+        "batched",
     ),
     "characters": (
         lambda: Forward(
@@ -152,7 +152,7 @@ ZOO = {
             out=nn.Linear(16, 3),
         ),
         TOKENS,
-        "graph",
+        "loop",
     ),
     "batch norm": (chain(lambda: nn.BatchNorm1d(8), nn.ReLU, lambda: nn.Dropout(0.2)), (6,), "batched"),
     "image norms": (

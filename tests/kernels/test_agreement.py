@@ -6,7 +6,7 @@ from itertools import pairwise
 import numpy as np
 import pytest
 import torch
-from agreement import assert_agrees, needs_compiled, pairs
+from agreement import assert_agrees, needs_compiled, needs_compiler, pairs
 from capped import capped
 from hypothesis import given
 from hypothesis import strategies as st
@@ -26,11 +26,7 @@ COMPILED = pytest.param("compiled", marks=needs_compiled)
 def test_each_model_gets_its_kernel_and_the_loops_result(name):
     model, clients = specimen(name)
     result = assert_agrees("auto", model, clients, local_epochs=2, test=clients)
-    expected = (
-        ZOO[name][2]
-        if library()
-        else {"compiled": "stack", "graph": ("batched", "loop")}.get(ZOO[name][2], ZOO[name][2])
-    )
+    expected = "stack" if ZOO[name][2] == "compiled" and not library() else ZOO[name][2]
     assert result.summary["kernel"].startswith(expected)
     assert result.summary["kernel"].count("because") >= (expected != "compiled")
     assert np.isfinite(result.final["test_loss"])
@@ -65,7 +61,7 @@ OPTIMISERS = {
         pytest.param("compiled", "wide mlp", marks=needs_compiled),
         pytest.param("compiled", "small cnn", marks=needs_compiled),
         pytest.param("compiled", "pooled cnn with dropout", marks=needs_compiled),
-        pytest.param("graph", "residual", marks=needs_compiled),
+        pytest.param("graph", "residual", marks=needs_compiler),
         ("stack", "wide mlp"),
         ("stack", "convolutions"),
         ("batched", "batch norm"),
@@ -83,7 +79,7 @@ def test_every_objective(kernel, model, objective):
         ("stack", "wide mlp"),
         ("stack", "unused"),
         ("batched", "tied"),
-        pytest.param("graph", "characters", marks=needs_compiled),
+        pytest.param("graph", "characters", marks=needs_compiler),
     ],
 )
 def test_every_optimiser(kernel, model, optimiser):

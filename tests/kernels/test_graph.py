@@ -1,82 +1,128 @@
-"""The kernel for residual networks and LSTMs gives the plain loop's result, or says why it cannot run."""
+"""The kernel that compiles a whole step gives plain PyTorch's result, and is taken only where it can and should be."""
 
 import numpy as np
 import pytest
 import torch
-from agreement import assert_agrees, needs_compiled, pairs
+from agreement import assert_agrees, needs_compiler
 from awkward import rows
-from hypothesis import example, given
-from hypothesis import strategies as st
-from plain_pytorch import assert_trains_as_pytorch
+from plain_pytorch import assert_trains_as_pytorch, fedavg
 from torch import nn
 from torch.nn import functional as F
-from zoo import Forward, frozen, specimen
+from zoo import ZOO, Forward, frozen, specimen
 
 import fedkeel
-from support import blobs, seeded
+from fedkeel.kernels.graph import program
+from fedkeel.kernels.graph.worth import Schedule
+from fedkeel.kernels.network import Network
+from support import assert_same_bits, blobs, mlp, seeded
 
-pytestmark = needs_compiled
+pytestmark = needs_compiler
 
-
-@given(
-    image=st.tuples(st.integers(1, 3), st.integers(9, 14), st.integers(9, 14)),
-    width=st.sampled_from([2, 6, 16, 18, 34]),
-    geometry=st.tuples(pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2)),
-    pooling=st.tuples(pairs(2, 3), pairs(1, 2), pairs(0, 1)),
-    groups=st.sampled_from([0, 1, 2]),
-    flattens=st.booleans(),
-)
-def test_any_residual_block(image, width, geometry, pooling, groups, flattens):
-    def forward(m, x):
-        x = m.pool(F.relu(m.norm(m.stem(x)), inplace=True))
-        branch = m.inner(x)
-        branch += x
-        return m.out(branch.relu().flatten(1) if flattens else branch.mean((2, 3)))
-
-    def build():
-        norm = nn.GroupNorm(groups, width) if groups else nn.BatchNorm2d(width, momentum=0.3)
-        inner = nn.Sequential(nn.Conv2d(width, width, 3, padding=1, bias=False), nn.BatchNorm2d(width, affine=False))
-        stem, pool = nn.Conv2d(image[0], width, *geometry), nn.MaxPool2d(*pooling)
-        return Forward(forward, stem=stem, norm=norm, pool=pool, inner=inner, out=nn.LazyLinear(3))
-
-    assert_agrees("graph", seeded(build), blobs([7, 3], image), rounds=1, local_lr=0.01, local_batch_size=5)
-
-
-def tokens(sizes, length, every_position):
-    rng = np.random.default_rng(0)
-    drawn = [rng.integers(7, size=(size, length)) for size in sizes]
-    return [(x, (x + 1) % 7 if every_position else x[:, -1]) for x in drawn]
-
-
-ENDINGS = {
-    "every position": lambda m, outputs, hidden: m.out(outputs).permute(0, 2, 1),
-    "folded": lambda m, outputs, hidden: m.out(outputs.reshape(-1, outputs.size(2))).view(len(outputs), -1, 7).mT,
-    "last": lambda m, outputs, hidden: m.out(outputs[:, -1]),
-    "hidden": lambda m, outputs, hidden: m.out(hidden[-1].relu()),
+LEFT_TO_THE_LOOP = {
+    "branches on data": "looks at the values",
+    "draws noise": "random numbers",
+    "replaces a buffer": "changes total",
+    "gradient hook": "has hooks",
+    "checkpointed": "recomputes",
+    "reentrant": "recomputes",
 }
 
 
-@given(
-    ending=st.sampled_from(list(ENDINGS)),
-    length=st.integers(2, 6),
-    widths=st.tuples(st.integers(1, 20), st.sampled_from([16, 32, 80])),
-    depth=st.integers(1, 2),
-    bias=st.booleans(),
-    batch_first=st.booleans(),
-    batch=st.integers(1, 13),
+def assert_same_model(one, other):
+    assert_same_bits(one.model.state_dict(), other.model.state_dict())
+
+
+@pytest.fixture
+def eager_sizes(monkeypatch):
+    """The sizes of the batches that went through autograd in a round, with a graph kernel's trials left out."""
+    sizes = []
+    train, gradients = fedkeel.problems.row_trainer.RowTrainer.descend, Network.gradients
+
+    def counted(self, values, buffers, x, *rest):
+        sizes.append(len(x))
+        return gradients(self, values, buffers, x, *rest)
+
+    def descend(self, *args):
+        with monkeypatch.context() as patch:
+            if self._kernel.name == "graph":
+                patch.setattr(Network, "gradients", counted)
+            return train(self, *args)
+
+    monkeypatch.setattr(fedkeel.problems.row_trainer.RowTrainer, "descend", descend)
+    return sizes
+
+
+@pytest.mark.slow
+@pytest.mark.parametrize("name", [name for name in ZOO if name not in LEFT_TO_THE_LOOP])
+def test_every_awkward_model(name):
+    assert assert_agrees("graph", *specimen(name), rounds=2).summary["kernel"].startswith("graph")
+
+
+@pytest.mark.parametrize("name", LEFT_TO_THE_LOOP)
+def test_what_a_trace_cannot_stand_for_trains_in_the_loop_with_a_warning(name):
+    with pytest.warns(fedkeel.RunWarning, match=f"the kernel is loop: not graph, because .*{LEFT_TO_THE_LOOP[name]}"):
+        assert_agrees("graph", *specimen(name), rounds=1)
+
+
+def encoder():
+    layer = nn.TransformerEncoderLayer(8, 2, 12, dropout=0.2, activation="gelu", batch_first=True)
+    return Forward(lambda m, x: m.out(m.layer(x).mean(1)), layer=layer, out=nn.Linear(8, 3))
+
+
+@pytest.mark.parametrize("dtype", ["float32", pytest.param("float64", marks=pytest.mark.slow)])
+def test_short_batches_are_padded_and_still_draw_the_loops_random_numbers(eager_sizes, dtype):
+    assert_agrees("graph", seeded(encoder), blobs([13, 6, 3], (5, 8)), dtype=dtype, engine_workers=1, local_lr=0.05)
+    assert eager_sizes == []
+
+
+@pytest.mark.parametrize(
+    "mix",
+    [
+        lambda x: x + 1e-7 * x.mean(0),
+        pytest.param(lambda x: x / len(x), marks=pytest.mark.slow),
+        pytest.param(lambda x: x.flip(0), marks=pytest.mark.slow),
+        pytest.param(lambda x: 2 * x if len(x) < 4 else x, marks=pytest.mark.slow),
+    ],
 )
-@example(ending="every position", length=2, widths=(1, 16), depth=1, bias=False, batch_first=False, batch=1)
-def test_any_lstm(ending, length, widths, depth, bias, batch_first, batch):
-    def forward(m, x):
-        outputs, (hidden, _) = m.lstm(m.embed(x) if batch_first else m.embed(x).transpose(0, 1))
-        return ENDINGS[ending](m, outputs if batch_first else outputs.transpose(0, 1), hidden)
+def test_batches_whose_rows_affect_one_another_are_not_padded(eager_sizes, mix):
+    model = seeded(lambda: Forward(lambda m, x: m.out(mix(x)), out=nn.Linear(6, 3)))
+    assert_agrees("graph", model, blobs([7, 6]), rounds=1, engine_workers=1)
+    assert sorted(eager_sizes) == [2, 3]
 
-    def build():
-        lstm = nn.LSTM(*widths, depth, bias, batch_first)
-        return Forward(forward, embed=nn.Embedding(7, widths[0]), lstm=lstm, out=nn.Linear(widths[1], 7))
 
-    clients = tokens([13, 4], length, ending in ("every position", "folded"))
-    assert_agrees("graph", seeded(build), clients, rounds=1, local_lr=0.5, local_batch_size=batch)
+@pytest.mark.parametrize(
+    ("optimiser", "settings"),
+    [
+        (
+            lambda p: torch.optim.AdamW(p, 0.01, (0.8, 0.9), weight_decay=0.3),
+            {"optimizer": "adamw", "betas": [0.8, 0.9]},
+        ),
+        (lambda p: torch.optim.SGD(p, 0.01, 0.7, weight_decay=0.3, nesterov=True), {"momentum": 0.7, "nesterov": True}),
+    ],
+)
+def test_the_optimisers_are_pytorchs(optimiser, settings):
+    model, clients = specimen("unused", sizes=(6, 6))
+    expected = fedavg(
+        model.double(), [(torch.as_tensor(x).double(), torch.as_tensor(y)) for x, y in clients], 2, 3, optimiser
+    )
+    settings = {
+        f"local_{key}": value for key, value in (settings | {"lr": 0.01, "steps": 3, "weight_decay": 0.3}).items()
+    }
+    result = fedkeel.fit(model, clients, rounds=2, dtype="float64", engine_kernel="graph", **settings)
+    torch.testing.assert_close(result.model.state_dict(), expected.state_dict(), rtol=1e-9, atol=1e-9)
+
+
+@pytest.mark.parametrize(
+    "settings",
+    [
+        {"local_optimizer": "adam", "local_lr": 0.01, "local_keep_state": True},
+        {"algorithm": "fedrep", "local_momentum": 0.5},
+        {"algorithm": "lippax"},
+        {"algorithm": "fedbn"},
+    ],
+)
+def test_other_ways_to_step(settings):
+    assert_agrees("graph", *specimen("residual"), rounds=2, **settings)
 
 
 def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():
@@ -85,7 +131,8 @@ def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():
         return Forward(lambda m, x: m.out(m.lstm(x + m.first(x))[0][:, -1]), spare=nn.Linear(2, 2), **parts)
 
     clients = [(x * scale, y) for (x, y), scale in zip(blobs([6, 5, 5], (3, 4)), (1, 30, 1e4), strict=True)]
-    assert_agrees("graph", seeded(build), clients, loss=lambda z, y: F.multi_margin_loss(z, y), local_lr=0.01)
+    settings = {"loss": lambda z, y: F.multi_margin_loss(z, y), "local_lr": 0.01, "dtype": "float32"}
+    assert_agrees("graph", seeded(build), clients, **settings)
 
 
 @pytest.mark.parametrize("name", ["residual", "characters"])
@@ -93,53 +140,15 @@ def test_a_nan_client_leaves_nothing_behind_for_the_next(name):
     model, clients = specimen(name)
     groups = [{"ids": ["0"], "lr": 1e38, "epochs": 3}]
     with pytest.warns(fedkeel.RunWarning, match="from client 0 [^,]*, first in round 1\\)\\.$"):
-        assert_agrees("graph", model, clients, clients_groups=groups, engine_workers=1)
+        assert_agrees("graph", model, clients, clients_groups=groups, dtype="float32", engine_workers=1)
 
 
-def test_a_state_of_zeros_made_by_hand_and_pooling_by_size():
-    def remembers(m, x):
-        return m.out(m.lstm(x, (x.new_zeros(1, len(x), 16), torch.zeros(1, x.size(0), 16).to(x.device)))[0][:, -1])
-
-    def pools(m, x):
-        return m.out(F.avg_pool2d(m.conv(x), 3).view(x.size(0), -1))
-
-    recurrent = seeded(lambda: Forward(remembers, lstm=nn.LSTM(4, 16, batch_first=True), out=nn.Linear(16, 3)))
-    assert_agrees("graph", recurrent, blobs([6, 5], (3, 4)))
-    pooling = seeded(lambda: Forward(pools, conv=nn.Conv2d(1, 5, 3), out=nn.Linear(5, 3)))
-    assert_agrees("graph", pooling, blobs([6, 5], (1, 5, 5)))
-
-
-def changes_a_view(m, x):
-    inner = m.a(x)
-    inner[:, :3].relu_()
-    return m.b(inner)
-
-
-@pytest.mark.parametrize(
-    ("forward", "reason"),
-    [
-        (lambda m, x: m.b(m.a(m.a(x))), "two layers share a parameter"),
-        (lambda m, x: m.b(m.a(x)[:, [1, 0, 2, 3, 4, 5]]), "rearranges"),
-        (lambda m, x: m.b(x + m.a(x)[:, :1]), "differ in shape or order"),
-        (lambda m, x: m.b(x + m.a(x).data), "no tuned form"),
-        (lambda m, x: m.b(torch.add(x, m.a(x), alpha=2)), "no tuned form"),
-        (lambda m, x: m.b(m.a(x) + 1), "no tuned form"),
-        (lambda m, x: m.b(m.a(x) if len(x) > 2 else x), "size of the batch"),
-        (lambda m, x: F.linear(x, m.b.weight, m.level), "one bias for each output"),
-        (changes_a_view, "through a view"),
-    ],
-)
-def test_what_it_cannot_follow_is_refused(forward, reason):
-    model = Forward(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 3), level=nn.Parameter(torch.ones(1)))
-    with pytest.raises(fedkeel.Error, match=f"cannot run this model, because .*{reason}"):
-        fedkeel.fit(model, blobs([5, 5]), rounds=1, engine_kernel="graph")
-
-
-def test_a_symbol_past_the_table_is_an_error_and_not_a_stray_read():
+@pytest.mark.parametrize("symbol", [10**7, -1])
+def test_a_symbol_outside_the_table_is_an_error_and_not_a_stray_read(symbol):
     model, clients = specimen("characters", sizes=(40, 40))
-    clients[1][0][17, 2] = 10**7
+    clients[1][0][17, 2] = symbol
     with pytest.raises(fedkeel.Error, match="index out of range"):
-        fedkeel.fit(model, clients, rounds=1, engine_kernel="graph")
+        fedkeel.fit(model, clients, rounds=1, engine_kernel="graph", local_batch_size=4, dtype="float64")
 
 
 @pytest.mark.slow
@@ -147,8 +156,8 @@ def test_a_deep_network_is_not_turned_away_for_amplifying_rounding(tmp_path):
     ((x, y),) = blobs([20], (1, 12, 12))
     np.savez(tmp_path / "rows.npz", x=x, y=y)
     data = {"name": "arrays", "path": tmp_path / "rows.npz", "test_fraction": 0}
-    experiment = {"rounds": 1, "data": data, "partition": {"name": "iid", "clients": 1}}
-    result = fedkeel.run(experiment | {"model": {"name": "resnet", "depth": 110}})
+    experiment = {"rounds": 1, "data": data, "partition": {"name": "iid", "clients": 1}, "engine": {"kernel": "graph"}}
+    result = fedkeel.run(experiment | {"model": {"name": "resnet", "depth": 56}})
     assert result.summary["kernel"].startswith("graph")
 
 
@@ -159,4 +168,60 @@ def test_tracing_a_large_batch_leaves_the_initial_weights_alone():
         return m.b(m.a(x))
 
     model = seeded(lambda: Forward(forward, a=nn.Linear(6, 6), b=nn.Linear(6, 3)))
-    assert_trains_as_pytorch(model, rows([5, 30]))
+    assert_trains_as_pytorch(model, rows([5, 30]), horizon=10**6)
+
+
+@pytest.mark.parametrize("clients", [1, 3])
+def test_the_bits_do_not_depend_on_the_workers_even_when_they_share_a_step(monkeypatch, clients):
+    monkeypatch.setattr(program, "_WORK_WORTH_SHARING", 1)
+    monkeypatch.setattr(program, "_WORK_WORTH_THREADS", 1)
+    model, _ = specimen("residual")
+    data = blobs([21] * clients, (2, 9, 11))
+    settings = {"rounds": 1, "engine_kernel": "graph", "local_batch_size": 7}
+    one, *others = (fedkeel.fit(model, data, engine_workers=count, **settings) for count in (1, 2, 7))
+    for other in others:
+        assert_same_model(one, other)
+
+
+def test_it_is_taken_for_a_long_run_only_and_a_resumed_run_keeps_it(tmp_path):
+    model, clients = specimen("characters")
+    settings = {"local_batch_size": 4, "dtype": "float64", "horizon": 10**5}
+    short = fedkeel.fit(model, clients, rounds=2, **settings | {"horizon": 30})
+    assert "not graph, because the run is too short to repay compiling" in short.summary["kernel"]
+    whole = fedkeel.fit(model, clients, rounds=2, **settings)
+    assert whole.summary["kernel"].startswith("graph")
+    fedkeel.fit(model, clients, rounds=1, out=tmp_path, **settings)
+    assert_same_model(whole, fedkeel.fit(model, clients, rounds=2, out=tmp_path, resume=True, **settings))
+
+
+def test_batches_are_counted_by_their_size():
+    rows = np.array([25, 25, 10, 3])
+    assert Schedule(rounds=10, cohort=4, epochs=2).batches(rows, 10, False) == {10: 25, 5: 10, 3: 5}
+    assert Schedule(rounds=4, cohort=8, steps=7).batches(np.array([21]), 10, True) == {10: 32, 11: 24}
+
+
+@pytest.mark.parametrize(
+    ("compiler", "reason"), [("no-such-cc", "there is no C compiler"), ("false", "compiler failed")]
+)
+def test_without_a_working_compiler_another_kernel_runs(monkeypatch, compiler, reason):
+    monkeypatch.setenv("CC", compiler)
+    kernel = fedkeel.fit(*specimen("tied"), rounds=1, horizon=10**6).summary["kernel"]
+    assert kernel.startswith("batched") and reason in kernel
+
+
+@pytest.mark.slow
+def test_the_cache_spares_the_compiler_and_a_run_also_does_without_it(monkeypatch, tmp_path):
+    def run(cache):
+        monkeypatch.setenv("FEDKEEL_CACHE", str(cache))
+        return fedkeel.fit(mlp(), blobs([8, 8]), rounds=1, engine_kernel="graph")
+
+    first = run(tmp_path / "cache")
+    built = {path: path.stat().st_ino for path in (tmp_path / "cache" / "compiled").iterdir()}
+    assert_same_model(first, run(tmp_path / "cache"))
+    assert len(built) == 2 and built == {path: path.stat().st_ino for path in built}
+    (tmp_path / "damaged" / "compiled").mkdir(parents=True)
+    for path in built:
+        (tmp_path / "damaged" / "compiled" / path.name).write_bytes(b"")
+    (tmp_path / "file").touch()
+    for cache in "damaged", "file":
+        assert_same_model(first, run(tmp_path / cache))

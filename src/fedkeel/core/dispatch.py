@@ -51,6 +51,13 @@ _not_drawing: dict[int, Callable[..., Any]] = {}
 """What some operations call, by their ids. The cache of `_may_draw` keeps them alive."""
 
 
+def draws(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> bool:
+    """Whether this call takes random numbers."""
+    if not _may_draw(operation):
+        return False
+    return "dropout_p" not in _argument_names(operation) or bool(_arguments(operation, args, kwargs).get("dropout_p"))
+
+
 @cache
 def _with_generator(operation: Operation) -> Operation | None:
     """The form of an operation that takes a generator, if it has one."""
@@ -84,10 +91,9 @@ class PrivateGenerator(ThreadMode):
         kwargs = kwargs or {}
         if not _may_draw(operation):
             _not_drawing[id(operation)] = operation._op
+        if not draws(operation, args, kwargs):
             return operation(*args, **kwargs)
         given = _arguments(operation, args, kwargs)
-        if "dropout_p" in _argument_names(operation) and not given.get("dropout_p"):
-            return operation(*args, **kwargs)
         self.draws += 1
         devices = [given.get("device"), *(value.device for value in args if isinstance(value, Tensor))]
         device = next((torch.device(each) for each in devices if each is not None), torch.device("cpu"))
@@ -106,6 +112,13 @@ class PrivateGenerator(ThreadMode):
 @cache
 def _written_arguments(operation: Operation) -> list[str]:
     return [each.name for each in operation._schema.arguments if each.alias_info and each.alias_info.is_write]
+
+
+def written_tensors(operation: Operation, args: tuple[Any, ...], kwargs: dict[str, Any]) -> list[Tensor]:
+    values = [_arguments(operation, args, kwargs).get(argument) for argument in _written_arguments(operation)]
+    return [
+        t for value in values for t in (value if isinstance(value, list | tuple) else [value]) if isinstance(t, Tensor)
+    ]
 
 
 def memory_of(tensor: Tensor) -> int:
@@ -129,11 +142,9 @@ class WriteWatch(ThreadMode):
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
-        for argument in _written_arguments(operation):
-            value = _arguments(operation, args, kwargs).get(argument)
-            for tensor in value if isinstance(value, list | tuple) else [value]:
-                for name in self._names.get(memory_of(tensor), ()) if isinstance(tensor, Tensor) else ():
-                    self._before_write(name)
+        for tensor in written_tensors(operation, args, kwargs):
+            for name in self._names.get(memory_of(tensor), ()):
+                self._before_write(name)
         return operation(*args, **kwargs)
 
 

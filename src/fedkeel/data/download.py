@@ -1,10 +1,10 @@
 """Finding a published data set's files in a folder, or fetching them once into the user's cache."""
 
-import os
 import sys
 from dataclasses import dataclass
 from pathlib import Path
 
+from fedkeel.core.cache import cache_folder
 from fedkeel.errors import DataError
 
 
@@ -20,7 +20,7 @@ def fetch(name: str, published: Published) -> Path:
     """The folder that holds the files, after downloading any that are missing or fail their checksum."""
     import pooch
 
-    folder = Path(os.environ.get("FEDKEEL_CACHE") or pooch.os_cache("fedkeel")) / name
+    folder = cache_folder() / name
     pooch.get_logger().setLevel("WARNING")
     for file, checksum in published.checksums.items():
         address = published.address + file

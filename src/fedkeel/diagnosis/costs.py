@@ -18,7 +18,13 @@ SETTING_UP = 40.0
 _ROUND, _CLIENT = 3.0, 0.08
 _OPERATIONS_IN_A_UNIT, _NUMBERS_MOVED_IN_A_UNIT = 2.5e7, 3e5
 # By kernel: the interpreter's share of each step that a block takes together, and of each that a client takes.
-_STEP = {"compiled": (0.0, 0.005), "stack": (0.45, 0.01), "batched": (2.0, 0.05), "loop": (0.0, 0.7)}
+_STEP = {
+    "compiled": (0.0, 0.005),
+    "graph": (0.0, 0.05),
+    "stack": (0.45, 0.01),
+    "batched": (2.0, 0.05),
+    "loop": (0.0, 0.7),
+}
 _PASSES, _LBFGS_ITERATION = 10, 2.5
 _AFFINE_STEP = (0.06, 0.001)
 _LENGTH = "local.epochs", "local.steps"

@@ -79,6 +79,8 @@ def remark_on(experiment: Experiment, problem: Problem, remarks: Remarks) -> Non
         )
     if (inner := problem.supervised) is None:
         return
+    if experiment.engine.kernel == "graph" and inner.kernel.name != "graph":
+        remarks.warnings.append(f'In spite of engine.kernel = "graph", the kernel is {inner.kernel_choice}.')
     federation = inner.given_data
     spec = experiment.model
     assert spec is not None

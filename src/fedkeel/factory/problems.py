@@ -24,6 +24,7 @@ from fedkeel.factory import modelling
 from fedkeel.factory.further_scores import further_scores
 from fedkeel.factory.poison import poison_for, victim_in
 from fedkeel.factory.warm_start import started
+from fedkeel.kernels.graph.worth import Schedule
 from fedkeel.metrics.disparity import Disparity
 from fedkeel.metrics.equilibrium import Equilibrium
 from fedkeel.metrics.held_out import HELD_OUT
@@ -130,6 +131,7 @@ def _on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
         pooled=experiment.algorithm.traits().pooled,
         scored=scored if population is None else scored[population.maker.panel],
         needs=experiment.algorithm.traits().needs,
+        schedule=_schedule(experiment, len(ids)),
         may_use_rows=experiment.round_settings.allowed.data_statistics,
     )
     experiment = replace(experiment, partition=loaded.partition)
@@ -141,6 +143,14 @@ def _on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
     module, predictor = modelling.model_without_targets(experiment, loaded.federation, training.like)
     problem, cells = _game(experiment, loaded, training, module, None)
     return Built(experiment, problem, predictor, cells)
+
+
+def _schedule(experiment: Experiment, clients: int) -> Schedule:
+    local = experiment.local
+    cohort = 1 if experiment.algorithm.traits().pooled else min(experiment.clients.per_round or clients, clients)
+    # A site sets itself up anew for each round.
+    rounds = 1 if experiment.engine.remote else experiment.round_settings.horizon
+    return Schedule(rounds, cohort, local.epochs or 1, local.steps)
 
 
 def _check_on_demand(experiment: Experiment) -> None:

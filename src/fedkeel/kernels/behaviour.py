@@ -53,14 +53,31 @@ class Behaviour:
 
     @property
     def obstacle(self) -> str | None:
-        """Why only the plain loop can train it, if that is so."""
+        """Why no kernel can run its layers for it, or run it for many clients at once, if that is so."""
         reasons = {
             "it draws random numbers other than plain dropout masks": self.randomness is not Randomness.NONE,
-            "it recomputes layers in its backward pass": self.recomputes,
-            "it computes in half precision, as under autocast": self.has_half_precision,
+            **self._obstacles_to_all,
             "an embedding has padding_idx, max_norm or scale_grad_by_freq": self.has_special_embedding,
         }
         return next((reason for reason, applies in reasons.items() if applies), self.side_effect)
+
+    @property
+    def obstacle_to_tracing(self) -> str | None:
+        """Why a record of one step's operations cannot stand for the others, if that is so."""
+        reasons = {
+            **self._obstacles_to_all,
+            "it draws random numbers from the process's own generators": self.randomness is Randomness.GLOBAL,
+            # In the forward pass, tracing itself sees whether the values that are read can change.
+            "its backward pass may look at the values of tensors": self.reads_values and not self.plain_backward,
+        }
+        return self.side_effect or next((reason for reason, applies in reasons.items() if applies), None)
+
+    @property
+    def _obstacles_to_all(self) -> dict[str, bool]:
+        return {
+            "it recomputes layers in its backward pass": self.recomputes,
+            "it computes in half precision, as under autocast": self.has_half_precision,
+        }
 
 
 def unknown(module: nn.Module, reason: str) -> Behaviour:

@@ -13,21 +13,19 @@ from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
 from fedkeel.kernels.accumulation import AccumulatingKernel
 from fedkeel.kernels.autograd import BatchedKernel, LoopKernel
-from fedkeel.kernels.compiled.kernel import CompiledKernel, usable_library
+from fedkeel.kernels.compiled.kernel import CompiledKernel
 from fedkeel.kernels.copies import copy_module
-from fedkeel.kernels.graph.kernel import GraphKernel
-from fedkeel.kernels.graph.lowering import as_graph
+from fedkeel.kernels.graph.building import graph_kernel
 from fedkeel.kernels.kernel import Block, Capacity, Kernel, Unsupported
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.stack.chain import as_chain
 from fedkeel.kernels.stack.kernel import StackKernel
-from fedkeel.kernels.trace import CheckedTrace, Trace
+from fedkeel.kernels.trace import CheckedTrace
 from fedkeel.kernels.trial import TRIAL_SIZES, KernelTrial, check_loss_under_vmap, check_module_under_vmap
 
 Candidate = TypeVar("Candidate")
 Choice = Literal["auto", "compiled", "stack", "graph", "batched", "loop"]
 
-_FASTEST_FIRST = ("compiled", "stack", "graph", "batched")
 _FEWEST_CLIENTS_WORTH_BATCHING = 4
 _ROWS_MEASURED = 12
 
@@ -49,7 +47,8 @@ def first_that_passes(
     refused: dict[str, str] = {}
     for name in names if wanted == "auto" else [wanted]:
         try:
-            if obstacle := network.trial.behaviour.obstacle:
+            behaviour = network.trial.behaviour
+            if obstacle := behaviour.obstacle_to_tracing if name == "graph" else behaviour.obstacle:
                 raise Unsupported(obstacle)
             candidate = attempt(name)
         except Unsupported as unsupported:
@@ -59,7 +58,8 @@ def first_that_passes(
         else:
             reasons = ["it matched the plain loop in a trial", *_excuses(refused, subject)]
             return candidate, f"{name}: {'; '.join(reasons)}"
-    if wanted != "auto":
+    # `graph` needs a compiler when it runs, and a program that asks for it must also work where there is none.
+    if wanted not in ("auto", "graph"):
         raise ExperimentError(f'engine.kernel = "{wanted}" cannot run this {subject}, because {refused[wanted]}.')
     return None, f"loop: {'; '.join(_excuses(refused, subject))}"
 
@@ -103,7 +103,8 @@ def choose(
     wanted: Choice,
     examples: Examples,
     batch: int,
-    block: Callable[[], Block],
+    batches: dict[int, float],
+    block: Callable[..., Block],
     rule: StepRule,
     has_own_loss: bool = False,
 ) -> tuple[Kernel, str]:
@@ -111,30 +112,26 @@ def choose(
 
     Args:
         batch: The most rows in a batch.
-        block: Makes a small block of unequal clients, the same at every call.
+        batches: By their size, how many batches a core is expected to take in the whole run.
+        block: Makes a small block, the same at every call: of unequal clients, or of one with batches of a given size.
     """
     x = network.sample(_ROWS_MEASURED)[0]
     trial = cache(lambda: KernelTrial(network, block))
 
-    @cache
-    def traced(lower: Callable[[Trace], Any]) -> CheckedTrace[Any]:
-        return CheckedTrace(lower, network.template, lambda rows: network.sample(rows)[0], batch)
+    chain = cache(lambda: CheckedTrace(as_chain, network.template, lambda rows: network.sample(rows)[0], batch))
 
     def build(name: str) -> tuple[Kernel, CheckedTrace[Any] | None]:
-        if name == "graph":
-            usable_library(next(network.template.parameters()))
-            return GraphKernel(network, traced(as_graph).lowered, x, batch, wanted == "auto"), traced(as_graph)
         if name == "batched":
             batched = BatchedKernel(network, _activations_per_row(network, x))
             if wanted == "auto" and batched.capacity(batch, 0, True).clients < _FEWEST_CLIENTS_WORTH_BATCHING:
                 raise Unsupported("one client's step already fills the cache")
             check_module_under_vmap(network, batch)
             return batched, None
-        stack = StackKernel(network, rule, traced(as_chain).lowered, tuple(x.shape[1:]))
+        stack = StackKernel(network, rule, chain().lowered, tuple(x.shape[1:]))
         if name == "compiled":
-            return CompiledKernel(stack, rule, examples, batch), traced(as_chain)
+            return CompiledKernel(stack, rule, examples, batch), chain()
         check_loss_under_vmap(network, batch)
-        return stack, traced(as_chain)
+        return stack, chain()
 
     def attempt(name: str) -> Kernel:
         if has_own_loss:
@@ -143,13 +140,18 @@ def choose(
             raise Unsupported("gradients are accumulated")
         if not isinstance(x, Tensor):
             raise Unsupported("its batches are not two plain tensors")
+        if name == "graph":
+            return graph_kernel(network, batches, block, only_if_repaid=wanted == "auto")
         if not all(map(network.acts_as_in_the_trial, {min(size, batch) for size in TRIAL_SIZES})):
             raise Unsupported("what it does depends on the size of the batch")
         kernel, trace = build(name)
         trial().check(kernel)
         return _AtCheckedSizes(kernel, network, trace) if network.trial.behaviour.own_code else kernel
 
-    kernel, sentence = first_that_passes(network, wanted, _FASTEST_FIRST, attempt, "model")
+    # Under plain SGD, `stack` steps a Linear layer without ever forming its gradient.
+    prefers_stack = rule.plain and all(len(shape) <= 2 for shape in network.layout.shapes)
+    fastest_first = "compiled", *(("stack", "graph") if prefers_stack else ("graph", "stack")), "batched"
+    kernel, sentence = first_that_passes(network, wanted, fastest_first, attempt, "model")
     loop = AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
     return kernel or loop, sentence
 

@@ -31,11 +31,12 @@ def computed_attributes(layer: nn.Module) -> dict[str, Tensor]:
 def copy_module(module: nn.Module, *, share: bool) -> nn.Module:
     """A deep copy that keeps ties. Parameters use the original's memory: with `share` all, and else those held once."""
     memo: dict[int, Any] = {}
+    lazy: Any = UninitializedBuffer
     for part in module.modules():
         memo |= {id(tensor): tensor.detach().clone() for tensor in computed_attributes(part).values()}
         # Every layer has a dozen empty tables for hooks, over which `deepcopy` would take most of its time.
         memo |= {id(table): OrderedDict() for table in vars(part).values() if type(table) is OrderedDict and not table}
-    memo |= {id(b): UninitializedBuffer() for b in module.buffers() if isinstance(b, UninitializedBuffer)}
+    memo |= {id(b): lazy(dtype=b.dtype) for b in module.buffers() if isinstance(b, UninitializedBuffer)}
     shared = [p for p in module.parameters() if type(p) is nn.Parameter] if share else held_once(module).values()
     memo |= {id(p): nn.Parameter(p.data, p.requires_grad) for p in shared}
     with untraced():

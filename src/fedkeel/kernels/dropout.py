@@ -59,15 +59,18 @@ class KeyedStep(TorchFunctionMode):
         self.dropout_calls = 0
         self.saw_batch_norm = self.saw_special_embedding = False
 
+    def mask(self, shape: tuple[int, ...], p: float, like: Tensor) -> Tensor:
+        drawn = masks(self._keys, self._step, self.dropout_calls, shape, p, like)
+        return drawn[0] if self._position is None else drawn[self._position]
+
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
         kwargs = kwargs or {}
         if self._masks and function in DROPOUTS and kwargs["training"] and kwargs["p"] > 0:
             x = args[0]
-            drawn = masks(self._keys, self._step, self.dropout_calls, mask_shape(function, x.shape), kwargs["p"], x)
+            mask = self.mask(mask_shape(function, x.shape), kwargs["p"], x)
             self.dropout_calls += 1
-            mask = drawn[0] if self._position is None else drawn[self._position]
             return x.mul_(mask) if kwargs["inplace"] else x * mask
         if function is functional.batch_norm and kwargs["training"]:
             self.saw_batch_norm = True

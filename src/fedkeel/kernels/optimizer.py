@@ -76,6 +76,10 @@ class Descent:
         return pulled if shift is None else pulled.add_(shift)
 
     @property
+    def has_offset(self) -> bool:
+        return self.objective.shift is not None or bool(self.objective.pull)
+
+    @property
     def has_slope(self) -> bool:
         return bool(self._shifts or self._anchors or self.rule.weight_decay)
 

@@ -25,6 +25,7 @@ from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
 from fedkeel.kernels.copies import copy_module, frozen_in_half
+from fedkeel.kernels.graph.worth import Schedule
 from fedkeel.kernels.kernel import Block
 from fedkeel.kernels.network import Network
 from fedkeel.kernels.optimizer import Descent
@@ -53,6 +54,7 @@ class Training:
         pooled: All rows train as those of one client.
         needs: The algorithm's.
         scored: The clients of the federation that count in the scores.
+        schedule: How much of it there is, which decides whether compiling is repaid.
         may_use_rows: Whether the clients' values may decide anything that the run releases, such as its kernel.
     """
 
@@ -62,6 +64,7 @@ class Training:
     pooled: bool
     scored: Bools
     may_use_rows: bool
+    schedule: Schedule
     needs: tuple[Need, ...] = ()
 
     def rows_of(self, federation: Federation) -> tuple[Sequence[str], Split]:
@@ -74,6 +77,11 @@ class Training:
     def largest_batch(self, train: Split) -> int:
         """What a kernel is chosen for."""
         return min(self.rule.batch_size, int(train.counts.max()) if self.may_use_rows else _LARGEST_ASSUMED_BATCH)
+
+    def batches(self, train: Split, network: Network) -> dict[int, float]:
+        """By their size, how many a core is expected to take."""
+        rows = train.counts if self.may_use_rows else np.array([self.largest_batch(train)])
+        return self.schedule.batches(rows, self.rule.batch_size, network.has_batch_norm)
 
 
 def trial_step(network: Network, *more_signature: float, changes_when_run: bool) -> TrialStep:
@@ -151,8 +159,9 @@ class Supervised:
             x = network.layout.join(fitted.template.get_parameter(name).detach() for name in network.layout.names)
             initial = Model(x, network.initial_buffers())
             block, batch = partial(self._trial_block, *tried, initial), training.largest_batch(self.train)
+            batches, has_own_loss = training.batches(self.train, network), "loss" in training.needs
             self.kernel, self.kernel_choice = choose(
-                network, training.kernel, self.train.examples, batch, block, training.rule, "loss" in training.needs
+                network, training.kernel, self.train.examples, batch, batches, block, training.rule, has_own_loss
             )
         try:
             # Made-up lengths and masks could give a structured batch's outputs another shape.
@@ -202,21 +211,25 @@ class Supervised:
         federation = replace(self.federation, validation=None, test=test)
         return Scorer(self.network, federation, self.outputs, self._set_loss, self.training.scored)
 
-    def _trial_block(self, examples: Examples, sample: Ints, initial: Model) -> Block:
-        """Three clients with unequal steps and a short last batch, which is where kernels could differ."""
+    def _trial_block(self, examples: Examples, sample: Ints, initial: Model, size: int | None = None) -> Block:
+        """Three clients with unequal steps and a short last batch, which is where kernels could differ.
+
+        Given a `size` of batch, it is one client with two steps.
+        """
         network, rule = self.network, self.training.rule
-        split = Split(examples, np.resize(sample, 20), np.array([0, 8, 16, 20]))
-        batch_size = min(max(TRIAL_SIZES), rule.batch_size)
-        keys = streams.derive(0, np.arange(3))
+        offsets, steps = ([0, 8, 16, 20], [3, 3, 2]) if size is None else ([0, 2 * size], [2])
+        split = Split(examples, np.resize(sample, offsets[-1]), np.array(offsets))
+        batch_size = size or min(max(TRIAL_SIZES), rule.batch_size)
+        k = len(steps)
         # A learning rate scaled to the gradient keeps the trial finite whatever the scale of the data.
         norm = network.trial.signature[1]
-        work = Work(np.arange(3), np.full(3, 0.01 / (norm if 1 < norm < math.inf else 1)), np.array([3, 3, 2]), keys)
+        lr = np.full(k, 0.01 / (norm if 1 < norm < math.inf else 1))
+        work = Work(np.arange(k), lr, np.array(steps), streams.derive(0, np.arange(k)))
         # Decay that is strong enough to show which parameters a kernel leaves out of it.
         tried = StepRule(batch_size, weight_decay=1.0 if rule.weight_decay or rule.decoupled_decay else 0.0)
         descent = Descent(network.layout, tried, Objective(initial.x), work.lr)
-        return Block(
-            work, Batches(split, work, batch_size, network.has_batch_norm), descent, initial.stacked_buffers(3)
-        )
+        batches = Batches(split, work, batch_size, network.has_batch_norm and size is None)
+        return Block(work, batches, descent, initial.stacked_buffers(k))
 
 
 def _reinitialised(network: Network, device: torch.device, key: int) -> Tensor:

@@ -1,129 +1,129 @@
-"""The plain loop, with each step's gradients from `passes.c`."""
+"""Local training with compiled steps, one client after another."""
 
-import ctypes
 import threading
-from collections.abc import Callable
-from ctypes import c_int64, c_void_p
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, nullcontext
 
+import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core import streams
+from fedkeel.core.moves import Moves
+from fedkeel.core.training import LocalResult
 from fedkeel.kernels.autograd import Gradients, LoopKernel
-from fedkeel.kernels.compiled.kernel import usable_library
-from fedkeel.kernels.graph.lowering import LayerGraph
-from fedkeel.kernels.graph.nodes import Kind, as_nodes, products
-from fedkeel.kernels.graph.places import as_positions
-from fedkeel.kernels.kernel import Block, Unsupported
+from fedkeel.kernels.graph.step import CompiledStep, StepRunner
+from fedkeel.kernels.graph.weights import Weights
+from fedkeel.kernels.kernel import Block, Capacity, clients_that_fit
 from fedkeel.kernels.network import Network
 
-MOST_PARAMETERS = 1 << 21
-"""Past this the weights, which are repacked at every step, leave the cache."""
-FEWEST_USES_OF_A_WEIGHT = 15
-"""In a batch's forward pass, on average. With fewer, repacking costs more than the products gain."""
-MOST_FLOATS = 1 << 27
-"""In one worker's memory. It also keeps every offset within 32 bits."""
-
-
-class _Workspace:
-    """One thread's nodes, with their memory for batches of up to `rows`, and the gradients that they write."""
-
-    def __init__(self, network: Network, graph: LayerGraph, lay_out: Callable[..., int], rows: int) -> None:
-        self.rows = rows
-        self.nodes = as_nodes(graph.layers)
-        self._memory = torch.zeros(lay_out(self.nodes, len(self.nodes), rows, None), dtype=torch.float32)
-        lay_out(self.nodes, len(self.nodes), rows, self._memory.data_ptr())
-        self.inputs = self._view(0, "values")
-        self.outputs, self.deltas = (self._view(-1, part) for part in ("values", "deltas"))
-        layout = network.layout
-        frozen = dict(network.template.named_parameters())
-        positions = {name: i for i, name in enumerate(layout.names)}
-        # A layer that the output does not need may still get a gradient of zero from autograd, and so be decayed.
-        self.gradients: list[Tensor | None] = [
-            self._memory.new_zeros(1, *shape) if name in network.trial.differentiated else None
-            for name, shape in zip(layout.names, layout.shapes, strict=True)
-        ]
-        self._trained: list[tuple[ctypes.Structure, str, int]] = []
-        self._buffered: list[tuple[ctypes.Structure, str, str]] = []
-        self._frozen: list[Tensor] = []
-        for node, layer in zip(self.nodes, graph.layers, strict=True):
-            for role, name in layer.tensors.items():
-                if (index := positions.get(name)) is not None:
-                    self.gradients[index] = gradient = self._memory.new_empty(1, *layout.shapes[index])
-                    setattr(node, f"{role}_gradient", gradient.data_ptr())
-                    self._trained.append((node, role, index))
-                elif name in frozen:
-                    self._frozen.append(frozen[name].detach().contiguous())
-                    setattr(node, role, self._frozen[-1].data_ptr())
-                else:
-                    self._buffered.append((node, role, name))
-
-    def _view(self, index: int, part: str) -> Tensor:
-        node = self.nodes[index]
-        first = (getattr(node, part) - self._memory.data_ptr()) // 4
-        rows = self._memory[first : first + self.rows * node.positions * node.stride]
-        return rows.view(self.rows, node.positions, node.stride)[..., : node.channels]
-
-    def bind(self, values: list[Tensor], buffers: dict[str, Tensor], client: int) -> None:
-        for node, role, index in self._trained:
-            setattr(node, role, values[index].data_ptr() + 4 * client * values[index].stride(0))
-        for node, role, name in self._buffered:
-            setattr(node, role, buffers[name].data_ptr() + 4 * client * buffers[name].stride(0))
+_NUMBERS_TAKEN_AT_ONCE = 1 << 16
+_BYTES_COMPUTED_IN_A_BLOCK = 32 << 20
+"""Counted in the layers' outputs. It is some tens of milliseconds of work."""
 
 
 class GraphKernel(LoopKernel):
-    """Takes each step's gradients in C. A batch that it cannot take goes through autograd, which words any error."""
+    """A batch without a compiled step goes through autograd, as does one with a bad index, whose error that words.
+
+    Args:
+        step_for: Gives the compiled step for a size of batch, if there is one. All hold their weights as `first` does.
+    """
 
     name = "graph"
 
-    def __init__(self, network: Network, graph: LayerGraph, x: Tensor, batch: int, only_if_faster: bool) -> None:
+    def __init__(self, network: Network, first: CompiledStep, step_for: Callable[[int], CompiledStep | None]) -> None:
         super().__init__(network)
-        self._graph = graph
+        self._first, self._step_for = first, step_for
+        self._loop = LoopKernel(network)
+        self._buffer_names = list(network.initial_buffers())
+        self._row_size = max(1, network.sample(1)[0].numel())
         self._threads = threading.local()
-        self._row = (x.shape[1:], x.dtype)
-        self._library = usable_library(next(network.template.parameters()))
-        self._lay_out = self._library.graph_lay_out
-        self._lay_out.argtypes = (c_void_p, c_int64, c_int64, c_void_p)
-        self._lay_out.restype = c_int64
-        size = sum(parameter.numel() for parameter in network.template.parameters())
-        fixed, with_one = (self._lay_out(as_nodes(graph.layers), len(graph.layers), rows, None) for rows in (0, 1))
-        self._most_rows = (MOST_FLOATS - fixed) // (with_one - fixed)
-        if size > MOST_PARAMETERS or batch > self._most_rows:
-            raise Unsupported("the model or the batch is too large to stay in the cache")
-        if only_if_faster and batch * products(graph.layers) < FEWEST_USES_OF_A_WEIGHT * size:
-            raise Unsupported("a step uses each weight too few times")
-        tables = [layer.window["image"][0] for layer in graph.layers if layer.kind == Kind.EMBEDDING]
-        self._symbols = min(tables, default=None)
 
-    def _takes(self, x: Tensor) -> bool:
-        """Whether C can take this batch. It checks no bounds, and one row may leave BatchNorm a single value."""
-        if (x.shape[1:], x.dtype) != self._row or len(x) > self._most_rows:
-            return False
-        if len(x) == 1 and self._network.has_batch_norm:
-            return False
-        return self._symbols is None or bool(0 <= x.min() <= x.max() < self._symbols)
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
+        like = next(self._network.template.parameters())
+        in_cache = clients_that_fit(self._network.layout.size * like.element_size() * (2 if dense_rows else 0.5), like)
+        by_work = _BYTES_COMPUTED_IN_A_BLOCK // max(1, rows_seen * self._network.activation_bytes)
+        return Capacity(max(1, min(in_cache, by_work)), step_cost=0)
 
-    def _workspace(self, rows: int) -> _Workspace:
-        space: _Workspace | None = getattr(self._threads, "space", None)
-        if space is None or space.rows < rows:
-            space = self._threads.space = _Workspace(self._network, self._graph, self._lay_out, rows)
-        return space
+    def runner(self) -> StepRunner:
+        if not hasattr(self._threads, "runner"):
+            weights = Weights(self._network.layout, self._first.parameters, self._first.runtime)
+            self._threads.runner = StepRunner(weights, self._buffer_names)
+        runner: StepRunner = self._threads.runner
+        return runner
+
+    def train(self, block: Block) -> LocalResult:
+        sizes = {*block.batches.sizes.ravel().tolist()} - {0}
+        behaviours = [self._network.behaviour(size, training=True) for size in sizes]
+        is_plain = all(rows[0].is_contiguous() for rows in block.buffers.values())
+        if any(found.side_effect for found in behaviours) or not (is_plain and any([*map(self._step_for, sizes)])):
+            return self._loop.train(block)
+        objective = block.descent.objective
+        if not (objective.subspace is None and objective.tolerance is None and objective.moments is None):
+            return super().train(block)
+        runner, k = self.runner(), len(block.work)
+        runner.weights.prepare(block.descent)
+        starts = objective.start.expand(k, -1)
+        moves = torch.empty(starts.shape, dtype=runner.weights.values.dtype)
+        loss_sums = []
+        for client, (start, lr) in enumerate(zip(starts, block.work.lr.tolist(), strict=True)):
+            runner.weights.begin(client, start, lr)
+            runner.bind(block.buffers, client)
+            loss_sums.append(sum(self._steps(block, client, runner)))
+            runner.weights.store(runner.weights.values, moves[client], less=start)
+        return block.outcome(Moves.of(moves), moves.new_tensor(loss_sums))
+
+    def _steps(self, block: Block, client: int, runner: StepRunner) -> Iterator[float]:
+        """Take one client's steps, and yield their losses."""
+        weights, layout = runner.weights, self._network.layout
+        sizes = block.batches.sizes[:, client]
+        sizes = sizes[sizes > 0].tolist()
+        compiled = list(map(self._step_for, sizes))
+        widths = [size if each is None else each.rows for size, each in zip(sizes, compiled, strict=True)]
+        keys = streams.derive(block.work.keys[client : client + 1], "dropout", np.arange(len(sizes))).tolist()
+        at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (max(widths, default=1) * self._row_size))
+        for begin in range(0, len(sizes), at_once):
+            x, y = block.batches.take_steps(client, begin, widths[begin : begin + at_once])
+            x, y, first = x.contiguous(), y.contiguous(), 0
+            is_as_traced = self._first.takes(x, y)
+            for step in range(begin, min(begin + at_once, len(sizes))):
+                found, size, loss = compiled[step], sizes[step], None
+                if found is not None and is_as_traced:
+                    with self._seeded(found, block, step, client):
+                        loss = runner.run(found, x, y, first, size, keys[step])
+                if found is not None and loss is not None:
+                    weights.step(found.reached)
+                else:
+                    values = layout.split(weights.store(weights.values)[None].expand(len(block.work), -1))
+                    rows = slice(first, first + size)
+                    value, gradients = super()._of_one(block, values, step, client, x[rows].clone(), y[rows].clone())
+                    pairs = zip(gradients, values, strict=True)
+                    weights.load(weights.gradients, layout.join(like[0] if g is None else g for g, like in pairs))
+                    weights.step([gradient is not None for gradient in gradients])
+                    loss = float(value)
+                first += widths[step]
+                yield loss
+
+    def _seeded(self, found: CompiledStep, block: Block, step: int, client: int) -> AbstractContextManager[object]:
+        if not found.draws:
+            return nullcontext()
+        behaviour = self._network.behaviour(found.rows, training=True)
+        return self._network.running([behaviour], block.work.keys[client : client + 1], step, torch.device("cpu"))
 
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
-        if not self._takes(x):
-            return super()._of_one(block, values, step, client, x, y)
-        graph = self._graph
-        rows = len(x)
-        space = self._workspace(len(x))
-        space.bind(values, block.buffers, client)
-        space.inputs[:rows] = as_positions(x)
-        self._library.graph_forward(space.nodes, c_int64(len(space.nodes)), c_int64(rows))
-        found, deltas = space.outputs[:rows], space.deltas[:rows]
-        found, deltas = (found.mT, deltas.mT) if graph.channels_second else (found, deltas)
-        outputs = found.clone(memory_format=torch.contiguous_format).view(rows, *graph.output_shape).requires_grad_()
-        with torch.enable_grad():
-            loss = self._network.loss(outputs.clone(), y)
-        deltas.copy_(torch.autograd.grad(loss, outputs)[0].reshape(deltas.shape))
-        self._library.graph_backward(space.nodes, c_int64(len(space.nodes)), c_int64(rows))
-        if graph.counters:
-            torch._foreach_add_([block.buffers[name][client] for name in graph.counters], 1)
-        return loss.detach(), space.gradients
+        """For the objectives whose steps are taken in PyTorch."""
+        size, runner, layout = len(x), self.runner(), self._network.layout
+        if (found := self._step_for(size)) is not None and found.takes(x, y):
+            runner.weights.load(runner.weights.values, layout.join(value[client] for value in values))
+            runner.bind(block.buffers, client)
+            padded = torch.arange(found.rows) % size
+            key = streams.key(block.work.keys[client : client + 1], "dropout", step)
+            with self._seeded(found, block, step, client):
+                loss = runner.run(found, x[padded].contiguous(), y[padded].contiguous(), 0, size, key)
+            if loss is not None:
+                parts = layout.split(runner.weights.store(runner.weights.gradients)[None])
+                gradients = [
+                    part if is_reached else None for part, is_reached in zip(parts, found.reached, strict=True)
+                ]
+                return values[0].new_tensor(loss), gradients
+        return super()._of_one(block, values, step, client, x, y)

@@ -1,77 +1,185 @@
-/* One matrix product for every layer. Its left factor is read through tables of offsets, so a convolution's
- * patches are never copied out. */
+/* The instructions of products.py. A strip is two vectors of columns. */
 
 #pragma once
 
+#include <stdint.h>
 #include <string.h>
 
-#include "../compiled/products.h"
+#ifndef VECTOR_BYTES
+#if defined(__AVX512F__)
+#define VECTOR_BYTES 64
+#elif defined(__AVX__)
+#define VECTOR_BYTES 32
+#else
+#define VECTOR_BYTES 16
+#endif
+#endif
 
-#define STRIP (2 * LANES) /* columns are taken this many at a time, and rows are padded to a multiple of it */
+#define LANES ((int64_t)(VECTOR_BYTES / sizeof(REAL)))
+#define STRIP (2 * LANES)
 #define TALLEST_TILE 6
-#define DEPTH_AT_ONCE 256
+#define ROWS_AT_ONCE 96
+#define DEPTH_AT_ONCE (8192 / VECTOR_BYTES) /* so much of a strip fills half the first-level cache */
 #define EACH_ROW _Pragma("GCC unroll 6") for (int r = 0; r < m; r++)
+#define EACH_VECTOR _Pragma("GCC unroll 2") for (int v = 0; v < n; v++)
+#define LEAST(a, b) ((a) < (b) ? (a) : (b))
+/* Inlining makes a tile's size a constant, which lets its sums live in registers. */
+#define TILE static inline __attribute__((always_inline))
 
-/* Where each row or column starts: from a table, or without one at even steps. */
+typedef REAL Vector __attribute__((vector_size(VECTOR_BYTES), aligned(sizeof(REAL)), may_alias));
+typedef REAL Quad __attribute__((vector_size(4 * sizeof(REAL)), aligned(sizeof(REAL)), may_alias));
+
 typedef struct {
-    const int32_t *table;
-    int64_t step;
-} Offsets;
+    REAL *out;
+    const REAL *a, *b;
+    const int32_t *out_rows, *a_rows, *a_depths, *b_depths;
+} Operands;
 
-static inline int64_t offset(Offsets offsets, int64_t i) { return offsets.table ? offsets.table[i] : i * offsets.step; }
-static inline Offsets every(int64_t step) { return (Offsets){0, step}; }
-static inline Offsets listed(const int32_t *table) { return (Offsets){table, 0}; }
-static inline int64_t whole_strips(int64_t columns) { return (columns + STRIP - 1) / STRIP * STRIP; }
-
-/* out = a b, added to what out held if `keep`. Number (k, j) of b is at k b_row + j / STRIP b_strip + j % STRIP. */
 typedef struct {
-    float *out;
-    Offsets out_rows;
-    const float *a;
-    Offsets a_rows, a_columns;
-    const float *b;
-    int64_t b_row, b_strip;
-    int64_t rows, depth, columns, keep;
-} Product;
+    int64_t rows, depth, columns, strips, strip_step, out_step, a_step, b_step; /* the last three are from group to group */
+} Sizes;
 
-TILE void product_tile(const Product *p, const int64_t *a_columns, const Vector *b, int64_t depth, int64_t i, int64_t j,
-                       int m, int keep) {
-    Vector sums[TALLEST_TILE][2] = {0};
-    const float *a[TALLEST_TILE];
-    EACH_ROW a[r] = p->a + offset(p->a_rows, i + r);
-    for (int64_t k = 0; k < depth; k++) {
-        const Vector low = b[2 * k], high = b[2 * k + 1];
-        EACH_ROW sums[r][0] += a[r][a_columns[k]] * low, sums[r][1] += a[r][a_columns[k]] * high;
-    }
-    Vector *out[TALLEST_TILE];
-    EACH_ROW out[r] = (Vector *)(p->out + offset(p->out_rows, i + r) + j);
-    if (keep) EACH_ROW out[r][0] += sums[r][0], out[r][1] += sums[r][1];
-    else EACH_ROW out[r][0] = sums[r][0], out[r][1] = sums[r][1];
+/* Four rows of four numbers become four columns. */
+TILE void transpose_quads(REAL *out, int64_t out_step, const REAL *in, int64_t in_step) {
+    const Quad a = *(Quad *)in, b = *(Quad *)(in + in_step), c = *(Quad *)(in + 2 * in_step), d = *(Quad *)(in + 3 * in_step);
+    const Quad e = {a[0], b[0], a[1], b[1]}, f = {a[2], b[2], a[3], b[3]};
+    const Quad g = {c[0], d[0], c[1], d[1]}, h = {c[2], d[2], c[3], d[3]};
+    *(Quad *)out = (Quad){e[0], e[1], g[0], g[1]};
+    *(Quad *)(out + out_step) = (Quad){e[2], e[3], g[2], g[3]};
+    *(Quad *)(out + 2 * out_step) = (Quad){f[0], f[1], h[0], h[1]};
+    *(Quad *)(out + 3 * out_step) = (Quad){f[2], f[3], h[2], h[3]};
 }
 
-TUNED __attribute__((noinline)) static void product(Product p) {
-    int64_t a_columns[DEPTH_AT_ONCE];
-    _Alignas(64) Vector packed[2 * DEPTH_AT_ONCE];
-    const int64_t parts = (p.depth + DEPTH_AT_ONCE - 1) / DEPTH_AT_ONCE, part = (p.depth + parts - 1) / parts;
-    for (int64_t first = 0; first < p.depth; first += part) {
-        const int64_t depth = p.depth - first < part ? p.depth - first : part;
-        const int keep = p.keep || first;
-        for (int64_t k = 0; k < depth; k++) a_columns[k] = offset(p.a_columns, first + k);
-        for (int64_t j = 0; j < p.columns; j += STRIP) {
-            const float *strip = p.b + j / STRIP * p.b_strip + first * p.b_row;
-            /* Rows that lie far apart would crowd each other out of the first-level cache. */
-            for (int64_t k = 0; p.b_row != STRIP && k < depth; k++)
-                for (int half = 0; half < 2; half++) packed[2 * k + half] = ((const Vector *)(strip + k * p.b_row))[half];
-            const Vector *b = p.b_row == STRIP ? (const Vector *)strip : packed;
-            int64_t i = 0;
-            for (; p.rows - i > 10 || p.rows - i == 6; i += 6) product_tile(&p, a_columns, b, depth, i, j, 6, keep);
-            /* Seven to ten rows go in two halves, because a tile of few rows leaves the multipliers idle. */
-            for (int64_t m; i < p.rows; i += m) {
-                m = p.rows - i > 6 ? (p.rows - i) / 2 : p.rows - i;
-#define TILE_OF(rows) if (m == rows) product_tile(&p, a_columns, b, depth, i, j, rows, keep)
-                TILE_OF(1); TILE_OF(2); TILE_OF(3); TILE_OF(4); TILE_OF(5);
-#undef TILE_OF
+/* A matrix becomes [groups, strips, depth, STRIP], padded with zeros. A part is one strip of one group. */
+void pack(void *const *p, const int64_t *numbers, int64_t begin, int64_t end) {
+    const int64_t depth = numbers[1], columns = numbers[2], group_step = numbers[3], column_step = numbers[4];
+    const int64_t strips = (columns + STRIP - 1) / STRIP, few = column_step == 1 ? 16 : depth;
+    const int32_t *depths = p[2];
+    /* Rows that lie along memory are taken a few at a time, so that each is read straight through. */
+    for (int64_t first = 0; first < depth; first += few)
+        for (int64_t part = begin, group = begin / strips, strip = begin % strips; part < end; part++) {
+            const int64_t width = LEAST(STRIP, columns - strip * STRIP), last = LEAST(depth, first + few);
+            const REAL *in = (REAL *)p[1] + group * group_step + strip * STRIP * column_step;
+            if (++strip == strips) strip = 0, group++;
+            for (int64_t k = first; k < last;) {
+                REAL *out = (REAL *)p[0] + (part * depth + k) * STRIP;
+                const REAL *row = in + depths[k];
+                if (column_step == 1 && width == STRIP) {
+                    memcpy(out, row, STRIP * sizeof(REAL));
+                    k++;
+                    continue;
+                }
+                int64_t count = 1, j = 0;
+                while (count < 4 && k + count < last && depths[k + count] == depths[k] + count) count++;
+                if (width < STRIP) for (int64_t i = 0; i < 2 * count; i++) ((Vector *)out)[i] = (Vector){0};
+                for (; count == 4 && j + 4 <= width; j += 4) transpose_quads(out + j, STRIP, row + j * column_step, column_step);
+                for (; j < width; j++)
+                    for (int64_t i = 0; i < count; i++) out[i * STRIP + j] = row[j * column_step + i];
+                k += count;
             }
+        }
+}
+
+/* m rows by n vectors, of which `width` columns exist. With `keep` it adds to what is there. */
+TILE void product_tile(const Operands *o, int64_t i, int64_t depth, int64_t width, int keep, int m, int n) {
+    Vector sums[TALLEST_TILE][2] = {0};
+    const REAL *a[TALLEST_TILE], *b = o->b;
+    const int32_t *a_depths = o->a_depths, *b_depths = o->b_depths;
+    EACH_ROW a[r] = o->a + o->a_rows[i + r];
+    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
+        const int64_t at = a_depths[k];
+        Vector right[2];
+        EACH_VECTOR right[v] = ((const Vector *)(b + b_depths[k]))[v];
+        EACH_ROW EACH_VECTOR sums[r][v] += a[r][at] * right[v];
+    }
+    if (width == n * LANES) {
+        EACH_ROW {
+            Vector *out = (Vector *)(o->out + o->out_rows[i + r]);
+            if (keep) EACH_VECTOR out[v] += sums[r][v];
+            else EACH_VECTOR out[v] = sums[r][v];
+        }
+        return;
+    }
+    Vector spilled[TALLEST_TILE][2];
+    EACH_ROW EACH_VECTOR spilled[r][v] = sums[r][v];
+    _Pragma("GCC unroll 1") for (int r = 0; r < m; r++) {
+        REAL *out = o->out + o->out_rows[i + r];
+        const REAL *sum = (REAL *)spilled[r];
+        _Pragma("GCC unroll 1") for (int64_t j = 0; j < width; j++) {
+            out[j] = keep ? out[j] + sum[j] : sum[j];
+            __asm__(""); /* a call to memcpy would cost more than these few numbers */
+        }
+    }
+}
+
+static __attribute__((noinline)) void product_strip(const Operands *o, int64_t i, int64_t end, int64_t depth, int64_t width, int keep) {
+    for (int64_t m; i < end; i += m) {
+        /* Seven to ten rows go in two halves, because a tile of few rows leaves the multipliers idle. */
+        m = end - i > 10 ? TALLEST_TILE : end - i > TALLEST_TILE ? (end - i) / 2 : end - i;
+#define TILE_OF(rows) \
+    case rows: \
+        if (width > LANES) product_tile(o, i, depth, width, keep, rows, 2); \
+        else product_tile(o, i, depth, width, keep, rows, 1); \
+        break
+        switch (m) { TILE_OF(1); TILE_OF(2); TILE_OF(3); TILE_OF(4); TILE_OF(5); TILE_OF(6); }
+#undef TILE_OF
+    }
+}
+
+/* A part is one strip of some rows of one group. Each number's sum has the same order however parts are shared out. */
+void product(void *const *p, const int64_t *numbers, int64_t begin, int64_t end) {
+    const Sizes s = *(const Sizes *)numbers;
+    const int64_t blocks = (s.rows + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
+    const int64_t pieces = (s.depth + DEPTH_AT_ONCE - 1) / DEPTH_AT_ONCE, piece = (s.depth + pieces - 1) / pieces;
+    for (int64_t part = begin, last; part < end; part = last) {
+        const int64_t line = part / s.strips, group = line / blocks, top = line % blocks * ROWS_AT_ONCE;
+        last = LEAST(end, (line + 1) * s.strips);
+        for (int64_t k = 0; k < s.depth; k += piece)
+            for (int64_t strip = part - line * s.strips; strip < last - line * s.strips; strip++) {
+                const Operands o = {
+                    (REAL *)p[0] + group * s.out_step + strip * STRIP, (REAL *)p[1] + group * s.a_step,
+                    (REAL *)p[2] + group * s.b_step + strip * s.strip_step, p[3], p[4], (int32_t *)p[5] + k, (int32_t *)p[6] + k};
+                const int64_t width = LEAST(STRIP, s.columns - strip * STRIP);
+                product_strip(&o, top, LEAST(s.rows, top + ROWS_AT_ONCE), LEAST(piece, s.depth - k), width, k > 0);
+            }
+    }
+}
+
+TILE void channel_tile(const Operands *o, int64_t i, int64_t j, int64_t depth, int keep, int m) {
+    Vector sums[TALLEST_TILE] = {0};
+    const REAL *a[TALLEST_TILE];
+    EACH_ROW a[r] = o->a + o->a_rows[i + r] + j;
+    for (int64_t k = 0; k < depth; k++) {
+        const Vector right = *(const Vector *)(o->b + o->b_depths[k] + j);
+        EACH_ROW sums[r] += *(const Vector *)(a[r] + o->a_depths[k]) * right;
+    }
+    EACH_ROW {
+        Vector *out = (Vector *)(o->out + o->out_rows[i + r] + j);
+        if (keep) *out += sums[r];
+        else *out = sums[r];
+    }
+}
+
+/* Both factors have the columns, as in a depthwise convolution. There is one group, and a part is some rows. */
+void channel_product(void *const *p, const int64_t *numbers, int64_t begin, int64_t end) {
+    const Sizes s = *(const Sizes *)numbers;
+    const int64_t whole = s.columns / LANES * LANES, bottom = LEAST(s.rows, end * ROWS_AT_ONCE), piece = 64;
+    for (int64_t k = 0; k < s.depth; k += piece) {
+        const Operands o = {p[0], p[1], p[2], p[3], p[4], (int32_t *)p[5] + k, (int32_t *)p[6] + k};
+        const int64_t depth = LEAST(piece, s.depth - k);
+        for (int64_t i = begin * ROWS_AT_ONCE, m; i < bottom; i += m) {
+            m = bottom - i >= 6 ? 6 : bottom - i >= 3 ? 3 : 1;
+            for (int64_t j = 0; j < whole; j += LANES) {
+                if (m == 6) channel_tile(&o, i, j, depth, k > 0, 6);
+                else if (m == 3) channel_tile(&o, i, j, depth, k > 0, 3);
+                else channel_tile(&o, i, j, depth, k > 0, 1);
+            }
+            for (int64_t r = i; r < i + m; r++)
+                for (int64_t j = whole; j < s.columns; j++) {
+                    REAL sum = k ? o.out[o.out_rows[r] + j] : 0;
+                    for (int64_t at = 0; at < depth; at++) sum += o.a[o.a_rows[r] + o.a_depths[at] + j] * o.b[o.b_depths[at] + j];
+                    o.out[o.out_rows[r] + j] = sum;
+                }
         }
     }
 }

@@ -1,0 +1,98 @@
+"""Compiling the steps that a run will repay, and holding each against the plain loop."""
+
+from collections.abc import Callable
+from contextlib import suppress
+from functools import cache, partial
+
+import numpy as np
+import torch
+
+from fedkeel.core import streams
+from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.kernels.graph.kernel import GraphKernel
+from fedkeel.kernels.graph.step import CompiledStep
+from fedkeel.kernels.graph.worth import FEWEST_STEPS, StepCosts
+from fedkeel.kernels.kernel import Block, Unsupported
+from fedkeel.kernels.network import Network
+from fedkeel.kernels.trial import KernelTrial
+from fedkeel.tasks.losses import RowLoss
+
+_TOO_SHORT = "the run is too short to repay compiling"
+
+
+def graph_kernel(
+    network: Network, batches: dict[int, float], block: Callable[[int], Block], only_if_repaid: bool
+) -> GraphKernel:
+    """A kernel that has passed its trial.
+
+    Args:
+        batches: By their size, how many a core is expected to take.
+        block: Makes one client's few steps on batches of some size, the same at every call.
+    """
+    if not all(parameter.is_cpu for parameter in network.template.parameters()):
+        raise Unsupported("the run is not on the CPU")
+    if only_if_repaid and sum(batches.values()) < FEWEST_STEPS:
+        raise Unsupported(_TOO_SHORT)
+    costs = StepCosts(network, max(batches))
+    pads = isinstance(network.loss, RowLoss) and not network.has_batch_norm
+    if not (sizes := costs.sizes_worth_compiling(batches, pads, at_least_one=not only_if_repaid)):
+        raise Unsupported(_TOO_SHORT)
+
+    def check(step: CompiledStep, size: int) -> None:
+        if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
+            raise Unsupported(obstacle)
+        KernelTrial(network, partial(block, size)).check(GraphKernel(network, step, lambda _: step))
+
+    def compiled(size: int) -> CompiledStep:
+        if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
+            raise Unsupported(obstacle)
+        check(step := CompiledStep(network, size), size)
+        return step
+
+    first = compiled(sizes[0])
+    steps = {first.rows: first}
+    for size in sizes[1:]:
+        with suppress(Exception):
+            step = compiled(size)
+            if [each.strides for each in step.parameters] == [each.strides for each in first.parameters]:
+                steps[size] = step
+
+    @cache
+    def can_pad(step: CompiledStep, size: int) -> bool:
+        with suppress(Exception):
+            check(step, size)
+            return _ignores_padding(network, step, size)
+        return False
+
+    @cache
+    def step_for(size: int) -> CompiledStep | None:
+        step = steps.get(min((rows for rows in steps if rows >= size), default=0))
+        if step is None or step.rows == size:
+            return step
+        is_slower = only_if_repaid and costs.compiled(np.array(step.rows)) > costs.eager(np.array(size))
+        # PyTorch's own layers do the same at every size.
+        tried = size if network.trial.behaviour.own_code else step.rows - 1
+        return step if pads and not is_slower and can_pad(step, tried) else None
+
+    # Before any worker starts, so that none of them repeats the trials.
+    for size in batches:
+        step_for(size)
+    return GraphKernel(network, first, step_for)
+
+
+def _ignores_padding(network: Network, step: CompiledStep, size: int) -> bool:
+    """A trial allows for rounding, and would miss rows that affect one another only a little. This allows nothing."""
+    runner = GraphKernel(network, step, lambda _: step).runner()
+    start = network.layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
+    # A layer that starts at zero would hide what comes before it.
+    runner.weights.load(runner.weights.values, start + 0.01 * torch.arange(len(start)).sin().to(start))
+    x, y = network.sample(step.rows + 1)
+    found = []
+    for shift in 0, 1:
+        rows = torch.arange(step.rows) + shift * (torch.arange(step.rows) >= size)
+        buffers = {name: buffer.contiguous()[None] for name, buffer in network.initial_buffers().items()}
+        runner.bind(buffers, 0)
+        with PrivateGenerator(0):
+            runner.run(step, x[rows].contiguous(), y[rows].contiguous(), 0, size, streams.key(0))
+        found.append([runner.weights.gradients.clone(), *buffers.values()])
+    return all(map(torch.equal, *found))
