@@ -183,6 +183,7 @@ def test_layers_and_functions_of_many_kinds():
         lambda x: F.cross_entropy(x, (x[:, 0] > 0).long() - 1, ignore_index=-1, label_smoothing=0.1),
         lambda x: F.unfold(x, (2, 1), dilation=(1, 2), padding=(0, 1)),
         lambda x: F.unfold(x[None].transpose(1, 3), 1).mT.flatten(),
+        lambda x: x.sgn() * x,
         lambda x: F.pad(x, (2, 1), "reflect").roll(1, 2).flip(1),
         lambda x: torch.einsum("abc,adc->bd", x, x.amax(1, keepdim=True) - x.std(1, keepdim=True)),
         lambda x: torch.cdist(x, x + 1).logsumexp(1),

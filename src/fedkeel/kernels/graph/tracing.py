@@ -66,6 +66,9 @@ def _folded(operation: Operation, tensor: Tensor) -> Node:
     """A result that depends on nothing that changes."""
     if "empty" in operation.__name__ or not tensor.numel():
         return Scalar(None, tensor.dtype, tensor.shape)
+    # Some gradients are zeros that have no memory behind them.
+    if tensor._is_zerotensor():
+        return Scalar(0, tensor.dtype, tensor.shape)
     first = tensor[(0,) * tensor.dim()]
     return Scalar(first.item(), tensor.dtype, tensor.shape) if (tensor == first).all() else constant(tensor.clone())
 
