@@ -11,6 +11,7 @@ from fedkeel.algorithms import lbfgs
 from fedkeel.algorithms.damping import MOST_AUTOMATIC, Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.core.algorithm import Cohort, Context, Local, Reply
+from fedkeel.core.moves import Moves
 from fedkeel.core.options import IgnoredOption, NonNegative, Positive
 from fedkeel.core.state import State
 from fedkeel.core.traits import Traits
@@ -127,12 +128,13 @@ class ADMM(WithPreset):
         u = mine.u.add_(gap)
         if bool((~new & (mine.rho != rho)).any()):
             u *= (mine.rho / rho)[:, None]
-        x = mine.x.add_(self._solve(local, mine.x, gap.add_(u).mul_(rho), rho))
+        move = self._solve(local, mine.x, gap.add_(u).mul_(rho), rho)
+        x = mine.x.add_(move)
         # Whatever the two rhos, rho_i (x_i + u_i) has changed by rho (x_i - z) + (rho - rho_i) z.
         # The server knows z, so only x_i - z need be sent.
-        torch.sub(x, z, out=gap)
-        scalars = {"squared": gap.norm(dim=1).square(), "old_rho": mine.rho, "new": new.to(z.dtype)}
-        return Reply(State(x=x, u=u, rho=torch.full_like(mine.rho, rho)), increments={"gap": gap}, scalars=scalars)
+        sent = Moves.of(torch.sub(x, z, out=move))
+        scalars = {"squared": sent.norms().square(), "old_rho": mine.rho, "new": new.to(z.dtype)}
+        return Reply(State(x=x, u=u, rho=torch.full_like(mine.rho, rho)), increments={"gap": sent}, scalars=scalars)
 
     def _client_from_consensus(self, local: Local, mine: State, message: State) -> Reply:
         rho = float(message.rho)

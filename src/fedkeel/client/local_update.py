@@ -62,9 +62,6 @@ class LocalUpdate(Local):
         self.rule = plan.step_rule
         self.context = plan.context(request.round)
         self._work = work = request.work
-        self.lr = self._column(work.lr)
-        self.steps = self._column(work.steps.astype(np.float64))
-        self.effective_steps = self.rule.effective_steps(self.steps)
         self._loss: Tensor | None = None
         self._taken, self._calls = np.zeros((2, len(work)), np.int64)
         self._runs: list[DeviceOperators | None] = []
@@ -72,6 +69,18 @@ class LocalUpdate(Local):
 
     def _column(self, values: Floats) -> Tensor:
         return torch.from_numpy(values[:, None].copy()).to(self.context.device, self.context.dtype)
+
+    @cached_property
+    def lr(self) -> Tensor:  # type: ignore[override]
+        return self._column(self._work.lr)
+
+    @cached_property
+    def steps(self) -> Tensor:  # type: ignore[override]
+        return self._column(self._work.steps.astype(np.float64))
+
+    @cached_property
+    def effective_steps(self) -> Tensor:  # type: ignore[override]
+        return self.rule.effective_steps(self.steps)
 
     def setting(self, key: str, default: float) -> Tensor:
         return self._column(np.nan_to_num(self._work.devices.get(key, np.full(len(self._work), np.nan)), nan=default))

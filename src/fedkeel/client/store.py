@@ -19,6 +19,7 @@ from numpy.typing import NDArray
 from torch import Tensor
 
 from fedkeel.core.arrays import Ints, offsets_of
+from fedkeel.core.recycling import Recycler
 from fedkeel.core.sparse import positions_of, sparse_state
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import StateStore
@@ -27,6 +28,8 @@ from fedkeel.errors import ModelError, RunFolderError
 Bytes = NDArray[np.uint8]
 
 DEFAULT_MEMORY_MB = 2000
+_SLAB_BYTES = 32 << 20
+"""Rows are allocated about this much at a time, so that the system can give them large pages."""
 
 
 def _bytes_by_client(rows: Tensor) -> Bytes:
@@ -53,6 +56,8 @@ class ClientStore(StateStore):
         self._template = State()
         self._edges = offsets_of(np.zeros(0, np.int64))
         self._memory: list[Bytes] = []
+        self._unused_rows: list[Bytes] = []
+        self._recycler = Recycler()
         self._most_rows = self._slots_used = 0
         self._free_slots: list[int] = []
         # For each client: where its state is in memory and on disk, and where the last checkpoint has it.
@@ -77,7 +82,7 @@ class ClientStore(StateStore):
         """New `[k, ...]` tensors. A client without state gets `fresh`, and zeros for what that lacks."""
         with self._lock:
             template = self._template or fresh
-        block = {name: torch.empty((len(clients), *t.shape), dtype=t.dtype) for name, t in template.items()}
+        block = {name: self._recycler.empty((len(clients), *t.shape), t.dtype, name) for name, t in template.items()}
         fields = [_bytes_by_client(rows) for rows in block.values()]
         for i, client in enumerate(clients.tolist() if block else []):
             if self._row[client] < 0 and self._slot[client] < 0:
@@ -104,12 +109,20 @@ class ClientStore(StateStore):
             with self._lock:
                 if self._row[client] < 0 and len(self._memory) < self._most_rows:
                     self._row[client] = len(self._memory)
-                    self._memory.append(np.empty(self._edges[-1], np.uint8))
+                    self._memory.append(self._new_row())
             if self._row[client] >= 0:
                 np.concatenate([field[i] for field in fields], out=self._memory[self._row[client]])
                 self._unwritten[client] = True
             else:
                 self._write(client, [field[i] for field in fields])
+
+    def _new_row(self) -> Bytes:
+        if not self._unused_rows:
+            width, held = int(self._edges[-1]), len(self._memory)
+            # No more than doubling, so that a small run takes little.
+            count = min(min(self._most_rows, len(self._ids)) - held, held, _SLAB_BYTES // max(1, width))
+            self._unused_rows = [*np.empty((max(1, count), width), np.uint8)[::-1]]
+        return self._unused_rows.pop()
 
     def _open(self) -> BinaryIO:
         if self._file is None:

@@ -1,6 +1,6 @@
 """A `[k, d]` block of client updates that is formed only when something needs it row by row."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Protocol
 
@@ -53,11 +53,11 @@ class FormedPiece:
         return self.rows.nbytes
 
     def squares(self) -> Tensor:
+        if self.width <= _NUMBERS_IN_ONE_NORM:
+            return torch.linalg.vector_norm(self.rows, dim=1).square_()  # type: ignore[no-any-return]
         # PyTorch's norm adds one number after another, and over millions the later ones are lost to rounding.
-        rows = self.rows
-        cut = rows.split(_NUMBERS_IN_ONE_NORM, 1) if rows.shape[1] > _NUMBERS_IN_ONE_NORM else [rows]
-        parts = [torch.linalg.vector_norm(part, dim=1) for part in cut]
-        return (parts[0] if len(parts) == 1 else torch.linalg.vector_norm(torch.stack(parts), dim=0)).square_()  # type: ignore[no-any-return]
+        parts = [torch.linalg.vector_norm(part, dim=1) for part in self.rows.split(_NUMBERS_IN_ONE_NORM, 1)]
+        return torch.linalg.vector_norm(torch.stack(parts), dim=0).square_()  # type: ignore[no-any-return]
 
     def dots(self, vector: Tensor) -> Tensor:
         return self.rows @ vector
@@ -77,6 +77,10 @@ class FormedPiece:
 
     def form(self) -> Tensor:
         return self.rows
+
+
+def _sum(parts: list[Tensor]) -> Tensor:
+    return parts[0] if len(parts) == 1 else torch.stack(parts).sum(0)
 
 
 class Moves:
@@ -147,18 +151,22 @@ class Moves:
         if self._given_norms is not None:
             self._unscaled_norms = self._given_norms
         if self._unscaled_norms is None:
-            self._unscaled_norms = torch.stack([piece.squares() for piece in self._pieces]).sum(0).sqrt_()
+            self._unscaled_norms = _sum([piece.squares() for piece in self._pieces]).sqrt()
         return self._unscaled_norms if self._scale is None else self._unscaled_norms * self._scale.abs()
 
+    def _with_parts(self, vector: Tensor) -> Iterator[tuple[Piece, Tensor]]:
+        """Each piece with its own columns of a vector."""
+        widths = [piece.width for piece in self._pieces]
+        return zip(self._pieces, vector.split(widths) if len(widths) > 1 else [vector], strict=True)
+
     def dots(self, vector: Tensor) -> Tensor:
-        parts = vector.split([piece.width for piece in self._pieces])
-        dots = torch.stack([piece.dots(part) for piece, part in zip(self._pieces, parts, strict=True)]).sum(0)
+        dots = _sum([piece.dots(part) for piece, part in self._with_parts(vector)])
         return dots if self._scale is None else dots * self._scale
 
     def combine(self, weights: Tensor) -> Tensor:
         weights = weights if self._scale is None else weights * self._scale
         total = new_empty(weights, [self.width])
-        for piece, part in zip(self._pieces, total.split([piece.width for piece in self._pieces]), strict=True):
+        for piece, part in self._with_parts(total):
             piece.combine(weights, part)
         return total
 

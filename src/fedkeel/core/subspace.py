@@ -135,7 +135,7 @@ class Subspace:
     def project(self, full: Tensor) -> Tensor:
         """P v, from `[..., d]` to `[..., r]`."""
         parts = zip(self.bases, self.wide.split(full), strict=True)
-        return torch.cat([basis.project(part.contiguous()).flatten(-2) for basis, part in parts], -1)
+        return torch.cat([basis.project(part).flatten(-2) for basis, part in parts], -1)
 
     def add_lifted(self, full: Tensor, coordinates: Tensor) -> Tensor:
         """`full += P^T coordinates`, in place."""

@@ -162,4 +162,4 @@ class Collector:
             finite &= statistics.state_is_finite
             if statistics.update_norms is not None:
                 checked.append(statistics.update_norms)
-        return finite & torch.stack(checked).isfinite().all(0).cpu().numpy() if checked else finite
+        return finite & np.isfinite(torch.stack(checked).cpu().numpy()).all(0) if checked else finite

@@ -79,6 +79,11 @@ TUNED static void outputs_by_units(const Factored *f, const Held *weight, Places
         for (int64_t row = 0, step = client; row < rows; step += job->clients, gain *= 1 - weight->lr * weight->decay) {
             const int64_t batch = has_slope(job) ? job->sizes[step] : rows;
             const Matrix outputs = {from_row(f->known_outputs, row).at + unit, f->known_outputs.stride};
+            /* The next few rows are fetched a share at each step, while the multipliers have work. */
+            const int64_t ahead = (unit + WEIGHT_ROWS) * width + row * WEIGHT_ROWS * width / rows;
+            const int64_t share = least(batch * WEIGHT_ROWS * width / rows, weight->is.rows * width - ahead);
+            if (share > 0) prefetch(at.start + ahead, share * sizeof(float));
+            if (share > 0 && at.shift) prefetch(at.shift + ahead, share * sizeof(float));
             dots(outputs, from_row(f->rows, row), f->weight, batch, units, 0);
             row += batch;
             for (int64_t u = 0; row < rows && u < units; u++) {
@@ -123,11 +128,13 @@ TUNED static double factored_finish(const Factored *f, const Held *weight, int64
     for (int64_t first = 0; first < is.rows; first += MOVE_ROWS) {
         const int64_t count = least(MOVE_ROWS, is.rows - first);
         const Factors deltas = factors_from(by_columns(f->deltas), first, 0);
-        sparse_blend((Blend){f->move, {0}, f->rows, deltas, count, f->seen, 0, -weight->lr});
+        /* Rows that end within a vector need room for their padding. */
+        const Matrix out = is.columns == f->move.stride ? (Matrix){at.move + first * is.columns, is.columns} : f->move;
+        sparse_blend((Blend){out, {0}, f->rows, deltas, count, f->seen, 0, -weight->lr});
         for (int64_t r = 0; r < count; r++) {
             const float *slope = slope_row(weight, at, first + r, f->slope.at);
             float *move = at.move + (first + r) * is.columns;
-            squares += write_move(move, from_row(f->move, r).at, -weight->lr * f->reach, slope, is.columns);
+            squares += write_move(move, from_row(out, r).at, -weight->lr * f->reach, slope, is.columns);
         }
     }
     return squares;

@@ -55,6 +55,6 @@ typedef struct {
     /* A stride of 0 means that all clients share the vector. shift may be NULL. */
     const float *start, *anchor, *shift;
     int64_t start_stride, anchor_stride, shift_stride;
-    float *moves, *squares, *loss_sums; /* `squares` are the squared norms of the moves */
+    float *moves, *norms, *loss_sums; /* the norms are those of the moves */
     int64_t moves_stride;
 } Job;

@@ -3,9 +3,8 @@
 import ctypes
 import importlib.util
 import math
-import weakref
 from functools import cache, lru_cache
-from itertools import chain
+from itertools import accumulate, chain
 
 import numpy as np
 import torch
@@ -14,6 +13,7 @@ from torch import Tensor
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.moves import Moves
+from fedkeel.core.recycling import Recycler
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples, TensorExamples
@@ -101,6 +101,20 @@ def _kept_moments(descent: Descent) -> list[list[Tensor]]:
     return [descent.moments(index, start) for index, start in enumerate(descent.starts)]
 
 
+def _describe_descent(
+    parameter: CParameter, index: int, descent: Descent, bases: list[Tensor] | None, moments: list[list[Tensor]]
+) -> None:
+    """Fill in the fields of a parameter that may differ from one descent to the next."""
+    parameter.trains = descent.trains(index)
+    parameter.rate = descent.rate(index)
+    parameter.pull = descent.pull(index)
+    if (subspace := descent.objective.subspace) is not None and bases is not None:
+        parameter.narrow_at = sum(subspace.narrow.sizes[:index])
+        parameter.rank, parameter.basis = len(bases[index]), bases[index].data_ptr()
+    for field, moment in zip(("first", "second", "count"), moments[index] if moments else (), strict=False):
+        setattr(parameter, field, moment.data_ptr())
+
+
 class CompiledKernel(Kernel):
     """Takes all of a block's steps in C. The few objectives that it cannot take go to the stack kernel."""
 
@@ -126,14 +140,20 @@ class CompiledKernel(Kernel):
         batch_is_too_large = 2 * linear > self._products and linear * largest_batch > MOST_LINEAR_PRODUCTS
         if network.layout.size > MOST_PARAMETERS or batch_is_too_large:
             raise Unsupported("the model or the batch is too large to stay in the cache")
+        positions, starts = stack.positions, [0, *accumulate(self._layout.sizes)]
+        for layer, names in zip(self._layers, self._weights, strict=True):
+            for role, name in names.items():
+                at = starts[positions[name]]
+                setattr(layer, role, CParameter(*matrix_shape(self._layout.shapes[positions[name]]), at, at))
         self._inputs = math.prod(stack.input_shape)
-        self._spare: list[NDArray[np.float32]] = []
+        self._recycler = Recycler()
         self._loss = _checked_loss(type(network.loss), stack.chain[-1].shape, examples)
 
     def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
-        # Results that are only summed are read twice at most, so half of them may leave it.
-        in_cache = clients_that_fit(4 * self._layout.size * (2 if dense_rows else 0.5), self._like)
+        # Results that are only summed are read twice at most, so half of them may leave it. Smaller blocks would keep
+        # an algorithm's own rows there too, but the Python around each block costs more than that saves.
+        in_cache = clients_that_fit(4 * self._layout.size * (1 if dense_rows else 0.5), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> LocalResult:
@@ -148,8 +168,8 @@ class CompiledKernel(Kernel):
         if batches.examples.random and batches.sizes.sum() * self._inputs > _MOST_AUGMENTED_NUMBERS:
             return self._stack.train(block)
         width = self._layout.size if subspace is None else subspace.size
-        moves = self._recycled(k, width)
-        squares = torch.empty(k, dtype=torch.float32)
+        moves = self._recycler.empty((k, width), torch.float32)
+        norms = torch.empty(k, dtype=torch.float32)
         loss_sums = torch.empty(k, dtype=torch.float32)
         # These names keep alive all that the job points to.
         bases = None if subspace is None else _basis_matrices(subspace)
@@ -163,15 +183,16 @@ class CompiledKernel(Kernel):
         arrays = {name: np.ascontiguousarray(array) for name, array in arrays.items()}
         generators = self._dropout_generators(block)
         layers = (CLayer * len(self._layers))(*self._layers)
-        for layer, names, states in zip(layers, self._weights, generators, strict=True):
-            layer.weight = self._parameter(names["weight"], block.descent, bases, moments)
-            layer.bias = self._parameter(names.get("bias"), block.descent, bases, moments)
-            layer.generators = states.ctypes.data
+        for layer, names in zip(layers, self._weights, strict=True):
+            for role, name in names.items():
+                _describe_descent(getattr(layer, role), self._stack.positions[name], block.descent, bases, moments)
+        for position, states in generators.items():
+            layers[position].generators = states.ctypes.data
         tensors = vectors | {
             "x": examples.x.contiguous(),
             "y": examples.y.contiguous(),
             "moves": moves,
-            "squares": squares,
+            "norms": norms,
             "loss_sums": loss_sums,
         }
         job = Job(
@@ -196,19 +217,16 @@ class CompiledKernel(Kernel):
             raise MemoryError
         for moment, changed in zip(chain(*kept), chain(*moments), strict=True):
             moment.copy_(changed)
-        return block.outcome(Moves.with_norms(moves, squares.sqrt_()), loss_sums)
+        return block.outcome(Moves.with_norms(moves, norms), loss_sums)
 
-    def _dropout_generators(self, block: Block) -> list[NDArray[np.uint64]]:
-        """For each layer, the states that its masks are drawn from, `[steps, clients, 4]`."""
-        steps = range(len(block.batches.sizes))
-        found = []
-        calls = 0
-        for layer in self._layers:
-            generators = []
-            if layer.dropout:
-                generators = [dropout.generators(block.work.keys, step, calls) for step in steps]
-                calls += 1
-            found.append(np.array([[each.state["state"]["state"] for each in row] for row in generators], np.uint64))
+    def _dropout_generators(self, block: Block) -> dict[int, NDArray[np.uint64]]:
+        """By the position of each layer that has dropout, the states that its masks come from, `[steps, k, 4]`."""
+        found: dict[int, NDArray[np.uint64]] = {}
+        for call, position in enumerate(i for i, layer in enumerate(self._layers) if layer.dropout):
+            generators = [dropout.generators(block.work.keys, step, call) for step in range(len(block.batches.sizes))]
+            found[position] = np.array(
+                [[each.state["state"]["state"] for each in row] for row in generators], np.uint64
+            )
         return found
 
     def _most_factored_rows(self, block: Block) -> int:
@@ -219,40 +237,3 @@ class CompiledKernel(Kernel):
             return 0
         most_seen = int(block.batches.sizes.sum(0).max())
         return min(most_seen, most_factored_rows((first.outputs, first.inputs)))
-
-    def _recycled(self, k: int, width: int) -> Tensor:
-        """Memory for a block's moves. Fresh pages from the system would cost a quarter of a round."""
-        try:
-            memory = self._spare.pop()
-        except IndexError:
-            memory = np.empty(0, np.float32)
-        memory = memory if len(memory) >= k * width else np.empty(k * width, np.float32)
-        rows = memory[: k * width].reshape(k, width)
-        # The tensor and all its views keep `rows` alive.
-        weakref.finalize(rows, self._spare.append, memory)
-        return torch.from_numpy(rows)
-
-    def _parameter(
-        self, name: str | None, descent: Descent, bases: list[Tensor] | None, moments: list[list[Tensor]]
-    ) -> CParameter:
-        if name is None:
-            return CParameter()
-        index = self._stack.positions[name]
-        subspace = descent.objective.subspace
-        rows, columns = matrix_shape(self._layout.shapes[index])
-        wide_at = sum(self._layout.sizes[:index])
-        parameter = CParameter(
-            rows,
-            columns,
-            wide_at,
-            wide_at,
-            trains=descent.trains(index),
-            rate=descent.rate(index),
-            pull=descent.pull(index),
-        )
-        if subspace is not None and bases is not None:
-            parameter.narrow_at = sum(subspace.narrow.sizes[:index])
-            parameter.rank, parameter.basis = len(bases[index]), bases[index].data_ptr()
-        for field, moment in zip(("first", "second", "count"), moments[index] if moments else (), strict=False):
-            setattr(parameter, field, moment.data_ptr())
-        return parameter

@@ -62,6 +62,11 @@ static inline Factors factors_from(Factors f, int64_t row, int64_t column) {
 static inline int64_t least(int64_t a, int64_t b) { return a < b ? a : b; }
 static inline int64_t whole_vectors(int64_t floats) { return (floats + LANES - 1) / LANES * LANES; }
 
+/* Into the second-level cache, so that it displaces nothing that is in use. */
+TILE void prefetch(const void *memory, int64_t bytes) {
+    for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch((const char *)memory + at, 0, 2);
+}
+
 TILE Vector *vector_at(Matrix m, int64_t row, int64_t column) {
     return (Vector *)(m.at + row * m.stride + column);
 }

@@ -29,8 +29,8 @@ TILE Term *listed(Term *next, const float *factor, int32_t offset) {
 
 TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int64_t i, int64_t j, int n) {
     Vector sums[WIDEST_STRIP] = {0};
-    /* out is seldom in the cache, and this strip takes about as long as fetching one. */
-    for (int c = 0; c <= n * LANES; c += 16) __builtin_prefetch(from_row(job->out, i + 2).at + j + c, 1);
+    /* A new out is seldom in the cache, and this strip takes about as long as fetching one. */
+    for (int c = 0; job->retained == 0 && c <= n * LANES; c += 16) __builtin_prefetch(from_row(job->out, i + 2).at + j + c, 1);
     for (; term < end; term++) {
         const Vector *right = (const Vector *)(job->b.at + j + term->offset);
         ALL for (int c = 0; c < n; c++) sums[c] += term->factor * right[c];

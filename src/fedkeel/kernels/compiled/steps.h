@@ -14,8 +14,7 @@
 #include "factored.h"
 #include "parameters.h"
 #include "pooled.h"
-
-#define ROWS_AHEAD 4
+#include "rows.h"
 
 typedef struct {
     Held weight, bias;
@@ -100,43 +99,6 @@ TUNED static void backward(const Layer *layer, Stage *s, Matrix below, int64_t b
     else linear_backward(s, below, batch);
 }
 
-/* The rows are scattered in memory, so each is asked for a little before it is copied, even by an earlier batch. */
-TUNED static void gather(const Job *job, Matrix inputs, int64_t step_and_client) {
-    const int64_t begin = job->begins[step_and_client], batch = job->sizes[step_and_client], *rows = job->order + begin;
-    const int64_t width = job->layers->inputs, bytes = width * (job->x_is_bytes ? 1 : sizeof(float));
-    const uint8_t *x = job->x;
-    for (int64_t i = 0; i < batch; i++) {
-        float *restrict row = inputs.at + i * inputs.stride;
-        const uint8_t *restrict given = x + rows[i] * bytes;
-        const uint8_t *later = x + job->order[least(begin + i + ROWS_AHEAD, job->ordered_rows - 1)] * bytes;
-        for (int64_t at = 0; at < bytes; at += 64) __builtin_prefetch(later + at);
-        if (job->x_is_bytes) for (int64_t c = 0; c < width; c++) row[c] = given[c] * (1 / 255.0f);
-        else memcpy(row, given, bytes);
-    }
-}
-
-/* One row's loss. Its gradient, times `share`, goes to deltas. */
-TUNED static float row_loss(const Job *job, int64_t row, const float *outputs, float *deltas, float share) {
-    const int64_t width = job->layers[job->depth - 1].outputs;
-    float total = 0;
-    if (job->loss == CROSS_ENTROPY) {
-        const int64_t label = ((const int64_t *)job->y)[row];
-        float top = outputs[0];
-        for (int64_t c = 1; c < width; c++) top = outputs[c] > top ? outputs[c] : top;
-        for (int64_t c = 0; c < width; c++) total += deltas[c] = expf(outputs[c] - top);
-        for (int64_t c = 0; c < width; c++) deltas[c] = (deltas[c] / total - (c == label)) * share;
-        return logf(total) + (top - outputs[label]);
-    }
-    const float *targets = (const float *)job->y + row * width;
-    for (int64_t c = 0; c < width; c++) {
-        const float z = outputs[c], y = targets[c];
-        const int squared = job->loss == SQUARED_ERROR;
-        total += squared ? (z - y) * (z - y) : fmaxf(z, 0) + log1pf(expf(-fabsf(z))) - z * y;
-        deltas[c] = (squared ? 2 * (z - y) : 1 / (1 + expf(-z)) - y) * share / width;
-    }
-    return total / width;
-}
-
 TUNED static void begin_first_weight(const Job *job, Stage *stage, int64_t client) {
     Factored *f = &stage->factored;
     stage->is_factored = is_factored(job, client);
@@ -168,18 +130,16 @@ TUNED static void step_clipped(const Job *job, Stage *stages) {
 /* Returns the batch's mean loss. The backward pass ends at the `lowest` layer that trains. */
 TUNED static float train_batch(const Job *job, Stage *stages, int64_t lowest, int64_t step_and_client) {
     const Stage *last = stages + job->depth - 1;
-    const int64_t batch = job->sizes[step_and_client], *rows = job->order + job->begins[step_and_client];
+    const int64_t batch = job->sizes[step_and_client];
     if (!stages->is_factored) gather(job, stages->inputs, step_and_client);
     for (int64_t l = 0; l < job->depth; l++) forward(job->layers + l, stages + l, batch, step_and_client);
-    double loss = 0;
-    for (int64_t i = 0, row = 0; i < batch; i++, row += last->outputs.stride)
-        loss += row_loss(job, rows[i], last->outputs.at + row, last->deltas.at + row, 1.0f / batch);
+    const float loss = batch_loss(job, last->outputs, last->deltas, step_and_client);
     for (int64_t l = job->depth - 1; l >= lowest; l--) {
         stages[l].weight.count++, stages[l].bias.count++;
         backward(job->layers + l, stages + l, l > lowest ? stages[l - 1].deltas : (Matrix){0}, batch, step_and_client);
     }
     if (job->clip) step_clipped(job, stages);
-    return loss / batch;
+    return loss;
 }
 
 TUNED static void train_client(const Job *job, Stage *stages, int64_t client) {
@@ -200,7 +160,8 @@ TUNED static void train_client(const Job *job, Stage *stages, int64_t client) {
         squares += finish(&stage->bias, client);
     }
     job->loss_sums[client] = loss_sum;
-    job->squares[client] = squares;
+    /* In float, so that a norm overflows where PyTorch's would. */
+    job->norms[client] = sqrtf(squares);
 }
 
 /* Returns 0, or 1 if memory ran out. */

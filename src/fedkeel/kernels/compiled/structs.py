@@ -59,6 +59,6 @@ class Job(ctypes.Structure):
         *fields(c_double, "weight_decay clip"),
         *fields(c_void_p, "start anchor shift"),
         *fields(c_int64, "start_stride anchor_stride shift_stride"),
-        *fields(c_void_p, "moves squares loss_sums"),
+        *fields(c_void_p, "moves norms loss_sums"),
         ("moves_stride", c_int64),
     )
