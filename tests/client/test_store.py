@@ -93,3 +93,14 @@ def test_damage_names_the_file_and_the_client(tmp_path, damage):
         pytest.raises(fedkeel.Error, match=r"clients\.bin is corrupt: client site4"),
     ):
         store.restore(saved)
+
+
+def test_large_states_are_not_overwritten_while_any_view_of_them_is_held():
+    store, fresh = ClientStore(IDS), State(vector=torch.zeros(50_000))
+    for client in range(len(IDS)):
+        store.commit(np.array([client]), State(vector=torch.full((1, 50_000), float(client))), np.array([0]))
+    held = []
+    for clients in ([0, 1], [2], [3, 4, 5], [1, 0]):
+        store.load(np.array([5, 5]), fresh, CPU).vector.fill_(-1)
+        held.append(store.load(np.array(clients), fresh, CPU).vector[-1, 7:].numpy())
+    assert [set(view.tolist()) for view in held] == [{1}, {2}, {5}, {0}]

@@ -18,8 +18,8 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkeel.core.allocation import Recycler
 from fedkeel.core.arrays import Ints, offsets_of
-from fedkeel.core.recycling import Recycler
 from fedkeel.core.sparse import positions_of, sparse_state
 from fedkeel.core.state import State, nest, unnest
 from fedkeel.core.transport import StateStore

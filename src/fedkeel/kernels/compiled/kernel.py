@@ -11,9 +11,9 @@ import torch
 from numpy.typing import NDArray
 from torch import Tensor
 
+from fedkeel.core.allocation import Recycler
 from fedkeel.core.arrays import Ints
 from fedkeel.core.moves import Moves
-from fedkeel.core.recycling import Recycler
 from fedkeel.core.subspace import WIDEST_DENSE_BASIS, Subspace, matrix_shape
 from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples, TensorExamples
