@@ -35,7 +35,7 @@ _MULTIPLICATIONS_IN_A_MICROSECOND = 20_000
 _BYTES_IN_A_MICROSECOND = 5000
 _LEAST_FAULTED_BYTES, _BYTES_FAULTED_IN_A_MICROSECOND = 4 << 20, 2500
 """A thread gives large gradients back to the system after each step, and faults them in again. A worker keeps them."""
-_CALL, _EACH_TENSOR = 300, 10
+_CALL, _EACH_TENSOR = 600, 10
 """Sending a request and taking its result, apart from copying their numbers."""
 _START, _FORK = 60_000, 15_000
 """Until new workers are as fast as old ones, and what each adds for the process that forks and ends them."""
@@ -123,10 +123,11 @@ class BlockWorkers:
         first = requests[0]
         if any(each.message is not first.message or each.buffers is not first.buffers for each in requests):
             return 0
-        # A process also holds each result twice, and the message is copied once for all of them.
+        # A process has a copy of its request and its result, and keeps what it frees. All share a copy of the message,
+        # and the server's state as it was when they were forked.
         clients = max(len(request.work) for request in requests)
-        room = replace(self.room, spare=self.room.spare - size_in_bytes(first.message))
-        most = room.workers(most, PROCESS_BYTES + clients * self.room.each_result)
+        room = replace(self.room, spare=self.room.spare - 2 * size_in_bytes(first.message))
+        most = room.workers(most, PROCESS_BYTES + 2 * clients * self.room.each_result)
         locked = self._locked(requests)
         copied = sum(len(request.work) for request in requests) * self.room.each_result / _BYTES_IN_A_MICROSECOND
         copied += len(requests) * (processes.state.size if processes is not None else 0)

@@ -12,6 +12,9 @@ from fedkeel.kernels.network import Network
 
 Gradients = tuple[Tensor, list[Tensor | None]]
 
+_MOST_BYTES_JOINED = 4 << 20
+"""Up to this size, one copy of a client's move costs less than all the later operations on each parameter's part."""
+
 
 class LoopKernel(Kernel):
     """Plain autograd. It runs any model, and is what the other kernels are checked against."""
@@ -35,7 +38,10 @@ class LoopKernel(Kernel):
                 loss_sums[who] += losses
                 if (stopped := optimizer.step(descent, parameters, who, gradients)) is not None:
                     block.batches.stop(step, who, stopped)
-        return block.outcome(Moves([parameter.moved() for parameter in parameters.values()]), loss_sums)
+        moves = Moves([parameter.moved() for parameter in parameters.values()])
+        if descent.k == 1 and descent.objective.start.nbytes <= _MOST_BYTES_JOINED:
+            moves = Moves.of(moves.dense())
+        return block.outcome(moves, loss_sums)
 
     def _groups(self, block: Block, step: int) -> list[slice]:
         return [slice(i, i + 1) for i in block.batches.sizes[step].nonzero()[0].tolist()]

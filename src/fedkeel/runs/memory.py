@@ -38,7 +38,7 @@ def check_run(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> No
     if in_workers := [need for need in needs if isinstance(need, _InWorkers)]:
         workers, (model, state) = in_workers[0].workers, _model_and_state(server)
         each = sum(need.bytes for need in in_workers) // workers
-        server.transport.allow(MemoryRoom(spare, workers, each, each_result=model + 3 * state))
+        server.transport.allow(MemoryRoom(spare, workers, each, each_result=model + 2 * state))
 
 
 def _model_and_state(server: Server) -> tuple[int, int]:
