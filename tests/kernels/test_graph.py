@@ -11,6 +11,7 @@ from torch.nn import functional as F
 from zoo import ZOO, Forward, frozen, specimen
 
 import fedkeel
+from fedkeel.core import trees
 from fedkeel.kernels.graph import program
 from fedkeel.kernels.graph.worth import Schedule
 from fedkeel.kernels.network import Network
@@ -19,7 +20,7 @@ from support import assert_same_bits, blobs, mlp, seeded
 pytestmark = needs_compiler
 
 LEFT_TO_THE_LOOP = {
-    "branches on data": "looks at the values",
+    "branches on data": "branches on the values",
     "draws noise": "random numbers",
     "replaces a buffer": "changes total",
     "gradient hook": "has hooks",
@@ -39,7 +40,7 @@ def eager_sizes(monkeypatch):
     train, gradients = fedkeel.problems.row_trainer.RowTrainer.descend, Network.gradients
 
     def counted(self, values, buffers, x, *rest):
-        sizes.append(len(x))
+        sizes.append(trees.count_rows(x))
         return gradients(self, values, buffers, x, *rest)
 
     def descend(self, *args):
@@ -123,6 +124,35 @@ def test_the_optimisers_are_pytorchs(optimiser, settings):
 )
 def test_other_ways_to_step(settings):
     assert_agrees("graph", *specimen("residual"), rounds=2, **settings)
+
+
+def test_a_batch_on_another_branch_than_the_traced_one_goes_through_autograd(eager_sizes):
+    def forward(m, x):
+        assert x.isfinite().all()
+        return m.out(x.sign() if x.abs().max() > 50 else x)
+
+    clients = blobs([200, 8])
+    clients[1][0][3, 0] = 100
+    model = seeded(lambda: Forward(forward, out=nn.Linear(6, 3)))
+    assert_agrees("graph", model, clients, rounds=1, engine_workers=1, local_lr=0.01)
+    assert eager_sizes in ([4], [4, 4])
+
+
+def test_a_variational_autoencoder_on_batches_that_are_dicts(eager_sizes):
+    class Autoencoder(nn.Module):
+        def __init__(self):
+            super().__init__()
+            self.site, self.encoder, self.decoder = nn.Embedding(3, 6), nn.Linear(6, 4), nn.Linear(2, 6)
+
+        def forward(self, x, site):
+            mean, scale = self.encoder(x + self.site(site)).chunk(2, 1)
+            code = torch.distributions.Normal(mean, F.softplus(scale))
+            divergence = torch.distributions.kl_divergence(code, torch.distributions.Normal(0.0, 1.0))
+            return {"loss": F.mse_loss(self.decoder(code.rsample()), x) + divergence.mean()}
+
+    clients = [{"x": torch.as_tensor(x), "site": torch.as_tensor(y)} for x, y in blobs([12, 9])]
+    assert_agrees("graph", seeded(Autoencoder), clients, rounds=2, engine_workers=1, local_lr=0.01)
+    assert eager_sizes == [1, 1]
 
 
 def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():

@@ -15,8 +15,7 @@ from torch.nn import functional as F
 from fedkeel.core import streams
 from fedkeel.kernels import dropout
 from fedkeel.kernels.graph import compiler
-from fedkeel.kernels.graph.kernel import GraphKernel
-from fedkeel.kernels.graph.step import CompiledStep
+from fedkeel.kernels.graph.step import CompiledStep, StepRunner
 from fedkeel.kernels.graph.views import Array, View
 from fedkeel.kernels.network import Network
 from fedkeel.tasks.losses import Loss
@@ -47,11 +46,12 @@ def compiled_step(module, key=0):
     network = Network(module, Loss(lambda outputs, targets: outputs))
     network.observe(x := torch.zeros(1, 1, dtype=dtype), x)
     step = CompiledStep(network, 1)
-    runner = GraphKernel(network, step, lambda _: step).runner()
+    runner = StepRunner(network, step)
     runner.weights.load(runner.weights.values, nn.utils.parameters_to_vector(module.parameters()).detach())
     buffers = {name: buffer[None] for name, buffer in network.initial_buffers().items()}
     runner.bind(buffers, 0)
-    loss = runner.run(step, x, x, 0, 1, key)
+    runner.take((x, x))
+    loss = runner.run(step, 0, 1, key)
     gradients = network.layout.split(runner.weights.store(runner.weights.gradients))
     return loss, dict(zip(network.layout.names, gradients, strict=True)), {n: b[0] for n, b in buffers.items()}
 

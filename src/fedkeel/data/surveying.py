@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from types import NoneType
 from typing import Any
 
 import numpy as np
@@ -75,7 +76,7 @@ class _Survey:
             self.kept.append(batch)
             self.kept_bytes += sum(part.nbytes for part in trees.tensors((batch.x, batch.y))) if rows == 1 else 0
             shapes = _shapes(batch)
-            is_tensors = all(isinstance(shape, torch.Size) for shape in shapes[1:])
+            is_tensors = all(isinstance(shape, torch.Size) or shape is NoneType for shape in shapes[1:])
             if not is_tensors or shapes != _shapes(first) or self.kept_bytes > LARGEST_COPIED_DATASETS:
                 self.kept = None
 

@@ -112,7 +112,7 @@ def choose(
 
     Args:
         batch: The most rows in a batch.
-        batches: By their size, how many batches a core is expected to take in the whole run.
+        batches: By their size, how many batches a core is expected to take in the whole run, if their shapes are fixed.
         block: Makes a small block, the same at every call: of unequal clients, or of one with batches of a given size.
     """
     x = network.sample(_ROWS_MEASURED)[0]
@@ -138,10 +138,10 @@ def choose(
             raise Unsupported("the algorithm has a loss of its own")
         if rule.micro_batch:
             raise Unsupported("gradients are accumulated")
+        if name == "graph" and batches:
+            return graph_kernel(network, batches, block, only_if_repaid=wanted == "auto")
         if not isinstance(x, Tensor):
             raise Unsupported("its batches are not two plain tensors")
-        if name == "graph":
-            return graph_kernel(network, batches, block, only_if_repaid=wanted == "auto")
         if not all(map(network.acts_as_in_the_trial, {min(size, batch) for size in TRIAL_SIZES})):
             raise Unsupported("what it does depends on the size of the batch")
         kernel, trace = build(name)

@@ -21,6 +21,7 @@ from fedkeel.core.training import Objective, StepRule, Work
 from fedkeel.core.traits import Need
 from fedkeel.data.examples import Examples, TensorExamples, fingerprint
 from fedkeel.data.federation import Federation, Split
+from fedkeel.data.structured import Stacked
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels.batches import Batches, steps_per_epoch
 from fedkeel.kernels.choose import Choice, choose
@@ -79,7 +80,9 @@ class Training:
         return min(self.rule.batch_size, int(train.counts.max()) if self.may_use_rows else _LARGEST_ASSUMED_BATCH)
 
     def batches(self, train: Split, network: Network) -> dict[int, float]:
-        """By their size, how many a core is expected to take."""
+        """By their size, how many a core is expected to take. None are counted if they could not be traced."""
+        if not (train.examples.is_plain or (isinstance(train.examples, Stacked) and self.may_use_rows)):
+            return {}
         rows = train.counts if self.may_use_rows else np.array([self.largest_batch(train)])
         return self.schedule.batches(rows, self.rule.batch_size, network.has_batch_norm)
 

@@ -7,10 +7,10 @@ from functools import cache, partial
 import numpy as np
 import torch
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.kernels.graph.kernel import GraphKernel
-from fedkeel.kernels.graph.step import CompiledStep
+from fedkeel.kernels.graph.step import CompiledStep, StepRunner
 from fedkeel.kernels.graph.worth import FEWEST_STEPS, StepCosts
 from fedkeel.kernels.kernel import Block, Unsupported
 from fedkeel.kernels.network import Network
@@ -41,7 +41,12 @@ def graph_kernel(
     def check(step: CompiledStep, size: int) -> None:
         if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
             raise Unsupported(obstacle)
-        KernelTrial(network, partial(block, size)).check(GraphKernel(network, step, lambda _: step))
+        kernel = GraphKernel(network, step, lambda _: step)
+        KernelTrial(network, partial(block, size)).check(kernel)
+        if step.has_conditions:
+            kernel.train(tried := block(size))
+            if tried.replicas:
+                raise Unsupported("its Python branches on the values of tensors")
 
     def compiled(size: int) -> CompiledStep:
         if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
@@ -61,7 +66,7 @@ def graph_kernel(
     def can_pad(step: CompiledStep, size: int) -> bool:
         with suppress(Exception):
             check(step, size)
-            return _ignores_padding(network, step, size)
+            return not step.has_conditions and _ignores_padding(network, step, size)
         return False
 
     @cache
@@ -82,17 +87,17 @@ def graph_kernel(
 
 def _ignores_padding(network: Network, step: CompiledStep, size: int) -> bool:
     """A trial allows for rounding, and would miss rows that affect one another only a little. This allows nothing."""
-    runner = GraphKernel(network, step, lambda _: step).runner()
+    runner = StepRunner(network, step)
     start = network.layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
     # A layer that starts at zero would hide what comes before it.
     runner.weights.load(runner.weights.values, start + 0.01 * torch.arange(len(start)).sin().to(start))
-    x, y = network.sample(step.rows + 1)
+    tensors = trees.tensors(network.sample(step.rows))
     found = []
     for shift in 0, 1:
-        rows = torch.arange(step.rows) + shift * (torch.arange(step.rows) >= size)
+        runner.take(trees.select(tensors, torch.arange(step.rows) - shift * (torch.arange(step.rows) >= size)))
         buffers = {name: buffer.contiguous()[None] for name, buffer in network.initial_buffers().items()}
         runner.bind(buffers, 0)
         with PrivateGenerator(0):
-            runner.run(step, x[rows].contiguous(), y[rows].contiguous(), 0, size, streams.key(0))
+            runner.run(step, 0, size, streams.key(0))
         found.append([runner.weights.gradients.clone(), *buffers.values()])
     return all(map(torch.equal, *found))

@@ -11,8 +11,8 @@ from fedkeel.kernels.graph import loops
 from fedkeel.kernels.graph.formulas import UNDEFINED, Expression, Formula, arrays_in, natural_order
 from fedkeel.kernels.graph.views import Array, Buffer, Shape, View
 
-ABSOLUTE, SCRATCH, VALUES, GRADIENTS, INPUTS, TARGETS, SHARES, KEY, LOSS, FAULT, FIRST_BUFFER = range(11)
-"""The addresses that a step is given. `runtime.c` knows the same."""
+ABSOLUTE, FAULT, SCRATCH, VALUES, GRADIENTS, SHARES, KEY, LOSS, FIRST_TENSOR = range(9)
+"""The addresses that a step is given. The last is followed by one for each buffer, then each tensor of the batch."""
 
 _LONGEST_SUM = 512
 """Longer ones are taken in two stages, or the last terms would be lost to rounding."""

@@ -8,9 +8,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.moves import Moves
 from fedkeel.core.training import LocalResult
+from fedkeel.core.trees import Tree
 from fedkeel.kernels.autograd import Gradients, LoopKernel
 from fedkeel.kernels.graph.step import CompiledStep, StepRunner
 from fedkeel.kernels.graph.weights import Weights
@@ -23,7 +24,7 @@ _BYTES_COMPUTED_IN_A_BLOCK = 32 << 20
 
 
 class GraphKernel(LoopKernel):
-    """A batch without a compiled step goes through autograd, as does one with a bad index, whose error that words.
+    """A batch without a compiled step goes through autograd, as does one with a bad index or on another branch.
 
     Args:
         step_for: Gives the compiled step for a size of batch, if there is one. All hold their weights as `first` does.
@@ -35,8 +36,7 @@ class GraphKernel(LoopKernel):
         super().__init__(network)
         self._first, self._step_for = first, step_for
         self._loop = LoopKernel(network)
-        self._buffer_names = list(network.initial_buffers())
-        self._row_size = max(1, network.sample(1)[0].numel())
+        self._row_size = max(1, trees.count_numbers(network.sample(1)))
         self._threads = threading.local()
 
     def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
@@ -47,8 +47,7 @@ class GraphKernel(LoopKernel):
 
     def runner(self) -> StepRunner:
         if not hasattr(self._threads, "runner"):
-            weights = Weights(self._network.layout, self._first.parameters, self._first.runtime)
-            self._threads.runner = StepRunner(weights, self._buffer_names)
+            self._threads.runner = StepRunner(self._network, self._first)
         runner: StepRunner = self._threads.runner
         return runner
 
@@ -75,7 +74,6 @@ class GraphKernel(LoopKernel):
 
     def _steps(self, block: Block, client: int, runner: StepRunner) -> Iterator[float]:
         """Take one client's steps, and yield their losses."""
-        weights, layout = runner.weights, self._network.layout
         sizes = block.batches.sizes[:, client]
         sizes = sizes[sizes > 0].tolist()
         compiled = list(map(self._step_for, sizes))
@@ -83,26 +81,31 @@ class GraphKernel(LoopKernel):
         keys = streams.derive(block.work.keys[client : client + 1], "dropout", np.arange(len(sizes))).tolist()
         at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (max(widths, default=1) * self._row_size))
         for begin in range(0, len(sizes), at_once):
-            x, y = block.batches.take_steps(client, begin, widths[begin : begin + at_once])
-            x, y, first = x.contiguous(), y.contiguous(), 0
-            is_as_traced = self._first.takes(x, y)
+            is_as_traced = runner.take(block.batches.take_steps(client, begin, widths[begin : begin + at_once]))
+            first = 0
             for step in range(begin, min(begin + at_once, len(sizes))):
-                found, size, loss = compiled[step], sizes[step], None
-                if found is not None and is_as_traced:
+                found, loss = compiled[step], None
+                # A copy of the module that a client has for itself may have changed on a branch that was not traced.
+                if found is not None and is_as_traced and not (found.has_conditions and client in block.replicas):
                     with self._seeded(found, block, step, client):
-                        loss = runner.run(found, x, y, first, size, keys[step])
+                        loss = runner.run(found, first, sizes[step], keys[step])
                 if found is not None and loss is not None:
-                    weights.step(found.reached)
+                    runner.weights.step(found.reached)
+                    yield loss
                 else:
-                    values = layout.split(weights.store(weights.values)[None].expand(len(block.work), -1))
-                    rows = slice(first, first + size)
-                    value, gradients = super()._of_one(block, values, step, client, x[rows].clone(), y[rows].clone())
-                    pairs = zip(gradients, values, strict=True)
-                    weights.load(weights.gradients, layout.join(like[0] if g is None else g for g, like in pairs))
-                    weights.step([gradient is not None for gradient in gradients])
-                    loss = float(value)
+                    yield self._step_by_autograd(block, step, client, runner.weights)
                 first += widths[step]
-                yield loss
+
+    def _step_by_autograd(self, block: Block, step: int, client: int, weights: Weights) -> float:
+        layout, flat = self._network.layout, weights.store(weights.values)
+        values = layout.split(flat.expand(len(block.work), -1))
+        loss, gradients = super()._of_one(block, values, step, client, *block.batches.take_one(step, client))
+        if client in block.replicas:
+            weights.load(weights.values, flat)
+        pairs = zip(gradients, values, strict=True)
+        weights.load(weights.gradients, layout.join(like[0] if found is None else found for found, like in pairs))
+        weights.step([gradient is not None for gradient in gradients])
+        return float(loss)
 
     def _seeded(self, found: CompiledStep, block: Block, step: int, client: int) -> AbstractContextManager[object]:
         if not found.draws:
@@ -110,20 +113,20 @@ class GraphKernel(LoopKernel):
         behaviour = self._network.behaviour(found.rows, training=True)
         return self._network.running([behaviour], block.work.keys[client : client + 1], step, torch.device("cpu"))
 
-    def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tensor, y: Tensor) -> Gradients:
+    def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tree, y: Tensor) -> Gradients:
         """For the objectives whose steps are taken in PyTorch."""
-        size, runner, layout = len(x), self.runner(), self._network.layout
-        if (found := self._step_for(size)) is not None and found.takes(x, y):
+        size, runner, layout = trees.count_rows(x), self.runner(), self._network.layout
+        found = self._step_for(size)
+        if found is not None and not (found.has_conditions and client in block.replicas):
             runner.weights.load(runner.weights.values, layout.join(value[client] for value in values))
             runner.bind(block.buffers, client)
-            padded = torch.arange(found.rows) % size
+            is_as_traced = runner.take(trees.select(trees.tensors((x, y)), torch.arange(found.rows) % size))
             key = streams.key(block.work.keys[client : client + 1], "dropout", step)
             with self._seeded(found, block, step, client):
-                loss = runner.run(found, x[padded].contiguous(), y[padded].contiguous(), 0, size, key)
+                loss = runner.run(found, 0, size, key) if is_as_traced else None
             if loss is not None:
-                parts = layout.split(runner.weights.store(runner.weights.gradients)[None])
-                gradients = [
-                    part if is_reached else None for part, is_reached in zip(parts, found.reached, strict=True)
-                ]
-                return values[0].new_tensor(loss), gradients
+                parts = zip(
+                    layout.split(runner.weights.store(runner.weights.gradients)[None]), found.reached, strict=True
+                )
+                return values[0].new_tensor(loss), [part if is_reached else None for part, is_reached in parts]
         return super()._of_one(block, values, step, client, x, y)

@@ -107,7 +107,7 @@ class Program:
         return scratch, list(map(function, self._stretches))
 
     def run(self, spaces: "ctypes.Array[c_void_p]", threads: int, filled: Fraction) -> bool:
-        """Returns whether it ran to the end, which it does unless an index is out of range.
+        """Returns whether it ran to the end, which it does unless an index is out of range or a condition fails.
 
         Args:
             filled: The share of the batch's rows that are not padding.

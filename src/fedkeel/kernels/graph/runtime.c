@@ -8,7 +8,7 @@
 #include "mask.h"
 #include "product.h"
 
-#define FAULT 9 /* as in instructions.py */
+#define FAULT 1 /* as in instructions.py */
 #define MOST_OPERANDS 64
 #define MOST_THREADS 64
 
@@ -69,7 +69,7 @@ static void *join_team(void *argument) {
     return 0;
 }
 
-/* Returns whether an index was out of range. Nothing is done after that. */
+/* Returns whether an index was out of range, or a condition was not as in the trace. Nothing is done after that. */
 int64_t run(const int64_t *first, const int64_t *end, char *const *spaces, int64_t threads) {
     Team team = {first, end, spaces};
     Member members[MOST_THREADS];

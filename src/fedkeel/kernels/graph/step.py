@@ -10,6 +10,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from fedkeel.core import trees
 from fedkeel.core.workers import spare_threads
 from fedkeel.kernels.graph import instructions
 from fedkeel.kernels.graph.compiler import runtime
@@ -19,6 +20,7 @@ from fedkeel.kernels.graph.schedule import schedule
 from fedkeel.kernels.graph.tracing import trace
 from fedkeel.kernels.graph.weights import Weights, starts_of
 from fedkeel.kernels.network import Network
+from fedkeel.tasks.task import Batch
 
 
 class CompiledStep:
@@ -27,6 +29,8 @@ class CompiledStep:
     Attributes:
         reached: Which parameters get a gradient.
         draws: It takes numbers from PyTorch's generator.
+        has_conditions: The module's Python branches on tensors, and the step holds only for one outcome.
+        form: The shape of a row, and the type, of each of a batch's tensors.
     """
 
     def __init__(self, network: Network, rows: int) -> None:
@@ -38,46 +42,52 @@ class CompiledStep:
         self.parameters = graph.parameters
         self.reached = [gradient is not None for gradient in graph.gradients]
         self.draws = bool(graph.draws)
-        self._forms = [(each.shape[1:], each.dtype) for each in network.sample(1)]
+        self.has_conditions = graph.has_conditions
+        self.form = _form(network.sample(rows))
         self.shares = cache(lambda size: ((torch.arange(rows) < size).to(dtype) / size, Fraction(size, rows)))
 
-    def takes(self, x: Tensor, y: Tensor) -> bool:
-        """C checks no bounds."""
-        return [(each.shape[1:], each.dtype) for each in (x, y)] == self._forms
+
+def _form(batch: trees.Tree) -> list[tuple[torch.Size, torch.dtype]]:
+    return [(tensor.shape[1:], tensor.dtype) for tensor in trees.tensors(batch)]
 
 
 class StepRunner:
     """Runs compiled steps on one thread's weights, and leaves their gradients there."""
 
-    def __init__(self, weights: Weights, buffer_names: list[str]) -> None:
-        self.weights = weights
-        self._buffer_names = buffer_names
+    def __init__(self, network: Network, step: CompiledStep) -> None:
+        self.weights = weights = Weights(network.layout, step.parameters, step.runtime)
+        self._buffer_names = list(network.initial_buffers())
+        self._form = step.form
+        self._first_of_batch = instructions.FIRST_TENSOR + len(self._buffer_names)
         self._loss, self._key, self._fault = weights.values.new_zeros(1).numpy(), *np.zeros((2, 1), np.uint64)
-        self._spaces: ctypes.Array[c_void_p] = (c_void_p * (instructions.FIRST_BUFFER + len(buffer_names)))()
+        self._spaces: ctypes.Array[c_void_p] = (c_void_p * (self._first_of_batch + len(step.form)))()
         self._spaces[instructions.VALUES] = weights.values.data_ptr()
         self._spaces[instructions.GRADIENTS] = weights.gradients.data_ptr()
-        for space, array in (
-            (instructions.LOSS, self._loss),
-            (instructions.KEY, self._key),
-            (instructions.FAULT, self._fault),
-        ):
-            self._spaces[space] = array.ctypes.data
+        self._spaces[instructions.LOSS] = self._loss.ctypes.data
+        self._spaces[instructions.KEY] = self._key.ctypes.data
+        self._spaces[instructions.FAULT] = self._fault.ctypes.data
 
     def bind(self, buffers: Mapping[str, Tensor], client: int) -> None:
-        for space, name in enumerate(self._buffer_names, instructions.FIRST_BUFFER):
+        for space, name in enumerate(self._buffer_names, instructions.FIRST_TENSOR):
             rows = buffers[name]
             self._spaces[space] = rows.data_ptr() + client * rows.stride(0) * rows.element_size()
 
-    def run(self, step: CompiledStep, x: Tensor, y: Tensor, first: int, size: int, key: int) -> float | None:
-        """The loss of `size` rows from the `first` on, which padding follows. None if an index is out of range.
+    def take(self, batches: Batch) -> bool:
+        """Hold some batches, end to end. Returns whether their rows are as in the trace, since C checks no bounds."""
+        self._tensors = [tensor.contiguous() for tensor in trees.tensors(batches)]
+        self._rows = [(tensor.data_ptr(), tensor.nbytes // len(tensor)) for tensor in self._tensors]
+        return _form(self._tensors) == self._form
+
+    def run(self, step: CompiledStep, first: int, size: int, key: int) -> float | None:
+        """The loss of `size` rows from the `first` on, which padding follows, or None if autograd has to take them.
 
         Args:
             key: That of the step's dropout masks.
         """
         spaces = self._spaces
         shares, filled = step.shares(size)
-        spaces[instructions.INPUTS] = x.data_ptr() + first * (x.nbytes // len(x))
-        spaces[instructions.TARGETS] = y.data_ptr() + first * (y.nbytes // len(y))
+        for space, (address, row_bytes) in enumerate(self._rows, self._first_of_batch):
+            spaces[space] = address + first * row_bytes
         spaces[instructions.SHARES] = shares.data_ptr()
         self._key[0], self._fault[0] = key, 0
         return float(self._loss[0]) if step.program.run(spaces, spare_threads(), filled) else None

@@ -1,5 +1,6 @@
 """Recording a step's forward and backward passes as they run, one of PyTorch's operations at a time."""
 
+import itertools
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import cache, partial
@@ -10,13 +11,13 @@ from torch import Tensor
 from torch._decomp import decomposition_table
 from torch.utils import _pytree as pytree
 
-from fedkeel.core import streams
+from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import Operation, PrivateGenerator, ThreadMode, draws, written_tensors
 from fedkeel.kernels.graph import instructions as spaces
 from fedkeel.kernels.graph.calls import Call, Result
 from fedkeel.kernels.graph.lowering import Declined, lowering_of
 from fedkeel.kernels.graph.memory import Memory
-from fedkeel.kernels.graph.nodes import Mask, Node, Scalar, Stored, constant
+from fedkeel.kernels.graph.nodes import Checked, Mask, Node, Scalar, Stored, constant, elementwise
 from fedkeel.kernels.graph.rewrites import DECOMPOSITIONS, Rewriting
 from fedkeel.kernels.graph.views import Array, dense_strides
 from fedkeel.kernels.kernel import Unsupported
@@ -26,6 +27,7 @@ from fedkeel.tasks.losses import RowLoss
 MOST_OPERATIONS = 100_000
 _SHOWS_VALUES = "its Python looks at the values of tensors"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
+_READ_NO_VALUES = torch.ops.aten.is_same_size, torch.ops.aten._assert_tensor_metadata
 _TO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.__array__, Tensor.__float__, Tensor.__dlpack__}
 
 
@@ -36,14 +38,17 @@ class Graph:
     Attributes:
         parameters: Where and in what order a client holds each. `gradients` has None for those that get none.
         buffers: The new values of those that the step changes.
-        draws: The calls that draw random numbers. Each must be made, or later ones would get other numbers.
+        effects: What must be computed though nothing may read it: each condition, and each draw of random numbers,
+            without which later draws would differ.
     """
 
     loss: Node
     parameters: list[Array]
     gradients: list[Node | None]
     buffers: list[tuple[Array, Node]]
-    draws: list[Node]
+    effects: list[Node]
+    draws: bool
+    has_conditions: bool
 
 
 @cache
@@ -80,6 +85,7 @@ class _Tracer(ThreadMode):
         super().__init__()
         self.memory = Memory()
         self.draws: list[Node] = []
+        self.conditions: list[Node] = []
         self._rows = rows
         self._decomposing: list[Operation] = []
         self._count = 0
@@ -101,7 +107,8 @@ class _Tracer(ThreadMode):
             raise Unsupported("it uses sparse tensors, or a subclass of Tensor")
         if operation.overloadpacket in (torch.ops.aten.resize_, torch.ops.aten.set_):
             raise Unsupported("it resizes a tensor")
-        if operation.is_view or torch.Tag.inplace_view in operation.tags:
+        is_meta = any(tensor.is_meta for tensor in tensors) or str(kwargs.get("device")) == "meta"
+        if operation.is_view or torch.Tag.inplace_view in operation.tags or is_meta:
             return operation(*args, **kwargs)
         written = written_tensors(operation, args, kwargs)
         for tensor in written:
@@ -119,9 +126,13 @@ class _Tracer(ThreadMode):
                 self.memory.write(tensor, _folded(operation, tensor))
             found: list[Node | None] = [None if self.memory.knows(t) else _folded(operation, t) for t in results]
         elif not results or {torch.Tag.data_dependent_output} & {*operation.tags} or self._picks(operation, tensors):
-            if "assert" in operation.__name__ or operation.__name__.startswith(("is_same", "_linalg_check")):
-                return returned
-            raise Unsupported(_SHOWS_VALUES)
+            if operation is torch.ops.aten._local_scalar_dense.default and args[0].dtype == torch.bool:
+                # As in an assertion. The step then holds for as long as the answer stays the same.
+                differs = elementwise(f"{{0}} != {int(returned)}", torch.int64, nodes[id(args[0])])
+                self.conditions.append(Checked(differs, 1))
+            elif operation.overloadpacket not in _READ_NO_VALUES:
+                raise Unsupported(_SHOWS_VALUES)
+            return returned
         elif all(map(self.memory.knows, results)) and not written:
             return returned
         else:
@@ -217,7 +228,8 @@ class _TracedStep(Rewriting):
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
-        if function in _TO_PYTHON and not self._memory.read(args[0]).is_constant:
+        is_condition = function is Tensor.item and args[0].dtype == torch.bool
+        if function in _TO_PYTHON and not (is_condition or self._memory.read(args[0]).is_constant):
             raise Unsupported(_SHOWS_VALUES)
         return super().__torch_function__(function, types, args, kwargs)
 
@@ -238,9 +250,9 @@ def trace(network: Network, rows: int, starts: list[int]) -> Graph:
 
     names = network.layout.names
     values = [given(network.template.get_parameter(n), spaces.VALUES, at) for n, at in zip(names, starts, strict=True)]
-    buffers = {n: given(b, spaces.FIRST_BUFFER + i) for i, (n, b) in enumerate(network.initial_buffers().items())}
-    x, y = network.sample(rows)
-    x, y = given(x, spaces.INPUTS)[0], given(y, spaces.TARGETS)[0]
+    buffers = {n: given(b, spaces.FIRST_TENSOR + i) for i, (n, b) in enumerate(network.initial_buffers().items())}
+    free = itertools.count(spaces.FIRST_TENSOR + len(buffers))
+    x, y = trees.apply(lambda tensor: given(tensor, next(free))[0], network.sample(rows))
     shares = given(values[0][0].new_full((rows,), 1 / rows), spaces.SHARES)[0]
     replica = network.new_replica(training=True)
     replica.bind([tensor for tensor, _ in values], {name: tensor for name, (tensor, _) in buffers.items()})
@@ -260,5 +272,7 @@ def trace(network: Network, rows: int, starts: list[int]) -> Graph:
         parameters=[node.array for _, node in values],
         gradients=[None if gradient is None else read(gradient) for gradient in found],
         buffers=[(array, node) for array, node in changed if not (isinstance(node, Stored) and node.array is array)],
-        draws=tracer.draws,
+        effects=[*tracer.draws, *tracer.conditions],
+        draws=bool(tracer.draws),
+        has_conditions=bool(tracer.conditions),
     )
