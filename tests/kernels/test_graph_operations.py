@@ -71,7 +71,7 @@ def assert_as_autograd(cases, dtype=torch.float64):
 def any_convolution(rng):
     rank, transposed = rng.choice([1, 2, 2, 3]), rng.random() < 0.3
     groups = rng.choice([1, 1, 1, 2, 11])
-    inputs, outputs = (groups * (1 if groups == 11 else rng.choice([1, 3, 8, 16, 19])) for _ in range(2))
+    inputs, outputs = (groups * rng.choice([1, 1, 2] if groups == 11 else [1, 3, 8, 16, 19]) for _ in range(2))
     size, stride, padding, dilation = (
         [rng.randint(*span) for _ in range(rank)] for span in ((1, 4), (1, 3), (0, 3), (1, 2))
     )

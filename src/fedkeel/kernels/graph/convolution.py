@@ -35,6 +35,12 @@ class Geometry:
         return self.groups > 1 and self.shapes[WEIGHT][:2] == (self.groups, 1)
 
     @property
+    def has_narrow_groups(self) -> bool:
+        """Whether vectors are better filled with groups than with one group's channels."""
+        outputs, inputs = self.shapes[WEIGHT][:2]
+        return self.is_depthwise or (self.groups >= 8 and min(inputs, outputs // self.groups) < 4)
+
+    @property
     def has_many_inputs(self) -> bool:
         channels = self.shapes[WEIGHT][1]
         return channels >= _FEWEST_CHANNELS_IN_VECTORS and channels % 8 == 0
@@ -117,7 +123,7 @@ class _Pass(Node):
         free, columns = self._axis(result, left), self._axis(result, right)
         summed, right_columns = self._axis(right, left), self._axis(right, result)
         left_layout: list[int | str] = [self._axis(left, result), "places", self._axis(left, right), "terms"]
-        if g.is_depthwise:
+        if g.has_narrow_groups:
             order = [free, *sides, columns, 0]
         elif result == WEIGHT:
             order = [0, free, *sides, columns]
@@ -128,12 +134,14 @@ class _Pass(Node):
             code.assign(out, Scalar(0, self.dtype, self.shape).emit(code, []))
         if not all(runs):
             return out
-        if g.is_depthwise:
+        if g.has_narrow_groups:
             a, other = (code.with_innermost(each, 0) for each in inputs)
             for part in itertools.product(*runs):
                 into = _part(out, result, part, [columns, free, "places", 0])
                 first = _part(a, left, part, [*left_layout, 0]).arranged([None, *range(2 * len(sides) + 3)])
-                multiply_channels(code, into, first, _part(other, right, part, [right_columns, summed, "terms", 0]))
+                second = _part(other, right, part, [right_columns, summed, "terms", 0])
+                for column in range(self.shape[columns]):
+                    multiply_channels(code, into.narrow(0, column, 1), first, second.narrow(0, column, 1))
             return out
         a, b = code.stored(inputs[0]), inputs[1]
         # Only what some product reads is packed.

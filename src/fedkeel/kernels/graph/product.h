@@ -37,6 +37,7 @@ typedef struct {
 
 typedef struct {
     int64_t rows, depth, columns, strips, strip_step, out_step, a_step, b_step; /* the last three are from group to group */
+    int64_t copies_a; /* whether its rows are neighbours, while its columns would crowd each other out of the cache */
 } Sizes;
 
 /* Four rows of four numbers become four columns. */
@@ -86,7 +87,7 @@ TILE void product_tile(const Operands *o, int64_t i, int64_t depth, int64_t widt
     const REAL *a[TALLEST_TILE], *b = o->b;
     const int32_t *a_depths = o->a_depths, *b_depths = o->b_depths;
     EACH_ROW a[r] = o->a + o->a_rows[i + r];
-    _Pragma("GCC unroll 2") for (int64_t k = 0; k < depth; k++) {
+    for (int64_t k = 0; k < depth; k++) {
         const int64_t at = a_depths[k];
         Vector right[2];
         EACH_VECTOR right[v] = ((const Vector *)(b + b_depths[k]))[v];
@@ -112,8 +113,8 @@ TILE void product_tile(const Operands *o, int64_t i, int64_t depth, int64_t widt
     }
 }
 
-static __attribute__((noinline)) void product_strip(const Operands *o, int64_t i, int64_t end, int64_t depth, int64_t width, int keep) {
-    for (int64_t m; i < end; i += m) {
+static __attribute__((noinline)) void product_strip(const Operands *o, int64_t end, int64_t depth, int64_t width, int keep) {
+    for (int64_t i = 0, m; i < end; i += m) {
         /* Seven to ten rows go in two halves, because a tile of few rows leaves the multipliers idle. */
         m = end - i > 10 ? TALLEST_TILE : end - i > TALLEST_TILE ? (end - i) / 2 : end - i;
 #define TILE_OF(rows) \
@@ -126,22 +127,44 @@ static __attribute__((noinline)) void product_strip(const Operands *o, int64_t i
     }
 }
 
+/* A piece of the left factor, with the numbers of each tile side by side. */
+typedef struct {
+    REAL numbers[ROWS_AT_ONCE * DEPTH_AT_ONCE];
+    int32_t rows[ROWS_AT_ONCE], depths[DEPTH_AT_ONCE];
+} Panel;
+
+static void copy_panel(Panel *panel, Operands *o, int64_t rows, int64_t depth) {
+    const int64_t whole = rows - rows % TALLEST_TILE;
+    for (int64_t i = 0; i < rows; i++) panel->rows[i] = (i - i % TALLEST_TILE) * depth + i % TALLEST_TILE;
+    for (int64_t k = 0; k < depth; k++) {
+        const REAL *in = o->a + o->a_rows[0] + o->a_depths[k];
+        REAL *out = panel->numbers + (panel->depths[k] = k * TALLEST_TILE);
+        for (int64_t i = 0; i < whole; i += TALLEST_TILE) memcpy(out + i * depth, in + i, TALLEST_TILE * sizeof(REAL));
+        for (int64_t i = whole; i < rows; i++) out[panel->rows[i]] = in[i];
+    }
+    o->a = panel->numbers, o->a_rows = panel->rows, o->a_depths = panel->depths;
+}
+
 /* A part is one strip of some rows of one group. Each number's sum has the same order however parts are shared out. */
 void product(void *const *p, const int64_t *numbers, int64_t begin, int64_t end) {
     const Sizes s = *(const Sizes *)numbers;
+    Panel panel;
     const int64_t blocks = (s.rows + ROWS_AT_ONCE - 1) / ROWS_AT_ONCE;
     const int64_t pieces = (s.depth + DEPTH_AT_ONCE - 1) / DEPTH_AT_ONCE, piece = (s.depth + pieces - 1) / pieces;
     for (int64_t part = begin, last; part < end; part = last) {
         const int64_t line = part / s.strips, group = line / blocks, top = line % blocks * ROWS_AT_ONCE;
         last = LEAST(end, (line + 1) * s.strips);
-        for (int64_t k = 0; k < s.depth; k += piece)
+        for (int64_t k = 0; k < s.depth; k += piece) {
+            const int64_t rows = LEAST(ROWS_AT_ONCE, s.rows - top), depth = LEAST(piece, s.depth - k);
+            Operands o = {0, (REAL *)p[1] + group * s.a_step, 0, (int32_t *)p[3] + top, (int32_t *)p[4] + top,
+                          (int32_t *)p[5] + k, (int32_t *)p[6] + k};
+            if (s.copies_a) copy_panel(&panel, &o, rows, depth);
             for (int64_t strip = part - line * s.strips; strip < last - line * s.strips; strip++) {
-                const Operands o = {
-                    (REAL *)p[0] + group * s.out_step + strip * STRIP, (REAL *)p[1] + group * s.a_step,
-                    (REAL *)p[2] + group * s.b_step + strip * s.strip_step, p[3], p[4], (int32_t *)p[5] + k, (int32_t *)p[6] + k};
-                const int64_t width = LEAST(STRIP, s.columns - strip * STRIP);
-                product_strip(&o, top, LEAST(s.rows, top + ROWS_AT_ONCE), LEAST(piece, s.depth - k), width, k > 0);
+                o.out = (REAL *)p[0] + group * s.out_step + strip * STRIP;
+                o.b = (REAL *)p[2] + group * s.b_step + strip * s.strip_step;
+                product_strip(&o, rows, depth, LEAST(STRIP, s.columns - strip * STRIP), k > 0);
             }
+        }
     }
 }
 

@@ -14,6 +14,7 @@ from fedkeel.kernels.kernel import Unsupported
 
 _ROWS_AT_ONCE = 96
 """As in `product.h`."""
+_FEWEST_STRIPS_WORTH_A_COPY = 8
 _WIDEST_UNPACKED_BYTES = 128
 """Rows that lie further apart would crowd each other out of the first-level cache."""
 
@@ -80,7 +81,9 @@ def _emit(code: Instructions, function: str, out: Array, a: Array, b: Array, str
         _tables(code, b, [axis + 1 for axis in depths]),
     ]
     count, depth = math.prod(out.shape[1:-1]), math.prod(b.shape[1:-1])
-    numbers = count, depth, out.shape[-1], strips, strip_step, out.strides[0], a.strides[0], b.strides[0]
+    has_adjacent_rows = [a.strides[axis] for axis in rows if a.shape[axis] > 1] == [1]
+    copies_a = has_adjacent_rows and strips >= _FEWEST_STRIPS_WORTH_A_COPY and count >= _ROWS_AT_ONCE
+    numbers = count, depth, out.shape[-1], strips, strip_step, out.strides[0], a.strides[0], b.strides[0], copies_a
     extent = out.shape[0] * -(-count // _ROWS_AT_ONCE) * strips
     code.steps.append(Instruction(function, [out, a, b, *tables], numbers, extent, out.size * (1 + depth // 2)))
 
