@@ -19,6 +19,7 @@ import pytest
 import torch
 from hypothesis import given
 from hypothesis import strategies as st
+from joblib.externals.loky import get_reusable_executor
 from torch import nn
 
 import fedkeel
@@ -28,6 +29,7 @@ from fedkeel.core.processes.shared_memory import Packer, SharedMemory
 from fedkeel.core.processes.user_state import UserState
 from fedkeel.core.workers import WorkerPool, spare_threads
 from fedkeel.errors import ModelError
+from fedkeel.studies.workers import Workers
 from support import assert_same_bits, blobs, mlp, seeded, untimed
 
 pytestmark = pytest.mark.skipif(not forking.can_fork(), reason="workers are threads here")
@@ -107,7 +109,7 @@ CASES = {
 
 
 @pytest.mark.parametrize(
-    "case", [*list(CASES)[:4], *(pytest.param(c, marks=pytest.mark.slow) for c in list(CASES)[4:])]
+    "case", [*list(CASES)[:2], *(pytest.param(c, marks=pytest.mark.slow) for c in list(CASES)[2:])]
 )
 def test_the_same_bits_on_one_thread_on_threads_and_in_processes(case, answered, monkeypatch):
     def outcome(count):
@@ -330,6 +332,22 @@ def test_a_script_without_a_main_guard_leaves_no_orphan(number, tmp_path):
         finally:
             script.kill()
     assert not printed and errors.count("KeyboardInterrupt") == (number == signal.SIGINT)
+
+
+@pytest.mark.slow
+def test_the_runs_of_a_study_share_the_cores(monkeypatch):
+    def cores():
+        import torch
+
+        from fedkeel.core.workers import WorkerPool
+
+        return WorkerPool(None, torch.device("cpu")).workers
+
+    monkeypatch.setenv("OMP_NUM_THREADS", str(torch.get_num_threads()))
+    try:
+        assert [count for _, count in Workers(2).run([cores, cores])] == [max(1, torch.get_num_threads() // 2)] * 2
+    finally:
+        get_reusable_executor(reuse=True).shutdown()
 
 
 @given(st.lists(st.integers(0, 3000) | st.none(), max_size=40))

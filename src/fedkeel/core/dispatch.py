@@ -6,12 +6,16 @@ from typing import Any, Self
 
 import torch
 from torch import Tensor
+from torch.overrides import TorchFunctionMode
 from torch.utils._python_dispatch import TorchDispatchMode, _pop_mode, _push_mode
 
 from fedkeel.core import streams
+from fedkeel.core.own_generator import this_thread
 
 Operation = Any
 """Such as `torch.ops.aten.add.Tensor`."""
+
+_OPERATORS = torch._ops.OperatorBase, torch._ops.OpOverloadPacket
 
 
 class ThreadMode(TorchDispatchMode):
@@ -82,6 +86,14 @@ class PrivateGenerator(ThreadMode):
         self._generators: dict[torch.device, torch.Generator] = {}
         self.draws = 0
 
+    def __enter__(self) -> Self:
+        this_thread.seeded.append(None)
+        return super().__enter__()
+
+    def __exit__(self, *_: object) -> None:
+        super().__exit__()
+        this_thread.seeded.pop()
+
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
     ) -> Any:
@@ -146,6 +158,42 @@ class WriteWatch(ThreadMode):
             for name in self._names.get(memory_of(tensor), ()):
                 self._before_write(name)
         return operation(*args, **kwargs)
+
+
+@cache
+def _may_write(name: str) -> bool:
+    """By PyTorch's conventions for names."""
+    if name.startswith("__"):
+        return name in ("__setitem__", "__set__") or (name.startswith("__i") and name not in ("__int__", "__iter__"))
+    return name.endswith("_") or name in ("embedding", "embedding_bag", "grad")
+
+
+class CallWriteWatch(TorchFunctionMode):
+    """Has a `WriteWatch` active only during calls that may write, since it would slow all the others down.
+
+    It does not see what TorchScript or an extension in C++ does.
+    """
+
+    def __init__(self, watch: WriteWatch) -> None:
+        super().__init__()
+        self._watch = watch
+
+    def __torch_function__(
+        self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
+    ) -> Any:
+        kwargs = kwargs or {}
+        by_keyword = kwargs.get("inplace") or kwargs.get("out") is not None
+        if by_keyword or isinstance(function, _OPERATORS) or _may_write(getattr(function, "__name__", "_")):
+            with self._watch:
+                return function(*args, **kwargs)
+        return function(*args, **kwargs)
+
+
+def backward(loss: Tensor) -> None:
+    """As `loss.backward()`, but a function mode stays active in the hooks that it runs."""
+    torch.autograd.graph._engine_run_backward(
+        (loss,), (torch.ones_like(loss),), False, False, (), allow_unreachable=True, accumulate_grad=True
+    )
 
 
 @cache

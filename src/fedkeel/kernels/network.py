@@ -9,8 +9,9 @@ import torch
 from torch import Tensor, nn
 from torch.func import vmap
 
-from fedkeel.core import streams, trees
+from fedkeel.core import own_generator, streams, trees
 from fedkeel.core.arrays import Keys
+from fedkeel.core.dispatch import backward
 from fedkeel.core.layout import Layout
 from fedkeel.core.model import Model
 from fedkeel.core.randomness import Randomness
@@ -67,6 +68,9 @@ class Network:
         self._rows = x, y
         self._row_count = trees.count_rows(x)
         self._behaviours = {(self._row_count, True): trial.behaviour}
+        if trial.behaviour.randomness or not trial.behaviour.is_known:
+            # It changes PyTorch's tables, which is best done before any worker reads them.
+            own_generator.is_available()
 
     @property
     def has_batch_norm(self) -> bool:
@@ -165,7 +169,9 @@ class Network:
         for found in behaviours:
             randomness = max(randomness, found.randomness, Randomness.NONE if found.is_known else Randomness.TORCH)
             alone |= found.shares_state
-        seeded = randomness.seeded(streams.key(keys, "global", step), device) if randomness else nullcontext()
+        key = streams.key(keys, "global", step) if randomness else 0
+        is_own = randomness is Randomness.TORCH and device.type == "cpu" and own_generator.is_available()
+        seeded = own_generator.OwnGenerator(key) if is_own else randomness.seeded(key, device)
         with streams.one_at_a_time if alone else nullcontext(), seeded:
             yield
 
@@ -218,7 +224,7 @@ class Network:
             if loss.requires_grad:
                 if splits:
                     self._splitter.attach_to_graph(loss, rows)
-                loss.backward()
+                backward(loss)
         gradients = replica.gradients()
         if client in replicas:
             replica.check_frozen()

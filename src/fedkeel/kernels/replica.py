@@ -2,12 +2,13 @@
 
 from collections.abc import Collection, Iterable, Iterator, Mapping, Sequence
 from contextlib import AbstractContextManager, contextmanager, nullcontext
+from functools import cached_property
 from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from fedkeel.core.dispatch import WriteWatch
+from fedkeel.core.dispatch import CallWriteWatch, WriteWatch
 from fedkeel.core.trees import Tree
 from fedkeel.errors import ModelError
 from fedkeel.kernels.copies import copy_module
@@ -60,6 +61,7 @@ class Replica:
         for name in rest.keys() & {*copied}:
             rest[name].data = rest[name].data.clone()
         self._shared = {name: parameter.data for name, parameter in rest.items() if name not in copied}
+        self._versions = {name: rest[name]._version for name in self._shared}
 
     def __call__(self, inputs: Tree) -> Any:
         return self._task.outputs(self.module, inputs)
@@ -97,8 +99,13 @@ class Replica:
 
     def _current(self, name: str) -> Tensor | None:
         """What stands in a tensor's place now."""
-        found = (getattr(part, key, None) for part, key in self._places[name])
-        return next((tensor for tensor in found if tensor is not self._tensors[name]), self._tensors[name])
+        own = self._tensors[name]
+        for part, key in self._places[name]:
+            # A module finds its parameters only after a failed look-up, which would show in a small step.
+            is_registered = part._parameters.get(key) is own and key not in vars(part)
+            if not is_registered and (found := getattr(part, key, None)) is not own:
+                return found
+        return own
 
     def gradients(self) -> list[Tensor | None]:
         """The trained parameters' gradients, which they no longer hold afterwards."""
@@ -122,12 +129,22 @@ class Replica:
                 )
         return [self._current(name) is not self._tensors[name] for name in self._trained]
 
+    @cached_property
+    def _guard(self) -> AbstractContextManager[Any]:
+        if not self._shared:
+            return nullcontext()
+        watch = WriteWatch(self._shared.items(), _refuse_change)
+        is_scripted = any(isinstance(part, torch.jit.ScriptModule) for part in self.module.modules())
+        return watch if is_scripted else CallWriteWatch(watch)
+
     def guarding_frozen(self) -> AbstractContextManager[Any]:
         """All clients share the frozen parameters that no trial step changed, so a later change is refused."""
-        return WriteWatch(self._shared.items(), _refuse_change) if self._shared else nullcontext()
+        return self._guard
 
     def check_frozen(self) -> None:
-        """Refuse a change to a frozen parameter that wrote to no memory, and so got past the guard."""
+        """Refuse a change to a frozen parameter that got past the guard, as one does that writes to no memory."""
         for name, memory in self._shared.items():
+            if self._tensors[name]._version != self._versions[name]:
+                _refuse_change(name)
             if (current := self._current(name)) is None or current.grad is not None or not _is_view_of(current, memory):
                 _refuse_change(name)
