@@ -27,8 +27,9 @@ from fedkeel.client import workers
 from fedkeel.core.processes import forking, pool
 from fedkeel.core.processes.shared_memory import Packer, SharedMemory
 from fedkeel.core.processes.user_state import UserState
-from fedkeel.core.workers import WorkerPool, spare_threads
+from fedkeel.core.workers import WorkerPool, side_by_side, spare_threads
 from fedkeel.errors import ModelError
+from fedkeel.kernels import splitting
 from fedkeel.studies.workers import Workers
 from support import assert_same_bits, blobs, mlp, seeded, untimed
 
@@ -132,6 +133,18 @@ def test_the_same_bits_on_one_thread_on_threads_and_in_processes(case, answered,
         assert found[1] == history
 
 
+@pytest.mark.slow
+def test_a_process_uses_the_cores_that_no_other_has(answered, monkeypatch, capsys):
+    def weights(count):
+        return fit(mlp(width=64), blobs([10, 10]), engine_workers=count).weights
+
+    monkeypatch.setattr(splitting, "_LEAST_MULTIPLICATIONS", 100)
+    monkeypatch.setattr(splitting, "_USES_BEFORE_A_CHECK", 0)
+    monkeypatch.setattr(splitting, "side_by_side", lambda tasks: print(spare_threads()) or side_by_side(tasks))
+    assert_same_bits(weights(6), weights(1))
+    assert len(answered) == 4 and {*capsys.readouterr().out.split()} == {"3"}
+
+
 def test_counted_work_decides():
     def children(model, clients, **settings):
         counts = []
@@ -140,8 +153,8 @@ def test_counted_work_decides():
         return counts[0] - before
 
     assert children(mlp(), CLIENTS) == 0
-    assert children(mlp(), blobs([60] * 4), rounds=1000) == 2
-    assert children(mlp(), blobs([60] * 4), rounds=1000, engine_workers=1) == 0
+    assert children(mlp(), blobs([100] * 4), rounds=1000) == 2
+    assert children(mlp(), blobs([100] * 4), rounds=1000, engine_workers=1) == 0
     assert children(mlp(), blobs([60]), rounds=1000) == 0
 
 

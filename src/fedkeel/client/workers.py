@@ -59,7 +59,9 @@ class BlockWorkers:
         self._store = store
         self._pool = pool
         self._in_c = problem.kernel.partition(":")[0] in _KERNELS_IN_C
-        self._may_fork = problem.model.device.type == "cpu" and not (self._in_c or problem.model.trial.changes_outside)
+        trial = problem.model.trial
+        is_in_python = trial.operations > 0 and not self._in_c
+        self._may_fork = problem.model.device.type == "cpu" and is_in_python and not trial.changes_outside
         self._processes: ProcessPool[tuple[State, State], tuple[FitRequest, State], ClientResult] | None = None
         self._transforms = Pipeline()
         self.last_round = 0
@@ -137,7 +139,7 @@ class BlockWorkers:
         if most < fewest:
             return 0
         # Threads wait for one another while the lock is held, and processes only while they are fed.
-        saved = locked * (1 - 1 / most) - feeding - copied / most
+        saved = locked * (1 - 1 / most) - _MARGIN * feeding - copied / most
         started = 0 if processes is None else len(processes)
         if started >= most or saved <= 0:
             return started if saved > 0 else 0
