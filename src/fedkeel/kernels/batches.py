@@ -89,11 +89,12 @@ class Batches:
         rows, keys = self._rows(slice(client, client + 1), np.array([step]), slots)
         return self.examples.take(rows[0], None if keys is None else keys[0])
 
-    def take_steps(self, client: int, first: int, widths: list[int]) -> Batch:
-        """One client's batches from this step on, end to end. Each is padded to its width, as in `take`."""
-        steps = np.repeat(np.arange(first, first + len(widths)), widths)
-        rows, keys = self._rows(slice(client, client + 1), steps, positions_within(np.array(widths)))
-        return self.examples.take(rows[0], None if keys is None else keys[0])
+    def take_padded(self, clients: Ints, steps: Ints, widths: Ints) -> Batch:
+        """The batch of each client at the step beside it, end to end. Each is padded to its width, as in `take`."""
+        clients, steps, slots = np.repeat(clients, widths), np.repeat(steps, widths), positions_within(widths)
+        rows = self.order[self.begins[steps, clients] + np.where(slots < self.sizes[steps, clients], slots, 0)]
+        keys = streams.derive(self._keys[clients], "augment", steps, slots) if self.examples.random else None
+        return self.examples.take(rows, keys)
 
     def take_all(self) -> Batch:
         """What `take` would give for the whole block at every step, side by side."""

@@ -2,13 +2,14 @@
 
 import threading
 from collections.abc import Callable, Iterator
-from contextlib import AbstractContextManager, nullcontext
 
 import numpy as np
 import torch
 from torch import Tensor
 
 from fedkeel.core import streams, trees
+from fedkeel.core.allocation import Recycler
+from fedkeel.core.arrays import offsets_of
 from fedkeel.core.moves import Moves
 from fedkeel.core.training import LocalResult
 from fedkeel.core.trees import Tree
@@ -21,6 +22,9 @@ from fedkeel.kernels.network import Network
 _NUMBERS_TAKEN_AT_ONCE = 1 << 16
 _BYTES_COMPUTED_IN_A_BLOCK = 32 << 20
 """Counted in the layers' outputs. It is some tens of milliseconds of work."""
+
+_HeldBatch = tuple[CompiledStep, int, int, int]
+"""The arguments of `StepRunner.run`."""
 
 
 class GraphKernel(LoopKernel):
@@ -37,6 +41,7 @@ class GraphKernel(LoopKernel):
         self._first, self._step_for = first, step_for
         self._loop = LoopKernel(network)
         self._row_size = max(1, trees.count_numbers(network.sample(1)))
+        self._recycler = Recycler()
         self._threads = threading.local()
 
     def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
@@ -61,40 +66,55 @@ class GraphKernel(LoopKernel):
         if not (objective.subspace is None and objective.tolerance is None and objective.moments is None):
             return super().train(block)
         runner, k = self.runner(), len(block.work)
-        runner.weights.prepare(block.descent)
+        weights = runner.weights
+        weights.prepare(block.descent)
         starts = objective.start.expand(k, -1)
-        moves = torch.empty(starts.shape, dtype=runner.weights.values.dtype)
+        moves = self._recycler.empty(tuple(starts.shape), weights.values.dtype)
+        batches, counts = self._batches(block, runner), np.count_nonzero(block.batches.sizes, axis=0).tolist()
         loss_sums = []
-        for client, (start, lr) in enumerate(zip(starts, block.work.lr.tolist(), strict=True)):
-            runner.weights.begin(client, start, lr)
+        for client, (start, move, lr) in enumerate(zip(starts, moves, block.work.lr.tolist(), strict=True)):
+            weights.begin(client, start, lr)
             runner.bind(block.buffers, client)
-            loss_sums.append(sum(self._steps(block, client, runner)))
-            runner.weights.store(runner.weights.values, moves[client], less=start)
+            loss_sums.append(
+                sum(self._step(block, step, client, runner, next(batches)) for step in range(counts[client]))
+            )
+            weights.store(weights.values, move, less=start)
         return block.outcome(Moves.of(moves), moves.new_tensor(loss_sums))
 
-    def _steps(self, block: Block, client: int, runner: StepRunner) -> Iterator[float]:
-        """Take one client's steps, and yield their losses."""
-        sizes = block.batches.sizes[:, client]
-        sizes = sizes[sizes > 0].tolist()
+    def _batches(self, block: Block, runner: StepRunner) -> Iterator[_HeldBatch | None]:
+        """One client's after another's, with None where there is no compiled step. Small ones are taken together."""
+        clients, steps = block.batches.sizes.T.nonzero()
+        sizes = block.batches.sizes[steps, clients].tolist()
         compiled = list(map(self._step_for, sizes))
-        widths = [size if each is None else each.rows for size, each in zip(sizes, compiled, strict=True)]
-        keys = streams.derive(block.work.keys[client : client + 1], "dropout", np.arange(len(sizes))).tolist()
-        at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (max(widths, default=1) * self._row_size))
+        widths = np.array([0 if each is None else each.rows for each in compiled])
+        keys = streams.derive(block.work.keys[clients], "dropout", steps).tolist()
+        at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (int(widths.max()) * self._row_size))
         for begin in range(0, len(sizes), at_once):
-            is_as_traced = runner.take(block.batches.take_steps(client, begin, widths[begin : begin + at_once]))
-            first = 0
-            for step in range(begin, min(begin + at_once, len(sizes))):
-                found, loss = compiled[step], None
-                # A copy of the module that a client has for itself may have changed on a branch that was not traced.
-                if found is not None and is_as_traced and not (found.has_conditions and client in block.replicas):
-                    with self._seeded(found, block, step, client):
-                        loss = runner.run(found, first, sizes[step], keys[step])
-                if found is not None and loss is not None:
-                    runner.weights.step(found.reached)
-                    yield loss
-                else:
-                    yield self._step_by_autograd(block, step, client, runner.weights)
-                first += widths[step]
+            some = slice(begin, begin + at_once)
+            is_held = widths[some].any() and runner.take(
+                block.batches.take_padded(clients[some], steps[some], widths[some])
+            )
+            firsts = offsets_of(widths[some]).tolist()
+            for found, first, size, key in zip(compiled[some], firsts, sizes[some], keys[some], strict=False):
+                yield (found, first, size, key) if found is not None and is_held else None
+
+    def _step(self, block: Block, step: int, client: int, runner: StepRunner, batch: _HeldBatch | None) -> float:
+        """Take one, and return its loss."""
+        if batch is not None and (loss := self._run(block, step, client, runner, batch)) is not None:
+            runner.weights.step(batch[0].reached)
+            return loss
+        return self._step_by_autograd(block, step, client, runner.weights)
+
+    def _run(self, block: Block, step: int, client: int, runner: StepRunner, batch: _HeldBatch) -> float | None:
+        found = batch[0]
+        # A copy of the module that a client has for itself may have changed on a branch that was not traced.
+        if found.has_conditions and client in block.replicas:
+            return None
+        if not found.draws:
+            return runner.run(*batch)
+        behaviour = self._network.behaviour(found.rows, training=True)
+        with self._network.running([behaviour], block.work.keys[client : client + 1], step, torch.device("cpu")):
+            return runner.run(*batch)
 
     def _step_by_autograd(self, block: Block, step: int, client: int, weights: Weights) -> float:
         layout, flat = self._network.layout, weights.store(weights.values)
@@ -107,26 +127,16 @@ class GraphKernel(LoopKernel):
         weights.step([gradient is not None for gradient in gradients])
         return float(loss)
 
-    def _seeded(self, found: CompiledStep, block: Block, step: int, client: int) -> AbstractContextManager[object]:
-        if not found.draws:
-            return nullcontext()
-        behaviour = self._network.behaviour(found.rows, training=True)
-        return self._network.running([behaviour], block.work.keys[client : client + 1], step, torch.device("cpu"))
-
     def _of_one(self, block: Block, values: list[Tensor], step: int, client: int, x: Tree, y: Tensor) -> Gradients:
         """For the objectives whose steps are taken in PyTorch."""
         size, runner, layout = trees.count_rows(x), self.runner(), self._network.layout
         found = self._step_for(size)
-        if found is not None and not (found.has_conditions and client in block.replicas):
+        if found is not None and runner.take(trees.select(trees.tensors((x, y)), torch.arange(found.rows) % size)):
             runner.weights.load(runner.weights.values, layout.join(value[client] for value in values))
             runner.bind(block.buffers, client)
-            is_as_traced = runner.take(trees.select(trees.tensors((x, y)), torch.arange(found.rows) % size))
             key = streams.key(block.work.keys[client : client + 1], "dropout", step)
-            with self._seeded(found, block, step, client):
-                loss = runner.run(found, 0, size, key) if is_as_traced else None
-            if loss is not None:
-                parts = zip(
-                    layout.split(runner.weights.store(runner.weights.gradients)[None]), found.reached, strict=True
-                )
-                return values[0].new_tensor(loss), [part if is_reached else None for part, is_reached in parts]
+            if (loss := self._run(block, step, client, runner, (found, 0, size, key))) is not None:
+                parts = layout.split(runner.weights.store(runner.weights.gradients)[None])
+                pairs = zip(parts, found.reached, strict=True)
+                return values[0].new_tensor(loss), [part if is_reached else None for part, is_reached in pairs]
         return super()._of_one(block, values, step, client, x, y)

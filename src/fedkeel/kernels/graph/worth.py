@@ -33,7 +33,8 @@ _SAVED_FOR_AN_OPERATION = 4e-6
 _SAVED_FOR_A_NUMBER = 1e-9
 _FOR_A_NUMBER = 0.5e-9
 _FOR_A_MULTIPLICATION = 25e-12
-_LOST_FOR_A_MULTIPLICATION = 4e-12
+_LOST_IN_A_MATRIX_PRODUCT = 4e-12
+"""For each multiplication: on large matrices, PyTorch's library is the faster."""
 _TO_START = 2.0
 _TO_COMPILE_A_KIND_OF_OPERATION = 0.03
 _TO_TRACE_AN_OPERATION = 0.6e-3
@@ -73,7 +74,7 @@ class _Counter(ThreadMode):
     def __init__(self) -> None:
         super().__init__()
         self.kinds = Counter[object]()
-        self.numbers = self.multiplications = 0
+        self.numbers = self.multiplications = self.in_matrix_products = 0
 
     def __torch_dispatch__(
         self, operation: Operation, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -87,6 +88,7 @@ class _Counter(ThreadMode):
         name = operation.overloadpacket.__name__
         if name in ("mm", "bmm", "addmm"):
             self.multiplications += result.numel() * args[-1].shape[-2]
+            self.in_matrix_products += result.numel() * args[-1].shape[-2]
         elif name == "convolution":
             sides = zip(args[1].shape[2:], args[0].shape[2:], strict=True)
             self.multiplications += 3 * result.numel() * args[1].shape[1] * math.prod(map(min, sides))
@@ -115,6 +117,7 @@ class StepCosts:
         self._weights = network.layout.size
         self._numbers = max(eager.numbers - self._weights, 0) / rows
         self._multiplications = traced.multiplications / rows
+        self._lost = eager.in_matrix_products / rows * _LOST_IN_A_MATRIX_PRODUCT
 
     def compiled(self, rows: Floats) -> Floats:
         numbers = 2 * self._weights + rows * self._numbers
@@ -123,7 +126,7 @@ class StepCosts:
     def eager(self, rows: Floats) -> Floats:
         numbers = 2 * self._weights + rows * self._numbers
         saved = self._operations * _SAVED_FOR_AN_OPERATION + numbers * _SAVED_FOR_A_NUMBER
-        return self.compiled(rows) + saved - rows * self._multiplications * _LOST_FOR_A_MULTIPLICATION
+        return self.compiled(rows) + saved - rows * self._lost
 
     def to_compile(self, rows: Floats) -> Floats:
         return _TO_START + self._building + _STEPS_IN_TRIALS * self.eager(rows)
