@@ -155,6 +155,21 @@ def test_a_variational_autoencoder_on_batches_that_are_dicts(eager_sizes):
     assert eager_sizes == [1, 1]
 
 
+@pytest.mark.parametrize("kernel", ["graph", "stack"])
+def test_a_variable_that_a_callback_changes_is_not_fixed_in_the_trace(kernel):
+    def run(kernel):
+        temperature = 1.0
+
+        def cool(line, model):
+            nonlocal temperature
+            temperature /= 2
+
+        model = seeded(lambda: Forward(lambda m, x: m.out(x) / temperature, out=nn.Linear(6, 3)))
+        return fedkeel.fit(model, blobs([8, 8]), rounds=3, callbacks=[cool], engine_kernel=kernel, dtype="float64")
+
+    torch.testing.assert_close(run(kernel).model.state_dict(), run("loop").model.state_dict())
+
+
 def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():
     def build():
         parts = {"first": frozen(nn.Linear(4, 4)), "lstm": nn.LSTM(4, 16, batch_first=True), "out": nn.Linear(16, 3)}

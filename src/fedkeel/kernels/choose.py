@@ -8,6 +8,7 @@ import torch
 from torch import Tensor
 
 from fedkeel.core import streams
+from fedkeel.core.processes.user_state import UserState
 from fedkeel.core.training import LocalResult, StepRule
 from fedkeel.data.examples import Examples
 from fedkeel.errors import ExperimentError, describe_failure
@@ -98,6 +99,24 @@ class _AtCheckedSizes(Kernel):
         return (self._tuned if all(map(self._takes, sizes)) and not block.replicas else self._loop).train(block)
 
 
+class _UntilItsVariablesChange(Kernel):
+    """A kernel that does not run the user's Python has fixed what that read. So the plain loop takes over once a
+    callback, say, changes a global variable that the module or the loss could read.
+    """
+
+    def __init__(self, tuned: Kernel, network: Network) -> None:
+        self.name = tuned.name
+        self._tuned = tuned
+        self._loop = LoopKernel(network)
+        self._variables = UserState(network.template, network.loss)
+
+    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
+        return self._tuned.capacity(batch, rows_seen, dense_rows)
+
+    def train(self, block: Block) -> LocalResult:
+        return (self._loop if self._variables.has_changed() else self._tuned).train(block)
+
+
 def choose(
     network: Network,
     wanted: Choice,
@@ -153,6 +172,8 @@ def choose(
     fastest_first = "compiled", *(("stack", "graph") if prefers_stack else ("graph", "stack")), "batched"
     kernel, sentence = first_that_passes(network, wanted, fastest_first, attempt, "model")
     loop = AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
+    if kernel is not None and kernel.name != "batched" and network.trial.behaviour.own_code:
+        kernel = _UntilItsVariablesChange(kernel, network)
     return kernel or loop, sentence
 
 

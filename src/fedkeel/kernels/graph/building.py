@@ -1,10 +1,10 @@
 """Compiling the steps that a run will repay, and holding each against the plain loop."""
 
+import math
 from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-import numpy as np
 import torch
 
 from fedkeel.core import streams, trees
@@ -74,10 +74,11 @@ def graph_kernel(
         step = steps.get(min((rows for rows in steps if rows >= size), default=0))
         if step is None or step.rows == size:
             return step
-        is_slower = only_if_repaid and costs.compiled(np.array(step.rows)) > costs.eager(np.array(size))
-        # PyTorch's own layers do the same at every size.
-        tried = size if network.trial.behaviour.own_code else step.rows - 1
-        return step if pads and not is_slower and can_pad(step, tried) else None
+        # PyTorch's own layers do the same at every size, so one trial serves for all.
+        own_code = network.trial.behaviour.own_code
+        is_repaid = costs.padding_is_repaid(size, step.rows, batches.get(size, math.inf) if own_code else math.inf)
+        tried = size if own_code else step.rows - 1
+        return step if pads and (is_repaid or not only_if_repaid) and can_pad(step, tried) else None
 
     # Before any worker starts, so that none of them repeats the trials.
     for size in batches:

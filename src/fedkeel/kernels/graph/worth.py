@@ -131,6 +131,11 @@ class StepCosts:
     def to_compile(self, rows: Floats) -> Floats:
         return _TO_START + self._building + _STEPS_IN_TRIALS * self.eager(rows)
 
+    def padding_is_repaid(self, size: int, rows: int, count: float) -> bool:
+        """Whether so many batches of one size, padded to `rows`, repay a trial."""
+        eager, compiled = float(self.eager(np.array(size))), float(self.compiled(np.array(rows)))
+        return eager > compiled and count * (eager - compiled) > _STEPS_IN_TRIALS * eager
+
     def sizes_worth_compiling(self, batches: dict[int, float], pads: bool, at_least_one: bool) -> list[int]:
         """The most rewarding first. With `pads`, a step also serves smaller batches."""
         sizes, counts = np.array(list(batches), np.float64), np.array(list(batches.values()))
