@@ -59,17 +59,30 @@ TUNED NOT_INLINED static void sparse_rows(const Blend *job, Term *const *begins)
     }
 }
 
-/* For at most LISTED_ROWS by LISTED_DEPTH factors. Returns whether enough of them were zero. */
-TUNED static int sparse_part(const Blend *job) {
+/* Whether enough of the factors are zero to repay listing the rest. Counting along memory takes whole vectors. */
+TUNED static int is_sparse(const Blend *job) {
+    const Factors a = job->a;
+    const int along_rows = a.column_step == 1;
+    if (!along_rows && a.row_step != 1) return 0;
+    const int64_t lines = along_rows ? job->rows : job->depth, length = along_rows ? job->depth : job->rows;
+    Integers negated = {0};
+    for (int64_t line = 0; line < lines; line++) {
+        const float *at = a.at + line * (along_rows ? a.row_step : a.column_step);
+        for (int64_t i = 0; i + LANES <= length; i += LANES) negated += *(const Vector *)(at + i) != 0;
+    }
+    int64_t nonzero = 0;
+    for (int i = 0; i < LANES; i++) nonzero -= negated[i];
+    return 10 * nonzero < 6 * lines * (length / LANES * LANES);
+}
+
+/* For at most LISTED_ROWS by LISTED_DEPTH factors. */
+TUNED static void sparse_part(const Blend *job) {
     Term terms[LISTED_ROWS * LISTED_DEPTH], *begins[LISTED_ROWS + 1], *next = begins[0] = terms;
     const Factors a = job->a;
     const int64_t depth = job->depth, stride = job->b.stride;
     for (int64_t i = 0; i < job->rows; begins[++i] = next)
         UNROLLED for (int64_t k = 0; k < depth; k++) next = listed(next, factors_from(a, i, k).at, k * stride);
-    const int is_sparse = 10 * (next - terms) <= 7 * job->rows * depth;
-    if (is_sparse) sparse_rows(job, begins);
-    else blend(*job);
-    return is_sparse;
+    sparse_rows(job, begins);
 }
 
 /* It takes the dense way where listing the terms would cost more than it saves. */
@@ -79,15 +92,13 @@ TUNED NOT_INLINED static void sparse_blend(Blend job) {
         return;
     }
     const int64_t parts = (job.depth + LISTED_DEPTH - 1) / LISTED_DEPTH;
-    int dense_parts = 0;
     for (int64_t i = 0; i < job.rows; i += LISTED_ROWS)
         for (int64_t p = 0, k = 0, depth; p < parts; p++, k += depth) {
             depth = (job.depth - k) / (parts - p);
             const Matrix drift = job.drift.at && !p ? from_row(job.drift, i) : (Matrix){0};
             const Blend part = {from_row(job.out, i), drift, from_row(job.b, k), factors_from(job.a, i, k),
                                 least(LISTED_ROWS, job.rows - i), depth, p ? 1 : job.retained, job.scale};
-            /* After a few dense parts in a row, the rest are taken to be so too. */
-            if (dense_parts < 3) dense_parts = sparse_part(&part) ? 0 : dense_parts + 1;
+            if (is_sparse(&part)) sparse_part(&part);
             else blend(part);
         }
 }
