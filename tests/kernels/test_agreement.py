@@ -75,7 +75,7 @@ def test_every_objective(kernel, model, objective):
 @pytest.mark.parametrize(
     ("kernel", "model"),
     [
-        pytest.param("compiled", "pooled cnn with dropout", marks=needs_compiled),
+        pytest.param("compiled", "wide mlp", marks=needs_compiled),
         ("stack", "wide mlp"),
         ("stack", "unused"),
         ("batched", "tied"),

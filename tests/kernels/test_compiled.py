@@ -8,6 +8,7 @@ import torch
 from agreement import assert_agrees, needs_compiled
 from descents import OPTIMISERS, assert_is_torch_optim
 from torch import nn
+from zoo import specimen
 
 import fedkeel
 from support import blobs, mlp, seeded
@@ -55,6 +56,21 @@ def test_batches_that_leave_the_cache():
 )
 def test_momentum_agrees_with_the_loop(settings):
     assert_agrees("compiled", seeded(pooled), blobs([9, 3], (3, 12, 12)), **settings)
+
+
+def test_momentum_with_dropout_agrees_with_the_loop():
+    assert_agrees("compiled", *specimen("pooled cnn with dropout"), local_momentum=0.9, local_nesterov=True)
+
+
+@pytest.mark.parametrize("scale", [1, 30, 3000])
+def test_cross_entropy_of_confident_outputs(scale):
+    model = seeded(nn.Linear, 6, 37)
+    (x, y), *_ = clients = [(x * scale, y) for x, y in blobs([9], classes=37)]
+    result = fedkeel.fit(model, clients, rounds=1, local_lr=1 / scale, engine_kernel="compiled")
+    loss = nn.functional.cross_entropy(model(torch.tensor(x)), torch.tensor(y))
+    loss.backward()
+    assert result.history[0]["train_loss"] == pytest.approx(loss.item(), rel=1e-6)
+    torch.testing.assert_close(result.model.weight, model.weight - model.weight.grad / scale, rtol=0, atol=2e-6)
 
 
 def test_a_nan_client_leaves_nothing_to_a_smaller_one_after_it():

@@ -11,6 +11,7 @@
 
 #define MOVE_ROWS 64 /* how many rows of the move are formed at a time, so that they stay in the cache */
 #define WEIGHT_ROWS 4 /* and of the weight, which `dots` takes as one tile */
+#define FEWEST_TRANSPOSED_ROWS 24
 
 typedef struct {
     Matrix rows, known_outputs, deltas; /* one row for each that the client sees, in order */
@@ -99,7 +100,7 @@ TUNED static void factored_begin(Factored *f, Held *weight, int64_t client, int6
     weight->lr = weight->job->lr[client] * weight->is.rate;
     f->seen = 0, f->reach = 0;
     /* The transpose is made once for a block, and a few rows would not repay it. */
-    if (f->transposed.at && rows >= FEWEST_SPARSE_TERMS) outputs_by_inputs(f, weight, places(weight, client), rows);
+    if (f->transposed.at && rows >= FEWEST_TRANSPOSED_ROWS) outputs_by_inputs(f, weight, places(weight, client), rows);
     else outputs_by_units(f, weight, places(weight, client), client, rows);
 }
 

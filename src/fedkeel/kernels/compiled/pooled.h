@@ -67,8 +67,7 @@ TILE void convolve_tile(const Pooled *p, const float *image, int64_t length, int
     Vector sums[MOST_POSITIONS][2] = {0};
     ALL for (int r = 0; r < m; r++) {
         patches[r] = image + p->patch_at[position + r];
-        /* Otherwise the compiler splits the address up again, and adds its parts at every tap. */
-        __asm__("" : "+r"(patches[r]));
+        KEEP_IN_REGISTER(patches[r]);
     }
     const float *tap = taps.at;
     for (const int32_t *at = p->tap_at, *end = at + length; at < end; at++, tap += taps.stride) {
@@ -165,7 +164,7 @@ TILE void spread_tile(const Pooled *p, int64_t f, int64_t piece, const Term *end
     ALL for (int v = 0; v < n; v++) {
         filter[v] = vector_at(p->filters, f, piece * LANES)[v], sums[v] = gradient[v];
         seen[v] = p->pixels.at + p->piece_at[piece + v];
-        __asm__("" : "+r"(seen[v]));
+        KEEP_IN_REGISTER(seen[v]);
     }
     for (const Term *term = p->live; term < end; term++) {
         const float delta = term->factor;

@@ -32,6 +32,8 @@ typedef float Quad __attribute__((vector_size(16)));
 #else
 #define NOT_INLINED __attribute__((noinline, noclone))
 #endif
+/* Otherwise the compiler works an address out again at each use, or keeps one for each vector on the stack. */
+#define KEEP_IN_REGISTER(pointer) __asm__("" : "+r"(pointer))
 #define UNROLLED _Pragma("GCC unroll 4")
 #define ALL _Pragma("GCC unroll 12")
 
@@ -148,38 +150,54 @@ typedef struct {
     Factors a;
     int64_t rows, depth;
     float retained, scale;
+    const uint8_t *chosen; /* which rows of out, drift and a those are, or NULL for the first ones */
 } Blend;
 
-TILE void blend_tile(const Blend *job, int64_t i, int64_t j, int m, int n) {
+/* Up to four rows of a product, from the column where the next tile starts. */
+typedef struct {
+    float *out[4];
+    const float *a[4], *b;
+    int64_t drift_at[4]; /* from out */
+} Cursor;
+
+TILE void blend_tile(const Blend job, Cursor *at, int m, int n) {
     Vector sums[4][3] = {0};
-    const Factors a = job->a;
-    for (int64_t k = 0; k < job->depth; k++) {
+    /* A new out is seldom in the cache. */
+    if (job.retained == 0) UNROLLED for (int r = 0; r < m; r++) prefetch(at->out[r] + n * LANES, n * sizeof(Vector));
+    const float *b = at->b;
+    for (int64_t k = 0, left = job.depth; left; left--, k += job.a.column_step, b += job.b.stride) {
         Vector right[3];
-        UNROLLED for (int c = 0; c < n; c++) right[c] = *vector_at(job->b, k, j + c * LANES);
-        UNROLLED for (int r = 0; r < m; r++) {
-            float left = a.at[(i + r) * a.row_step + k * a.column_step];
-            UNROLLED for (int c = 0; c < n; c++) sums[r][c] += left * right[c];
-        }
+        UNROLLED for (int c = 0; c < n; c++) right[c] = ((const Vector *)b)[c];
+        UNROLLED for (int r = 0; r < m; r++) UNROLLED for (int c = 0; c < n; c++) sums[r][c] += at->a[r][k] * right[c];
     }
-    const Matrix out = job->out, drift = job->drift;
-    const float retained = job->retained, scale = job->scale;
+    UNROLLED for (int r = 0; r < m; r++) KEEP_IN_REGISTER(at->out[r]);
 #define EACH(statement) \
     UNROLLED for (int r = 0; r < m; r++) UNROLLED for (int c = 0; c < n; c++) { \
-        Vector *target = vector_at(out, i + r, j + c * LANES); \
+        Vector *target = (Vector *)at->out[r] + c; \
         statement; \
     }
     /* What out held is not even read when none of it is kept, for it may be NaN. */
-    if (drift.at) EACH(*target = retained * *target + (*vector_at(drift, i + r, j + c * LANES) + scale * sums[r][c]))
-    else if (retained == 1) EACH(*target += scale * sums[r][c])
-    else if (retained == 0) EACH(*target = scale * sums[r][c])
-    else EACH(*target = retained * *target + scale * sums[r][c])
+    if (job.drift.at) EACH(*target = job.retained * *target + (((Vector *)(at->out[r] + at->drift_at[r]))[c] + job.scale * sums[r][c]))
+    else if (job.retained == 1) EACH(*target += job.scale * sums[r][c])
+    else if (job.retained == 0) EACH(*target = job.scale * sums[r][c])
+    else EACH(*target = job.retained * *target + job.scale * sums[r][c])
 #undef EACH
+    UNROLLED for (int r = 0; r < m; r++) at->out[r] += n * LANES;
+    at->b += n * LANES;
 }
 
-TILE void blend_row(const Blend *job, int64_t i, int64_t j, int64_t end, int m) {
-    for (; end - j >= 3 * LANES && end - j != 4 * LANES; j += 3 * LANES) blend_tile(job, i, j, m, 3);
-    for (; end - j >= 2 * LANES; j += 2 * LANES) blend_tile(job, i, j, m, 2);
-    if (j < end) blend_tile(job, i, j, m, 1);
+TILE void blend_row(const Blend job, int64_t i, int64_t j, int64_t end, int m) {
+    Cursor at = {.b = job.b.at + j};
+    UNROLLED for (int r = 0; r < m; r++) {
+        const int64_t row = job.chosen ? job.chosen[i + r] : i + r;
+        at.out[r] = from_row(job.out, row).at + j;
+        at.a[r] = factors_from(job.a, row, 0).at;
+        at.drift_at[r] = job.drift.at ? from_row(job.drift, row).at + j - at.out[r] : 0;
+    }
+    int64_t vectors = (end - j) / LANES;
+    for (; vectors >= 3 && vectors != 4; vectors -= 3) blend_tile(job, &at, m, 3);
+    for (; vectors >= 2; vectors -= 2) blend_tile(job, &at, m, 2);
+    if (vectors) blend_tile(job, &at, m, 1);
 }
 
 TUNED NOT_INLINED static void blend(Blend job) {
@@ -188,8 +206,8 @@ TUNED NOT_INLINED static void blend(Blend job) {
     const int64_t panel = tile_width * (1 + panel_floats / (tile_width * (job.depth + 1)));
     for (int64_t j = 0; j < job.out.stride; j += panel) {
         int64_t i = 0, end = j + panel < job.out.stride ? j + panel : job.out.stride;
-        for (; job.rows - i >= 4 && job.rows - i != 6; i += 4) blend_row(&job, i, j, end, 4);
-        for (; job.rows - i >= 3; i += 3) blend_row(&job, i, j, end, 3);
-        for (; i < job.rows; i++) blend_row(&job, i, j, end, 1);
+        for (; job.rows - i >= 4 && job.rows - i != 6; i += 4) blend_row(job, i, j, end, 4);
+        for (; job.rows - i >= 3; i += 3) blend_row(job, i, j, end, 3);
+        for (; i < job.rows; i++) blend_row(job, i, j, end, 1);
     }
 }

@@ -9,7 +9,7 @@
 /* In vectors. Twelve leave a register for the factor, and eight of the wider ones fill the first-level cache. */
 #define WIDEST_STRIP (LANES == 8 ? 12 : 8)
 #define FEWEST_SPARSE_COLUMNS 128 /* so that no strip is more than four vectors narrower than that */
-#define FEWEST_SPARSE_TERMS 24
+#define FEWEST_SPARSE_TERMS 8
 #define LISTED_ROWS 64
 #define LISTED_DEPTH 80
 
@@ -27,12 +27,14 @@ TILE Term *listed(Term *next, const float *factor, int32_t offset) {
     return next + (bits << 1 != 0);
 }
 
-TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int64_t i, int64_t j, int n) {
+TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int64_t nth, int64_t j, int n) {
+    const int64_t i = job->chosen[nth];
     Vector sums[WIDEST_STRIP] = {0};
     /* A new out is seldom in the cache, and this strip takes about as long as fetching one. */
-    for (int c = 0; job->retained == 0 && c <= n * LANES; c += 16) __builtin_prefetch(from_row(job->out, i + 2).at + j + c, 1);
-    for (; term < end; term++) {
-        const Vector *right = (const Vector *)(job->b.at + j + term->offset);
+    for (int c = 0; job->retained == 0 && c <= n * LANES; c += 16) __builtin_prefetch(from_row(job->out, job->chosen[least(nth + 2, job->rows - 1)]).at + j + c, 1);
+    for (const float *strip = job->b.at + j; term < end; term++) {
+        const Vector *right = (const Vector *)(strip + term->offset);
+        KEEP_IN_REGISTER(right);
         ALL for (int c = 0; c < n; c++) sums[c] += term->factor * right[c];
     }
     Vector *target = vector_at(job->out, i, j);
@@ -47,7 +49,8 @@ TILE void sparse_strip(const Blend *job, const Term *term, const Term *end, int6
 
 /* A strip of b stays in the first-level cache while every row passes over it. Strips are of about equal width,
  * since a narrow one would leave the multipliers waiting for each other. */
-TUNED NOT_INLINED static void sparse_rows(const Blend *job, Term *const *begins) {
+TUNED NOT_INLINED static void sparse_rows(const Blend copy, Term *const *begins) {
+    const Blend *job = &copy; /* which no store can change, so its fields stay in registers */
     int64_t vectors = job->out.stride / LANES, strips = (vectors + WIDEST_STRIP - 1) / WIDEST_STRIP;
     for (int64_t j = 0, n; strips; strips--, vectors -= n, j += n * LANES) {
         n = vectors / strips;
@@ -72,17 +75,31 @@ TUNED static int is_sparse(const Blend *job) {
     }
     int64_t nonzero = 0;
     for (int i = 0; i < LANES; i++) nonzero -= negated[i];
-    return 10 * nonzero < 6 * lines * (length / LANES * LANES);
+    return 10 * nonzero < 9 * lines * (length / LANES * LANES);
 }
 
-/* For at most LISTED_ROWS by LISTED_DEPTH factors. */
+/* For at most LISTED_ROWS by LISTED_DEPTH factors. Many a unit is nearly always on or nearly always off, so each row
+ * goes its own way. A listed term costs about 1.6 times a dense one, and each list three terms more. */
 TUNED static void sparse_part(const Blend *job) {
-    Term terms[LISTED_ROWS * LISTED_DEPTH], *begins[LISTED_ROWS + 1], *next = begins[0] = terms;
+    Term terms[LISTED_ROWS * LISTED_DEPTH], *begins[LISTED_ROWS + 1] = {terms};
+    uint8_t sparse_ones[LISTED_ROWS], dense_ones[LISTED_ROWS];
+    Blend sparse = *job, dense = *job;
+    sparse.chosen = sparse_ones, dense.chosen = dense_ones;
+    sparse.rows = dense.rows = 0;
     const Factors a = job->a;
     const int64_t depth = job->depth, stride = job->b.stride;
-    for (int64_t i = 0; i < job->rows; begins[++i] = next)
-        UNROLLED for (int64_t k = 0; k < depth; k++) next = listed(next, factors_from(a, i, k).at, k * stride);
-    sparse_rows(job, begins);
+    const int only_adds = job->retained == 1 && !job->drift.at;
+    for (int64_t i = 0; i < job->rows; i++) {
+        Term *begin = begins[sparse.rows], *end = begin;
+        UNROLLED for (int64_t k = 0; k < depth; k++) end = listed(end, factors_from(a, i, k).at, k * stride);
+        const int is_dense = 16 * (end - begin) > 10 * (depth - 3);
+        sparse_ones[sparse.rows] = dense_ones[dense.rows] = i;
+        begins[sparse.rows + 1] = end;
+        dense.rows += is_dense;
+        sparse.rows += !is_dense & !(only_adds & (end == begin));
+    }
+    sparse_rows(sparse, begins);
+    blend(dense);
 }
 
 /* It takes the dense way where listing the terms would cost more than it saves. */
