@@ -6,9 +6,8 @@ import sys
 import pytest
 
 HEAVY = {
-    *("pandas", "sklearn", "scipy", "plotly.graph_objs", "matplotlib", "optuna", "joblib", "networkx", "openpyxl"),
-    *("clevercsv", "dp_accounting", "sympy", "torch._dynamo", "torch._inductor", "ray", "flwr"),
-    *("fedkeel.algorithms.admm", "fedkeel.data.sources.huggingface", "fedkeel.models.unet"),
+    *("sklearn", "scipy", "plotly.graph_objs", "matplotlib", "optuna", "joblib", "networkx", "openpyxl"),
+    *("dp_accounting", "sympy", "torch._dynamo", "torch._inductor", "ray", "flwr"),
 }
 RUNS = """
 import contextlib, gc

@@ -1,7 +1,5 @@
 """The classes that an experiment can choose by name, of those kinds that are found by discovery."""
 
-from collections.abc import Mapping
-
 from fedkeel.aggregation.mean import Mean
 from fedkeel.aggregation.rule import Rule
 from fedkeel.attacks.attack import Attack
@@ -14,30 +12,30 @@ from fedkeel.data.source import Source
 from fedkeel.models.spec import ModelSpec
 
 
-def algorithms() -> Mapping[str, type[Algorithm]]:
+def algorithms() -> dict[str, type[Algorithm]]:
     return discover("fedkeel.algorithms", Algorithm)
 
 
-def sources() -> Mapping[str, type[Source]]:
+def sources() -> dict[str, type[Source]]:
     return discover("fedkeel.data.sources", Source)
 
 
-def models() -> Mapping[str, type[ModelSpec]]:
+def models() -> dict[str, type[ModelSpec]]:
     return discover("fedkeel.models", ModelSpec)
 
 
-def aggregators() -> Mapping[str, type[Options]]:
+def aggregators() -> dict[str, type[Options]]:
     return {Mean.name: Mean, **discover("fedkeel.aggregation.rules", Rule)}
 
 
-def attacks() -> Mapping[str, type[Attack]]:
+def attacks() -> dict[str, type[Attack]]:
     return discover("fedkeel.attacks", Attack)
 
 
-def engines() -> Mapping[str, type[EngineSettings]]:
+def engines() -> dict[str, type[EngineSettings]]:
     return discover("fedkeel.transports", EngineSettings)
 
 
 def plugins() -> dict[str, type[Plugin]]:
     """In the order in which they plug in, which is that of their names."""
-    return dict(discover("fedkeel.plugins", Plugin))
+    return discover("fedkeel.plugins", Plugin)

@@ -12,10 +12,9 @@ import pyarrow as pa
 
 from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Bools, Floats, Ints
-from fedkeel.data import arrow
 from fedkeel.errors import RunFolderError
 from fedkeel.storage.reader import RunReader
-from fedkeel.storage.records import SCHEMA, joined, read_part, record_files
+from fedkeel.storage.records import SCHEMA, read_part, record_files
 from fedkeel.storage.summary import describe_plugins
 from fedkeel.storage.update_products import UpdateProducts
 
@@ -122,14 +121,13 @@ class PastRun(MetricHistory):
         files = record_files(self.folder.records)
         early = _read_until_full(files)
         late = _read_until_full(files[len(early) :][::-1])[::-1]
-        table = joined(SCHEMA, [*early, *late])
+        table = pa.concat_tables([SCHEMA.empty_table(), *early, *late], promote_options="default")
         clients = table["client"].combine_chunks().dictionary_encode()
-        rows, steps, loss, norm = (arrow.to_numpy(table[name]) for name in ("rows", "steps", "loss", "update_norm"))
+        rows, steps, loss, norm = (table[name].to_numpy() for name in ("rows", "steps", "loss", "update_norm"))
         reasons = table["reason"].to_pylist()
         non_finite = np.array([reason == "non-finite" for reason in reasons], bool)
-        ids, positions = clients.dictionary.to_pylist(), arrow.to_numpy(clients.indices)
-        rounds = arrow.to_numpy(table["round"])
-        return ClientRecords(ids, rounds, positions, rows, steps, loss, norm, non_finite, reasons)
+        ids, positions = clients.dictionary.to_pylist(), clients.indices.to_numpy()
+        return ClientRecords(ids, table["round"].to_numpy(), positions, rows, steps, loss, norm, non_finite, reasons)
 
 
 def _read_until_full(files: list[Path]) -> list[pa.Table]:

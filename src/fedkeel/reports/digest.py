@@ -11,7 +11,6 @@ import pyarrow as pa
 import pyarrow.parquet as parquet
 
 from fedkeel.core.arrays import Bools, Floats, Ints
-from fedkeel.data import arrow
 from fedkeel.data.words import in_order
 from fedkeel.reports.chart import quantiles
 from fedkeel.reports.recorded import Recorded
@@ -38,8 +37,8 @@ class _Texts:
 def _column(values: pa.ChunkedArray) -> Any:
     whole = values.combine_chunks()
     if not pa.types.is_dictionary(whole.type):
-        return arrow.to_numpy(whole)
-    codes = np.nan_to_num(arrow.to_numpy(whole.indices), nan=-1)
+        return whole.to_numpy(zero_copy_only=False)
+    codes = np.nan_to_num(whole.indices.to_numpy(zero_copy_only=False), nan=-1)
     return _Texts(whole.dictionary.to_pylist(), codes.astype(np.int64))
 
 

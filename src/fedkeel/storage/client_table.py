@@ -12,7 +12,6 @@ import pyarrow.parquet as parquet
 
 from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import ProblemInfo
-from fedkeel.data import arrow
 from fedkeel.data.federation import Federation
 from fedkeel.data.labels import MOST_LABELS
 from fedkeel.errors import RunFolderError
@@ -39,7 +38,7 @@ class ClientTable:
         return {"client": np.array(self.ids, object), "rows": self.rows, **self.scores, **labels}
 
     def to_parquet(self) -> bytes:
-        table = pa.table({name: arrow.from_numpy(values) for name, values in self.columns.items()})
+        table = pa.table({name: pa.array(values, from_pandas=True) for name, values in self.columns.items()})
         parquet.write_table(table, content := io.BytesIO())
         return content.getvalue()
 
@@ -89,7 +88,7 @@ def client_table(problem: ProblemInfo, by_client: Mapping[str, tuple[Ints, Float
 def read(path: Path) -> ClientTable:
     try:
         table = parquet.ParquetFile(path).read()
-        columns = {name: arrow.to_numpy(table[name]) for name in table.column_names}
+        columns = {name: table[name].to_numpy() for name in table.column_names}
         ids = columns.pop("client").tolist()
         rows = columns.pop("rows")
     except (OSError, KeyError, pa.ArrowException) as failure:

@@ -10,7 +10,6 @@ import pyarrow.parquet as parquet
 from numpy.typing import NDArray
 
 from fedkeel.core.atomic_files import write_whole
-from fedkeel.data import arrow
 from fedkeel.data.tables.parquet import read_parquet
 from fedkeel.errors import DataError, RunFolderError
 from fedkeel.server.log import Links, RoundLog
@@ -80,7 +79,7 @@ class Records:
     def in_memory(self) -> tuple[pa.Table, pa.Table]:
         """The records and the links of a run without a folder."""
         self.flush()
-        return joined(SCHEMA, self._tables[""]), joined(LINK_SCHEMA, self._tables[LINKS])
+        return _joined(SCHEMA, self._tables[""]), _joined(LINK_SCHEMA, self._tables[LINKS])
 
 
 def _link_table(logs: Sequence[RoundLog]) -> pa.Table:
@@ -118,12 +117,11 @@ def _client_table(logs: Sequence[RoundLog]) -> pa.Table:
 
 
 def _as_table(columns: Mapping[str, NDArray[Any]], schema: pa.Schema) -> pa.Table:
-    return pa.table([arrow.from_numpy(columns[field.name]).cast(field.type) for field in schema], schema=schema)
+    return pa.table([pa.array(columns[field.name], field.type, from_pandas=True) for field in schema], schema=schema)
 
 
-def joined(schema: pa.Schema, tables: Sequence[pa.Table]) -> pa.Table:
-    empty = pa.table([pa.nulls(0, field.type) for field in schema], schema=schema)
-    return pa.concat_tables([empty, *tables], promote_options="default")
+def _joined(schema: pa.Schema, tables: Sequence[pa.Table]) -> pa.Table:
+    return pa.concat_tables([schema.empty_table(), *tables], promote_options="default")
 
 
 def record_files(folder: Path) -> list[Path]:
@@ -133,10 +131,10 @@ def record_files(folder: Path) -> list[Path]:
 
 def read_part(path: Path, schema: pa.Schema = SCHEMA) -> pa.Table:
     try:
-        return joined(schema, [read_parquet(path)])
+        return _joined(schema, [read_parquet(path)])
     except (DataError, pa.ArrowException) as failure:
         raise RunFolderError(f"{path} is corrupt or unreadable: {failure}.") from None
 
 
 def read(folder: Path, schema: pa.Schema) -> pa.Table:
-    return joined(schema, [read_part(path, schema) for path in record_files(folder)])
+    return _joined(schema, [read_part(path, schema) for path in record_files(folder)])

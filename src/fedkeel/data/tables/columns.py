@@ -9,7 +9,6 @@ import pyarrow as pa
 
 from fedkeel.core.arrays import Bools, Floats, Ints
 from fedkeel.core.phrases import quoted
-from fedkeel.data import arrow
 from fedkeel.data.summary import Summary
 from fedkeel.data.words import distinct_codes, fold, spell
 from fedkeel.errors import DataError
@@ -38,7 +37,7 @@ class Column:
         if self.codes is not None:
             return self
         distinct, codes = np.unique(np.append(self.values, np.nan), return_inverse=True)
-        spellings = arrow.from_texts([spell(value) for value in distinct[:-1].tolist()])
+        spellings = pa.array([spell(value) for value in distinct[:-1].tolist()], pa.string())
         return Column(distinct, codes[:-1].astype(np.int32), spellings, np.zeros(len(distinct), np.bool_))
 
     @cached_property

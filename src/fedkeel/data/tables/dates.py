@@ -9,7 +9,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Floats
-from fedkeel.data import arrow
 
 _MONTH = r"(?:jan|feb|mar|apr|may|jun|jul|aug|sep|oct|nov|dec)[a-z]*\.?"
 _DAY = r"\d{1,2}(?:st|nd|rd|th)?"
@@ -31,8 +30,8 @@ SECONDS_IN_A_DAY = 86_400
 
 def date_like(spellings: pa.Array) -> dict[int, str]:
     """Those that have the shape of a date, by position."""
-    positions = np.flatnonzero(arrow.to_numpy(pc.match_substring_regex(spellings, _PATTERN)))
-    return dict(zip(positions.tolist(), spellings.take(arrow.from_numpy(positions)).to_pylist(), strict=True))
+    positions = np.flatnonzero(pc.match_substring_regex(spellings, _PATTERN).to_numpy(zero_copy_only=False))
+    return dict(zip(positions.tolist(), spellings.take(positions).to_pylist(), strict=True))
 
 
 def orders_shown(dates: dict[int, str]) -> tuple[set[bool], int | None]:

@@ -11,7 +11,6 @@ import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import counted, quoted, some
-from fedkeel.data import arrow
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.format import Format
 from fedkeel.data.words import fold_name
@@ -99,8 +98,7 @@ def check_one_header(where: str, names: list[str], columns: list[pa.ChunkedArray
     pairs = [(name.strip(), cells) for name, cells in zip(names, columns, strict=True) if name.strip()]
     alike = np.ones(len(rows), np.bool_)
     for name, cells in pairs:
-        lowered = pc.utf8_lower(pc.utf8_trim(cells, " \t\ufeff"))
-        alike &= arrow.to_numpy(pc.equal(lowered, arrow.from_texts([name.lower()])[0]))
+        alike &= pc.equal(pc.utf8_lower(pc.utf8_trim(cells, " \t\ufeff")), name.lower()).to_numpy()
         if not alike.any():
             return
     # Names such as years or positions could be a row's values too.

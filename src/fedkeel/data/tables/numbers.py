@@ -8,7 +8,6 @@ import pyarrow as pa
 import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Floats
-from fedkeel.data import arrow
 
 MARKS = (".", ",")
 Cells: TypeAlias = pa.Array | pa.ChunkedArray
@@ -23,7 +22,7 @@ def has_unit(text: str) -> bool:
 
 def as_floats(cells: Cells) -> Floats:
     """With NaN for null."""
-    return arrow.to_numpy(pc.cast(cells, pa.float64(), safe=False))
+    return np.asarray(pc.cast(cells, pa.float64(), safe=False).to_numpy(zero_copy_only=False))
 
 
 def _with_points(cells: pa.StringArray) -> pa.StringArray:
@@ -53,7 +52,7 @@ def both_ways(cells: Cells) -> dict[str, Floats]:
     for mark, other in (MARKS, MARKS[::-1]):
         between = f"[{other} '\u2019]"
         pattern = rf"^[+-]?((\d+|[1-9]\d{{0,2}}({between}\d{{3}})+)([{mark}]\d*)?|[{mark}]\d+)([eE][+-]?\d+)?$"
-        valid = pc.if_else(pc.match_substring_regex(cells, pattern), cells, pa.NA)
+        valid = pc.if_else(pc.match_substring_regex(cells, pattern), cells, None)
         readings[mark] = as_floats(pc.replace_substring(pc.replace_substring_regex(valid, between, ""), ",", "."))
     return readings
 

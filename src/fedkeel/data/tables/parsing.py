@@ -9,7 +9,6 @@ import pyarrow.compute as pc
 
 from fedkeel.core.arrays import Floats
 from fedkeel.core.phrases import quoted
-from fedkeel.data import arrow
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables import dates, numbers
 from fedkeel.data.tables.columns import Column, ParsedFile
@@ -68,7 +67,7 @@ def _only(choices: set[str]) -> str | None:
 
 def _sample(cells: pa.ChunkedArray, gaps: list[str]) -> pa.Array:
     if not (pa.types.is_string(cells.type) or pa.types.is_large_string(cells.type)):
-        return arrow.from_texts([])
+        return pa.array([], pa.string())
     sample = pc.utf8_trim(cells[:_SAMPLED_CELLS].combine_chunks().drop_null(), _PADDING)
     return sample.filter(pc.invert(_absent(sample, gaps)))
 
@@ -81,7 +80,7 @@ def _marks_of_numbers(sample: pa.Array) -> set[str]:
 
 
 def _absent(cells: numbers.Cells, gaps: list[str]) -> numbers.Cells:
-    return pc.is_in(pc.ascii_lower(cells), pc.ascii_lower(arrow.from_texts(["", *(word.strip() for word in gaps)])))
+    return pc.is_in(pc.ascii_lower(cells), pc.ascii_lower(pa.array(["", *(word.strip() for word in gaps)])))
 
 
 def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: ParsedFile, key: str) -> pa.ChunkedArray:
@@ -94,7 +93,7 @@ def _cleaned(cells: pa.ChunkedArray, gaps: list[str], part: ParsedFile, key: str
         )
     cells = pc.utf8_trim(texts, _PADDING)
     absent = _absent(cells, gaps)
-    return pc.if_else(absent, pa.NA, cells) if pc.any(absent).as_py() else cells
+    return pc.if_else(absent, None, cells) if pc.any(absent).as_py() else cells
 
 
 @dataclass(frozen=True)
@@ -115,9 +114,8 @@ class _Spellings:
     def of(cls, cells: pa.ChunkedArray, part: ParsedFile, key: str, lenient: bool) -> "_Spellings":
         encoded = pc.dictionary_encode(cells).combine_chunks()
         texts = encoded.dictionary
-        codes = np.nan_to_num(arrow.to_numpy(encoded.indices), nan=len(texts)).astype(np.int32, copy=False)
-        spelt = cls(texts, codes, part, key, lenient)
-        if (position := texts.index(arrow.from_texts([UNSAVED_FORMULA])[0]).as_py()) >= 0:
+        spelt = cls(texts, encoded.indices.fill_null(len(texts)).to_numpy(), part, key, lenient)
+        if (position := texts.index(UNSAVED_FORMULA).as_py()) >= 0:
             raise spelt.fault(position, "so open the workbook in a spreadsheet program and save it.")
         return spelt
 
@@ -130,7 +128,7 @@ class _Spellings:
         readings = numbers.both_ways(self.texts)
         point, comma = readings["."], readings[","]
         doubtful = ~np.isnan(point) & ~np.isnan(comma) & (point != comma)
-        has_comma = arrow.to_numpy(pc.match_substring(self.texts, ","))
+        has_comma = pc.match_substring(self.texts, ",").to_numpy(zero_copy_only=False)
         own = _only(numbers.marks_shown(readings))
         if own == "." and not self.part.separator and not (has_comma & ~np.isnan(point) & ~doubtful).any():
             # Those points may be of stored numbers, beside which 1,250 was typed with a decimal comma.

@@ -55,15 +55,11 @@ def _read_delimited(path: Path, format: Format, expected: Collection[str], remar
 
 
 def _separator_in(start: str, where: str) -> str:
+    import clevercsv
+
     lines = [line for line in start.replace("\0", "").splitlines() if line.strip()][:_SNIFFED_LINES]
     # The detector's patterns take minutes over a long or odd cell, so it sees only short figures and the word "a".
     outline = _BETWEEN_MARKS.sub(lambda text: text[0][:12] if _FIGURES.fullmatch(text[0]) else "a", "\n".join(lines))
-    marks: set[str] = {*outline} & {*_SEPARATORS, '"'}
-    if len(marks) == 1 and (mark := marks.pop()) != '"' and len({line.count(mark) for line in lines}) == 1:
-        # The detector would say the same, and is slow to import.
-        return mark
-    import clevercsv
-
     dialect = clevercsv.Detector().detect(outline, delimiters=list(_SEPARATORS))
     if dialect is None:
         raise DataError(f"Cannot tell what separates the cells of {where}. Set data.separator.")

@@ -11,7 +11,6 @@ import pyarrow as pa
 from fedkeel.core.arrays import Ints
 from fedkeel.core.options import nearest
 from fedkeel.core.phrases import counted, quoted, some
-from fedkeel.data import arrow
 from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.tables.format import Format
 from fedkeel.data.tables.header import check_one_header, extent, find_header, given_names
@@ -140,9 +139,9 @@ def _gather(where: str, rows: Iterator[Row], width: int, separator: str) -> tupl
     pending: list[str] = []
 
     def close_block() -> None:
-        cells = pa.concat_arrays([*chunks, arrow.from_texts(pending)])
+        cells = pa.concat_arrays([*chunks, pa.array(pending, pa.string())])
         height = len(cells) // width
-        by_column = cells.take(arrow.from_numpy(np.arange(len(cells)).reshape(height, width).T.ravel()))
+        by_column = cells.take(np.arange(len(cells)).reshape(height, width).T.ravel())
         blocks.append([by_column.slice(column * height, height) for column in range(width)])
         chunks.clear()
         pending.clear()
@@ -160,7 +159,7 @@ def _gather(where: str, rows: Iterator[Row], width: int, separator: str) -> tupl
         numbers.append(number)
         pending += cells
         if len(pending) >= _CELLS_IN_A_CHUNK:
-            chunks.append(arrow.from_texts(pending))
+            chunks.append(pa.array(pending, pa.string()))
             pending.clear()
             if len(chunks) == _CHUNKS_IN_A_BLOCK:
                 close_block()
