@@ -7,6 +7,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from torch import nn
+from transports.sites.in_process import Sites, assert_same_models, simulated, small
 
 import fedkeel
 from fedkeel.core.workers import WorkerPool
@@ -48,6 +49,16 @@ def test_centralized_uses_the_cores_and_keeps_its_bits(cut):
         assert_same_bits(weights(workers), expected)
     assert {name.partition(".")[0] for name in cut} == {"mm", "addmm", "bmm", "convolution", "convolution_backward"}
     assert threading.active_count() == threads
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(torch.get_num_threads() < 2, reason="a site has no spare core here")
+def test_a_site_uses_its_cores(cut, tmp_path):
+    experiment = small(tmp_path, model={"name": "mlp", "hidden": [64]})
+    experiment["engine"] = experiment.get("engine", {}) | {"kernel": "loop"}
+    found = Sites(experiment, tmp_path).run()
+    assert cut
+    assert_same_models(found, simulated(experiment))
 
 
 @settings(max_examples=40)

@@ -89,7 +89,8 @@ class BlockWorkers:
             return receive(result)
 
         # Each process has a thread that waits for it, and then reduces its result on the core that it leaves free.
-        return pool.map(fit_one, requests, len(processes))
+        # Their number is rounded up, or each cohort that is larger than the last would start a new set of threads.
+        return pool.map(fit_one, requests, min(pool.workers, 1 << (len(processes) - 1).bit_length()))
 
     def _fit_bare(self, common: tuple[State, State], own: tuple[FitRequest, State]) -> ClientResult:
         request = replace(own[0], message=common[0], buffers=common[1], transforms=self._transforms)

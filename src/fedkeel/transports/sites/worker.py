@@ -53,6 +53,7 @@ class Worker:
         restrict_to_owner(runs)
         with owner_only():
             self._new_client = _client_factory(own, runs, limits)
+        self._cores = WorkerPool(own.engine.workers, torch.device("cpu")).workers
         self._name = name
         self._runs = runs
         self._references = run_config.references_in(tables)
@@ -84,7 +85,7 @@ class Worker:
         try:
             request = _request_in(message)
             ticket = request.ticket
-            with owner_only(), WorkerPool(self._own.engine.workers, torch.device("cpu")):
+            with owner_only(), WorkerPool(self._cores, torch.device("cpu")):
                 torch.set_num_threads(self._own.engine.workers or 1)
                 return self._answer(request, message)
         except (Refusal, RareValue) as refusal:
