@@ -25,9 +25,6 @@ from fedkeel.errors import Error
 
 Out = TypeVar("Out")
 
-_KERNELS_IN_C = "compiled", "graph"
-"""They train a block without the interpreter's lock, so threads serve them as well as processes would."""
-
 _OPERATION = 4
 """For how long one of PyTorch's operations holds the lock, with the Python that calls it."""
 _OPERATIONS_AROUND_A_STEP = 40
@@ -58,7 +55,7 @@ class BlockWorkers:
         self._runtime = runtime
         self._store = store
         self._pool = pool
-        self._in_c = problem.kernel.partition(":")[0] in _KERNELS_IN_C
+        self._in_c = problem.supervised is not None and not problem.supervised.kernel.needs_lock
         trial = problem.model.trial
         is_in_python = trial.operations > 0 and not self._in_c
         self._may_fork = problem.model.device.type == "cpu" and is_in_python and not trial.changes_outside

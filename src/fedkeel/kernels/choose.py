@@ -86,7 +86,7 @@ class _AtCheckedSizes(Kernel):
     """A tuned kernel that leaves a block to the plain loop if, at one of its sizes of batch, the module does more."""
 
     def __init__(self, tuned: Kernel, network: Network, traced: CheckedTrace[Any] | None) -> None:
-        self.name = tuned.name
+        self.name, self.needs_lock = tuned.name, tuned.needs_lock
         self._tuned = tuned
         self._loop = LoopKernel(network)
         self._takes = cache(lambda rows: takes_size(network, traced, rows))
@@ -105,7 +105,7 @@ class _UntilItsVariablesChange(Kernel):
     """
 
     def __init__(self, tuned: Kernel, network: Network) -> None:
-        self.name = tuned.name
+        self.name, self.needs_lock = tuned.name, tuned.needs_lock
         self._tuned = tuned
         self._loop = LoopKernel(network)
         self._variables = UserState(network.template, network.loss)
@@ -158,7 +158,7 @@ def choose(
         if rule.micro_batch:
             raise Unsupported("gradients are accumulated")
         if name == "graph" and batches:
-            return graph_kernel(network, batches, block, only_if_repaid=wanted == "auto")
+            return graph_kernel(network, examples, batches, block, only_if_repaid=wanted == "auto")
         if not isinstance(x, Tensor):
             raise Unsupported("its batches are not two plain tensors")
         if not all(map(network.acts_as_in_the_trial, {min(size, batch) for size in TRIAL_SIZES})):

@@ -56,9 +56,14 @@ class Unsupported(Exception):
 
 
 class Kernel(ABC):
-    """A way to take the local steps of a block of clients."""
+    """A way to take the local steps of a block of clients.
+
+    Attributes:
+        needs_lock: It holds the interpreter's lock for much of its time, so threads would not serve it well.
+    """
 
     name: str
+    needs_lock: bool = True
 
     @abstractmethod
     def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:

@@ -119,6 +119,7 @@ class CompiledKernel(Kernel):
     """Takes all of a block's steps in C. The few objectives that it cannot take go to the stack kernel."""
 
     name = "compiled"
+    needs_lock = False
 
     def __init__(self, stack: StackKernel, rule: StepRule, examples: Examples, largest_batch: int) -> None:
         network = stack.network

@@ -9,6 +9,8 @@ import torch
 
 from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import PrivateGenerator
+from fedkeel.data.examples import Examples, TensorExamples
+from fedkeel.data.structured import Stacked
 from fedkeel.kernels.graph.kernel import GraphKernel
 from fedkeel.kernels.graph.step import CompiledStep, StepRunner
 from fedkeel.kernels.graph.worth import FEWEST_STEPS, StepCosts
@@ -17,11 +19,12 @@ from fedkeel.kernels.network import Network
 from fedkeel.kernels.trial import KernelTrial
 from fedkeel.tasks.losses import RowLoss
 
+_NEGLIGIBLE_SHARE = 0.05
 _TOO_SHORT = "the run is too short to repay compiling"
 
 
 def graph_kernel(
-    network: Network, batches: dict[int, float], block: Callable[[int], Block], only_if_repaid: bool
+    network: Network, examples: Examples, batches: dict[int, float], block: Callable[[int], Block], only_if_repaid: bool
 ) -> GraphKernel:
     """A kernel that has passed its trial.
 
@@ -81,9 +84,10 @@ def graph_kernel(
         return step if pads and (is_repaid or not only_if_repaid) and can_pad(step, tried) else None
 
     # Before any worker starts, so that none of them repeats the trials.
-    for size in batches:
-        step_for(size)
-    return GraphKernel(network, first, step_for)
+    left_to_autograd = sum(count for size, count in batches.items() if step_for(size) is None) / sum(batches.values())
+    kernel = GraphKernel(network, first, step_for)
+    kernel.needs_lock = left_to_autograd > _NEGLIGIBLE_SHARE or not isinstance(examples, TensorExamples | Stacked)
+    return kernel
 
 
 def _ignores_padding(network: Network, step: CompiledStep, size: int) -> bool:

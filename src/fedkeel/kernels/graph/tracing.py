@@ -117,6 +117,8 @@ class _Tracer(ThreadMode):
         is_random = draws(operation, args, kwargs)
         only_shapes = operation.__name__.startswith("new_") or "_like" in operation.__name__
         is_constant = not is_random and (only_shapes or all(node.is_constant for node in nodes.values()))
+        if is_random and any(tensor is not args[0] for tensor in written):
+            raise Unsupported(f"it calls {operation}, which changes several tensors")
         if written and not (is_random or is_constant):
             return self._in_place(operation, args, kwargs, written)
         returned = operation(*args, **kwargs)
