@@ -10,6 +10,7 @@ from torch import Tensor
 from fedkeel.algorithms.damping import Damping, damping_for
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.core.algorithm import Cohort, Context, Local, Reply
+from fedkeel.core.moves import Moves
 from fedkeel.core.options import Positive
 from fedkeel.core.state import State
 from fedkeel.core.traits import Traits
@@ -47,17 +48,17 @@ class ControlVariates(WithPreset):
             return State(**entries)
         return State(**entries, damping=entries["x"].new_tensor(damping_for(cohort, self.damping)))
 
-    def _change(self, local: Local, move: Tensor, c: Tensor, message: State) -> Tensor:
-        """Of each client's control variate."""
-        change = torch.addcdiv(-c, move, local.effective_steps * local.lr, value=-1)
+    def _change(self, local: Local, move: Moves, c: Tensor, message: State, out: Tensor) -> Tensor:
+        """Of each client's control variate. It is written over `out`, which is still in the cache."""
+        change = torch.addcdiv(-c, move.dense(), local.effective_steps * local.lr, value=-1, out=out)
         return change.mul_(message.damping) if self.damping else change
 
-    def _reply(self, local: Local, state: State, move: Tensor, change: Tensor) -> Reply:
+    def _reply(self, local: Local, state: State, move: Moves, change: Tensor) -> Reply:
         of_move, of_change = self.upload_names
         if not self.single_upload:
             return Reply(state, updates={of_move: move}, increments={of_change: change})
         K_eta = local.effective_steps * local.lr
-        return Reply(state, increments={of_move: move.div_(K_eta)}, scalars={"K_eta": K_eta})
+        return Reply(state, increments={of_move: move.scaled(1 / K_eta)}, scalars={"K_eta": K_eta})
 
     def _received(self, got: State, c: Tensor, message: State) -> tuple[Tensor, Tensor]:
         """The mean move, and the change of the server's control variate."""
@@ -85,8 +86,9 @@ class Scaffold(ControlVariates):
     network_keys: ClassVar[Mapping[str, Any]] = {"damping": "auto", "single_upload": True}
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
-        dx = local.descend(message.x, shift=message.c - mine.c).dense()
-        dc = self._change(local, dx, message.c, message)
+        correction = message.c - mine.c
+        dx = local.descend(message.x, shift=correction).joined()
+        dc = self._change(local, dx, message.c, message, out=correction)
         return self._reply(local, State(c=mine.c.add_(dc)), dx, dc)
 
     def round(self, server: State, cohort: Cohort) -> State:

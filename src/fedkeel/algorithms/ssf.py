@@ -57,8 +57,9 @@ class SSF(ControlVariates):
 
     def client(self, local: Local, mine: State, message: State) -> Reply:
         P = self._subspace(local.context)
-        w = local.descend(message.x, shift=message.Pc - P.project(mine.c), subspace=P).dense()
-        e = self._change(local, w, message.Pc, message)
+        correction = message.Pc - P.project(mine.c)
+        w = local.descend(message.x, shift=correction, subspace=P).joined()
+        e = self._change(local, w, message.Pc, message, out=correction)
         return self._reply(local, State(c=P.add_lifted(mine.c, e)), w, e)
 
     def round(self, server: State, cohort: Cohort) -> State:

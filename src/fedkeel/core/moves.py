@@ -94,7 +94,7 @@ class Moves:
         self._pieces = pieces
         self._scale = scale
         self._unscaled_norms: Tensor | None = None
-        self._given_norms: Tensor | None = None
+        self._given: tuple[Tensor, Tensor, int] | None = None
 
     @classmethod
     def of(cls, rows: "Tensor | Moves") -> "Moves":
@@ -102,9 +102,9 @@ class Moves:
 
     @classmethod
     def with_norms(cls, rows: Tensor, norms: Tensor) -> "Moves":
-        """For a kernel that took the norms while the rows were in the cache."""
+        """For a kernel that took the norms while the rows were in the cache. They count until the rows change."""
         moves = cls.of(rows)
-        moves._given_norms = norms
+        moves._given = None if rows.is_inference() else (norms, rows, rows._version)
         return moves
 
     @property
@@ -116,12 +116,15 @@ class Moves:
         return sum(piece.nbytes for piece in self._pieces)
 
     def dense(self) -> Tensor:
-        """The `[k, d]` rows. They may share memory with this object: use one or the other from here on."""
-        # The caller may change them.
-        self._given_norms = None
+        """The `[k, d]` rows. They may share memory with this object, so do not use it once you have changed them."""
         formed = [piece.form() for piece in self._pieces]
         rows = formed[0] if len(formed) == 1 else torch.cat(formed, 1)
         return rows if self._scale is None else rows * self._scale[:, None]
+
+    def joined(self) -> "Moves":
+        """The same rows as one tensor, so that `dense` costs nothing from here on."""
+        is_one = len(self._pieces) == 1 and isinstance(self._pieces[0], FormedPiece) and self._scale is None
+        return self if is_one else Moves.of(self.dense())
 
     def formed(self) -> "Moves":
         """The same rows, held as such. A bound needs that: the norm of a product of factors can be lost to rounding."""
@@ -148,8 +151,9 @@ class Moves:
 
     def norms(self) -> Tensor:
         """Each row's norm. It is finite only if the whole row is."""
-        if self._given_norms is not None:
-            self._unscaled_norms = self._given_norms
+        if self._given is not None:
+            (norms, rows, version), self._given = self._given, None
+            self._unscaled_norms = norms if rows._version == version else None
         if self._unscaled_norms is None:
             self._unscaled_norms = _sum([piece.squares() for piece in self._pieces]).sqrt()
         return self._unscaled_norms if self._scale is None else self._unscaled_norms * self._scale.abs()

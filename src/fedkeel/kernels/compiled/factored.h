@@ -80,11 +80,6 @@ TUNED static void outputs_by_units(const Factored *f, const Held *weight, Places
         for (int64_t row = 0, step = client; row < rows; step += job->clients, gain *= 1 - weight->lr * weight->decay) {
             const int64_t batch = has_slope(job) ? job->sizes[step] : rows;
             const Matrix outputs = {from_row(f->known_outputs, row).at + unit, f->known_outputs.stride};
-            /* The next few rows are fetched a share at each step, while the multipliers have work. */
-            const int64_t ahead = (unit + WEIGHT_ROWS) * width + row * WEIGHT_ROWS * width / rows;
-            const int64_t share = least(batch * WEIGHT_ROWS * width / rows, weight->is.rows * width - ahead);
-            if (share > 0) prefetch(at.start + ahead, share * sizeof(float));
-            if (share > 0 && at.shift) prefetch(at.shift + ahead, share * sizeof(float));
             dots(outputs, from_row(f->rows, row), f->weight, batch, units, 0);
             row += batch;
             for (int64_t u = 0; row < rows && u < units; u++) {

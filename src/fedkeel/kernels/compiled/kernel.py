@@ -154,7 +154,7 @@ class CompiledKernel(Kernel):
         # Clients take turns, so a block need only keep its results in the cache, and leave work for other cores.
         # Results that are only summed are read twice at most, so half of them may leave it. Smaller blocks would keep
         # an algorithm's own rows there too, but the Python around each block costs more than that saves.
-        in_cache = clients_that_fit(4 * self._layout.size * (1 if dense_rows else 0.5), self._like)
+        in_cache = clients_that_fit(4 * self._layout.size * (1.5 if dense_rows else 0.5), self._like)
         return Capacity(max(1, min(in_cache, _PRODUCTS_IN_A_BLOCK // (rows_seen * self._products))), step_cost=0)
 
     def train(self, block: Block) -> LocalResult:
