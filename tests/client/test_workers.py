@@ -102,7 +102,10 @@ CASES = {
     "own loss": lambda: (mlp(nn.Dropout()), {"algorithm": "moon"}),
     "client state": lambda: (mlp(nn.BatchNorm1d(16)), {"algorithm": "scaffold", "clients_per_round": 4}),
     "collated": lambda: (mlp(), {"clients": ragged(), "collate": padded}),
-    "partly compiled": lambda: (mlp(nn.BatchNorm1d(16), nn.AlphaDropout()), {"engine_kernel": "graph"}),
+    "partly compiled": lambda: (
+        mlp(nn.BatchNorm1d(16), nn.AlphaDropout()),
+        {"clients": blobs([7] * 260), "engine_kernel": "graph"},
+    ),
     "accumulation": lambda: (mlp(), {"local_accumulate": 2, "updates_clip": 0.1, "aggregator": "median"}),
     "peers": lambda: (mlp(), {"algorithm": "gossip"}),
     "game": lambda: (None, {"data": {"name": "synthetic", "clients": 5}, "game": {"name": "worst"}}),

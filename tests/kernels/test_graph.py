@@ -79,13 +79,15 @@ def test_short_batches_are_padded_and_still_draw_the_loops_random_numbers(eager_
 @pytest.mark.parametrize(
     "mix",
     [
-        lambda x: x + 1e-7 * x.mean(0),
-        pytest.param(lambda x: x / len(x), marks=pytest.mark.slow),
+        # The first three would pass a trial.
+        lambda x: torch.where(x.isnan(), x.nanmean(0), x),
+        pytest.param(lambda x: x + 1e-5 * torch.randn_like(x), marks=pytest.mark.slow),
+        pytest.param(lambda x: x * (1 + 1e-6 * len(x)), marks=pytest.mark.slow),
         pytest.param(lambda x: x.flip(0), marks=pytest.mark.slow),
         pytest.param(lambda x: 2 * x if len(x) < 4 else x, marks=pytest.mark.slow),
     ],
 )
-def test_batches_whose_rows_affect_one_another_are_not_padded(eager_sizes, mix):
+def test_batches_are_not_padded_if_that_could_change_the_result(eager_sizes, mix):
     model = seeded(lambda: Forward(lambda m, x: m.out(mix(x)), out=nn.Linear(6, 3)))
     assert_agrees("graph", model, blobs([7, 6]), rounds=1, engine_workers=1)
     assert sorted(eager_sizes) == [2, 3]
@@ -170,6 +172,22 @@ def test_a_variable_that_a_callback_changes_is_not_fixed_in_the_trace(kernel):
     torch.testing.assert_close(run(kernel).model.state_dict(), run("loop").model.state_dict())
 
 
+@pytest.mark.slow
+def test_gradient_reversal_and_one_hot_labels_are_compiled():
+    class Reversal(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx, x, strength):
+            ctx.strength = strength
+            return x.view_as(x)
+
+        @staticmethod
+        def backward(ctx, gradient):
+            return -ctx.strength * gradient, None
+
+    model = seeded(lambda: Forward(lambda m, x: m.b(Reversal.apply(m.a(x), 0.3)), a=nn.Linear(6, 4), b=nn.Linear(4, 3)))
+    assert_agrees("graph", model, blobs([8, 5]), loss=lambda z, y: (z.softmax(1) - F.one_hot(y, 3)).square().mean())
+
+
 def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():
     def build():
         parts = {"first": frozen(nn.Linear(4, 4)), "lstm": nn.LSTM(4, 16, batch_first=True), "out": nn.Linear(16, 3)}
@@ -190,9 +208,9 @@ def test_a_nan_client_leaves_nothing_behind_for_the_next(name):
 
 @pytest.mark.parametrize("symbol", [10**7, -1])
 def test_a_symbol_outside_the_table_is_an_error_and_not_a_stray_read(symbol):
-    model, clients = specimen("characters", sizes=(40, 40))
-    clients[1][0][17, 2] = symbol
-    with pytest.raises(fedkeel.Error, match="index out of range"):
+    model, clients = specimen("characters", sizes=(40, 40, 400))
+    clients[1][0][18, 2] = symbol
+    with pytest.raises(fedkeel.Error, match=r"at client 1: .*index out of range"):
         fedkeel.fit(model, clients, rounds=1, engine_kernel="graph", local_batch_size=4, dtype="float64")
 
 

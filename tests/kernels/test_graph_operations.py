@@ -196,7 +196,7 @@ def test_layers_and_functions_of_many_kinds():
 
 def test_the_elementary_functions_hold_over_the_whole_range_of_floats():
     sizes = torch.cat(
-        [torch.logspace(-30, 30, 500), torch.linspace(0, 100, 2001), torch.tensor([torch.inf, torch.nan])]
+        [torch.logspace(-30, 30, 500), torch.linspace(0, 110, 2201), torch.tensor([torch.inf, torch.nan])]
     )
     x = torch.cat([sizes, -sizes])
     functions = torch.exp, torch.tanh, torch.sigmoid, torch.erf
@@ -210,7 +210,7 @@ def test_the_elementary_functions_hold_over_the_whole_range_of_floats():
             return (self.weights * torch.stack([function(self.x) for function in functions])).sum()
 
     for function, found in zip(functions, compiled_step(Values())[1]["weights"], strict=True):
-        absolute = 5e-7 if function is torch.erf else 1e-37
+        absolute = 5e-7 if function is torch.erf else 1e-38 if function is torch.sigmoid else 3e-45
         torch.testing.assert_close(found, function(x.double()).float(), rtol=5e-7, atol=absolute, equal_nan=True)
 
 

@@ -49,6 +49,12 @@ class Bytecode:
     names_random: bool
 
 
+def _loads_context(instruction: dis.Instruction) -> bool:
+    """Later Pythons load two variables in one instruction."""
+    names = instruction.argval if isinstance(instruction.argval, tuple) else (instruction.argval,)
+    return instruction.opname.startswith("LOAD_FAST") and names[-1] == "ctx"
+
+
 @lru_cache(maxsize=4096)
 def read_bytecode(code: CodeType) -> Bytecode:
     instructions = list(dis.get_instructions(code))
@@ -57,7 +63,10 @@ def read_bytecode(code: CodeType) -> Bytecode:
     ]
     # A constructor's assignments are to an object that is new.
     if code.co_name not in ("__init__", "__post_init__"):
-        assigned += [each.argval for each in instructions if each.opname in _STORES]
+        # So are those to the context that autograd makes for each call of a Function.
+        is_function = code.co_name in ("forward", "setup_context") and code.co_varnames[:1] == ("ctx",)
+        stores = ((one, then) for one, then in pairwise(instructions) if then.opname in _STORES)
+        assigned += [then.argval for one, then in stores if not (is_function and _loads_context(one))]
     uses = [
         (one.argval, then.argval) for one, then in pairwise(instructions) if one.opname.endswith(("GLOBAL", "DEREF"))
     ]

@@ -54,7 +54,11 @@ class LoopKernel(Kernel):
         own = [value[client] for value in values]
         keys = block.work.keys[client : client + 1]
         own_loss = block.descent.objective.loss
-        loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.replicas, client, own_loss)
+        try:
+            loss, gradients = self._network.gradients(own, buffers, x, y, keys, step, block.replicas, client, own_loss)
+        except Exception:
+            block.failed.append(client)
+            raise
         return loss, [None if gradient is None else gradient.unsqueeze(0) for gradient in gradients]
 
 

@@ -15,6 +15,7 @@ class Behaviour:
     Attributes:
         side_effect: Why a copy of the module may not serve one client after another, in words.
         reads_values: Its Python sees the values of tensors, so other rows may lead it elsewhere.
+        converts_values: It may do so without any operation, as `tolist` does.
         branches: The user's code has branches or loops, so other sizes of batch may lead it elsewhere.
         own_code: Some code of the user's ran, and not just PyTorch's layers.
         attribute: One that it changed, which is neither a parameter nor a buffer.
@@ -31,6 +32,7 @@ class Behaviour:
     side_effect: str | None = None
     randomness: Randomness = Randomness.NONE
     reads_values: bool = False
+    converts_values: bool = False
     branches: bool = False
     own_code: bool = False
     attribute: str | None = None
@@ -68,7 +70,7 @@ class Behaviour:
             **self._obstacles_to_all,
             "it draws random numbers from the process's own generators": self.randomness is Randomness.GLOBAL,
             # In the forward pass, tracing itself sees whether the values that are read can change.
-            "its backward pass may look at the values of tensors": self.reads_values and not self.plain_backward,
+            "its backward pass may look at the values of tensors": self.converts_values and not self.plain_backward,
         }
         return self.side_effect or next((reason for reason, applies in reasons.items() if applies), None)
 

@@ -24,13 +24,18 @@ _SHORTEST_PADDED = 0.6
 
 @dataclass(frozen=True)
 class Block:
-    """Everything that a kernel needs to train k clients, which are sorted by falling step count."""
+    """Everything that a kernel needs to train k clients, which are sorted by falling step count.
+
+    Attributes:
+        failed: The position of the client in whose step the module raised an exception, where that is known.
+    """
 
     work: Work
     batches: Batches
     descent: Descent
     buffers: dict[str, Tensor]
     replicas: ClientReplicas = field(default_factory=dict)
+    failed: list[int] = field(default_factory=list)
 
     def outcome(self, moves: Moves, loss_sums: Tensor) -> LocalResult:
         steps = np.count_nonzero(self.batches.sizes, axis=0)

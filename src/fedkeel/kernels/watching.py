@@ -32,7 +32,7 @@ from fedkeel.tasks.task import Batch, Task
 _HOOKS = "forward_hooks", "forward_pre_hooks", "backward_hooks", "backward_pre_hooks"
 _NOT_STATE = {"training", "_flat_weight_refs", *(f"_{kind}" for kind in _HOOKS)}
 
-_BY_LAYOUT = {getattr(torch.ops.aten, name).default for name in ("clone", "_unsafe_view", "addmm", "mm", "bmm")}
+BY_LAYOUT = {getattr(torch.ops.aten, name).default for name in ("clone", "_unsafe_view", "addmm", "mm", "bmm")}
 """PyTorch picks among these by whether a tensor is contiguous, which a batch of one row can change."""
 
 _READS_VALUES = {"numpy", "tolist", "asarray"}
@@ -228,7 +228,7 @@ def _take_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
         plain_backward=not (recomputed or any(isinstance(node, BackwardCFunction) for node in graph)),
         has_special_embedding=mode.saw_special_embedding,
         has_half_precision=bool(log.dtypes & {torch.float16, torch.bfloat16}),
-        operations=frozenset(each for each in log.operations if not (each.is_view or each in _BY_LAYOUT)),
+        operations=frozenset(each for each in log.operations if not (each.is_view or each in BY_LAYOUT)),
     )
     leading = [isinstance(leaf, Tensor) and leaf.shape[:1] == (rows,) for leaf in pytree.tree_leaves(outputs)]
     differentiated = frozenset(name for name, p in copied.parameters.items() if p.grad is not None)
@@ -251,11 +251,13 @@ def watch_step(template: nn.Module, task: Task, batch: Batch, training: bool) ->
     reasons = ["it has hooks" if hooks else None, found.side_effect, shared and f"it may change {shared} as it runs"]
     # Layers that stay in evaluation mode are commonly arranged by assignments in `train`, whose effect was seen.
     reasons += [call.side_effect for call in calls if call.code.co_name not in ("train", "eval")]
+    converts_values = any(_READS_VALUES & {*call.code.co_names} for call in calls)
     behaviour = replace(
         found,
         side_effect=next(filter(None, reasons), None),
         randomness=max(found.randomness, watched.randomness),
-        reads_values=found.reads_values or any(_READS_VALUES & {*call.code.co_names} for call in calls),
+        reads_values=found.reads_values or converts_values,
+        converts_values=converts_values,
         branches=any(call.bytecode.branches for call in calls),
         own_code=bool(calls),
         shares_state=shared is not None or not all(is_trusted(getattr(hook, "__module__", None)) for hook in hooks),

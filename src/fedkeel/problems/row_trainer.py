@@ -4,6 +4,7 @@ import math
 from collections.abc import Iterator
 from contextlib import AbstractContextManager
 from dataclasses import replace
+from functools import partial
 from typing import Any
 
 import numpy as np
@@ -66,16 +67,19 @@ class RowTrainer(Trainer):
     def descend(self, work: Work, objective: Objective, buffers: dict[str, Tensor]) -> LocalResult:
         batches = Batches(*self.rows_for(work), self._rule.batch_size, self.network.has_batch_norm)
         block = Block(work, batches, Descent(self.network.layout, self._rule, objective, work.lr), buffers)
-        with self._naming(work):
+        return self._train(work, block)
+
+    def _train(self, work: Work, block: Block) -> LocalResult:
+        """The block has the first clients of the work."""
+        try:
             return self._kernel.train(block)
+        except Exception:
+            with self._naming(work[block.failed or slice(len(block.work))]):
+                raise
 
     def oracle(self, work: Work, buffers: dict[str, Tensor]) -> Oracle:
-        def train(block: Block) -> LocalResult:
-            with self._naming(work[: len(block.work)]):
-                return self._kernel.train(block)
-
         batches = Minibatches(*self.rows_for(work), self._rule.batch_size, self.network.has_batch_norm)
-        return KernelOracle(train, self.network.layout, batches, buffers)
+        return KernelOracle(partial(self._train, work), self.network.layout, batches, buffers)
 
     def _naming(self, work: Work) -> AbstractContextManager[None]:
         names = ", ".join(self._clients.ids[client] for client in work.clients[:8])

@@ -7,6 +7,7 @@ process to another.
 import ctypes
 import enum
 import logging
+import os
 import pickle
 import sys
 import weakref
@@ -55,7 +56,8 @@ _UNBOUNDED = {"breakpoint", "eval", "exec", "globals", "input", "pdb"}
 _MOST_ENTRIES_COMPARED = 1 << 16
 _MOST_ENTRIES_FOLLOWED, _MOST_ROWS_FOLLOWED, _ENDS_FOLLOWED = 512, 32, 4
 """A longer container is taken for rows that are all alike, and only those at its ends are looked into."""
-_MOST_BYTES_COMPARED, _MOST_BYTES_OF_A_VECTOR, _SAMPLE = 1 << 12, 1 << 20, 64
+_MOST_BYTES_COMPARED, _SAMPLE = 1 << 20, 64
+_BYTES_COMPARED_IN_A_MICROSECOND = 2000
 _MOST_BYTES_PICKLED = 1 << 16
 
 _ABSENT = object()
@@ -81,21 +83,30 @@ def _contents(cell: CellType) -> list[Any]:
     return []
 
 
+def _bytes_compared(value: Tensor | np.ndarray[Any, Any]) -> int:
+    """A module has many parameters, and those of the run's own copy are out of the user's reach."""
+    return min(value.nbytes, _SAMPLE if isinstance(value, nn.Parameter) else _MOST_BYTES_COMPARED)
+
+
 def _tensor_mark(tensor: Tensor) -> Any:
     """A write through `.data` or NumPy leaves the version as it was, so some of the numbers are looked at too."""
     version = None if tensor.is_inference() else tensor._version
     is_plain = type(tensor) in (Tensor, nn.Parameter) and tensor.is_cpu and tensor.layout == torch.strided
     if not (is_plain and tensor.is_contiguous() and (address := tensor.data_ptr())):
         return version
-    if (size := tensor.nbytes) <= _MOST_BYTES_COMPARED:
-        return version, ctypes.string_at(address, size), tensor.grad is None if tensor.is_leaf else None
+    if (size := tensor.nbytes) <= _bytes_compared(tensor):
+        return version, zlib.crc32(ctypes.string_at(address, size)), tensor.grad is None if tensor.is_leaf else None
     return version, address, [ctypes.string_at(address + at, _SAMPLE) for at in (0, size // 2, size - _SAMPLE)]
 
 
 def _array_mark(array: np.ndarray[Any, Any]) -> int:
-    """A vector may have a counter for each row, while a large matrix is most likely the rows."""
-    is_small = array.nbytes <= (_MOST_BYTES_OF_A_VECTOR if array.ndim == 1 else _MOST_BYTES_COMPARED)
+    is_small = array.nbytes <= _MOST_BYTES_COMPARED
     return zlib.crc32((array if is_small else array.flat[:: 1 + array.size // _SAMPLE]).tobytes())
+
+
+def _cost_of_a_mark(value: Tensor | np.ndarray[Any, Any]) -> int:
+    is_whole = not isinstance(value, Tensor) or value.layout == torch.strided
+    return 3 + (_bytes_compared(value) // _BYTES_COMPARED_IN_A_MICROSECOND if is_whole else 0)
 
 
 class _Notes(list[bytes]):
@@ -208,11 +219,11 @@ class UserState:
             self._container(value, compared and not _is_ours(kind.__module__))
         elif isinstance(value, Tensor):
             if compared:
-                self._watch(partial(_tensor_mark, value), cost=3)
+                self._watch(partial(_tensor_mark, value), cost=_cost_of_a_mark(value))
                 self._follow(filter(None, [value._backward_hooks, value._post_accumulate_grad_hooks, vars(value)]))
         elif isinstance(value, np.ndarray):
             if compared:
-                self._watch(partial(_array_mark, value), cost=3 + min(value.nbytes, _MOST_BYTES_OF_A_VECTOR) // 2000)
+                self._watch(partial(_array_mark, value), cost=_cost_of_a_mark(value))
         elif _is_ours(kind.__module__):
             self._attributes(value, compared=False)
         elif compared or isinstance(value, nn.Module | Dataset) or not _is_trusted(kind):
@@ -265,7 +276,9 @@ class UserState:
         self._variables(lambda: [namespace.get(name, _ABSENT) for name in named])
         modules = [*map(namespace.get, named), *map(sys.modules.get, imported)]
         modules += [value for cell in function.__closure__ or () for value in _contents(cell)]
-        self._in_modules(modules, {name for code in codes for name in code.co_names})
+        self._in_modules(modules, names := {name for code in codes for name in code.co_names})
+        if names & {"environ", "getenv"}:
+            self._watch(os.environ.copy, cost=50)
 
     def _in_modules(self, waiting: list[Any], names: set[str]) -> None:
         """What code with these names could reach as `module.name` or `package.module.name`."""

@@ -5,14 +5,11 @@ from collections.abc import Callable
 from contextlib import suppress
 from functools import cache, partial
 
-import torch
-
-from fedkeel.core import streams, trees
-from fedkeel.core.dispatch import PrivateGenerator
 from fedkeel.data.examples import Examples, TensorExamples
 from fedkeel.data.structured import Stacked
 from fedkeel.kernels.graph.kernel import GraphKernel
-from fedkeel.kernels.graph.step import CompiledStep, StepRunner
+from fedkeel.kernels.graph.padding import calls_at, reads_padding
+from fedkeel.kernels.graph.step import CompiledStep
 from fedkeel.kernels.graph.worth import FEWEST_STEPS, StepCosts
 from fedkeel.kernels.kernel import Block, Unsupported
 from fedkeel.kernels.network import Network
@@ -37,7 +34,8 @@ def graph_kernel(
     if only_if_repaid and sum(batches.values()) < FEWEST_STEPS:
         raise Unsupported(_TOO_SHORT)
     costs = StepCosts(network, max(batches))
-    pads = isinstance(network.loss, RowLoss) and not network.has_batch_norm
+    behaviour = network.trial.behaviour
+    pads = isinstance(network.loss, RowLoss) and behaviour.plain_backward and not behaviour.has_batch_norm
     if not (sizes := costs.sizes_worth_compiling(batches, pads, at_least_one=not only_if_repaid)):
         raise Unsupported(_TOO_SHORT)
 
@@ -65,11 +63,14 @@ def graph_kernel(
             if [each.strides for each in step.parameters] == [each.strides for each in first.parameters]:
                 steps[size] = step
 
+    calls = cache(partial(calls_at, network))
+
     @cache
     def can_pad(step: CompiledStep, size: int) -> bool:
         with suppress(Exception):
-            check(step, size)
-            return not step.has_conditions and _ignores_padding(network, step, size)
+            if calls(size) == calls(step.rows) and not reads_padding(step.graph, step.rows, size):
+                check(step, size)
+                return True
         return False
 
     @cache
@@ -78,7 +79,7 @@ def graph_kernel(
         if step is None or step.rows == size:
             return step
         # PyTorch's own layers do the same at every size, so one trial serves for all.
-        own_code = network.trial.behaviour.own_code
+        own_code = behaviour.own_code
         is_repaid = costs.padding_is_repaid(size, step.rows, batches.get(size, math.inf) if own_code else math.inf)
         tried = size if own_code else step.rows - 1
         return step if pads and (is_repaid or not only_if_repaid) and can_pad(step, tried) else None
@@ -88,21 +89,3 @@ def graph_kernel(
     kernel = GraphKernel(network, first, step_for)
     kernel.needs_lock = left_to_autograd > _NEGLIGIBLE_SHARE or not isinstance(examples, TensorExamples | Stacked)
     return kernel
-
-
-def _ignores_padding(network: Network, step: CompiledStep, size: int) -> bool:
-    """A trial allows for rounding, and would miss rows that affect one another only a little. This allows nothing."""
-    runner = StepRunner(network, step)
-    start = network.layout.join(network.template.get_parameter(name).detach() for name in network.layout.names)
-    # A layer that starts at zero would hide what comes before it.
-    runner.weights.load(runner.weights.values, start + 0.01 * torch.arange(len(start)).sin().to(start))
-    tensors = trees.tensors(network.sample(step.rows))
-    found = []
-    for shift in 0, 1:
-        runner.take(trees.select(tensors, torch.arange(step.rows) - shift * (torch.arange(step.rows) >= size)))
-        buffers = {name: buffer.contiguous()[None] for name, buffer in network.initial_buffers().items()}
-        runner.bind(buffers, 0)
-        with PrivateGenerator(0):
-            runner.run(step, 0, size, streams.key(0))
-        found.append([runner.weights.gradients.clone(), *buffers.values()])
-    return all(map(torch.equal, *found))

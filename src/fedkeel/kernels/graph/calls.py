@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from fractions import Fraction
 from typing import Any
 
-import torch
 from torch import Tensor
 from torch.utils import _pytree as pytree
 
@@ -22,7 +21,10 @@ class Call(Node):
         arguments: The positional and the keyword ones, as they were traced.
         inputs: A node for each tensor among those.
         results: The tensors that it gave.
-        rows: Those of the batch, if it fills its first argument with random numbers.
+        rows: Those of the batch, if it draws random numbers.
+
+    Attributes:
+        batch_axis: If it only fills a tensor with random numbers, the axis along which that seems to be padded.
     """
 
     reads_arrays = True
@@ -30,14 +32,14 @@ class Call(Node):
     def __init__(
         self, operation: Operation, arguments: Any, inputs: Sequence[Node], results: Sequence[Tensor], rows: int | None
     ) -> None:
-        super().__init__((), torch.bool, inputs, object())
+        super().__init__(results[0].shape, results[0].dtype, inputs, object())
         self.is_constant = False
-        self.operation = operation
+        self.operation, self.draws = operation, rows is not None
+        self._in_place = operation._schema.is_mutable
         leaves, self._structure = pytree.tree_flatten(arguments)
         self._orders = [order_of(Array.holding(leaf).strides) for leaf in leaves if isinstance(leaf, Tensor)]
         self._leaves = [Tensor if isinstance(leaf, Tensor) else leaf for leaf in leaves]
-        self._batch_axis = _batch_axis(inputs[0].shape, rows) if rows else None
-        self._in_place = operation._schema.is_mutable
+        self.batch_axis = _batch_axis(self.shape, rows) if rows and self._in_place and len(inputs) == 1 else None
         self.results = [
             Array.new(tuple(each.shape), each.dtype, order_of(Array.holding(each).strides)) for each in results
         ]
@@ -59,9 +61,9 @@ class Call(Node):
         return self.results[0]
 
     def _call(self, tensors: list[Tensor], filled: Fraction) -> None:
-        if filled < 1 and self._batch_axis is not None:
+        if filled < 1 and self.batch_axis is not None:
             # It draws as many numbers as it would without padding, so that later draws are the same too.
-            real = tensors[0].zero_().narrow(self._batch_axis, 0, int(tensors[0].shape[self._batch_axis] * filled))
+            real = tensors[0].zero_().narrow(self.batch_axis, 0, int(tensors[0].shape[self.batch_axis] * filled))
             real.copy_(self._apply([real.clone(), *tensors[1:]])[0])
         elif self._in_place:
             self._apply(tensors)
@@ -77,7 +79,7 @@ class Call(Node):
 
 
 def _batch_axis(shape: tuple[int, ...], rows: int) -> int | None:
-    """A guess, which a trial checks for each size of batch that is padded."""
+    """A guess, which `padding.py` checks."""
     return shape.index(rows) if rows in shape else 0 if shape and shape[0] % rows == 0 else None
 
 

@@ -95,7 +95,7 @@ def _part(array: Array, role: int, runs: tuple[_Run, ...], layout: list[int | st
 _AXES = {INPUT: ("rows", "inputs"), OUTPUT: ("rows", "outputs"), WEIGHT: ("outputs", "inputs")}
 
 
-class _Pass(Node):
+class ConvolutionPass(Node):
     """One of the three tensors from the other two, all as `[groups, first, second, *sides]`."""
 
     reads_arrays = True
@@ -104,7 +104,7 @@ class _Pass(Node):
         wide_weight = INPUT if geometry.has_many_inputs else OUTPUT
         self._right = wide_weight if result == WEIGHT else WEIGHT
         self._left = 3 - result - self._right
-        self._geometry, self._result = geometry, result
+        self._geometry, self.result = geometry, result
         super().__init__(
             shape, factors[self._left].dtype, [factors[self._left], factors[self._right]], geometry, result
         )
@@ -114,7 +114,7 @@ class _Pass(Node):
         return 1 + (_AXES[role][1] in _AXES[shared_with])
 
     def emit(self, code: Instructions, inputs: list[Expression]) -> Expression:
-        g, result, left, right = self._geometry, self._result, self._left, self._right
+        g, result, left, right = self._geometry, self.result, self._left, self._right
         sides = list(range(3, len(self.shape)))
         settings = zip(
             zip(*(shape[2:] for shape in g.shapes), strict=True), g.stride, g.padding, g.dilation, strict=True
@@ -175,7 +175,9 @@ def convolve(geometry: Geometry, result: int, factors: dict[int, Node]) -> Node:
         _lay_out_weight(factors[WEIGHT], geometry)
     shape = geometry.shapes[result]
     grouped_shape = grouped(result, Scalar(0, factors[min(factors)].dtype, shape)).shape
-    found: Node = _Pass(geometry, result, {role: grouped(role, each) for role, each in factors.items()}, grouped_shape)
+    found: Node = ConvolutionPass(
+        geometry, result, {role: grouped(role, each) for role, each in factors.items()}, grouped_shape
+    )
     if result != WEIGHT:
         found = found.arranged([1, 0, *range(2, len(grouped_shape))])
     axis = int(result != WEIGHT)

@@ -42,11 +42,12 @@ INLINE float exp_parts(float x, float *power) {
 }
 
 INLINE float exp_float(float x) {
-    /* Past 88 the power alone would overflow, though the result need not. */
-    const float scale = where_float(x > 88, 2.71828183f, 1), reduced = where_float(x > 88, x - 1, x);
+    /* Near both ends of the range the power alone is no normal float, though the result may be a float. */
+    const float scale = where_float(x > 88, 2.71828183f, where_float(x < -87, 2.06115362e-9f, 1));
+    const float reduced = x + where_float(x > 88, -1, where_float(x < -87, 20, 0));
     float power;
     const float rest = exp_parts(reduced, &power), result = FMA(rest, power, power) * scale;
-    return where_float(x < -87, 0, where_float(x > 89, INFINITY, result));
+    return where_float(x < -104, 0, where_float(x > 89, INFINITY, result));
 }
 
 INLINE float tanh_float(float x) {

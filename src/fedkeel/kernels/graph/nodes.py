@@ -158,10 +158,10 @@ class Reduced(Node):
     def __init__(self, kind: str, source: Node, axes: frozenset[int]) -> None:
         shape = [1 if axis in axes else size for axis, size in enumerate(source.shape)]
         super().__init__(shape, source.dtype, [source], kind, axes)
-        self._kind, self._axes = kind, axes
+        self._kind, self.axes = kind, axes
 
     def emit(self, code: Instructions, inputs: list[Expression]) -> Expression:
-        return code.reduce(self._kind, inputs[0], self._axes)
+        return code.reduce(self._kind, inputs[0], self.axes)
 
 
 class Checked(Node):
@@ -190,10 +190,10 @@ class Gathered(Node):
 
     def __init__(self, source: Node, view: View, indices: dict[int, Node]) -> None:
         super().__init__(view.shape, source.dtype, [source, *indices.values()], view, *indices)
-        self._view, self._axes = view, tuple(indices)
+        self.view, self.axes = view, tuple(indices)
 
     def emit(self, code: Instructions, inputs: list[Expression]) -> Expression:
-        return _lookup(code.stored(inputs[0]), self._view, self._axes, inputs[1:])
+        return _lookup(code.stored(inputs[0]), self.view, self.axes, inputs[1:])
 
 
 class Updated(Node):

@@ -54,6 +54,13 @@ def _embedding(function: Any, *args: Any, **kwargs: Any) -> Any:
     return function(*args, **kwargs | {"sparse": False}) if kwargs.get("sparse") else None
 
 
+def _one_hot(function: Any, labels: Tensor, num_classes: int = -1) -> Tensor | None:
+    """PyTorch's own reads the labels' range, to check it."""
+    if num_classes < 1:
+        return None
+    return labels.new_zeros(*labels.shape, num_classes).scatter(-1, labels.unsqueeze(-1), 1)
+
+
 def _resample(function: Any, x: Tensor | None = None, *args: Any, **kwargs: Any) -> Tensor | None:
     """Average pooling and interpolation are linear along each side, so unit impulses show their weights."""
     if x is None or x.dim() < 3 or not x.is_floating_point():
@@ -82,7 +89,7 @@ REWRITES: dict[Any, Callable[..., Any]] = {torch.lstm: _lstm, functional.embeddi
 REWRITES |= dict.fromkeys(
     [getattr(functional, f"{kind}avg_pool{rank}d") for kind in ("", "adaptive_") for rank in (1, 2, 3)], _resample
 )
-REWRITES[functional.interpolate] = _resample
+REWRITES |= {functional.interpolate: _resample, functional.one_hot: _one_hot}
 
 
 class Rewriting(KeyedStep):

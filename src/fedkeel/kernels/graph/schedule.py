@@ -83,7 +83,7 @@ def schedule(graph: Graph, vector_bytes: int) -> Instructions:
         if gradient is not None:
             targets.append(replace(array, buffer=Buffer(space=GRADIENTS, start=array.buffer.start)))
             outputs.append(gradient)
-    nodes, outputs = _simplified([*outputs, *(node for _, node in graph.buffers), *graph.effects])
+    nodes, outputs = _simplified([*outputs, *(node for _, node in graph.buffers), *graph.draws, *graph.conditions])
 
     # A view passes its readers on to what it is a view of. None is the step's caller.
     readers: dict[Node, list[Node | None]] = defaultdict(list)

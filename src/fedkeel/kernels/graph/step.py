@@ -37,12 +37,12 @@ class CompiledStep:
         dtype = network.template.get_parameter(network.layout.names[0]).dtype
         self.rows = rows
         self.runtime = runtime(C_TYPES[dtype])
-        graph = trace(network, rows, starts_of(network.layout)[:-1])
+        self.graph = graph = trace(network, rows, starts_of(network.layout)[:-1])
         self.program = Program(schedule(graph, self.runtime.vector_bytes()).steps, self.runtime)
         self.parameters = graph.parameters
         self.reached = [gradient is not None for gradient in graph.gradients]
         self.draws = bool(graph.draws)
-        self.has_conditions = graph.has_conditions
+        self.has_conditions = bool(graph.conditions)
         self.form = _form(network.sample(rows))
         self.shares = cache(lambda size: ((torch.arange(rows) < size).to(dtype) / size, Fraction(size, rows)))
 

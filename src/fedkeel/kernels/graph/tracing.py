@@ -1,7 +1,9 @@
 """Recording a step's forward and backward passes as they run, one of PyTorch's operations at a time."""
 
 import itertools
+import traceback
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
 from functools import cache, partial
 from typing import Any
@@ -13,6 +15,7 @@ from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams, trees
 from fedkeel.core.dispatch import Operation, PrivateGenerator, ThreadMode, draws, written_tensors
+from fedkeel.core.python_calls import is_trusted
 from fedkeel.kernels.graph import instructions as spaces
 from fedkeel.kernels.graph.calls import Call, Result
 from fedkeel.kernels.graph.lowering import Declined, lowering_of
@@ -25,7 +28,7 @@ from fedkeel.kernels.network import Network
 from fedkeel.tasks.losses import RowLoss
 
 MOST_OPERATIONS = 100_000
-_SHOWS_VALUES = "its Python looks at the values of tensors"
+_SHOWS_VALUES = "it takes numbers or shapes from the values of tensors"
 _COMPOSITE = torch._C.DispatchKey.CompositeImplicitAutograd
 _READ_NO_VALUES = torch.ops.aten.is_same_size, torch.ops.aten._assert_tensor_metadata
 _TO_PYTHON = {Tensor.tolist, Tensor.numpy, Tensor.item, Tensor.__array__, Tensor.__float__, Tensor.__dlpack__}
@@ -38,17 +41,20 @@ class Graph:
     Attributes:
         parameters: Where and in what order a client holds each. `gradients` has None for those that get none.
         buffers: The new values of those that the step changes.
-        effects: What must be computed though nothing may read it: each condition, and each draw of random numbers,
-            without which later draws would differ.
+        row_losses: Each row's, if the loss is their mean.
+        batch: The tensors of inputs and targets.
+        draws: The calls that draw random numbers. Each must be made, or later ones would get other numbers.
+        conditions: They end the step if a test that the module's Python made has another answer.
     """
 
     loss: Node
     parameters: list[Array]
     gradients: list[Node | None]
     buffers: list[tuple[Array, Node]]
-    effects: list[Node]
-    draws: bool
-    has_conditions: bool
+    row_losses: Node | None
+    batch: list[Node]
+    draws: list[Node]
+    conditions: list[Node]
 
 
 @cache
@@ -65,6 +71,13 @@ def _tensors(tree: Any) -> list[Tensor]:
     """Quicker than `pytree`, for arguments and results, which are lists at most."""
     items = tree if isinstance(tree, tuple | list) else [tree]
     return [t for item in items for t in (item if isinstance(item, tuple | list) else [item]) if isinstance(t, Tensor)]
+
+
+def _caller() -> str:
+    """The innermost function that is a layer's or the user's own."""
+    frames = (frame for frame, _ in traceback.walk_stack(None))
+    own = (f for f in frames if f.f_code.co_name == "forward" or not is_trusted(f.f_globals.get("__name__")))
+    return next((frame.f_code.co_qualname.rpartition("<locals>.")[2] for frame in own), "its loss")
 
 
 def _folded(operation: Operation, tensor: Tensor) -> Node:
@@ -133,7 +146,7 @@ class _Tracer(ThreadMode):
                 differs = elementwise(f"{{0}} != {int(returned)}", torch.int64, nodes[id(args[0])])
                 self.conditions.append(Checked(differs, 1))
             elif operation.overloadpacket not in _READ_NO_VALUES:
-                raise Unsupported(_SHOWS_VALUES)
+                raise Unsupported(f"{_SHOWS_VALUES}, in {_caller()}")
             return returned
         elif all(map(self.memory.knows, results)) and not written:
             return returned
@@ -194,7 +207,11 @@ class _Tracer(ThreadMode):
             lowering = lowering_of(operation)
             found = lowering(returned, *as_nodes(args), **{key: as_nodes(value) for key, value in kwargs.items()})
         except Declined:
-            if (found := self._decomposed(operation, args, kwargs)) is NotImplemented:
+            found = NotImplemented
+            # A decomposition may refuse what the operation takes, or look at values where the operation need not.
+            with suppress(IndexError, NotImplementedError, Unsupported):
+                found = self._decomposed(operation, args, kwargs)
+            if found is NotImplemented:
                 return []
         pairs = zip(*(each if isinstance(each, tuple | list) else [each] for each in (returned, found)), strict=True)
         return [
@@ -209,8 +226,7 @@ class _Tracer(ThreadMode):
         if any(isinstance(leaf, torch.Generator) for leaf in pytree.tree_leaves((args, kwargs))):
             raise Unsupported("it draws from a generator of its own")
         inputs = [nodes[id(tensor)] for tensor in _tensors([*args, *kwargs.values()])]
-        fills = operation._schema.is_mutable and len(inputs) == 1
-        call = Call(operation, (args, kwargs), inputs, results, self._rows if fills else None)
+        call = Call(operation, (args, kwargs), inputs, results, self._rows if draws else None)
         self.draws += [call] * draws
         return [Result(call, position) for position in range(len(results))]
 
@@ -232,7 +248,7 @@ class _TracedStep(Rewriting):
     ) -> Any:
         is_condition = function is Tensor.item and args[0].dtype == torch.bool
         if function in _TO_PYTHON and not (is_condition or self._memory.read(args[0]).is_constant):
-            raise Unsupported(_SHOWS_VALUES)
+            raise Unsupported(f"{_SHOWS_VALUES}, in {_caller()}")
         return super().__torch_function__(function, types, args, kwargs)
 
 
@@ -254,16 +270,21 @@ def trace(network: Network, rows: int, starts: list[int]) -> Graph:
     values = [given(network.template.get_parameter(n), spaces.VALUES, at) for n, at in zip(names, starts, strict=True)]
     buffers = {n: given(b, spaces.FIRST_TENSOR + i) for i, (n, b) in enumerate(network.initial_buffers().items())}
     free = itertools.count(spaces.FIRST_TENSOR + len(buffers))
-    x, y = trees.apply(lambda tensor: given(tensor, next(free))[0], network.sample(rows))
+    batch: list[Node] = []
+
+    def of_the_batch(tensor: Tensor) -> Tensor:
+        tensor, node = given(tensor, next(free))
+        batch.append(node)
+        return tensor
+
+    x, y = trees.apply(of_the_batch, network.sample(rows))
     shares = given(values[0][0].new_full((rows,), 1 / rows), spaces.SHARES)[0]
     replica = network.new_replica(training=True)
     replica.bind([tensor for tensor, _ in values], {name: tensor for name, (tensor, _) in buffers.items()})
     with torch.enable_grad(), PrivateGenerator(0), tracer:
         with _TracedStep(tracer.memory):
-            if isinstance(network.loss, RowLoss):
-                loss = (network.loss.rows(replica(x), y) * shares).sum()
-            else:
-                loss = replica.loss((x, y))
+            row_losses = network.loss.rows(replica(x), y) if isinstance(network.loss, RowLoss) else None
+            loss = replica.loss((x, y)) if row_losses is None else (row_losses * shares).sum()
         found = torch.autograd.grad(loss, replica.parameters, allow_unused=True)
     read = tracer.memory.read
     if any(read(tensor) is not node for tensor, node in values if tensor.numel()):
@@ -274,7 +295,8 @@ def trace(network: Network, rows: int, starts: list[int]) -> Graph:
         parameters=[node.array for _, node in values],
         gradients=[None if gradient is None else read(gradient) for gradient in found],
         buffers=[(array, node) for array, node in changed if not (isinstance(node, Stored) and node.array is array)],
-        effects=[*tracer.draws, *tracer.conditions],
-        draws=bool(tracer.draws),
-        has_conditions=bool(tracer.conditions),
+        row_losses=None if row_losses is None else read(row_losses),
+        batch=batch,
+        draws=tracer.draws,
+        conditions=tracer.conditions,
     )
