@@ -9,6 +9,7 @@ from pathlib import Path
 from time import perf_counter
 
 import numpy as np
+import pyarrow
 import workload as w
 
 from fedkeel.config.tables import read_tables, with_settings
@@ -24,6 +25,8 @@ def data_tables(folder):
     return {"data": {"name": "fashion_mnist", "path": str(w.DATA)}, "partition": {"name": "iid", "clients": w.CLIENTS}}
 
 
+# PyArrow imports pandas, if it is installed, when first used: once, at the first checkpoint, and so no part of a round.
+pyarrow.array([])
 experiment = {
     # The last round is always evaluated, so it is one more, and is not timed.
     "rounds": w.ROUNDS + 1,

@@ -12,7 +12,7 @@ from zoo import ZOO, Forward, frozen, specimen
 
 import fedkeel
 from fedkeel.core import trees
-from fedkeel.kernels.graph import program
+from fedkeel.kernels.graph import program, whole_block
 from fedkeel.kernels.graph.worth import Schedule
 from fedkeel.kernels.network import Network
 from support import assert_same_bits, blobs, mlp, seeded
@@ -186,6 +186,15 @@ def test_gradient_reversal_and_one_hot_labels_are_compiled():
 
     model = seeded(lambda: Forward(lambda m, x: m.b(Reversal.apply(m.a(x), 0.3)), a=nn.Linear(6, 4), b=nn.Linear(4, 3)))
     assert_agrees("graph", model, blobs([8, 5]), loss=lambda z, y: (z.softmax(1) - F.one_hot(y, 3)).square().mean())
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "fedprox"])
+def test_a_block_gives_the_same_bits_in_one_call_as_step_by_step(monkeypatch, algorithm):
+    model, clients = specimen("residual", sizes=(12, 8, 8, 4))
+    settings = {"rounds": 2, "engine_kernel": "graph", "local_batch_size": 4, "local_momentum": 0.5, "dtype": "float64"}
+    at_once = fedkeel.fit(model, clients, algorithm, **settings)
+    monkeypatch.setattr(whole_block, "_MOST_NUMBERS", 0)
+    assert_same_model(at_once, fedkeel.fit(model, clients, algorithm, **settings))
 
 
 def test_saturated_gates_frozen_layers_and_a_loss_of_ones_own():

@@ -151,8 +151,8 @@ class BlockWorkers:
         """For how long training these keeps other threads waiting."""
         problem = self._problem
         trial = problem.model.trial
-        is_loop = problem.kernel.startswith("loop")
-        steps = sum(int(each.work.steps.sum() if is_loop else each.work.steps.max()) for each in requests)
+        one_by_one = problem.kernel.startswith(("loop", "graph"))
+        steps = sum(int(each.work.steps.sum() if one_by_one else each.work.steps.max()) for each in requests)
         step: float = _OPERATION * (trial.operations + _OPERATIONS_AROUND_A_STEP + 3 * len(problem.model.layout.names))
         if (size := problem.model.initial.x.nbytes) > _LEAST_FAULTED_BYTES:
             step += size / _BYTES_FAULTED_IN_A_MICROSECOND

@@ -10,6 +10,7 @@ import torch
 
 from fedkeel.attacks.attackers import Attackers
 from fedkeel.core import streams
+from fedkeel.core.allocation import new_empty
 from fedkeel.core.discovery import discover
 from fedkeel.core.evaluation import Evaluation
 from fedkeel.core.messages import FitRequest
@@ -162,7 +163,8 @@ class Server:
             return OVERFLOW
         state = state.replace(x=self.plan.model.domain.project(state.x))
         if self.topology is None:
-            cohort.metrics["step_norm"] = float(torch.dist(state.x, self.state.x))
+            step = torch.sub(state.x, self.state.x, out=new_empty(state.x, state.x.shape))
+            cohort.metrics["step_norm"] = float(step.norm())
         self.state = state
         self.buffers = cohort.buffers
         self.aggregator_memory = cohort.aggregator_memory

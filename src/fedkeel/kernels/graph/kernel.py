@@ -16,6 +16,7 @@ from fedkeel.core.trees import Tree
 from fedkeel.kernels.autograd import Gradients, LoopKernel
 from fedkeel.kernels.graph.step import CompiledStep, StepRunner
 from fedkeel.kernels.graph.weights import Weights
+from fedkeel.kernels.graph.whole_block import train_at_once
 from fedkeel.kernels.kernel import Block, Capacity, clients_that_fit
 from fedkeel.kernels.network import Network
 
@@ -40,7 +41,6 @@ class GraphKernel(LoopKernel):
         super().__init__(network)
         self._first, self._step_for = first, step_for
         self._loop = LoopKernel(network)
-        self._row_size = max(1, trees.count_numbers(network.sample(1)))
         self._recycler = Recycler()
         self._threads = threading.local()
 
@@ -70,6 +70,8 @@ class GraphKernel(LoopKernel):
         weights.prepare(block.descent)
         starts = objective.start.expand(k, -1)
         moves = self._recycler.empty(tuple(starts.shape), weights.values.dtype)
+        if (sums := train_at_once(block, runner, self._step_for, moves)) is not None:
+            return block.outcome(Moves.of(moves), sums)
         batches, counts = self._batches(block, runner), np.count_nonzero(block.batches.sizes, axis=0).tolist()
         loss_sums = []
         for client, (start, move, lr) in enumerate(zip(starts, moves, block.work.lr.tolist(), strict=True)):
@@ -88,7 +90,7 @@ class GraphKernel(LoopKernel):
         compiled = list(map(self._step_for, sizes))
         widths = np.array([0 if each is None else each.rows for each in compiled])
         keys = streams.derive(block.work.keys[clients], "dropout", steps).tolist()
-        at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (int(widths.max()) * self._row_size))
+        at_once = max(1, _NUMBERS_TAKEN_AT_ONCE // (int(widths.max()) * runner.row_size))
         for begin in range(0, len(sizes), at_once):
             some = slice(begin, begin + at_once)
             is_held = widths[some].any() and runner.take(

@@ -21,6 +21,8 @@ _WORK_WORTH_SHARING = 40_000
 _WORK_WORTH_THREADS = 2_000_000
 """The first is for an instruction, and the second for each thread between two calls to Python."""
 
+_Prepared = tuple[Tensor, list[Callable[[int, int, Fraction], object]]]
+
 
 def _place_scratch(steps: Sequence[Instruction | PythonCall]) -> int:
     """Give each scratch buffer its start, in the memory that was freed last if it fits. Returns the bytes in all."""
@@ -52,6 +54,7 @@ class Program:
     """Any thread may run it."""
 
     def __init__(self, steps: Sequence[Instruction | PythonCall], runtime: ctypes.CDLL) -> None:
+        self.calls_python = any(isinstance(step, PythonCall) for step in steps)
         self.scratch_bytes = _place_scratch(steps)
         self._constants: set[Buffer] = {
             a.buffer for step in steps for a in step.operands if a.buffer.constant is not None
@@ -62,7 +65,7 @@ class Program:
         self._library = compiled(f'#include "elementary.h"\n{source}', "-ffp-contract=off")
         functions = {f: self._library[loops[f]] if f in loops else runtime[f] for f in named}
         self._addresses = {f: ctypes.cast(function, c_void_p).value or 0 for f, function in functions.items()}
-        self._run = runtime["run"]
+        self._run = runtime["run_instructions"]
         self._run.argtypes, self._run.restype = (c_void_p, c_void_p, c_void_p, c_int64), c_int64
         self._stretches: list[PythonCall | tuple[np.ndarray, int]] = []
         for is_python, group in itertools.groupby(steps, lambda step: isinstance(step, PythonCall)):
@@ -84,8 +87,14 @@ class Program:
             words += [*itertools.chain.from_iterable(map(_address, step.operands)), *step.numbers]
         return np.array(words, np.int64), max(1, shared // _WORK_WORTH_THREADS)
 
-    def _prepared(self) -> tuple[Tensor, list[Callable[[int, int, Fraction], object]]]:
+    def _prepared(self) -> _Prepared:
         """This thread's scratch, and each stretch as a function of the spaces, the threads and `filled`."""
+        if not hasattr(self._threads, "prepared"):
+            self._threads.prepared = self._prepare()
+        prepared: _Prepared = self._threads.prepared
+        return prepared
+
+    def _prepare(self) -> _Prepared:
         scratch = torch.empty(self.scratch_bytes, dtype=torch.uint8)
 
         def tensor(array: Array) -> Tensor:
@@ -106,15 +115,20 @@ class Program:
 
         return scratch, list(map(function, self._stretches))
 
+    def whole(self, threads: int) -> tuple[int, int, int, int]:
+        """For a program that never calls Python: its first and last address, this thread's scratch, and its threads."""
+        (stretch,) = self._stretches
+        assert not isinstance(stretch, PythonCall)
+        words, most = stretch
+        return words.ctypes.data, words.ctypes.data + words.nbytes, self._prepared()[0].data_ptr(), min(threads, most)
+
     def run(self, spaces: "ctypes.Array[c_void_p]", threads: int, filled: Fraction) -> bool:
         """Returns whether it ran to the end, which it does unless an index is out of range or a condition fails.
 
         Args:
             filled: The share of the batch's rows that are not padding.
         """
-        if not hasattr(self._threads, "prepared"):
-            self._threads.prepared = self._prepared()
-        scratch, functions = self._threads.prepared
+        scratch, functions = self._prepared()
         spaces[SCRATCH] = scratch.data_ptr()
         address = ctypes.addressof(spaces)
         return not any(function(address, threads, filled) for function in functions)

@@ -1,4 +1,5 @@
-/* What every compiled step uses: running its instructions, and holding and stepping one client's weights. */
+/* What every compiled step uses: running its instructions, and holding and stepping one client's weights.
+ * Exported names are long because a library that is already loaded would take the place of one that it shares. */
 
 #include <pthread.h>
 #include <sched.h>
@@ -8,7 +9,8 @@
 #include "mask.h"
 #include "product.h"
 
-#define FAULT 1 /* as in instructions.py */
+enum { ABSOLUTE, FAULT, SCRATCH, VALUES, GRADIENTS, SHARES, KEY, LOSS, FIRST_TENSOR }; /* as in instructions.py */
+
 #define MOST_OPERANDS 64
 #define MOST_THREADS 64
 
@@ -70,7 +72,7 @@ static void *join_team(void *argument) {
 }
 
 /* Returns whether an index was out of range, or a condition was not as in the trace. Nothing is done after that. */
-int64_t run(const int64_t *first, const int64_t *end, char *const *spaces, int64_t threads) {
+int64_t run_instructions(const int64_t *first, const int64_t *end, char *const *spaces, int64_t threads) {
     Team team = {first, end, spaces};
     Member members[MOST_THREADS];
     int started = 1;
@@ -102,7 +104,7 @@ static void transpose(REAL *restrict out, const REAL *restrict in, int64_t rows,
     }
 }
 
-void load(const Parameter *parameters, int64_t count, REAL *held, const REAL *flat) {
+void load_weights(const Parameter *parameters, int64_t count, REAL *held, const REAL *flat) {
     for (const Parameter *p = parameters; p < parameters + count; p++)
         for (int64_t o = 0, size = p->rows * p->columns; o < p->outer; o++) {
             if (p->rows == 1) memcpy(held + p->held_at + o * size, flat + p->flat_at + o * size, size * sizeof(REAL));
@@ -111,7 +113,7 @@ void load(const Parameter *parameters, int64_t count, REAL *held, const REAL *fl
 }
 
 /* The other way, less `start` unless that is NULL. */
-void store(const Parameter *parameters, int64_t count, REAL *flat, const REAL *held, const REAL *start) {
+void store_weights(const Parameter *parameters, int64_t count, REAL *flat, const REAL *held, const REAL *start) {
     for (const Parameter *p = parameters; p < parameters + count; p++)
         for (int64_t o = 0, size = p->rows * p->columns; o < p->outer; o++) {
             REAL *out = flat + p->flat_at + o * size;
@@ -134,11 +136,58 @@ static Stretch stretch_of(const Client *c, const Parameter *p) {
 #undef AT
 }
 
-void step(Parameter *parameters, int64_t count, const Client *client) {
+void step_weights(Parameter *parameters, int64_t count, const Client *client) {
     double squares = 0;
     for (Parameter *p = parameters; client->clip && p < parameters + count; p++)
         if (p->is_stepped) squares += direction_squares(stretch_of(client, p));
     const double shrink = client->clip && !(sqrt(squares) <= client->clip) ? client->clip / sqrt(squares) : 1;
     for (Parameter *p = parameters; p < parameters + count; p++)
         if (p->is_stepped) optimizer_step(&client->optimizer, stretch_of(client, p), client->lr * p->rate, shrink, ++p->steps);
+}
+
+/* One batch: its instructions and their scratch, and the rows that it has with and without padding. */
+typedef struct {
+    const int64_t *first, *end;
+    char *scratch;
+    int64_t threads, rows, size;
+    uint64_t key;
+} Batch;
+
+/* whole_block.py mirrors this. With a stride of 0 all clients share the start, and offsets may be NULL. */
+typedef struct {
+    int64_t clients, buffers, tensors;
+    const int64_t *steps, *strides; /* for each client; and in bytes, for each buffer's clients and each tensor's rows */
+    const Batch *batches;
+    const double *lr;
+    const REAL *starts, *offsets;
+    REAL *moves;
+    double *loss_sums;
+    int64_t start_stride, size, held_size;
+} Block;
+
+/* All of a block's steps, for when they are too short to return to Python between them. Returns as `run_instructions` does. */
+int train(Parameter *parameters, int64_t count, Client *client, char **spaces, const Block *block) {
+    const Batch *batch = block->batches;
+    for (int64_t c = 0; c < block->clients; c++) {
+        const REAL *start = block->starts + c * block->start_stride;
+        load_weights(parameters, count, client->values, start);
+        if (block->offsets) load_weights(parameters, count, client->offsets, block->offsets + c * block->size);
+        if (client->first) memset(client->first, 0, block->held_size * sizeof(REAL));
+        if (client->second) memset(client->second, 0, block->held_size * sizeof(REAL));
+        for (int64_t i = 0; i < count; i++) parameters[i].steps = 0;
+        client->lr = block->lr[c];
+        for (const Batch *last = batch + block->steps[c]; batch < last; batch++) {
+            spaces[SCRATCH] = batch->scratch;
+            *(uint64_t *)spaces[KEY] = batch->key;
+            for (int64_t i = 0; i < batch->rows; i++) ((REAL *)spaces[SHARES])[i] = (REAL)(i < batch->size) / batch->size;
+            if (run_instructions(batch->first, batch->end, spaces, batch->threads)) return 1;
+            step_weights(parameters, count, client);
+            block->loss_sums[c] += *(REAL *)spaces[LOSS];
+            for (int64_t i = block->buffers; i < block->buffers + block->tensors; i++)
+                spaces[FIRST_TENSOR + i] += batch->rows * block->strides[i];
+        }
+        store_weights(parameters, count, block->moves + c * block->size, client->values, start);
+        for (int64_t i = 0; i < block->buffers; i++) spaces[FIRST_TENSOR + i] += block->strides[i];
+    }
+    return 0;
 }

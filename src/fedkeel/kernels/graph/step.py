@@ -43,6 +43,7 @@ class CompiledStep:
         self.reached = [gradient is not None for gradient in graph.gradients]
         self.draws = bool(graph.draws)
         self.has_conditions = bool(graph.conditions)
+        self.is_all_in_c = not (self.has_conditions or self.program.calls_python)
         self.form = _form(network.sample(rows))
         self.shares = cache(lambda size: ((torch.arange(rows) < size).to(dtype) / size, Fraction(size, rows)))
 
@@ -58,19 +59,20 @@ class StepRunner:
         self.weights = weights = Weights(network.layout, step.parameters, step.runtime)
         self._buffer_names = list(network.initial_buffers())
         self._form = step.form
+        self.row_size = max(1, sum(shape.numel() for shape, _ in step.form))
         self._first_of_batch = instructions.FIRST_TENSOR + len(self._buffer_names)
         self._loss, self._key, self._fault = weights.values.new_zeros(1).numpy(), *np.zeros((2, 1), np.uint64)
-        self._spaces: ctypes.Array[c_void_p] = (c_void_p * (self._first_of_batch + len(step.form)))()
-        self._spaces[instructions.VALUES] = weights.values.data_ptr()
-        self._spaces[instructions.GRADIENTS] = weights.gradients.data_ptr()
-        self._spaces[instructions.LOSS] = self._loss.ctypes.data
-        self._spaces[instructions.KEY] = self._key.ctypes.data
-        self._spaces[instructions.FAULT] = self._fault.ctypes.data
+        self.spaces: ctypes.Array[c_void_p] = (c_void_p * (self._first_of_batch + len(step.form)))()
+        self.spaces[instructions.VALUES] = weights.values.data_ptr()
+        self.spaces[instructions.GRADIENTS] = weights.gradients.data_ptr()
+        self.spaces[instructions.LOSS] = self._loss.ctypes.data
+        self.spaces[instructions.KEY] = self._key.ctypes.data
+        self.spaces[instructions.FAULT] = self._fault.ctypes.data
 
     def bind(self, buffers: Mapping[str, Tensor], client: int) -> None:
         for space, name in enumerate(self._buffer_names, instructions.FIRST_TENSOR):
             rows = buffers[name]
-            self._spaces[space] = rows.data_ptr() + client * rows.stride(0) * rows.element_size()
+            self.spaces[space] = rows.data_ptr() + client * rows.stride(0) * rows.element_size()
 
     def take(self, batches: Batch) -> bool:
         """Hold some batches, end to end. Returns whether their rows are as in the trace, since C checks no bounds."""
@@ -84,10 +86,19 @@ class StepRunner:
         Args:
             key: That of the step's dropout masks.
         """
-        spaces = self._spaces
         shares, filled = step.shares(size)
+        self.point_at(first, shares)
+        self._key[0] = key
+        return float(self._loss[0]) if step.program.run(self.spaces, spare_threads(), filled) else None
+
+    def point_at(self, first: int, shares: Tensor) -> None:
+        """Begin a step at this one of the rows that are held."""
         for space, (address, row_bytes) in enumerate(self._rows, self._first_of_batch):
-            spaces[space] = address + first * row_bytes
-        spaces[instructions.SHARES] = shares.data_ptr()
-        self._key[0], self._fault[0] = key, 0
-        return float(self._loss[0]) if step.program.run(spaces, spare_threads(), filled) else None
+            self.spaces[space] = address + first * row_bytes
+        self.spaces[instructions.SHARES] = shares.data_ptr()
+        self._fault[0] = 0
+
+    def strides(self, buffers: Mapping[str, Tensor]) -> list[int]:
+        """The bytes from one client to the next in each buffer, and from row to row in each tensor that is held."""
+        of_buffers = [buffers[name].stride(0) * buffers[name].element_size() for name in self._buffer_names]
+        return of_buffers + [row_bytes for _, row_bytes in self._rows]

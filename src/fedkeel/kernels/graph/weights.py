@@ -56,18 +56,19 @@ class Weights:
         self.values, self.gradients = (torch.zeros(size, dtype=arrays[0].dtype) for _ in range(2))
         self._others: dict[str, Tensor] = {}
         self._client = _Client()
+        self.offsets: Tensor | None = None
         self._reached: Sequence[bool] | None = None
 
     def load(self, held: Tensor, flat: Tensor) -> None:
         flat = flat.to(held.dtype).contiguous()
-        self._runtime.load(*self._parameters, c_void_p(held.data_ptr()), c_void_p(flat.data_ptr()))
+        self._runtime.load_weights(*self._parameters, c_void_p(held.data_ptr()), c_void_p(flat.data_ptr()))
 
     def store(self, held: Tensor, flat: Tensor | None = None, less: Tensor | None = None) -> Tensor:
         """In PyTorch's order, in `flat` if that is given."""
         flat = held.new_empty(self._layout.size) if flat is None else flat
         less = None if less is None else less.to(held.dtype).contiguous()
         addresses = (c_void_p(None if each is None else each.data_ptr()) for each in (flat, held, less))
-        self._runtime.store(*self._parameters, *addresses)
+        self._runtime.store_weights(*self._parameters, *addresses)
         return flat
 
     def _vector(self, name: str) -> Tensor:
@@ -79,7 +80,13 @@ class Weights:
         """For a block's clients."""
         rule, indices = descent.rule, range(len(self._table))
         self._descent, self._reached = descent, None
-        self._offsets = [descent.offset(i) for i in indices] if descent.has_offset else [None] * len(indices)
+        offsets = [descent.offset(i) if descent.has_offset else None for i in indices]
+        self._has_offset = [offset is not None for offset in offsets]
+        self.offsets = None
+        if descent.has_offset:
+            pairs = zip(offsets, self._layout.sizes, strict=True)
+            parts = [self.values.new_zeros(descent.k, size) if part is None else part for part, size in pairs]
+            self.offsets = torch.cat([part.reshape(descent.k, -1) for part in parts], 1).to(self.values.dtype)
         self._table["rate"] = [descent.rate(i) for i in indices]
         self._moments = ["first", "second"] if rule.optimizer == "adam" else ["first"] * bool(rule.momentum)
         self._client = _Client(
@@ -94,18 +101,20 @@ class Weights:
         self._table["steps"] = 0
         for name in self._moments:
             self._others[name].zero_()
-        if self._client.offsets:
-            pairs = zip(self._offsets, self._layout.sizes, strict=True)
-            parts = (start.new_zeros(size) if offset is None else offset[client] for offset, size in pairs)
-            self.load(self._others["offsets"], self._layout.join(parts))
+        if self.offsets is not None:
+            self.load(self._others["offsets"], self.offsets[client])
 
     def step(self, reached: Sequence[bool]) -> None:
         """As `optimizer.step`, where `reached` says which parameters took part in the loss."""
+        self._runtime.step_weights(*self.arguments(reached))
+
+    def arguments(self, reached: Sequence[bool]) -> tuple[object, ...]:
+        """Those with which C steps."""
         if reached is not self._reached:
             descent, self._reached = self._descent, reached
             for i, (row, has_gradient) in enumerate(zip(self._table, reached, strict=True)):
-                row["is_stepped"] = descent.trains(i) and (has_gradient or self._offsets[i] is not None)
+                row["is_stepped"] = descent.trains(i) and (has_gradient or self._has_offset[i])
                 row["decay"] = descent.decay(i) if has_gradient else descent.pull(i)
                 if not has_gradient:
                     self.gradients[row["held_at"] :][: self._layout.sizes[i]] = 0
-        self._runtime.step(*self._parameters, ctypes.byref(self._client))
+        return *self._parameters, ctypes.byref(self._client)
