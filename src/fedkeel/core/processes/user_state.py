@@ -56,7 +56,7 @@ _UNBOUNDED = {"breakpoint", "eval", "exec", "globals", "input", "pdb"}
 _MOST_ENTRIES_COMPARED = 1 << 16
 _MOST_ENTRIES_FOLLOWED, _MOST_ROWS_FOLLOWED, _ENDS_FOLLOWED = 512, 32, 4
 """A longer container is taken for rows that are all alike, and only those at its ends are looked into."""
-_MOST_BYTES_COMPARED, _SAMPLE = 1 << 20, 64
+_MOST_BYTES_COMPARED, _MOST_BYTES_OF_A_PARAMETER, _SAMPLE = 1 << 20, 1 << 12, 64
 _BYTES_COMPARED_IN_A_MICROSECOND = 2000
 _MOST_BYTES_PICKLED = 1 << 16
 
@@ -85,7 +85,7 @@ def _contents(cell: CellType) -> list[Any]:
 
 def _bytes_compared(value: Tensor | np.ndarray[Any, Any]) -> int:
     """A module has many parameters, and those of the run's own copy are out of the user's reach."""
-    return min(value.nbytes, _SAMPLE if isinstance(value, nn.Parameter) else _MOST_BYTES_COMPARED)
+    return min(value.nbytes, _MOST_BYTES_OF_A_PARAMETER if isinstance(value, nn.Parameter) else _MOST_BYTES_COMPARED)
 
 
 def _tensor_mark(tensor: Tensor) -> Any:
@@ -224,6 +224,9 @@ class UserState:
         elif isinstance(value, np.ndarray):
             if compared:
                 self._watch(partial(_array_mark, value), cost=_cost_of_a_mark(value))
+        elif isinstance(value, torch.Generator):
+            # Its pickle names the address of a new tensor, and so differs each time.
+            self._watch(lambda: value.get_state().numpy().tobytes(), cost=5)
         elif _is_ours(kind.__module__):
             self._attributes(value, compared=False)
         elif compared or isinstance(value, nn.Module | Dataset) or not _is_trusted(kind):
