@@ -19,34 +19,38 @@ from zoo import Forward
 
 import fedkeel
 from fedkeel.kernels.compiled import kernel
+from fedkeel.kernels.graph import compiler
 from support import blobs, mlp
 
 ROOT = Path(__file__).parents[2]
 NETWORKS = 30
+SANITIZERS = "-fsanitize=address,undefined", "-fno-sanitize-recover=all"
 
 
 @pytest.mark.slow
 def test_the_c_code_stays_within_its_memory(tmp_path):
-    if not (compiler := shutil.which("gcc")) or sys.platform != "linux":
+    if not (gcc := shutil.which("gcc")) or sys.platform != "linux":
         pytest.skip("needs GCC on Linux")
     runtimes = [
-        subprocess.check_output([compiler, f"-print-file-name={name}"], text=True).strip()
+        subprocess.check_output([gcc, f"-print-file-name={name}"], text=True).strip()
         for name in ("libasan.so", "libstdc++.so")
     ]
     if not all(Path(runtime).is_absolute() for runtime in runtimes):
         pytest.skip("needs GCC's libasan")
     (extension,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
-    flags = [*extension["extra-compile-args"], "-O0", "-g", "-fsanitize=address,undefined", "-fno-sanitize-recover=all"]
+    flags = [*extension["extra-compile-args"], "-O0", "-g", *SANITIZERS]
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         # GCC splits the vectors of 16, so that build is tested here too.
         flags.append('-DINSTRUCTIONS="avx2,fma"')
     include = f"-I{sysconfig.get_path('include')}"
     built = tmp_path / "checked.so"
-    command = [compiler, "-shared", "-fPIC", include, *flags, *extension["sources"], "-lm", "-o", built]
+    command = [gcc, "-shared", "-fPIC", include, *flags, *extension["sources"], "-lm", "-o", built]
     subprocess.run(command, cwd=ROOT, check=True)
     # Python frees little at exit. The C++ runtime must be there from the start for exceptions to be intercepted.
     environment = os.environ | {"LD_PRELOAD": " ".join(runtimes), "ASAN_OPTIONS": "detect_leaks=0"}
     environment["PYTHONPATH"] = os.pathsep.join(filter(None, [str(ROOT / "tests"), os.environ.get("PYTHONPATH")]))
+    # The graph kernel compiles as it runs.
+    environment |= {"CC": f"{gcc} {' '.join(SANITIZERS)}", "FEDKEEL_CACHE": str(tmp_path)}
     done = subprocess.run([sys.executable, __file__, built], env=environment, capture_output=True, text=True)
     if done.stdout.strip() == "unsupported":
         pytest.skip("this processor cannot run the C kernels")
@@ -116,6 +120,7 @@ def train_networks(library):
         print("unsupported")
         return
     kernel.library = lambda: library
+    compiler._FLAGS = (*compiler._FLAGS, "-O0")
     widths = [library.train_8, *([library.train_16] if hasattr(library, "train_16") else [])]
     check_optimisers(library, widths)
     for seed in range(NETWORKS):

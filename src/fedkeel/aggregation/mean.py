@@ -1,5 +1,6 @@
 """The weighted mean, summed block by block so that a cohort's updates are never all in memory."""
 
+from collections.abc import Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -32,22 +33,33 @@ def buffer_change(old: Tensor, new: Tensor) -> Tensor:
     return torch.where(new == old, 0, new - _finite_part(old))
 
 
+def _joined(old: State, new: State) -> Iterator[tuple[list[str], Tensor, Tensor]]:
+    """For each type of float, the names of its buffers, their old values `[n]` and their new ones `[k, n]`.
+
+    A network with BatchNorm has dozens of tiny buffers, on which the number of calls is all that takes time.
+    """
+    for dtype in dict.fromkeys(rows.dtype for rows in new.values() if is_averaged(rows)):
+        names = [name for name, rows in new.items() if rows.dtype == dtype]
+        rows = torch.cat([new[name].reshape(len(new[name]), old[name].numel()) for name in names], 1)
+        yield names, torch.cat([old[name].reshape(-1) for name in names]), rows
+
+
 def finite_clients(initial: State, buffers: State, k: int) -> Bools:
     """Which of k clients have buffers, `[k, ...]`, that are finite wherever they differ from the initial ones."""
     finite = np.ones(k, np.bool_)
-    for name, rows in buffers.items():
-        if is_averaged(rows):
-            finite &= buffer_change(initial[name], rows).isfinite().reshape(k, -1).all(1).cpu().numpy()
+    for _, before, rows in _joined(initial, buffers):
+        finite &= buffer_change(before, rows).isfinite().all(1).cpu().numpy()
     return finite
 
 
 def sum_buffers(old: State, new: State, weights: Tensor) -> dict[str, Tensor]:
     """One block's part: for floats the weighted sums of the changes and of the values, and for the rest the largest."""
-
-    def sums(before: Tensor, rows: Tensor) -> Tensor:
-        return torch.stack([torch.tensordot(weights.to(rows.dtype), r, 1) for r in (rows - _finite_part(before), rows)])
-
-    return {name: sums(old[name], rows) if is_averaged(rows) else rows.amax(0) for name, rows in new.items()}
+    found: dict[str, Tensor] = {}
+    for names, before, rows in _joined(old, new):
+        sums = torch.stack([weights.to(rows.dtype) @ each for each in (rows - _finite_part(before), rows)])
+        parts = sums.split([old[name].numel() for name in names], 1)
+        found |= {name: part.reshape(2, *old[name].shape) for name, part in zip(names, parts, strict=True)}
+    return {name: found[name] if name in found else rows.amax(0) for name, rows in new.items()}
 
 
 def accumulate(total: dict[str, Tensor], part: dict[str, Tensor]) -> None:

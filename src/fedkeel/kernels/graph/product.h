@@ -115,8 +115,9 @@ TILE void product_tile(const Operands *o, int64_t i, int64_t depth, int64_t widt
 
 static __attribute__((noinline)) void product_strip(const Operands *o, int64_t end, int64_t depth, int64_t width, int keep) {
     for (int64_t i = 0, m; i < end; i += m) {
-        /* Seven to ten rows go in two halves, because a tile of few rows leaves the multipliers idle. */
-        m = end - i > 10 ? TALLEST_TILE : end - i > TALLEST_TILE ? (end - i) / 2 : end - i;
+        /* The tiles are as even as can be, because one of few rows leaves the multipliers idle. */
+        const uint32_t left = end - i, tiles = (left + TALLEST_TILE - 1) / TALLEST_TILE;
+        m = left > 30 ? TALLEST_TILE : (left + tiles - 1) / tiles;
 #define TILE_OF(rows) \
     case rows: \
         if (width > LANES) product_tile(o, i, depth, width, keep, rows, 2); \
