@@ -1,7 +1,4 @@
-"""Recording a forward pass as a graph of calls to PyTorch, whatever the module's class.
-
-The tensors are the graph's edges. Each tuned kernel lowers the graph to what it runs, or says why it cannot.
-"""
+"""Recording a forward pass as calls to PyTorch's layers, whatever the module's class, to see whether it is a chain."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -22,10 +19,8 @@ from fedkeel.tasks.task import Task
 Lowered = TypeVar("Lowered")
 
 Op = Literal[
-    "linear", "conv", "norm", "embedding", "lstm", "count",
-    "relu", "dropout", "max_pool", "by_channel", "pointwise", "sum",
-    "identity", "reshape", "view", "query", "other",
-]  # fmt: skip
+    "linear", "conv", "relu", "dropout", "max_pool", "by_channel", "pointwise", "identity", "reshape", "query", "other"
+]
 
 NOT_PARAMETERS = "a layer's weights are not parameters"
 
@@ -33,11 +28,9 @@ RESHAPES = {
     *(Tensor.view, Tensor.reshape, Tensor.flatten, Tensor.unflatten, Tensor.squeeze, Tensor.unsqueeze),
     *(torch.reshape, torch.flatten, torch.squeeze, torch.unsqueeze, Tensor.contiguous),
 }
-CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.long, Tensor.type_as}
-_VIEWS = {Tensor.t, Tensor.permute, Tensor.transpose, Tensor.__getitem__, torch.permute, torch.transpose}
+_CASTS = {Tensor.to, Tensor.float, Tensor.double, Tensor.long, Tensor.type_as}
 _QUERIES = {"size", "dim", "numel", "__len__", "__get__", "is_contiguous", "is_floating_point"}
 _RELUS = {functional.relu, torch.relu, torch.relu_, Tensor.relu, Tensor.relu_}
-_SUMS = {Tensor.add, Tensor.add_, torch.add}
 _POINTWISE = {
     *(functional.leaky_relu, functional.gelu, functional.silu, functional.elu, functional.selu),
     *(functional.softplus, functional.hardtanh, functional.relu6, functional.hardswish, functional.mish),
@@ -54,7 +47,6 @@ class Node:
 
     Attributes:
         tensors: Those among its arguments.
-        overwritten: The ids of those that were changed through a view since a call gave them.
         shape: Of its result, for one row.
         weights: The names of its parameters and buffers, by their role. No other node has any of them.
         obstacle: Why a layer of a known kind had to be left as `other`.
@@ -65,7 +57,6 @@ class Node:
     kwargs: dict[str, Any] = field(compare=False)
     result: Any = field(compare=False)
     tensors: list[Tensor] = field(compare=False)
-    overwritten: set[int] = field(compare=False)
     has_gradient: bool
     shape: tuple[int, ...]
     op: Op = "other"
@@ -122,7 +113,7 @@ def _convolution_geometry(given: dict[str, Any]) -> dict[str, Any]:
     return {"stride": stride, "padding": _pair(padding), "dilation": dilation, "groups": given.get("groups", 1)}
 
 
-def pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
+def _pooling_geometry(given: dict[str, Any]) -> dict[str, Any]:
     return {
         "kernel_size": _pair(given["kernel_size"]),
         "stride": _pair(given.get("stride") or given["kernel_size"]),
@@ -150,31 +141,7 @@ def _read_weighted(node: Node) -> _Reading | None:
         given = node.named("weight bias stride padding dilation groups")
         options = _convolution_geometry(given) | {"size": tuple(given["weight"].shape[2:])}
         return "conv", options, {"weight": given["weight"], "bias": given.get("bias")}
-    if function is functional.batch_norm and node.kwargs["training"]:
-        given = node.named("running_mean running_variance")
-        weights = {role: given[role] for role in ("weight", "bias", "running_mean", "running_variance")}
-        return "norm", {"momentum": given["momentum"], "epsilon": given["eps"]}, weights
-    if function is functional.group_norm:
-        given = node.named("groups")
-        weights = {role: given[role] for role in ("weight", "bias")}
-        return "norm", {"groups": given["groups"], "epsilon": given["eps"]}, weights
-    if function is functional.embedding:
-        return "embedding", {"symbols": len(node.args[1])}, {"weight": node.args[1]}
-    if function is torch.lstm and len(node.args) == 9:
-        return _read_lstm(*node.args[1:])
-    if function is Tensor.add_ and len(node.tensors) == 1 and node.args[1:] == (1,):
-        return None if node.result.is_floating_point() else ("count", {}, {"counter": node.result})
     return None
-
-
-def _read_lstm(state: list[Tensor], weights: list[Tensor], *settings: Any) -> _Reading:
-    has_bias, depth, dropout, _, both_ways, batch_first = settings
-    kinds = ("weight", "bias") if has_bias else ("weight",)
-    roles = [f"{kind}_{side}_l{layer}" for layer in range(depth) for kind in kinds for side in ("ih", "hh")]
-    if dropout or both_ways or len(weights) != len(roles) or any(part.any() or part.requires_grad for part in state):
-        raise Unsupported("its LSTM has dropout, two directions, a projection or an initial state")
-    options = {"depth": depth, "width": state[1].shape[-1], "batch_first": batch_first}
-    return "lstm", options, dict(zip(roles, weights, strict=True))
 
 
 def _read_unweighted(node: Node) -> tuple[Op, dict[str, Any]]:
@@ -182,24 +149,19 @@ def _read_unweighted(node: Node) -> tuple[Op, dict[str, Any]]:
     function = node.function
     x = node.input
     result = node.result
-    if function in _SUMS and len(node.tensors) == len(node.args) == 2 and not node.kwargs:
-        return "sum", {}
-    if function in CASTS and result is x:
+    if function in _CASTS and result is x:
         return "identity", {}
     if len(node.tensors) > 1 or not isinstance(result, Tensor):
         return "other", {}
     if function in RESHAPES and result.dtype == x.dtype:
         return "reshape", {}
-    # Of a tensor's attributes, `mT` is a view and `data` is not.
-    if function in _VIEWS or (node.name == "__get__" and result.requires_grad == x.requires_grad):
-        return "view" if result.dtype == x.dtype else "other", {}
     if function in _RELUS:
         return "relu", {}
     if function in DROPOUTS:
         is_active = node.kwargs["training"] and node.kwargs["p"] > 0
         return ("dropout", {"function": function, "p": node.kwargs["p"]}) if is_active else ("identity", {})
     if function in (functional.max_pool2d, torch.max_pool2d) and x.dim() == 4:
-        return "max_pool", pooling_geometry(node.named("kernel_size stride padding dilation ceil_mode"))
+        return "max_pool", _pooling_geometry(node.named("kernel_size stride padding dilation ceil_mode"))
     if function in _SOFTMAXES and x.dim() == 2 and node.named("dim")["dim"] in (1, -1):
         return "pointwise", {"function": function, "args": (-1,), "kwargs": {}}
     if function in _POINTWISE or (function in _BY_CHANNEL and x.dim() == 4):
@@ -210,13 +172,11 @@ def _read_unweighted(node: Node) -> tuple[Op, dict[str, Any]]:
 
 
 class _Tracer(TorchFunctionMode):
-    def __init__(self, module: nn.Module, x: Tensor) -> None:
+    def __init__(self, module: nn.Module) -> None:
         super().__init__()
         self.nodes: list[Node] = []
         self._names = {id(tensor): name for name, tensor in (*module.named_parameters(), *module.named_buffers())}
         self._claimed: set[int] = set()
-        # The nodes hold every tensor, so no id is used twice.
-        self._versions = {id(x): x._version}
 
     def __torch_function__(
         self, function: Any, types: Any, args: tuple[Any, ...] = (), kwargs: dict[str, Any] | None = None
@@ -232,12 +192,9 @@ class _Tracer(TorchFunctionMode):
 
     def run(self, function: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Node:
         tensors = trees.tensors([args, kwargs])
-        given_earlier = [each for each in tensors if id(each) in self._versions]
-        overwritten = {id(each) for each in given_earlier if each._version != self._versions[id(each)]}
         result = function(*args, **kwargs)
-        self._versions |= {id(each): each._version for each in trees.tensors(result) if not each.is_inference()}
         shape = tuple(result.shape[1:]) if isinstance(result, Tensor) else ()
-        return Node(function, args, kwargs, result, tensors, overwritten, torch.is_grad_enabled(), shape)
+        return Node(function, args, kwargs, result, tensors, torch.is_grad_enabled(), shape)
 
     def _read(self, node: Node) -> None:
         if node.name in _QUERIES and not isinstance(node.result, Tensor):
@@ -260,7 +217,7 @@ class _Tracer(TorchFunctionMode):
 def trace(template: nn.Module, x: Tensor) -> Trace:
     """The module's forward pass in training mode on this batch."""
     module = copy_module(template, share=True).train()
-    tracer = _Tracer(module, x)
+    tracer = _Tracer(module)
 
     def refuse_write(name: str) -> None:
         raise Unsupported(f"it changes {name} as it runs")

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Container, Iterable
 from dataclasses import replace
 
 from fedkeel.kernels.graph.formulas import Expression, Formula
@@ -19,11 +19,11 @@ _COSTLY = re.compile(r"/|&\{|EXP|TANH|ERF|[a-z0-9]\(")
 """A division, a lookup, or a function that takes more than a comparison."""
 
 
-def _needed(outputs: Iterable[Node]) -> list[Node]:
+def _needed(outputs: Iterable[Node], known: Container[Node] = ()) -> list[Node]:
     """In the order in which they were traced, which keeps a result close to its use."""
     found, waiting = set(), list(outputs)
     while waiting:
-        if (node := waiting.pop()) not in found:
+        if (node := waiting.pop()) not in found and node not in known:
             found.add(node)
             waiting += node.inputs
     return sorted(found, key=lambda node: node.serial)
@@ -42,7 +42,7 @@ def _simplified(outputs: list[Node]) -> tuple[list[Node], list[Node]]:
     for node in _needed(outputs):
         if isinstance(node, ProductSum):
             whole = node.as_one()
-            for part in _new_in(whole, standing_for):
+            for part in _needed([whole], standing_for):
                 add(part)
             standing_for[node] = standing_for[whole]
         else:
@@ -50,15 +50,6 @@ def _simplified(outputs: list[Node]) -> tuple[list[Node], list[Node]]:
     outputs = [standing_for[node] for node in outputs]
     live = set(_needed(outputs))
     return [node for node in first.values() if node in live], outputs
-
-
-def _new_in(node: Node, known: dict[Node, Node]) -> list[Node]:
-    found, waiting = set(), [node]
-    while waiting:
-        if (node := waiting.pop()) not in found and node not in known:
-            found.add(node)
-            waiting += node.inputs
-    return sorted(found, key=lambda node: node.serial)
 
 
 def _is_worth_storing(formula: Formula, readers: list[Node | None]) -> bool:

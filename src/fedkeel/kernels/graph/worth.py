@@ -141,18 +141,16 @@ class StepCosts:
         sizes, counts = np.array(list(batches), np.float64), np.array(list(batches.values()))
         tried = np.unique([sizes.max(), *sizes[np.argsort(-counts * sizes, kind="stable")[:_MOST_SIZES_TRIED]]])
         serves = tried[:, None] >= sizes if pads else tried[:, None] == sizes
-        if at_least_one and pads:
-            return [int(sizes.max()), *self._more(tried, serves, counts, self.compiled(sizes.max() + 0 * sizes), 1)]
-        found = self._more(tried, serves, counts, self.eager(sizes), 0)
-        return found or [int(sizes[np.argmax(counts * sizes)])] * at_least_one
-
-    def _more(self, tried: Floats, serves: Any, counts: Floats, seconds: Floats, so_far: int) -> list[int]:
         with_each = np.where(serves, self.compiled(tried)[:, None], np.inf)
         found: list[int] = []
-        while so_far + len(found) < MOST_SIZES:
+        seconds = self.eager(sizes)
+        while len(found) < MOST_SIZES:
             gains = (seconds - with_each).clip(min=0) @ counts - self.to_compile(tried)
-            if gains.max() <= 0:
+            best = int(gains.argmax())
+            if at_least_one and not found:
+                best = int(np.argmax(tried * (serves @ counts)))
+            elif gains[best] <= 0:
                 break
-            found.append(int(tried[gains.argmax()]))
-            seconds = np.minimum(seconds, with_each[gains.argmax()])
+            found.append(int(tried[best]))
+            seconds = np.minimum(seconds, with_each[best])
         return found
