@@ -25,7 +25,7 @@ from fedkeel.errors import Error
 
 Out = TypeVar("Out")
 
-_OPERATION = 4
+_OPERATION = 8
 """For how long one of PyTorch's operations holds the lock, with the Python that calls it."""
 _OPERATIONS_AROUND_A_STEP = 40
 _MULTIPLICATIONS_IN_A_MICROSECOND = 20_000
