@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import torch
+from agreement import needs_compiler
 from safetensors.torch import load_file
 from sklearn.metrics import roc_auc_score
 from transports.sites.in_process import (
@@ -105,6 +106,14 @@ def test_settings(name, tmp_path):
 
 
 @pytest.mark.slow
+@pytest.mark.slow
+@needs_compiler
+def test_compiled_steps(tmp_path):
+    experiment = small(tmp_path, algorithm={"name": "scaffold"}, model=normed_model(tmp_path))
+    _, simulation = assert_as_simulated(experiment | {"engine": {"kernel": "graph"}}, tmp_path)
+    assert simulation.summary["kernel"].startswith("graph")
+
+
 def test_a_fair_game_has_the_groups_of_all_sites(tmp_path):
     x, y = (np.concatenate(part) for part in zip(*blobs([40, 30, 30], classes=2), strict=True))
     group = np.concatenate([np.resize(["f", "m"], 40), np.resize(["m", "x"], 30), np.resize(["m"], 30)])
