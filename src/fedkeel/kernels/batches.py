@@ -65,6 +65,9 @@ class Batches:
         """Take away these clients' steps after this one."""
         self.sizes[step + 1 :, who][:, stopped] = 0
 
+    def distinct_sizes(self) -> set[int]:
+        return {*self.sizes.ravel().tolist()} - {0}
+
     def active(self, step: int) -> int:
         """How many clients from the front of the block include all that still have a step to take."""
         remaining = np.flatnonzero(self.sizes[step])

@@ -82,39 +82,36 @@ def takes_size(network: Network, traced: CheckedTrace[Any] | None, rows: int) ->
     return network.acts_as_in_the_trial(rows) and (traced is None or traced.holds_for(rows))
 
 
-class _AtCheckedSizes(Kernel):
-    """A tuned kernel that leaves a block to the plain loop if, at one of its sizes of batch, the module does more."""
+class _WithFallback(Kernel):
+    """A tuned kernel for the blocks that it `takes`, and the plain loop for the others."""
 
-    def __init__(self, tuned: Kernel, network: Network, traced: CheckedTrace[Any] | None) -> None:
+    def __init__(self, tuned: Kernel, network: Network, takes: Callable[[Block], bool]) -> None:
         self.name, self.needs_lock = tuned.name, tuned.needs_lock
         self._tuned = tuned
         self._loop = LoopKernel(network)
-        self._takes = cache(lambda rows: takes_size(network, traced, rows))
+        self._takes = takes
 
     def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
         return self._tuned.capacity(batch, rows_seen, dense_rows)
 
     def train(self, block: Block) -> LocalResult:
-        sizes = {*block.batches.sizes.ravel().tolist()} - {0}
-        return (self._tuned if all(map(self._takes, sizes)) and not block.replicas else self._loop).train(block)
+        return (self._tuned if self._takes(block) else self._loop).train(block)
 
 
-class _UntilItsVariablesChange(Kernel):
-    """A kernel that does not run the user's Python has fixed what that read. So the plain loop takes over once a
-    callback, say, changes a global variable that the module or the loss could read.
+def _at_checked_sizes(tuned: Kernel, network: Network, traced: CheckedTrace[Any] | None) -> Kernel:
+    """The loop gets a block if, at one of its sizes of batch, the module does more."""
+    takes = cache(lambda rows: takes_size(network, traced, rows))
+    return _WithFallback(
+        tuned, network, lambda block: all(map(takes, block.batches.distinct_sizes())) and not block.replicas
+    )
+
+
+def _until_variables_change(tuned: Kernel, network: Network) -> Kernel:
+    """A kernel that does not run the user's Python has fixed what that read. So the loop takes over once a callback,
+    say, changes a global variable that the module or the loss could read.
     """
-
-    def __init__(self, tuned: Kernel, network: Network) -> None:
-        self.name, self.needs_lock = tuned.name, tuned.needs_lock
-        self._tuned = tuned
-        self._loop = LoopKernel(network)
-        self._variables = UserState(network.template, network.loss)
-
-    def capacity(self, batch: int, rows_seen: int, dense_rows: bool) -> Capacity:
-        return self._tuned.capacity(batch, rows_seen, dense_rows)
-
-    def train(self, block: Block) -> LocalResult:
-        return (self._loop if self._variables.has_changed() else self._tuned).train(block)
+    variables = UserState(network.template, network.loss)
+    return _WithFallback(tuned, network, lambda _: not variables.has_changed())
 
 
 def choose(
@@ -165,7 +162,7 @@ def choose(
             raise Unsupported("what it does depends on the size of the batch")
         kernel, trace = build(name)
         trial().check(kernel)
-        return _AtCheckedSizes(kernel, network, trace) if network.trial.behaviour.own_code else kernel
+        return _at_checked_sizes(kernel, network, trace) if network.trial.behaviour.own_code else kernel
 
     # Under plain SGD, `stack` steps a Linear layer without ever forming its gradient.
     prefers_stack = rule.plain and all(len(shape) <= 2 for shape in network.layout.shapes)
@@ -173,7 +170,7 @@ def choose(
     kernel, sentence = first_that_passes(network, wanted, fastest_first, attempt, "model")
     loop = AccumulatingKernel(network, rule.micro_batch) if rule.micro_batch else LoopKernel(network)
     if kernel is not None and kernel.name != "batched" and network.trial.behaviour.own_code:
-        kernel = _UntilItsVariablesChange(kernel, network)
+        kernel = _until_variables_change(kernel, network)
     return kernel or loop, sentence
 
 

@@ -39,9 +39,11 @@ def graph_kernel(
     if not (sizes := costs.sizes_worth_compiling(batches, pads, at_least_one=not only_if_repaid)):
         raise Unsupported(_TOO_SHORT)
 
-    def check(step: CompiledStep, size: int) -> None:
+    def require_traceable(size: int) -> None:
         if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
             raise Unsupported(obstacle)
+
+    def check(step: CompiledStep, size: int) -> None:
         kernel = GraphKernel(network, step, lambda _: step)
         KernelTrial(network, partial(block, size)).check(kernel)
         if step.has_conditions:
@@ -50,8 +52,7 @@ def graph_kernel(
                 raise Unsupported("its Python branches on the values of tensors")
 
     def compiled(size: int) -> CompiledStep:
-        if obstacle := network.behaviour(size, training=True).obstacle_to_tracing:
-            raise Unsupported(obstacle)
+        require_traceable(size)
         check(step := CompiledStep(network, size), size)
         return step
 
@@ -69,6 +70,7 @@ def graph_kernel(
     def can_pad(step: CompiledStep, size: int) -> bool:
         with suppress(Exception):
             if calls(size) == calls(step.rows) and not reads_padding(step.graph, step.rows, size):
+                require_traceable(size)
                 check(step, size)
                 return True
         return False

@@ -57,7 +57,7 @@ class GraphKernel(LoopKernel):
         return runner
 
     def train(self, block: Block) -> LocalResult:
-        sizes = {*block.batches.sizes.ravel().tolist()} - {0}
+        sizes = block.batches.distinct_sizes()
         behaviours = [self._network.behaviour(size, training=True) for size in sizes]
         is_plain = all(rows[0].is_contiguous() for rows in block.buffers.values())
         if any(found.side_effect for found in behaviours) or not (is_plain and any([*map(self._step_for, sizes)])):
