@@ -14,6 +14,7 @@ from fedkeel.transports.sites.bundle import bundle_for_sites
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Request
 from fedkeel.transports.sites.rpc import Channel
+from fedkeel.transports.sites.signatures import SiteKeys, new_key
 from fedkeel.transports.sites.wire import header_of
 from fedkeel.transports.sites.worker import Worker
 from support import experiment_in
@@ -37,12 +38,15 @@ class Sites(Channel):
         self.workers, self.heard, self._waiting = {}, [], deque()
         self.meddle = lambda site, request, answer: [answer]
         self.replay = None
+        self.keys = {site: new_key() for site in self.bundle.sites}
+        self.roster = {site: key.public_key() for site, key in self.keys.items()}
         for site in self.bundle.sites:
             self.restart(site)
 
     def restart(self, site, tables=None):
         tables = read_tables(tables) if tables else self.bundle.tables
-        self.workers[site] = Worker(site, tables, self.bundle.files[site], self.folder / site, self.limits)
+        keys = SiteKeys(self.keys[site], self.roster)
+        self.workers[site] = Worker(site, tables, self.bundle.files[site], self.folder / site, self.limits, keys)
 
     def send(self, site, request, seconds):
         header = header_of(Request, request)

@@ -26,6 +26,7 @@ from fedkeel.transports.sites.client import SiteClient, SiteParts
 from fedkeel.transports.sites.disk import Disk, owner_only, restrict_to_owner
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Answer, EmptyBody, Refusal, Request, RunConfig
+from fedkeel.transports.sites.signatures import SiteKeys
 from fedkeel.transports.sites.wire import Malformed, Message, Tensors, header_of, pack, tensors_of
 
 log = logging.getLogger("fedkeel.site")
@@ -40,10 +41,17 @@ class Worker:
         tables: The site's own copy of the experiment.
         files: Its `path` and `test_path`, if the source has those.
         runs: Where it keeps a folder for each run.
+        keys: Without them it cannot take part in secure aggregation.
     """
 
     def __init__(
-        self, name: str, tables: Tables, files: dict[str, Path], runs: Path, limits: Limits | None = None
+        self,
+        name: str,
+        tables: Tables,
+        files: dict[str, Path],
+        runs: Path,
+        limits: Limits | None = None,
+        keys: SiteKeys | None = None,
     ) -> None:
         own = parse(tables)
         limits = limits or Limits()
@@ -56,6 +64,7 @@ class Worker:
             self._new_client = _client_factory(own, runs, limits)
         self._cores = WorkerPool(own.engine.workers, torch.device("cpu")).workers
         self._name = name
+        self._keys = keys
         self._runs = runs
         self._references = run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
