@@ -38,6 +38,7 @@ class Privacy(Plugin):
     `clients.weighting`.
 
     Args:
+        unit: What is hidden: all of a client's rows together, or each row.
         epsilon: The budget. Alone, it sets the least noise that lasts for the `horizon`.
         noise: The noise's standard deviation, as a multiple of `clip`. Alone, the run has no budget and reports
             what it spends.
@@ -63,6 +64,7 @@ class Privacy(Plugin):
         "does choosing among them; neither is accounted for. Compare and tune on public data if you can."
     )
 
+    unit: Literal["client", "row"] = "client"
     epsilon: Positive | None = None
     noise: Annotated[float, Field(ge=NOISE_RANGE[0], le=NOISE_RANGE[1])] | None = None
     delta: Annotated[float, Field(gt=0, lt=1)] = 1e-5
