@@ -12,6 +12,7 @@ from filelock import FileLock, Timeout
 from fedkeel.core import file_names
 from fedkeel.core.options import OptionError, keys_of
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
+from fedkeel.deployment.roster import RosterFolder
 from fedkeel.transports.sites.limits import Limits
 
 CONNECTION = "fedkeel"
@@ -27,6 +28,8 @@ class PartyFolder:
     def __init__(self, path: Path) -> None:
         self.path = path.expanduser().absolute()
         self.experiment, self.authority = self.path / "experiment.toml", self.path / "ca.crt"
+        self.keys = self.path / "keys"
+        self.roster = RosterFolder(self.keys)
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -81,7 +84,7 @@ class CoordinatorFolder(PartyFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
-        self.proxy, self.app, self.keys = self.path / "nginx.conf", self.path / "app", self.path / "keys"
+        self.proxy, self.app = self.path / "nginx.conf", self.path / "app"
 
     @contextmanager
     def flower_home(self) -> Iterator[Path]:

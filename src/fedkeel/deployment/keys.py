@@ -62,14 +62,21 @@ def certificates(host: str) -> tuple[bytes, bytes, bytes]:
     )
 
 
+def read_private_key(path: Path) -> ec.EllipticCurvePrivateKey:
+    try:
+        key = load_ssh_private_key(path.read_bytes(), None)
+    except (ValueError, TypeError):
+        key = None
+    if not isinstance(key, ec.EllipticCurvePrivateKey):
+        raise DeploymentError(f"{path} is no OpenSSH ECDSA key without a password. Remove it to make another.")
+    return key
+
+
 def make_key(site: SiteFolder) -> Path:
     """The file of its public half. A key that is there already is kept."""
     if not site.key.exists():
         new = ec.generate_private_key(ec.SECP384R1())
         write_secret(site.key, new.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
-    try:
-        key = load_ssh_private_key(site.key.read_bytes(), None)
-    except (ValueError, TypeError):
-        raise DeploymentError(f"{site.key} is no OpenSSH key without a password. Remove it to make another.") from None
+    key = read_private_key(site.key)
     site.public_key.write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n")
     return site.public_key

@@ -12,6 +12,7 @@ from typing import NoReturn
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import read_tables
 from fedkeel.deployment.folders import SiteFolder
+from fedkeel.deployment.keys import read_private_key
 from fedkeel.deployment.programs import (
     LOOPBACK,
     DeploymentError,
@@ -22,6 +23,7 @@ from fedkeel.deployment.programs import (
     running,
     scratch,
 )
+from fedkeel.transports.sites.signatures import SiteKeys
 from fedkeel.transports.sites.worker import Worker
 
 log = logging.getLogger("fedkeel.site")
@@ -39,7 +41,7 @@ def _worker(site: SiteFolder, data: Path | None, test_data: Path | None) -> Work
         files |= {} if path is None else {key: path.expanduser().absolute()}
     if data is None and hasattr(source, "path"):
         raise DeploymentError("Name this site's own file, folder or pattern with --data.")
-    return Worker(name, tables, files, site.runs, site.limits)
+    return Worker(name, tables, files, site.runs, site.limits, SiteKeys(read_private_key(site.key), site.roster))
 
 
 def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoReturn:

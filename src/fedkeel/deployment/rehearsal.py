@@ -44,6 +44,8 @@ class Rehearsal:
             if min_rows is not None:
                 with (site.path / site.file).open("a", encoding="utf-8") as settings:
                     settings.write(f"\nmin_rows = {min_rows}\n")
+        for site in self.sites.values():
+            shutil.copytree(self.hub.keys, site.keys)
         self._files, self.logs = bundle.files, out / "logs"
         # A site's log can quote its rows.
         self.logs.mkdir(0o700)

@@ -24,7 +24,7 @@ MOST_TEXT_BYTES = 64 << 20
 """For what a site tells of its rows. Any other answer may be only a little larger than its tensors."""
 
 _FRAME_BYTES = 4096
-_SECONDS_BEFORE_NAMING = 30.0
+_SECONDS_BEFORE_NAMING = (10, 30, 60, 120, *range(300, 86_400, 300))
 _FAULTS = {
     "late": "it did not answer by the deadline",
     "repeated": "it answered twice",
@@ -45,6 +45,10 @@ class Channel(ABC):
     @abstractmethod
     def receive(self, seconds: float) -> tuple[str, bytes] | None:
         """The next answer and whose it is, or None if there is none in that time. An empty one is a failure."""
+
+    def why_silent(self, site: str) -> str:
+        """What is known of a site that has not answered its latest request."""
+        return "it has not answered yet"
 
 
 @dataclass
@@ -121,14 +125,23 @@ class RpcClient:
     def _listen(self, call: RpcCall[Read], awaited: set[int]) -> None:
         began = time.monotonic()
         deadline = self._settings.deadline
-        for seconds in sorted({min(_SECONDS_BEFORE_NAMING, deadline), deadline}):
+        for seconds in [*(each for each in _SECONDS_BEFORE_NAMING if each < deadline), deadline]:
             while awaited and (left := began + seconds - time.monotonic()) > 0 and (got := self._channel.receive(left)):
                 if self._take(call, site := self._position[got[0]], got[1]):
                     awaited.discard(site)
-            if awaited and seconds < deadline:
-                log.warning("Waiting for %s.", some(self._settings.sites[site] for site in sorted(awaited)))
+            if not awaited:
+                return
+            self._name_awaited(call.topic, awaited, seconds)
         for site in sorted(awaited):
             self.fault(call, site, "late")
+
+    def _name_awaited(self, topic: Topic, awaited: set[int], seconds: float) -> None:
+        by_reason: dict[str, list[str]] = {}
+        for site in sorted(awaited):
+            name = self._settings.sites[site]
+            by_reason.setdefault(self._channel.why_silent(name), []).append(name)
+        for reason, names in by_reason.items():
+            log.warning("Waited %g s for %s (%s): %s.", seconds, some(names), topic, reason)
 
     def _take(self, call: RpcCall[Read], site: int, message: bytes) -> bool:
         """Whether this was the site's answer to the call, good or bad."""
