@@ -21,8 +21,10 @@ SiteArgument = Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]
 @contextmanager
 def _as_a_party() -> Iterator[None]:
     """With a log on stderr, and an orderly end when the system asks for one."""
+    from fedkeel.deployment.logs import FORMAT
+
     handler, logger = logging.StreamHandler(), logging.getLogger("fedkeel")
-    handler.setFormatter(logging.Formatter("%(asctime)s %(message)s", "%Y-%m-%d %H:%M:%S"))
+    handler.setFormatter(FORMAT)
     logger.addHandler(handler)
     logger.setLevel(logging.INFO)
 
@@ -60,6 +62,16 @@ def write(
     sites: Annotated[str | None, typer.Option(metavar="A,B,C", help="By default the experiment's clients.")] = None,
     settings: SettingsOption = None,
     out: Annotated[Path, typer.Option(metavar="DIR", help="A new folder.")] = Path("deployment"),
+    authority: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The certificate of your own authority, which sites will trust.")
+    ] = None,
+    certificate: Annotated[
+        Path | None, typer.Option(metavar="FILE", help="The host's certificate from it, with any intermediate ones.")
+    ] = None,
+    key: Annotated[
+        Path | None,
+        typer.Option(metavar="FILE", help="That certificate's key. Without these three, fedkeel makes them."),
+    ] = None,
 ) -> None:
     """Write a folder for the coordinator and one for each site.
 
@@ -68,9 +80,12 @@ def write(
     from fedkeel.deployment.bundle import write_deployment
     from fedkeel.transports.sites.bundle import bundle_for_sites
 
+    own = (authority, certificate, key) if authority and certificate and key else None
+    if own is None and (authority or certificate or key):
+        raise Error("Give all of --authority, --certificate and --key, or none.")
     bundle = bundle_for_sites(read_experiment(experiment, settings), read_names(sites))
     with _files():
-        write_deployment(bundle, out, host, port, port + 1)
+        write_deployment(bundle, out, host, port, port + 1, own)
     print(
         f"Wrote {out / 'coordinator'}, and in {out / 'sites'} a folder to send to each of: {', '.join(bundle.sites)}."
     )
@@ -87,10 +102,28 @@ def key(folder: SiteArgument) -> None:
     from fedkeel.deployment.programs import require_flower
 
     require_flower()
+    from fedkeel.deployment.fingerprints import own_fingerprint
     from fedkeel.deployment.keys import make_key
 
     with _files():
         print(f"Send the coordinator {make_key(SiteFolder(folder))}, and keep site.key to yourself.")
+        print(f"Its fingerprint: {own_fingerprint(SiteFolder(folder))}")
+
+
+@app.command()
+def fingerprint(folder: SiteArgument) -> None:
+    """Print the fingerprints of a party's keys, to compare by telephone.
+
+    DIR is a site's folder or the coordinator's.
+    """
+    from fedkeel.deployment.fingerprints import fingerprints
+    from fedkeel.deployment.folders import party_at
+
+    with _files():
+        found = fingerprints(party_at(folder))
+    width = max(len(what) for what, _ in found)
+    for what, digits in found:
+        print(f"{what:{width}}  {digits}")
 
 
 @app.command()
@@ -125,6 +158,29 @@ def serve(folder: Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]) -
 
     with _as_a_party():
         service.serve(CoordinatorFolder(folder))
+
+
+@app.command()
+def unit(
+    folder: SiteArgument,
+    data: Annotated[Path | None, typer.Option(metavar="FILES", help="At a site: as for fedkeel deploy site.")] = None,
+    test_data: Annotated[Path | None, typer.Option(metavar="FILES", help="Likewise.")] = None,
+) -> None:
+    """Print a systemd unit that keeps a site, or the coordinator's service, running.
+
+    DIR is a site's folder or the coordinator's, where it will stay.
+    """
+    from fedkeel.config.tables import read_tables
+    from fedkeel.deployment.folders import SiteFolder, party_at
+    from fedkeel.deployment.node import own_files
+    from fedkeel.deployment.units import unit_for
+
+    with _files():
+        party = party_at(folder)
+        if not isinstance(party, SiteFolder) and (data or test_data):
+            raise Error("--data and --test-data are for a site, and this is the coordinator's folder.")
+        files = own_files(read_tables(party.experiment), data, test_data) if isinstance(party, SiteFolder) else {}
+        print(unit_for(party, files))
 
 
 @app.command()

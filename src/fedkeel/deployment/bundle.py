@@ -11,6 +11,7 @@ import fedkeel
 from fedkeel.core import file_names
 from fedkeel.core.atomic_files import write_tensors
 from fedkeel.deployment import texts
+from fedkeel.deployment.certificates import new_certificates, read_certificates
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
 from fedkeel.deployment.sources import sources_of
@@ -52,10 +53,10 @@ def _addresses(host: str, port: int) -> tuple[str, str]:
 
 
 def write_deployment(
-    bundle: SiteBundle, out: Path, host: str, port: int, link_port: int
+    bundle: SiteBundle, out: Path, host: str, port: int, link_port: int, own: tuple[Path, Path, Path] | None = None
 ) -> tuple[CoordinatorFolder, dict[str, SiteFolder]]:
+    """`own` are the files of the consortium's authority, certificate and key, if fedkeel is not to make them."""
     require_flower()
-    from fedkeel.deployment import keys
 
     if not RunFolder(out).is_empty:
         raise DeploymentError(f"{out} is not empty, and its keys may be in use. Choose a new folder.")
@@ -66,7 +67,7 @@ def write_deployment(
     start = experiment.start
     weights = None if start is None else start.tensors
     is_kept = preprocessing_to_keep(experiment) is not None
-    authority, certificate, key = keys.certificates(host)
+    certificates = new_certificates(host) if own is None else read_certificates(*own, host)
     hub = CoordinatorFolder(out / "coordinator")
     sites = {name: SiteFolder(out / "sites" / file_names.on_disk(name)) for name in bundle.sites}
     for party in (hub, *sites.values()):
@@ -83,24 +84,31 @@ def write_deployment(
         if party is not hub and "public_rows" in tables.get("server", {}):
             tables["server"]["public_rows"] = AT_THE_COORDINATOR
         party.experiment.write_text(experiment_text(tables), "utf-8")
-        party.authority.write_bytes(authority)
+        certificates.write_authorities(party.authority)
 
-    keys.write_secret(hub.key, key)
-    hub.certificate.write_bytes(certificate)
+    certificates.write_server(hub.certificate, hub.key)
     hub.keys.mkdir()
-    hub.app.mkdir()
     facts = {"version": fedkeel.__version__, "host": host, "port": port, "coordinator": address}
+    is_secure = bundle.tables.values.get("updates", {}).get("secure", False)
     files = {
-        hub.app / "pyproject.toml": texts.APP,
         hub.proxy: texts.PROXY.format(listen=listen, link_port=link_port),
-        hub.path / hub.file: tomli_w.dumps({"link_port": link_port}),
-        hub.path / "README.txt": texts.COORDINATOR.format(sites=", ".join(sites), **facts),
+        hub.path / hub.file: tomli_w.dumps({"link_port": link_port, "host": host}),
+        hub.path / "README.txt": texts.COORDINATOR.format(
+            sites=", ".join(sites),
+            roster=texts.SEND_THE_ROSTER if is_secure else "",
+            expiry=certificates.expiry.date(),
+            **facts,
+        ),
     }
     data = " --data FILES" if hasattr(experiment.data, "path") else ""
     for name, site in sites.items():
         files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address}) + limits.TEMPLATE
         files[site.path / "README.txt"] = texts.SITE.format(
-            kept_for_good=limits.KEPT_FOR_GOOD, name=name, data=data, **facts
+            kept_for_good=limits.KEPT_FOR_GOOD,
+            name=name,
+            data=data,
+            roster=texts.GET_THE_ROSTER if is_secure else "",
+            **facts,
         )
     for path, text in files.items():
         path.write_text(text, "utf-8")

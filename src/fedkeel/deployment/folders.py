@@ -1,21 +1,27 @@
 """The files of a coordinator's folder and of a site's."""
 
+import logging
 import tomllib
 from collections.abc import Iterator, Sequence
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
-import tomli_w
 from filelock import FileLock, Timeout
 
 from fedkeel.core import file_names
 from fedkeel.core.options import OptionError, keys_of
-from fedkeel.deployment.programs import LOOPBACK, DeploymentError, scratch
+from fedkeel.deployment.certificates import certificates_in, client_context
+from fedkeel.deployment.logs import logged_to
+from fedkeel.deployment.programs import DeploymentError
 from fedkeel.deployment.roster import RosterFolder
 from fedkeel.transports.sites.limits import Limits
 
-CONNECTION = "fedkeel"
+if TYPE_CHECKING:
+    from fedkeel.deployment.flower_internals import Control
+
+FLAGS = {"path": "--data", "test_path": "--test-data"}
+"""Those by which a site names its own files, for each key of `[data]`."""
 
 
 class PartyFolder:
@@ -30,6 +36,7 @@ class PartyFolder:
         self.experiment, self.authority = self.path / "experiment.toml", self.path / "ca.crt"
         self.keys = self.path / "keys"
         self.roster = RosterFolder(self.keys)
+        self.logs = self.path / "logs"
 
     @property
     def settings(self) -> dict[str, Any]:
@@ -47,6 +54,9 @@ class PartyFolder:
             keys += f", and optionally {', '.join(self.optional)}" if self.optional else ""
             raise DeploymentError(f"{path} should have just these keys: {keys}.")
         return settings
+
+    def logging(self, command: str) -> AbstractContextManager[None]:
+        return logged_to(self.logs / f"{command}.log", logging.getLogger("fedkeel"))
 
     @contextmanager
     def locked(self, what: str) -> Iterator[None]:
@@ -74,24 +84,34 @@ class SiteFolder(PartyFolder):
             raise DeploymentError(f"{self.path / self.file}: {failure}") from None
 
     @property
+    def session(self) -> Path:
+        """Which node this site was when it last connected."""
+        return self.path / ".session.json"
+
+    @property
     def public_key(self) -> Path:
         return self.path / file_names.on_disk(f"{self.settings['name']}.pub")
 
 
 class CoordinatorFolder(PartyFolder):
     file, kinds = "coordinator.toml", {"link_port": int}
+    optional = ("host",)
 
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
-        self.proxy, self.app = self.path / "nginx.conf", self.path / "app"
+        self.proxy = self.path / "nginx.conf"
+        # Written by each start of the service, for the programs that reach it on loopback.
+        self.link_authority = self.path / ".link.crt"
 
-    @contextmanager
-    def flower_home(self) -> Iterator[Path]:
-        """A temporary one, from which Flower's commands reach the control API on loopback."""
-        link = {"address": f"{LOOPBACK}:{self.settings['link_port']}", "root-certificates": str(self.authority)}
-        with scratch() as home:
-            (home / "config.toml").write_text(
-                tomli_w.dumps({"superlink": {"default": CONNECTION, CONNECTION: link}}), "utf-8"
-            )
-            yield home
+    def control(self) -> "Control":
+        from fedkeel.deployment.flower_internals import Control
+
+        return Control(self.settings["link_port"], client_context(certificates_in(self.link_authority)))
+
+
+def party_at(path: Path) -> SiteFolder | CoordinatorFolder:
+    for party in (SiteFolder(path), CoordinatorFolder(path)):
+        if (party.path / party.file).exists():
+            return party
+    raise DeploymentError(f"{path} is neither a site's folder nor the coordinator's, from fedkeel deploy write.")

@@ -27,7 +27,6 @@ _SWITCHES = {
 }
 _SET_PARENT_DEATH_SIGNAL = 1
 _SECONDS_TO_STOP = 10
-_SECONDS_FOR_A_COMMAND = 300
 
 
 class DeploymentError(Error):
@@ -35,8 +34,11 @@ class DeploymentError(Error):
 
 
 def require_flower() -> None:
+    """Call it before importing Flower."""
     if importlib.util.find_spec("flwr") is None:
         raise DeploymentError(f"Running across sites needs Flower: {install_command('flower')}")
+    # Flower reads these when it is imported.
+    os.environ.update(_SWITCHES)
 
 
 def find_nginx() -> str:
@@ -68,20 +70,6 @@ def environment(home: Path) -> dict[str, str]:
     unproxied = ",".join(filter(None, [os.environ.get("no_proxy") or os.environ.get("NO_PROXY"), LOOPBACK]))
     path = os.pathsep.join([sysconfig.get_path("scripts"), os.environ.get("PATH", "")])
     return os.environ | _SWITCHES | {"FLWR_HOME": str(home), "PATH": path, "no_proxy": unproxied}
-
-
-def flwr(home: Path, *arguments: object) -> None:
-    command = ["flwr", *map(str, arguments)]
-    try:
-        done = subprocess.run(
-            command, env=environment(home), input=b"", capture_output=True, timeout=_SECONDS_FOR_A_COMMAND
-        )
-    except subprocess.TimeoutExpired:
-        raise DeploymentError(f"{' '.join(command)} did not end in {_SECONDS_FOR_A_COMMAND} s.") from None
-    if done.returncode:
-        raise DeploymentError(
-            f"{' '.join(command)} failed:\n{(done.stdout + done.stderr).decode(errors='replace').strip()}"
-        )
 
 
 @contextmanager

@@ -10,14 +10,15 @@ from pathlib import Path
 
 from fedkeel.core import file_names
 from fedkeel.deployment.bundle import write_deployment
+from fedkeel.deployment.folders import FLAGS
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, find_nginx, free_ports, running
 from fedkeel.deployment.service import READY
 from fedkeel.transports.sites.bundle import SiteBundle
 
 MOST_SITES = 16
-"""Each takes three processes, and one of them holds PyTorch."""
+"""Each is a process that holds PyTorch."""
 
-_POLL_SECONDS = 0.2
+_POLL_SECONDS = 0.1
 _LINES_SHOWN = 15
 _SERVICE = "coordinator service"
 
@@ -64,8 +65,7 @@ class Rehearsal:
         return self._party(_SERVICE, "serve", self.hub.path)
 
     def site(self, name: str) -> AbstractContextManager["subprocess.Popen[bytes]"]:
-        flags = {"path": "--data", "test_path": "--test-data"}
-        files = [f"{flags[key]}={path}" for key, path in self._files[name].items()]
+        files = [f"{FLAGS[key]}={path}" for key, path in self._files[name].items()]
         return self._party(f"site {name}", "site", self.sites[name].path, *files)
 
     def await_service(self) -> None:

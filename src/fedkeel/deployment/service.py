@@ -1,86 +1,98 @@
 """What sites connect to: Flower's SuperLink on loopback, behind the proxy."""
 
+import datetime
 import logging
-import os
 import subprocess
 import time
-from concurrent.futures import ThreadPoolExecutor
+from collections.abc import Iterator, Sequence
+from contextlib import ExitStack, closing, contextmanager
 from pathlib import Path
 from typing import NoReturn
 
-from fedkeel.deployment.folders import CONNECTION, CoordinatorFolder
+from fedkeel.deployment.certificates import Certificates, new_certificates, read_certificates
+from fedkeel.deployment.folders import CoordinatorFolder
+from fedkeel.deployment.logs import logged_to, pass_on
 from fedkeel.deployment.programs import (
     LOOPBACK,
     DeploymentError,
     environment,
     find_nginx,
-    flwr,
     is_listening,
     nginx_command,
     require_flower,
     running,
+    scratch,
 )
 
 log = logging.getLogger("fedkeel.service")
 
 READY = "Serving"
 
-_POLL_SECONDS = 0.5
+_SECONDS_WHILE_STARTING = 0.05
+_SECONDS_BETWEEN_LOOKS = 1.0
+_SECONDS_BETWEEN_REMINDERS = 86_400
+_NOTICE_OF_EXPIRY = datetime.timedelta(days=30)
 
 
 def serve(hub: CoordinatorFolder) -> NoReturn:
     """Flower's state is in memory. Each start registers the keys afresh, and the sites connect again by themselves."""
     require_flower()
     nginx, port = find_nginx(), hub.settings["link_port"]
-    command = ["flower-superlink", "--host", LOOPBACK, "--port", port, "--enable-supernode-auth"]
-    command += ["--ssl-ca-certfile", hub.authority, "--ssl-certfile", hub.certificate, "--ssl-keyfile", hub.key]
-    command += ["--disable-runtime-dependency-installation"]
-    with hub.locked("deploy serve"), hub.flower_home() as home:
+    with hub.locked("deploy serve"), hub.logging("serve"), scratch() as home, ExitStack() as stack:
+        certificates = read_certificates(hub.authority, hub.certificate, hub.key, hub.settings.get("host"))
         if is_listening(port):
             raise DeploymentError(f"Port {port} is taken. Free it, or change it in {hub.file} and {hub.proxy.name}.")
-        with running(command, env=environment(home) | {"FLWR_LOG_LEVEL": "WARNING"}) as link:
-            while not is_listening(port):
-                _pause(link)
-            tried: dict[str, bytes | None] = {}
-            # Before the proxy opens, so that no known site is turned away.
-            _register_new(hub, home, tried)
-            with running(nginx_command(nginx, home, hub.proxy)) as proxy:
-                while not (home / "nginx.pid").exists():
-                    _pause(link, proxy)
-                log.info("%s the sites in %s. A key that is added there is registered at once.", READY, hub.keys)
-                while True:
-                    _pause(link, proxy)
-                    _register_new(hub, home, tried)
+        link = stack.enter_context(_logged(_link_command(hub, home, certificates), home, log))
+        from fedkeel.deployment.registry import Registry
+
+        while not is_listening(port):
+            _pause(_SECONDS_WHILE_STARTING, link)
+        registry = Registry(hub.roster, stack.enter_context(closing(hub.control())))
+        # Before the proxy opens, so that no known site is turned away.
+        registry.look()
+        requests = logging.Logger("requests")
+        requests.addHandler(logging.NullHandler())
+        stack.enter_context(logged_to(hub.logs / "access.log", requests))
+        proxy = stack.enter_context(_logged(nginx_command(nginx, home, hub.proxy), home, requests))
+        while not (home / "nginx.pid").exists():
+            _pause(_SECONDS_WHILE_STARTING, link, proxy)
+        log.info("%s the sites in %s. A key that is added there is registered at once.", READY, hub.keys)
+        while True:
+            if certificates.expiry - datetime.datetime.now(datetime.UTC) < _NOTICE_OF_EXPIRY:
+                log.warning("Renew the certificate: sites refuse it from %s.", f"{certificates.expiry:%Y-%m-%d}")
+            next_reminder = time.monotonic() + _SECONDS_BETWEEN_REMINDERS
+            while time.monotonic() < next_reminder:
+                _pause(_SECONDS_BETWEEN_LOOKS, link, proxy)
+                registry.look()
 
 
-def _pause(*programs: "subprocess.Popen[bytes]") -> None:
-    time.sleep(_POLL_SECONDS)
+def _link_command(hub: CoordinatorFolder, home: Path, certificates: Certificates) -> list[object]:
+    """Flower's own programs reach the SuperLink as 127.0.0.1, which no consortium's authority would certify."""
+    own = certificates if LOOPBACK in certificates.names else new_certificates(LOOPBACK)
+    own.write_authorities(hub.link_authority)
+    own.write_server(chain := home / "link.crt", key := home / "link.key")
+    return [
+        *("flower-superlink", "--host", LOOPBACK, "--port", hub.settings["link_port"], "--enable-supernode-auth"),
+        *("--ssl-ca-certfile", hub.link_authority, "--ssl-certfile", chain, "--ssl-keyfile", key),
+        "--disable-runtime-dependency-installation",
+    ]
+
+
+@contextmanager
+def _logged(command: Sequence[object], home: Path, stdout: logging.Logger) -> Iterator["subprocess.Popen[bytes]"]:
+    env = environment(home) | {"FLWR_LOG_LEVEL": "WARNING"}
+    with (
+        ExitStack() as last_words,
+        running(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as program,
+    ):
+        for copying in (pass_on(program.stdout, stdout), pass_on(program.stderr, log)):
+            last_words.callback(copying.join, 0.5)
+        yield program
+
+
+def _pause(seconds: float, *programs: "subprocess.Popen[bytes]") -> None:
+    time.sleep(seconds)
     for program in programs:
         if program.poll() is not None:
             name = Path(str(program.args[0])).name  # type: ignore[index]
             raise DeploymentError(f"{name} stopped with status {program.returncode}. Its own words are above.")
-
-
-def _register_new(hub: CoordinatorFolder, home: Path, tried: dict[str, bytes | None]) -> None:
-    """`tried` has None for a site that is registered, and otherwise the content of the key that was refused."""
-
-    def register(key: Path) -> None:
-        try:
-            if tried.get(key.stem) == (content := key.read_bytes()):
-                return
-        except OSError:
-            # It is being moved, or is not yet this user's to read.
-            return
-        try:
-            flwr(home, "supernode", "register", key, CONNECTION, f"--name={key.stem}")
-        except DeploymentError as failure:
-            tried[key.stem] = content
-            log.error("%s was not registered: %s", key, failure)
-        else:
-            tried[key.stem] = None
-            log.info("Registered %s.", key.stem)
-
-    with ThreadPoolExecutor(os.cpu_count()) as pool:
-        list(
-            pool.map(register, [key for key in sorted(hub.keys.glob("*.pub")) if tried.get(key.stem, b"") is not None])
-        )

@@ -1,4 +1,6 @@
-"""The files that `fedkeel deploy write` fills in."""
+"""The app that `fedkeel run` submits, and the files that `fedkeel deploy write` fills in."""
+
+APP_NAME = "fedkeel/fedkeel-relay"
 
 APP = """\
 [project]
@@ -12,7 +14,8 @@ publisher = "fedkeel"
 
 [tool.flwr.app.components]
 serverapp = "fedkeel.deployment.server_app:app"
-clientapp = "fedkeel.deployment.client_app:app"
+# Flower demands a name here. Sites run no ClientApp, and never fetch this file.
+clientapp = "fedkeel.deployment:none"
 
 [tool.flwr.app.config]
 socket = ""
@@ -30,7 +33,14 @@ events {{
 }}
 
 http {{
-    access_log off;
+    # fedkeel deploy serve keeps this in logs/access.log, without the polls and heartbeats that succeed.
+    map "$status $uri" $is_notable {{
+        "200 /v1/fleet/pull-messages" 0;
+        "200 /v1/fleet/send-node-heartbeat" 0;
+        default 1;
+    }}
+    log_format sites '$remote_addr "$request" $status $request_length $bytes_sent';
+    access_log /dev/stdout sites if=$is_notable;
     server_tokens off;
     client_body_temp_path body;
     proxy_temp_path proxy;
@@ -74,17 +84,34 @@ You coordinate these sites: {sites}.
 You need fedkeel {version} with its extra `flower`, nginx, and port {port} of {host} open to the sites.
 Keep this folder to yourself: server.key is your secret.
 
-1. Send each site its folder. It sends back a file NAME.pub. Put those in keys/.
+1. Send each site its folder. It sends back a file NAME.pub. Put those in keys/. Then telephone each site, and compare
+   what this prints for you and for them:
 
+       fedkeel deploy fingerprint .
+{roster}
 2. In this folder, start the service that sites connect to, and leave it running:
 
        fedkeel deploy serve .
+
+   To leave that to systemd, `fedkeel deploy unit .` prints a unit. The logs are in logs/.
 
 3. Train. After a stop or a crash, add --resume.
 
        fedkeel run experiment.toml --out runs/first
 
-Anyone with an account on this machine can have every site run code. Use a machine of your own.
+Anyone with an account on this machine can register keys with Flower, and disturb a run. Use a machine of your own.
+The certificate lasts until {expiry}. fedkeel's docs/deployment.md says how to renew it.
+"""
+
+SEND_THE_ROSTER = """
+   Secure aggregation needs every site to hold the roster. When all keys are in keys/, send each site a copy of that
+   folder. The sites then compare the roster's fingerprint with each other, not through you.
+"""
+
+GET_THE_ROSTER = """
+   Secure aggregation needs the roster, which is every site's NAME.pub. The coordinator sends it as a folder keys/. Put
+   that in this folder, and print the fingerprints again. Compare the roster's with THE OTHER SITES, and check that it
+   names just the sites that you expect: a coordinator who put in keys of its own could read your updates.
 """
 
 SITE = """\
@@ -95,9 +122,15 @@ No port has to be open to you.
 
        fedkeel deploy key .
 
+   Telephone the coordinator, and compare what this prints for you and for them:
+
+       fedkeel deploy fingerprint .
+{roster}
 2. Join with your own files, and leave it running. After a stop or a crash, run the same again.
 
        fedkeel deploy site .{data}
+
+   To leave that to systemd, `fedkeel deploy unit .{data}` prints a unit. The log is in logs/.
 
 Your state and your copy of each final model are kept in runs/. Keep a run's folder while it lasts, and
 {kept_for_good}.
@@ -105,7 +138,6 @@ Your state and your copy of each final model are kept in runs/. Keep a run's fol
 Your rows stay here. What leaves are the names of your columns and labels, counts and moments, model updates and
 scores: fedkeel's docs/deployment.md has the full list. Your own limits, such as min_rows, are in site.toml.
 
-Read experiment.toml and any files in code/ before you join: they are what you agree to, and will be executed. Flower
-also lets the coordinator run other code on this machine, so join only one that you trust, from an account that can
-read nothing but the files for this study.
+Read experiment.toml and any files in code/ before you join: they are what you agree to, and will be executed. Apart
+from them, only the fedkeel that you installed runs here. Use an account that can read nothing but this study's files.
 """

@@ -3,6 +3,7 @@
 import os
 import shutil
 import signal
+import subprocess
 import time
 from contextlib import ExitStack
 from pathlib import Path
@@ -12,7 +13,7 @@ import tomli_w
 from isolated import only_inside
 
 import fedkeel
-from fedkeel.deployment.programs import LOOPBACK, environment, flwr, free_ports, is_listening, running
+from fedkeel.deployment.programs import LOOPBACK, environment, free_ports, is_listening, running
 
 only_inside()
 
@@ -68,7 +69,7 @@ def test_the_run_goes_on_when_one_node_dies_and_another_sends_what_flower_cannot
         (home := tmp_path / "homes" / "user").mkdir(parents=True)
         link = {"address": f"{LOOPBACK}:{port}", "insecure": True}
         (home / "config.toml").write_text(tomli_w.dumps({"superlink": {"default": "here", "here": link}}))
-        flwr(home, "run", write_app(tmp_path), "here")
+        subprocess.run(["flwr", "run", write_app(tmp_path), "here"], env=environment(home), check=True)
         until((tmp_path / "dying").exists)
         os.killpg(nodes["dies"].pid, signal.SIGKILL)
         until(lambda: fedkeel.load(tmp_path / "run").status != "running")
