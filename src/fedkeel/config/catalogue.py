@@ -36,6 +36,11 @@ def engines() -> dict[str, type[EngineSettings]]:
     return discover("fedkeel.transports", EngineSettings)
 
 
-def plugins() -> dict[str, type[Plugin]]:
+def all_plugins() -> dict[str, type[Plugin]]:
     """In the order in which they plug in, which is that of their names."""
     return discover("fedkeel.plugins", Plugin)
+
+
+def plugins() -> dict[str, type[Plugin]]:
+    """Those that are a table of an experiment."""
+    return {name: plugin for name, plugin in all_plugins().items() if not plugin.turned_on_by}

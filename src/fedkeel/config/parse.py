@@ -13,10 +13,11 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.general import General
 from fedkeel.config.minimax import parse_minimax
 from fedkeel.config.plug_ins import PlugInParser, is_own
-from fedkeel.config.tables import Tables, placed
+from fedkeel.config.tables import Tables, flatten, placed
 from fedkeel.core import usercode
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.options import OptionError, build, keys_of, nearest, refuse_unknown
+from fedkeel.core.plugin import Plugin
 from fedkeel.data.source import DEFAULT_VALIDATION_FRACTION, RowSource, Source
 from fedkeel.data.sources.own import GivenRows, OwnRows
 from fedkeel.models.spec import GivenModel, ModelSpec, OwnModel
@@ -94,9 +95,11 @@ def parse(
     optimizer = values.get("local", {}).get("optimizer", defaults.get("local.optimizer"))
     if isinstance(optimizer, str) and optimizer == "adamw":
         defaults.setdefault("local.weight_decay", _ADAMW_DECAY)
-    plugins = {}
-    for name, kind in catalogue.plugins().items():
-        if name in values:
+    plugins: dict[str, Plugin] = {}
+    for name, kind in catalogue.all_plugins().items():
+        if kind.turned_on_by:
+            plugins |= {name: kind()} if flatten(values).get(kind.turned_on_by) is True else {}
+        elif name in values:
             plugins[name] = build(kind, {**(kind.defaults_at_sites if engine.remote else {}), **values[name]}, name)
             defaults |= plugins[name].defaults()
     aggregator = parsed("aggregator")

@@ -21,6 +21,7 @@ class AllowList:
         cohort: The algorithm may learn who was sampled.
         client_models: A client's own model, and its scores, may leave its site.
         final_scores: The run may end with scores by site, histograms, and a threshold from its validation rows.
+        single_clients: Scores and models that are known to be one client's may be sent and recorded.
     """
 
     table: str = ""
@@ -33,6 +34,7 @@ class AllowList:
     cohort: bool = False
     client_models: bool = False
     final_scores: bool = False
+    single_clients: bool = False
 
     def __and__(self, other: "AllowList") -> "AllowList":
         both = {name: getattr(self, name) and getattr(other, name) for name in _FLAGS}

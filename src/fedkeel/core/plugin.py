@@ -46,12 +46,14 @@ class Plugin(Options):
     """Its `name` is its table's, and its fields are that table's keys. The methods are in the order of their use.
 
     Attributes:
+        turned_on_by: For one that has no table, the dotted key of another table that is then `true`.
         defaults_at_sites: For its own keys, where the clients are real sites.
         refusals: The reasons that its part at a site may give, each with its explanation.
         caveat_for_studies: A warning for comparing and tuning, if they need one.
         unlike_simulation: Why a run across sites does not give its simulation's result, if it does not.
     """
 
+    turned_on_by: ClassVar[str] = ""
     defaults_at_sites: ClassVar[Mapping[str, Any]] = {}
     refusals: ClassVar[Mapping[str, str]] = {}
     caveat_for_studies: ClassVar[str] = ""

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fedkeel.aggregation.fixed_point import ONE_WORD
 from fedkeel.algorithms.presets import WithPreset
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.model import Models
@@ -90,13 +91,19 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
         ]
         more = f" and {len(non_finite) - len(named)} more" if len(non_finite) > len(named) else ""
         notices.append(f"Updates that were not finite were dropped, from {', '.join(named)}{more}.")
+    if zeroed := [line["round"] for line in history if "unusable" in line]:
+        notices.append(
+            f"In {len(zeroed)} of {len(history)} rounds, first round {zeroed[0]}, the secure sum lacks replies that "
+            f"were not finite or had a number beyond {ONE_WORD.limit:.2g}. A real site says so in its own log."
+        )
     if aside := Counter(pair for line in history for pair in line.get("set_aside", {}).items()):
         named = [f"{client} ({why}, in {counted(rounds, 'round')})" for (client, why), rounds in sorted(aside.items())]
         notices.append(f"Answers were set aside, from {some(named, _MOST_CLIENTS_NAMED)}.")
     if short := [line["round"] for line in history if "too_few" in line]:
+        remedy = ", or lower aggregator.faulty" if server.settings.rule else ""
         notices.append(
             f"{len(short)} of {len(history)} rounds were skipped, first round {short[0]}: after drop-outs they had "
-            "fewer replies than the aggregator needs. Take more clients a round, or lower aggregator.faulty."
+            f"fewer replies than the aggregator needs. Take more clients a round{remedy}."
         )
     elif history and not clients.accepted.any() and not len(non_finite):
         notices.append("Every reply was lost, so the model is the initial one.")

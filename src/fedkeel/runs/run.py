@@ -222,6 +222,8 @@ class Run:
         except ModelError as failure:
             # The model is trained, and is worth more than these.
             return FinalScores(warnings=[f"There are no final scores, and no threshold. {failure}"])
+        if not self.setup.plan.allowed.single_clients:
+            found.scores.pop("by_site", None)
         # Sites' histograms give the AUROC of all their rows together, which their rounds' sums do not.
         is_whole = found.scores.get("auroc_binning_error") is not None and not found.warnings
         if is_whole and "test_f1" in self._evaluation.scores:

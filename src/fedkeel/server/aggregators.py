@@ -34,6 +34,7 @@ class Aggregate:
     """Uploads by name: sums while blocks are still being added, and then the round's result.
 
     Attributes:
+        share: The part of the objective that its clients have, where the log does not show who they are.
         memory: What the aggregator is to find in `server.aggregator_memory` in the next round.
         uncommitted: The commits of blocks that have no weight. If no other has any, the round is skipped without them.
     """
@@ -43,6 +44,7 @@ class Aggregate:
     scalars: dict[str, Tensor] = field(default_factory=dict)
     buffers: dict[str, Tensor] = field(default_factory=dict)
     first_uploads: FirstUploads = field(default_factory=list)
+    share: float | None = None
     memory: State = field(default_factory=State)
     uncommitted: list[Callable[[], None]] = field(default_factory=list)
 

@@ -108,14 +108,15 @@ class Collector:
             return {result.block: [] if valid is None else [reduce(valid)]}
 
         if attackers is None or not (attackers.wait_for_all and attacking):
-            return transport.fit(self._requests(), lambda result: admit(self._claim(result)))
+            return transport.fit(self.requests(), lambda result: admit(self._claim(result)))
         # Colluding attackers wait to hear all the others.
-        claims = [claim for claim in transport.fit(self._requests(), self._claim) if claim]
+        claims = [claim for claim in transport.fit(self.requests(), self._claim) if claim]
         if claims:
             plot = attackers.confer(plot, [(work[positions], result) for positions, result in claims])
         return transport.map(admit, claims)
 
-    def _requests(self) -> list[FitRequest]:
+    def requests(self) -> list[FitRequest]:
+        """For those who are to reply, block by block."""
         server = self.server
         work = self.log.work
         replying = self._replying

@@ -78,6 +78,7 @@ class RoundLog:
         too_few: The reply was valid, but the round had fewer such replies than its aggregator needs.
         filtered: It was accepted, but the aggregator left it out. `has_filter` says whether that chooses at all.
         faults: By client, why the transport could not use a reply.
+        summed: Metrics that came as sums over the cohort, where single clients' are not known.
         links: In a peer-to-peer round, what each client made of each neighbour.
         weight: Its part in the mean of the updates.
         update_norm: Of its first upload before the transforms, and `received_norm` after them.
@@ -94,6 +95,7 @@ class RoundLog:
         self.has_filter = False
         self.links: Links | None = None
         self.faults: dict[int, str] = {}
+        self.summed: dict[str, Any] = {}
         self.steps, self.calls = np.zeros((2, n), np.int64)
         self.weight = np.zeros(n)
         self.loss, self.update_norm, self.received_norm, self.cosine, self.agreement = np.full((5, n), np.nan)
@@ -157,4 +159,4 @@ class RoundLog:
             metrics["rejected"] = self.names(self.non_finite)
         if self.faults:
             metrics["set_aside"] = {self.clients.ids[client]: why for client, why in sorted(self.faults.items())}
-        return metrics
+        return metrics | self.summed

@@ -132,7 +132,8 @@ class ServerRound(Cohort):
             log.enter_cosines(total.first_uploads, first, log.weight if total.updates else shares, server.transport.map)
         # Where the replies may not be counted, their expected number stands in.
         expected = server.parts.sampler.size / len(server.history.present)
-        share = shares[log.accepted].sum() if self._allowed.client_statistics else expected
+        replied = shares[log.accepted].sum() if total.share is None else total.share
+        share = replied if self._allowed.client_statistics else expected
         return State(**total.updates, **total.increments, **total.scalars, share=self._tensor(share))
 
     def accepted(self) -> list[Accepted]:

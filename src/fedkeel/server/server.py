@@ -208,7 +208,7 @@ class Server:
         if models.beside is not None:
             beside = allowed.recorded(self.transport.evaluate(Models(models.beside)).scores, own)
             scores |= {f"global_{name}": value for name, value in beside.items()}
-        by_client = found.by_client if allowed.client_statistics else {}
+        by_client = found.by_client if allowed.single_clients else {}
         return Evaluation(scores | self.parts.accountant.spent(self.round), by_client=by_client)
 
     def snapshot(self) -> State:

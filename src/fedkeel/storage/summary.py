@@ -29,7 +29,7 @@ def prediction_facts(predictor: Predictor | None) -> dict[str, Any]:
 def describe_plugins(settings: Mapping[str, Any], summary: Mapping[str, Any]) -> Description:
     """All those of a run together, from its dotted settings and its summary."""
     whole: dict[str, Any] = {}
-    for name, plugin in catalogue.plugins().items():
+    for name, plugin in catalogue.all_plugins().items():
         if summary.get(name) or any(key.startswith(f"{name}.") for key in settings):
             for key, part in vars(plugin.describe(settings, summary.get(name) or {})).items():
                 if part and key in whole:

@@ -18,12 +18,15 @@ class Updates(Options):
         normalize: A norm to give it, or `true` for 1. A zero update stays zero.
         compress: `topk` sends the largest numbers, and the rest later (error feedback).
         keep: The share of the numbers that `topk` sends.
+        secure: [Secure aggregation](secure-aggregation.md): the server gets only the sum of the replies. A simulation
+            rounds and adds them in the same way.
     """
 
     clip: Positive | None = None
     normalize: Positive | bool = False
     compress: Literal["none", "float16", "topk"] = "none"
     keep: Ratio = 0.1
+    secure: bool | None = None
 
     def check(self) -> None:
         if self.clip is not None and self.normalize:

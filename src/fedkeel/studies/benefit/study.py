@@ -176,8 +176,8 @@ def _caveats(candidate: Candidate, federation: Federation, has_threshold: bool) 
         yield "scores.sensitivity is not applied: every model predicts its likeliest class."
     if not candidate.has_one_model:
         yield "No site is left out, since each has a model of its own and there is none for a new site."
-    if experiment.plugins:
-        yield f"Alone and pooled, rows stay in one place, so those runs go without [{'], ['.join(experiment.plugins)}]."
+    if tables := [name for name, plugin in experiment.plugins.items() if not plugin.turned_on_by]:
+        yield f"Alone and pooled, rows stay in one place, so those runs go without [{'], ['.join(tables)}]."
     if experiment.start is not None:
         yield "Every run starts from model.weights, which may have been trained on any of the sites."
     if federation.subjects is not None:

@@ -9,9 +9,10 @@ import torch
 
 from fedkeel.client.mixing import Mixer
 from fedkeel.client.runtime import ClientRuntime
+from fedkeel.client.schema import upload_schema
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.arrays import Ints
-from fedkeel.core.messages import FitRequest, MixRequest
+from fedkeel.core.messages import ClientResult, FitRequest, MixRequest
 from fedkeel.core.model import Model, Models
 from fedkeel.core.peers import JudgingRows
 from fedkeel.core.state import State, unnest
@@ -30,11 +31,13 @@ from fedkeel.transports.sites import class_weights, final_scores, min_rows, uplo
 from fedkeel.transports.sites.disk import Disk
 from fedkeel.transports.sites.messages import (
     ConcludeBody,
+    EmptyBody,
     FinalBody,
     MixBody,
     ModelOutline,
     Readiness,
     Refusal,
+    Reply,
     Request,
     ScoreBody,
     TrainBody,
@@ -170,6 +173,16 @@ class SiteClient:
     def _own_state(self, version: int) -> State:
         return State(**{name: rows[0].to(self.device) for name, rows in self._disk.load(version).items()})
 
+    def reply(self, request: Request, tensors: Tensors) -> Reply:
+        """To any request after set-up, with its tensors as they are."""
+        if request.topic in ("train", "mix"):
+            sent, state = (self.train if request.topic == "train" else self.mix)(request, tensors)
+            return Reply(EmptyBody(), sent, state or None)
+        stateless = {"score": self.score, "final": self.final_scores, "conclude": self.conclude}
+        if request.topic not in stateless:
+            raise Refusal("other terms", f"The coordinator asks for {request.topic}, which this run does not have.")
+        return Reply(EmptyBody(), stateless[request.topic](request, tensors))
+
     def train(self, request: Request, tensors: Tensors) -> tuple[State, State]:
         """The tensors to send, and the site's new state."""
         fit = self._fit_request(parsed(TrainBody, request.body), tensors, self._experiment.round_settings)
@@ -178,6 +191,11 @@ class SiteClient:
         min_rows.check_update(max(1, int(taken.steps[0])), self._batch_size, self._steps_per_epoch, self._min_rows)
         self._targets.check_update(fit.work, taken, self._batch_size, self._steps_per_epoch)
         return uploads.result_tensors(self._plan, fit, result), result.pending
+
+    def as_received(self, request: Request, tensors: Tensors, sent: Tensors) -> ClientResult:
+        """What a coordinator would make of the tensors that `train` gave."""
+        fit = self._fit_request(parsed(TrainBody, request.body), tensors, RoundSettings())
+        return uploads.read_result(self._plan, fit, upload_schema(self._plan, fit), sent)
 
     def mix(self, request: Request, tensors: Tensors) -> tuple[State, State]:
         if not self._plan.traits.peer_to_peer:

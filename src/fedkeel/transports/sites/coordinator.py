@@ -4,9 +4,10 @@ import hashlib
 import secrets
 import statistics
 import time
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 
@@ -32,6 +33,8 @@ from fedkeel.transports.sites import class_weights
 from fedkeel.transports.sites.messages import EmptyBody, Readiness, Topic
 from fedkeel.transports.sites.rpc import MOST_TEXT_BYTES, Channel, RpcCall, RpcClient, log
 from fedkeel.transports.sites.run_config import keeps_parameters, run_config_of
+from fedkeel.transports.sites.secure.coordinator import SecureSums
+from fedkeel.transports.sites.secure.transport import SecureTransport
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.setup import outline, set_up_on_example, sums_form
 from fedkeel.transports.sites.transport import SitesTransport
@@ -55,7 +58,10 @@ def coordinate(
         problem = _described(manifest, example.problem)
         remarks = Remarks([f"At each site this run is kept in runs/{run}."], manifest.warnings)
         setup = Setup(replace(experiment, model=example.experiment.model), problem, example.predictor, remarks)
-        transport = SitesTransport(
+        kind: Callable[..., SitesTransport] = SitesTransport
+        if experiment.updates.secure:
+            kind = partial(SecureTransport, sums=SecureSums(rpc, settings))
+        transport = kind(
             plan=setup.plan,
             ids=problem.clients.ids,
             rpc=rpc,

@@ -55,7 +55,9 @@ class Disk:
     def __init__(self, path: Path) -> None:
         self.folder = RunWriter(path)
         self._versions = path / "state"
-        self.books, self._releases = self._versions / "books.json", self._versions / "releases"
+        self.books = self._versions / "books.json"
+        self.sums = self._versions / "sums"
+        self._releases = self._versions / "releases"
 
     def _path(self, version: int) -> Path:
         return self._versions / f"{version}.safetensors"

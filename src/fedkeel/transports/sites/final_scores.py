@@ -21,7 +21,7 @@ from fedkeel.transports.sites.wire import Malformed, Tensors, conformed
 WITHHELD = State(withheld=torch.ones(1))
 """The answer of a site that has `final_scores = false`."""
 
-_RANKED = "auroc", "auprc"
+RANKED = "auroc", "auprc"
 """A site gives its own exactly, or NaN if it has none."""
 
 _COUNTS = "sizes", "positives", "outcomes", "histogram", "confusion", "targets"
@@ -46,7 +46,7 @@ def _told(step: Step, scoring: Scoring, answers: Answers, whole: Sums | None = N
     if step == "spread":
         return found
     own = scoring.scores(scoring.total(answers, "exact"))
-    return found | scoring.total(answers, "fixed") | {key: own[key] for key in _RANKED if key in own}
+    return found | scoring.total(answers, "fixed") | {key: own[key] for key in RANKED if key in own}
 
 
 def answer(held_out: HeldOut | None, body: FinalBody, whole: Tensors, fewest: int) -> State:
@@ -76,7 +76,7 @@ def read(tensors: Tensors, form: Tensors) -> Sums:
         if key in _COUNTS and not ((values == np.rint(values)) & (values <= _MOST_COUNTED)).all():
             raise Malformed(f"{key} is no count")
         lowest = -_LARGEST if key in _SIGNED else 0
-        known, highest = (values[~np.isnan(values)], 1 + 1e-9) if key in _RANKED else (values, _LARGEST)
+        known, highest = (values[~np.isnan(values)], 1 + 1e-9) if key in RANKED else (values, _LARGEST)
         if not ((known >= lowest) & (known <= highest)).all():
             raise Malformed(f"{key} is out of range")
     if "sizes" in sums and not (1 <= sums["sizes"][1] <= sums["sizes"][0] and (sums["moments"][:, 1:] >= 0).all()):
@@ -89,12 +89,19 @@ def read(tensors: Tensors, form: Tensors) -> Sums:
     return sums
 
 
+def lacking_rows(sites: str) -> str:
+    return (
+        f"The final scores, their intervals or the threshold lack the rows of {sites}. A site's are left out if it "
+        "does not answer, or has final_scores = false in its site.toml."
+    )
+
+
 def _spread(told: Sums) -> Spread:
     return Spread(int(told["sizes"][0]), int(told["sizes"][1]), told["moments"])
 
 
 def _own_scores(scoring: Scoring, told: Sums) -> dict[str, object]:
-    return of_a_site(from_sums(scoring, told, _spread(told), {key: told[key] for key in _RANKED if key in told}))
+    return of_a_site(from_sums(scoring, told, _spread(told), {key: told[key] for key in RANKED if key in told}))
 
 
 @dataclass
@@ -140,18 +147,14 @@ class Gathering:
                 warnings.append(NO_THRESHOLD)
         scores = self._on_test_rows(scoring)
         if self._left_out:
-            warnings.append(
-                f"The final scores, their intervals or the threshold lack the rows of "
-                f"{some(self.ids[site] for site in sorted(self._left_out))}. A site's are left out if it does not "
-                "answer, or has final_scores = false in its site.toml."
-            )
+            warnings.append(lacking_rows(some(self.ids[site] for site in sorted(self._left_out))))
         return FinalScores(scoring, scores, warnings)
 
     def _on_test_rows(self, scoring: Scoring) -> dict[str, object]:
         if not (told := self._step("test", scoring)):
             return {}
         totals = added([*told.values()])
-        whole = {key: sums for key, sums in totals.items() if key not in ("sizes", "moments", *_RANKED)}
+        whole = {key: sums for key, sums in totals.items() if key not in ("sizes", "moments", *RANKED)}
         among_all = self._step("spread", scoring, told, whole)
         # Without one site's part, there is no interval.
         moments = sum(among_all[site]["moments"] if site in among_all else np.nan for site in told)

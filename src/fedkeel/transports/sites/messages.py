@@ -1,16 +1,19 @@
 """What a coordinator may ask, and the frame of a site's answer."""
 
+from dataclasses import dataclass, field
 from typing import Annotated, Any, Literal
 
 from pydantic import Field
 
 from fedkeel.config import catalogue
 from fedkeel.core.peers import JudgingRows
+from fedkeel.core.state import State
 from fedkeel.data.agreement import MOST_ROWS, Agreement, Tally
 from fedkeel.metrics.final.scoring import Choices
-from fedkeel.transports.sites.wire import Message
+from fedkeel.transports.sites.secure.messages import SumRequest
+from fedkeel.transports.sites.wire import Message, Tensors
 
-Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "final", "conclude"]
+Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "final", "unmask", "conclude"]
 Step = Literal["training", "validation", "test", "spread"]
 
 _REFUSALS = {
@@ -36,6 +39,13 @@ _REFUSALS = {
     "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
     "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
     "model of your own, merge small groups, or ask it to lower min_rows",
+    "no roster": "secure aggregation needs every site's public key, and it lacks some. Send it a copy of the "
+    "coordinator's keys/ for its own folder, and compare what fedkeel deploy fingerprint prints",
+    "other roster": "another site's session key is not signed with the key that it has in its keys/. Its own log says "
+    "whose. Compare what fedkeel deploy fingerprint prints",
+    "few sites": "a secure sum could have fewer sites than the min_sites in its site.toml. Raise engine.quorum or "
+    "clients.per_round, or ask it to lower min_sites",
+    "other sum": "the request would have let its reply out of the secure sum, and its own log says how",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
 }
 """All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
@@ -75,6 +85,7 @@ class Request(Message):
         saved: The version that the coordinator's last checkpoint has, to which it may go back.
         saved_round: The round of that checkpoint, or less. No round up to it will be asked for again.
         body: JSON, of a kind that depends on the topic.
+        secure_sum: If the answer is to be masked, with whom.
     """
 
     version: str
@@ -86,6 +97,7 @@ class Request(Message):
     saved: int
     saved_round: int = 0
     body: str
+    secure_sum: SumRequest | None = None
 
 
 class Answer(Message):
@@ -94,6 +106,15 @@ class Answer(Message):
     ticket: int
     refusal: str | None = None
     body: str = "{}"
+
+
+@dataclass(frozen=True)
+class Reply:
+    """What a site has made of a request. `state` is to be kept under the request's ticket, even if it is empty."""
+
+    body: Message
+    tensors: Tensors = field(default_factory=State)
+    state: State | None = None
 
 
 class EmptyBody(Message):

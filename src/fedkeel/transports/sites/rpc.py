@@ -12,6 +12,7 @@ from fedkeel.core.phrases import some
 from fedkeel.data.agreement import Agreement
 from fedkeel.errors import SiteError
 from fedkeel.transports.sites.messages import Answer, Request, RunConfig, Topic, refusals
+from fedkeel.transports.sites.secure.messages import SumRequest
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
 from fedkeel.transports.sites.wire import Malformed, Message, Tensors, header_of, pack, tensors_of
@@ -66,6 +67,7 @@ class RpcCall(Generic[Read]):
     read: Callable[[int, str, Tensors], Read]
     limit: int
     quorum: int | None = None
+    secure_sum: SumRequest | None = None
     answers: dict[int, Read] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
     ticket: int = 0
@@ -119,6 +121,7 @@ class RpcClient:
             saved=int(self._versions.saved[site]),
             saved_round=self._versions.saved_round,
             body=body.model_dump_json(),
+            secure_sum=call.secure_sum,
         )
         return pack(request, tensors)
 

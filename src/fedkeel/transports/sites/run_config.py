@@ -70,7 +70,8 @@ def keeps_parameters(experiment: Experiment) -> bool:
     has_local_part = model is not None and bool(model.personal or model.buffers == "local")
     algorithm = experiment.algorithm
     has_local_part |= bool(algorithm.traits().personal or algorithm.has_personalise or experiment.fine_tuning)
-    return has_local_part or not experiment.round_settings.allowed.client_models
+    allowed = experiment.round_settings.allowed
+    return has_local_part or not (allowed.client_models and allowed.single_clients)
 
 
 def map_references(value: Any, change: Callable[[str], str]) -> Any:

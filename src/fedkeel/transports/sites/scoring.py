@@ -23,7 +23,7 @@ def sums_to_send(evaluation: Evaluation, allowed: AllowList) -> State:
     parts = dict(evaluation.sums)
     if not allowed.data_statistics:
         parts = {part: sums for part, sums in parts.items() if part.partition(" ")[0] in HELD_OUT}
-    if allowed.client_statistics:
+    if allowed.single_clients:
         parts["own"] = {key: np.array(evaluation.scores.get(key, math.nan)) for key in _WITHIN_A_SITE}
     return nest(**{part: {key: torch.tensor(values) for key, values in sums.items()} for part, sums in parts.items()})
 

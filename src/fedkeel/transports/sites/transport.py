@@ -64,8 +64,7 @@ class SitesTransport(Transport):
         def read(site: int, body: str, tensors: Tensors) -> ClientResult:
             return uploads.read_result(plan, by_site[site], schema, conformed(tensors, form))
 
-        questions = {site: (_train_body(r), nest(message=r.message, buffer=r.buffers)) for site, r in by_site.items()}
-        call = RpcCall("train", questions, read, packed_size(form))
+        call = RpcCall("train", train_questions(requests), read, packed_size(form))
         for result in self.rpc.ask(call).values():
             version = {"version": torch.tensor([call.ticket])} if schema.has_state else {}
             yield receive(replace(result, pending=result.pending.replace(**version)))
@@ -91,7 +90,7 @@ class SitesTransport(Transport):
     def evaluate(self, models: Models) -> Evaluation:
         """Where each site has its own model, it is sent a new client's, and puts in what it holds."""
         form = self.sums_form
-        questions = _questions(models, np.flatnonzero(self.mass).tolist(), ScoreBody(own=models.shared is None))
+        questions = questions_on(models, np.flatnonzero(self.mass).tolist(), ScoreBody(own=models.shared is None))
         call = RpcCall(
             "score", questions, lambda site, body, tensors: scoring.read_sums(tensors, form), packed_size(form)
         )
@@ -108,7 +107,7 @@ class SitesTransport(Transport):
 
     def final_scores(self, models: Models) -> FinalScores | None:
         def ask(body: FinalBody, whole: Sums, sites: Iterable[int], form: Tensors) -> dict[int, Sums]:
-            asked = _questions(models, sites, body)
+            asked = questions_on(models, sites, body)
             pooled = nest(whole=final_scores.as_tensors(whole))
             questions = {site: (own, {**sent, **pooled}) for site, (own, sent) in asked.items()}
             size = packed_size({**form, **final_scores.WITHHELD})
@@ -146,7 +145,7 @@ class SitesTransport(Transport):
                 raise Malformed("its model is not finite")
             return Model(own.get("x", common.x), unnest(own, "buffer"))
 
-        questions = _questions(models, range(len(self.ids)), ConcludeBody(fetch=fetch, choices=self._choices))
+        questions = questions_on(models, range(len(self.ids)), ConcludeBody(fetch=fetch, choices=self._choices))
         call = RpcCall("conclude", questions, read, packed_size(form), quorum=0)
         # No round is left in whose metrics these would be named.
         last = [f"{self.ids[site]} ({why})" for site, why in sorted(self.take_faults().items())]
@@ -166,7 +165,7 @@ class SitesTransport(Transport):
         return fetched if fetch else {}, warnings
 
 
-def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[int, tuple[Any, Tensors]]:
+def questions_on(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[int, tuple[Any, Tensors]]:
     """With what each site needs to put its model together."""
     sent = uploads.model_tensors(models.of(0))
     if models.request is None:
@@ -174,6 +173,13 @@ def _questions(models: Models, sites: Iterable[int], body: ScoreBody) -> dict[in
     return {
         site: (body.model_copy(update={"work": _train_body(request)}), {**sent, **nest(message=request.message)})
         for site, request in ((site, models.request(site)) for site in sites)
+    }
+
+
+def train_questions(requests: Iterable[FitRequest]) -> dict[int, tuple[Any, Tensors]]:
+    return {
+        int(request.work.clients[0]): (_train_body(request), nest(message=request.message, buffer=request.buffers))
+        for request in requests
     }
 
 

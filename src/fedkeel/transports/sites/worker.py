@@ -25,7 +25,8 @@ from fedkeel.transports.sites import min_rows, run_config
 from fedkeel.transports.sites.client import SiteClient, SiteParts
 from fedkeel.transports.sites.disk import Disk, owner_only, restrict_to_owner
 from fedkeel.transports.sites.limits import Limits
-from fedkeel.transports.sites.messages import Answer, EmptyBody, Refusal, Request, RunConfig
+from fedkeel.transports.sites.messages import Answer, Refusal, Request, RunConfig
+from fedkeel.transports.sites.secure import site as secure
 from fedkeel.transports.sites.signatures import SiteKeys
 from fedkeel.transports.sites.wire import Malformed, Message, Tensors, header_of, pack, tensors_of
 
@@ -64,7 +65,7 @@ class Worker:
             self._new_client = _client_factory(own, runs, limits)
         self._cores = WorkerPool(own.engine.workers, torch.device("cpu")).workers
         self._name = name
-        self._keys = keys
+        self._secure = secure.SecureSite(name, keys, limits.min_sites)
         self._runs = runs
         self._references = run_config.references_in(tables)
         self._own = replace(own, data=replace(own.data, **files))
@@ -127,19 +128,14 @@ class Worker:
         if request.topic == "ready":
             return packed(client.ready(request), {})
         tensors = {name: tensor.to(client.device) for name, tensor in tensors_of(message).items()}
+        if request.topic in ("train", "mix") and (earlier := disk.answered(request)) is not None:
+            return earlier
+        is_secure = self._data_for(request.terms)[0].updates.secure and request.topic in secure.TOPICS
         with torch.no_grad():
-            if request.topic == "score":
-                return packed(EmptyBody(), client.score(request, tensors))
-            if request.topic == "final":
-                return packed(EmptyBody(), client.final_scores(request, tensors))
-            if request.topic == "conclude":
-                return packed(EmptyBody(), client.conclude(request, tensors))
-            if (earlier := disk.answered(request)) is not None:
-                return earlier
-            sent, state = {"train": client.train, "mix": client.mix}[request.topic](request, tensors)
-        answer = packed(EmptyBody(), sent)
-        if state:
-            disk.save(request, state, answer)
+            reply = self._secure.reply(request, tensors, client, disk) if is_secure else client.reply(request, tensors)
+        answer = packed(reply.body, reply.tensors)
+        if reply.state is not None:
+            disk.save(request, reply.state, answer)
         return answer
 
     def _data_for(self, offered: RunConfig) -> tuple[Experiment, LocalData[Any]]:
