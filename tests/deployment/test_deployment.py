@@ -55,7 +55,8 @@ def test_a_sites_folder_holds_no_secret_and_no_path_of_the_coordinators(experime
     deploy("write", experiment, "--host", "hub.example.org", "--out", out := tmp_path / "out")
     site = out / "sites" / "elm"
     files = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*") if path.is_file()}
-    assert files.keys() == {"README.txt", "ca.crt", "experiment.toml", "site.toml", "code/net.py"}
+    signing = {"coordinator-key.txt", "code.sha256"}
+    assert files.keys() == {"README.txt", "ca.crt", "experiment.toml", "site.toml", "code/net.py", *signing}
     assert not any("PRIVATE KEY" in text or str(tmp_path) in text for text in files.values())
     assert tomllib.loads(files["site.toml"]) == {"name": "elm", "coordinator": "hub.example.org:8443"}
     assert tomllib.loads(files["experiment.toml"])["engine"] == {

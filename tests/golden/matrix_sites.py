@@ -10,6 +10,8 @@ from golden.matrix import experiment
 from golden.snapshot import fixed_entropy, message
 from transports.sites.in_process import Sites
 
+from fedkeel.transports.sites.envelope import unverified_content
+
 
 class Crash(BaseException):
     pass
@@ -21,7 +23,7 @@ class Overheard(Sites):
         self.messages, self.standing = {}, {}
 
     def send(self, site, request, seconds):
-        asked = message(request)
+        asked = message(unverified_content(request))
         for key in ("terms", "agreement"):
             if self.standing.get(key, ()) == asked[key]:
                 asked[key] = "as in the last request"

@@ -6,7 +6,7 @@ from transports.sites.in_process import Sites, assert_same_history, assert_same_
 
 import fedkeel
 from fedkeel.config.tables import read_tables
-from fedkeel.deployment.sources import sources_of
+from fedkeel.core.sources import sources_of
 from fedkeel.transports.sites.run_config import references_in
 
 FILE = papers.__file__

@@ -47,16 +47,21 @@ class Given:
 
 
 def parse(
-    tables: Tables, given: Given | None = None, earlier: Mapping[str, Any] | None = None, data: Source | None = None
+    tables: Tables,
+    given: Given | None = None,
+    earlier: Mapping[str, Any] | None = None,
+    data: Source | None = None,
+    code: usercode.UserCode | None = None,
 ) -> Experiment:
     """Check the tables, and fill in their defaults.
 
     Args:
         earlier: The experiment of a run that is being resumed, which keeps the defaults that follow `rounds`.
         data: Stands for `[data]`, if the clients are not fedkeel's own.
+        code: What is to run the user's files, if it may not run just any.
     """
     folder = tables.folder
-    code = usercode.UserCode()
+    code = code or usercode.UserCode()
     _check_outline(tables.values)
     values = {key: value for key, value in tables.values.items() if key not in ("compare", "sweep")}
     defaults: dict[str, Any] = {}

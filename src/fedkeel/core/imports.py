@@ -5,7 +5,7 @@ import builtins
 import importlib
 import sys
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from contextlib import contextmanager, suppress
 from importlib.abc import Loader
 from importlib.machinery import ModuleSpec, PathFinder, SourceFileLoader
@@ -59,13 +59,15 @@ class Importer(Loader):
 
     Args:
         sources: Each file's bytes as first read, which are those that run. Files that are found are added to it.
+        read: Gives the bytes of one that is found.
 
     Attributes:
         already_imported: The modules in the folder that the calling program imported first. They are left to Python,
             since it may have set their variables or hold their classes.
     """
 
-    def __init__(self, folder: Path, sources: dict[Path, bytes]) -> None:
+    def __init__(self, folder: Path, sources: dict[Path, bytes], read: Callable[[Path], bytes]) -> None:
+        self._read = read
         self._files: set[Path] = set()
         self.already_imported: set[str] = set()
         self._folder = folder
@@ -119,7 +121,7 @@ class Importer(Loader):
         if file in self._files:
             return
         if file not in self._sources:
-            self._sources[file] = file.read_bytes()
+            self._sources[file] = self._read(file)
         self._files.add(file)
         # A broken file is reported if it is ever imported.
         with suppress(SyntaxError, ValueError):

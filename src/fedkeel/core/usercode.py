@@ -5,7 +5,7 @@ import importlib.util
 import os
 import sys
 from collections import defaultdict
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field
 from functools import partial
 from pathlib import Path
@@ -71,10 +71,12 @@ class UserCode:
     Attributes:
         sources: The bytes of each file that was run, and of the files beside it that it imports anywhere.
         already_imported: The modules among those that run as the calling program has them in memory.
+        read: Gives each file's bytes before it runs, and may refuse to.
     """
 
     sources: dict[Path, bytes] = field(default_factory=dict)
     already_imported: set[str] = field(default_factory=set)
+    read: Callable[[Path], bytes] = field(default_factory=lambda: Path.read_bytes)
     _namespaces: dict[Path, dict[str, Any]] = field(default_factory=dict)
     _importers: dict[Path, Importer] = field(default_factory=dict)
     _imported: dict[Path, set[Path]] = field(default_factory=dict)
@@ -104,7 +106,7 @@ class UserCode:
 
     def _execute(self, file: Path) -> dict[str, Any]:
         try:
-            source = self.sources[file] if file in self.sources else file.read_bytes()
+            source = self.sources[file] if file in self.sources else self.read(file)
         except OSError as failure:
             raise ExperimentError(f"Cannot read {file}: {failure.strerror}.") from None
         name = f"fedkeel_user_{hashlib.sha256(bytes(file) + source).hexdigest()[:16]}"
@@ -114,7 +116,7 @@ class UserCode:
         module = sys.modules[name] = importlib.util.module_from_spec(spec)
         self.sources[file] = source
         if file.parent not in self._importers:
-            self._importers[file.parent] = Importer(file.parent, self.sources)
+            self._importers[file.parent] = Importer(file.parent, self.sources, self.read)
         importer = self._importers[file.parent]
         with blame(ExperimentError, f"Running {file} failed"):
             module, self._imported[file] = importer.load(file, module)

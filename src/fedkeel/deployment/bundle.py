@@ -10,11 +10,11 @@ import tomli_w
 import fedkeel
 from fedkeel.core import file_names
 from fedkeel.core.atomic_files import write_tensors
-from fedkeel.deployment import texts
+from fedkeel.core.sources import sources_of
+from fedkeel.deployment import signing, texts
 from fedkeel.deployment.certificates import new_certificates, read_certificates
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
-from fedkeel.deployment.sources import sources_of
 from fedkeel.factory.warm_start import preprocessing_to_keep
 from fedkeel.models.starting_weights import MODEL_FILE, PREPROCESSING_FILE
 from fedkeel.storage.folder import RunFolder
@@ -112,6 +112,9 @@ def write_deployment(
         )
     for path, text in files.items():
         path.write_text(text, "utf-8")
+    signing.write_signing_key(hub, sites.values())
+    for site in sites.values():
+        signing.hold_code(site)
     return hub, sites
 
 

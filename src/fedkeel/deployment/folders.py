@@ -10,11 +10,13 @@ from typing import TYPE_CHECKING, Any
 from filelock import FileLock, Timeout
 
 from fedkeel.core import file_names
-from fedkeel.core.options import OptionError, keys_of
+from fedkeel.core.options import OptionError, keys_of, nearest
 from fedkeel.deployment.certificates import certificates_in, client_context
 from fedkeel.deployment.logs import logged_to
 from fedkeel.deployment.programs import DeploymentError
 from fedkeel.deployment.roster import RosterFolder
+from fedkeel.transports.sites.audit_log import AUDIT_FILE
+from fedkeel.transports.sites.held_code import HASHES_FILE
 from fedkeel.transports.sites.limits import Limits
 
 if TYPE_CHECKING:
@@ -41,7 +43,7 @@ class PartyFolder:
     @property
     def settings(self) -> dict[str, Any]:
         try:
-            settings = tomllib.loads((path := self.path / self.file).read_text("utf-8"))
+            settings = tomllib.loads((path := self.path / self.file).read_text("utf-8-sig"))
         except OSError:
             whose = self.file.removesuffix(".toml")
             raise DeploymentError(
@@ -49,6 +51,10 @@ class PartyFolder:
             ) from None
         except ValueError as failure:
             raise DeploymentError(f"{path} is not valid TOML: {failure}.") from None
+        known = [*self.kinds, *self.optional]
+        for key in settings:
+            if key not in known and (suggestion := nearest(key, known)):
+                raise DeploymentError(f"{path}: {key} is not a known key.{suggestion}")
         if {key: type(value) for key, value in settings.items() if key not in self.optional} != self.kinds:
             keys = ", ".join(f"{key} ({kind.__name__})" for key, kind in self.kinds.items())
             keys += f", and optionally {', '.join(self.optional)}" if self.optional else ""
@@ -75,6 +81,10 @@ class SiteFolder(PartyFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.key, self.runs = self.path / "site.key", self.path / "runs"
+        # Not NAME.pub, which a site that is called coordinator would overwrite.
+        self.coordinator_key = self.path / "coordinator-key.txt"
+        self.code_hashes, self.records = self.path / HASHES_FILE, self.path / "records"
+        self.audit_log = self.records / AUDIT_FILE
 
     @property
     def limits(self) -> Limits:
@@ -100,6 +110,7 @@ class CoordinatorFolder(PartyFolder):
     def __init__(self, path: Path) -> None:
         super().__init__(path)
         self.certificate, self.key = self.path / "server.crt", self.path / "server.key"
+        self.signing_key, self.audit_log = self.path / "signing.key", self.path / AUDIT_FILE
         self.proxy = self.path / "nginx.conf"
         # Written by each start of the service, for the programs that reach it on loopback.
         self.link_authority = self.path / ".link.crt"

@@ -5,8 +5,10 @@ from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
+from fedkeel.config.algorithm_tables import without_own_algorithm
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, read_tables
+from fedkeel.deployment import signing
 from fedkeel.deployment.folders import SiteFolder
 from fedkeel.deployment.keys import read_private_key
 from fedkeel.deployment.programs import DeploymentError, require_flower
@@ -17,7 +19,8 @@ log = logging.getLogger("fedkeel.site")
 
 
 def own_files(tables: Tables, data: Path | None, test_data: Path | None) -> dict[str, Path]:
-    source, files = parse(tables).data, dict[str, Path]()
+    """It executes none of the experiment's code, whose hashes have yet to be checked."""
+    source, files = parse(without_own_algorithm(tables)).data, dict[str, Path]()
     for flag, key, path in (("--data", "path", data), ("--test-data", "test_path", test_data)):
         if path is not None and not hasattr(source, key):
             raise DeploymentError(f"{flag} would be ignored: this experiment's data has no {key}.")
@@ -30,7 +33,8 @@ def own_files(tables: Tables, data: Path | None, test_data: Path | None) -> dict
 def _worker(site: SiteFolder, data: Path | None, test_data: Path | None) -> Worker:
     name, tables = site.settings["name"], read_tables(site.experiment)
     files = own_files(tables, data, test_data)
-    return Worker(name, tables, files, site.runs, site.limits, SiteKeys(read_private_key(site.key), site.roster))
+    keys = SiteKeys(read_private_key(site.key), site.roster, signing.trusted_by(site))
+    return Worker(name, tables, files, site.runs, site.records, site.limits, keys, signing.held_hashes(site))
 
 
 def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoReturn:

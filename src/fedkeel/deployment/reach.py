@@ -12,7 +12,7 @@ from fedkeel.core.phrases import some
 from fedkeel.deployment.folders import CoordinatorFolder
 from fedkeel.deployment.logs import logged_to
 from fedkeel.deployment.programs import DeploymentError, is_listening, listening_at, require_flower, scratch
-from fedkeel.deployment.roster import RosterFolder
+from fedkeel.deployment.signing import signer_of
 from fedkeel.deployment.texts import APP
 from fedkeel.transports.sites.rpc import Channel, log
 from fedkeel.transports.sites.settings import FlowerSettings
@@ -34,10 +34,12 @@ def _unbroken() -> Iterator[None]:
 
 
 class _RelayChannel(Channel):
-    def __init__(self, relay: "Connection[bytes, bytes]", control: "Control", roster: RosterFolder) -> None:
+    def __init__(self, relay: "Connection[bytes, bytes]", control: "Control", hub: CoordinatorFolder) -> None:
+        self.signer = signer_of(hub)
+        self.audit_log = hub.audit_log
         self._relay = relay
         self._control = control
-        self._roster = roster
+        self._roster = hub.roster
         self._sent_at: dict[str, float] = {}
         self._nodes: dict[str, NodeInfo] = {}
         self._listed_at = 0.0
@@ -100,4 +102,4 @@ def flower_channel(settings: FlowerSettings) -> Iterator[Channel]:
         except TimeoutError:
             raise DeploymentError("Flower did not start the app. See the output of fedkeel deploy serve.") from None
         with Connection(accepted.detach()) as relay:
-            yield _RelayChannel(relay, control, hub.roster)
+            yield _RelayChannel(relay, control, hub)

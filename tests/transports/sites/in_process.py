@@ -1,5 +1,6 @@
 """Sites in this process, behind a channel that carries real bytes and can be made to misbehave."""
 
+import time
 import warnings
 from collections import deque
 from contextlib import contextmanager, nullcontext
@@ -11,11 +12,12 @@ import torch
 import fedkeel
 from fedkeel.config.tables import read_tables
 from fedkeel.transports.sites.bundle import bundle_for_sites
+from fedkeel.transports.sites.envelope import Signer, unverified_content
 from fedkeel.transports.sites.limits import Limits
 from fedkeel.transports.sites.messages import Request
 from fedkeel.transports.sites.rpc import Channel
 from fedkeel.transports.sites.signatures import SiteKeys, new_key
-from fedkeel.transports.sites.wire import header_of
+from fedkeel.transports.sites.wire import header_of, pack
 from fedkeel.transports.sites.worker import Worker
 from support import experiment_in
 
@@ -40,19 +42,31 @@ class Sites(Channel):
         self.replay = None
         self.keys = {site: new_key() for site in self.bundle.sites}
         self.roster = {site: key.public_key() for site, key in self.keys.items()}
+        self.signer, self.audit_log = Signer(new_key()), folder / "coordinator.jsonl"
         for site in self.bundle.sites:
             self.restart(site)
 
     def restart(self, site, tables=None):
         tables = read_tables(tables) if tables else self.bundle.tables
-        keys = SiteKeys(self.keys[site], self.roster)
-        self.workers[site] = Worker(site, tables, self.bundle.files[site], self.folder / site, self.limits, keys)
+        keys = SiteKeys(self.keys[site], self.roster, self.signer.key.public_key())
+        folders = self.folder / site, self.folder / "records" / site
+        self.workers[site] = Worker(site, tables, self.bundle.files[site], *folders, self.limits, keys)
 
     def send(self, site, request, seconds):
-        header = header_of(Request, request)
+        header = header_of(Request, unverified_content(request))
         answer = self.replay(site, header) if self.replay else self.workers[site].answer(request)
         self.heard.append((site, header, answer))
         self._waiting += [(site, arriving) for arriving in self.meddle(site, header, answer)]
+
+    def ask(self, site, request, tensors):
+        """A site's answer to a request of the test's own, which is signed and newer than any that it has had."""
+        ticket = max(time.time_ns(), request.ticket)
+        return self.workers[site].answer(
+            self.signed(request.model_copy(update={"site": site, "ticket": ticket}), tensors)
+        )
+
+    def signed(self, request, tensors):
+        return self.signer.signed(pack(request, tensors))
 
     def receive(self, seconds):
         return self._waiting.popleft() if self._waiting else None

@@ -145,7 +145,7 @@ def test_a_request_that_was_queued_before_a_crash_spoils_nothing(tmp_path):
     sites.send = lambda site, request, seconds: (sent.append((site, request)), send(site, request, seconds))
     sites.run(tmp_path / "run", rounds=3, horizon=4)
     stale = [request for site, request in sent if site == "elm" and b'"train"' in request]
-    assert header_of(Answer, sites.workers["elm"].answer(stale[0])).refusal == "overtaken"
+    assert header_of(Answer, sites.workers["elm"].answer(stale[0])).refusal == "replayed"
     assert_same_bits(sites.run(tmp_path / "run", resume=True).weights, sites.run().weights)
 
 

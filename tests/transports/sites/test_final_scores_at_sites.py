@@ -85,7 +85,7 @@ def test_a_private_site_is_not_asked_and_would_not_tell(tmp_path):
     assert sites.run().scores == {} and all(request.topic != "final" for _, request, _ in sites.heard)
     asked = next(request for _, request, _ in sites.heard if request.topic == "score")
     asked = asked.model_copy(update={"topic": "final", "body": '{"step": "test", "choices": {}}'})
-    assert tensors_of(sites.workers["ash"].answer(pack(asked, {}))).keys() == {"withheld"}
+    assert tensors_of(sites.ask("ash", asked, {})).keys() == {"withheld"}
 
 
 def test_sums_that_cannot_be_are_set_aside(tmp_path):

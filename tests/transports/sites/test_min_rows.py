@@ -86,12 +86,12 @@ def test_a_site_is_told_at_its_start_and_stays_to_tell_the_coordinator(tmp_path,
 
 def test_a_request_that_skips_the_survey_is_refused_too(tmp_path):
     sites = Sites(small(tmp_path, rounds=1), tmp_path)
-    sent, send = [], sites.send
-    sites.send = lambda site, request, seconds: (sent.append((site, request)), send(site, request, seconds))
     sites.run()
     sites.limits = Limits(min_rows=13)
     sites.restart("oak")
-    refusals = [header_of(Answer, sites.workers[site].answer(asked)).refusal for site, asked in sent if site == "oak"]
+    refusals = [
+        header_of(Answer, sites.ask(site, asked, {})).refusal for site, asked, _ in sites.heard if site == "oak"
+    ]
     assert refusals == ["few rows"] * 7
 
 

@@ -17,7 +17,7 @@ import fedkeel
 from fedkeel.errors import SiteError
 from fedkeel.plugins.privacy.site import epsilon_of
 from fedkeel.transports.sites.messages import Answer
-from fedkeel.transports.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.wire import header_of, tensors_of
 
 BUDGET, CLIP, DELTA = 2.0, 0.5, 1e-5
 PRIVACY = {"epsilon": BUDGET, "clip": CLIP, "at": "client"}
@@ -58,7 +58,7 @@ class Coordinator:
         terms = request.terms.model_copy(update={"run": run or self.run, "tables": tables})
         self._ticket = max(self._ticket, self.sites.heard[-1][1].ticket) + 1
         request = request.model_copy(update={"ticket": self._ticket, "terms": terms} | changes)
-        return self.sites.workers["ash"].answer(pack(request, tensors))
+        return self.sites.ask("ash", request, tensors)
 
     def ready(self, run=None):
         return header_of(Answer, self._send(self._ready, {}, run, {})).refusal

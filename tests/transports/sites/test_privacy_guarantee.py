@@ -13,7 +13,7 @@ from transports.sites.site_files import images, tables
 
 from fedkeel.errors import SiteError
 from fedkeel.transports.sites.messages import Answer, MixBody
-from fedkeel.transports.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.wire import header_of, tensors_of
 from support import blobs
 
 CLIP, SITES, ROWS = 0.05, ["ash", "elm", "fir"], 21
@@ -224,7 +224,7 @@ def test_a_coordinator_cannot_probe_a_sites_own_model_with_peers(tmp_path):
         update={"topic": "mix", "body": MixBody(round=1, metropolis=[0.5], moved=0.0).model_dump_json()}
     )
     for far in (0.0, 1e9):
-        answer = sites.workers["elm"].answer(pack(mix, {"models": torch.full((1, width), far, dtype=torch.float64)}))
+        answer = sites.ask("elm", mix, {"models": torch.full((1, width), far, dtype=torch.float64)})
         assert header_of(Answer, answer).refusal == "other terms"
 
 

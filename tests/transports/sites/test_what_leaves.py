@@ -10,7 +10,7 @@ from transports.sites.site_files import images, tables
 import fedkeel
 from fedkeel.errors import SiteError
 from fedkeel.transports.sites.messages import Answer
-from fedkeel.transports.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.wire import header_of, tensors_of
 
 TARGETS = {
     "words": lambda site, row: (["ill", "well"] if site == "north" else ["Well", "gone", "Well"])[row % 2],
@@ -75,7 +75,7 @@ def test_no_exceptions_text_leaves(tmp_path, caplog):
         sites.run()
     assert "Zebedee" in caplog.text and "Zebedee" not in str(failure.value)
     assert not any(b"ebedee" in answer for _, _, answer in sites.heard)
-    assert header_of(Answer, sites.workers["south"].answer(b"nonsense")) == Answer(ticket=0, refusal="other version")
+    assert header_of(Answer, sites.workers["south"].answer(b"nonsense")).refusal == "unsigned"
 
 
 def test_a_site_is_told_of_a_number_that_is_too_large(tmp_path):
@@ -174,7 +174,7 @@ def test_a_round_run_again_releases_nothing_new_and_a_site_stops_at_its_own_budg
     # A coordinator that asks for a third round, as if it had kept no count.
     request = next(request for _, request, _ in reversed(sites.heard) if request.topic == "train")
     third = request.model_copy(update={"body": request.body.replace('"round":2', '"round":3')})
-    answer = sites.workers["oak"].answer(pack(third, {"message/x": first[0]}))
+    answer = sites.ask("oak", third, {"message/x": first[0]})
     assert header_of(Answer, answer).refusal == "budget spent"
 
 

@@ -99,11 +99,12 @@ class Disk:
 
     def check_rows(self, fingerprint: str, begins: bool) -> None:
         """The hash stays here, since with it anyone could confirm a guess at the rows."""
-        books = self.read_books()
-        if begins or not books:
-            write_whole(self.books, json.dumps({"data": fingerprint}).encode())
-        elif books["data"] != fingerprint:
+        if (books := self.read_books()) and not begins and books["data"] != fingerprint:
             raise Refusal("changed data", f"This site's rows have changed since the run in {self.folder.path} began.")
+
+    def note_rows(self, fingerprint: str) -> None:
+        if self.read_books().get("data") != fingerprint:
+            write_whole(self.books, json.dumps({"data": fingerprint}).encode())
 
     @property
     def has_released(self) -> bool:

@@ -9,7 +9,7 @@ from fedkeel.core.options import Count, Options, Positive
 
 DEFAULT_MIN_ROWS = 10
 
-KEPT_FOR_GOOD = "the files in runs/ itself for good: the audit log, the latest request, and the privacy that is spent"
+KEPT_FOR_GOOD = "runs/privacy.json and records/ for good: they hold the privacy that you have spent, and your audit log"
 
 TEMPLATE = """
 # What follows is this site's policy. No coordinator can change it. Restart the site after you do.

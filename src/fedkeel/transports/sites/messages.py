@@ -1,9 +1,9 @@
 """What a coordinator may ask, and the frame of a site's answer."""
 
 from dataclasses import dataclass, field
-from typing import Annotated, Any, Literal
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import Field
+from pydantic import ConfigDict, Field
 
 from fedkeel.config import catalogue
 from fedkeel.core.peers import JudgingRows
@@ -11,10 +11,17 @@ from fedkeel.core.state import State
 from fedkeel.data.agreement import MOST_ROWS, Agreement, Tally
 from fedkeel.metrics.final.scoring import Choices
 from fedkeel.transports.sites.secure.messages import SumRequest
-from fedkeel.transports.sites.wire import Message, Tensors
+from fedkeel.transports.sites.wire import Malformed, Message, Tensors, parsed
 
 Topic = Literal["survey", "detail", "ready", "train", "mix", "score", "final", "unmask", "conclude"]
 Step = Literal["training", "validation", "test", "spread"]
+Command = Literal["run", "data"]
+
+TOPICS_ON_ROWS = "survey", "detail"
+"""Those that come before the sites have agreed on their rows."""
+
+NOT_THE_COORDINATORS = "unsigned", "bad signature", "misaddressed", "replayed", "large request"
+"""The refusals that anybody who can reach a site can bring about."""
 
 _REFUSALS = {
     "failed": "it failed, and its own log says why",
@@ -22,9 +29,9 @@ _REFUSALS = {
     "changed data": "its files have changed since this run began. It has to put the earlier ones back",
     "lost state": "IT HAS LOST ITS STATE for this run, so that it no longer agrees with the coordinator's. It has to "
     "restore its folder from a backup, or else a new run is needed",
-    "other terms": "its copy of the experiment has another [data], {plugins}, model.personal, model.buffers or .py "
-    "file or, under {plugin_names}, another seed, data.test_fraction or data.validation_fraction. Its own log "
-    "says which",
+    "other terms": "its copy of the experiment has another [data], {plugins}, model.personal, model.buffers, .py "
+    "file, text in args or updates.secure or, under {plugin_names}, another seed, data.test_fraction or "
+    "data.validation_fraction. Its own log says which",
     "other model": "it built another initial model, perhaps with another version of PyTorch",
     "other version": "it has another version of fedkeel",
     "few rows": "it has fewer training rows than the min_rows in its site.toml (10 by default). Hold out fewer rows, "
@@ -47,6 +54,23 @@ _REFUSALS = {
     "clients.per_round, or ask it to lower min_sites",
     "other sum": "the request would have let its reply out of the secure sum, and its own log says how",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
+    "unsigned": "it obeys only signed requests",
+    "bad signature": "the request was altered, or not signed with the key whose public half is in its folder",
+    "misaddressed": "the request was for another site. Is its key in keys/ under another's name?",
+    "replayed": "the request was no newer than one that it has obeyed. If the coordinator's clock was set back, its "
+    "own log says what to do",
+    "large request": "the request was larger than the max_request_mb in its site.toml",
+    "malformed request": "the request was signed, but it could not read it. Has it another version of fedkeel?",
+    "unheld code": "a .py file there does not have the hash that it holds in code.sha256. Its own log says which",
+    "require_secure": "its site.toml has require_secure = true, so the run needs updates.secure",
+    "min_sites": "the run has fewer sites than the min_sites in its site.toml (3 by default)",
+    "class_counts": 'its site.toml has class_counts = false, and local.class_weight = "balanced" asks for those. '
+    "Give the weights as a list",
+    "privacy_unit": "its site.toml requires that it add noise of its own, with the unit in privacy_unit",
+    "max_epsilon": "its site.toml requires that it add noise of its own, with a privacy.epsilon within max_epsilon",
+    "max_delta": "its site.toml requires that it add noise of its own, with a privacy.delta within max_delta",
+    "awaiting approval": "its site.toml has approve_runs = true, and its operator has not yet approved these settings",
+    "declined": "its site.toml has approve_runs = true, and its operator has declined these settings",
 }
 """All that a site ever says of what went wrong. Exceptions quote rows, so their text stays in its own log."""
 
@@ -65,6 +89,14 @@ class Refusal(Exception):
     def __init__(self, reason: str, detail: str = "") -> None:
         super().__init__(detail or refusals()[reason])
         self.reason = reason
+        self.may_tell_of_rows = reason not in (*NOT_THE_COORDINATORS, "other terms", "other version")
+
+    @classmethod
+    def of_settings(cls, reason: str, detail: str) -> Self:
+        """One whose detail says nothing of the rows, and so may stand in the audit log."""
+        refusal = cls(reason, detail)
+        refusal.may_tell_of_rows = False
+        return refusal
 
 
 class RunConfig(Message):
@@ -75,11 +107,34 @@ class RunConfig(Message):
     code: dict[str, str]
 
 
+class Sender(Message):
+    """Who ran the coordinator's command, by its own word."""
+
+    account: Annotated[str, Field(max_length=100)]
+    host: Annotated[str, Field(max_length=255)]
+
+
+class Version(Message):
+    """What every version of fedkeel can read of another's request."""
+
+    model_config = ConfigDict(extra="ignore")
+
+    version: str
+
+
+class _Round(Message):
+    model_config = ConfigDict(extra="ignore")
+
+    round: int | None = None
+
+
 class Request(Message):
     """A request's header. Each is complete in itself, so a site that has just started can answer any.
 
     Attributes:
         ticket: Rises from request to request, and is the version of any state that this one leaves at the site.
+        site: The one that it is for.
+        seconds: For how long the coordinator may repeat it.
         terms: The run's config.
         base: The version of the site's state that the coordinator has accepted, or 0 for none yet.
         saved: The version that the coordinator's last checkpoint has, to which it may go back.
@@ -91,6 +146,10 @@ class Request(Message):
     version: str
     topic: Topic
     ticket: int
+    site: str
+    seconds: Annotated[float, Field(ge=0)]
+    sender: Sender
+    command: Command = "run"
     terms: RunConfig
     agreement: Agreement | None
     base: int
@@ -99,12 +158,27 @@ class Request(Message):
     body: str
     secure_sum: SumRequest | None = None
 
+    @property
+    def round(self) -> int | None:
+        """The one that its body names, for the logs."""
+        try:
+            return parsed(_Round, self.body).round
+        except Malformed:
+            return None
+
 
 class Answer(Message):
-    """An answer's header. A ticket of 0 is that of a request which could not be read."""
+    """An answer's header. A ticket of 0 is that of a request which could not be read or believed.
+
+    Attributes:
+        request: With such a refusal, the SHA-256 of all the bytes that were refused.
+        turned_away: By reason, how many requests the site has refused in that way since its last answer.
+    """
 
     ticket: int
     refusal: str | None = None
+    request: str | None = None
+    turned_away: dict[str, Tally] = Field(default={})
     body: str = "{}"
 
 

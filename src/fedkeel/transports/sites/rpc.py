@@ -5,13 +5,16 @@ import time
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Generic, TypeVar
 
 import fedkeel
-from fedkeel.core.phrases import some
+from fedkeel.core.phrases import counted, some
 from fedkeel.data.agreement import Agreement
 from fedkeel.errors import SiteError
-from fedkeel.transports.sites.messages import Answer, Request, RunConfig, Topic, refusals
+from fedkeel.transports.sites import envelope
+from fedkeel.transports.sites.audit import CoordinatorAudit
+from fedkeel.transports.sites.messages import NOT_THE_COORDINATORS, Answer, Command, Request, RunConfig, Topic, refusals
 from fedkeel.transports.sites.secure.messages import SumRequest
 from fedkeel.transports.sites.settings import FlowerSettings
 from fedkeel.transports.sites.versions import Versions
@@ -26,6 +29,7 @@ MOST_TEXT_BYTES = 64 << 20
 
 _FRAME_BYTES = 4096
 _SECONDS_BEFORE_NAMING = (10, 30, 60, 120, *range(300, 86_400, 300))
+_SECONDS_BETWEEN_REMINDERS = 5.0
 _FAULTS = {
     "late": "it did not answer by the deadline",
     "repeated": "it answered twice",
@@ -37,7 +41,15 @@ _WORTH_ANOTHER_TRY = {"late", "malformed", "oversized", "failed"}
 
 
 class Channel(ABC):
-    """Carries bytes to sites and back. They may be lost, repeated or late, but are never under another's name."""
+    """Carries bytes to sites and back. They may be lost, repeated or late, but are never under another's name.
+
+    Attributes:
+        signer: What its requests are signed with.
+        audit_log: The coordinator's.
+    """
+
+    signer: envelope.Signer
+    audit_log: Path
 
     @abstractmethod
     def send(self, site: str, request: bytes, seconds: float) -> None:
@@ -60,6 +72,7 @@ class RpcCall(Generic[Read]):
         read: From a site's answer to what it means. It raises `Malformed`.
         limit: The bytes of the largest valid answer.
         quorum: How many must answer, if not `engine.quorum`.
+        sent: Each site's latest request, and the SHA-256 of that as it was signed and sent.
     """
 
     topic: Topic
@@ -70,13 +83,19 @@ class RpcCall(Generic[Read]):
     secure_sum: SumRequest | None = None
     answers: dict[int, Read] = field(default_factory=dict)
     faults: dict[int, str] = field(default_factory=dict)
+    sent: dict[int, tuple[Request, str]] = field(default_factory=dict)
     ticket: int = 0
 
 
 class RpcClient:
     """Asks sites and waits for a quorum. `latest_faults` has each site's latest fault, and its reader clears it."""
 
-    def __init__(self, channel: Channel, settings: FlowerSettings, versions: Versions, terms: RunConfig) -> None:
+    def __init__(
+        self, channel: Channel, settings: FlowerSettings, versions: Versions, terms: RunConfig, command: Command = "run"
+    ) -> None:
+        self._command: Command = command
+        self._sender = envelope.this_account()
+        self._audit = CoordinatorAudit(channel.audit_log, channel.signer)
         self._channel = channel
         self._settings = settings
         self._versions = versions
@@ -95,12 +114,15 @@ class RpcClient:
         )
         asked = set(call.questions)
         for _ in range(settings.attempts):
-            for site in sorted(asked):
-                self._channel.send(settings.sites[site], self._request(call, site), settings.deadline)
-            self._listen(call, asked)
+            self._attempt(call, asked)
+            self._await_approval(call, needed)
             asked = {site for site, fault in call.faults.items() if fault in _WORTH_ANOTHER_TRY}
             if len(call.answers) >= needed or len(call.answers) + len(asked) < needed:
                 break
+        for site, fault in call.faults.items():
+            if fault == "awaiting approval":
+                self.latest_faults[site] = fault
+                log.warning("Set aside site %s (%s): %s.", settings.sites[site], call.topic, _explained(fault))
         if len(call.answers) < needed:
             reasons = [f"\n  {settings.sites[site]}: {_explained(why)}." for site, why in sorted(call.faults.items())]
             raise SiteError(
@@ -109,12 +131,36 @@ class RpcClient:
             )
         return dict(sorted(call.answers.items()))
 
+    def _attempt(self, call: RpcCall[Read], sites: set[int]) -> None:
+        for site in sorted(sites):
+            self._channel.send(self._settings.sites[site], self._request(call, site), self._settings.deadline)
+        self._listen(call, sites)
+
+    def _await_approval(self, call: RpcCall[Read], needed: int) -> None:
+        """Without a deadline, for as long as the call lacks a quorum that approvals could still give it."""
+        named: set[int] = set()
+        while waiting := {site for site, fault in call.faults.items() if fault == "awaiting approval"}:
+            others = [fault for fault in call.faults.values() if fault in _WORTH_ANOTHER_TRY]
+            if not len(call.answers) < needed <= len(call.answers) + len(waiting) + len(others):
+                return
+            if waiting != named:
+                named = set(waiting)
+                names = some(self._settings.sites[site] for site in sorted(waiting))
+                log.warning("Waiting for approval at %s. The operator there runs: fedkeel deploy approve .", names)
+            time.sleep(_SECONDS_BETWEEN_REMINDERS)
+            self._attempt(call, waiting)
+
     def _request(self, call: RpcCall[Read], site: int) -> bytes:
+        """It is in the audit log before it is sent."""
         body, tensors = call.questions[site]
         request = Request(
             version=fedkeel.__version__,
             topic=call.topic,
             ticket=call.ticket,
+            site=self._settings.sites[site],
+            seconds=self._settings.deadline * self._settings.attempts,
+            sender=self._sender,
+            command=self._command,
             terms=self.terms,
             agreement=self.agreement,
             base=int(self._versions.accepted[site]),
@@ -123,7 +169,12 @@ class RpcClient:
             body=body.model_dump_json(),
             secure_sum=call.secure_sum,
         )
-        return pack(request, tensors)
+        content = pack(request, tensors)
+        if call.faults.get(site) != "awaiting approval":
+            self._audit.sent(request, content)
+        message = self._channel.signer.signed(content)
+        call.sent[site] = request, envelope.digest(message)
+        return message
 
     def _listen(self, call: RpcCall[Read], awaited: set[int]) -> None:
         began = time.monotonic()
@@ -155,6 +206,9 @@ class RpcClient:
                 answer = _short_header(message) or Answer(ticket=call.ticket)
             else:
                 answer = header_of(Answer, message) if message else Answer(ticket=0, refusal="failed")
+            if answer.request is not None and (site not in call.sent or answer.request != call.sent[site][1]):
+                # It refused somebody else's request, and says so again with its next answer.
+                return False
             if not is_open or answer.ticket not in (0, call.ticket):
                 self._note(site, "repeated" if answer.ticket == self._answered.get(site) else "late")
                 return False
@@ -166,6 +220,8 @@ class RpcClient:
                 call.answers[site] = call.read(site, answer.body, tensors_of(message))
                 call.faults.pop(site, None)
                 self._answered[site] = call.ticket
+                self._audit.received(call.sent[site][0], message)
+                self._note_turned_away(site, answer)
         except Malformed:
             if not is_open:
                 self._note(site, "malformed")
@@ -174,7 +230,13 @@ class RpcClient:
         return True
 
     def fault(self, call: RpcCall[Read], site: int, fault: str) -> None:
+        if fault == "awaiting approval":
+            if call.faults.get(site) != fault:
+                self._audit.set_aside(call.sent[site][0], fault, _explained(fault))
+            call.faults[site] = fault
+            return
         call.faults[site] = self.latest_faults[site] = fault
+        self._audit.set_aside(call.sent[site][0], fault, _explained(fault))
         log.warning("Set aside site %s (%s): %s.", self._settings.sites[site], call.topic, _explained(fault))
 
     def _note(self, site: int, fault: str) -> None:
@@ -182,6 +244,16 @@ class RpcClient:
         if site not in self.latest_faults:
             self.latest_faults[site] = fault
             log.warning("Set aside a %s answer from site %s.", fault, self._settings.sites[site])
+            self._audit.unasked(self._settings.sites[site], fault, _explained(fault))
+
+    def _note_turned_away(self, site: int, answer: Answer) -> None:
+        name = self._settings.sites[site]
+        for reason in NOT_THE_COORDINATORS:
+            if count := answer.turned_away.get(reason):
+                log.warning(
+                    "Site %s has refused %s (%s): %s.", name, counted(count, "request"), reason, _explained(reason)
+                )
+                self._audit.unasked(name, reason, _explained(reason), count)
 
 
 def _short_header(message: bytes) -> Answer | None:

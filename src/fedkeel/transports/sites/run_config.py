@@ -1,5 +1,6 @@
 """Which experiments can run across sites, how one is sent, and what a site insists on in it."""
 
+import copy
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import starmap
@@ -10,12 +11,13 @@ from fedkeel.config import catalogue
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.plug_ins import Listed
-from fedkeel.config.tables import Tables
+from fedkeel.config.tables import Tables, assign, flatten, read_tables
 from fedkeel.core import usercode
 from fedkeel.core.options import OptionError, as_table, keys_of
+from fedkeel.core.phrases import quoted
 from fedkeel.data import keeping
 from fedkeel.data.agreement import Agreement
-from fedkeel.data.sources.own import GivenRows, OwnRows
+from fedkeel.data.sources.own import GivenRows
 from fedkeel.data.tables.format import FileKeys
 from fedkeel.factory.warm_start import preprocessing_to_keep
 from fedkeel.transports.sites.messages import Refusal, RunConfig
@@ -130,21 +132,28 @@ def run_config_of(experiment: Experiment, run: str) -> RunConfig:
     return RunConfig(run=run, tables=tables | {"engine": kept}, code=code)
 
 
-def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experiment:
+def accepted(terms: RunConfig, own: Experiment, references: Mapping[str, str], code: usercode.UserCode) -> Experiment:
     """The coordinator's experiment as a site runs it.
 
     Args:
         own: The site's copy, which says where its files are and what may leave it.
-        references: The code that this copy names. No other is loaded.
+        references: The code that this copy names, by key. No other is loaded, and none under another key.
     """
-    known = {name: reference for reference, name in _names(references).items()}
-
-    def placed(reference: str) -> str:
-        if reference not in known:
-            raise Refusal("other terms", f"The coordinator names {reference}, and this site's experiment does not.")
-        return known[reference]
-
-    theirs = parse(Tables(map_references(terms.tables, placed), Path(), "experiment"))
+    for key, reference in _references(terms.tables):
+        # The parties may name different sets of files, and so give one file paths of different lengths.
+        if key not in references or not f"/{references[key]}".endswith(f"/{reference}"):
+            raise Refusal("other terms", f"The coordinator names {reference} in {key}, and this site's copy does not.")
+    _check_paths(terms.tables, own)
+    _check_args(terms.tables, own.table())
+    values = copy.deepcopy(terms.tables)
+    for key, _ in _references(terms.tables):
+        assign(values, key, references[key])
+    try:
+        theirs = parse(Tables(read_tables(values).values, Path(), "experiment"), code=code)
+    except OptionError as failure:
+        raise Refusal("other terms", f"The coordinator's experiment cannot be run: {failure}") from None
+    if own.updates.secure and not theirs.updates.secure:
+        raise Refusal("other terms", "This site's experiment has updates.secure, and the coordinator's has not.")
     if not theirs.engine.remote:
         raise Refusal("other terms", "The coordinator's experiment is not one for sites.")
     with_split = not own.round_settings.allowed.data_statistics
@@ -152,11 +161,54 @@ def accepted(terms: RunConfig, own: Experiment, references: list[str]) -> Experi
         if asked != ours:
             raise Refusal("other terms", f"{what} is {ours} here, and the coordinator has {asked}.")
     if theirs.model is not None and theirs.model.weights is not None:
-        if own.start is None or own.start.digest != terms.tables["model"]["weights"]:
-            raise Refusal("other terms", "The coordinator's model.weights are not those of this site's experiment.")
+        assert own.start is not None
         theirs = replace(theirs, model=replace(theirs.model, weights=own.start.path), start=own.start)
     data = replace(own.data, **{key: getattr(theirs.data, key) for key in _FRACTIONS})
     return replace(theirs, data=data, general=replace(theirs.general, device=own.general.device))
+
+
+def _check_paths(tables: Mapping[str, Any], own: Experiment) -> None:
+    """Before they are parsed, since a source may look at its files to choose a model."""
+    sent = flatten(tables)
+    if "model.weights" in sent and (own.start is None or own.start.digest != sent["model.weights"]):
+        raise Refusal("other terms", "The coordinator's model.weights are not those of this site's experiment.")
+    for key in ("data.path", "data.test_path", "engine.deployment", "server.public_rows"):
+        if sent.get(key, AT_THE_COORDINATOR) != AT_THE_COORDINATOR:
+            raise Refusal("other terms", f"The coordinator names a path in {key}, and a site opens none.")
+
+
+def _texts(value: Any, place: str) -> Iterator[tuple[str, str]]:
+    """Every string at any depth, after its place. A key that could be no argument's name is one too."""
+    if isinstance(value, Mapping):
+        for name, item in value.items():
+            if not name.isidentifier():
+                yield place, name
+            yield from _texts(item, f"{place}.{name}")
+    elif isinstance(value, list):
+        for item in value:
+            yield from _texts(item, place)
+    elif isinstance(value, str):
+        yield place, value
+
+
+def _check_args(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
+    """The user's code may take a string for a path, a module or an address. So only numbers and Booleans are free."""
+
+    def texts_in_args(tables: Mapping[str, Any]) -> set[tuple[str, str]]:
+        # A site gives its loader its own `data.args`.
+        texts = _texts({name: table for name, table in tables.items() if name != "data"}, "")
+        return {(place[1:], text) for place, text in texts if {"args", "sampling_args"} & set(place.split("."))}
+
+    for place, text in sorted(texts_in_args(theirs) - texts_in_args(ours)):
+        raise Refusal("other terms", f"The coordinator has the text {quoted(text)} in {place}, and this site has not.")
+
+
+def changes(terms: RunConfig, own: Experiment) -> dict[str, list[Any]]:
+    """Each dotted key in which a run differs from a site's copy, with the site's value and the run's, or None."""
+    ours, theirs = flatten(run_config_of(own, terms.run).tables), flatten(terms.tables)
+    kept = tuple(f"data.{key}." for key in _OWN_AFFAIR - set(_FRACTIONS))
+    keys = [key for key in ours | theirs if not f"{key}.".startswith(kept)]
+    return {key: [ours.get(key), theirs.get(key)] for key in keys if ours.get(key) != theirs.get(key)}
 
 
 def _fixed(experiment: Experiment, with_split: bool) -> dict[str, Any]:
@@ -183,20 +235,16 @@ def check_preprocessing(agreement: Agreement, experiment: Experiment) -> None:
         raise Refusal("other terms", "The coordinator's preprocessing is not that of this site's model.weights.")
 
 
-def check_code(terms: RunConfig, experiment: Experiment) -> None:
-    """A site's own loader is its own affair, and the coordinator never runs one."""
-    loader = experiment.data.reference.rpartition(":")[0] if isinstance(experiment.data, OwnRows) else ""
-    for name, (path, digest) in _hashes(experiment).items():
-        if terms.code.get(name, digest) != digest and path != Path(loader):
+def check_code(terms: RunConfig, held: Mapping[str, tuple[Path, str]]) -> None:
+    """The coordinator lists the files that it has run so far."""
+    for name, (path, digest) in held.items():
+        if terms.code.get(name, digest) != digest:
             raise Refusal("other terms", f"This site's {path} differs from the coordinator's.")
 
 
+def references_by_key(tables: Tables) -> dict[str, str]:
+    return {key: usercode.resolve(reference, tables.folder) for key, reference in _references(tables.values)}
+
+
 def references_in(tables: Tables) -> list[str]:
-    found: list[str] = []
-
-    def note(reference: str) -> str:
-        found.append(usercode.resolve(reference, tables.folder))
-        return reference
-
-    map_references(tables.values, note)
-    return found
+    return list(references_by_key(tables).values())

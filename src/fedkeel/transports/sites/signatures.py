@@ -3,8 +3,9 @@
 import hashlib
 import json
 from collections.abc import Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 
+from cryptography import x509
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives import hashes
 from cryptography.hazmat.primitives.asymmetric import ec
@@ -22,10 +23,14 @@ _FINGERPRINT_DIGITS = 40
 
 @dataclass(frozen=True)
 class SiteKeys:
-    """A site's `site.key`, and the public keys of all sites, which it got by another channel than a run's."""
+    """A site's `site.key`, and the public keys of all sites, which it got by another channel than a run's.
+
+    `coordinator` is the key that signs requests. A folder that was written without one has its `ca.crt` instead.
+    """
 
     own: PrivateKey
-    roster: Roster = field(default_factory=dict)
+    roster: Roster
+    coordinator: PublicKey | x509.Certificate
 
 
 def new_key() -> PrivateKey:

@@ -1,5 +1,6 @@
 """A message as bytes: the length of a JSON header, that header, and tensors in the safetensors format."""
 
+import json
 from collections.abc import Mapping
 from typing import TypeVar
 
@@ -12,6 +13,7 @@ from fedkeel.data.agreement import Strict
 Tensors = Mapping[str, Tensor]
 
 _LENGTH_BYTES = 4
+_INDEX_LENGTH_BYTES = 8
 _BYTES_TO_DESCRIBE_A_TENSOR = 256
 
 
@@ -49,6 +51,18 @@ def tensors_of(message: bytes) -> dict[str, Tensor]:
         return safetensors.torch.load(message[_header_end(message) :])
     except (safetensors.SafetensorError, KeyError, ValueError, TypeError, RuntimeError, OverflowError) as failure:
         raise Malformed("its tensors cannot be read") from failure
+
+
+def with_header(message: bytes, header: Message) -> bytes:
+    text = header.model_dump_json().encode()
+    return len(text).to_bytes(_LENGTH_BYTES) + text + message[_header_end(message) :]
+
+
+def tensor_names(message: bytes) -> list[str]:
+    """Of a message that is well formed, without loading its tensors."""
+    start = _header_end(message) + _INDEX_LENGTH_BYTES
+    length = int.from_bytes(message[start - _INDEX_LENGTH_BYTES : start], "little")
+    return sorted(json.loads(message[start : start + length]))
 
 
 def conformed(tensors: Tensors, form: Tensors) -> dict[str, Tensor]:

@@ -71,7 +71,7 @@ class _Masked:
 
 
 class SecureSite:
-    def __init__(self, name: str, keys: SiteKeys | None, min_sites: int) -> None:
+    def __init__(self, name: str, keys: SiteKeys, min_sites: int) -> None:
         self._name = name
         self._keys = keys
         self._min_sites = min_sites
@@ -96,8 +96,6 @@ class SecureSite:
     def _session_for(self, request: Request, terms: SumRequest) -> Session:
         scope = request.terms.run, terms.session, request.terms.tables["engine"]["sites"]
         if self._session is None or self._session.scope != scope:
-            if self._keys is None:
-                raise Refusal("no roster", "This site has no site.key.")
             self._session = Session(self._name, self._keys, *scope)
             self._latest = None
         return self._session
