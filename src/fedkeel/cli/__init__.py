@@ -11,7 +11,7 @@ import typer
 import typer.core
 
 import fedkeel
-from fedkeel.cli import benefit, compare, deploy, doctor, evaluate, export, report, tune
+from fedkeel.cli import benefit, compare, deploy, doctor, evaluate, export, report, site_policy, tune
 from fedkeel.cli.arguments import (
     BAD_INPUT,
     DIVERGED,
@@ -141,6 +141,7 @@ app.command(cls=_NeedsTorch)(benefit.benefit)
 app.command(cls=_NeedsTorch)(tune.tune)
 app.command(cls=_NeedsTorch)(doctor.doctor)
 app.command(cls=_NeedsTorch)(report.report)
+deploy.app.add_typer(site_policy.app)
 app.add_typer(deploy.app, name="deploy")
 
 

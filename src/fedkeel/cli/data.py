@@ -18,6 +18,7 @@ _MOST_CLIENTS, _MOST_MESSAGES, _BAR_WIDTH = 40, 25, 30
 # Each label has a character as well as a colour, for logs and for those who do not see the colours.
 _MARKS = "#=o+x*%@&~"
 _COLOURS = ("blue", "dark_orange", "green", "red", "magenta", "cyan", "yellow", "purple", "hot_pink", "dark_cyan")
+_SPLITS = "train", "validation", "test"
 _OTHER = (".", "grey50")
 
 
@@ -37,8 +38,12 @@ def show_data(tables: Tables, as_json: bool) -> None:
         zip([label for label in found["labels"] if label in drawn], zip(_MARKS, _COLOURS, strict=True), strict=False)
     )
     shared = f", and {found['shared_test_rows']:,} test rows that all share" if found["shared_test_rows"] else ""
-    rows = sum(client["train_rows"] + client["validation_rows"] + client["test_rows"] for client in clients)
-    console.print(f"{counted(rows, 'row')} at {counted(len(clients), 'client')}{shared}.\n")
+    rows = sum(client[f"{name}_rows"] or 0 for client in clients for name in _SPLITS)
+    if "not_checked" in found:
+        told = f", with {counted(rows, 'training row')}" if rows else ""
+        console.print(f"From the summaries of {counted(len(clients), 'site')}{told}.\n")
+    else:
+        console.print(f"{counted(rows, 'row')} at {counted(len(clients), 'client')}{shared}.\n")
     console.print(_table(clients[:_MOST_CLIENTS], looks))
     if len(clients) > _MOST_CLIENTS:
         console.print(f"and {len(clients) - _MOST_CLIENTS:,} more clients, which --json lists.")
@@ -49,11 +54,12 @@ def show_data(tables: Tables, as_json: bool) -> None:
     _print_list(console, "Warnings", varied_first([Anomaly(**warning) for warning in found["warnings"]]))
     if not found["warnings"]:
         console.print("\nNothing looks wrong.")
+    _print_list(console, "Not checked", found.get("not_checked", []))
 
 
 def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> Table:
     table = Table(box=None, pad_edge=False)
-    splits = [name for name in ("train", "validation", "test") if any(client[f"{name}_rows"] for client in clients)]
+    splits = [name for name in _SPLITS if any(client[f"{name}_rows"] for client in clients)]
     table.add_column("client", overflow="fold", max_width=30)
     for name in (*splits, "missing", *["labels"] * bool(looks)):
         table.add_column(name, justify="right")

@@ -16,6 +16,10 @@ from fedkeel.errors import Error
 app = typer.Typer(no_args_is_help=True, rich_markup_mode=None, help="Run an experiment across real sites, on Flower.")
 
 SiteArgument = Annotated[Path, typer.Argument(metavar="DIR", hidden=True)]
+DataOption = Annotated[Path | None, typer.Option(metavar="FILES", help="A file, a folder, or a pattern in quotes.")]
+TestDataOption = Annotated[
+    Path | None, typer.Option(metavar="FILES", help="The site's test set. By default some rows are held out.")
+]
 
 
 @contextmanager
@@ -34,7 +38,7 @@ def _as_a_party() -> Iterator[None]:
 
     before = signal.signal(signal.SIGTERM, stop)
     try:
-        with _files():
+        with file_errors():
             yield
     finally:
         signal.signal(signal.SIGTERM, before)
@@ -43,7 +47,7 @@ def _as_a_party() -> Iterator[None]:
 
 
 @contextmanager
-def _files() -> Iterator[None]:
+def file_errors() -> Iterator[None]:
     try:
         yield
     except OSError as failure:
@@ -84,7 +88,7 @@ def write(
     if own is None and (authority or certificate or key):
         raise Error("Give all of --authority, --certificate and --key, or none.")
     bundle = bundle_for_sites(read_experiment(experiment, settings), read_names(sites))
-    with _files():
+    with file_errors():
         write_deployment(bundle, out, host, port, port + 1, own)
     print(
         f"Wrote {out / 'coordinator'}, and in {out / 'sites'} a folder to send to each of: {', '.join(bundle.sites)}."
@@ -105,7 +109,7 @@ def key(folder: SiteArgument) -> None:
     from fedkeel.deployment.fingerprints import own_fingerprint
     from fedkeel.deployment.keys import make_key
 
-    with _files():
+    with file_errors():
         print(f"Send the coordinator {make_key(SiteFolder(folder))}, and keep site.key to yourself.")
         print(f"Its fingerprint: {own_fingerprint(SiteFolder(folder))}")
 
@@ -119,7 +123,7 @@ def fingerprint(folder: SiteArgument) -> None:
     from fedkeel.deployment.fingerprints import fingerprints
     from fedkeel.deployment.folders import party_at
 
-    with _files():
+    with file_errors():
         found = fingerprints(party_at(folder))
     width = max(len(what) for what, _ in found)
     for what, digits in found:
@@ -127,15 +131,7 @@ def fingerprint(folder: SiteArgument) -> None:
 
 
 @app.command()
-def site(
-    folder: SiteArgument,
-    data: Annotated[
-        Path | None, typer.Option(metavar="FILES", help="A file, a folder, or a pattern in quotes.")
-    ] = None,
-    test_data: Annotated[
-        Path | None, typer.Option(metavar="FILES", help="The site's test set. By default some rows are held out.")
-    ] = None,
-) -> None:
+def site(folder: SiteArgument, data: DataOption = None, test_data: TestDataOption = None) -> None:
     """At a site: answer the coordinator from its own files, until stopped.
 
     DIR is the site's folder.
@@ -175,7 +171,7 @@ def unit(
     from fedkeel.deployment.node import own_files
     from fedkeel.deployment.units import unit_for
 
-    with _files():
+    with file_errors():
         party = party_at(folder)
         if not isinstance(party, SiteFolder) and (data or test_data):
             raise Error("--data and --test-data are for a site, and this is the coordinator's folder.")
@@ -203,7 +199,7 @@ def rehearse(
     from fedkeel.transports.sites.bundle import bundle_for_sites
 
     tables = read_experiment(experiment, settings)
-    with _files():
+    with file_errors():
         rehearsal = Rehearsal(bundle := bundle_for_sites(tables), out, min_rows)
         # First, since it finds in seconds what is wrong with the experiment or its files.
         simulated = simulate(tables)

@@ -53,6 +53,10 @@ class EngineSettings(Options):
             complaint = "leaves the rows at their sites, and this needs them all here."
             raise OptionError(f'engine.name = "{self.name}"', complaint)
 
+    def compare_sites(self, experiment: "Experiment") -> dict[str, Any]:
+        """What `fedkeel data` finds, for an engine that is remote."""
+        raise NotImplementedError
+
     def connect(self, experiment: "Experiment", folder: "RunFolder | None") -> AbstractContextManager[Connection]:
         """Set the experiment up, and give it with the transport to its clients, which lasts until the block ends."""
         raise NotImplementedError

@@ -24,11 +24,16 @@ class MissingCode:
     message: str
 
 
+def is_all_nines(value: float) -> bool:
+    """Such as 99 or -999, up to rounding."""
+    code = abs(round(value))
+    return code > 9 and set(str(code)) == {"9"} and abs(abs(value) - code) < 1e-5 * code
+
+
 def _code_in(values: Floats, name: str, column: str | None) -> MissingCode | None:
     for extreme in (values.min(), values.max()):
         code, others = round(float(extreme)), values[values != extreme]
-        is_nines = abs(code) > 9 and set(str(abs(code))) == {"9"} and abs(extreme - code) < 1e-5 * abs(code)
-        if not is_nines or len(values) - len(others) < _FEWEST or len(np.unique(others)) < _FEWEST:
+        if not is_all_nines(float(extreme)) or len(values) - len(others) < _FEWEST or len(np.unique(others)) < _FEWEST:
             continue
         if np.abs(others - code).min() > _RANGES_AWAY * np.ptp(others):
             advice = "list it in data.missing_in" if column else "fill those gaps in, or leave their rows out"

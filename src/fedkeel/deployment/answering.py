@@ -45,5 +45,5 @@ def _reply(worker: Worker, fleet: Fleet, app: str, message: Message, pieces: Pie
     if app == APP_NAME and (request := unwrapped(fleet.whole(message, pieces).content)):
         return Message(wrapped(worker.answer(request)), reply_to=message)
     reason = f"Refused the app {app[:_LONGEST_NAME]!r}: this site runs only the fedkeel that is installed there."
-    log.error("%s", reason)
+    worker.refuse_app(reason)
     return Message(app_refusal(reason), reply_to=message)

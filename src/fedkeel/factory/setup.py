@@ -134,5 +134,8 @@ def _read_rows(experiment: Experiment) -> Loaded:
 
 
 def describe_data(tables: Tables) -> dict[str, Any]:
-    loaded = load_rows(parse(without_own_algorithm(tables)))
+    experiment = parse(without_own_algorithm(tables))
+    if experiment.engine.remote:
+        return experiment.engine.compare_sites(experiment)
+    loaded = load_rows(experiment)
     return describe(loaded, partitioned=loaded.partition is not None and not isinstance(loaded.partition, ByColumn))

@@ -1,10 +1,12 @@
 """Opening a run: from its tables to a server with a transport to its clients, and a locked folder."""
 
-from collections.abc import Iterator
-from contextlib import ExitStack, contextmanager
+from collections.abc import Callable, Iterator
+from contextlib import AbstractContextManager, ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
 
+from fedkeel.config.engine import Connection
+from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import Given, parse
 from fedkeel.config.tables import Tables
 from fedkeel.core.atomic_files import write_tensors
@@ -45,6 +47,7 @@ def open_run(
     rows: Source | None = None,
     may_be_remote: bool = False,
     model: ModelSpec | None = None,
+    connect: Callable[[Experiment, RunWriter | None], AbstractContextManager[Connection]] | None = None,
 ) -> Iterator[Run]:
     """Check everything, and only then touch the folder. It is locked until the block ends.
 
@@ -52,6 +55,7 @@ def open_run(
         rows: Stands in for `[data]`, in control runs on rows that have been read already.
         may_be_remote: Without it, a run whose clients are real sites is refused.
         model: Stands in for `[model]` and its starting weights, in control runs with a repaired model.
+        connect: Stands in for the engine's, in a site's dry run.
     """
     if resume and out is None:
         raise RunFolderError("To resume, name the run's folder in out.")
@@ -76,7 +80,7 @@ def open_run(
             if not may_be_remote:
                 experiment.engine.require_rows_here()
             experiment.start_plug_ins()
-            setup, transport = stack.enter_context(experiment.engine.connect(experiment, writer))
+            setup, transport = stack.enter_context((connect or experiment.engine.connect)(experiment, writer))
             fitted, warned = setup.predictor.preprocessing if setup.predictor else None, setup.remarks.warnings
             warned += [warning for warning in warnings_on(experiment.start, fitted) if warning not in warned]
             server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport, public_rows(setup))

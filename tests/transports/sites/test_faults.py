@@ -199,8 +199,6 @@ def test_impossible_scores_are_left_out_and_the_folder_serves_as_any_other(tmp_p
     assert "elm" in fedkeel.report(tmp_path / "run").read_text()
     assert "rests on the records alone" in " ".join(fedkeel.doctor(tmp_path / "run").notes)
     assert len(fedkeel.load(tmp_path / "run").predict(np.zeros((2, 6)))) == 2
-    with pytest.raises(fedkeel.Error, match="leaves the rows at their sites"):
-        fedkeel.describe(tmp_path / "run")
     with pytest.raises(fedkeel.Error, match="cannot be resumed"):
         fedkeel.run(small(tmp_path), tmp_path / "run", resume=True)
     assert "path" not in read_tables(tmp_path / "run").values["data"]

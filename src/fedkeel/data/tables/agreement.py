@@ -105,7 +105,7 @@ def agree_on_tables(source: ColumnKeys, ask: Ask, warn: Warn, known: TableEncodi
     kinds = {key: kind_of(total, key in declared) for key, total in totals.items()}
     worded = [key for key in names if needs_levels(kinds[key], totals[key], all(own[key].boolean for own in columns))]
     targets = [summary.target for summary in summaries.values() if summary.target is not None]
-    most_classes = 0 if known or source.label_columns else _most_classes(source, targets)
+    most_classes = 0 if known or source.label_columns else most_classes_of(source, targets)
     question = TableQuestion(levels=worded, labels=source.labels is None and most_classes > 0)
     details = ask(TableDetail, question) if worded or question.labels else {}
     for key in worded:
@@ -191,7 +191,7 @@ def _levels(name: str, total: Summary, details: Mapping[str, TableDetail], decla
     return levels
 
 
-def _most_classes(keys: ColumnKeys, targets: list[TargetSummary]) -> int:
+def most_classes_of(keys: ColumnKeys, targets: list[TargetSummary]) -> int:
     """With more different values than this the target is a quantity. At 0 that is known without seeing them."""
     if keys.task == "regression":
         return 0

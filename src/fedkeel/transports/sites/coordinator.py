@@ -6,8 +6,9 @@ import statistics
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from functools import partial
+from typing import Any
 
 import numpy as np
 
@@ -21,6 +22,7 @@ from fedkeel.core.workers import WorkerPool
 from fedkeel.data.agreement import Agreement
 from fedkeel.data.keeping import kept
 from fedkeel.data.preprocessing import Remarks
+from fedkeel.data.site_comparison import compare_sites
 from fedkeel.data.source import RowSource
 from fedkeel.errors import RunFolderError, SiteError, blame
 from fedkeel.factory.problems import objective_weights
@@ -50,7 +52,7 @@ def coordinate(
     refuse(conflicts_with_population(experiment, len(settings.sites)))
     versions = saved_versions(settings.sites, folder)
     device = choose_device(experiment.general)
-    run = versions.manifest.run if versions.manifest else f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+    run = versions.manifest.run if versions.manifest else _new_run()
     rpc = RpcClient(channel, settings, versions, run_config_of(experiment, run))
     with WorkerPool(settings.workers, device) as pool:
         manifest = versions.manifest = versions.manifest or _manifest(experiment, settings.sites, rpc)
@@ -112,24 +114,46 @@ def _example(
     return built
 
 
+def _new_run() -> str:
+    return f"{time.strftime('%Y%m%d-%H%M%S')}-{secrets.token_hex(4)}"
+
+
+@dataclass(frozen=True)
+class _AllSites:
+    """Questions that need every site's answer."""
+
+    sites: list[str]
+    rpc: RpcClient
+
+    def ask(self, topic: Topic, question: Message, answer: type[MessageT]) -> dict[str, MessageT]:
+        count = len(self.sites)
+        questions = dict.fromkeys(range(count), (question, State()))
+        call = RpcCall(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, count)
+        return {self.sites[site]: told for site, told in self.rpc.ask(call).items()}
+
+    def ask_about_rows(self, answer: type[MessageT], question: Message | None = None) -> dict[str, MessageT]:
+        return self.ask("survey", EmptyBody(), answer) if question is None else self.ask("detail", question, answer)
+
+
+def compare_sites_through(channel: Channel, experiment: Experiment, settings: FlowerSettings) -> dict[str, Any]:
+    """What `fedkeel data` finds. Where the run withholds statistics, it asks no more than setting up would."""
+    rpc = RpcClient(channel, settings, Versions(settings.sites), run_config_of(experiment, _new_run()), "data")
+    assert isinstance(experiment.data, RowSource)
+    asks_more = experiment.round_settings.allowed.data_statistics
+    return compare_sites(experiment.data, settings.sites, _AllSites(settings.sites, rpc).ask_about_rows, asks_more)
+
+
 def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manifest:
-    def ask(topic: Topic, question: Message, answer: type[MessageT]) -> dict[str, MessageT]:
-        questions = dict.fromkeys(range(len(sites)), (question, State()))
-        call = RpcCall(topic, questions, lambda site, body, tensors: parsed(answer, body), MOST_TEXT_BYTES, len(sites))
-        return {sites[site]: told for site, told in rpc.ask(call).items()}
-
-    def ask_about_rows(answer: type[MessageT], question: Message | None = None) -> dict[str, MessageT]:
-        return ask("survey", EmptyBody(), answer) if question is None else ask("detail", question, answer)
-
+    everyone = _AllSites(sites, rpc)
     source = experiment.data
     warnings: list[str] = []
     assert isinstance(source, RowSource)
     log.info("Agreeing with %s on their rows.", counted(len(sites), "site"))
     with blame(SiteError, "What the sites told of their rows does not fit together"):
-        agreement = source.agree(ask_about_rows, warnings.append)
+        agreement = source.agree(everyone.ask_about_rows, warnings.append)
     agreement = kept(agreement, preprocessing_to_keep(experiment), warnings.append)
     example, shares = _example(experiment, sites, agreement, rpc)
-    told = ask("ready", outline(example), Readiness)
+    told = everyone.ask("ready", outline(example), Readiness)
     for site, own in told.items():
         if list(map(len, own.shares)) != list(map(len, shares)):
             raise SiteError(f"Site {site} gave the shares of other groups than those that were agreed.")

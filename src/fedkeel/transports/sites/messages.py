@@ -20,7 +20,7 @@ Command = Literal["run", "data"]
 TOPICS_ON_ROWS = "survey", "detail"
 """Those that come before the sites have agreed on their rows."""
 
-NOT_THE_COORDINATORS = "unsigned", "bad signature", "misaddressed", "replayed", "large request"
+NOT_THE_COORDINATORS = "unsigned", "bad signature", "misaddressed", "replayed", "large request", "other app"
 """The refusals that anybody who can reach a site can bring about."""
 
 _REFUSALS = {
@@ -54,6 +54,7 @@ _REFUSALS = {
     "clients.per_round, or ask it to lower min_sites",
     "other sum": "the request would have let its reply out of the secure sum, and its own log says how",
     "overtaken": "it has had a later request in this run. Is another coordinator running, or was the clock set back?",
+    "other app": "it runs no Flower app, and answers only fedkeel's own",
     "unsigned": "it obeys only signed requests",
     "bad signature": "the request was altered, or not signed with the key whose public half is in its folder",
     "misaddressed": "the request was for another site. Is its key in keys/ under another's name?",

@@ -43,6 +43,10 @@ class Reception:
         log.info("Answered %s with %s bytes.", signed.request.topic, f"{len(answer):,}")
         return answer
 
+    def turn_away(self, reason: str, detail: str) -> None:
+        """Log what was refused before it became a request."""
+        self._refuse(b"", None, Refusal(reason, detail))
+
     def _with_turned_away(self, answer: bytes) -> bytes:
         """The refusal of a forged request goes to whoever sent it, so the coordinator hears of it only this way."""
         if not self._turned_away:

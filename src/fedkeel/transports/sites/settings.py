@@ -5,7 +5,7 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Annotated, ClassVar
+from typing import Annotated, Any, ClassVar
 
 from pydantic import Field
 
@@ -59,6 +59,13 @@ class FlowerSettings(EngineSettings):
         from fedkeel.transports.sites.run_config import obstacles
 
         return obstacles(experiment, lacks_some=self.quorum is not None and self.quorum < len(self.sites))
+
+    def compare_sites(self, experiment: Experiment) -> dict[str, Any]:
+        from fedkeel.deployment.reach import flower_channel
+        from fedkeel.transports.sites.coordinator import compare_sites_through
+
+        with flower_channel(self) as channel:
+            return compare_sites_through(channel, experiment, self)
 
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder | None) -> Iterator[Connection]:
