@@ -219,7 +219,7 @@ def audit(
 
 def _entry_in_words(entry: Mapping[str, Any]) -> str:
     if entry["event"] == "torn":
-        return f"Line {entry['line']} was cut short, as by a kill. What it was about had not been sent."
+        return f"Line {entry['line']} was cut short, as by a kill."
     phrases = {
         "command": "fedkeel {}",
         "id": "ID {}",

@@ -77,7 +77,8 @@ def compare_tables(keys: ColumnKeys, summaries: Mapping[str, TableSummary], ask:
         if key in question.levels and (column.withholding or not column.is_counted):
             uncounted.append(quoted(names[key]))
     if uncounted:
-        facts.not_checked.append(f"Values that few of a site's rows have, in {some(uncounted, 12)}.")
+        rare = f"Values that few of a site's rows have, in {some(uncounted, 12)}"
+        facts.not_checked.append(f"{rare}. They count as the commonest, or as missing.")
 
     if question.labels and all(detail.labels for detail in details.values()):
         _compare_labels(keys, details, facts)
@@ -136,12 +137,15 @@ class _Column:
         for anomaly in anomalies.in_column(self._name, list(self.summaries), list(self.summaries.values())):
             if anomaly.kind in ("missing", "scale") or not self.withholding:
                 yield anomaly
-            elif anomaly.kind != "coding" or self._others_would_name_its_codes(anomaly.client):
+            elif self._holds_despite_withholding(anomaly):
                 caveat = f"Rare values were withheld at {some(self.withholding)}, so this may be only nearly so."
                 yield replace(anomaly, message=f"{anomaly.message} {caveat}")
 
-    def _others_would_name_its_codes(self, site: str) -> bool:
-        """If they were as common there as here. Otherwise they may just be among those that were withheld."""
+    def _holds_despite_withholding(self, anomaly: Anomaly) -> bool:
+        """Codes are a site's own only if others would have named them, were they as common there."""
+        site = anomaly.client
+        if anomaly.kind == "constant":
+            return site not in self.withholding
         own = self.summaries[site]
         others = {other: summary for other, summary in self.summaries.items() if other != site and summary.present}
         named = combine(others.values()).levels
@@ -169,7 +173,10 @@ def _compare_labels(keys: ColumnKeys, details: Mapping[str, TableDetail], facts:
     for own in told.values():
         written.update({text: count for text, (count, _) in own.items()})
         folded |= {text: key for text, (_, key) in own.items()}
-    labels, classes = agree_labels(written, folded, keys.labels)
+    labels, classes = agree_labels(written, folded, None)
+    if keys.labels is not None:
+        labels = list(keys.labels)
+        classes = {label: number for number, label in enumerate(labels)}
     for site, own in told.items():
         facts.labels[site] = Counter[str]()
         for text, (count, _) in own.items():

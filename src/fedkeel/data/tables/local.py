@@ -176,12 +176,22 @@ class TableData(LocalData[TableEncoding]):
         if long := [key for key, own in common.items() if max(map(len, own), default=0) > LONGEST_NAME]:
             raise DataError(f"Column {quoted(self._names[long[0]])} has a value of over {LONGEST_NAME:,} characters.")
         written, keys = self._all.spellings(self._target) if asked.labels else (Counter[str](), {})
+        if written and self._keys.labels is not None:
+            written, keys = self._as_listed(written, keys)
         if self._keys.task is None and _could_name_rows(Summary(len(self._all), levels=written)):
             return TableDetail(levels=common, labels=None, withheld=withheld)
         labels = {text: (count, keys[text]) for text, count in self._common_labels(written, keys).items()}
         if {keys[text] for text in labels} != {keys[text] for text in written}:
             withheld.append(self._target)
         return TableDetail(levels=common, labels=labels, withheld=withheld)
+
+    def _as_listed(self, written: Counter[str], keys: dict[str, str]) -> tuple[Counter[str], dict[str, str]]:
+        """`data.labels` may merge several values into a class, and then only the class is told."""
+        labels, classes = agree_labels(written, keys, self._keys.labels)
+        merged = Counter[str]()
+        for text, count in written.items():
+            merged[labels[classes[text]] if text in classes else text] += count
+        return merged, {text: keys.get(text, text) for text in merged}
 
     def _common_labels(self, written: Counter[str], keys: dict[str, str]) -> dict[str, int]:
         """The count of each spelling. A rare spelling counts as its label's usual one."""
