@@ -58,7 +58,7 @@ def slow(*values):
     "experiment",
     [
         twins,
-        lambda folder: small(folder, **ONE_STEP, algorithm={"name": "scaffold"}, updates={"secure": True}),
+        slow(lambda folder: small(folder, **ONE_STEP, algorithm={"name": "scaffold"}, updates={"secure": True})),
         slow(lambda folder: small(folder, **ONE_STEP, algorithm={"name": "lightyear"})),
         slow(lambda folder: small(folder, **ONE_STEP, privacy={"epsilon": 3.0, "at": "client"})),
         slow(lambda folder: images(folder, masked=False)),
@@ -107,6 +107,7 @@ def test_a_dry_run_goes_on_where_only_other_sites_name_a_label(tmp_path):
     assert dry(Sites(speeches(tmp_path), tmp_path / "speakers"), "north")["sent"][0]["summary"]["characters"]
 
 
+@pytest.mark.slow
 def test_the_dry_run_in_words_and_what_policy_refuses(tmp_path):
     _, sites = written(tables(tmp_path, rows=60), tmp_path / "out")
     site = sites["north"]

@@ -82,7 +82,7 @@ http {{
 COORDINATOR = """\
 You coordinate these sites: {sites}.
 You need fedkeel {version} with its extra `flower`, nginx, and port {port} of {host} open to the sites.
-Keep this folder to yourself: server.key is your secret.
+Keep this folder to yourself: server.key and signing.key are your secrets.
 
 1. Send each site its folder. It sends back a file NAME.pub. Put those in keys/. Then telephone each site, and compare
    what this prints for you and for them:
@@ -136,7 +136,11 @@ Your state and your copy of each final model are kept in runs/. Keep a run's fol
 {kept_for_good}.
 
 Your rows stay here. What leaves are the names of your columns and labels, counts and moments, model updates and
-scores: fedkeel's docs/deployment.md has the full list. Your own limits, such as min_rows, are in site.toml.
+scores: fedkeel's docs/deployment.md has the full list. Your own policy, such as min_rows, is in site.toml. These show
+what would leave, without sending it, and what has left:
+
+    fedkeel deploy dry-run .{data}
+    fedkeel deploy audit .
 
 Read experiment.toml and any files in code/ before you join: they are what you agree to, and will be executed. Apart
 from them, only the fedkeel that you installed runs here. Use an account that can read nothing but this study's files.

@@ -81,6 +81,9 @@ def test_a_run_waits_for_approval_of_just_its_settings(tmp_path, caplog):
     assert "set_aside" not in result.history[0]
     (first,) = approvals.read()
     assert first.changes == {"horizon": [1, 2], "seed": [0, 7]}
+    train = next(request for _, request, _ in sites.heard if request.topic == "train")
+    beyond = train.model_copy(update={"body": json.dumps(json.loads(train.body) | {"round": 2})})
+    assert header_of(Answer, sites.ask("elm", beyond, {})).refusal == "other terms"
 
     sites.restart("elm")
     with operator("declined"), pytest.raises(SiteError, match=r"elm: .* has declined these settings"):
@@ -89,7 +92,14 @@ def test_a_run_waits_for_approval_of_just_its_settings(tmp_path, caplog):
     logged = [*audit_log.entries(tmp_path / "records/elm/audit.jsonl")]
     assert [each["round"] for each in logged if (each["event"], each.get("topic")) == ("sent", "train")] == [1]
     about_approval = [each.get("reason", each["event"]) for each in logged if "id" in each or "reason" in each]
-    assert about_approval == ["awaiting approval", "approved", "awaiting approval", "declined", "declined"]
+    assert about_approval == [
+        "awaiting approval",
+        "approved",
+        "other terms",
+        "awaiting approval",
+        "declined",
+        "declined",
+    ]
     with pytest.raises(Error, match="No run has asked"):
         approvals.decide("nonsense", "approved")
 

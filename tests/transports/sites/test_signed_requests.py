@@ -120,6 +120,7 @@ def test_a_restart_forgets_no_request_and_the_latest_may_be_repeated_for_a_while
     assert sites.refusal(sites.signer.signed(anew(sites, tensors={"x": torch.zeros(1 << 18)}))) == "large request"
 
 
+@pytest.mark.slow
 def test_forged_requests_are_named_at_the_coordinator_and_spoil_no_run(tmp_path, caplog):
     sites = Tapped(experiment := scaffold(tmp_path), tmp_path)
 

@@ -53,5 +53,7 @@ class Admission:
             experiment = self._latest[1]
         if self._limits.approve_runs:
             self._approvals.check(signed, run_config.changes(terms, self.own), self.code.hashes)
+            if (request.round or 0) > experiment.general.rounds:
+                raise Refusal("other terms", f"Round {request.round} is beyond the rounds that were approved.")
         self._latest = key, experiment
         return experiment
