@@ -26,7 +26,8 @@ from fedkeel.models.spec import ModelSpec, OwnModel
 from fedkeel.plugins.privacy.settings import Privacy
 from fedkeel.problems.constraints import Constraint
 from fedkeel.problems.games.own import OwnGame
-from fedkeel.server.settings import Clients, Group, LocalTraining, Schedule, server_keys
+from fedkeel.server.client_settings import Clients, Group
+from fedkeel.server.settings import LocalTraining, Schedule, server_keys
 from fedkeel.transforms.updates import Updates
 
 INTRODUCTION = """

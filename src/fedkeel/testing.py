@@ -39,8 +39,9 @@ from fedkeel.errors import Error
 from fedkeel.factory.public_rows import public_rows
 from fedkeel.factory.setup import Setup, set_up
 from fedkeel.problems.affine import AffineScores, affine_problem, mean_operator
+from fedkeel.server.client_settings import Clients, Group
 from fedkeel.server.server import Server
-from fedkeel.server.settings import Clients, Group, LocalTraining, RoundSettings
+from fedkeel.server.settings import LocalTraining, RoundSettings
 from fedkeel.storage import checkpoint
 from fedkeel.transports.local import LocalTransport
 

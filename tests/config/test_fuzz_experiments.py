@@ -28,8 +28,9 @@ from fedkeel.core.options import keys_of
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.problems.constraints import CONSTRAINTS
 from fedkeel.runs.opening import open_run
+from fedkeel.server.client_settings import Group
 from fedkeel.server.graphs import GRAPHS
-from fedkeel.server.settings import Group, server_keys
+from fedkeel.server.settings import server_keys
 from fedkeel.storage.writer import experiment_text
 from support import blobs
 

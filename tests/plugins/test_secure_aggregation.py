@@ -11,11 +11,11 @@ from fedkeel.errors import ExperimentError
 from support import assert_same_bits, blobs, experiment_in, normed_model
 
 SECURE = {"updates": {"secure": True}}
-_SINGLE_REPLIES = {"feddf", "fedproto", "ifca", "lippax_adaptive"}
+_REFUSED = {"fedbuff", "feddf", "fedproto", "ifca", "lippax_adaptive"}
 SUMMABLE = [
     name
     for name, kind in catalogue.algorithms().items()
-    if name not in _SINGLE_REPLIES and "aggregator" not in kind().traits().ignores and name != "fedbn"
+    if name not in _REFUSED and "aggregator" not in kind().traits().ignores and name != "fedbn"
 ]
 
 

@@ -6,8 +6,8 @@ import pytest
 from fedkeel.core.problem import Participants
 from fedkeel.plugins.privacy import mechanisms
 from fedkeel.sampling import weighted
+from fedkeel.server.client_settings import Clients
 from fedkeel.server.history import ClientHistory
-from fedkeel.server.settings import Clients
 
 DRAWS = 1500
 

@@ -41,7 +41,7 @@ def compare(
         float | None,
         typer.Option(
             metavar="SCORE",
-            help="Count rounds and bytes to this. By default a round figure that half of the variants reach.",
+            help="Count rounds, time and bytes to this. By default a round figure that half of the variants reach.",
         ),
     ] = None,
     settings: SettingsOption = None,

@@ -10,6 +10,7 @@ from fedkeel.cli.output import print_aligned, print_notice
 from fedkeel.cli.scores import print_scores
 from fedkeel.config.tables import Tables
 from fedkeel.core import file_names
+from fedkeel.core.phrases import duration
 from fedkeel.errors import RunFolderError
 from fedkeel.metrics.final.wording import MAIN_SCORES, NAMES, on_threshold
 from fedkeel.runner import run_and_report
@@ -71,6 +72,8 @@ def _print_summary(result: Result, out: Path) -> None:
     if summary["model_round"] != summary["rounds"]:
         rows["model"] = f"from round {summary['model_round']}, the best on the validation rows"
     rows |= plugins.rows
+    if "clock" in summary:
+        rows["simulated time"] = duration(summary["clock"])
     rows["traffic"] = f"{decimal(summary['bytes_up'])} up, {decimal(summary['bytes_down'])} down"
     files = [
         name for name in ("models/", "model.safetensors", "metrics.jsonl", "summary.json") if (out / name).exists()

@@ -7,7 +7,7 @@ that is merely ignored. Plugins and engines add conflicts of their own.
 from collections.abc import Iterable, Iterator, Mapping
 from typing import Any
 
-from fedkeel.config import registry
+from fedkeel.config import registry, time_conflicts
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.tables import flatten
 from fedkeel.core.options import IgnoredOption, OptionError, as_table, incompatible
@@ -35,6 +35,7 @@ def conflicts(experiment: Experiment, values: Mapping[str, Any]) -> Conflicts:
     for plugin in experiment.plugins.values():
         yield from plugin.conflicts(experiment)
     yield from _of_the_schedule(experiment)
+    yield from time_conflicts.conflicts(experiment)
     yield from _of_class_weights(experiment)
     yield from _of_the_scores(experiment)
     yield from _of_minimax(experiment)
@@ -49,6 +50,8 @@ def conflicts_with_population(experiment: Experiment, population: int) -> Confli
     yield from _with_too_few_replies(experiment, clients.per_round or population)
     if clients.per_round in (None, population):
         yield from _with_everyone(experiment)
+        if clients.over_selection:
+            yield IgnoredOption("clients.over_selection", "would be ignored: there are no further clients to ask.")
     elif experiment.algorithm.traits().full_participation:
         yield incompatible("clients.per_round", experiment.algorithm_name, _NEEDS_EVERYONE)
     if (clients.per_round or 0) > population > 0:

@@ -25,8 +25,9 @@ from fedkeel.data.sources.affine import OperatorSource
 from fedkeel.data.sources.own import GivenRows
 from fedkeel.models.spec import GivenModel, ModelSpec
 from fedkeel.models.starting_weights import StartingWeights
+from fedkeel.server.client_settings import Clients
 from fedkeel.server.graphs import Graph
-from fedkeel.server.settings import Clients, LocalTraining, RoundSettings, Schedule, server_keys
+from fedkeel.server.settings import LocalTraining, RoundSettings, Schedule, server_keys
 from fedkeel.transforms.updates import Updates
 
 

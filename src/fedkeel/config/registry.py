@@ -21,8 +21,9 @@ from fedkeel.data.own_partition import OwnPartition
 from fedkeel.data.partitions import PARTITIONS
 from fedkeel.data.source import RowSource
 from fedkeel.problems.constraints import CONSTRAINTS
+from fedkeel.server.client_settings import Clients
 from fedkeel.server.graphs import GRAPHS
-from fedkeel.server.settings import SERVER_KEYS, Clients, LocalTraining, Schedule
+from fedkeel.server.settings import SERVER_KEYS, LocalTraining, Schedule
 from fedkeel.transforms.updates import Updates
 
 

@@ -33,3 +33,9 @@ def counted(count: int, noun: str) -> str:
 
 def install_command(extra: str) -> str:
     return f"pip install 'PATH/TO/fedkeel[{extra}]'"
+
+
+def duration(seconds: float) -> str:
+    if seconds < 100:
+        return f"{seconds:.2g} s"
+    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:,.1f} h"

@@ -1,4 +1,4 @@
-"""Charts of metrics against rounds, traffic or work, for one run or several."""
+"""Charts of metrics against rounds, time, traffic or work, for one run or several."""
 
 import re
 from collections.abc import Iterator
@@ -8,6 +8,7 @@ import numpy as np
 
 from fedkeel.reports.chart import COLOURS, Axis, Chart, Line, height_axis, sound
 from fedkeel.reports.metrics import (
+    CLOCK,
     PROGRESS,
     SETTINGS,
     TRAFFIC,
@@ -26,6 +27,7 @@ Placed = tuple[str, Chart]
 """A chart, and the section that it stands in."""
 
 _BYTE_UNITS = "bytes", "kB", "MB", "GB", "TB", "PB"
+_TIME_UNITS = ("days", 86_400), ("hours", 3600), ("minutes", 60), ("seconds", 1)
 _ONLY_FOR_ONE_RUN = "update_norm", "first_moment_norm", "links", "_f1", "_auroc"
 
 
@@ -35,7 +37,7 @@ def styled(line: Line, position: int) -> Line:
 
 def _line(name: str, runs: list[Recorded], key: str, cost: tuple[str, ...] = ()) -> Line | None:
     """The runs' mean in the rounds that all have, against the round or against the sum of the metrics in `cost`."""
-    if not (runs := [run for run in runs if key in run.series]):
+    if not (runs := [run for run in runs if key in run.series and (cost != CLOCK or "clock" in run.series)]):
         return None
     rounds, counts = np.unique_counts(np.concatenate([run.series[key].rounds for run in runs]))
     if not len(rounds := rounds[counts == len(runs)]):
@@ -57,7 +59,10 @@ def _explained(caption: str, y: Axis) -> str:
 
 def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
     costs: list[tuple[str, tuple[str, ...], str]]
-    costs = [("traffic", TRAFFIC, "Bytes sent and received, summed over the clients.")]
+    costs = [
+        ("time", CLOCK, "On the simulated clock."),
+        ("traffic", TRAFFIC, "Bytes sent and received, summed over the clients."),
+    ]
     if any("residual" in run.series for runs in groups.values() for run in runs):
         costs += [("operator_calls", ("operator_calls",), "Evaluations of the operator, summed over the clients.")]
     for name, cost, caption in costs:
@@ -68,6 +73,9 @@ def _by_cost(groups: Groups, key: str) -> Iterator[Placed]:
         if cost == TRAFFIC:
             power = min(max(0, int(np.log10(most) - 0.3) // 3), len(_BYTE_UNITS) - 1)
             label, lines = f"traffic ({_BYTE_UNITS[power]})", [replace(one, x=one.x / 1000**power) for one in lines]
+        if cost == CLOCK:
+            unit, size = next(pair for pair in _TIME_UNITS if most >= 3 * pair[1] or pair[1] == 1)
+            label, lines = f"simulated time ({unit})", [replace(one, x=one.x / size) for one in lines]
         ends = [line.x[-1] for line in sound(lines)]
         x = Axis(label, log=min(ends) > 0 and max(ends) > 20 * min(ends))
         y = height_axis(words(key), lines, not higher_is_better(key))

@@ -10,6 +10,7 @@ SECTIONS = "Progress", "Final scores", "Clients", "Between clients", "Optimiser"
 PROGRESS, SCORES, CLIENTS, PAIRS, OPTIMISER = SECTIONS
 SPLITS = "test", "validation"
 TRAFFIC = "bytes_up", "bytes_down"
+CLOCK = ("clock",)
 
 _MAIN_SCORES = (
     *(f"{split}_{measure}" for measure in ("perplexity", "dice", "accuracy") for split in SPLITS),
@@ -159,6 +160,8 @@ PANELS = (
         {"primal_residual": "primal", "dual_residual": "dual"},
         "A primal residual far above the dual asks for a larger rho, and one far below it for a smaller.",
     ),
+    _single("staleness", CLIENTS, "Staleness", "mean staleness", "The server's steps since a download.", False),
+    _single("late", CLIENTS, "Late replies", "replies", "Cut off, or beaten by faster ones.", may_be_log=False),
     _single("rho", OPTIMISER, "ADMM's penalty", "rho", ""),
     _single("control_norm", OPTIMISER, "Control variate", "norm of c", "The server's estimate of the mean gradient."),
     _single("server_lr", OPTIMISER, "Server rate", "server rate", ""),
@@ -168,7 +171,7 @@ PANELS = (
 SETTINGS = "rho", "server_lr"
 """These get a chart only if they change."""
 
-_BOOKKEEPING = "round", "seconds", "clients", "accepted", "distrusted", "operator_calls", *TRAFFIC
+_BOOKKEEPING = "round", "seconds", "clock", "clients", "accepted", "distrusted", "operator_calls", *TRAFFIC
 
 
 def _of_plug_ins(settings: Collection[str]) -> list[Panel]:

@@ -14,6 +14,7 @@ from fedkeel.config.tables import flatten
 from fedkeel.core.arrays import Floats
 from fedkeel.core.plugin import Description
 from fedkeel.errors import RunFolderError
+from fedkeel.reports.metrics import CLOCK
 from fedkeel.storage.client_table import ClientTable
 from fedkeel.storage.marks import marked
 from fedkeel.storage.reader import RunReader
@@ -101,7 +102,9 @@ class Recorded:
         return describe_plugins(self.settings, self.summary)
 
     def running_total(self, keys: tuple[str, ...], rounds: Floats) -> Floats:
-        """The sum of these metrics from the first round up to each of `rounds`."""
+        """The sum of these metrics from the first round up to each of `rounds`. The clock is such a sum already."""
+        if keys == CLOCK and "clock" in self.series:
+            return np.interp(rounds, self.series["clock"].rounds, self.series["clock"].values)
         total = np.zeros(len(rounds))
         for series in (self.series[key] for key in keys if key in self.series):
             total += np.concatenate([[0], series.values.cumsum()])[np.searchsorted(series.rounds, rounds, "right")]

@@ -8,11 +8,11 @@ from typing import Any
 import numpy as np
 from rich.filesize import decimal
 
-from fedkeel.core.phrases import counted, some
+from fedkeel.core.phrases import counted, duration, some
 from fedkeel.reports.client_charts import scores_of_several
 from fedkeel.reports.content import Content, PageTable, placed, shown_settings
 from fedkeel.reports.curves import curves_of_several
-from fedkeel.reports.metrics import CLIENTS, PROGRESS, TRAFFIC, main_score, words
+from fedkeel.reports.metrics import CLIENTS, CLOCK, PROGRESS, TRAFFIC, main_score, words
 from fedkeel.reports.recorded import Groups, Recorded, with_marks
 from fedkeel.reports.verdict import DOUBTFUL, OPEN, Verdict, diagnose, shown
 from fedkeel.storage.marks import marked
@@ -56,7 +56,9 @@ def _costs(runs: list[Recorded], variant: Mapping[str, Any] | None, target: floa
     """To the target if a comparison set one, and otherwise in all."""
     if variant is None or target is None:
         length, traffic = np.mean([(run.rounds, run.total(*TRAFFIC)) for run in runs], 0)
-        return {"rounds": f"{length:,.0f}", "traffic": decimal(int(traffic))}
+        clock = float(np.mean([run.total(*CLOCK) for run in runs]))
+        time = duration(clock) if clock else ""
+        return {"rounds": f"{length:,.0f}", "simulated time": time, "traffic": decimal(int(traffic))}
     cells = ["never", ""]
     if reached := variant["reached"]:
         share = f" ({reached} of {len(runs)})" * (reached < len(runs))
@@ -64,7 +66,8 @@ def _costs(runs: list[Recorded], variant: Mapping[str, Any] | None, target: floa
         rounds = [run["reached"] for run in variant["runs"] if run["reached"]]
         spread = f"{np.mean(rounds):,.1f} ± {np.std(rounds, ddof=1):,.1f}" if rounds[1:] else f"{rounds[0]:,}"
         cells = [spread + share, decimal(int(traffic))]
-    return {f"rounds to {target:g}": cells[0], f"traffic to {target:g}": cells[1]}
+    time = "" if (seconds := variant.get("clock_to_target")) is None else duration(seconds)
+    return {f"rounds to {target:g}": cells[0], f"time to {target:g}": time, f"traffic to {target:g}": cells[1]}
 
 
 def _ranking(groups: Groups, key: str, comparison: Mapping[str, Any]) -> PageTable:

@@ -7,7 +7,7 @@ from urllib.parse import quote
 
 from rich.filesize import decimal
 
-from fedkeel.core.phrases import counted
+from fedkeel.core.phrases import counted, duration
 from fedkeel.diagnosis import screening
 from fedkeel.diagnosis.findings import Diagnosis, Finding, sentences
 from fedkeel.reports.metrics import TRAFFIC, capitalised, main_score, words
@@ -81,12 +81,6 @@ def shown(value: Any) -> str:
     return f"{value:,}" if type(value) is int else f"{value:.4g}" if isinstance(value, float) else str(value)
 
 
-def _duration(seconds: float) -> str:
-    if seconds < 100:
-        return f"{seconds:.2g} s"
-    return f"{seconds / 60:.1f} min" if seconds < 6000 else f"{seconds / 3600:.1f} h"
-
-
 def _short(run: Recorded, client: str) -> str:
     others = run.clients_table.ids if run.clients_table else ()
     return told_apart([str(client), *others], _LONGEST_IN_A_TILE)[0]
@@ -105,9 +99,11 @@ def _tiles(run: Recorded) -> list[tuple[str, str]]:
     for key, caption in run.plugins.captions.items():
         if key in run.series:
             tiles.append((f"{run.series[key].values[-1]:.3g}", caption))
+    if "clock" in run.series:
+        tiles.append((duration(run.series["clock"].values[-1]), "simulated time"))
     of_attacks = "attack_success_rate", "defence_precision", "defence_recall"
     tiles += [(shown(final[key]), words(key)) for key in of_attacks if final.get(key) is not None]
-    return [*tiles, (decimal(int(run.total(*TRAFFIC))), "traffic"), (_duration(run.total("seconds")), "training time")]
+    return [*tiles, (decimal(int(run.total(*TRAFFIC))), "traffic"), (duration(run.total("seconds")), "training time")]
 
 
 def _ruling(run: Recorded, diagnosis: Diagnosis | None, outsize: Oversized | None) -> tuple[str, str]:

@@ -18,6 +18,7 @@ from fedkeel.factory.setup import Setup
 from fedkeel.server.server import Server
 
 _MOST_CLIENTS_NAMED = 10
+_OFTEN_ASKED = 5
 _FAR_ABOVE = 30
 _MOST_CLIENTS_FINE_TUNED_AGAIN = 1000
 _WORRYING_RISE = 10
@@ -99,6 +100,12 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
     if aside := Counter(pair for line in history for pair in line.get("set_aside", {}).items()):
         named = [f"{client} ({why}, in {counted(rounds, 'round')})" for (client, why), rounds in sorted(aside.items())]
         notices.append(f"Answers were set aside, from {some(named, _MOST_CLIENTS_NAMED)}.")
+    late = sum(line.get("late", 0) for line in history)
+    if late and len(unheard := np.flatnonzero((clients.asked >= _OFTEN_ASKED) & (clients.accepted == 0))):
+        notices.append(
+            f"{late:,} replies were late, and the model has learnt nothing from {counted(len(unheard), 'client')} "
+            f"that never made it: {some(server.clients.names(unheard))}. Allow more time, or give them fewer steps."
+        )
     if short := [line["round"] for line in history if "too_few" in line]:
         remedy = ", or lower aggregator.faulty" if server.settings.rule else ""
         notices.append(
@@ -106,7 +113,7 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
             f"fewer replies than the aggregator needs. Take more clients a round{remedy}."
         )
     elif history and not clients.accepted.any() and not len(non_finite):
-        notices.append("Every reply was lost, so the model is the initial one.")
+        notices.append(f"Every reply was lost{' or late' if late else ''}, so the model is the initial one.")
     losses = [line["train_loss"] for line in history[-3:] if line.get("train_loss") is not None]
     if losses and min(losses) > _WORRYING_RISE * max(1.0, initial_loss):
         notices.append(

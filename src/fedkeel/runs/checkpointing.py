@@ -25,7 +25,7 @@ class Checkpointer:
         self.reader = RunReader(writer.path)
         self._experiment = setup.experiment
         self._server = server
-        self.hashes = hashes_of(setup.experiment, setup.problem)
+        self.hashes = hashes_of(setup.experiment, setup.problem) | server.scheduler.hashes()
         if server.public_rows is not None:
             self.hashes["set of public rows"] = server.public_rows.digest
         self._identity = identity_of(setup.experiment.table(), self.hashes)

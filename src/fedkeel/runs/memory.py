@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fedkeel.core.buffered_algorithm import BufferedAlgorithm
 from fedkeel.core.ids import Numbered
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import ProblemInfo
@@ -73,6 +74,11 @@ def parts(setup: Setup[ProblemInfo], server: Server, has_folder: bool) -> Iterat
         yield MemoryNeed(f"all {cohort:,} updates of a round at once", 2 * holding_all * cohort * model, fewer)
     elif cohort * model <= KEPT_UPDATES_BYTES:
         yield MemoryNeed("the updates that are kept for the records", cohort * model, fewer)
+    if isinstance(plan.algorithm, BufferedAlgorithm):
+        in_flight = min(cohort, experiment.general.rounds)
+        yield MemoryNeed(
+            f"up to {in_flight:,} earlier models, from which clients still train", in_flight * model, fewer
+        )
     trained = min(cohort * experiment.general.rounds, population)
     held = min(trained * state, int(experiment.engine.state_memory_mb * 1e6))
     yield MemoryNeed("the clients' state", held, "lower engine.state_memory_mb", on_device=False)

@@ -98,7 +98,8 @@ def run_with_progress(
                 for client in line.get("rejected", ()):
                     if client not in dropped and len(dropped) < _MOST_DROPS_ANNOUNCED:
                         dropped.add(client)
-                        console.print(f"Round {line['round']}: dropped client {client}, whose update was not finite.")
+                        why = "not finite, or too large for a secure sum" if "unusable" in line else "not finite"
+                        console.print(f"Round {line['round']}: dropped client {client}, whose update was {why}.")
                 if not bar.disable:
                     bar.update(task, completed=line["round"], description=_figures(latest))
                 elif (now := time.monotonic()) - last_line > _SECONDS_BETWEEN_PLAIN_LINES or line["round"] == total:

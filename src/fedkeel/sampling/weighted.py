@@ -17,7 +17,6 @@ class _WeightedSampler(Sampler):
         return self.history.merit(self.name, clients)
 
     def propose(self, rng: np.random.Generator, draws: int) -> Ints:
-        """Up to this many positions, drawn with replacement."""
         tried = rng.integers(len(self.history.present), size=draws)
         return tried[rng.random(draws) < self.odds(self.history.present[tried])]
 

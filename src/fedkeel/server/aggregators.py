@@ -64,6 +64,10 @@ class Aggregator(ABC):
             weights: The cohort's, in a mean of their updates.
         """
 
+    def upload_bytes(self, collector: Collector) -> int:
+        """What one reply takes on the wire."""
+        return collector.schema().bytes_each
+
 
 def _tensor(collector: Collector, values: Floats) -> Tensor:
     model = collector.server.plan.model

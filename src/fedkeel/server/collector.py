@@ -15,6 +15,7 @@ from fedkeel.core.arrays import Bools, Ints
 from fedkeel.core.messages import ClientResult, FitRequest
 from fedkeel.core.state import State
 from fedkeel.core.training import Work
+from fedkeel.core.transport import Out
 from fedkeel.server.log import RoundLog
 
 if TYPE_CHECKING:
@@ -43,31 +44,36 @@ class ValidReplies:
 class Collector:
     """Sends `message` to the cohort of `log`. A reply counts at most once, and only in its own round.
 
-    Args:
-        lost: The simulated dropouts. Their replies would be discarded, so they are not asked to train.
-
     Attributes:
         valid: The replies so far, if the algorithm needs them singly.
     """
 
-    def __init__(self, server: "Server", log: RoundLog, message: State, lost: Bools) -> None:
+    def __init__(self, server: "Server", log: RoundLog, message: State) -> None:
         self.server = server
         self.log = log
         self.message = message
-        self._replying = np.flatnonzero(~lost)
         self._awaited: dict[int, Ints] = {}
         self._lock = threading.Lock()
         self.valid: list[ValidReplies] = []
 
-    def _request(self, block: int, work: Work) -> FitRequest:
+    @property
+    def _replying(self) -> Ints:
+        return np.flatnonzero(~(self.log.lost | self.log.late))
+
+    def _request_for(self, block: int, work: Work) -> FitRequest:
         server = self.server
         keys = server.clients.keys[work.clients]
         return FitRequest(self.log.round, block, work, keys, self.message, server.buffers, server.parts.transforms)
 
+    def _request(self, block: int, positions: Ints) -> FitRequest:
+        return self._request_for(block, self.log.work[positions])
+
+    def example(self) -> FitRequest:
+        """A request of this round for one client, whether or not anybody is asked."""
+        return self._request_for(0, self.server.assigner.assign(self.server.history.present[:1], self.log.round)[0])
+
     def schema(self) -> UploadSchema:
-        """The form of a reply, whether or not anybody sends one."""
-        work, _ = self.server.assigner.assign(self.server.history.present[:1], self.log.round)
-        return upload_schema(self.server.plan, self._request(0, work))
+        return upload_schema(self.server.plan, self.example())
 
     def collect_all(self) -> list[ValidReplies]:
         return list(self.collect(lambda replies: replies))
@@ -108,25 +114,28 @@ class Collector:
             return {result.block: [] if valid is None else [reduce(valid)]}
 
         if attackers is None or not (attackers.wait_for_all and attacking):
-            return transport.fit(self.requests(), lambda result: admit(self._claim(result)))
+            return self._fit(lambda result: admit(self._claim(result)))
         # Colluding attackers wait to hear all the others.
-        claims = [claim for claim in transport.fit(self.requests(), self._claim) if claim]
+        claims = [claim for claim in self._fit(self._claim) if claim]
         if claims:
             plot = attackers.confer(plot, [(work[positions], result) for positions, result in claims])
         return transport.map(admit, claims)
 
+    def _fit(self, receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
+        return self.server.transport.fit(self.requests(), receive)
+
+    def _groups(self, replying: Ints) -> list[Ints]:
+        """Those of them that may share a block."""
+        return [replying] if len(replying) else []
+
     def requests(self) -> list[FitRequest]:
         """For those who are to reply, block by block."""
         server = self.server
-        work = self.log.work
-        replying = self._replying
-        if not len(replying):
-            return []
         dense_rows = server.plan.has_client_state or bool(server.parts.transforms.transforms)
-        self._awaited = dict(
-            enumerate(replying[block] for block in server.transport.blocks(work[replying], dense_rows))
-        )
-        return [self._request(block, work[positions]) for block, positions in self._awaited.items()]
+        groups = self._groups(self._replying)
+        blocks = [each[block] for each in groups for block in server.transport.blocks(self.log.work[each], dense_rows)]
+        self._awaited = dict(enumerate(blocks))
+        return [self._request(block, positions) for block, positions in self._awaited.items()]
 
     def _claim(self, result: ClientResult) -> _Claim | None:
         """None for one that is late or repeated."""

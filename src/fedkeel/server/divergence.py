@@ -29,7 +29,7 @@ class DivergenceMonitor:
         if self._peer_to_peer:
             return self._of_every_peer(log, heard)
         if self.failing and self._model_is_at_fault():
-            return "no client's update was finite"
+            return "no client's update was finite" + (" and small enough for a secure sum" if log.summed else "")
         # The lower median, so that one site with unscaled data cannot end the run.
         losses = np.sort(log.loss[log.accepted & np.isfinite(log.loss)])
         enough = len(losses) and heard >= min(3, len(self._history.present))

@@ -6,8 +6,8 @@ from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.problem import Participants
 from fedkeel.core.sparse import positions_of, sparse_state
 from fedkeel.core.state import State
+from fedkeel.server.client_settings import Clients
 from fedkeel.server.log import RoundLog
-from fedkeel.server.settings import Clients
 
 AGREEMENT_MEMORY = 0.7
 LEAST_QUALITY = 0.05
@@ -57,11 +57,12 @@ class ClientHistory:
 
     def record(self, log: RoundLog) -> None:
         clients = log.work.clients
-        self.asked[clients] += 1
-        self.accepted[clients] += log.accepted
+        # A client can be in an asynchronous round twice.
+        np.add.at(self.asked, clients, 1)
+        np.add.at(self.accepted, clients[log.accepted], 1)
         self.last_round[clients] = log.round
         self.first_non_finite[clients[log.non_finite & (self.non_finite[clients] == 0)]] = log.round
-        self.non_finite[clients] += log.non_finite
+        np.add.at(self.non_finite, clients[log.non_finite], 1)
         self.loss[clients[log.accepted]] = log.loss[log.accepted]
         self.update_norm[clients[log.accepted]] = log.update_norm[log.accepted]
         old = self.agreement[clients]

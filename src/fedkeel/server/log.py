@@ -75,6 +75,7 @@ class RoundLog:
 
     Attributes:
         clients: The whole population, and `work` the cohort's.
+        lost: It is a simulated dropout, and `late` a reply that would come too late. Neither is asked to train.
         too_few: The reply was valid, but the round had fewer such replies than its aggregator needs.
         filtered: It was accepted, but the aggregator left it out. `has_filter` says whether that chooses at all.
         faults: By client, why the transport could not use a reply.
@@ -86,12 +87,14 @@ class RoundLog:
         agreement: The same, with the client's own part taken out of the aggregate.
     """
 
-    def __init__(self, round: int, clients: Participants, work: Work) -> None:
+    def __init__(self, round: int, clients: Participants, work: Work, lost: Bools | None = None) -> None:
         self.round = round
         self.clients = clients
         self.work = work
         n = len(work)
         self.accepted, self.non_finite, self.too_few, self.filtered = np.zeros((4, n), np.bool_)
+        self.lost = np.zeros(n, np.bool_) if lost is None else lost
+        self.late = np.zeros(n, np.bool_)
         self.has_filter = False
         self.links: Links | None = None
         self.faults: dict[int, str] = {}
@@ -149,6 +152,8 @@ class RoundLog:
         }
         if self.has_filter:
             metrics["distrusted"] = int(self.filtered.sum())
+        if self.late.any():
+            metrics["late"] = int(self.late.sum())
         if self.too_few.any():
             metrics["too_few"] = int(self.too_few.sum())
         if has_loss:

@@ -18,7 +18,7 @@ from fedkeel.core.state import State, size_in_bytes
 from fedkeel.core.training import Work
 from fedkeel.server.aggregators import EmptyRound
 from fedkeel.server.collector import Collector, ValidReplies
-from fedkeel.server.log import FirstUploads, RoundLog
+from fedkeel.server.log import FirstUploads
 
 if TYPE_CHECKING:
     from fedkeel.server.server import Server
@@ -38,8 +38,7 @@ class ServerRound(Cohort):
         self._server = server
         self._allowed = server.plan.allowed
         self.context = server.plan.context(number)
-        work, self._lost = server.assigner.assign(server.parts.sampler.sample(number), number)
-        self.log = RoundLog(number, server.clients, work)
+        self.log = server.scheduler.begin(number)
         self.buffers = server.buffers
         self.aggregator_memory = server.aggregator_memory
         self.first_uploads: FirstUploads = []
@@ -97,14 +96,14 @@ class ServerRound(Cohort):
     def converged(self) -> None:
         self.has_converged = True
 
-    def _collector(self, message: State) -> Collector:
+    def _collector(self, message: State, bytes_down: Floats) -> Collector:
         if self._has_sent:
             raise RuntimeError("a round may call cohort.aggregate or cohort.gossip only once")
         self._has_sent = True
-        return Collector(self._server, self.log, message, self._lost)
+        return self._server.scheduler.collector(self.log, message, bytes_down)
 
     def gossip(self, message: State) -> None:
-        collector = self._collector(message)
+        collector = self._collector(message, np.zeros(len(self.log.work)))
         if (topology := self._server.topology) is None:
             raise RuntimeError("it gossips, so its traits() should return Traits(own_models=True, peer_to_peer=True)")
         if not (blocks := collector.collect_all()):
@@ -115,13 +114,14 @@ class ServerRound(Cohort):
     def aggregate(self, message: State, *, download: Tensor | None = None) -> State:
         server = self._server
         log = self.log
-        collector = self._collector(message)
-        sent = len(log.work) * message_bytes(message)
+        sent = np.full(len(log.work), float(message_bytes(message)))
         if download is not None:
-            sent = int(download.sum()) * self.context.dtype.itemsize
-        log.bytes_down = sent + len(log.work) * size_in_bytes(self.buffers)
+            sent = download.cpu().double().numpy() * self.context.dtype.itemsize
+        sent += size_in_bytes(self.buffers)
+        collector = self._collector(message, sent)
+        log.bytes_down = int(sent.sum())
 
-        total = server.parts.aggregator.aggregate(collector, server.history.weights(log.work.clients))
+        total = server.parts.aggregator.aggregate(collector, server.scheduler.weights(log))
         self.buffers = self.buffers.replace(**total.buffers)
         self.aggregator_memory = total.memory
         self._valid = collector.valid

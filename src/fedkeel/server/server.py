@@ -11,6 +11,7 @@ import torch
 from fedkeel.attacks.attackers import Attackers
 from fedkeel.core import streams
 from fedkeel.core.allocation import new_empty
+from fedkeel.core.buffered_algorithm import BufferedAlgorithm
 from fedkeel.core.discovery import discover
 from fedkeel.core.evaluation import Evaluation
 from fedkeel.core.messages import FitRequest
@@ -33,7 +34,10 @@ from fedkeel.server.log import FirstUploads, RoundLog
 from fedkeel.server.parts import Accountant, RoundParts
 from fedkeel.server.public_rows import PublicRows
 from fedkeel.server.round import ServerRound
+from fedkeel.server.scheduler import Scheduler
 from fedkeel.server.settings import RoundSettings
+from fedkeel.server.time.buffered import Buffered, BufferedMean
+from fedkeel.server.time.synchronous import Synchronous
 
 RUNAWAY_NORM = 1e12
 OVERFLOW = "the server's step overflowed"
@@ -86,6 +90,7 @@ class Server:
             self.state = self._checked(algorithm.init(model.domain.project(model.initial.x.clone())))
         self.buffers = plan.server_buffers
         self.aggregator_memory = State()
+        self.scheduler = self._scheduler()
         self._largest_norm = RUNAWAY_NORM * max(1.0, float(model.initial.x.norm()))
 
     def usual_parts(self) -> RoundParts:
@@ -96,12 +101,19 @@ class Server:
         aggregator: Aggregator = MeanAggregator()
         if (rule := settings.rule) is not None:
             aggregator = RobustAggregator(rule, by_own_weights=rule.name == self.plan.traits.aggregator)
+        if isinstance(self.plan.algorithm, BufferedAlgorithm):
+            aggregator = BufferedMean()
         return RoundParts(
-            sampler(self.history, settings.clients.per_round, settings.seed),
+            sampler(self.history, settings.clients.asked(len(self.history.present)), settings.seed),
             settings.updates.pipeline(),
             aggregator,
             Accountant(),
         )
+
+    def _scheduler(self) -> Scheduler:
+        if isinstance(algorithm := self.plan.algorithm, BufferedAlgorithm):
+            return Buffered(self, algorithm.buffer)
+        return Synchronous(self) if self.settings.clients.timing_keys() else Scheduler(self)
 
     def _with_plugins(self, parts: RoundParts) -> RoundParts:
         """Two plugins may not replace the same part, since the first one's would be lost without a word."""
@@ -154,7 +166,7 @@ class Server:
                 self.attackers.count_decisions(*log.decisions(self.attackers.members))
         else:
             log = RoundLog(log.round, self.clients, log.work[:0])
-        metrics |= cohort.metrics | self.parts.accountant.spent(self.round)
+        metrics |= self.scheduler.metrics() | cohort.metrics | self.parts.accountant.spent(self.round)
         return RoundResult(metrics, log, cohort.first_uploads, cohort.has_converged, divergence)
 
     def _advance(self, state: State, cohort: ServerRound) -> str | None:
@@ -219,6 +231,7 @@ class Server:
             history=self.history.snapshot(),
             store=self.transport.store.snapshot(),
             accountant=self.parts.accountant.snapshot(),
+            scheduler=self.scheduler.snapshot(),
             attackers=self.attackers.snapshot() if self.attackers else {},
         )
         failing = torch.tensor(sorted(self._monitor.failing), dtype=torch.int64)
@@ -237,5 +250,6 @@ class Server:
         self.parts.accountant.restore(unnest(saved, "accountant"))
         if self.attackers is not None:
             self.attackers.restore(unnest(saved, "attackers"))
+        self.scheduler.restore(unnest(saved, "scheduler"))
         self.history.restore(unnest(saved, "history"))
         self.transport.store.restore(unnest(saved, "store"))

@@ -5,7 +5,7 @@ import operator
 from collections.abc import Sequence
 from dataclasses import dataclass, field, fields, replace
 from functools import reduce
-from typing import TYPE_CHECKING, Annotated, Any, Literal
+from typing import Annotated, Literal
 
 from pydantic import Field
 
@@ -13,17 +13,13 @@ from fedkeel.aggregation.rule import Rule
 from fedkeel.attacks.attack import Attack
 from fedkeel.core.algorithm import Algorithm
 from fedkeel.core.allow_list import EVERYTHING, AllowList
-from fedkeel.core.arrays import Bools
-from fedkeel.core.discovery import discover
 from fedkeel.core.fine_tuning import FineTuning
-from fedkeel.core.ids import named
 from fedkeel.core.model import ModelInfo
 from fedkeel.core.options import (
     Count,
     File,
     IgnoredOption,
     NonNegative,
-    OptionError,
     Options,
     Positive,
     Ratio,
@@ -35,20 +31,12 @@ from fedkeel.core.own_code import PlugIn
 from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.plugin import Plugin
 from fedkeel.core.training import StepRule
+from fedkeel.core.traits import Traits
 from fedkeel.core.transform import Pipeline
-from fedkeel.sampling.sampler import Sampler, Uniform
+from fedkeel.server.client_settings import Clients, check_one_length
 from fedkeel.server.graphs import Complete, Graph
 from fedkeel.server.momentum import USUAL_MOMENTUM, ServerMomentum
 from fedkeel.transforms.updates import Updates
-
-if TYPE_CHECKING:
-    Sampling = str
-else:
-    _BUILT_IN = Literal[tuple(sorted(discover("fedkeel.sampling", Sampler), key=lambda name: name != Uniform.name))]
-    Sampling = _BUILT_IN | Annotated[str, Field(pattern=r"\.py:|^python:")]
-
-Weighting = Literal["uniform", "size", "reliability", "quality"]
-Probability = Annotated[float, Field(ge=0, le=1)]
 
 SERVER_KEYS = ("lr", "momentum", "beta1", "beta2", "tau")
 """An algorithm's fields of these names stand in `[server]`, and the rest in `[algorithm]`."""
@@ -58,98 +46,6 @@ def server_keys(kind: type[Options]) -> list[str]:
     """An algorithm's fields that stand in `[server]`. A field's metadata can keep it in `[algorithm]`."""
     own = {each.name: each.metadata.get("table") for each in fields(kind)}
     return [key for key in SERVER_KEYS if key in own and own[key] != "algorithm"]
-
-
-DEVICE_KEYS = ("gradient_noise", "precision", "lam", "noise_prior")
-"""The keys of a group that its clients are told. The last two stand in for the algorithm's keys of those names."""
-
-
-def _check_one_length(epochs: int | None, steps: int | None) -> None:
-    if epochs is not None and steps is not None:
-        raise OptionError("steps", "and epochs both say how long a client trains. Give only one.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Group(Options):
-    """Other settings for the clients that meet all of the conditions given. Later groups win.
-
-    Args:
-        ids: A condition: the client is one of these.
-        fewer_rows_than: A condition: it has fewer training rows than this.
-        agreement_below: A condition: the running mean of the cosine between its update and the others' is under
-            this.
-        lr: In place of `local.lr`.
-        epochs: In place of `local.epochs` or `local.steps`.
-        steps: In place of `local.epochs` or `local.steps`.
-        failure_rate: In place of `clients.failure_rate`.
-        gradient_noise: The standard deviation of normal noise on each number of each gradient or operator value.
-        precision: `float16` rounds the point and the value of each gradient. `full` undoes an earlier group's.
-        lam: In place of `algorithm.lam`, for `lippax_adaptive`.
-        noise_prior: In place of `algorithm.noise_prior`, for `lippax_adaptive`.
-    """
-
-    ids: list[str | int] | None = None
-    fewer_rows_than: Count | None = None
-    agreement_below: Annotated[float, Field(ge=-1, le=1)] | None = None
-    lr: Positive | None = None
-    epochs: Steps | None = None
-    steps: Steps | None = None
-    failure_rate: Probability | None = None
-    gradient_noise: NonNegative | None = None
-    precision: Literal["float16", "full"] | None = None
-    lam: NonNegative | None = None
-    noise_prior: NonNegative | None = None
-
-    @property
-    def device(self) -> dict[str, float]:
-        """Its device class, in numbers. Precision is in bits."""
-        given = {key: value for key in DEVICE_KEYS if (value := getattr(self, key)) is not None}
-        return given | ({"precision": 16 if self.precision == "float16" else 64} if self.precision else {})
-
-    def check(self) -> None:
-        _check_one_length(self.epochs, self.steps)
-        if (self.ids, self.fewer_rows_than, self.agreement_below) == (None, None, None):
-            raise OptionError("ids", "is required, unless fewer_rows_than or agreement_below picks the clients.")
-        if self.lr is self.epochs is self.steps is self.failure_rate is None and not self.device:
-            others = f"epochs, steps, failure_rate, {', '.join(DEVICE_KEYS)}"
-            raise OptionError("lr", f"is required, unless the group sets one of {others}.")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Clients(Options):
-    """Who takes part in a round, and how much each counts.
-
-    Args:
-        per_round: Distinct clients asked in a round. By default all.
-        failure_rate: The chance that a reply is lost. The client's state is then as before.
-        sampling: What the odds of being asked follow, or [your own sampler](plug-ins.md#samplers) as `file.py:thing`.
-        sampling_args: Keyword arguments for your own sampler.
-        weighting: What a reply's weight follows: `reliability` and `quality` are times size. By default `size`, but
-            `uniform` under a robust aggregator, or when sampling by size without control variates or duals.
-        exclude: Ids to leave out: they are never asked, weighted or scored. Preprocessing is still fitted on all.
-        groups: Other settings for some clients, each headed `[[clients.groups]]`.
-    """
-
-    per_round: Count | None = None
-    failure_rate: Probability = 0.0
-    sampling: Sampling = "uniform"
-    sampling_args: dict[str, Any] | None = None
-    weighting: Weighting | None = None
-    exclude: list[str | int] = field(default_factory=list)
-    groups: list[Group] = field(default_factory=list)
-
-    def check(self) -> None:
-        if self.sampling_args is not None and ":" not in self.sampling:
-            raise IgnoredOption("sampling_args", "would be ignored: it is for a sampler of your own.")
-        if self.weighting is None:
-            # Sampling by size already favours the large; weighting by it too would count rows twice.
-            object.__setattr__(self, "weighting", "uniform" if self.sampling == "size" else "size")
-
-    def included(self, ids: Sequence[str]) -> Bools:
-        included = ~named(ids, self.exclude, "clients.exclude")
-        if self.exclude and not included.any():
-            raise OptionError("clients.exclude", "leaves no client.")
-        return included
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -196,7 +92,7 @@ class LocalTraining(Options):
     class_weight: Literal["balanced"] | list[Positive] | dict[str, Positive] | None = None
 
     def check(self) -> None:
-        _check_one_length(self.epochs, self.steps)
+        check_one_length(self.epochs, self.steps)
         if self.epochs is self.steps is None:
             object.__setattr__(self, "epochs", 1)
 
@@ -316,6 +212,16 @@ class RoundSettings:
     def plan(self, model: ModelInfo, algorithm: Algorithm) -> TrainingPlan:
         tuning = self.fine_tuning and replace(self.fine_tuning, lr=self.fine_tuning.lr or self.local.lr)
         return TrainingPlan(model, algorithm, self.local.rule, self.seed, self.horizon, self.allowed, tuning)
+
+    def obstacle_to_hours(self, traits: Traits) -> tuple[str, str] | None:
+        """What cannot go with clients that are available only in some hours, and why."""
+        if traits.full_participation:
+            return "this algorithm", "it needs every client in every round"
+        if self.sampler is not None:
+            return "a sampler of your own", "that cannot see who is available"
+        if not self.allowed.data_statistics:
+            return self.allowed.table, "the accounting assumes that every client can be sampled in every round"
+        return None
 
     @property
     def steps_follow_rows(self) -> bool:

@@ -29,6 +29,7 @@ _FREE_TO_CHANGE = {
     "engine.workers",
     "engine.memory_mb",
     "engine.state_memory_mb",
+    "clients.profiles",
     "data.path",
     "data.test_path",
     "model.weights",

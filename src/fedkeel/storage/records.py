@@ -97,7 +97,12 @@ def _client_table(logs: Sequence[RoundLog]) -> pa.Table:
 
     positions = np.concatenate([log.work.clients for log in logs])
     clients = logs[-1].clients
-    causes = {"non-finite": column("non_finite"), "too few": column("too_few"), "distrusted": column("filtered")}
+    causes = {
+        "late": column("late"),
+        "non-finite": column("non_finite"),
+        "too few": column("too_few"),
+        "distrusted": column("filtered"),
+    }
     rejected = ~column("accepted") | causes["distrusted"]
     reason = np.full(len(positions), None, object)
     for cause, applies in {"lost": rejected, **causes}.items():

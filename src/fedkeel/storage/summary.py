@@ -61,6 +61,8 @@ class RunSummary:
         self._rounds = line["round"]
         for key in self._totals:
             self._totals[key] += line[key]
+        if "clock" in line:
+            self.facts["clock"] = line["clock"]
 
     def content(self, status: str, model_round: int | None, **latest: Any) -> dict[str, Any]:
         progress = {"format": FORMAT, "status": status, "rounds": self._rounds, "final": {}, "model_round": model_round}

@@ -10,6 +10,7 @@ from typing import Any
 
 from rich.filesize import decimal
 
+from fedkeel.core.phrases import duration
 from fedkeel.storage.marks import marked
 from fedkeel.studies.measure import Measure
 
@@ -78,6 +79,7 @@ def summarise_variant(seeds: Sequence[Outcome], measure: Measure, worst: str | N
     mean, std = mean_and_std([run.final.get(measure.key) for run in seeds])
     paths = [run.history[: run.reached] for run in seeds if run.reached]
     costs = {key: [sum(line[key] for line in path) for path in paths] for key in ("bytes_up", "bytes_down")}
+    has_clock = any("clock" in run.summary for run in seeds)
     return {
         "mean": mean,
         "std": std,
@@ -86,6 +88,7 @@ def summarise_variant(seeds: Sequence[Outcome], measure: Measure, worst: str | N
         "reached": len(paths),
         "rounds_to_target": _mean([len(path) for path in paths]),
         **{f"{key}_to_target": _mean(sums) for key, sums in costs.items()},
+        **({"clock_to_target": _mean([path[-1]["clock"] for path in paths])} if has_clock else {}),
     }
 
 
@@ -109,6 +112,9 @@ def _cells(label: str, line: Mapping[str, Any], summary: Mapping[str, Any]) -> d
     if target is not None:
         some = f" ({line['reached']} of {seeds})" if line["reached"] < seeds else ""
         cells[f"rounds to {target:g}"] = f"{line['rounds_to_target']:,.0f}{some}" if line["reached"] else "never"
+        if any("clock_to_target" in other for other in summary["variants"].values()):
+            seconds = line.get("clock_to_target")
+            cells[f"time to {target:g}"] = "-" if seconds is None else duration(seconds)
         for way in ("up", "down"):
             cells[f"bytes {way}"] = decimal(round(line[f"bytes_{way}_to_target"])) if line["reached"] else "-"
     if any(other["diverged"] for other in summary["variants"].values()):

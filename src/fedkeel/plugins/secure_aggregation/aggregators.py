@@ -8,11 +8,13 @@ import numpy as np
 import torch
 
 from fedkeel.aggregation import fixed_point
+from fedkeel.client.schema import upload_schema
 from fedkeel.core.arrays import Bools, Floats
 from fedkeel.core.state import State, size_in_bytes
 from fedkeel.server.aggregators import Aggregate, Aggregator, EmptyRound
 from fedkeel.server.collector import Collector, ValidReplies
 from fedkeel.server.secure_sum import FEWEST_CLIENTS, SummingTransport, Weights, aggregate_of, statistics_of, words_of
+from fedkeel.transports.sites.secure.words import blank_words
 
 
 @dataclass(frozen=True)
@@ -27,6 +29,11 @@ class _Sum:
 class SecureMean(Aggregator):
     @abstractmethod
     def _sum(self, collector: Collector, weights: Weights) -> _Sum: ...
+
+    def upload_bytes(self, collector: Collector) -> int:
+        plan = collector.server.plan
+        request = collector.example()
+        return size_in_bytes(blank_words(plan, request, upload_schema(plan, request)))
 
     def aggregate(self, collector: Collector, weights: Floats) -> Aggregate:
         server = collector.server

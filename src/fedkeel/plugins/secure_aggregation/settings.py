@@ -8,7 +8,6 @@ from fedkeel.aggregation.fixed_point import MOST_SUMMANDS
 from fedkeel.core.allow_list import EVERYTHING, AllowList
 from fedkeel.core.options import OptionError, incompatible
 from fedkeel.core.plugin import Description, Plugin
-from fedkeel.plugins.secure_aggregation.aggregators import MaskedMean, RoundedMean
 from fedkeel.server.parts import RoundParts
 from fedkeel.server.secure_sum import FEWEST_CLIENTS, SummingTransport
 from fedkeel.server.server import Server
@@ -69,6 +68,8 @@ class SecureAggregation(Plugin):
             raise incompatible(_KEY, "this clients.sampling", reason)
 
     def plug_in(self, parts: RoundParts, server: Server) -> RoundParts:
+        from fedkeel.plugins.secure_aggregation.aggregators import MaskedMean, RoundedMean
+
         if (size := parts.sampler.size) < FEWEST_CLIENTS:
             raise _too_few(f"there {'is' if size == 1 else 'are'} {size}")
         if size > MOST_SUMMANDS:

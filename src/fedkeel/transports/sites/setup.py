@@ -32,7 +32,7 @@ from fedkeel.metrics.disparity import Disparity
 from fedkeel.models.spec import ModelSpec, Shapes
 from fedkeel.problems.games.spec import Game, GameContext, PreparedGame
 from fedkeel.problems.games.worst import Worst
-from fedkeel.server.settings import Clients
+from fedkeel.server.client_settings import Clients
 from fedkeel.storage.schema import parse_preprocessing
 from fedkeel.transports.sites.messages import ModelOutline
 from fedkeel.transports.sites.scoring import sums_to_send

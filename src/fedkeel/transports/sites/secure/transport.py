@@ -15,8 +15,8 @@ from fedkeel.core.state import State, nest
 from fedkeel.errors import SiteError
 from fedkeel.metrics.final.scores import FinalScores
 from fedkeel.metrics.final.scoring import Sums
-from fedkeel.server.secure_sum import SummingTransport, Weights, words_of
-from fedkeel.transports.sites import final_scores, scoring, uploads
+from fedkeel.server.secure_sum import SummingTransport, Weights
+from fedkeel.transports.sites import final_scores, scoring
 from fedkeel.transports.sites.messages import FinalBody, ScoreBody, Topic
 from fedkeel.transports.sites.rpc import log
 from fedkeel.transports.sites.secure import words
@@ -38,8 +38,7 @@ class SecureTransport(SitesTransport, SummingTransport):
         first = requests[0]
         self.store.round = first.round
         schema = upload_schema(plan, first)
-        blank = uploads.blank_result(plan, first, schema)
-        form = words.first_row(words_of(blank, weights[np.arange(1)], first.buffers, plan.model.device))
+        form = words.blank_words(plan, first, schema)
         questions = train_questions(requests)
         by_site = {
             site: SiteWeights(**{name: float(values[row]) for name, values in vars(weights).items()})

@@ -8,7 +8,12 @@ import torch
 
 from fedkeel.aggregation import fixed_point
 from fedkeel.aggregation.fixed_point import FIVE_WORDS
+from fedkeel.client.schema import UploadSchema
+from fedkeel.core.messages import FitRequest
+from fedkeel.core.plan import TrainingPlan
 from fedkeel.core.state import State, unnest
+from fedkeel.server.secure_sum import Weights, words_of
+from fedkeel.transports.sites import uploads
 from fedkeel.transports.sites.secure.primitives import Words
 from fedkeel.transports.sites.wire import Tensors
 
@@ -31,6 +36,12 @@ def shaped_like(flat: Words, form: Tensors) -> State:
 
 def first_row(words: Tensors) -> State:
     return State(**{name: rows[0] for name, rows in words.items()})
+
+
+def blank_words(plan: TrainingPlan, request: FitRequest, schema: UploadSchema) -> State:
+    """Of the form that one client's reply to this request has."""
+    blank = uploads.blank_result(plan, request, schema)
+    return first_row(words_of(blank, Weights(*np.ones((3, 1))), request.buffers, plan.model.device))
 
 
 def numbers_in(shapes: Shapes) -> int:
