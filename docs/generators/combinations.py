@@ -15,6 +15,8 @@ Settings = dict[str, Any]
 
 CLIENTS = 8
 
+_SPEEDS = {"distribution": "uniform", "low": 0.1, "high": 1.5, "per": "visit"}
+
 _VARIANTS: list[tuple[str, str, Any]] = [
     ("admm", "solver", "lbfgs"),
     ("admm", "l1", 0.001),
@@ -32,6 +34,10 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
     "Clients and local training": {
         "Some clients": ("`clients.per_round`", {"clients.per_round": 5}),
         "Lost replies": ("`clients.failure_rate`", {"clients.failure_rate": 0.3}),
+        "Deadline": (
+            "`clients.deadline`, with speeds",
+            {"clients.deadline": 2.5, "clients.groups": [{"seconds_per_step": _SPEEDS}]},
+        ),
         "Sampling by size": ('`clients.sampling = "size"`', {"clients.per_round": 5, "clients.sampling": "size"}),
         "Sampling by merit": (
             '`clients.sampling = "quality"` or `"reliability"`',
@@ -50,6 +56,7 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
         "Normalize": ("`updates.normalize`", {"updates.normalize": 0.1}),
         "float16": ('`updates.compress = "float16"`', {"updates.compress": "float16"}),
         "Top-k": ('`updates.compress = "topk"`', {"updates.compress": "topk"}),
+        "Secure aggregation": ("`updates.secure`", {"updates.secure": True}),
         "Robust rule": ("An `aggregator.name` other than the algorithm's own", {"aggregator.name": "median"}),
         "Attack": ("`[attack]`", {"attack.name": "sign_flip"}),
         "Central privacy": ('`privacy.at = "server"`', {"privacy.noise": 0.05, "privacy.at": "server"}),

@@ -24,6 +24,7 @@ if TYPE_CHECKING:
     from fedkeel.algorithms.fedavg import FedAvg as FedAvg
     from fedkeel.algorithms.fedavg import FedAvgM as FedAvgM
     from fedkeel.algorithms.fedbn import FedBN as FedBN
+    from fedkeel.algorithms.fedbuff import FedBuff as FedBuff
     from fedkeel.algorithms.feddf import FedDF as FedDF
     from fedkeel.algorithms.feddyn import FedDyn as FedDyn
     from fedkeel.algorithms.fedlc import FedLC as FedLC

@@ -66,13 +66,13 @@ FACTORS = {
     # At its usual strength it makes an undefended LeNet diverge.
     | {"noise": {"attack.name": "noise", "attack.scale": 0.05}},
     "privacy": features("Central privacy", "Local privacy"),
-    "updates": features("Update clip", "Normalize", "float16", "Top-k"),
+    "updates": features("Update clip", "Normalize", "float16", "Top-k", "Secure aggregation"),
     "personal": features("Personal layers"),
     "buffers": features("Local buffers"),
     "sampling": features("Some clients", "Sampling by size", "Sampling by merit")
     | {"reliability": {"clients.per_round": 5, "clients.sampling": "reliability"}},
     "weighting": features("Weighting by merit") | {"uniform": {"clients.weighting": "uniform"}},
-    "lost": {"": {}, "Lost replies": {"clients.failure_rate": 0.15}},
+    "lost": {"": {}, "Lost replies": {"clients.failure_rate": 0.15}} | features("Deadline"),
     "clients": {
         "": {},
         "exclude": {"clients.exclude": ["0"]},
