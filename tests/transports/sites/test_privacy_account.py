@@ -126,7 +126,10 @@ def test_a_coordinator_cannot_change_the_mechanism(tmp_path):
         assert coordinator.train(2, noise, tables={"privacy": PRIVACY | change}) == "other terms"
     assert coordinator.train(2, noise, tables={"privacy": None}) == "other terms"
     assert coordinator.train(2, noise / 3) == "budget spent"
-    assert {coordinator.train(2, impossible) for impossible in (0.0, -noise, 1e-30, None)} == {"failed"}
+    assert {coordinator.train(2, impossible) for impossible in (0.0, -noise, 1e-30, None)} == {
+        "failed",
+        "malformed request",
+    }
     assert len(coordinator.noises) == 1
 
 
