@@ -88,7 +88,8 @@ class ClientRuntime:
 
     def _local(self, request: FitRequest, buffers: dict[str, Tensor], moments: State) -> LocalUpdate:
         ids = [self.ids[client] for client in request.work.clients.tolist()]
-        return LocalUpdate(self.plan, self.trainer, request, buffers, moments, ids, self.min_rows)
+        trainer = self.trainer.permitted(request.permit)
+        return LocalUpdate(self.plan, trainer, request, buffers, moments, ids, self.min_rows)
 
     @torch.no_grad()
     def personalise(self, request: FitRequest, held: State, model: Model) -> Model:

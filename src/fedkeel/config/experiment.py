@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any
 
 from fedkeel.aggregation.rule import Rule
@@ -40,6 +41,7 @@ class Experiment:
         plugins: Those that it turns on, by the names of their tables.
         sampler: The user's own, if `clients.sampling` names one, and `listed` their metrics, test sets and callbacks.
         start: What `model.weights` names.
+        resumed_from: The folder of a run that is being resumed.
     """
 
     general: General
@@ -62,6 +64,7 @@ class Experiment:
     engine: EngineSettings
     code: UserCode
     start: StartingWeights | None = None
+    resumed_from: Path | None = None
     sampler: PlugIn | None = None
     scores: Scores = field(default_factory=Scores)
     listed: Listed = field(default_factory=Listed)

@@ -107,6 +107,7 @@ def parse(
         elif name in values:
             plugins[name] = build(kind, {**(kind.defaults_at_sites if engine.remote else {}), **values[name]}, name)
             defaults |= plugins[name].defaults()
+            data = plugins[name].source(data)
     aggregator = parsed("aggregator")
     if aggregator.name not in ("mean", traits.aggregator):
         defaults.setdefault("clients.weighting", "uniform")

@@ -18,6 +18,7 @@ class AllowList:
         client_statistics: Clients may report their loss, steps and norms. The server may record those, and what
             became of each reply, and may act on them.
         data_statistics: Set-up may go by the clients' training rows, and the folder may describe or quote them.
+        row_counts: The server may go by how many rows each client has, and by which clients replied.
         cohort: The algorithm may learn who was sampled.
         client_models: A client's own model, and its scores, may leave its site.
         final_scores: The run may end with scores by site, histograms, and a threshold from its validation rows.
@@ -31,6 +32,7 @@ class AllowList:
     buffers: bool = False
     client_statistics: bool = False
     data_statistics: bool = False
+    row_counts: bool = False
     cohort: bool = False
     client_models: bool = False
     final_scores: bool = False

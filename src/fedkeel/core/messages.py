@@ -1,6 +1,7 @@
 """What passes between the server and its clients."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 from torch import Tensor
 
@@ -21,6 +22,7 @@ class FitRequest:
         client_keys: A hash of each client's id.
         message: What the algorithm sends, and `buffers` the global model's.
         transforms: What the clients are to do to their uploads.
+        permit: What the accountant allows their training, for `Trainer.permitted`. A real site makes its own.
     """
 
     round: int
@@ -30,6 +32,7 @@ class FitRequest:
     message: State
     buffers: State
     transforms: Pipeline
+    permit: Any = None
 
 
 @dataclass(frozen=True)

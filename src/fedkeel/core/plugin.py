@@ -11,6 +11,9 @@ from fedkeel.core.transform import Transform
 
 if TYPE_CHECKING:
     from fedkeel.config.experiment import Experiment
+    from fedkeel.core.problem import Problem
+    from fedkeel.data.agreement import Agreement, Ask, Warn
+    from fedkeel.data.source import Loaded, Source
     from fedkeel.factory.setup import Setup
     from fedkeel.server.parts import RoundParts
     from fedkeel.server.server import Server
@@ -63,6 +66,10 @@ class Plugin(Options):
         """Other defaults for dotted keys of the tables that are not plugins."""
         return {}
 
+    def source(self, given: "Source") -> "Source":
+        """`[data]`, with other defaults if it needs any."""
+        return given
+
     def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
         """What it cannot be used with, as far as that shows before any data is read."""
         return iter(())
@@ -74,6 +81,23 @@ class Plugin(Options):
     @property
     def allow_list(self) -> AllowList:
         return EVERYTHING
+
+    def agreed(self, experiment: "Experiment", agreement: "Agreement", ask: "Ask", warn: "Warn") -> "Agreement":
+        """At a coordinator, the preprocessing to use. The `ready` of its client at each site answers `ask`."""
+        return agreement
+
+    def loaded(self, experiment: "Experiment", rows: "Loaded") -> "Loaded":
+        """The same step in a simulation: the rows as they are to be used."""
+        return rows
+
+    @property
+    def replaces_trainer(self) -> bool:
+        """Whether `with_trainer` does, so that no kernel need be chosen."""
+        return False
+
+    def with_trainer(self, experiment: "Experiment", problem: "Problem") -> "Problem":
+        """A module on rows, with the trainer that is to compute on them."""
+        return problem
 
     def check_setup(self, setup: "Setup[Any]") -> None:
         """Refuse a model or data that it cannot be used with, or add to the remarks on them."""
@@ -88,6 +112,10 @@ class Plugin(Options):
     def plug_in(self, parts: "RoundParts", server: "Server") -> "RoundParts":
         """The server's parts with its own among them. Override this to replace a sampler, aggregator or accountant."""
         return replace(parts, transforms=parts.transforms.including(*self.transforms()))
+
+    def checkpoints_every_round(self, experiment: "Experiment") -> bool:
+        """Whether a resumed run must not have to repeat more than the round that was under way."""
+        return False
 
     @classmethod
     def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":

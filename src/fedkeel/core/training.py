@@ -138,6 +138,10 @@ class Trainer(ABC):
 
     has_descent: bool = False
 
+    def permitted(self, permit: Any) -> "Trainer":
+        """The trainer for one visit, if that depends on what the run's accountant allows."""
+        return self
+
     @abstractmethod
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         """Cut `work` into blocks that train well together, from shapes alone so that runs repeat.

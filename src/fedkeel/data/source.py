@@ -32,6 +32,11 @@ Profile = dict[str, Summary]
 class Source(Options):
     """Anything that `[data] name` can name."""
 
+    @property
+    def is_stated(self) -> bool:
+        """Whether its preprocessing comes from the keys alone, and owes nothing to the rows."""
+        return False
+
     def kind(self) -> "type[LocalData[Any]]":
         """The kind of data that sites hold, as far as the keys say: a coordinator sees no file."""
         reason = "a site holds its own tables, images, texts or arrays, or rows from a function of its own"

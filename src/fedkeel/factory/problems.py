@@ -127,10 +127,11 @@ def _on_rows(experiment: Experiment, loaded: Loaded, like: Tensor) -> Built:
         _check_on_demand(experiment)
         ids = Numbered(len(population.maker.sizes))
     scored = _scored(experiment, ids)
+    is_replaced = any(plugin.replaces_trainer for plugin in experiment.plugins.values())
     training = Training(
         rule=experiment.local.rule,
         like=like,
-        kernel=experiment.engine.kernel,
+        kernel="loop" if is_replaced else experiment.engine.kernel,
         pooled=experiment.algorithm.traits().pooled,
         scored=scored if population is None else scored[population.maker.panel],
         needs=experiment.algorithm.traits().needs,
@@ -232,6 +233,8 @@ def _supervised(experiment: Experiment, loaded: Loaded, ids: Sequence[str], trai
     )
     if loaded.population is not None:
         problem = on_demand(problem, loaded.population, poison)
+    for plugin in experiment.plugins.values():
+        problem = plugin.with_trainer(experiment, problem)
     if traits.solves_games or experiment.minimax.constraints:
         scored = training.scored
         if loaded.population is not None:

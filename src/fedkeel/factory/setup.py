@@ -123,7 +123,10 @@ def _with_local_buffers(experiment: Experiment, problem: Problem) -> Problem:
 
 
 def load_rows(experiment: Experiment) -> Loaded:
-    return kept_or_loaded(experiment, _read_rows)
+    rows = kept_or_loaded(experiment, _read_rows)
+    for plugin in experiment.plugins.values():
+        rows = plugin.loaded(experiment, rows)
+    return rows
 
 
 def _read_rows(experiment: Experiment) -> Loaded:

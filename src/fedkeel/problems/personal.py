@@ -142,6 +142,9 @@ class _PersonalTrainer(Trainer):
     weight_decay: float
     has_descent = True
 
+    def permitted(self, permit: Any) -> Trainer:
+        return replace(self, whole=self.whole.permitted(permit))
+
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return self.whole.blocks(work, dense_rows=True)
 

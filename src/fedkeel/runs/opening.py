@@ -77,6 +77,8 @@ def open_run(
             experiment = experiment if model is None else replace(experiment, model=model, start=None)
             if writer is not None and experiment.start is not None and writer.start.exists():
                 experiment = replace(experiment, start=_as_begun(experiment.start, writer))
+            if writer is not None and earlier is not None:
+                experiment = replace(experiment, resumed_from=writer.path)
             if not may_be_remote:
                 experiment.engine.require_rows_here()
             experiment.start_plug_ins()

@@ -63,7 +63,9 @@ class Collector:
     def _request_for(self, block: int, work: Work) -> FitRequest:
         server = self.server
         keys = server.clients.keys[work.clients]
-        return FitRequest(self.log.round, block, work, keys, self.message, server.buffers, server.parts.transforms)
+        round = self.log.round
+        permit = server.parts.accountant.permit(work, round)
+        return FitRequest(round, block, work, keys, self.message, server.buffers, server.parts.transforms, permit)
 
     def _request(self, block: int, positions: Ints) -> FitRequest:
         return self._request_for(block, self.log.work[positions])

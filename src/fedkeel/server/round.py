@@ -78,7 +78,7 @@ class ServerRound(Cohort):
         return torch.from_numpy(self._server.history.last_round[self._shown.clients])
 
     def _check_allowed(self, name: str, follows_rows: bool, remedy: str) -> None:
-        if follows_rows and not self._allowed.data_statistics:
+        if follows_rows and not (self._allowed.data_statistics or self._allowed.row_counts):
             complaint = f"does not cover cohort.{name}, which follows the clients' rows. {remedy}"
             raise OptionError(self._allowed.table, complaint)
 
@@ -133,7 +133,7 @@ class ServerRound(Cohort):
         # Where the replies may not be counted, their expected number stands in.
         expected = server.parts.sampler.size / len(server.history.present)
         replied = shares[log.accepted].sum() if total.share is None else total.share
-        share = replied if self._allowed.client_statistics else expected
+        share = replied if self._allowed.client_statistics or self._allowed.row_counts else expected
         return State(**total.updates, **total.increments, **total.scalars, share=self._tensor(share))
 
     def accepted(self) -> list[Accepted]:

@@ -166,6 +166,7 @@ class Server:
                 self.attackers.count_decisions(*log.decisions(self.attackers.members))
         else:
             log = RoundLog(log.round, self.clients, log.work[:0])
+            cohort.first_uploads = []
         metrics |= self.scheduler.metrics() | cohort.metrics | self.parts.accountant.spent(self.round)
         return RoundResult(metrics, log, cohort.first_uploads, cohort.has_converged, divergence)
 

@@ -15,7 +15,7 @@ from transports.sites.in_process import Sites, small
 
 import fedkeel
 from fedkeel.errors import SiteError
-from fedkeel.plugins.privacy.site import epsilon_of
+from fedkeel.plugins.privacy.account import Release, epsilon_of
 from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, tensors_of
 
@@ -84,7 +84,7 @@ class Coordinator:
 
 @pytest.mark.parametrize("noises", [[8.0], [8.0, 8.0, 30.0], [4.0, 400.0, 40.0], [20.0] * 50])
 def test_each_release_is_priced_at_its_own_noise(noises):
-    assert exact_epsilon(noises) <= epsilon_of(noises, DELTA) <= 1.1 * exact_epsilon(noises)
+    assert exact_epsilon(noises) <= epsilon_of([Release(noise=n) for n in noises], DELTA) <= 1.1 * exact_epsilon(noises)
 
 
 @pytest.mark.parametrize(

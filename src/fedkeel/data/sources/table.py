@@ -10,6 +10,7 @@ from fedkeel.core.phrases import some
 from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.download import Published, fetch, find
 from fedkeel.data.files import composed, site_names, spelt_as
+from fedkeel.data.labels import Value
 from fedkeel.data.local import LocalData
 from fedkeel.data.partitions import Iid
 from fedkeel.data.preprocessing import Remarks
@@ -43,6 +44,8 @@ class Table(RowSource, FileKeys, ColumnKeys):
 
     path: File
     test_path: File | None = None
+
+    is_stated = ColumnKeys.is_stated
 
     def check(self) -> None:
         ColumnKeys.check(self)
@@ -117,6 +120,23 @@ _HEART = Published(
     {f"processed.{hospital}.data": checksum for hospital, checksum in _HOSPITALS.items()},
 )
 _HEART_COLUMNS = "age sex cp trestbps chol fbs restecg thalach exang oldpeak slope ca thal num"
+_HEART_BOUNDS: dict[str, list[float | str]] = {
+    "age": [30, 80],
+    "trestbps": [90, 180],
+    "chol": [100, 400],
+    "thalach": [70, 200],
+    "oldpeak": [-2, 4],
+    "ca": [-3, 3],
+}
+"""Round figures for adults who are sent for an exercise test. No depression and no vessel lie at or near the middle."""
+_HEART_CATEGORIES: dict[str, list[Value]] = {
+    **{name: [0, 1] for name in ("sex", "fbs", "exang")},
+    "cp": [1, 2, 3, 4],
+    "restecg": [0, 1, 2],
+    "slope": [1, 2, 3],
+    "thal": [3, 6, 7],
+}
+"""The codes that the data set's description lists."""
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -125,12 +145,18 @@ class Heart(RowSource):
 
     Args:
         path: A folder with the four `processed.*.data` files. Without it they are downloaded once.
+        stated: Scale each column by a fixed, plausible range, and fit nothing to the rows. Row-level privacy sets it.
     """
 
     name = "heart"
     default_model = {"name": "linear"}  # noqa: RUF012
 
     path: File | None = None
+    stated: bool | None = None
+
+    @property
+    def is_stated(self) -> bool:
+        return bool(self.stated)
 
     def files(self) -> dict[str, Path]:
         folder = self.path or fetch(self.name, _HEART)
@@ -160,6 +186,8 @@ class Heart(RowSource):
             categorical=["cp", "restecg", "slope", "thal"],
             # Nobody's cholesterol or blood pressure is 0: two hospitals write that for "not measured".
             missing_in={"chol": [0], "trestbps": [0]},
+            bounds=_HEART_BOUNDS if self.stated else None,
+            categories=_HEART_CATEGORIES if self.stated else None,
             test_fraction=self.test_fraction,
             validation_fraction=self.validation_fraction,
         )

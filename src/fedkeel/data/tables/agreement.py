@@ -5,7 +5,7 @@ categories, with how often each occurs.
 """
 
 from collections import Counter
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Annotated
 
 from pydantic import Field
@@ -93,7 +93,7 @@ class TableDetail(Strict):
 
 def agree_on_tables(source: ColumnKeys, ask: Ask, warn: Warn, known: TableEncoding | None = None) -> Agreement:
     summaries = ask(TableSummary)
-    names = _same_columns(summaries)
+    names = same_columns({site: summary.columns for site, summary in summaries.items()})
     for name in source.label_columns:
         if all(name in summary.unrecorded for summary in summaries.values()):
             raise OptionError(
@@ -158,9 +158,9 @@ def _withheld(
     return list(map(quoted, columns))
 
 
-def _same_columns(summaries: Mapping[str, TableSummary]) -> dict[str, str]:
+def same_columns(names: Mapping[str, Iterable[str]]) -> dict[str, str]:
     """The inputs' names as the first site writes them, in the order of their folded ones."""
-    columns = {site: {fold_name(name): name for name in summary.columns} for site, summary in summaries.items()}
+    columns = {site: {fold_name(name): name for name in own} for site, own in names.items()}
     first = next(iter(columns))
     for site in columns:
         for having, lacking in ((first, site), (site, first)):

@@ -3,6 +3,7 @@
 from collections import Counter
 from collections.abc import Iterable
 from dataclasses import dataclass, field
+from datetime import date
 from typing import TYPE_CHECKING, Annotated, Literal
 
 from pydantic import AfterValidator, Field
@@ -14,6 +15,8 @@ from fedkeel.data.words import fold_name
 
 MISSING = ("?", "NA", "N/A", "NaN", "null", "#N/A")
 SUFFIXES = (".csv", ".tsv", ".tab", ".data", ".parquet", ".pq", ".xlsx", ".xlsm")
+_EPOCH = date(1970, 1, 1)
+_WIDEST_RANGE = 1e38
 
 Separator = Annotated[str, Field(pattern='^[^"\r\n]$')]
 Mark = Literal[".", ","]
@@ -98,6 +101,12 @@ class ColumnKeys(TargetColumns, Options):
             case.
         not_missing: Those of the six that are real values, such as `NA` for Namibia.
         missing_in: Further values that mean missing, by column, as in `{ chol = [0] }`.
+        stated: Take the preprocessing from `labels`, `bounds` and `categories`, and fit none to the rows. Any other
+            column holds numbers, which stay as they are. It is true with `bounds`, `categories` or row-level privacy.
+        bounds: The usual range of each column of numbers or dates, as in `{ age = [20, 90] }`. It is scaled to run
+            from -2 to 2, and values outside it are kept.
+        categories: The values of each column of categories, as in `{ smokes = ["no", "yes"] }`. Any other value is
+            read as none of them.
     """
 
     target: str | list[str]
@@ -113,11 +122,32 @@ class ColumnKeys(TargetColumns, Options):
     missing: list[Value] = field(default_factory=list)
     not_missing: list[str] = field(default_factory=list)
     missing_in: dict[str, list[Value]] | None = None
+    stated: bool | None = None
+    bounds: dict[str, Annotated[list[float | str], Field(min_length=2, max_length=2)]] | None = None
+    categories: dict[str, Annotated[list[Value], Field(min_length=1)]] | None = None
+
+    @property
+    def is_stated(self) -> bool:
+        return bool(self.stated or self.bounds or self.categories)
+
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """`bounds` by folded name, with dates in days since 1970."""
+        found = {}
+        for name, given in (self.bounds or {}).items():
+            try:
+                low, high = ((date.fromisoformat(end) - _EPOCH).days if isinstance(end, str) else end for end in given)
+            except ValueError:
+                low = high = 0
+            if not 0 < high - low < _WIDEST_RANGE or type(given[0]) is not type(given[1]):
+                complaint = 'should be two numbers, or two dates such as "2020-01-31", with the lower first'
+                raise OptionError(f"bounds.{name}", f"{complaint}, not {given}.")
+            found[fold_name(name)] = float(low), float(high)
+        return found
 
     @property
     def declared(self) -> set[str]:
         """The folded names of the columns that are listed as categorical."""
-        return {fold_name(name) for name in self.categorical}
+        return {fold_name(name) for name in (*self.categorical, *(self.categories or ()))}
 
     @property
     def row_keys(self) -> dict[str, str]:
@@ -153,6 +183,10 @@ class ColumnKeys(TargetColumns, Options):
             raise OptionError("not_missing", f"lists {needless[0]}, which is none of {', '.join(MISSING)}.")
         if self.group is not None and fold_name(self.group) in map(fold_name, self.targets):
             raise OptionError("group", 'names the target. To train for the worst class, set game.over = "class".')
+        if self.stated is False and self.is_stated:
+            raise IgnoredOption("bounds" if self.bounds else "categories", "would be ignored: stated is false.")
+        if both := sorted(self.ranges().keys() & self.declared):
+            raise OptionError("bounds", f"names the column {both[0]}, which is read as categories.")
         roles: dict[str, str] = {}
         named = {"target": self.targets} | {key: [name] for key, name in self.row_keys.items()}
         # A column that was dropped may be named as the subject or the time later, and is no input either way.

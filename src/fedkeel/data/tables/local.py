@@ -11,7 +11,7 @@ import torch
 
 from fedkeel.core.arrays import Ints
 from fedkeel.core.phrases import counted, quoted, some
-from fedkeel.data.agreement import LONGEST_NAME, Agreement, Moments
+from fedkeel.data.agreement import LONGEST_NAME, Agreement, Ask, Moments, Warn
 from fedkeel.data.federation import RawData
 from fedkeel.data.groups import Groups
 from fedkeel.data.keeping import label_places
@@ -21,6 +21,7 @@ from fedkeel.data.preprocessing import Remarks
 from fedkeel.data.row_places import RowPlaces
 from fedkeel.data.source import Loaded, Reading, RowSource
 from fedkeel.data.summary import Summary, combine
+from fedkeel.data.tables import stated
 from fedkeel.data.tables.agreement import (
     ColumnSummary,
     TableDetail,
@@ -49,7 +50,9 @@ _ADVICE = "Correct it, or list the word in data.missing."
 class TableData(LocalData[TableEncoding]):
     """A party's tables. All of a site's files are one client's, unless a column names the clients."""
 
-    agree = staticmethod(agree_on_tables)
+    @staticmethod
+    def agree(source: ColumnKeys, ask: Ask, warn: Warn, known: TableEncoding | None = None) -> Agreement:
+        return stated.agree(source, ask) if source.is_stated else agree_on_tables(source, ask, warn, known)
 
     def __init__(self, source: RowSource, reading: Reading, remarks: Remarks, files: TableFiles) -> None:
         super().__init__(source, reading, remarks)
@@ -99,7 +102,9 @@ class TableData(LocalData[TableEncoding]):
         total.levels = total.levels or count_levels(self._pieces, key)
         return total
 
-    def summarise(self) -> TableSummary:
+    def summarise(self) -> TableSummary | stated.ColumnNames:
+        if self._keys.is_stated:
+            return stated.ColumnNames.model_construct(names=[*self._names.values()], groups=self._common_groups())
         columns = {}
         for key, name in self._names.items():
             moments, withheld = self._moments(name, self._totals[key])
@@ -165,6 +170,8 @@ class TableData(LocalData[TableEncoding]):
         )
 
     def detail(self, question: str) -> TableDetail:
+        if self._keys.is_stated:
+            raise DataError("The coordinator asked about the columns' values, and the preprocessing is stated.")
         asked = TableQuestion.model_validate_json(question)
         found = {key: self._with_levels(key) for key in asked.levels}
         if self.site is None:
@@ -203,6 +210,8 @@ class TableData(LocalData[TableEncoding]):
 
     def encode(self, agreement: Agreement) -> Loaded:
         encoding = TableEncoding.model_validate_json(agreement.preprocessing or "")
+        if self._keys.is_stated:
+            stated.check_columns(encoding.features, self._all.parts, self.remarks)
         y = self._targets(encoding, agreement)
         if not encoding.labels:
             y = (y - encoding.target_mean) / encoding.target_scale

@@ -1,15 +1,12 @@
-"""Epsilon for repeated Gaussian releases, from dp-accounting's Rényi accountant."""
+"""The server's count of the privacy that whole clients have spent."""
 
-import logging
-from functools import lru_cache
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import torch
 
-from fedkeel.core.arrays import Floats
 from fedkeel.core.options import OptionError
 from fedkeel.core.state import State
+from fedkeel.plugins.privacy.composition import epsilon_after, least_noise
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.sampling.sampler import Sampler
 from fedkeel.server.parts import Accountant
@@ -17,54 +14,8 @@ from fedkeel.server.parts import Accountant
 if TYPE_CHECKING:
     from fedkeel.plugins.privacy.settings import Privacy
 
-NOISE_RANGE = (0.01, 1e5)
-
 LOCAL_SENSITIVITY = 2
 """In clips. Other rows can move an update from one side of the clipping ball to the other."""
-
-# Fewer fractional orders than the library's default, which would make calibration take seconds.
-_ORDERS = [*np.arange(1.25, 5, 0.25), *np.arange(5, 10, 0.5), *range(10, 64), *range(64, 256, 16), 256, 512, 1024]
-
-
-def _is_worth_showing(record: logging.LogRecord) -> bool:
-    """An order whose series does not converge is left out, which can only raise epsilon."""
-    return "failed to converge" not in record.getMessage()
-
-
-def _library() -> Any:
-    import dp_accounting
-
-    logging.getLogger("absl").addFilter(_is_worth_showing)
-    return dp_accounting
-
-
-def _event(rate: float, noise: float) -> Any:
-    library = _library()
-    return library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
-
-
-@lru_cache(maxsize=8)
-def _divergences(rate: float, noise: float) -> Floats:
-    return np.array(_library().rdp.RdpAccountant(_ORDERS).compose(_event(rate, noise)).rdp)
-
-
-def epsilon_after(releases: int, rate: float, noise: float, delta: float) -> float:
-    """In each release a client takes part with chance `rate`, and the noise is `noise` times its sensitivity."""
-    if not releases:
-        return 0.0
-    return float(_library().rdp.compute_epsilon(_ORDERS, _divergences(rate, noise) * releases, delta)[0])
-
-
-@lru_cache(maxsize=8)
-def least_noise(epsilon: float, releases: int, rate: float, delta: float) -> float:
-    """To a ten-thousandth, and never too little."""
-    low, high = NOISE_RANGE
-    if epsilon_after(releases, rate, high, delta) > epsilon:
-        raise OptionError("privacy.epsilon", f"is too small for any noise to reach at delta = {delta}.")
-    while high > 1.0001 * low:
-        middle = (low * high) ** 0.5
-        low, high = (middle, high) if epsilon_after(releases, rate, middle, delta) > epsilon else (low, middle)
-    return high
 
 
 class PrivacyAccountant(Accountant):
@@ -96,10 +47,12 @@ class PrivacyAccountant(Accountant):
             for round in range(1, horizon + 1):
                 asked[self._sampler.sample(round)] += 1
             releases = int(asked.max())
-        return self._sensitivity * least_noise(privacy.epsilon, releases, self.sampling_rate, privacy.delta)
+        noise = least_noise(privacy.epsilon, releases, self.sampling_rate, privacy.delta, privacy.accountant)
+        return self._sensitivity * noise
 
     def _epsilon(self, releases: int) -> float:
-        return epsilon_after(releases, self.sampling_rate, self.noise / self._sensitivity, self._privacy.delta)
+        noise = self.noise / self._sensitivity
+        return epsilon_after(releases, self.sampling_rate, noise, self._privacy.delta, self._privacy.accountant)
 
     def spent(self, rounds: int) -> dict[str, float]:
         releases = rounds if self._privacy.is_central else int(self._sampler.history.asked.max())
@@ -114,8 +67,7 @@ class PrivacyAccountant(Accountant):
         return self._epsilon(most_asked + 1) <= self._privacy.epsilon
 
     def snapshot(self) -> State:
-        """The entropy is kept, so that a round run again after a crash releases nothing new."""
-        return State(entropy=torch.tensor(self._randomness.entropy))
+        return self._randomness.snapshot()
 
     def restore(self, saved: State) -> None:
-        self._randomness.entropy = saved.entropy.tolist()
+        self._randomness.restore(saved)

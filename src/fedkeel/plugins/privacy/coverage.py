@@ -23,16 +23,19 @@ if TYPE_CHECKING:
     from fedkeel.plugins.privacy.settings import Privacy
 
 
-def check_model_and_data(privacy: "Privacy", setup: "Setup[Any]") -> None:
+def check_data(privacy: "Privacy", setup: "Setup[Any]") -> None:
     fitted = setup.predictor.preprocessing if setup.predictor else None
     trial = setup.plan.model.trial
-    lost_buffers = setup.plan.server_buffers
-    if fitted is not None and not privacy.public_summaries:
+    is_stated = setup.experiment.data.is_stated
+    if is_stated and privacy.public_summaries:
+        raise IgnoredOption("privacy.public_summaries", "would be ignored: this data's preprocessing is stated.")
+    if fitted is not None and not (is_stated or privacy.public_summaries):
         raise OptionError(
             "privacy",
             "does not cover this data's preprocessing: its means, scales, categories and label names are computed from "
             "the clients' rows without noise, and are kept with the model. If they may be disclosed, set "
-            "privacy.public_summaries = true. Otherwise prepare arrays yourself, from public figures.",
+            "privacy.public_summaries = true. Otherwise state a table's data.labels, data.bounds and data.categories, "
+            "or prepare arrays yourself, from public figures.",
         )
     if fitted is None and privacy.public_summaries:
         raise IgnoredOption("privacy.public_summaries", "would be ignored: this data has no fitted preprocessing.")
@@ -42,6 +45,11 @@ def check_model_and_data(privacy: "Privacy", setup: "Setup[Any]") -> None:
             f"does not cover {trial.shared_state}, which is outside the model and which one client's training leaves "
             "to the next. Keep it in a buffer.",
         )
+
+
+def check_buffers(setup: "Setup[Any]") -> None:
+    trial = setup.plan.model.trial
+    lost_buffers = setup.plan.server_buffers
     if trial.learns_buffers and lost_buffers:
         raise OptionError(
             "privacy",
@@ -68,16 +76,22 @@ class _Size:
     remedy: str
 
 
-def _sole_owner(federation: Federation, values: Callable[[Split], Ints], needed: Callable[[Ints], Ints]) -> str | None:
-    """A client without whose training rows one of the `needed` values would not occur."""
+def _sole_owner(
+    federation: Federation, by_row: bool, values: Callable[[Split], Ints], needed: Callable[[Ints], Ints]
+) -> str | None:
+    """A client without whose training rows one of the `needed` values would not occur.
+
+    With `by_row`, it is the client of a single row or subject that is so.
+    """
     train = federation.train
     others = [split for name, split in federation.splits.items() if name != "train"]
     own = values(train)
     held_out = np.concatenate([np.zeros(0, np.int64), *map(values, others)])
     owners = train.owners
+    rows = train.rows if federation.subjects is None else federation.subjects[train.rows]
     for value in np.setdiff1d(needed(np.concatenate([own, held_out])), held_out):
-        if len(holders := np.unique(owners[own == value])) == 1:
-            return federation.ids[int(holders[0])]
+        if len(np.unique((rows if by_row else owners)[own == value])) == 1:
+            return federation.ids[int(owners[own == value][0])]
     return None
 
 
@@ -87,7 +101,7 @@ def _largest(split: Split, table: Tensor) -> Ints:
     return largest
 
 
-def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
+def _sizes(privacy: "Privacy", setup: "Setup[Any]") -> Iterator[_Size]:
     """Labels and tokens of a published data set are no secret, and fitted preprocessing has a key of its own."""
     experiment = setup.experiment
     loaded = setup.loaded
@@ -98,6 +112,7 @@ def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
     model = experiment.model
     if federation.preprocessing is not None:
         return
+    sole_owner = partial(_sole_owner, federation, privacy.hides_rows)
     over = getattr(game, "over", None)
     flips = experiment.attack is not None and experiment.attack.poisons
     counts_classes = experiment.minimax.supervises and (isinstance(model, BuiltIn) or flips or over == "class")
@@ -107,12 +122,12 @@ def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
             # There are two outputs in any case.
             if fitting.label_range(federation)[1] <= 1:
                 return None
-            return _sole_owner(federation, lambda split: _largest(split, split.examples.y).clip(min=1), np.max)
+            return sole_owner(lambda split: _largest(split, split.examples.y).clip(min=1), np.max)
 
         remedy = "Give a test set that has it, or a model of your own whose outputs are fixed."
         yield _Size("the largest label", owner_of_label, remedy)
     if isinstance(model, BuiltIn) and model.takes_text and federation.symbols:
-        owner = partial(_sole_owner, federation, lambda split: _largest(split, vars(split.examples)["x"]), np.max)
+        owner = partial(sole_owner, lambda split: _largest(split, vars(split.examples)["x"]), np.max)
         yield _Size("the largest token", owner, "Give a test set that has it, or a model of your own.")
     if (groups := loaded.groups) is not None and (isinstance(game, Fair) or over == "group"):
 
@@ -120,16 +135,17 @@ def _sizes(setup: "Setup[Any]") -> Iterator[_Size]:
             apart = split.examples is not federation.train.examples
             return (groups.of_test if apart and groups.of_test is not None else groups.of)[split.rows]
 
-        yield _Size("the set of groups", partial(_sole_owner, federation, group_of, np.unique), "Merge rare groups.")
+        yield _Size("the set of groups", partial(sole_owner, group_of, np.unique), "Merge rare groups.")
 
 
-def check_shapes(setup: "Setup[Any]") -> None:
+def check_shapes(privacy: "Privacy", setup: "Setup[Any]") -> None:
     """With two clients behind a size, it is the same without either of them."""
-    for size in _sizes(setup):
+    for size in _sizes(privacy, setup):
         if (owner := size.sole_owner()) is not None:
+            who = f"one row of client {owner}" if privacy.hides_rows else f"client {owner}"
             raise OptionError(
                 "privacy",
-                f"does not cover the model's shape, which follows {size.what}, and client {owner} alone decides "
+                f"does not cover the model's shape, which follows {size.what}, and {who} alone decides "
                 f"that. {size.remedy}",
             )
 
@@ -159,20 +175,30 @@ def not_covered(privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, An
     one_model = setup.plan.has_one_model
     at_sites = experiment.engine.remote
     outside = {
-        "the noise, which anyone who knows the seed can compute and remove": not privacy.secret,
-        "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
-        "the scores on further test sets": bool(experiment.listed.extra_tests),
-        "what callbacks do with the scores, such as stopping the run": bool(experiment.listed.callbacks),
-        "the fitted preprocessing": privacy.public_summaries,
         "each client's own model": not one_model,
         "the scores of those models, even on public rows": not (one_model or at_sites),
         "each site's number of rows, its highest label and token, and the names of its groups": at_sites,
         "how long each site takes, and whether it refuses or fails outside training": at_sites,
         "the updates that colluding attackers overhear, and pass on in their own": _is_overheard(privacy, experiment),
+    }
+    return outside_any_unit(privacy, setup, scores, outside)
+
+
+def outside_any_unit(
+    privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, Any], of_the_unit: dict[str, bool]
+) -> list[str]:
+    experiment = setup.experiment
+    outside = {
+        "the noise, which anyone who knows the seed can compute and remove": not privacy.secret,
+        "the scores on held-out rows": any(key.startswith(("test_", "validation_")) for key in scores),
+        "the scores on further test sets": bool(experiment.listed.extra_tests),
+        "what callbacks do with the scores, such as stopping the run": bool(experiment.listed.callbacks),
+        "the fitted preprocessing": privacy.public_summaries,
+        **of_the_unit,
         "the checkpoint": True,
         "the notes and warnings on the data, which are printed but not saved": True,
         "the seconds that each round took": True,
         "the number of clients and the shape of a row": True,
-        **{f"{size.what}, which the model's shape follows": True for size in _sizes(setup)},
+        **{f"{size.what}, which the model's shape follows": True for size in _sizes(privacy, setup)},
     }
     return [what for what, applies in outside.items() if applies]

@@ -1,8 +1,10 @@
 """The parts that differential privacy puts in a round: transforms, a sampler, an aggregator and an accountant."""
 
+import hmac
+import json
 import secrets
 from collections.abc import Collection
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 import torch
@@ -14,6 +16,7 @@ from fedkeel.core.arrays import Floats, Ints
 from fedkeel.core.messages import FitRequest
 from fedkeel.core.moves import Moves
 from fedkeel.core.options import OptionError
+from fedkeel.core.state import State
 from fedkeel.core.transform import FIRST, Transform, Uploads
 from fedkeel.sampling.sampler import MOST_SCANNED, Sampler
 from fedkeel.server.aggregators import Aggregate, Aggregator, weighted_sum
@@ -22,19 +25,44 @@ from fedkeel.server.history import ClientHistory
 from fedkeel.server.round import message_bytes
 
 _SECRET_WORDS = 8
+_AES_KEY_BYTES = 16
 
 
 @dataclass
 class HiddenRandomness:
-    """The source of the noise and of the cohorts, which nobody who sees the results may know."""
+    """The source of the noise and of the cohorts, which nobody who sees the results may know.
 
-    entropy: list[int]
+    Attributes:
+        is_cryptographic: Draws come from AES in counter mode. Otherwise they come from Philox, as those of seeded runs
+            do, and of secret ones that an earlier release began.
+    """
+
+    entropy: list[int] = field(repr=False)
+    is_cryptographic: bool = False
+
+    @classmethod
+    def of(cls, secret: bool, seed: int) -> "HiddenRandomness":
+        return cls.from_system() if secret else cls([seed])
 
     @classmethod
     def from_system(cls) -> "HiddenRandomness":
-        return cls([secrets.randbits(32) for _ in range(_SECRET_WORDS)])
+        return cls([secrets.randbits(32) for _ in range(_SECRET_WORDS)], is_cryptographic=True)
+
+    def snapshot(self) -> State:
+        """The entropy is kept, so that a round run again after a crash releases nothing new."""
+        return State(**{"key" if self.is_cryptographic else "entropy": torch.tensor(self.entropy)})
+
+    def restore(self, saved: State) -> None:
+        self.is_cryptographic = "key" in saved
+        self.entropy = saved["key" if self.is_cryptographic else "entropy"].tolist()
 
     def generator(self, purpose: str, *parts: int) -> np.random.Generator:
+        if self.is_cryptographic:
+            from randomgen import AESCounter
+
+            label = json.dumps([purpose, *map(int, parts)]).encode()
+            key = hmac.digest(np.array(self.entropy, "<u4").tobytes(), label, "sha256")[:_AES_KEY_BYTES]
+            return np.random.Generator(AESCounter(key=int.from_bytes(key)))
         entropy = np.random.SeedSequence(self.entropy, spawn_key=[streams.text_key(purpose), *parts])
         return np.random.Generator(np.random.Philox(entropy))
 

@@ -46,7 +46,7 @@ from fedkeel.transports.sites.run_config import keeps_parameters
 from fedkeel.transports.sites.scoring import sums_to_send
 from fedkeel.transports.sites.setup import outline, set_up_alone, set_up_on_example
 from fedkeel.transports.sites.targets import Targets
-from fedkeel.transports.sites.wire import Tensors, parsed
+from fedkeel.transports.sites.wire import Message, Tensors, parsed
 
 log = logging.getLogger("fedkeel.site")
 
@@ -117,7 +117,7 @@ class SiteClient:
         if highest > agreed:
             raise RareValue(what, str(highest), self._min_rows)
 
-    def ready(self, request: Request) -> Readiness:
+    def ready(self, request: Request) -> Message:
         # Both ends compare what they built on the example batch, so that the answer says nothing of the rows.
         theirs = parsed(ModelOutline, request.body)
         ours = outline(self._example)

@@ -145,6 +145,11 @@ def compare_sites_through(channel: Channel, experiment: Experiment, settings: Fl
 
 def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manifest:
     everyone = _AllSites(sites, rpc)
+
+    def ask_clients(answer: type[MessageT], question: Message | None = None) -> dict[str, MessageT]:
+        _example(experiment, sites, agreement, rpc)
+        return everyone.ask("ready", question or EmptyBody(), answer)
+
     source = experiment.data
     warnings: list[str] = []
     assert isinstance(source, RowSource)
@@ -152,6 +157,8 @@ def _manifest(experiment: Experiment, sites: list[str], rpc: RpcClient) -> Manif
     with blame(SiteError, "What the sites told of their rows does not fit together"):
         agreement = source.agree(everyone.ask_about_rows, warnings.append)
     agreement = kept(agreement, preprocessing_to_keep(experiment), warnings.append)
+    for plugin in experiment.plugins.values():
+        agreement = plugin.agreed(experiment, agreement, ask_clients, warnings.append)
     example, shares = _example(experiment, sites, agreement, rpc)
     told = everyone.ask("ready", outline(example), Readiness)
     for site, own in told.items():

@@ -110,16 +110,16 @@ class Disk:
     def has_released(self) -> bool:
         return self._releases.is_dir()
 
-    def keep_release(self, round: int, sent: State, state: State) -> None:
+    def keep_release(self, round: int, sent: State, state: State, question: str | None = None) -> None:
         """A round's noisy update and the state that went with it, for a coordinator that has to run it again."""
-        checkpoint.save(self._releases / f"{round}.safetensors", nest(sent=sent, state=state), {})
+        checkpoint.save(self._releases / f"{round}.safetensors", nest(sent=sent, state=state), {"question": question})
 
-    def released(self, round: int) -> tuple[State, State] | None:
+    def released(self, round: int, question: str | None = None) -> tuple[State, State] | None:
         try:
-            kept = checkpoint.load(self._releases / f"{round}.safetensors")[0]
+            kept, notes = checkpoint.load(self._releases / f"{round}.safetensors")
         except RunFolderError:
             return None
-        return unnest(kept, "sent"), unnest(kept, "state")
+        return (unnest(kept, "sent"), unnest(kept, "state")) if notes.get("question") == question else None
 
     def forget_releases(self, up_to_round: int) -> None:
         for path in self._releases.glob("*.safetensors"):

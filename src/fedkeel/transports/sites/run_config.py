@@ -40,7 +40,7 @@ def obstacles(experiment: Experiment, lacks_some: bool) -> Iterator[OptionError]
     data = experiment.data
     if isinstance(data, GivenRows):
         yield obstacle("fedkeel.fit", "it is given everyone's rows. Write an experiment file for fedkeel deploy")
-    is_fitted = data.kind().fits_preprocessing
+    is_fitted = data.kind().fits_preprocessing and not data.is_stated
     for plugin in experiment.plugins.values():
         yield from starmap(obstacle, plugin.obstacles_at_sites(is_fitted, lacks_some).items())
     if experiment.partition is not None:
