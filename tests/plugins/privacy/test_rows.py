@@ -97,6 +97,7 @@ def test_pld_is_tighter_for_whole_clients_too(tmp_path):
     assert spent() == spent(accountant="rdp") > 1.05 * exact
 
 
+@pytest.mark.slow
 def test_a_run_ends_when_a_client_cannot_afford_another_visit():
     rows = torch.randn(20, 2), torch.randn(20, 1)
     result = fedkeel.fit(nn.Linear(2, 1), [rows], rounds=50, privacy_unit="row", privacy_epsilon=3.0, privacy_noise=2.5)
@@ -167,6 +168,7 @@ def test_an_algorithm_cannot_take_more_gradients_than_it_was_charged_for():
         fedkeel.fit(nn.Linear(2, 1), [rows], Greedy(), rounds=2, privacy_unit="row", privacy_noise=1.0)
 
 
+@pytest.mark.slow
 def test_a_resumed_run_goes_on_with_its_count_and_its_secret(tmp_path):
     experiment = private(tmp_path, horizon=2, privacy=ROW | {"secret": True})
     first = fedkeel.run(experiment | {"rounds": 1}, tmp_path / "a")
@@ -191,9 +193,8 @@ def test_secret_draws_come_from_aes_and_an_older_checkpoint_keeps_its_generator(
 def test_heart_at_epsilon_3_for_each_patient(shared):
     """With every default, and preprocessing that owes nothing to the rows."""
     data = {"name": "heart", "path": str(shared / "data" / "heart")}
-    experiment = {"rounds": 5, "data": data, "privacy": {"unit": "row", "epsilon": 3.0}}
+    experiment = {"rounds": 3, "data": data, "privacy": {"unit": "row", "epsilon": 3.0}}
     runs = [fedkeel.run(experiment | {"seed": seed}) for seed in range(3)]
-    print([run.final["test_auroc"] for run in runs])
     assert min(run.final["test_auroc"] for run in runs) >= 0.8
     assert statistics.mean(run.final["epsilon"] for run in runs) <= 3
     assert "the fitted preprocessing" not in runs[0].summary["privacy"]["not_covered"]

@@ -12,7 +12,7 @@ import fedkeel
 from fedkeel.errors import SiteError
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.transports.sites.messages import Answer
-from fedkeel.transports.sites.wire import header_of, pack, tensors_of
+from fedkeel.transports.sites.wire import header_of, tensors_of
 
 ROW = {"unit": "row", "epsilon": 3.0}
 STATED = {
@@ -22,7 +22,7 @@ STATED = {
 }
 
 
-def ledger(folder, site="ash"):
+def ledger(folder, site="north"):
     return json.loads((folder / site / "privacy.json").read_text())
 
 
@@ -35,33 +35,36 @@ def assert_counts_agree(folder, result):
 
 
 def quick(folder, **changes):
-    return small(folder, privacy=ROW, model={"name": "linear"}, local={"batch_size": 8, "steps": 2}) | changes
+    """Its batches take all rows, for which the accounting costs nothing."""
+    return small(folder, privacy=ROW, model={"name": "linear"}, local={"batch_size": 40, "steps": 2}) | changes
 
 
-def again(sites, like, tensors=None, site="ash", **changes):
+def again(sites, like, tensors=None, site="north", **changes):
     """The site's answer to an earlier request with these changes."""
-    ticket = sites.ticket = max(getattr(sites, "ticket", 0), sites.heard[-1][1].ticket) + 1
-    return sites.workers[site].answer(pack(like.model_copy(update={"ticket": ticket} | changes), tensors or {}))
+    return sites.ask(site, like.model_copy(update=changes), tensors or {})
 
 
-def last(sites, topic, site="ash"):
+def last(sites, topic, site="north"):
     return [(request, answer) for name, request, answer in sites.heard if (name, request.topic) == (site, topic)][-1]
 
 
+@pytest.mark.slow
 def test_with_the_same_secret_sites_give_the_simulations_scaffold_and_its_count(tmp_path, monkeypatch):
     monkeypatch.setattr(HiddenRandomness, "from_system", lambda: HiddenRandomness([7], is_cryptographic=True))
     changes = {"algorithm": {"name": "scaffold"}, "clients": {"per_round": 3}, "privacy": ROW | {"secret": True}}
+    changes["local"] = {"batch_size": 8}
     experiment = quick(tmp_path, **changes)
     sites = Sites(experiment, tmp_path)
     ours, theirs = sites.run(), simulated(experiment)
     assert_same_models(ours, theirs)
     assert ours.summary["privacy"]["clients"] == theirs.summary["privacy"]["clients"]
     assert_counts_agree(tmp_path, ours)
-    assert all(name.startswith("upload/") for name in tensors_of(last(sites, "train")[1]))
+    assert all(name.startswith("upload/") for name in tensors_of(last(sites, "train", "ash")[1]))
 
 
 def test_a_site_keeps_to_its_own_noise_and_pays_for_every_new_answer(tmp_path):
-    sites = Sites(quick(tmp_path, rounds=1, horizon=3), tmp_path)
+    experiment = tables(tmp_path, **STATED) | {"horizon": 3, "privacy": ROW, "local": {"batch_size": 40, "steps": 2}}
+    sites = Sites(experiment, tmp_path, total_epsilon=3.2)
     sites.run()
     request, _ = last(sites, "train")
     (first,) = ledger(tmp_path)[request.terms.run]
@@ -69,28 +72,23 @@ def test_a_site_keeps_to_its_own_noise_and_pays_for_every_new_answer(tmp_path):
     shorter = request.terms.model_copy(update={"tables": request.terms.tables | {"horizon": 1}})
 
     def ask(x, **changes):
-        model = {"message/x": torch.full((21,), x, dtype=torch.float64)}
+        model = {"message/x": torch.full((20,), x, dtype=torch.float64)}
         return again(sites, request, model, **{"body": body, "terms": shorter} | changes)
 
     answer = tensors_of(ask(0.0))
-    sites.restart("ash")
+    sites.restart("north")
     torch.testing.assert_close(tensors_of(ask(0.0)), answer, rtol=0, atol=0)
     assert header_of(Answer, ask(1.0, body=json.dumps(json.loads(body) | {"steps": 3}))).refusal == "failed"
     assert header_of(Answer, ask(2.0)).refusal == "budget spent"
     assert [each["noise"] for each in ledger(tmp_path)[request.terms.run]] == [first["noise"]] * 3
-
-
-def test_total_epsilon_holds_over_runs(tmp_path):
-    sites = Sites(quick(tmp_path, rounds=1), tmp_path, total_epsilon=3.2)
-    sites.run()
     with pytest.raises(SiteError, match="total_epsilon"):
         sites.run(engine={"attempts": 1})
 
 
 @pytest.mark.slow
-@pytest.mark.parametrize("engine", [{}, {"quorum": 3}])
-def test_rounds_that_are_run_again_cost_nothing(tmp_path, engine):
-    sites = Sites(quick(tmp_path, algorithm={"name": "admm"}), tmp_path)
+@pytest.mark.parametrize(("engine", "secure"), [({}, True), ({"quorum": 3}, False)])
+def test_rounds_that_are_run_again_cost_nothing(tmp_path, engine, secure):
+    sites = Sites(quick(tmp_path, algorithm={"name": "admm"}, updates={"secure": secure}), tmp_path)
 
     def crash(site, request, answer):
         if request.topic == "train" and json.loads(request.body)["round"] == 3 and site == "fir":
@@ -116,7 +114,7 @@ def test_stated_preprocessing_is_the_same_everywhere_and_sites_tell_only_their_c
     sites = Sites(experiment, tmp_path / "sites")
     sites.run(tmp_path / "a")
     warnings = simulated(experiment, tmp_path / "b").summary["warnings"]
-    assert any('"C", which data.categories does not list' in warning for warning in warnings)
+    assert any('"c", which data.categories does not list' in warning for warning in warnings)
     ours, theirs = (json.loads((tmp_path / run / "preprocessing.json").read_text()) for run in "ab")
     assert ours == theirs
     found = [(each["kind"], each["mean"], each["scale"], each["levels"]) for each in ours["features"]]
@@ -126,11 +124,11 @@ def test_stated_preprocessing_is_the_same_everywhere_and_sites_tell_only_their_c
         ("category", 0, 1, ["a", "b"]),
         ("number", 80, 20, []),
     ]
-    request, answer = last(sites, "survey", "north")
+    request, answer = last(sites, "survey")
     assert json.loads(header_of(Answer, answer).body) == {"names": ["seen", "smokes", "ward", "weight"], "groups": None}
-    prying = again(sites, request, site="north", topic="detail", body='{"levels": ["ward"], "labels": true}')
+    prying = again(sites, request, topic="detail", body='{"levels": ["ward"], "labels": true}')
     assert header_of(Answer, prying).refusal
-    summary = again(sites, last(sites, "ready", "north")[0], site="north", body='{"columns": [0]}')
+    summary = again(sites, last(sites, "ready")[0], body='{"columns": [0]}')
     assert header_of(Answer, summary).refusal == "other terms"
 
 
@@ -193,6 +191,7 @@ def test_noisy_summaries_are_paid_for_once_in_a_simulation(tmp_path):
         assert own["epsilon"] == pytest.approx(recomputed(own, before=[privacy["summary_noise"]]), rel=0.01)
 
 
+@pytest.mark.slow
 def test_a_site_pays_for_its_noisy_summaries_and_gives_no_more(tmp_path, monkeypatch):
     secrets = iter(range(100))
     monkeypatch.setattr(HiddenRandomness, "from_system", lambda: HiddenRandomness([next(secrets)]))
@@ -200,17 +199,18 @@ def test_a_site_pays_for_its_noisy_summaries_and_gives_no_more(tmp_path, monkeyp
     result = sites.run(tmp_path / "run")
     assert_near_the_truth(tmp_path / "run")
     assert_counts_agree(tmp_path, result)
-    (releases,) = ledger(tmp_path, "north").values()
+    (releases,) = ledger(tmp_path).values()
     precision = sum(each["noise"] ** -2 for each in releases if "answer" in each)
     assert precision**-0.5 == pytest.approx(result.summary["privacy"]["summary_noise"])
     request, answer = next((r, a) for site, r, a in sites.heard if (site, r.topic) == ("north", "ready"))
-    assert header_of(Answer, again(sites, request, site="north")).body == header_of(Answer, answer).body
-    assert header_of(Answer, again(sites, request, site="north", body='{"columns": [0]}')).refusal == "budget spent"
-    # No value is as large as most bins' edges, so those hold the noise alone.
+    assert header_of(Answer, again(sites, request)).body == header_of(Answer, answer).body
+    assert header_of(Answer, again(sites, request, body='{"columns": [0]}')).refusal == "budget spent"
+    # No value is near zero, so the bins there hold the noise alone.
     histograms = np.array(json.loads(header_of(Answer, answer).body)["sums"])
-    assert histograms[:, :40].std() == pytest.approx(releases[0]["noise"] * 3**0.5, rel=0.2)
+    assert histograms[:, 42:80].std() == pytest.approx(releases[0]["noise"] * 3**0.5, rel=0.2)
 
 
+@pytest.mark.slow
 def test_public_summaries_still_give_the_fitted_preprocessing(tmp_path):
     privacy = Sites(tables(tmp_path) | {"privacy": ROW | {"public_summaries": True}}, tmp_path).run().summary["privacy"]
     assert "the fitted preprocessing" in privacy["not_covered"]

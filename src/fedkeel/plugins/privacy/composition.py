@@ -1,5 +1,6 @@
 """Epsilon for Gaussian releases one after another, from dp-accounting, and the noise that a budget needs."""
 
+import bisect
 import logging
 import math
 from collections import Counter
@@ -46,10 +47,11 @@ def _library() -> Any:
 
 
 @lru_cache(maxsize=4096)
-def _divergences(rate: float, noise: float) -> Floats:
+def _divergences(rate: float, noise: float, orders: int) -> Floats:
+    """At the first so many of the orders."""
     library = _library()
     event = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
-    return np.array(library.rdp.RdpAccountant(_ORDERS).compose(event).rdp)
+    return np.array(library.rdp.RdpAccountant(_ORDERS[:orders]).compose(event).rdp)
 
 
 @lru_cache(maxsize=64)
@@ -60,7 +62,7 @@ def _loss_distribution(rate: float, noise: float, grid: float) -> Any:
 
 def _by_loss_distribution(parts: tuple[Gaussians, ...], delta: float) -> float:
     """The grid is a small part of the spread of one release's loss. Rounding to it can only raise epsilon."""
-    spread = min(math.sqrt(_divergences(part.rate, part.noise)[_ORDERS.index(2)]) for part in parts)
+    spread = min(math.sqrt(_divergences(part.rate, part.noise, _ORDERS.index(2) + 1)[-1]) for part in parts)
     grid = 10.0 ** math.floor(math.log10(np.clip(spread / 10, *_GRID_RANGE)))
     total, *others = (_loss_distribution(part.rate, part.noise, grid).self_compose(part.releases) for part in parts)
     for other in others:
@@ -69,20 +71,23 @@ def _by_loss_distribution(parts: tuple[Gaussians, ...], delta: float) -> float:
 
 
 @lru_cache(maxsize=1 << 16)
-def _epsilon(parts: tuple[Gaussians, ...], delta: float, method: Method) -> float:
-    divergences = sum(_divergences(part.rate, part.noise) * part.releases for part in parts)
-    bound = float(_library().rdp.compute_epsilon(_ORDERS, divergences, delta)[0])
+def _epsilon(parts: tuple[Gaussians, ...], delta: float, method: Method, orders: int) -> float:
+    divergences = sum(_divergences(part.rate, part.noise, orders) * part.releases for part in parts)
+    bound = float(_library().rdp.compute_epsilon(_ORDERS[:orders], divergences, delta)[0])
     if method != "pld" or not 0 < bound <= _LARGEST_PLD_EPSILON:
         return bound
     return min(bound, _by_loss_distribution(parts, delta))
 
 
-def epsilon_of_all(parts: Iterable[Gaussians], delta: float, method: Method = None) -> float:
+def epsilon_of_all(
+    parts: Iterable[Gaussians], delta: float, method: Method = None, orders: int = len(_ORDERS)
+) -> float:
+    """Fewer `orders` take less time, and can only give more."""
     counts = Counter[tuple[float, float]]()
     for part in parts:
         counts[part.rate, part.noise] += part.releases
     merged = tuple(Gaussians(*alike, count) for alike, count in sorted(counts.items()) if count)
-    return _epsilon(merged, delta, method) if merged else 0.0
+    return _epsilon(merged, delta, method, orders) if merged else 0.0
 
 
 def epsilon_after(releases: int, rate: float, noise: float, delta: float, method: Method = None) -> float:
@@ -114,8 +119,11 @@ def noise_beside(
     """The least noise with which these releases and those `spent` stay within epsilon, in a few evaluations."""
     from scipy.optimize import brentq
 
+    # The high orders take most of the time, and near the budget the best one is at most half of this.
+    orders = bisect.bisect(_ORDERS, 2 + 4 * math.log(1 / delta) / epsilon)
+
     def excess(noise: float) -> float:
-        return epsilon_of_all([*spent, Gaussians(rate, noise, releases)], delta, method) - epsilon
+        return epsilon_of_all([*spent, Gaussians(rate, noise, releases)], delta, method, orders) - epsilon
 
     least, most = NOISE_RANGE
     low = high = min(max(1.0, rate * math.sqrt(2 * releases * math.log(1 / delta)) / epsilon), most)
