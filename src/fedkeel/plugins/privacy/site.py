@@ -112,4 +112,4 @@ def _held_out_only(loaded: Loaded) -> Loaded | None:
         return None
     if groups is not None and groups.of_test is not None and federation.validation is None:
         groups = Groups(groups.names, groups.of_test)
-    return replace(loaded, federation=replace(federation, train=stand_in), groups=groups)
+    return replace(loaded, federation=replace(federation, train=stand_in, subjects=None), groups=groups)

@@ -45,10 +45,10 @@ class RowSiteClient(HeldOutScoring):
         self._steps = StepPlan(privacy, self._plan, settings, ClientHistory(sites, settings.clients))
 
     def ready(self, request: Request) -> Message:
-        self._account.open(request.terms.run)
         if "columns" in json.loads(request.body):
             return self._summarise(request)
         super().ready(request)
+        self._account.open(request.terms.run)
         return Readiness(rows=self._units, steps_per_epoch=self._steps_per_epoch, loss=None, warnings=0, shares=[])
 
     def _summarise(self, request: Request) -> NoisySums:
@@ -57,6 +57,7 @@ class RowSiteClient(HeldOutScoring):
         question = parsed(SummaryQuestion, request.body)
         if (of_all := summary_noise(self._privacy)) is None:
             raise Refusal("other terms", "The coordinator asked for summaries, and privacy.summary_share is not set.")
+        self._account.open(run)
         digest = digest_of(request, question, {})
         earlier = [release for release in self._account.of_run(run) if release.answer is not None]
         if kept := next((release.answer for release in earlier if release.question == digest), None):

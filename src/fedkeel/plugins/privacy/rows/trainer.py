@@ -18,8 +18,9 @@ from fedkeel.data.examples import Examples
 from fedkeel.errors import ModelError, blame
 from fedkeel.kernels import optimizer
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
-from fedkeel.plugins.privacy.rows.gradients import ClippedGradients, check_rows_are_apart
+from fedkeel.plugins.privacy.rows.gradients import ClippedGradients
 from fedkeel.plugins.privacy.rows.plain import Step
+from fedkeel.plugins.privacy.rows.trial import check_rows_are_apart
 from fedkeel.plugins.privacy.rows.units import Units, sampling_rate
 from fedkeel.problems.row_trainer import RowTrainer
 from fedkeel.problems.supervised import Supervised

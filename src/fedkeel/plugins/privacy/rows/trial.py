@@ -1,0 +1,120 @@
+"""Trying the model on a few made-up rows, and refusing one that mixes them."""
+
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor
+from torch.utils import _pytree as pytree
+
+from fedkeel.core import streams, trees
+from fedkeel.core.arrays import Ints, Keys
+from fedkeel.core.options import OptionError
+from fedkeel.core.randomness import Randomness
+from fedkeel.core.trees import BatchInputs
+from fedkeel.errors import describe_failure
+from fedkeel.kernels.network import Network
+from fedkeel.plugins.privacy.rows.plain import Step
+from fedkeel.problems.supervised import Supervised
+from fedkeel.tasks.task import Batch
+
+TRIAL_UNITS = 4
+
+_TOLERANCE_IN_HALF_PRECISION = 0.05
+
+
+def tolerance(like: Tensor) -> float:
+    """Wide, because rounding can put one of a large model's activations on the other side of a kink."""
+    return float(torch.finfo(like.dtype).eps ** 0.3)
+
+
+def _has_rows_first(batch: Batch) -> bool:
+    count = trees.count_rows(batch[0])
+    leaves = pytree.tree_leaves(batch, is_leaf=trees.is_packed)
+    return all(isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) for leaf in leaves)
+
+
+def trial_step(supervised: Supervised) -> Step:
+    """On the network's own few rows, which under privacy are made up. No client's rows then decide anything."""
+    network = supervised.network
+    initial = supervised.model.initial
+    sample = network.sample(2 * TRIAL_UNITS)
+    count = trees.count_rows(sample[0])
+
+    def take(rows: Ints, keys: Keys | None) -> Batch:
+        positions = torch.from_numpy(rows % count)
+        if not _has_rows_first(sample):
+            return trees.rows_of(sample, positions)
+        # Made-up rows that are collated again would be other rows.
+        x, y = trees.select(sample, positions)
+        return replace(x, rows=len(rows)) if isinstance(x, BatchInputs) else x, y
+
+    # Away from the start, where a layer of zeros would leave those before it without a gradient to compare.
+    jitter = torch.from_numpy(streams.generator(0, "trial").standard_normal(len(initial.x))).to(initial.x)
+    return Step(network.layout.split(initial.x + 0.01 * jitter), initial.buffers, take, clip=1.0)
+
+
+def plain_gradient(network: Network, step: Step, rows: Ints, training: bool) -> Tensor:
+    """The gradient of these rows' loss, and after it the loss."""
+    replica = network.new_replica(training)
+    replica.bind([value.clone() for value in step.values], {name: b.clone() for name, b in step.buffers.items()})
+    behaviour = network.behaviour(len(rows), training=True)
+    with torch.enable_grad(), network.running([behaviour], streams.derive(0), 0, step.values[0].device):
+        loss = replica.loss(step.take(rows, None))
+        if loss.requires_grad:
+            loss.backward()
+    pairs = zip(step.values, replica.gradients(), strict=True)
+    return network.layout.join(
+        [*(torch.zeros_like(value) if own is None else own for value, own in pairs), loss.detach()]
+    )
+
+
+def _draws(network: Network, rows: int, training: bool) -> bool:
+    behaviour = network.behaviour(rows, training)
+    return behaviour.has_dropout or behaviour.randomness is not Randomness.NONE
+
+
+def check_rows_are_apart(supervised: Supervised) -> None:
+    """Refuse unless a batch's loss and gradient are a sum or a weighted mean of those of its rows by themselves.
+
+    Each unit is computed alone, so a model that mixes rows would stay private, but would learn something else.
+    """
+    network = supervised.network
+    remedy = 'Use a loss that is a mean over rows and a model that treats each by itself, or privacy.unit = "client".'
+    if network.has_batch_norm:
+        raise OptionError(
+            'privacy.unit = "row"',
+            "cannot be used with BatchNorm, which makes a row's gradient depend on the other rows of its batch. Use "
+            "GroupNorm or LayerNorm, or keep the BatchNorm layers in evaluation mode.",
+        )
+    step = trial_step(supervised)
+    rows = np.arange(min(TRIAL_UNITS, supervised.train.examples.largest_batch or TRIAL_UNITS))
+    modes = [mode for mode in (True, False) if not _draws(network, len(rows), mode)]
+    # Draws differ from batch to batch. And rows that cannot be cut out of a batch are not the same when alone.
+    if not modes or not _has_rows_first(step.take(rows, None)):
+        return
+    try:
+        together = plain_gradient(network, step, rows, modes[0])
+    except Exception:
+        # Made-up rows do not suit every model.
+        return
+    try:
+        alone = torch.stack([plain_gradient(network, step, row, modes[0]) for row in rows[:, None]])
+    except Exception as failure:
+        complaint = f"takes each row by itself, and a batch of one row raised {describe_failure(failure)}"
+        raise OptionError('privacy.unit = "row"', f"{complaint.rstrip('.')}. {remedy}") from failure
+    if not (together.isfinite().all() and alone.isfinite().all()):
+        return
+    # The last number makes the weights add up to 1.
+    size = together.norm()
+    basis = torch.cat([alone, size.expand(len(rows), 1)], 1).cpu().double()
+    goal = torch.cat([together, size[None]]).cpu().double()
+    weights = torch.linalg.lstsq(basis.mT, goal[:, None], driver="gelsd").solution[:, 0]
+    error = min(float((weights @ basis - goal).norm()), float((alone.sum(0) - together).norm()))
+    is_half = network.trial.behaviour.has_half_precision
+    if error > (_TOLERANCE_IN_HALF_PRECISION if is_half else tolerance(together)) * float(size):
+        raise OptionError(
+            'privacy.unit = "row"',
+            "takes each row's gradient by itself, and this model or its loss mixes the rows of a batch, as a Cox, "
+            f"contrastive or batch-wide Dice loss does, or a sequence layer without batch_first. {remedy}",
+        )
