@@ -30,7 +30,9 @@ def operator(x, batch):
 ALGORITHMS = [
     pytest.param(name, marks=() if name in ("admm", "lightyear", "lippax", "ssf") else pytest.mark.slow)
     for name, kind in catalogue.algorithms().items()
-    if not (kind().traits().pooled or kind().traits().personal or kind().has_personalise or name in ("feddf", "fedbuff"))
+    if not (
+        kind().traits().pooled or kind().traits().personal or kind().has_personalise or name in ("feddf", "fedbuff")
+    )
 ]
 
 

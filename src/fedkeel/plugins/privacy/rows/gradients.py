@@ -18,7 +18,7 @@ from fedkeel.metrics.held_out import rows_in_a_chunk
 from fedkeel.plugins.privacy.rows.batched import BatchedGradients
 from fedkeel.plugins.privacy.rows.factors import UnitGradients
 from fedkeel.plugins.privacy.rows.plain import PlainGradients, Step
-from fedkeel.plugins.privacy.rows.trial import TRIAL_UNITS, tolerance, trial_step
+from fedkeel.plugins.privacy.rows.trial import TRIAL_UNITS, plain_gradient, tolerance, trial_step
 from fedkeel.plugins.privacy.rows.units import Units
 from fedkeel.problems.supervised import Supervised
 

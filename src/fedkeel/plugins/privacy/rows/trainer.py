@@ -20,6 +20,7 @@ from fedkeel.kernels import optimizer
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.plugins.privacy.rows.gradients import ClippedGradients
 from fedkeel.plugins.privacy.rows.plain import Step
+from fedkeel.plugins.privacy.rows.rules import SETTING
 from fedkeel.plugins.privacy.rows.trial import check_rows_are_apart
 from fedkeel.plugins.privacy.rows.units import Units, sampling_rate
 from fedkeel.problems.row_trainer import RowTrainer
@@ -27,7 +28,7 @@ from fedkeel.problems.supervised import Supervised
 
 
 def not_covered(what: str, remedy: str = "Choose an algorithm that only takes local steps.") -> OptionError:
-    return OptionError('privacy.unit = "row"', f"covers only noisy gradients, and the algorithm {what}. {remedy}")
+    return OptionError(SETTING, f"covers only noisy gradients, and the algorithm {what}. {remedy}")
 
 
 @dataclass(frozen=True)

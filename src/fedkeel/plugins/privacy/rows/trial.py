@@ -15,12 +15,14 @@ from fedkeel.core.trees import BatchInputs
 from fedkeel.errors import describe_failure
 from fedkeel.kernels.network import Network
 from fedkeel.plugins.privacy.rows.plain import Step
+from fedkeel.plugins.privacy.rows.rules import SETTING
 from fedkeel.problems.supervised import Supervised
 from fedkeel.tasks.task import Batch
 
 TRIAL_UNITS = 4
 
-_TOLERANCE_IN_HALF_PRECISION = 0.05
+_POINTS_TRIED = 3
+_REMEDY = 'Use a loss that is a mean over rows and a model that treats each by itself, or privacy.unit = "client".'
 
 
 def tolerance(like: Tensor) -> float:
@@ -34,7 +36,7 @@ def _has_rows_first(batch: Batch) -> bool:
     return all(isinstance(leaf, Tensor) and leaf.shape[:1] == (count,) for leaf in leaves)
 
 
-def trial_step(supervised: Supervised) -> Step:
+def trial_step(supervised: Supervised, draw: int = 0) -> Step:
     """On the network's own few rows, which under privacy are made up. No client's rows then decide anything."""
     network = supervised.network
     initial = supervised.model.initial
@@ -50,7 +52,7 @@ def trial_step(supervised: Supervised) -> Step:
         return replace(x, rows=len(rows)) if isinstance(x, BatchInputs) else x, y
 
     # Away from the start, where a layer of zeros would leave those before it without a gradient to compare.
-    jitter = torch.from_numpy(streams.generator(0, "trial").standard_normal(len(initial.x))).to(initial.x)
+    jitter = torch.from_numpy(streams.generator(draw, "trial").standard_normal(len(initial.x))).to(initial.x)
     return Step(network.layout.split(initial.x + 0.01 * jitter), initial.buffers, take, clip=1.0)
 
 
@@ -74,47 +76,51 @@ def _draws(network: Network, rows: int, training: bool) -> bool:
     return behaviour.has_dropout or behaviour.randomness is not Randomness.NONE
 
 
-def check_rows_are_apart(supervised: Supervised) -> None:
-    """Refuse unless a batch's loss and gradient are a sum or a weighted mean of those of its rows by themselves.
-
-    Each unit is computed alone, so a model that mixes rows would stay private, but would learn something else.
-    """
+def _mixes(supervised: Supervised, draw: int) -> bool:
+    """Whether a batch's loss and gradient are neither the sum nor a weighted mean of those of its rows alone."""
     network = supervised.network
-    remedy = 'Use a loss that is a mean over rows and a model that treats each by itself, or privacy.unit = "client".'
-    if network.has_batch_norm:
-        raise OptionError(
-            'privacy.unit = "row"',
-            "cannot be used with BatchNorm, which makes a row's gradient depend on the other rows of its batch. Use "
-            "GroupNorm or LayerNorm, or keep the BatchNorm layers in evaluation mode.",
-        )
-    step = trial_step(supervised)
+    step = trial_step(supervised, draw)
     rows = np.arange(min(TRIAL_UNITS, supervised.train.examples.largest_batch or TRIAL_UNITS))
     modes = [mode for mode in (True, False) if not _draws(network, len(rows), mode)]
     # Draws differ from batch to batch. And rows that cannot be cut out of a batch are not the same when alone.
     if not modes or not _has_rows_first(step.take(rows, None)):
-        return
+        return False
     try:
         together = plain_gradient(network, step, rows, modes[0])
     except Exception:
         # Made-up rows do not suit every model.
-        return
+        return False
     try:
         alone = torch.stack([plain_gradient(network, step, row, modes[0]) for row in rows[:, None]])
     except Exception as failure:
         complaint = f"takes each row by itself, and a batch of one row raised {describe_failure(failure)}"
-        raise OptionError('privacy.unit = "row"', f"{complaint.rstrip('.')}. {remedy}") from failure
-    if not (together.isfinite().all() and alone.isfinite().all()):
-        return
+        raise OptionError(SETTING, f"{complaint.rstrip('.')}. {_REMEDY}") from failure
+    if not together.isfinite().all():
+        return False
+    if not alone.isfinite().all():
+        return True
     # The last number makes the weights add up to 1.
     size = together.norm()
     basis = torch.cat([alone, size.expand(len(rows), 1)], 1).cpu().double()
     goal = torch.cat([together, size[None]]).cpu().double()
     weights = torch.linalg.lstsq(basis.mT, goal[:, None], driver="gelsd").solution[:, 0]
     error = min(float((weights @ basis - goal).norm()), float((alone.sum(0) - together).norm()))
-    is_half = network.trial.behaviour.has_half_precision
-    if error > (_TOLERANCE_IN_HALF_PRECISION if is_half else tolerance(together)) * float(size):
+    precision = torch.bfloat16 if network.trial.behaviour.has_half_precision else together.dtype
+    return bool(error > torch.finfo(precision).eps ** 0.5 * size)
+
+
+def check_rows_are_apart(supervised: Supervised) -> None:
+    """Each unit is computed alone, so a model that mixes rows would stay private, but would learn something else."""
+    if supervised.network.has_batch_norm:
         raise OptionError(
-            'privacy.unit = "row"',
+            SETTING,
+            "cannot be used with BatchNorm, which makes a row's gradient depend on the other rows of its batch. Use "
+            "GroupNorm or LayerNorm, or keep the BatchNorm layers in evaluation mode.",
+        )
+    # At several points, since at one of them rounding may put an activation on the other side of a kink.
+    if all(_mixes(supervised, draw) for draw in range(_POINTS_TRIED)):
+        raise OptionError(
+            SETTING,
             "takes each row's gradient by itself, and this model or its loss mixes the rows of a batch, as a Cox, "
-            f"contrastive or batch-wide Dice loss does, or a sequence layer without batch_first. {remedy}",
+            f"contrastive or batch-wide Dice loss does, or a sequence layer without batch_first. {_REMEDY}",
         )
