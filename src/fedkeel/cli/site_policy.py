@@ -22,7 +22,7 @@ app = typer.Typer()
 _TOPICS = {
     "survey": "Before a run, a summary of the rows",
     "detail": "Before a run, counts of categories and labels",
-    "ready": "Before the first round, the number of training rows and a trial of the model",
+    "ready": "Before the first round, what setting up needs to know of the training rows",
     "train": "In each round, the result of training",
     "mix": "In each round, the weight given to each peer's model",
     "score": "At each evaluation, sums over the rows that are scored",

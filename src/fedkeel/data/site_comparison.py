@@ -21,7 +21,7 @@ _NEEDS_ROWS = (
     "is reversed at a site. Those need the rows."
 )
 _READING = "How each site's files were read. Its own log has those warnings."
-_ONLY_THE_FORM = "The sites' numbers of rows, scales and label shares. Of this kind of data, they tell only its form."
+_ONLY_THE_FORM = "The sites' numbers of rows, scales and label shares. Here they tell only their rows' form."
 
 
 class _Unanswered(Exception):

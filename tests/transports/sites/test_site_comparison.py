@@ -104,6 +104,6 @@ def test_images_and_arrays_say_what_they_cannot_show(tmp_path):
     found, _ = across(images(tmp_path, masked=False), tmp_path, min_rows=1)
     assert found["clients"][0]["labels"] == {"class 2": 6}
     found, sites = across(small(tmp_path), tmp_path, min_rows=1)
-    assert found["input_shape"] == [6] and "only its form" in found["not_checked"][0]
+    assert found["input_shape"] == [6] and "only their rows' form" in found["not_checked"][0]
     with reached(sites):
         show_data(read_tables(sites.tables()), as_json=False)
