@@ -61,6 +61,7 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
         "Attack": ("`[attack]`", {"attack.name": "sign_flip"}),
         "Central privacy": ('`privacy.at = "server"`', {"privacy.noise": 0.05, "privacy.at": "server"}),
         "Local privacy": ('`privacy.at = "client"`', {"privacy.noise": 0.05, "privacy.at": "client"}),
+        "Privacy for each row": ('`privacy.unit = "row"`', {"privacy.noise": 0.05, "privacy.unit": "row"}),
     },
     "Models, games and engines": {
         "Personal layers": ("`model.personal`", {"model.personal": ["*.bias"]}),

@@ -55,7 +55,8 @@ def _with_a_clock(experiment: Experiment, keys: list[str]) -> Iterator[OptionErr
     if clients.over_selection:
         reason = "one client's speed would decide whether another counts, and more are asked than are accounted for"
         yield incompatible("clients.over_selection", allowed.table, reason)
-    if settings.steps_follow_rows or any(group.fewer_rows_than for group in clients.groups if group.timing):
+    by_rows = any(group.fewer_rows_than for group in clients.groups if group.timing)
+    if (settings.steps_follow_rows or by_rows) and not allowed.row_counts:
         reason = "the clock would tell of the clients' row counts. Set local.steps, and group by ids or fraction"
         yield incompatible(keys[0], allowed.table, reason)
     if not allowed.cohort and clients.deadline is None:

@@ -70,7 +70,7 @@ class Context:
         round: Counts from 1.
         horizon: The rounds that schedules span.
         domain: `domain.project(points)` gives the nearest points that meet the constraints.
-        private: The run has differential privacy, so a reply may hold nothing but updates.
+        private: The run has differential privacy for whole clients, so a reply may hold nothing but updates.
         personal: The names of the parameters that stay with each client. They are not in `layout`.
         head: The name of the head, and `features` how many numbers it takes for a row. They need `"features"`.
         classes: How many the model scores, if the algorithm needs `"labels"`.

@@ -40,7 +40,7 @@ class Traits:
         aggregator: The rule that is part of the algorithm, which is then the default.
         unconstrained: Why it cannot honour a constraint, if projecting its steps is not enough.
         solves_games: It is made for operators, so its runs measure the residual even where there is a loss.
-        discloses: What it uploads or relies on that differential privacy cannot cover.
+        discloses: What it uploads or relies on that differential privacy for whole clients cannot cover.
         by_group: Its keys that a group of clients may set for itself, which it reads with `local.setting`.
         caution_if_short: A warning for runs in which no client takes more than two local steps.
     """

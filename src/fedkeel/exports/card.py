@@ -124,9 +124,9 @@ def _privacy(run: RunFacts, pipeline: Pipeline) -> Iterator[str]:
             "Its noise follows from the run's seed, so there is no guarantee against someone who knows or guesses "
             "that. Train with `privacy.secret = true` before you publish a model."
         )
-    if run.client is not None:
+    if run.client is not None and run.settings.get("privacy.unit") != "row":
         facts.append("A client's own model is fitted to that client's rows, and no epsilon covers that.")
-    if pipeline.predictor.preprocessing is not None:
+    if pipeline.predictor.preprocessing is not None and not run.settings.get("data.stated"):
         facts.append(
             "The model and this card hold the preprocessing: means, scales, labels, and any categories or characters, "
             "even those of a single row."

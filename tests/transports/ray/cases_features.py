@@ -103,6 +103,7 @@ def test_every_algorithm(name, cluster):
 FEATURES = {
     "noise at the server": {"privacy_noise": 0.5, "clients_per_round": 7},
     "noise at the client": {"privacy_noise": 0.1, "privacy_at": "client"},
+    "noise for each row": {"privacy_noise": 0.1, "privacy_unit": "row"},
     "a lone attack": {"attack_name": "sign_flip", "attack_clients": 1},
     "spoilt replies": {"attack_name": "nan", "attack_clients": 1},
     "flipped labels": {"attack_name": "label_flip", "attack_clients": 2},

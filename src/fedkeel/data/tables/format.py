@@ -185,6 +185,8 @@ class ColumnKeys(TargetColumns, Options):
             raise OptionError("group", 'names the target. To train for the worst class, set game.over = "class".')
         if self.stated is False and self.is_stated:
             raise IgnoredOption("bounds" if self.bounds else "categories", "would be ignored: stated is false.")
+        if self.is_stated:
+            object.__setattr__(self, "stated", True)
         if both := sorted(self.ranges().keys() & self.declared):
             raise OptionError("bounds", f"names the column {both[0]}, which is read as categories.")
         roles: dict[str, str] = {}

@@ -216,8 +216,7 @@ class Privacy(Plugin):
     def check_setup(self, setup: "Setup[Any]") -> None:
         coverage.check_data(self, setup)
         if self.hides_rows:
-            rules.check_model(setup)
-            rules.check_subjects(setup)
+            rules.check_setup(setup)
         else:
             coverage.check_buffers(setup)
 

@@ -78,7 +78,7 @@ def conflicts(privacy: "Privacy", experiment: "Experiment") -> Iterator[OptionEr
             yield OptionError(lacking.setting, f"{lacking.complaint} {otherwise}")
 
 
-def check_model(setup: "Setup[Any]") -> None:
+def check_setup(setup: "Setup[Any]") -> None:
     trial = setup.plan.model.trial
     if trial.learns_buffers or trial.assigned is not None:
         what = (
@@ -91,10 +91,14 @@ def check_model(setup: "Setup[Any]") -> None:
             f"does not cover {what}, which would tell of the rows. Use layers without running statistics, such "
             "as GroupNorm or LayerNorm, and embeddings without max_norm.",
         )
+    sampler = setup.experiment.sampler
+    if sampler is not None and (withheld := {"last_loss", "last_norm"} & {*sampler.asks_for()}):
+        raise incompatible("clients.sampling", "privacy", f"it takes {min(withheld)}, which a private run withholds")
     if trial.integer_buffer is not None:
         setup.remarks.warnings.append(
             f"Training changes the buffer {trial.integer_buffer}, but under {SETTING} no change to a buffer is kept."
         )
+    _warn_of_shared_subjects(setup)
 
 
 def _shared_subjects(setup: "Setup[Any]") -> int:
@@ -107,7 +111,7 @@ def _shared_subjects(setup: "Setup[Any]") -> int:
     return int(np.count_nonzero(np.bincount(pairs[0]) > 1))
 
 
-def check_subjects(setup: "Setup[Any]") -> None:
+def _warn_of_shared_subjects(setup: "Setup[Any]") -> None:
     if shared := _shared_subjects(setup):
         setup.remarks.warnings.append(
             f"{counted(shared, 'subject')} would train at more than one client. Epsilon holds for a subject's rows at "
