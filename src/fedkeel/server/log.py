@@ -152,8 +152,6 @@ class RoundLog:
         }
         if self.has_filter:
             metrics["distrusted"] = int(self.filtered.sum())
-        if self.late.any():
-            metrics["late"] = int(self.late.sum())
         if self.too_few.any():
             metrics["too_few"] = int(self.too_few.sum())
         if has_loss:

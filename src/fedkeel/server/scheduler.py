@@ -34,8 +34,8 @@ class Scheduler:
         """The cohort's, in the mean of their updates."""
         return self.server.history.weights(log.work.clients)
 
-    def metrics(self) -> dict[str, Any]:
-        """Of the round that has just ended."""
+    def metrics(self, log: RoundLog) -> dict[str, Any]:
+        """Of the round that has just ended. Its log is empty if the clients' fates may not be recorded."""
         return {}
 
     def hashes(self) -> dict[str, str]:

@@ -167,7 +167,7 @@ class Server:
         else:
             log = RoundLog(log.round, self.clients, log.work[:0])
             cohort.first_uploads = []
-        metrics |= self.scheduler.metrics() | cohort.metrics | self.parts.accountant.spent(self.round)
+        metrics |= self.scheduler.metrics(log) | cohort.metrics | self.parts.accountant.spent(self.round)
         return RoundResult(metrics, log, cohort.first_uploads, cohort.has_converged, divergence)
 
     def _advance(self, state: State, cohort: ServerRound) -> str | None:

@@ -142,7 +142,7 @@ class OneSite(Sites):
 def with_own_code(tmp_path_factory):
     folder = tmp_path_factory.mktemp("code")
     sites = OneSite(own_code(folder), folder)
-    sites.run(model=sites.tables()["model"] | {"args": {"file": "ours.txt", "width": 3}})
+    sites.run(model=sites.tables()["model"] | {"args": {"file": "ours.txt", "width": 3, "options": "leaky_relu 0.1"}})
     return sites
 
 

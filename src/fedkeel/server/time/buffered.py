@@ -197,8 +197,8 @@ class Buffered(Timed):
         weights: Floats = (1.0 + staleness) ** -0.5 / self._buffer
         return weights
 
-    def metrics(self) -> dict[str, Any]:
-        return super().metrics() | ({"staleness": float(self._staleness.mean())} if len(self._staleness) else {})
+    def metrics(self, log: RoundLog) -> dict[str, Any]:
+        return super().metrics(log) | ({"staleness": float(self._staleness.mean())} if len(self._staleness) else {})
 
     def snapshot(self) -> State:
         ends = torch.tensor([visit.end for visit in self._at_work], dtype=torch.float64)

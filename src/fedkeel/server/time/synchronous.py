@@ -32,8 +32,10 @@ class Timed(Scheduler):
         if self.fleet.has_bandwidth and server.plan.traits.peer_to_peer:
             raise incompatible("clients.profiles with a bandwidth", "peers", "their traffic is not timed")
 
-    def metrics(self) -> dict[str, Any]:
-        return {"clock": self.clock}
+    def metrics(self, log: RoundLog) -> dict[str, Any]:
+        settings = self.server.settings.clients
+        may_be_late = settings.deadline or settings.over_selection or self.fleet.hours is not None
+        return {"clock": self.clock} | ({"late": int(log.late.sum())} if may_be_late and len(log.work) else {})
 
     def hashes(self) -> dict[str, str]:
         return self.fleet.hashes

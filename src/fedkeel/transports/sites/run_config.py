@@ -1,6 +1,7 @@
 """Which experiments can run across sites, how one is sent, and what a site insists on in it."""
 
 import copy
+import re
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from itertools import starmap
@@ -24,6 +25,8 @@ from fedkeel.transports.sites.messages import Refusal, RunConfig
 
 AT_THE_COORDINATOR = "(at the coordinator)"
 """Stands for the path of its public rows, which is no business of the sites."""
+
+_PLAIN_WORDS = r"(?:[\w ,+=-]|(?<=\d)\.(?=\d))*"
 
 _FRACTIONS = "test_fraction", "validation_fraction"
 _OWN_AFFAIR = {"path", "test_path", "args", *_FRACTIONS, *keys_of(FileKeys)}
@@ -192,7 +195,7 @@ def _texts(value: Any, place: str) -> Iterator[tuple[str, str]]:
 
 
 def _check_args(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
-    """The user's code may take a string for a path, a module or an address. So only numbers and Booleans are free."""
+    """The user's code may take a string for a path, a module or an address. So only plain words are free."""
 
     def texts_in_args(tables: Mapping[str, Any]) -> set[tuple[str, str]]:
         # A site gives its loader its own `data.args`.
@@ -200,7 +203,9 @@ def _check_args(theirs: Mapping[str, Any], ours: Mapping[str, Any]) -> None:
         return {(place[1:], text) for place, text in texts if {"args", "sampling_args"} & set(place.split("."))}
 
     for place, text in sorted(texts_in_args(theirs) - texts_in_args(ours)):
-        raise Refusal("other terms", f"The coordinator has the text {quoted(text)} in {place}, and this site has not.")
+        if not re.fullmatch(_PLAIN_WORDS, text):
+            found = f"The coordinator has the text {quoted(text)} in {place}"
+            raise Refusal("other terms", f"{found}. It could be a path or an address, and this site's copy lacks it.")
 
 
 def changes(terms: RunConfig, own: Experiment) -> dict[str, list[Any]]:
