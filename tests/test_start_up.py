@@ -46,6 +46,7 @@ def test_small_runs_and_their_reports_import_nothing_heavy_that_they_do_not_use(
     assert {page.parent.name for page in tmp_path.glob("runs/*/report.html")} == {"digits", "table"}
 
 
-def test_the_process_that_flower_starts_for_each_run_imports_no_torch(tmp_path):
+def test_the_coordinators_service_and_its_relay_import_no_torch(tmp_path):
     pytest.importorskip("flwr")
-    assert imported_by("import fedkeel.deployment.server_app", tmp_path) & {"torch", "pyarrow"} == set()
+    program = "from fedkeel.deployment import registry, server_app, service"
+    assert imported_by(program, tmp_path) & {"torch", "pyarrow"} == set()

@@ -111,6 +111,7 @@ def test_both_ends_print_the_same_fingerprints_until_a_key_is_swapped(tmp_path):
     (roster / "._ash.pub").write_bytes(b"\0")
     ours, theirs = fingerprints(sites["elm"]), fingerprints(coordinator)
     assert ours == theirs | {"This site, elm": told["elm"]} and len(set(theirs.values())) == len(theirs)
+    assert re.fullmatch(r"(\w{4} ){9}\w{4}", ours["Signing key"])
     assert {name: theirs[f"Site {name}"] for name in sites} == told
     authority = ssl.PEM_cert_to_DER_cert((coordinator / "ca.crt").read_text())
     assert ours["Authority"].replace(" ", "") == hashlib.sha256(authority).hexdigest()

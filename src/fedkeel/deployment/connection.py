@@ -18,6 +18,7 @@ from fedkeel.deployment.certificates import certificates_in, client_context
 from fedkeel.deployment.flower_internals import HEARTBEAT_SECONDS, Fleet, is_key_turned_away
 from fedkeel.deployment.folders import SiteFolder
 from fedkeel.deployment.pauses import Pauses
+from fedkeel.deployment.programs import DeploymentError
 from fedkeel.transports.sites.signatures import PrivateKey, fingerprint
 
 log = logging.getLogger("fedkeel.site")
@@ -44,6 +45,8 @@ def stay_connected(site: SiteFolder, key: PrivateKey, work: Callable[[Fleet], No
                     except httpx.HTTPError as failure:
                         log.warning("The connection broke: %s.", _in_short(failure))
                 pauses = Pauses(0.5, 15)
+            except httpx.InvalidURL:
+                raise DeploymentError(f"{site.path / site.file}: coordinator should be HOST:PORT.") from None
             except httpx.HTTPError as failure:
                 kind = type(failure), _in_short(failure)
                 if kind != told or time.monotonic() - told_at > _SECONDS_BETWEEN_REMINDERS:

@@ -3,7 +3,7 @@
 import hashlib
 import ssl
 import time
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from functools import partial
 from typing import Any, TypeVar
 
@@ -28,6 +28,7 @@ from fedkeel.transports.sites.signatures import PrivateKey, PublicKey
 
 Client = TypeVar("Client", bound=ProtobufClient)
 NodeInfo = node_pb2.NodeInfo
+Run = run_pb2.Run
 Pieces = message_pb2.ObjectTree
 
 HEARTBEAT_SECONDS = 15
@@ -36,13 +37,18 @@ HEARTBEAT_SECONDS = 15
 # A message is announced before its pieces are there, and Flower would wait a second to look again.
 _FIRST_PAUSE = 0.02
 _TRIES_FOR_A_PIECE = 4
+_TIMEOUT = httpx.Timeout(60, connect=10)
+
+
+class TooLarge(Exception):
+    """A message's pieces have passed the limit, and no more were fetched."""
 
 
 def _client(kind: type[Client], address: str, tls: ssl.SSLContext, *interceptors: Any) -> Client:
     client = kind(f"https://{address}", interceptors=interceptors, verify=tls)
     client.close()
     # Flower's own would follow a redirect to any host, and would send loopback through a proxy.
-    client._client = httpx.Client(verify=tls, timeout=60, trust_env=not address.startswith(f"{LOOPBACK}:"))
+    client._client = httpx.Client(verify=tls, timeout=_TIMEOUT, trust_env=not address.startswith(f"{LOOPBACK}:"))
     return client
 
 
@@ -100,14 +106,23 @@ class Fleet:
         got = self._client.PullMessages(fleet_pb2.PullMessagesRequest(node=self._node))
         return (message_from_proto(got.messages_list[0]), got.message_object_trees[0]) if got.messages_list else None
 
-    def app_of(self, run_id: int) -> str:
-        return self._client.GetRun(run_pb2.GetRunRequest(node=self._node, run_id=run_id)).run.fab_id
+    def run(self, run_id: int) -> Run:
+        return self._client.GetRun(run_pb2.GetRunRequest(node=self._node, run_id=run_id)).run
 
-    def whole(self, message: Message, pieces: Pieces) -> Message:
+    def whole(self, message: Message, pieces: Pieces, most_bytes: int) -> Message:
         place = self._node, message.metadata.run_id
+        pull = calls.make_pull_object_fn_protobuf(partial(_retried, self._client.PullObject), *place)
+        sizes = []
+
+        def counted(piece: str) -> bytes:
+            sizes.append(len(content := pull(piece)))
+            if sum(sizes) > most_bytes:
+                raise TooLarge
+            return content
+
         return transfer.pull_and_inflate_object_from_tree(
             pieces,
-            calls.make_pull_object_fn_protobuf(partial(_retried, self._client.PullObject), *place),
+            counted,
             calls.make_confirm_message_received_fn_protobuf(self._client.ConfirmMessageReceived, *place),
             return_type=Message,
             initial_backoff=_FIRST_PAUSE,
@@ -142,16 +157,13 @@ class Control:
     def nodes(self) -> dict[str, NodeInfo]:
         return {node.name: node for node in self._client.ListNodes(control_pb2.ListNodesRequest()).nodes_info}
 
-    def apps(self) -> Sequence[tuple[int, str]]:
-        """Each run's id, and its app's name."""
-        runs = self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict
-        return [(run_id, run.fab_id) for run_id, run in runs.items()]
+    def runs(self) -> list[Run]:
+        """The latest few, in the order in which they were submitted."""
+        runs = self._client.ListRuns(control_pb2.ListRunsRequest()).run_dict.values()
+        return sorted(runs, key=lambda run: run.pending_at)
 
-    def start(self, pyproject: str, config: dict[str, Any]) -> None:
-        from flwr.cli.build import build_fab_from_files
-
-        content = build_fab_from_files({"pyproject.toml": pyproject.encode()})[0]
-        app = fab_pb2.Fab(hash_str=hashlib.sha256(content).hexdigest(), content=content)
+    def start(self, bundle: bytes, config: dict[str, Any]) -> None:
+        app = fab_pb2.Fab(hash_str=hashlib.sha256(bundle).hexdigest(), content=bundle)
         self._client.StartRun(control_pb2.StartRunRequest(fab=app, override_config=user_config_to_proto(config)))
 
 

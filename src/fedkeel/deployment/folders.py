@@ -16,7 +16,6 @@ from fedkeel.deployment.logs import logged_to
 from fedkeel.deployment.programs import DeploymentError
 from fedkeel.deployment.roster import RosterFolder
 from fedkeel.transports.sites.audit_log import AUDIT_FILE
-from fedkeel.transports.sites.held_code import HASHES_FILE
 from fedkeel.transports.sites.limits import Limits
 
 if TYPE_CHECKING:
@@ -83,7 +82,7 @@ class SiteFolder(PartyFolder):
         self.key, self.runs = self.path / "site.key", self.path / "runs"
         # Not NAME.pub, which a site that is called coordinator would overwrite.
         self.coordinator_key = self.path / "coordinator-key.txt"
-        self.code_hashes, self.records = self.path / HASHES_FILE, self.path / "records"
+        self.records = self.path / "records"
         self.audit_log = self.records / AUDIT_FILE
 
     @property
@@ -92,6 +91,13 @@ class SiteFolder(PartyFolder):
             return Limits(**{key: value for key, value in self.settings.items() if key in self.optional})
         except OptionError as failure:
             raise DeploymentError(f"{self.path / self.file}: {failure}") from None
+
+    @property
+    def code_hashes(self) -> Path:
+        # It brings PyTorch, which the coordinator's service does without.
+        from fedkeel.transports.sites.held_code import HASHES_FILE
+
+        return self.path / HASHES_FILE
 
     @property
     def session(self) -> Path:

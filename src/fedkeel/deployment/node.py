@@ -1,7 +1,6 @@
 """A site at work: one process, which keeps PyTorch and the rows loaded and opens no port."""
 
 import logging
-from functools import partial
 from pathlib import Path
 from typing import NoReturn
 
@@ -39,7 +38,7 @@ def _worker(site: SiteFolder, data: Path | None, test_data: Path | None) -> Work
 
 def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoReturn:
     require_flower()
-    from fedkeel.deployment.answering import answer_messages
+    from fedkeel.deployment.answering import Answering
     from fedkeel.deployment.connection import stay_connected
 
     limits = site.limits
@@ -49,4 +48,4 @@ def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoRetur
         worker = _worker(site, data, test_data)
         log.info("This site's min_rows is %s.", limits.min_rows)
         worker.check()
-        stay_connected(site, read_private_key(site.key), partial(answer_messages, worker))
+        stay_connected(site, read_private_key(site.key), Answering(worker, limits.max_request_mb).serve)

@@ -9,11 +9,11 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from fedkeel.core.phrases import some
+from fedkeel.deployment import relay_app
 from fedkeel.deployment.folders import CoordinatorFolder
 from fedkeel.deployment.logs import logged_to
 from fedkeel.deployment.programs import DeploymentError, is_listening, listening_at, require_flower, scratch
 from fedkeel.deployment.signing import signer_of
-from fedkeel.deployment.texts import APP
 from fedkeel.transports.sites.rpc import Channel, log
 from fedkeel.transports.sites.settings import FlowerSettings
 
@@ -96,7 +96,7 @@ def flower_channel(settings: FlowerSettings) -> Iterator[Channel]:
         if keyless := sorted(set(settings.sites) - set(hub.roster)):
             log.warning("%s has no key yet for %s.", hub.keys, some(keyless))
         with _unbroken():
-            control.start(APP, {"socket": str(home / "relay")})
+            control.start(relay_app.BUNDLE, {"socket": str(home / "relay")})
         try:
             accepted = listener.accept()[0]
         except TimeoutError:

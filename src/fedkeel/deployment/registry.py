@@ -1,20 +1,23 @@
 """Keeping the SuperLink's nodes in step with the coordinator's keys, and logging who comes and goes."""
 
 import logging
+from pathlib import Path
 
 import httpx
 
+from fedkeel.deployment import relay_app
 from fedkeel.deployment.flower_internals import Control
 from fedkeel.deployment.programs import DeploymentError
 from fedkeel.deployment.roster import RosterFolder, read_public_key
-from fedkeel.deployment.texts import APP_NAME
+from fedkeel.transports.sites import audit_log
 from fedkeel.transports.sites.signatures import PublicKey, fingerprint
 
 log = logging.getLogger("fedkeel.service")
 
 
 class Registry:
-    def __init__(self, roster: RosterFolder, control: Control) -> None:
+    def __init__(self, roster: RosterFolder, control: Control, audit: Path) -> None:
+        self._audit = audit
         self._roster = roster
         self._control = control
         self._registered: dict[str, PublicKey] = {}
@@ -65,7 +68,9 @@ class Registry:
         self._online = online
 
     def _log_apps(self) -> None:
-        for run, app in self._control.apps():
-            if run not in self._runs and app != APP_NAME:
-                log.error("The app %r was submitted on this machine. It is not fedkeel's, so sites refuse it.", app)
-            self._runs.add(run)
+        for run in self._control.runs():
+            if run.run_id not in self._runs and run.fab_hash != relay_app.HASH:
+                why = f"The app {run.fab_id!r} was submitted on this machine. It is not fedkeel's, so sites refuse it."
+                log.error("%s", why)
+                audit_log.append(self._audit, "other app", app=run.fab_id, sha256=run.fab_hash, why=why)
+            self._runs.add(run.run_id)

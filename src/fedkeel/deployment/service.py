@@ -32,6 +32,26 @@ _SECONDS_WHILE_STARTING = 0.05
 _SECONDS_BETWEEN_LOOKS = 1.0
 _SECONDS_BETWEEN_REMINDERS = 86_400
 _NOTICE_OF_EXPIRY = datetime.timedelta(days=30)
+_SECONDS_BETWEEN_WORDS_OF_KEYS = 300
+
+
+class _TurnedAway(logging.Filter):
+    """Flower writes out the whole key each time that a site which it does not know tries again."""
+
+    _next = 0.0
+
+    def filter(self, record: logging.LogRecord) -> bool:
+        if "[/v1/fleet/activate-node]" not in record.getMessage():
+            return True
+        if time.monotonic() < self._next:
+            return False
+        self._next = time.monotonic() + _SECONDS_BETWEEN_WORDS_OF_KEYS
+        record.args = ("Turned away a key that is not in keys/, or is connected already. access.log has its address.",)
+        return True
+
+
+_programs_log = log.getChild("programs")
+_programs_log.addFilter(_TurnedAway())
 
 
 def serve(hub: CoordinatorFolder) -> NoReturn:
@@ -47,7 +67,7 @@ def serve(hub: CoordinatorFolder) -> NoReturn:
 
         while not is_listening(port):
             _pause(_SECONDS_WHILE_STARTING, link)
-        registry = Registry(hub.roster, stack.enter_context(closing(hub.control())))
+        registry = Registry(hub.roster, stack.enter_context(closing(hub.control())), hub.audit_log)
         # Before the proxy opens, so that no known site is turned away.
         registry.look()
         requests = logging.Logger("requests")
@@ -85,7 +105,7 @@ def _logged(command: Sequence[object], home: Path, stdout: logging.Logger) -> It
         ExitStack() as last_words,
         running(command, env=env, stdout=subprocess.PIPE, stderr=subprocess.PIPE) as program,
     ):
-        for copying in (pass_on(program.stdout, stdout), pass_on(program.stderr, log)):
+        for copying in (pass_on(program.stdout, stdout), pass_on(program.stderr, _programs_log)):
             last_words.callback(copying.join, 0.5)
         yield program
 

@@ -1,25 +1,4 @@
-"""The app that `fedkeel run` submits, and the files that `fedkeel deploy write` fills in."""
-
-APP_NAME = "fedkeel/fedkeel-relay"
-
-APP = """\
-[project]
-name = "fedkeel-relay"
-version = "1.0.0"
-description = "Carries fedkeel's requests to the sites and their answers back"
-dependencies = []
-
-[tool.flwr.app]
-publisher = "fedkeel"
-
-[tool.flwr.app.components]
-serverapp = "fedkeel.deployment.server_app:app"
-# Flower demands a name here. Sites run no ClientApp, and never fetch this file.
-clientapp = "fedkeel.deployment:none"
-
-[tool.flwr.app.config]
-socket = ""
-"""
+"""The files that `fedkeel deploy write` fills in."""
 
 PROXY = """\
 # Flower serves all its APIs on one port, and its control API has no login. So Flower listens on loopback,
@@ -99,7 +78,7 @@ Keep this folder to yourself: server.key and signing.key are your secrets.
 
        fedkeel run experiment.toml --out runs/first
 
-Anyone with an account on this machine can register keys with Flower, and disturb a run. Use a machine of your own.
+Anyone with an account on this machine can have Flower run code here as you. Use a machine of your own.
 The certificate lasts until {expiry}. fedkeel's docs/deployment.md says how to renew it.
 """
 

@@ -102,9 +102,10 @@ class Worker:
             torch.set_num_threads(self._own.engine.workers or 1)
             return self._reception.answer(message, self._obey)
 
-    def refuse_app(self, detail: str) -> None:
+    def turn_away(self, reason: str, detail: str) -> None:
+        """Log a message that was refused before it became a request."""
         with owner_only():
-            self._reception.turn_away("other app", detail)
+            self._reception.turn_away(reason, detail)
 
     def _obey(self, signed: Signed, experiment: Experiment) -> bytes:
         """A request that is refused leaves the disk as it was."""
