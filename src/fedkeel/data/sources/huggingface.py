@@ -33,6 +33,9 @@ _TABLE_KEYS = (
     "missing",
     "not_missing",
     "missing_in",
+    "stated",
+    "bounds",
+    "categories",
 )
 
 
@@ -57,6 +60,8 @@ class HuggingFace(RowSource, ImageKeys, ColumnKeys):
     split: str = "train"
     test_split: str | None = None
     input: str | None = None
+
+    is_stated = ColumnKeys.is_stated
 
     def check(self) -> None:
         ColumnKeys.check(self)

@@ -178,7 +178,8 @@ class Privacy(Plugin):
         # A simulation finds this once it has fitted them, which here would be after they had left the sites.
         if fits_preprocessing and not self.public_summaries:
             reason = "its noise does not cover the means, scales, categories and label names on which sites agree"
-            found["privacy"] = f"{reason}. If those may be disclosed, set privacy.public_summaries = true"
+            remedy = "If those may be disclosed, set privacy.public_summaries = true. A table can state them instead"
+            found["privacy"] = f"{reason}. {remedy}, in data.labels, data.bounds and data.categories"
         if not self.secret:
             found["privacy.secret = false"] = "every party knows the seed, and could compute the noise and remove it"
         if lacks_some and not self.hides_rows:

@@ -20,8 +20,9 @@ from fedkeel.core.phrases import quoted, some
 from fedkeel.data.agreement import Strict, Warn
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded, RowSource
-from fedkeel.data.sources.table import Heart, Table
+from fedkeel.data.sources.table import Heart
 from fedkeel.data.tables.encoding import TableEncoding
+from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import fold_name
 from fedkeel.errors import SiteError
 from fedkeel.factory.warm_start import preprocessing_to_keep, simulation_reading
@@ -109,7 +110,7 @@ def _sums(values: Floats, weights: Floats, bounds: list[float] | None) -> Floats
     return sums
 
 
-def _columns(encoding: TableEncoding, keys: Table) -> dict[int, str]:
+def _columns(encoding: TableEncoding, keys: ColumnKeys) -> dict[int, str]:
     """The names of those that hold quantities, by their place among the inputs."""
     quantities = [feature for feature in encoding.features if feature.kind != "category"]
     columns = {place: feature.name for place, feature in enumerate(quantities) if feature.kind != "boolean"}
@@ -150,7 +151,7 @@ def refined(
     """The stated encoding with means and scales from the clients' answers, if the experiment pays for those."""
     source = experiment.data
     keys = source.table() if isinstance(source, Heart) else source
-    assert isinstance(keys, Table)
+    assert isinstance(keys, ColumnKeys)
     columns = _columns(encoding, keys)
     stated = keys.ranges()
     unbounded = [place for place, name in columns.items() if fold_name(name) not in stated]
