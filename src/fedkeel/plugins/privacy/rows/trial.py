@@ -22,6 +22,7 @@ from fedkeel.tasks.task import Batch
 TRIAL_UNITS = 4
 
 _POINTS_TRIED = 3
+_MOST_NUMBERS_COMPARED = 1 << 20
 _REMEDY = 'Use a loss that is a mean over rows and a model that treats each by itself, or privacy.unit = "client".'
 
 
@@ -85,13 +86,19 @@ def _mixes(supervised: Supervised, draw: int) -> bool:
     # Draws differ from batch to batch. And rows that cannot be cut out of a batch are not the same when alone.
     if not modes or not _has_rows_first(step.take(rows, None)):
         return False
+
+    def compared(batch: Ints) -> Tensor:
+        """Of a large model, some numbers from all along the gradient, and the loss."""
+        found = plain_gradient(network, step, batch, modes[0])
+        return torch.cat([found[: -1 : 1 + len(found) // _MOST_NUMBERS_COMPARED], found[-1:]])
+
     try:
-        together = plain_gradient(network, step, rows, modes[0])
+        together = compared(rows)
     except Exception:
         # Made-up rows do not suit every model.
         return False
     try:
-        alone = torch.stack([plain_gradient(network, step, row, modes[0]) for row in rows[:, None]])
+        alone = torch.stack([compared(row) for row in rows[:, None]])
     except Exception as failure:
         complaint = f"takes each row by itself, and a batch of one row raised {describe_failure(failure)}"
         raise OptionError(SETTING, f"{complaint.rstrip('.')}. {_REMEDY}") from failure
