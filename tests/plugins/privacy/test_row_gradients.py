@@ -240,6 +240,9 @@ def test_a_subjects_rows_are_clipped_together(tmp_path, kernel):
     torch.testing.assert_close(found, expected)
     assert once.summary["privacy"]["unit"] == "subject"
     assert once.summary["privacy"]["clients"]["a"]["steps"] == 1
+    with pytest.raises(fedkeel.Error, match="subjects to several clients"):
+        dealt = {"partition": {"clients": 2}, "privacy": {"unit": "row", "noise": 1.0}}
+        fedkeel.run({"rounds": 1, "data": data} | dealt)
 
 
 def cox(risk, y):

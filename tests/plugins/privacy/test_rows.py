@@ -114,15 +114,12 @@ ALLOWED = [
     named("scaffold", single_upload=True),
     named("admm"),
     named("ditto"),
-    named("extragradient"),
-    named("fedrep"),
-    named("moon"),
     named("gossip"),
     {"aggregator": {"name": "median"}, "updates": {"compress": "topk"}},
 ]
 ALSO_ALLOWED = [
     *map(named, ["fedprox", "fedsam", "fednova", "feddyn", "fedntd", "fedper", "ssf", "fedsub", "fedadam", "diloco"]),
-    *map(named, ["centralized", "local", "lippax_adaptive", "fedacg"]),
+    *map(named, ["centralized", "local", "lippax_adaptive", "fedacg", "extragradient", "fedrep", "moon"]),
 ]
 
 

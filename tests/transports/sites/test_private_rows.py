@@ -109,6 +109,7 @@ def test_rounds_that_are_run_again_cost_nothing(tmp_path, engine, secure):
     assert rounds == {3} or not engine
 
 
+@pytest.mark.slow
 def test_stated_preprocessing_is_the_same_everywhere_and_sites_tell_only_their_columns(tmp_path):
     experiment = tables(tmp_path, **STATED) | {"privacy": ROW}
     sites = Sites(experiment, tmp_path / "sites")

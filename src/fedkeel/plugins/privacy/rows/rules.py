@@ -7,6 +7,7 @@ import numpy as np
 
 from fedkeel.core.options import IgnoredOption, OptionError, incompatible
 from fedkeel.core.phrases import counted
+from fedkeel.data.partitions import ByColumn
 from fedkeel.data.source import RowSource
 from fedkeel.data.sources.table import Table
 from fedkeel.data.tables import stated
@@ -98,7 +99,7 @@ def check_setup(setup: "Setup[Any]") -> None:
         setup.remarks.warnings.append(
             f"Training changes the buffer {trial.integer_buffer}, but under {SETTING} no change to a buffer is kept."
         )
-    _warn_of_shared_subjects(setup)
+    _check_subjects(setup)
 
 
 def _shared_subjects(setup: "Setup[Any]") -> int:
@@ -111,8 +112,15 @@ def _shared_subjects(setup: "Setup[Any]") -> int:
     return int(np.count_nonzero(np.bincount(pairs[0]) > 1))
 
 
-def _warn_of_shared_subjects(setup: "Setup[Any]") -> None:
+def _check_subjects(setup: "Setup[Any]") -> None:
+    """Clients that come with the data may each number their subjects from 1, so theirs get only a warning."""
     if shared := _shared_subjects(setup):
+        if not isinstance(setup.experiment.partition, ByColumn | None):
+            raise OptionError(
+                "partition",
+                f"deals the rows of {counted(shared, 'subject')} to several clients, and each would spend a budget of "
+                "its own on them. Give the data a column of clients and name it in data.client, or use one client.",
+            )
         setup.remarks.warnings.append(
             f"{counted(shared, 'subject')} would train at more than one client. Epsilon holds for a subject's rows at "
             "one client, so theirs is up to the sum of those clients'."
