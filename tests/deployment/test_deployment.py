@@ -56,6 +56,7 @@ def test_a_sites_folder_holds_no_secret_and_no_path_of_the_coordinators(experime
     site = out / "sites" / "elm"
     files = {path.relative_to(site).as_posix(): path.read_text() for path in site.rglob("*") if path.is_file()}
     signing = {"coordinator-key.txt", "code.sha256"}
+    assert "Secure aggregation is **off**" in files.pop("DATA-PROTECTION.md")
     assert files.keys() == {"README.txt", "ca.crt", "experiment.toml", "site.toml", "code/net.py", *signing}
     assert not any("PRIVATE KEY" in text or str(tmp_path) in text for text in files.values())
     assert tomllib.loads(files["site.toml"]) == {"name": "elm", "coordinator": "hub.example.org:8443"}

@@ -33,8 +33,8 @@ def install(monkeypatch):
 
     def install(**methods):
         plugin = dataclass(frozen=True, kw_only=True)(type("Trial", (Plugin,), {"name": "trial", **methods}))
-        plugins = catalogue.plugins() | {"trial": plugin}
-        monkeypatch.setattr(catalogue, "plugins", lambda: plugins)
+        plugins = catalogue.all_plugins() | {"trial": plugin}
+        monkeypatch.setattr(catalogue, "all_plugins", lambda: plugins)
         registry.tables.cache_clear()
 
     yield install

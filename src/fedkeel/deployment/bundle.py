@@ -11,7 +11,7 @@ import fedkeel
 from fedkeel.core import file_names
 from fedkeel.core.atomic_files import write_tensors
 from fedkeel.core.sources import sources_of
-from fedkeel.deployment import signing, texts
+from fedkeel.deployment import data_protection, signing, texts
 from fedkeel.deployment.certificates import new_certificates, read_certificates
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
 from fedkeel.deployment.programs import LOOPBACK, DeploymentError, require_flower
@@ -103,6 +103,7 @@ def write_deployment(
     data = " --data FILES" if hasattr(experiment.data, "path") else ""
     for name, site in sites.items():
         files[site.path / site.file] = tomli_w.dumps({"name": name, "coordinator": address}) + limits.TEMPLATE
+        files[site.path / data_protection.FILE] = data_protection.page_for(experiment)
         files[site.path / "README.txt"] = texts.SITE.format(
             kept_for_good=limits.KEPT_FOR_GOOD,
             name=name,

@@ -115,8 +115,8 @@ Your state and your copy of each final model are kept in runs/. Keep a run's fol
 {kept_for_good}.
 
 Your rows stay here. What leaves are the names of your columns and labels, counts and moments, model updates and
-scores: fedkeel's docs/deployment.md has the full list. Your own policy, such as min_rows, is in site.toml. These show
-what would leave, without sending it, and what has left:
+scores: give DATA-PROTECTION.md to your data-protection officer. Your own policy, such as min_rows, is in site.toml.
+These show what would leave, without sending it, and what has left:
 
     fedkeel deploy dry-run .{data}
     fedkeel deploy audit .
