@@ -37,7 +37,7 @@ def test_the_c_code_stays_within_its_memory(tmp_path):
     ]
     if not all(Path(runtime).is_absolute() for runtime in runtimes):
         pytest.skip("needs GCC's libasan")
-    (extension,) = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
+    extension, _ = tomllib.loads((ROOT / "pyproject.toml").read_text())["tool"]["setuptools"]["ext-modules"]
     flags = [*extension["extra-compile-args"], "-O0", "-g", *SANITIZERS]
     if torch.backends.cpu.get_cpu_capability() == "AVX2":
         # GCC splits the vectors of 16, so that build is tested here too.

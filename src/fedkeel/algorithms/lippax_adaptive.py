@@ -64,6 +64,10 @@ class LippaxAdaptive(Algorithm):
         variance = ((norms - norms.sum(1, keepdim=True) / count) * known).square().sum(1, keepdim=True) / count
         return torch.where(visits > VISITS_ON_PRIOR, variance, local.setting("noise_prior", self.noise_prior))
 
+    def weight(self, noise: Tensor, degraded: Tensor) -> Tensor:
+        """For real devices it is the server that works this out, from what they report."""
+        return torch.where(degraded, 0.5, 1) / (noise + NOISE_FLOOR)
+
     def client(self, local: Local, mine: State, message: State) -> Reply:
         F, x, context = local.operators(), message.x, local.context
         y = x.expand(len(local.lr), -1)
@@ -81,7 +85,7 @@ class LippaxAdaptive(Algorithm):
         state, updates = State(norms=norms, visits=visits), {"d": (y - x) / (1 + self.decay * (context.round - 1))}
         if context.private:
             return Reply(state, updates)
-        weight = torch.where(local.degraded, 0.5, 1) / (noise + NOISE_FLOOR)
+        weight = self.weight(noise, local.degraded)
         if not self.correct_drift:
             return Reply(state, updates, scalars={"noise": noise}, weight=weight)
         return Reply(state.replace(c=at_start), updates, {"dc": at_start - mine.c}, {"noise": noise}, weight)

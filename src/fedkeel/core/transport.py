@@ -3,7 +3,7 @@
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
-from typing import TYPE_CHECKING, TypeVar
+from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 import torch
@@ -83,6 +83,10 @@ class Transport(ABC):
 
     def start(self, server: "Server") -> None:  # noqa: B027
         """Do whatever takes long, now that the server has found nothing to refuse."""
+
+    def facts(self) -> dict[str, Any]:
+        """Once it has started: entries of `summary.json`, in addition to the usual ones or in their place."""
+        return {}
 
     def allow(self, room: MemoryRoom) -> None:  # noqa: B027
         """It may use this to be faster than `local_workers` threads would be."""

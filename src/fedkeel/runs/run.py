@@ -93,6 +93,7 @@ class Run:
             "faults": [{"cause": fault.cause, "evidence": fault.evidence} for fault in faults],
             "data_sha256": self._checkpointer.hashes.get("data") if self._checkpointer and describes_data else None,
             "attack": attack and {"name": attack.name, "clients": attacking},
+            **self.server.transport.facts(),
         }
 
     def _summarise(self, status: str, model_round: int | None, **latest: Any) -> dict[str, Any]:

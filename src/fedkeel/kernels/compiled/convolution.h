@@ -125,15 +125,15 @@ TUNED static Matrix form_filters(const Workspace *space, const Held *weight, con
     return filters_of(space, weight);
 }
 
-TUNED static void convolve(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
-                           Matrix inputs, Matrix outputs, int64_t batch) {
+/* With the filters `now`, and the biases in `space`. */
+TILE void apply_filters(const Layer *layer, const Workspace *space, Factors now, Matrix inputs, Matrix outputs,
+                        int64_t batch) {
     const Geometry *g = &layer->geometry;
-    const int64_t filters = weight->is.rows, area = g->pooled[0] * g->pooled[1];
+    const int64_t filters = layer->weight.rows, area = g->pooled[0] * g->pooled[1];
     const int is_usual = g->window[0] == 2 && g->window[1] == 2 && g->window_stride[1] == 2;
-    const Factors now = by_rows(form_filters(space, weight, bias));
     for (int64_t n = 0; n < batch; n++) {
         cut(g, space, inputs.at + n * inputs.stride);
-        blend((Blend){space->convolved, {0}, space->patches, now, filters, weight->is.columns, 0, 1});
+        blend((Blend){space->convolved, {0}, space->patches, now, filters, layer->weight.columns, 0, 1});
         for (int64_t f = 0; f < filters; f++) {
             const float *plane = space->convolved.at + f * space->convolved.stride, offset = space->biases.at[f];
             float *out = outputs.at + n * outputs.stride + f * area;
@@ -145,17 +145,23 @@ TUNED static void convolve(const Layer *layer, const Workspace *space, const Hel
     }
 }
 
+TUNED static void convolve(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
+                           Matrix inputs, Matrix outputs, int64_t batch) {
+    apply_filters(layer, space, by_rows(form_filters(space, weight, bias)), inputs, outputs, batch);
+}
+
 TUNED static void learn_filters(const Workspace *space, const Held *weight, const Held *bias) {
     learn_formed(weight, space->filter_gradient);
     learn_formed(bias, space->bias_gradient);
 }
 
-TUNED static void convolve_back(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
-                                Matrix inputs, Matrix deltas, Matrix below, int64_t batch) {
+/* Leaves the gradients in `space`, added to those that were there if `keep`. Frozen filters have no room for theirs. */
+TILE void filter_gradients(const Layer *layer, const Workspace *space, Matrix now, Matrix inputs, Matrix deltas,
+                           Matrix below, int64_t batch, int keep) {
     const Geometry *g = &layer->geometry;
-    const int64_t filters = weight->is.rows, length = weight->is.columns, area = g->pooled[0] * g->pooled[1];
+    const int64_t filters = layer->weight.rows, length = layer->weight.columns, area = g->pooled[0] * g->pooled[1];
     const Matrix spread = space->convolved_deltas;
-    memset(space->bias_gradient.at, 0, filters * sizeof(float));
+    if (!keep) memset(space->bias_gradient.at, 0, filters * sizeof(float));
     for (int64_t n = 0; n < batch; n++) {
         memset(spread.at, 0, filters * spread.stride * sizeof(float));
         for (int64_t f = 0; f < filters; f++) {
@@ -173,11 +179,18 @@ TUNED static void convolve_back(const Layer *layer, const Workspace *space, cons
             }
             space->bias_gradient.at[f] += total;
         }
-        cut(g, space, inputs.at + n * inputs.stride);
-        dots(space->filter_gradient, spread, space->patches, filters, length, n > 0);
+        if (space->filter_gradient.at) {
+            cut(g, space, inputs.at + n * inputs.stride);
+            dots(space->filter_gradient, spread, space->patches, filters, length, keep || n > 0);
+        }
         if (!below.at) continue;
-        blend((Blend){space->patch_deltas, {0}, spread, by_columns(filters_of(space, weight)), length, filters, 0, 1});
+        blend((Blend){space->patch_deltas, {0}, spread, by_columns(now), length, filters, 0, 1});
         uncut(g, space, below.at + n * below.stride);
     }
+}
+
+TUNED static void convolve_back(const Layer *layer, const Workspace *space, const Held *weight, const Held *bias,
+                                Matrix inputs, Matrix deltas, Matrix below, int64_t batch) {
+    filter_gradients(layer, space, filters_of(space, weight), inputs, deltas, below, batch, 0);
     learn_filters(space, weight, bias);
 }

@@ -19,7 +19,8 @@ typedef float Quad __attribute__((vector_size(16)));
 #ifndef INSTRUCTIONS
 #define INSTRUCTIONS "avx2,fma"
 #endif
-#if defined(__x86_64__)
+/* The device runtime is PORTABLE: it takes whatever instructions its compiler was told of. */
+#if defined(__x86_64__) && !defined(PORTABLE)
 #define TUNED __attribute__((target(INSTRUCTIONS)))
 #else
 #define TUNED
@@ -77,6 +78,9 @@ TILE Vector where(Integers condition, Vector chosen, Vector otherwise) {
     return (Vector)((condition & (Integers)chosen) | (~condition & (Integers)otherwise));
 }
 
+#if LANES == 4
+TILE float sum_of_lanes(Vector v) { return (v[0] + v[2]) + (v[1] + v[3]); }
+#else
 /* Eight numbers with the same sum. */
 TILE Octet folded(Vector v) {
 #if LANES == 8
@@ -92,16 +96,17 @@ TILE float sum_of_lanes(Vector v) {
     return ((o[0] + o[4]) + (o[1] + o[5])) + ((o[2] + o[6]) + (o[3] + o[7]));
 }
 
+TILE Octet add_neighbours(Octet a, Octet b) {
+    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
+}
+#endif
+
 TILE float sum_of(const float *numbers, int64_t count) {
     Vector sums = {0};
     float rest = 0;
     for (; count >= LANES; count -= LANES, numbers += LANES) sums += *(const Vector *)numbers;
     while (count) rest += numbers[--count];
     return sum_of_lanes(sums) + rest;
-}
-
-TILE Octet add_neighbours(Octet a, Octet b) {
-    return SHUFFLE(a, b, 0, 2, 8, 10, 4, 6, 12, 14) + SHUFFLE(a, b, 1, 3, 9, 11, 5, 7, 13, 15);
 }
 
 TILE void dot_tile(Matrix out, Matrix a, Matrix b, int64_t i, int64_t j, int m, int n, int keep) {
@@ -115,9 +120,13 @@ TILE void dot_tile(Matrix out, Matrix a, Matrix b, int64_t i, int64_t j, int m, 
         }
     }
     UNROLLED for (int r = 0; r < m; r++) {
+#if LANES == 4
+        Quad totals = {sum_of_lanes(sums[r][0]), sum_of_lanes(sums[r][1]), sum_of_lanes(sums[r][2]), sum_of_lanes(sums[r][3])};
+#else
         const Octet v = add_neighbours(add_neighbours(folded(sums[r][0]), folded(sums[r][1])),
                                        add_neighbours(folded(sums[r][2]), folded(sums[r][3])));
         Quad totals = (Quad){v[0], v[1], v[2], v[3]} + (Quad){v[4], v[5], v[6], v[7]};
+#endif
         float *row = out.at + (i + r) * out.stride + j;
         UNROLLED for (int c = 0; c < n; c++) row[c] = keep ? row[c] + totals[c] : totals[c];
     }

@@ -63,19 +63,23 @@ TILE float cross_entropy(const float *outputs, int64_t width, int64_t label, flo
     return logf(total) + (top - outputs[label]);
 }
 
-/* One row's loss. Its gradient, times `share`, goes to deltas. */
-TILE float row_loss(const Job *job, int64_t row, const float *outputs, float *deltas, float share) {
-    const int64_t width = job->layers[job->depth - 1].outputs;
-    if (job->loss == CROSS_ENTROPY) return cross_entropy(outputs, width, ((const int64_t *)job->y)[row], deltas, share);
-    const float *targets = (const float *)job->y + row * width;
+/* For the losses that have a target for each output. */
+TILE float target_loss(int64_t loss, const float *outputs, int64_t width, const float *targets, float *deltas, float share) {
     float total = 0;
     for (int64_t c = 0; c < width; c++) {
         const float z = outputs[c], y = targets[c];
-        const int squared = job->loss == SQUARED_ERROR;
+        const int squared = loss == SQUARED_ERROR;
         total += squared ? (z - y) * (z - y) : fmaxf(z, 0) + log1pf(expf(-fabsf(z))) - z * y;
         deltas[c] = (squared ? 2 * (z - y) : 1 / (1 + expf(-z)) - y) * share / width;
     }
     return total / width;
+}
+
+/* One row's loss. Its gradient, times `share`, goes to deltas. */
+TILE float row_loss(const Job *job, int64_t row, const float *outputs, float *deltas, float share) {
+    const int64_t width = job->layers[job->depth - 1].outputs;
+    if (job->loss == CROSS_ENTROPY) return cross_entropy(outputs, width, ((const int64_t *)job->y)[row], deltas, share);
+    return target_loss(job->loss, outputs, width, (const float *)job->y + row * width, deltas, share);
 }
 
 /* The batch's mean loss, with its gradient in deltas. */

@@ -1,0 +1,1 @@
+"""Clients that run the device runtime: its byte format, and the engine that simulates them through it."""
