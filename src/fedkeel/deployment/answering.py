@@ -7,11 +7,12 @@ from typing import NoReturn
 import httpx
 from flwr.app import Message
 
-from fedkeel.deployment import relay_app
+from fedkeel.deployment import relay_app, signed_answers
 from fedkeel.deployment.flower_internals import Fleet, Pieces, Run, TooLarge, app_refusal, is_run_over
 from fedkeel.deployment.pauses import Pauses
 from fedkeel.deployment.payload import unwrapped, wrapped
 from fedkeel.transports.sites.messages import Answer
+from fedkeel.transports.sites.signatures import PrivateKey
 from fedkeel.transports.sites.wire import pack
 from fedkeel.transports.sites.worker import Worker
 
@@ -21,8 +22,9 @@ _LONGEST_NAME = 100
 
 
 class Answering:
-    def __init__(self, worker: Worker, max_request_mb: int) -> None:
+    def __init__(self, worker: Worker, key: PrivateKey, max_request_mb: int) -> None:
         self._worker = worker
+        self._key = key
         self._max_request_mb = max_request_mb
         self._run: Run | None = None
 
@@ -56,5 +58,7 @@ class Answering:
             request = unwrapped(fleet.whole(message, pieces, (self._max_request_mb + 1) << 20).content)
         except TooLarge:
             self._worker.turn_away("large request", f"It is over this site's max_request_mb, {self._max_request_mb}.")
-            return Message(wrapped(pack(Answer(ticket=0, refusal="large request"), {})), reply_to=message)
-        return Message(wrapped(self._worker.answer(request)), reply_to=message)
+            answer = pack(Answer(ticket=0, refusal="large request"), {})
+        else:
+            answer = self._worker.answer(request)
+        return Message(wrapped(signed_answers.signed(answer, self._key)), reply_to=message)

@@ -48,4 +48,5 @@ def join(site: SiteFolder, data: Path | None, test_data: Path | None) -> NoRetur
         worker = _worker(site, data, test_data)
         log.info("This site's min_rows is %s.", limits.min_rows)
         worker.check()
-        stay_connected(site, read_private_key(site.key), Answering(worker, limits.max_request_mb).serve)
+        key = read_private_key(site.key)
+        stay_connected(site, key, Answering(worker, key, limits.max_request_mb).serve)

@@ -9,13 +9,15 @@ from multiprocessing.connection import Connection
 from typing import TYPE_CHECKING
 
 from fedkeel.core.phrases import some
-from fedkeel.deployment import relay_app
+from fedkeel.deployment import relay_app, signed_answers
 from fedkeel.deployment.folders import CoordinatorFolder
 from fedkeel.deployment.logs import logged_to
 from fedkeel.deployment.programs import DeploymentError, is_listening, listening_at, require_flower, scratch
 from fedkeel.deployment.signing import signer_of
+from fedkeel.transports.sites.audit import CoordinatorAudit
 from fedkeel.transports.sites.rpc import Channel, log
 from fedkeel.transports.sites.settings import FlowerSettings
+from fedkeel.transports.sites.signatures import PublicKey
 
 if TYPE_CHECKING:
     from fedkeel.deployment.flower_internals import Control, NodeInfo
@@ -40,6 +42,7 @@ class _RelayChannel(Channel):
         self._relay = relay
         self._control = control
         self._roster = hub.roster
+        self._keys: dict[str, PublicKey] = {}
         self._sent_at: dict[str, float] = {}
         self._nodes: dict[str, NodeInfo] = {}
         self._listed_at = 0.0
@@ -52,7 +55,22 @@ class _RelayChannel(Channel):
 
     def receive(self, seconds: float) -> tuple[str, bytes] | None:
         with _unbroken():
-            return (self._relay.recv_bytes().decode(), self._relay.recv_bytes()) if self._relay.poll(seconds) else None
+            if not self._relay.poll(seconds):
+                return None
+            site = self._relay.recv_bytes().decode()
+            message = self._relay.recv_bytes()
+        return site, message and self._verified(site, message)
+
+    def _verified(self, site: str, message: bytes) -> bytes:
+        """Empty, as a failure is, unless the site signed it."""
+        if site not in self._keys and site in self._roster:
+            self._keys[site] = self._roster[site]
+        if site in self._keys and (answer := signed_answers.verified(message, self._keys[site])) is not None:
+            return answer
+        why = "it is not signed with that site's key in keys/"
+        log.warning("Refused an answer under the name of %s: %s.", site, why)
+        CoordinatorAudit(self.audit_log, self.signer).unasked(site, "bad signature", why)
+        return b""
 
     def why_silent(self, site: str) -> str:
         # One list serves all the sites that are named together.
