@@ -72,6 +72,7 @@ SECTIONS: dict[str, dict[str, tuple[str, Settings]]] = {
         "Rates": ("`[rates]`", {"rates": {"*bias": 0.5}}),
         "Bounded game": ('`game.name = "fair"` or `"worst"`', {"game.name": "worst"}),
         "Free game": ('`game.name = "gan"`, or a game of your own', {"game.name": "gan", "game.hidden": [4]}),
+        "Device": ('`engine.name = "device"`', {"engine.name": "device"}),
         "Ray": ('`engine.name = "ray"`', {"engine.name": "ray"}),
         "Flower": (
             '`engine.name = "flower"`, by `fedkeel deploy`',

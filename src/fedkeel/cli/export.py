@@ -11,8 +11,13 @@ from fedkeel.core.terminal import harmless
 
 def export(
     run: Annotated[Path, typer.Argument(metavar="RUN", hidden=True)],
-    out: Annotated[Path, typer.Option(metavar="PATH", help="Such as model.onnx. The card is PATH with .md added.")],
-    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="onnx or coreml.")] = "onnx",
+    out: Annotated[
+        Path,
+        typer.Option(
+            metavar="PATH", help="Such as model.onnx, or a folder for device. The card is PATH with .md added."
+        ),
+    ],
+    format: Annotated[str, typer.Option("--format", metavar="FORMAT", help="onnx, coreml or device.")] = "onnx",
     client: Annotated[str | None, typer.Option(metavar="ID", help="Whose model, if each client has its own.")] = None,
     overwrite: Annotated[
         bool, typer.Option("--overwrite", help="Replace the model and the card if they exist.")

@@ -40,9 +40,7 @@ def model_card(run: RunFacts, converted: Converted, file_name: str) -> str:
         *_privacy(run, pipeline),
         *_limits(run, pipeline),
         *_findings(run),
-        *inputs_and_outputs(converted),
-        "## Serving it",
-        block(converted.serving, "python"),
+        *(converted.usage or [*inputs_and_outputs(converted), "## Serving it", block(converted.serving, "python")]),
         *_settings(run),
     ]
     return "\n\n".join(parts) + "\n"

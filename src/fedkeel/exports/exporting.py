@@ -15,10 +15,11 @@ from fedkeel.exports.card import UNFINISHED, model_card
 from fedkeel.exports.formats import Converted, Format
 from fedkeel.exports.run_facts import RunFacts
 from fedkeel.exports.to_coreml import CoreMl
+from fedkeel.exports.to_device import Device
 from fedkeel.exports.to_onnx import Onnx
 from fedkeel.prediction.predictor import Predictor
 
-FORMATS: dict[str, Format] = {format.name: format for format in (Onnx(), CoreMl())}
+FORMATS: dict[str, Format] = {format.name: format for format in (Onnx(), CoreMl(), Device())}
 
 
 @dataclass(frozen=True)
@@ -41,14 +42,15 @@ def export(run: RunFacts, predictor: Predictor, module: nn.Module, name: str, ou
         )
     try:
         _check_name(out, format)
+        out = out.resolve() if out.name in ("", "..") else out
         card = out.with_name(f"{out.name}.md")
-        _check_free([out, card], overwrite)
+        _check_free(format, out, card, overwrite)
         format.require_libraries()
         with tempfile.TemporaryDirectory() as folder, plain_modes():
-            converted = format.convert(predictor, module, printable(out.name), Path(folder))
+            converted = format.convert(run, predictor, module, printable(out.name), Path(folder))
             page = model_card(run, converted, printable(out.name))
             # Converting takes a while, in which another program may have written there.
-            _check_free([out, card], overwrite)
+            _check_free(format, out, card, overwrite)
             _write_both(converted, out, page, card)
     except OSError as failure:
         raise Error(f"Cannot write {out}: {failure.strerror or failure}.") from None
@@ -57,18 +59,19 @@ def export(run: RunFacts, predictor: Predictor, module: nn.Module, name: str, ou
 
 
 def _check_name(out: Path, format: Format) -> None:
+    remedy = f"end it in {format.suffix}" if format.suffix else "name a folder"
     for other in FORMATS.values():
-        if out.suffix.lower() == other.suffix and other is not format:
-            raise Error(f"{out} is a name for {other.title}. Use --format {other.name}, or end it in {format.suffix}.")
-    if format.is_folder and out.suffix != format.suffix:
+        if out.suffix and out.suffix.lower() == other.suffix and other is not format:
+            raise Error(f"{out} is a name for {other.title}. Use --format {other.name}, or {remedy}.")
+    if format.is_folder and format.suffix and out.suffix != format.suffix:
         raise Error(f"{out} should end in {format.suffix}, as {format.title} needs.")
     if out.is_dir() and not format.is_folder:
         raise Error(f"{out} is a folder. Name a file, such as {out / f'model{format.suffix}'}.")
 
 
-def _check_free(paths: list[Path], overwrite: bool) -> None:
-    for path in paths:
-        if not overwrite and (path.exists() or path.is_symlink()):
+def _check_free(format: Format, out: Path, card: Path, overwrite: bool) -> None:
+    for path, is_taken in ((out, format.is_taken(out)), (card, card.exists() or card.is_symlink())):
+        if is_taken and not overwrite:
             raise Error(f"{path} exists. Choose another name, or replace it with --overwrite.")
 
 

@@ -12,6 +12,7 @@ from torch import nn
 from fedkeel.core.phrases import install_command
 from fedkeel.errors import Error
 from fedkeel.exports.pipeline import Pipeline
+from fedkeel.exports.run_facts import RunFacts
 from fedkeel.prediction.predictor import Predictor
 
 
@@ -24,6 +25,7 @@ class Converted:
         outputs: By name, what each holds, in Markdown.
         by_column: A table's model has an input for each column, and not the encoder's one tensor.
         serving: Python that runs it.
+        usage: For a model that is not served, the card's parts in place of those on its inputs, outputs and serving.
     """
 
     pipeline: Pipeline
@@ -32,10 +34,11 @@ class Converted:
     outputs: dict[str, str]
     by_column: bool
     serving: list[str]
+    usage: list[str] | None = None
 
 
 class Format(ABC):
-    """`name` is also that of its extra. A format that `is_folder` needs its suffix."""
+    """`name` is also that of its extra. A format that `is_folder` needs its suffix, if it has one."""
 
     name: ClassVar[str]
     title: ClassVar[str]
@@ -47,8 +50,13 @@ class Format(ABC):
         if any(importlib.util.find_spec(library) is None for library in self.libraries):
             raise Error(f"Exporting to {self.title} needs an extra: {install_command(self.name)}")
 
+    def is_taken(self, out: Path) -> bool:
+        return out.exists() or out.is_symlink()
+
     @abstractmethod
-    def convert(self, predictor: Predictor, module: nn.Module, file_name: str, folder: Path) -> Converted:
+    def convert(
+        self, run: RunFacts, predictor: Predictor, module: nn.Module, file_name: str, folder: Path
+    ) -> Converted:
         """`module` is left as it is. `folder` is temporary, and lasts until the model has been written."""
 
 

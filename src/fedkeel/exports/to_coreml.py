@@ -17,6 +17,7 @@ from fedkeel.exports.checking import check
 from fedkeel.exports.formats import Converted, Format, describe_outputs
 from fedkeel.exports.inputs import Rows
 from fedkeel.exports.pipeline import Pipeline
+from fedkeel.exports.run_facts import RunFacts
 from fedkeel.exports.tracing import converting, trace
 from fedkeel.prediction.predictor import Predictor
 
@@ -31,20 +32,22 @@ class CoreMl(Format):
     is_folder = True
     libraries = ("coremltools",)
 
-    def convert(self, predictor: Predictor, module: nn.Module, file_name: str, folder: Path) -> Converted:
+    def convert(
+        self, run: RunFacts, predictor: Predictor, module: nn.Module, file_name: str, folder: Path
+    ) -> Converted:
         pipeline = Pipeline(predictor, module, torch.float32, torch.float32, folder)
         program = trace(pipeline, self.title, MOST_ROWS)
         with converting(self.title):
             program = program.run_decompositions(_decompositions())
             graph = program.module()
 
-        def run(rows: Rows, batch: slice) -> Any:
+        def answers(rows: Rows, batch: slice) -> Any:
             with converting(self.title), torch.no_grad():
                 prediction, *others = (output.numpy() for output in graph(rows.x[batch]))
             values = pipeline.class_values
             return [prediction if values is None else values[prediction], *others]
 
-        agreement = check(pipeline, module, run)
+        agreement = check(pipeline, module, answers)
         package = folder / f"model{self.suffix}"
         with converting(self.title):
             _convert(pipeline, program, package)

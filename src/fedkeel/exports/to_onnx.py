@@ -16,6 +16,7 @@ from fedkeel.exports.checking import Agreement, check
 from fedkeel.exports.formats import Converted, Format, describe_outputs
 from fedkeel.exports.inputs import Rows
 from fedkeel.exports.pipeline import Pipeline, float_type
+from fedkeel.exports.run_facts import RunFacts
 from fedkeel.exports.table import Table
 from fedkeel.exports.tracing import converting, trace
 from fedkeel.prediction.predictor import Predictor
@@ -41,7 +42,9 @@ class Onnx(Format):
     suffix = ".onnx"
     libraries = "onnx", "onnxruntime", "onnxscript"
 
-    def convert(self, predictor: Predictor, module: nn.Module, file_name: str, folder: Path) -> Converted:
+    def convert(
+        self, run: RunFacts, predictor: Predictor, module: nn.Module, file_name: str, folder: Path
+    ) -> Converted:
         # onnxruntime reports to Microsoft unless this is set before it starts.
         os.environ.setdefault(NO_TELEMETRY, "1")
         if (size := sum(tensor.nbytes for tensor in (*module.parameters(), *module.buffers()))) > _LARGEST_FILE:

@@ -1,4 +1,8 @@
-"""The proximal step for an affine operator, in half precision. It needs only NumPy."""
+"""The proximal step for an affine operator, in half precision. It needs only NumPy.
+
+The inverse is made here, by LAPACK. Each solve runs in the device runtime, whose C is in `runtime/`, or in NumPy if the
+installation had no compiler to build that.
+"""
 
 from dataclasses import dataclass
 from numbers import Integral, Real
@@ -8,6 +12,7 @@ import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
 from fedkeel.errors import Error
+from fedkeel.ondevice import library
 
 __all__ = ["ProximalSolver", "Solution"]
 
@@ -41,7 +46,7 @@ class ProximalSolver:
     Args:
         matrix: W, `[m, d]`.
         lam: While the system's condition number is over 1e4, this is multiplied by 0.8, three times at most.
-        block: Apply this many rows of the inverse at a time, instead of all at once.
+        block: Without the device runtime, apply this many rows of the inverse at a time. The runtime takes one.
         tolerance: The largest `Solution.error` to accept.
 
     Attributes:
@@ -63,17 +68,19 @@ class ProximalSolver:
             raise Error(f"block should be a positive number of rows, not {block!r}.")
         self._block, self._tolerance = block or features, _positive("tolerance", tolerance)
         self.lam, self.condition = self._guarded(_positive("lam", lam))
-        self._inverses = {np.float16: self._invert(np.float16)}
+        self._inverses: dict[type[np.floating[Any]], library.Inverse] = {np.float16: self._invert(np.float16)}
 
     def solve(self, v: ArrayLike, u: ArrayLike) -> Solution:
         """The proximal point of `v`, `[d]`, for the operator `W z + u`, where `u` is `[m]`."""
         rows, features = self._matrix.shape
         v, u = _finite("v", v, (features,)), _finite("u", u, (rows,))
+        attempt = self._in_numpy if library.library() is None else self._in_runtime
         # An overflow shows as an error that is not finite.
         with np.errstate(all="ignore"):
-            target = v - self.lam * (u @ self._matrix)
             for precision in (np.float16, np.float32):
-                z, error = self._attempt(target, precision)
+                if precision not in self._inverses:
+                    self._inverses[precision] = self._invert(precision)
+                z, error = attempt(v, u, precision)
                 if error <= self._tolerance:
                     return Solution(z.astype(np.float32), error, degraded=precision is np.float32)
         if not np.isfinite(error):
@@ -101,13 +108,16 @@ class ProximalSolver:
         system = self.lam * (self._matrix.T @ self._matrix)
         system[np.diag_indices_from(system)] += 1
         exact = np.linalg.inv(system)
-        stored = exact.astype(precision)
+        stored = exact.astype(precision, order="C")
         exact -= stored
         return stored, float(np.linalg.norm(exact))
 
-    def _attempt(self, target: _Floats, precision: type[np.floating[Any]]) -> tuple[_Floats, float]:
-        if precision not in self._inverses:
-            self._inverses[precision] = self._invert(precision)
+    def _in_runtime(self, v: _Floats, u: _Floats, precision: type[np.floating[Any]]) -> tuple[NDArray[Any], float]:
+        single = self._inverses[np.float32] if precision is np.float32 else None
+        return library.solve_proximal(self._matrix, self.lam, self._inverses[np.float16], single, v, u, self._tolerance)
+
+    def _in_numpy(self, v: _Floats, u: _Floats, precision: type[np.floating[Any]]) -> tuple[NDArray[Any], float]:
+        target = v - self.lam * (u @ self._matrix)
         inverse, rounding = self._inverses[precision]
         z = self._apply(inverse, target.astype(precision)).astype(np.float64)
         residual = target - z - self.lam * (self._matrix @ z @ self._matrix)
@@ -124,7 +134,7 @@ class ProximalSolver:
 
 def _finite(name: str, values: ArrayLike, shape: tuple[int, ...] | None = None) -> _Floats:
     try:
-        array = np.asarray(values).astype(np.float64, casting="same_kind")
+        array = np.asarray(values).astype(np.float64, order="C", casting="same_kind")
     except (TypeError, ValueError, RuntimeError) as failure:
         raise Error(f"{name} should be an array of real numbers: {failure}") from None
     if shape is not None and array.shape != shape:

@@ -16,6 +16,10 @@ ENTROPY_BYTES = 32
 NOT_BUILT = "this installation has no device runtime. Install a C compiler, and then fedkeel again"
 
 _ALIGNMENT = 16
+_INACCURATE, _OUT_OF_RANGE = 16, 17
+
+Inverse = tuple[NDArray[np.floating[Any]], float]
+"""A rounded inverse, and the norm of what rounding took from it."""
 
 
 def _sized(*names: str) -> list[tuple[str, Any]]:
@@ -125,3 +129,28 @@ def visit(
     _call("fedkeel_visit", byref(given), memory.ctypes.data + -memory.ctypes.data % _ALIGNMENT, size, byref(output))
     kept = ctypes.string_at(output.state, output.state_size) if output.state else b""
     return Visited(ctypes.string_at(output.reply, output.reply_size), kept, size)
+
+
+def solve_proximal(
+    matrix: NDArray[np.float64],
+    lam: float,
+    half: Inverse,
+    single: Inverse | None,
+    v: NDArray[np.float64],
+    u: NDArray[np.float64],
+    tolerance: float,
+) -> tuple[NDArray[np.float32], float]:
+    """The point and the bound on its error, for contiguous arrays that fit. Past the tolerance there is no point."""
+    rows, features = matrix.shape
+    scratch, z, error = np.empty(4 * features), np.zeros(features, np.float32), c_double()
+    solver = Proximal(matrix.ctypes.data, rows, features, lam, scratch=scratch.ctypes.data)
+    solver.half, solver.half_rounding = half[0].ctypes.data, half[1]
+    if single is not None:
+        solver.single, solver.single_rounding = single[0].ctypes.data, single[1]
+    results = z.ctypes.data, byref(error), byref(c_uint32())
+    try:
+        _call("fedkeel_proximal_solve", byref(solver), v.ctypes.data, u.ctypes.data, tolerance, *results)
+    except Refusal as refusal:
+        if refusal.status not in (_INACCURATE, _OUT_OF_RANGE):
+            raise
+    return z, error.value

@@ -32,6 +32,9 @@ def _details(run: Recorded) -> list[PageTable]:
     facts: dict[str, object] = {
         key: summary[key] for key in ("model_round", "device", "kernel") if summary.get(key) is not None
     }
+    if isinstance(device := facts.get("device"), dict):
+        del facts["device"]
+        facts |= {f"device: {key}": value for key, value in device.items()}
     facts |= run.plugins.details
     facts |= summary.get("versions", {})
     return [

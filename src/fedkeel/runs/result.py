@@ -179,7 +179,8 @@ class Result:
 
         Args:
             out: Such as `model.onnx`. The card is beside it, with `.md` added.
-            format: `onnx`, which is checked against `predict`, or `coreml`, which is converted and never run.
+            format: `onnx`, which is checked against `predict`; `coreml`, which is converted and never run; or
+                `device`, a folder for [training on a device](on-device.md).
             client: Whose model, if each client has its own.
             overwrite: Replace the model and the card if they exist.
         """

@@ -28,7 +28,7 @@ from fedkeel.server.server import Server
 from fedkeel.storage.client_table import client_table
 from fedkeel.storage.records import Records
 from fedkeel.storage.schema import strict
-from fedkeel.storage.summary import RunSummary, prediction_facts
+from fedkeel.storage.summary import RunSummary, loss_facts, prediction_facts
 from fedkeel.storage.update_products import ProductRecorder
 from fedkeel.storage.writer import RunWriter
 
@@ -93,6 +93,7 @@ class Run:
             "faults": [{"cause": fault.cause, "evidence": fault.evidence} for fault in faults],
             "data_sha256": self._checkpointer.hashes.get("data") if self._checkpointer and describes_data else None,
             "attack": attack and {"name": attack.name, "clients": attacking},
+            **loss_facts(self.experiment.model, problem),
             **self.server.transport.facts(),
         }
 

@@ -82,6 +82,7 @@ class _Fault(_Strict):
 
 class _Summary(_Strict):
     status: str
+    loss: str = ""
     faults: list[_Fault] = []
     final: dict[str, Any] = {}
     scores: _Scores = _Scores(rows=0, subjects=0)

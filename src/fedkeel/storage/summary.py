@@ -12,8 +12,11 @@ import torch
 import fedkeel
 from fedkeel.config import catalogue
 from fedkeel.core.plugin import Description
+from fedkeel.core.problem import ProblemInfo
+from fedkeel.models.spec import ModelSpec
 from fedkeel.prediction.predictor import Predictor
 from fedkeel.storage.schema import FORMAT
+from fedkeel.tasks.losses import LOSSES
 
 
 def prediction_facts(predictor: Predictor | None) -> dict[str, Any]:
@@ -24,6 +27,14 @@ def prediction_facts(predictor: Predictor | None) -> dict[str, Any]:
         key: list(value) if isinstance(value, tuple) else value for key, value in asdict(predictor.shapes).items()
     }
     return {"shapes": shapes, "prediction": predictor.facts()}
+
+
+def loss_facts(model: ModelSpec | None, problem: ProblemInfo) -> dict[str, str]:
+    """If the user's own loss, such as PyTorch's `CrossEntropyLoss`, is trained as a built-in one: that one's name."""
+    if model is None or problem.supervised is None or model.loss in LOSSES:
+        return {}
+    name = problem.supervised.network.loss.name
+    return {"loss": name} if name in LOSSES else {}
 
 
 def describe_plugins(settings: Mapping[str, Any], summary: Mapping[str, Any]) -> Description:

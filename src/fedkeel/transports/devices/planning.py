@@ -122,10 +122,8 @@ def _check_rows_and_loss(network: Network) -> None:
         raise Unsupported("its cross_entropy has probabilities for targets, and not labels")
 
 
-def _check_behaviour(network: Network) -> None:
+def _check_buffers(network: Network) -> None:
     behaviour = network.trial.behaviour
-    if obstacle := behaviour.obstacle:
-        raise Unsupported(obstacle)
     if behaviour.written or behaviour.integer_buffer or network.trial.signature[2] > 0:
         raise Unsupported("it changes its own buffers or parameters as it runs")
 
@@ -167,10 +165,12 @@ def plan_for(network: Network, batch_size: int) -> Plan:
     """For a network that has been observed. Whatever the runtime cannot do as PyTorch would is a `ModelError`."""
     try:
         _check_rows_and_loss(network)
+        if reason := network.trial.behaviour.obstacle:
+            raise Unsupported(reason)
         traced = CheckedTrace(
             partial(_lowered, network), network.template, lambda rows: network.sample(rows)[0], min(batch_size, 16)
         )
-        _check_behaviour(network)
+        _check_buffers(network)
         if library.library() is not None and not (error := trial_error(traced.lowered, network)) <= TRIAL_TOLERANCE:
             raise Unsupported(f"in a trial its gradient was {error:.0%} from PyTorch's, as it can be with hooks")
     except (Unsupported, library.Refusal) as obstacle:

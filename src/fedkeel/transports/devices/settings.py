@@ -9,14 +9,14 @@ import torch
 
 from fedkeel.config.engine import Connection
 from fedkeel.config.experiment import Experiment
-from fedkeel.core.options import OptionError
+from fedkeel.config.tables import flatten
+from fedkeel.core.options import OptionError, incompatible
 from fedkeel.core.workers import WorkerPool
 from fedkeel.factory.setup import set_up
 from fedkeel.ondevice.library import NOT_BUILT, library
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports import local
-
-_SETTING = 'engine.name = "device"'
+from fedkeel.transports.devices.obstacles import algorithm_obstacles, obstacles
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -27,16 +27,23 @@ class DeviceSettings(local.LocalSettings):
     ignored: ClassVar[Mapping[str, str]] = {"engine.kernel": "the device runtime trains the clients"}
 
     def conflicts(self, experiment: Experiment) -> Iterator[OptionError]:
-        from fedkeel.transports.devices.exchange import conflicts
-
-        return conflicts(experiment, _SETTING)
+        setting = f'engine.name = "{self.name}"'
+        yield from algorithm_obstacles(experiment.algorithm, experiment.algorithm_name, setting)
+        yield from obstacles(flatten(experiment.table()), setting)
+        if experiment.model is None:
+            yield incompatible(f'data.name = "{experiment.data.name}"', setting, "devices train a model on rows")
+        if (device := experiment.general.device) not in ("auto", "cpu"):
+            yield incompatible(f'device = "{device}"', setting, "the runtime runs on the CPU")
+        for number, group in enumerate(experiment.clients.groups, 1):
+            if group.gradient_noise:
+                yield incompatible(f"clients.groups[{number}].gradient_noise", setting, "devices simulate no faults")
 
     @contextmanager
     def connect(self, experiment: Experiment, folder: RunFolder | None) -> Iterator[Connection]:
         from fedkeel.transports.devices.transport import DeviceTransport
 
         if library() is None:
-            raise OptionError(_SETTING, f"cannot be used: {NOT_BUILT}.")
+            raise OptionError('engine.name = "device"', f"cannot be used: {NOT_BUILT}.")
         cpu = torch.device("cpu")
         with WorkerPool(self.workers, cpu) as pool:
             # No kernel will train, so none is tried.

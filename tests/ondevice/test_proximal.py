@@ -13,7 +13,15 @@ from torch.nn import functional
 import fedkeel
 from fedkeel import ondevice
 from fedkeel.examples.device_step import Device, sample_patch
-from fedkeel.ondevice import ProximalSolver
+from fedkeel.ondevice import ProximalSolver, library
+
+
+@pytest.fixture(autouse=True, scope="module", params=["runtime", "no compiler"])
+def installation(request):
+    with pytest.MonkeyPatch.context() as patch:
+        if request.param == "no compiler":
+            patch.setattr(library, "library", lambda: None)
+        yield
 
 
 def problem(rows=128, features=128, seed=0):
