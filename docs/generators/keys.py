@@ -71,7 +71,11 @@ TABLES: dict[str, tuple[type | None, type | None, str]] = {
         None,
         "Names of your choice, each with [a callback](plug-ins.md#callbacks). A list will do too.",
     ),
-    "engine": (EngineSettings, None, "By default `local`. See [Ray](ray.md) and [real sites](deployment.md)."),
+    "engine": (
+        EngineSettings,
+        None,
+        "By default `local`. See [Ray](ray.md), [real sites](deployment.md) and [devices](on-device.md).",
+    ),
     "compare": (None, None, "`[compare.NAME]` holds [one variant's settings](comparing.md#overrides-and-labels)."),
     "sweep": (None, None, "Keys with a list of values each, for the [columns of a comparison](comparing.md#sweeps)."),
 }

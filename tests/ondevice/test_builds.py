@@ -13,6 +13,7 @@ import subprocess
 import sys
 from functools import partial
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -82,7 +83,10 @@ def assert_trains_as_the_simulation(folder, monkeypatch, *command):
         programs.append(run(folder, *command, *contents, "reply", "state"))
         return library.Visited((folder / "reply").read_bytes(), (folder / "state").read_bytes(), 0)
 
-    monkeypatch.setattr("fedkeel.transports.devices.transport.library", type("", (), vars(library) | {"visit": visit}))
+    # The plan's trial, in another module, still runs in this process.
+    monkeypatch.setattr(
+        "fedkeel.transports.devices.transport.library", SimpleNamespace(**vars(library) | {"visit": visit})
+    )
     model, shape = built("every layer")
     clients = clients_of(shape, [11])
     assert_same_training(model, clients, "lippax_adaptive", rounds=5, server_lr=1.0, algorithm_decay=0.1)
@@ -120,7 +124,7 @@ def test_as_webassembly_under_wasi_and_as_a_browser_loads_it(folder, monkeypatch
     clang("-c", "fedkeel.c")
     clang("example.c", "fedkeel.o", "-o", "example.wasm")
     assert_trains_as_the_simulation(folder, monkeypatch, "node", "-e", UNDER_WASI, "example.wasm")
-    clang("-mexec-model=reactor", "-Wl,--strip-all", "fedkeel.o", "-o", "fedkeel.wasm")
+    clang("-mexec-model=reactor", "-s", "fedkeel.o", "-o", "fedkeel.wasm")
     assert (folder / "fedkeel.wasm").stat().st_size < LARGEST_LIBRARY
     (folder / "page.mjs").write_text(AS_IN_A_BROWSER)
     # Node 18, which Debian has, keeps the browsers' global `crypto` behind this flag.

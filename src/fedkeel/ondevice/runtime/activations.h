@@ -9,6 +9,14 @@ static float normal_below(float x) { return 0.5f * (1 + erff(x * 0.70710678f)); 
 static float normal_density(float x) { return 0.39894228f * expf(-0.5f * x * x); }
 static float clamped(float x, float low, float high) { return x < low ? low : x > high ? high : x; }
 
+/* In whole vectors, to which rows are padded, since a compiler would branch on each sign. */
+static void leak(const float *inputs, const float *numbers, float slope, float *results, int64_t count) {
+    for (int64_t i = 0; i < count; i += LANES) {
+        const Vector given = *(const Vector *)(numbers + i);
+        *(Vector *)(results + i) = where(*(const Vector *)(inputs + i) > 0, given, given * slope);
+    }
+}
+
 #define EACH_NUMBER(statement) \
     for (int64_t i = 0; i < count; i++) { \
         const float x = inputs[i]; \
@@ -19,7 +27,7 @@ static float clamped(float x, float low, float high) { return x < low ? low : x 
 static void activate(const PlannedLayer *layer, const float *restrict inputs, float *restrict y, int64_t count) {
     const float a = layer->numbers[0], b = layer->numbers[1];
     switch (layer->kind) {
-    case LEAKY_RELU: EACH_NUMBER(y[i] = x * (x > 0 ? 1 : a));
+    case LEAKY_RELU: leak(inputs, inputs, a, y, count); break;
     case TANH: EACH_NUMBER(y[i] = tanhf(x));
     case SIGMOID: EACH_NUMBER(y[i] = logistic(x));
     case CLAMP: EACH_NUMBER(y[i] = clamped(x, a, b));
@@ -35,7 +43,7 @@ static void activate_back(const PlannedLayer *layer, const float *restrict input
                           const float *restrict deltas, float *restrict below, int64_t count) {
     const float a = layer->numbers[0], b = layer->numbers[1];
     switch (layer->kind) {
-    case LEAKY_RELU: EACH_NUMBER(below[i] = deltas[i] * (x > 0 ? 1 : a));
+    case LEAKY_RELU: leak(inputs, deltas, a, below, count); break;
     case TANH: EACH_NUMBER((void)x; below[i] = deltas[i] * (1 - y[i] * y[i]));
     case SIGMOID: EACH_NUMBER((void)x; below[i] = deltas[i] * y[i] * (1 - y[i]));
     case CLAMP: EACH_NUMBER(below[i] = x > a && x < b ? deltas[i] : 0);

@@ -1,6 +1,6 @@
 // The device runtime in a browser, a worker or Node. It needs fedkeel.wasm, which imports nothing. Build that with:
 //
-//   clang --target=wasm32-wasi -O3 -msimd128 -mexec-model=reactor -Wl,--strip-all fedkeel.c -o fedkeel.wasm
+//   clang --target=wasm32-wasi -O3 -msimd128 -mexec-model=reactor -s fedkeel.c -o fedkeel.wasm
 
 const ALIGNMENT = 16;
 const PAGE = 65536;

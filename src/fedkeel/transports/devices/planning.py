@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from fedkeel.core import streams, trees
 from fedkeel.core.phrases import some
-from fedkeel.errors import ModelError
+from fedkeel.errors import ModelError, describe_failure
 from fedkeel.kernels.kernel import Unsupported
 from fedkeel.kernels.network import ClientReplicas, Network
 from fedkeel.kernels.trace import NOT_PARAMETERS, CheckedTrace, Trace
@@ -140,7 +140,7 @@ def trial_error(plan: Plan, network: Network) -> float:
     """How far the runtime's gradient on made-up rows is from PyTorch's, relative to its norm."""
     x, y = made_up_rows(*network.sample(TRIAL_ROWS))
     start = model_vector(network)
-    # Each row goes alone, so that its dropout masks do not depend on the shuffle.
+    # A batch is one row twice, so that the shuffle cannot change which row gets which dropout mask.
     errors = []
     for row in range(TRIAL_ROWS):
         one_x, one_y = trees.rows_of((x, y), torch.tensor([row, row]))
@@ -176,4 +176,8 @@ def plan_for(network: Network, batch_size: int) -> Plan:
     except (Unsupported, library.Refusal) as obstacle:
         reason = str(obstacle).removesuffix(".")
         raise ModelError(f"The device runtime cannot train this model: {reason[0].lower()}{reason[1:]}.") from None
+    except Exception as failure:
+        raise ModelError(
+            f"The device runtime cannot train this model: a trial raised {describe_failure(failure)}"
+        ) from failure
     return traced.lowered

@@ -48,5 +48,6 @@ class DeviceSettings(local.LocalSettings):
         with WorkerPool(self.workers, cpu) as pool:
             # No kernel will train, so none is tried.
             setup = set_up(replace(experiment, engine=replace(self, kernel="loop")), cpu)
+            setup = replace(setup, problem=replace(setup.problem, kernel="device: each visit runs in the C runtime"))
             with self.open_store(setup.problem, folder) as store:
                 yield setup, DeviceTransport(setup.problem, setup.plan, store, pool)

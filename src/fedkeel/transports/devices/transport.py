@@ -71,7 +71,7 @@ class DeviceTransport(LocalTransport):
     def facts(self) -> dict[str, Any]:
         plan = self.exchange.plan
         device = {"peak_bytes": self._peak_bytes, "plan": f"{plan.id:016x}", "plan_bytes": len(plan.content)}
-        return {"kernel": "device: each visit ran in the device runtime", "device": device}
+        return {"device": device}
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
         return Transport.blocks(self, work, dense_rows)
