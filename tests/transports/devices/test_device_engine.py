@@ -32,6 +32,7 @@ def test_models(name):
         ("fedprox", {"algorithm_mu": 0.7, "local_clip": 0.3, "local_weight_decay": 0.1, "local_steps": 7}),
         ("fedadam", {"local_momentum": 0.8, "local_nesterov": True, "clients_per_round": 2, "updates_clip": 0.1}),
         ("fedavgm", {"local_optimizer": "adamw", "local_lr": 0.01, "local_lr_decay": 0.5, "local_batch_size": 99}),
+        ("fedacg", {"attack_name": "label_flip", "attack_clients": 1, "aggregator": "median"}),
         ("fedbuff", {"algorithm_buffer": 2, "rounds": 4, "clients_groups": [SLOW]}),
         ("fedavg", {"clients_groups": [{"ids": [0], "precision": "float16"}], "tolerance": 2e-3}),
         ("fedavg", {"privacy_noise": 0.1, "privacy_clip": 0.05, "privacy_delta": 0.01}),
@@ -67,6 +68,12 @@ def test_algorithms_and_settings(algorithm, settings):
 def test_targets_for_each_output(loss):
     torch.manual_seed(0)
     assert_same_training(mlp(2), [(x, (x[:, :2] > 0).float()) for x, _ in clients_of((7,))], loss=loss)
+
+
+def test_clients_that_are_made_on_demand():
+    model, shape = built("mlp")
+    clients = clients_of(shape, [4] * 5)
+    assert_same_training(model, fedkeel.Population(lambda i: clients[i % 5], [4] * 1000), clients_per_round=3)
 
 
 def test_more_rows_than_the_shuffle_holds_at_once_need_no_more_memory():
@@ -128,6 +135,7 @@ def test_random_chains(seed):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize(
     ("algorithm", "settings"),
     [

@@ -27,7 +27,7 @@ static void *read_file(const char *path, size_t *size) {
     if (!file || fseek(file, 0, SEEK_END)) fail(path);
     *size = ftell(file);
     rewind(file);
-    void *content = malloc(*size);
+    void *content = malloc(*size + 1);
     if (!content || fread(content, 1, *size, file) != *size || fclose(file)) fail(path);
     return content;
 }
@@ -68,5 +68,7 @@ int main(int count, char **arguments) {
     if (state_path) write_file(state_path, output.state, output.state_size);
     printf("Trained on %u rows in a block of %zu bytes, with a mean loss of %.4g. The reply has %zu bytes.\n", input.rows,
            size, output.loss, output.reply_size);
+    const void *owned[] = {input.plan, input.request, input.inputs, input.targets, input.state, block};
+    for (size_t i = 0; i < sizeof owned / sizeof *owned; i++) free((void *)owned[i]);
     return 0;
 }
