@@ -1,6 +1,6 @@
 PYTHON ?= python3
 BIN := .venv/bin
-EXTRAS := coreml,datasets,figures,fine-tuning,flower,lint,mlflow,onnx,ray,tensorboard
+EXTRAS := coreml,datasets,device-example,figures,fine-tuning,flower,lint,mlflow,onnx,ray,tensorboard
 # Unlike -c, these also reach the setuptools that builds the package: the first in old pips, the second in new ones.
 INSTALL := PIP_CONSTRAINT=constraints.txt PIP_BUILD_CONSTRAINT=constraints.txt $(BIN)/pip install --quiet
 

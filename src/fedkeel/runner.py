@@ -11,7 +11,7 @@ from fedkeel.config.tables import Tables, flatten
 from fedkeel.errors import Error, blame, describe_failure
 from fedkeel.reports.choices import chosen
 from fedkeel.reports.trackers import TRACKERS, Tracker
-from fedkeel.runs.opening import open_run
+from fedkeel.runs.opening import Connect, open_run
 from fedkeel.runs.progress import run_with_progress
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
@@ -59,7 +59,14 @@ class _Logs:
 
 
 def run_and_report(
-    tables: Tables, out: Path | None, resume: bool, given: Given | None, show: bool, log_to: str | Iterable[str] = ()
+    tables: Tables,
+    out: Path | None,
+    resume: bool,
+    given: Given | None,
+    show: bool,
+    log_to: str | Iterable[str] = (),
+    connect: Connect | None = None,
+    on_open: Callable[[Run], None] = lambda run: None,
 ) -> Result:
     """What could not be written or logged is among the result's warnings."""
     names = chosen(log_to, TRACKERS, "log to")
@@ -67,7 +74,8 @@ def run_and_report(
     result = None
     if names and out is None:
         raise Error(f"To log to {names[0]}, name a run folder in out.")
-    with open_run(tables, out, resume, given, may_be_remote=True) as run:
+    with open_run(tables, out, resume, given, may_be_remote=True, connect=connect) as run:
+        on_open(run)
         if run.writer is None:
             return run_with_progress(run, show, catch_signals=False)
         folder = run.writer.path

@@ -49,6 +49,7 @@ NEEDS = {
     "column": {"partition.column": "a"},
     "edges": {"graph.edges": [[0, 1], [1, 2], [2, 3]]},
     "flower": {"engine.sites": ["a"], "data.path": None},
+    "fleet": {"clients.per_round": 2},
     "graph": {"algorithm.name": "gossip"},
     "privacy": {"privacy.epsilon": 5.0, "clients.per_round": 3},
     "updates.keep": {"updates.compress": "topk"},

@@ -36,6 +36,8 @@ class EngineSettings(Options):
 
     remote: ClassVar[bool] = False
     """Whether the rows stay at their sites."""
+    keeps_time: ClassVar[bool] = False
+    """Whether its transport has a scheduler in real time, and it says itself which keys of time it takes."""
     ignored: ClassVar[Mapping[str, str]] = {}
     """The keys that would have no effect with it, and why."""
 

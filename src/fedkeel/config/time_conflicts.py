@@ -12,9 +12,9 @@ MOST_BUFFERED = 1_000_000
 def conflicts(experiment: Experiment) -> Iterator[OptionError]:
     if isinstance(experiment.algorithm, BufferedAlgorithm):
         yield from _with_stale_updates(experiment, experiment.algorithm)
-    else:
+    elif not experiment.engine.keeps_time:
         yield from _without_speeds(experiment)
-    if keys := experiment.clients.timing_keys():
+    if (keys := experiment.clients.timing_keys()) and not experiment.engine.keeps_time:
         yield from _with_a_clock(experiment, keys)
 
 
@@ -69,7 +69,7 @@ def _with_stale_updates(experiment: Experiment, algorithm: BufferedAlgorithm) ->
     settings = experiment.round_settings
     if algorithm.buffer > MOST_BUFFERED:
         yield OptionError("algorithm.buffer", f"is {algorithm.buffer:,}, and the limit is {MOST_BUFFERED:,}.")
-    if experiment.engine.remote:
+    if experiment.engine.remote and not experiment.engine.keeps_time:
         yield incompatible(name, "real clients", "its arrivals are simulated, and their rounds are synchronous")
     if settings.rule is not None:
         reason = "it would compare moves from different models, and a fast client could fill the buffer and outvote all"

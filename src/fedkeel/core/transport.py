@@ -16,12 +16,19 @@ from fedkeel.core.model import Model, Models
 from fedkeel.core.state import State
 from fedkeel.core.training import Work
 from fedkeel.core.workers import Map
+from fedkeel.errors import Error
 
 if TYPE_CHECKING:
     from fedkeel.metrics.final.scores import FinalScores
+    from fedkeel.sampling.sampler import Sampler
+    from fedkeel.server.scheduler import Scheduler
     from fedkeel.server.server import Server
 
 Out = TypeVar("Out")
+
+
+class TransportClosed(Error):
+    """It was closed before the round had its replies. The run ends at the round before, as if interrupted."""
 
 
 class StateStore:
@@ -75,17 +82,23 @@ class Transport(ABC):
         store: The clients' state, if this process holds it.
         map: Runs the server's own work on this machine's cores.
         local_workers: How many blocks train at once in this process, unless `allow` gives room for more.
+        sampler: In place of the experiment's, if clients come of their own accord.
     """
 
     store: StateStore = StateStore()
     map: Map = staticmethod(map)
     local_workers: int = 0
+    sampler: "type[Sampler] | None" = None
+
+    def scheduler(self, server: "Server") -> "Scheduler | None":
+        """In place of the experiment's, if its clients decide when a round ends."""
+        return None
 
     def start(self, server: "Server") -> None:  # noqa: B027
         """Do whatever takes long, now that the server has found nothing to refuse."""
 
     def facts(self) -> dict[str, Any]:
-        """Once it has started: entries of `summary.json`, in addition to the usual ones or in their place."""
+        """Entries of `summary.json`, in addition to the usual ones or in their place. It has started by then."""
         return {}
 
     def allow(self, room: MemoryRoom) -> None:  # noqa: B027

@@ -24,6 +24,8 @@ from fedkeel.server.server import Server
 from fedkeel.storage.reader import RunReader
 from fedkeel.storage.writer import RunWriter, experiment_text
 
+Connect = Callable[[Experiment, RunWriter | None], AbstractContextManager[Connection]]
+
 
 def _as_begun(start: StartingWeights, writer: RunWriter) -> StartingWeights:
     """For a run that is resumed. The folder's copy stands in for a source that has gone."""
@@ -47,7 +49,7 @@ def open_run(
     rows: Source | None = None,
     may_be_remote: bool = False,
     model: ModelSpec | None = None,
-    connect: Callable[[Experiment, RunWriter | None], AbstractContextManager[Connection]] | None = None,
+    connect: Connect | None = None,
 ) -> Iterator[Run]:
     """Check everything, and only then touch the folder. It is locked until the block ends.
 
@@ -55,7 +57,7 @@ def open_run(
         rows: Stands in for `[data]`, in control runs on rows that have been read already.
         may_be_remote: Without it, a run whose clients are real sites is refused.
         model: Stands in for `[model]` and its starting weights, in control runs with a repaired model.
-        connect: Stands in for the engine's, in a site's dry run.
+        connect: Stands in for the engine's, in a site's dry run and for real devices.
     """
     if resume and out is None:
         raise RunFolderError("To resume, name the run's folder in out.")

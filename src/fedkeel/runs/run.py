@@ -13,6 +13,7 @@ from fedkeel.core.model import Models, Weights
 from fedkeel.core.options import OptionError
 from fedkeel.core.problem import Problem, ProblemInfo
 from fedkeel.core.state import nest, unnest
+from fedkeel.core.transport import TransportClosed
 from fedkeel.errors import ModelError
 from fedkeel.factory.setup import Setup
 from fedkeel.metrics.final.scores import FinalScores
@@ -100,6 +101,7 @@ class Run:
     def _summarise(self, status: str, model_round: int | None, **latest: Any) -> dict[str, Any]:
         for name, plugin in self.experiment.plugins.items():
             latest[name] = plugin.summary(self.setup, self.server, self._evaluation.scores)
+        latest |= self.server.transport.facts()
         summary: dict[str, Any] = strict(self._summary.content(status, model_round, **latest))
         return summary
 
@@ -145,7 +147,10 @@ class Run:
         server = self.server
         checkpointer = self._checkpointer
         while self.status == "running" and server.round < self.experiment.general.rounds and server.can_go_on:
-            self.history.append(line := self._round())
+            try:
+                self.history.append(line := self._round())
+            except TransportClosed:
+                return
             self._summary.count(line)
             if checkpointer is not None:
                 checkpointer.writer.append_metrics(line)

@@ -60,7 +60,7 @@ class Collector:
     def _replying(self) -> Ints:
         return np.flatnonzero(~(self.log.lost | self.log.late))
 
-    def _request_for(self, block: int, work: Work) -> FitRequest:
+    def request_for(self, block: int, work: Work) -> FitRequest:
         server = self.server
         keys = server.clients.keys[work.clients]
         round = self.log.round
@@ -68,11 +68,11 @@ class Collector:
         return FitRequest(round, block, work, keys, self.message, server.buffers, server.parts.transforms, permit)
 
     def _request(self, block: int, positions: Ints) -> FitRequest:
-        return self._request_for(block, self.log.work[positions])
+        return self.request_for(block, self.log.work[positions])
 
     def example(self) -> FitRequest:
         """A request of this round for one client, whether or not anybody is asked."""
-        return self._request_for(0, self.server.assigner.assign(self.server.history.present[:1], self.log.round)[0])
+        return self.request_for(0, self.server.assigner.assign(self.server.history.present[:1], self.log.round)[0])
 
     def schema(self) -> UploadSchema:
         return upload_schema(self.server.plan, self.example())

@@ -76,4 +76,6 @@ class ClientHistory:
     def restore(self, saved: State) -> None:
         # The first release kept no losses or norms.
         for name in saved.keys() & self._SAVED:
-            getattr(self, name)[positions_of(saved)] = saved[name].numpy()
+            # A fleet may have been given room for more devices since.
+            at = positions_of(saved) if "positions" in saved else slice(len(saved[name]))
+            getattr(self, name)[at] = saved[name].numpy()

@@ -90,6 +90,10 @@ class RoundLog:
     def __init__(self, round: int, clients: Participants, work: Work, lost: Bools | None = None) -> None:
         self.round = round
         self.clients = clients
+        self.set_cohort(work, lost)
+
+    def set_cohort(self, work: Work, lost: Bools | None = None) -> None:
+        """It forgets all that has been entered."""
         self.work = work
         n = len(work)
         self.accepted, self.non_finite, self.too_few, self.filtered = np.zeros((4, n), np.bool_)

@@ -90,14 +90,14 @@ class Server:
             self.state = self._checked(algorithm.init(model.domain.project(model.initial.x.clone())))
         self.buffers = plan.server_buffers
         self.aggregator_memory = State()
-        self.scheduler = self._scheduler()
+        self.scheduler = transport.scheduler(self) or self._scheduler()
         self._largest_norm = RUNAWAY_NORM * max(1.0, float(model.initial.x.norm()))
 
     def usual_parts(self) -> RoundParts:
         """Those that the experiment's own tables choose, before any plugin has had its say."""
         settings = self.settings
         own = settings.sampler and partial(OwnSampler, plug_in=settings.sampler)
-        sampler = own or discover("fedkeel.sampling", Sampler)[settings.clients.sampling]
+        sampler = own or self.transport.sampler or discover("fedkeel.sampling", Sampler)[settings.clients.sampling]
         aggregator: Aggregator = MeanAggregator()
         if (rule := settings.rule) is not None:
             aggregator = RobustAggregator(rule, by_own_weights=rule.name == self.plan.traits.aggregator)

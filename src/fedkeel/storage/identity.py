@@ -26,6 +26,7 @@ _FREE_TO_CHANGE = {
     "engine.deadline",
     "engine.quorum",
     "engine.attempts",
+    "engine.most_devices",
     "engine.workers",
     "engine.memory_mb",
     "engine.state_memory_mb",

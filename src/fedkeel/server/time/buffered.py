@@ -50,6 +50,12 @@ class _Visit(NamedTuple):
     lost: bool
 
 
+def damped(staleness: Ints, buffer: int) -> Floats:
+    """The weights of updates that began so many rounds ago."""
+    weights: Floats = (1.0 + staleness) ** -0.5 / buffer
+    return weights
+
+
 class BufferedMean(MeanAggregator):
     """It does not divide by the weights' sum, which would undo their damping."""
 
@@ -193,9 +199,7 @@ class Buffered(Timed):
         return _StaleCollector(self.server, log, message, sent, rounds)
 
     def weights(self, log: RoundLog) -> Floats:
-        staleness = log.round - np.array([visit.round for visit in self._ended])
-        weights: Floats = (1.0 + staleness) ** -0.5 / self._buffer
-        return weights
+        return damped(log.round - np.array([visit.round for visit in self._ended]), self._buffer)
 
     def metrics(self, log: RoundLog) -> dict[str, Any]:
         return super().metrics(log) | ({"staleness": float(self._staleness.mean())} if len(self._staleness) else {})

@@ -1,11 +1,13 @@
 """Between a round's messages and a device's: the request that a `FitRequest` stands for, and a reply's result."""
 
 import math
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Protocol, runtime_checkable
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedkeel.algorithms.fedprox import FedProx
 from fedkeel.algorithms.lippax_adaptive import LippaxAdaptive
@@ -16,7 +18,7 @@ from fedkeel.core.state import State
 from fedkeel.core.transform import Pipeline
 from fedkeel.transforms.clipping import Clip
 from fedkeel.transforms.compression import Float16
-from fedkeel.transports.devices.format import Ask, Method, Plan, Reply, Request, write_request
+from fedkeel.transports.devices.format import Ask, Figures, Method, Plan, Reply, Request, write_request
 
 _LARGEST_COUNT = 2**32 - 1
 
@@ -96,23 +98,32 @@ class Exchange:
         return write_request(request, *(fit.message[name].numpy() for name in names))
 
     def result(self, fit: FitRequest, request: Request, reply: Reply) -> ClientResult:
-        """A device that withheld its figures of its own accord has no statistics, and is weighed by the prior."""
-        algorithm, allowed, figures = self.training.algorithm, self.training.allowed, reply.figures
-        is_lippax = request.method is Method.LIPPAX_ADAPTIVE
-        unchanged = {name: buffer[None] for name, buffer in fit.buffers.items()} if allowed.buffers else {}
+        return self.results(fit, [request], [reply], torch.tensor(reply.residual)[None])
+
+    def results(
+        self, fit: FitRequest, requests: Sequence[Request], replies: Sequence[Reply], residuals: Tensor
+    ) -> ClientResult:
+        """For a block. A device that withheld its figures of its own accord has none, and is weighed by the prior."""
+        algorithm, allowed = self.training.algorithm, self.training.allowed
+        k = len(replies)
+        unchanged = {name: buffer.expand(k, *buffer.shape) for name, buffer in fit.buffers.items() if allowed.buffers}
+        moves = Moves.of(residuals)
         result = ClientResult(
             round=fit.round,
             block=fit.block,
-            updates={"d" if is_lippax else "dx": Moves.of(torch.from_numpy(reply.residual)[None])},
+            updates={"d" if isinstance(algorithm, LippaxAdaptive) else "dx": moves},
             buffers=State(**unchanged),
-            bytes_each=reply.size,
+            bytes_each=round(sum(reply.size for reply in replies) / k),
         )
-        if figures is not None:
-            loss, norm = torch.tensor([[figures.loss], [figures.norm]], dtype=torch.float32)
-            steps = np.array([figures.steps])
-            result = replace(result, statistics=ClientStatistics(loss, steps, steps, norm, np.ones(1, np.bool_)))
+        figures = [
+            reply.figures or Figures(rows=0, steps=0, loss=math.nan, norm=norm, noise=request.noise_prior)
+            for request, reply, norm in zip(requests, replies, moves.norms().tolist(), strict=True)
+        ]
+        loss, norm, noise = torch.tensor([[each.loss, each.norm, each.noise] for each in figures]).float().T
+        if allowed.client_statistics:
+            steps = np.array([each.steps for each in figures])
+            result = replace(result, statistics=ClientStatistics(loss, steps, steps, norm, np.ones(k, np.bool_)))
         if isinstance(algorithm, LippaxAdaptive) and allowed.scalars:
-            noise = torch.tensor([request.noise_prior if figures is None else figures.noise], dtype=torch.float32)
-            weight = algorithm.weight(noise, torch.tensor([reply.degraded]))
+            weight = algorithm.weight(noise, torch.tensor([reply.degraded for reply in replies]))
             result = replace(result, scalars=State(noise=noise), weight=weight)
         return result

@@ -24,6 +24,7 @@ _PLAN = struct.Struct("<4I")
 _LAYER = struct.Struct("<16I2f4I")
 _REQUEST = struct.Struct("<3Q6I13d")
 _STATE = struct.Struct("<2QI5f")
+_ADDRESS = struct.Struct("<3QI")
 _REPLY = struct.Struct("<3Q4I3fI")
 
 Shape = tuple[int, int, int]
@@ -76,6 +77,7 @@ class RejectedReply(Error):
     def __init__(self, reason: Reason, detail: str) -> None:
         super().__init__(f"{reason}: {detail}")
         self.reason = reason
+        self.detail = detail
 
 
 Slot = int | NDArray[np.float64] | None
@@ -157,7 +159,10 @@ class Figures:
 
 @dataclass(frozen=True)
 class Reply:
-    """`figures` is None if they were withheld. Numbers that are not finite are left for the round to reject."""
+    """`figures` is None if they were withheld. Numbers that are not finite are left for the round to reject.
+
+    The residual may be a read-only view of the reply's bytes.
+    """
 
     residual: NDArray[np.float32]
     degraded: bool
@@ -227,6 +232,17 @@ def _check_envelope(content: bytes, plan: Plan) -> None:
         raise RejectedReply("damaged", "its checksum is wrong")
 
 
+def is_addressed_to(content: bytes, request: Request) -> bool:
+    """Whether it has this request's ids where a reply would. Nothing else is checked."""
+    return content.startswith(_ADDRESS.pack(request.plan, request.run, request.key, request.round), _ENVELOPE.size)
+
+
+def read_address(content: bytes, plan: Plan) -> tuple[int, int, int, int]:
+    """The plan, run, key and round of the request that it answers. It raises `RejectedReply` unless it is whole."""
+    _check_envelope(content, plan)
+    return _ADDRESS.unpack_from(content, _ENVELOPE.size)
+
+
 def read_reply(content: bytes, plan: Plan, request: Request) -> Reply:
     """Any bytes may be passed. It raises `RejectedReply` unless they answer this very request."""
     _check_envelope(content, plan)
@@ -251,5 +267,5 @@ def read_reply(content: bytes, plan: Plan, request: Request) -> Reply:
         raise RejectedReply("malformed", "it has no rows or steps, or a negative norm or noise estimate")
     if figures and request.steps not in (0, figures.steps):
         raise RejectedReply("malformed", f"it took {figures.steps:,} steps, and not {request.steps:,}")
-    residual = np.frombuffer(content, dtype, offset=begin).astype(np.float32)
+    residual = np.frombuffer(content, dtype, offset=begin).astype(np.float32, copy=False)
     return Reply(residual, bool(flags & _IS_DEGRADED), figures, len(content))

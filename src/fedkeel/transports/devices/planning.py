@@ -156,7 +156,7 @@ def trial_error(plan: Plan, network: Network) -> float:
         request = Request(plan=plan.id, run=0, key=row, round=1, batch_size=2, steps=1, lr=lr)
         content = format.write_request(request, start.numpy())
         visited = library.visit(plan.content, content, one_x.numpy(), targets_for(plan, one_y).numpy())
-        found = torch.from_numpy(format.read_reply(visited.reply, plan, request).residual) / -lr
+        found = torch.tensor(format.read_reply(visited.reply, plan, request).residual) / -lr
         errors.append(float((found - expected).norm()) / norm)
     return float(np.median(errors)) if errors else 0.0
 

@@ -1,0 +1,160 @@
+"""The server's side of training on real devices. An app's own back end carries the bytes, and does the logging in."""
+
+import threading
+import warnings
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from os import PathLike
+from pathlib import Path
+from typing import Any, Self
+
+from fedkeel.config.engine import Connection
+from fedkeel.config.experiment import Experiment
+from fedkeel.config.tables import Tables, read_tables, with_values
+from fedkeel.core.options import OptionError
+from fedkeel.errors import Error, RunWarning, describe_failure
+from fedkeel.runner import run_and_report
+from fedkeel.runs.result import Result
+from fedkeel.runs.run import Run
+from fedkeel.transports.fleet.settings import FleetSettings
+from fedkeel.transports.fleet.transport import serve
+from fedkeel.transports.fleet.visits import Receipt
+
+__all__ = ["Receipt", "Server"]
+
+_LONGEST_ID = 128
+
+
+class Server:
+    """An experiment's rounds, for [devices that call your back end](device-server.md).
+
+    It returns once the first round is open, and runs the rounds on a thread of its own. Any thread may call its
+    methods, and only `wait` and `close` wait for a round. Leaving a `with` block closes it.
+
+    Args:
+        experiment: As for `fedkeel.run`. Its `[data]` are the server's own rows, and `clients.per_round` is required.
+        out: A run folder to write. Without it nothing is written.
+        resume: Continue the run in `out`, if there is one.
+        log_to: As for `fedkeel.fit`.
+
+    Attributes:
+        plan: The model's layers and frozen weights, which a device needs once.
+        largest_reply: In bytes. A back end need read no more of a body.
+    """
+
+    plan: bytes
+    largest_reply: int
+
+    def __init__(
+        self,
+        experiment: str | PathLike[str] | Mapping[str, Any],
+        out: str | PathLike[str] | None = None,
+        resume: bool = False,
+        *,
+        log_to: str | Sequence[str] = (),
+    ) -> None:
+        if not isinstance(out, str | PathLike | None):
+            raise Error(f"out should be a path, not a {type(out).__name__}.")
+        tables = _for_a_fleet(read_tables(experiment))
+        self._has_begun = threading.Event()
+        self._has_ended = threading.Event()
+        self._result: Result | None = None
+        self._failure: BaseException | None = None
+        self._has_warned = False
+        folder = None if out is None else Path(out)
+        # A daemon, so that a program can end without closing it. The last round's checkpoint is whole in any case.
+        threading.Thread(target=self._serve, args=(tables, folder, resume, log_to), name="rounds", daemon=True).start()
+        self._has_begun.wait()
+        if self._failure is not None:
+            raise self._failure
+
+    def _serve(self, tables: Tables, out: Path | None, resume: bool, log_to: str | Sequence[str]) -> None:
+        try:
+            self._result = run_and_report(tables, out, resume, None, False, log_to, self._connect, self._opened)
+        except BaseException as failure:
+            self._failure = failure
+        finally:
+            self._has_ended.set()
+            self._has_begun.set()
+
+    @contextmanager
+    def _connect(self, experiment: Experiment, folder: object) -> Iterator[Connection]:
+        with serve(experiment, self._has_begun.set) as (setup, transport):
+            self.plan = transport.exchange.plan.content
+            self.largest_reply = transport.exchange.plan.largest_reply
+            self._dispatcher = transport.dispatcher
+            try:
+                yield setup, transport
+            finally:
+                transport.dispatcher.shut()
+
+    def _opened(self, run: Run) -> None:
+        self._history = run.history
+        self._rounds = run.experiment.general.rounds
+
+    def request(self, device: str) -> bytes | None:
+        """The device's request, or None if there is none for it now. Asking again gives the same one.
+
+        Args:
+            device: The id that your back end has authenticated, of up to 128 printable characters.
+        """
+        return self._dispatcher.request(_checked(device))
+
+    def reply(self, device: str, content: bytes | bytearray | memoryview) -> Receipt:
+        """Take the device's reply. Any bytes may be passed."""
+        if not isinstance(content, bytes | bytearray | memoryview):
+            raise Error(f"A reply should be bytes, not a {type(content).__name__}.")
+        # The round reads the bytes later, so it needs its own copy of any that could change.
+        return self._dispatcher.reply(_checked(device), bytes(content))
+
+    def status(self) -> dict[str, Any]:
+        """How far the run is, as [plain values](device-server.md#status)."""
+        found: dict[str, Any] = {"status": "running"}
+        if self._result is not None:
+            found = {"status": self._result.status}
+        elif (failure := self._failure) is not None:
+            error = str(failure) if isinstance(failure, Error) else describe_failure(failure)
+            found = {"status": "failed", "error": error}
+        metrics = dict(self._history[-1]) if self._history else {}
+        progress = {"round": metrics.get("round", 0), "rounds": self._rounds, "metrics": metrics}
+        return found | progress | self._dispatcher.status()
+
+    def wait(self, timeout: float | None = None) -> bool:
+        """Wait for the run to end, for at most so many seconds. Returns whether it has."""
+        return self._has_ended.wait(timeout)
+
+    def close(self) -> Result:
+        """End the run, finish its folder, and give its result. An open round is dropped, and a resume repeats it."""
+        self._dispatcher.shut()
+        self._has_ended.wait()
+        if self._failure is not None:
+            raise self._failure
+        assert self._result is not None
+        if not self._has_warned:
+            self._has_warned = True
+            for notice in self._result.summary["warnings"]:
+                warnings.warn(notice, RunWarning, stacklevel=2)
+        return self._result
+
+    def __enter__(self) -> Self:
+        return self
+
+    def __exit__(self, *_: object) -> None:
+        self.close()
+
+
+def _for_a_fleet(tables: Tables) -> Tables:
+    """An experiment that was rehearsed with the device engine need not be changed."""
+    engine = tables.values.get("engine", {})
+    if isinstance(engine, Mapping) and (name := engine.get("name", "device")) not in ("device", FleetSettings.name):
+        raise OptionError("engine.name", f"cannot be {name!r} in a fedkeel.devices.Server. Remove it.")
+    every = tables.values.get("checkpoint_every", 1)
+    return with_values(tables, {"engine.name": FleetSettings.name, "checkpoint_every": every})
+
+
+def _checked(device: object) -> str:
+    if not isinstance(device, str):
+        raise Error(f"A device's id should be a str, not a {type(device).__name__}.")
+    if not (0 < len(device) <= _LONGEST_ID and device.isprintable()):
+        raise Error(f"A device's id should be 1 to {_LONGEST_ID} printable characters, not {device[:_LONGEST_ID]!r}.")
+    return device

@@ -1,0 +1,1 @@
+"""Real devices, which ask for requests and bring their replies when they like."""
