@@ -38,8 +38,9 @@ TILE Vector exponential(Vector x) {
     const Vector r = x - n * 0.693359375f + n * 2.12194440e-4f;
     Vector sum = r * (1.0f / 5040) + 1.0f / 720;
     sum = ((((((sum * r + 1.0f / 120) * r + 1.0f / 24) * r + 1.0f / 6) * r + 0.5f) * r + 1) * r) + 1;
-    /* Adding that large number rounded n, and left it in the lowest bits. */
-    const Integers power = (((Integers)shifted + 127) & 255) << 23;
+    /* Adding that large number rounded n, and left it in the lowest bits. A NaN's bits could overflow with a sign. */
+    typedef uint32_t Unsigned __attribute__((vector_size(sizeof(Vector))));
+    const Unsigned power = (((Unsigned)shifted + 127) & 255) << 23;
     return where(vanishes, (Vector){0}, sum * (Vector)power);
 }
 
