@@ -5,7 +5,8 @@
 The clock runs from the first `reply` until the next round is open. That covers the checksums and checks, the
 aggregator, the server's step, the records, the scoring of 200 rows and the checkpoint. One thread makes all the calls.
 The replies are written beforehand, as the device runtime would, with random residuals. Each algorithm runs in a
-process of its own, whose peak memory is given over what it held before the first request.
+process of its own, whose peak memory is given over what it held before the server was made. That has the
+replies' own bytes in it.
 """
 
 import argparse
@@ -72,9 +73,9 @@ def measure(algorithm, devices, rounds):
             "algorithm": {"name": algorithm},
             "clients": {"per_round": devices},
         }
+        before = psutil.Process().memory_info().rss
         with Server(experiment, Path(folder, "run")) as server:
             assert server.largest_reply == 72 + 4 * NUMBERS
-            before = psutil.Process().memory_info().rss
             first, *later = (one_round(server, devices, rng) for _ in range(rounds))
             memory = peak_memory() - before
             assert server.status()["metrics"]["accepted"] == devices

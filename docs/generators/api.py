@@ -11,7 +11,7 @@ from typing import Any
 from generators.markdown import joined, meanings, prose, table
 
 import fedkeel
-from fedkeel import ondevice, testing
+from fedkeel import devices, ondevice, testing
 from fedkeel.core.algorithm import Accepted, Cohort, Context, Local, Operators
 from fedkeel.core.batch import Batch, Forward
 from fedkeel.core.domain import Domain
@@ -77,6 +77,10 @@ ON_DEVICE: dict[type, str] = {
     ondevice.ProximalSolver: "() matrix lam block tolerance condition solve",
     ondevice.Solution: "z error degraded",
 }
+FOR_DEVICES: dict[type, str] = {
+    devices.Server: "() plan largest_reply request reply status wait close",
+    devices.Receipt: "accepted reason detail",
+}
 
 
 def _strategy() -> type:
@@ -96,7 +100,7 @@ def algorithms() -> dict[str, type]:
 
 
 def _title(thing: Any) -> str:
-    for module in (fedkeel, testing, ondevice):
+    for module in (fedkeel, testing, ondevice, devices):
         if thing.__name__ in module.__all__:
             return f"{module.__name__}.{thing.__name__}"
     return "fedkeel.flower.Strategy" if thing.__name__ == "Strategy" else thing.__name__
@@ -110,6 +114,7 @@ def sections() -> dict[str, dict[Any, str]]:
         "Writing an algorithm": OWN_ALGORITHM | {testing.check_algorithm: "()"},
         "Flower": {_strategy(): "()"},
         "On a device": ON_DEVICE,
+        "A server for devices": FOR_DEVICES,
     }
 
 

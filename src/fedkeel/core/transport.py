@@ -83,12 +83,15 @@ class Transport(ABC):
         map: Runs the server's own work on this machine's cores.
         local_workers: How many blocks train at once in this process, unless `allow` gives room for more.
         sampler: In place of the experiment's, if clients come of their own accord.
+        stacks_updates: A round's results are one block with one update, in the order of the clients' keys. A robust
+            rule takes that as it is, since a copy would take longer than some rules do.
     """
 
     store: StateStore = StateStore()
     map: Map = staticmethod(map)
     local_workers: int = 0
     sampler: "type[Sampler] | None" = None
+    stacks_updates: bool = False
 
     def scheduler(self, server: "Server") -> "Scheduler | None":
         """In place of the experiment's, if its clients decide when a round ends."""

@@ -167,13 +167,18 @@ class RobustAggregator(Aggregator):
         row_of[order] = np.arange(len(order))
         x = collector.message.get("x", server.plan.model.initial.x)
         widths = {name: moves.width for name, moves in blocks[0].result.updates.items()}
-        rows = x.new_empty(len(order), sum(widths.values()))
+        if is_stacked := server.transport.stacks_updates:
+            rows = next(iter(blocks[0].result.updates.values())).dense()
+        else:
+            rows = x.new_empty(len(order), sum(widths.values()))
 
         def stack(replies: ValidReplies) -> Aggregate:
             replies.commit()
-            at = torch.from_numpy(row_of[replies.positions]).to(rows.device)
-            for columns, moves in zip(rows.split([*widths.values()], 1), replies.result.updates.values(), strict=True):
-                columns[at] = moves.dense()
+            if not is_stacked:
+                at = torch.from_numpy(row_of[replies.positions]).to(rows.device)
+                uploads = replies.result.updates.values()
+                for columns, moves in zip(rows.split([*widths.values()], 1), uploads, strict=True):
+                    columns[at] = moves.dense()
             return _increments_and_first_upload(collector, replies)
 
         total = Aggregate()

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 import torch
+from torch import Tensor
 
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.allocation import Recycler
@@ -71,12 +72,18 @@ class FleetTransport(Transport):
         self._roster = roster
         self._evaluator = _on_held_out_rows(own)
         self._quotas = _quotas(setup.experiment, self._settings)
-        self._memory = Recycler()
+        self.stacks_updates = setup.experiment.round_settings.rule is not None
         self.dispatcher = Dispatcher(self.exchange, roster, self._quotas, on_open)
         replies = self._quotas.enough + (self._quotas.places if self._quotas.is_buffered else 0)
         size = 2 * replies * self.exchange.plan.largest_reply
         need = MemoryNeed(f"{replies:,} replies, as they came and as tensors", size, "lower clients.per_round")
         refuse_excess(setup.experiment, [need], own.model.device)
+        self._memory = Recycler()
+        # Taking new pages from the system is slower than all that a round does with them, so that is done now.
+        self._room_for_a_round().zero_()
+
+    def _room_for_a_round(self) -> Tensor:
+        return self._memory.empty((self._quotas.enough, self.exchange.plan.parameters), torch.float32)
 
     def scheduler(self, server: Server) -> Scheduler:
         self._rounds = RealTime(
@@ -88,17 +95,19 @@ class FleetTransport(Transport):
         return {"clients": len(self._roster)}
 
     def blocks(self, work: Work, dense_rows: bool) -> list[Ints]:
-        rows = math.ceil(_NUMBERS_IN_A_BLOCK / self.exchange.plan.parameters)
+        """For the mean, blocks that stay in the cache."""
+        rows = len(work) if self.stacks_updates else math.ceil(_NUMBERS_IN_A_BLOCK / self.exchange.plan.parameters)
         return np.split(np.arange(len(work)), range(rows, len(work), rows))
 
     def fit(self, requests: list[FitRequest], receive: Callable[[ClientResult], Out]) -> Iterator[Out]:
-        return self.map(lambda request: receive(self._result(request)), requests)
+        sizes = [len(request.work) for request in requests]
+        parts = self._room_for_a_round()[: sum(sizes)].split(sizes)
+        return self.map(lambda block: receive(self._result(*block)), zip(requests, parts, strict=True))
 
-    def _result(self, fit: FitRequest) -> ClientResult:
-        """Each reply's bytes are let go once its row is in the block."""
+    def _result(self, fit: FitRequest, rows: Tensor) -> ClientResult:
+        """The replies' bytes are let go once they are in `rows`."""
         visits = [self._rounds.replied.pop(client) for client in fit.work.clients.tolist()]
         replies = [visit.reply for visit in visits if visit.reply is not None]
-        rows = self._memory.empty((len(replies), self.exchange.plan.parameters), torch.float32)
         np.stack([reply.residual for reply in replies], out=rows.numpy())
         return self.exchange.results(fit, [visit.request for visit in visits], replies, rows)
 
