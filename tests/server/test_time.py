@@ -222,6 +222,7 @@ def test_a_table_of_profiles(text, tmp_path):
     (tmp_path / "fleet.csv").write_text(text, "utf-8", newline="")
     result = timed(3, [{"ids": [0], "steps": 1}], rounds=1, clients_profiles=tmp_path / "fleet.csv")
     assert clocks(result) == pytest.approx([2.25 + 28 * 8 / 1000])
+    assert any("not used: Model" in warning for warning in result.summary["warnings"]) == (text == AS_SAVED)
 
 
 def test_clients_draw_from_a_table_without_ids_and_a_changed_one_cannot_be_resumed(tmp_path):
@@ -245,6 +246,8 @@ def test_clients_draw_from_a_table_without_ids_and_a_changed_one_cannot_be_resum
         ("client,seconds_per_step\n1,1\n1,2\n", '"1" in rows 2 and 3'),
         ("client,second_per_step\n1,1\n", "Did you mean seconds_per_step"),
         ("client,seconds_per_step,from_hour\n1,1,22\n", "from_hour and to_hour should both be given"),
+        ("id,seconds_per_step\n2,1\n0,9\n", 'the column "id" has ids. Call it client'),
+        ("client,seconds_per_step,hours\n1,1,9-17\n", "in two columns, from_hour and to_hour"),
         ("client,colour\n1,red\n", "has none of the columns"),
     ],
 )

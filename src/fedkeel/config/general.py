@@ -22,6 +22,7 @@ class General(Options):
         evaluate_every: Rounds between scorings. By default `horizon / 20`, from 1 to 10, and 1 with early stopping.
             The last round is always scored.
         checkpoint_every: Rounds between checkpoints. By default they go by the clock, and take under 5% of the run.
+            With real clients, the default is 1.
     """
 
     rounds: Count

@@ -113,10 +113,6 @@ class Plugin(Options):
         """The server's parts with its own among them. Override this to replace a sampler, aggregator or accountant."""
         return replace(parts, transforms=parts.transforms.including(*self.transforms()))
 
-    def checkpoints_every_round(self, experiment: "Experiment") -> bool:
-        """Whether a resumed run must not have to repeat more than the round that was under way."""
-        return False
-
     @classmethod
     def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":
         """As a site starts, with or without this table: what makes its client, if the usual one will not do."""

@@ -29,8 +29,8 @@ class Checkpointer:
         if server.public_rows is not None:
             self.hashes["set of public rows"] = server.public_rows.digest
         self._identity = identity_of(setup.experiment.table(), self.hashes)
-        always = any(plugin.checkpoints_every_round(setup.experiment) for plugin in setup.experiment.plugins.values())
-        self.timer = Timer(1 if always else setup.experiment.general.checkpoint_every)
+        # A real round costs far more than saving it, and one that is run again may need the same sites or more privacy.
+        self.timer = Timer(setup.experiment.general.checkpoint_every or (1 if setup.experiment.engine.remote else None))
 
     def restore(self, earlier: dict[str, Any] | None) -> tuple[State, dict[str, Any]] | None:
         """Put the server at the folder's checkpoint, if it has one, and return that. `earlier` is its experiment."""

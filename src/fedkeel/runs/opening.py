@@ -88,7 +88,8 @@ def open_run(
             fitted, warned = setup.predictor.preprocessing if setup.predictor else None, setup.remarks.warnings
             warned += [warning for warning in warnings_on(experiment.start, fitted) if warning not in warned]
             server = Server(setup.problem.clients, setup.plan, experiment.round_settings, transport, public_rows(setup))
-            setup.remarks.notes.extend(server.scheduler.notes)
+            setup.remarks.notes.extend(server.scheduler.remarks.notes)
+            warned += server.scheduler.remarks.warnings
             transport.start(server)
             # Loading the user's files may have brought the compiler in.
             stack.enter_context(without_compiling())

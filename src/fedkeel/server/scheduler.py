@@ -4,6 +4,7 @@ from typing import TYPE_CHECKING, Any
 
 from fedkeel.core.arrays import Floats
 from fedkeel.core.state import State
+from fedkeel.data.preprocessing import Remarks
 from fedkeel.server.collector import Collector
 from fedkeel.server.log import RoundLog
 
@@ -15,12 +16,12 @@ class Scheduler:
     """This base class knows no time: the sampler's cohort trains, and the round waits for all of it.
 
     Attributes:
-        notes: How it understood its files.
+        remarks: On the files that it has read.
     """
 
     def __init__(self, server: "Server") -> None:
         self.server = server
-        self.notes: list[str] = []
+        self.remarks = Remarks()
 
     def begin(self, round: int) -> RoundLog:
         server = self.server

@@ -17,6 +17,7 @@ from transports.sites.in_process import (
     small,
 )
 
+import fedkeel
 from fedkeel.errors import SiteError
 from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.secure import primitives
@@ -198,11 +199,12 @@ def test_a_resumed_round_is_summed_over_the_same_sites_or_not_at_all(tmp_path):
 
 
 def test_a_round_that_needed_all_is_not_retried_with_one_fewer(tmp_path):
-    sites = Sites(small(tmp_path, **SECURE, rounds=1), tmp_path)
-    sites.meddle = lambda site, request, answer: [] if site == "elm" and is_masking(request, 1) else [answer]
+    sites = Sites(small(tmp_path, **SECURE, rounds=2), tmp_path)
+    sites.meddle = lambda site, request, answer: [] if site == "elm" and is_masking(request, 2) else [answer]
     for again in ({}, {"resume": True, "engine": {"quorum": 3}}):
         with pytest.raises(SiteError, match="This secure sum needs ash, elm, fir, oak"):
             sites.run(tmp_path / "run", **again)
+        assert fedkeel.load(tmp_path / "run").summary["model_round"] == 1
     assert not any(request.topic == "unmask" for _, request, _ in sites.heard)
 
 

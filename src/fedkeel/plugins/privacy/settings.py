@@ -251,9 +251,6 @@ class Privacy(Plugin):
             accountant=accountant,
         )
 
-    def checkpoints_every_round(self, experiment: "Experiment") -> bool:
-        return self.hides_rows and rules.goes_on_without_some(experiment)
-
     @classmethod
     def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":
         from fedkeel.plugins.privacy.start import start_site

@@ -8,6 +8,7 @@ from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.options import IgnoredOption
 from fedkeel.core.training import Work
+from fedkeel.data.preprocessing import Remarks
 from fedkeel.server.time.distributions import Distribution, number_or_distribution
 
 if TYPE_CHECKING:
@@ -52,20 +53,18 @@ class Fleet:
         hours: None if every client is always available.
     """
 
-    def __init__(self, server: "Server", usual_speed: float = 0.0) -> None:
+    def __init__(self, server: "Server", remarks: Remarks, usual_speed: float = 0.0) -> None:
         settings = server.settings.clients
         self._seed = server.plan.seed
         self._keys = server.clients.keys
         self._deadline = settings.deadline or np.inf
         self._columns: dict[str, Floats] = {}
-        self.notes: list[str] = []
         self.hashes: dict[str, str] = {}
         if settings.profiles is not None:
             from fedkeel.server.time.profiles import read_profiles
 
-            profiles = read_profiles(settings.profiles, server.clients, self._seed)
+            profiles = read_profiles(settings.profiles, server.clients, self._seed, remarks)
             self._columns = profiles.columns
-            self.notes = profiles.notes
             self.hashes = {"content of clients.profiles": profiles.digest}
         self._by_group: dict[str, list[tuple[Bools, float | Distribution]]] = {}
         for group, members in server.assigner.groups:

@@ -26,31 +26,35 @@ _ID = "client"
 _HOURS = "from_hour", "to_hour"
 _RATES = "upload_mbps", "download_mbps"
 _COLUMNS = "seconds_per_step", *_RATES, *_HOURS
+_OTHER_NAMES_FOR_HOURS = "hours", "from", "to"
 _TIME_OF_DAY = r"^(?P<hour>\d{1,2}):(?P<minute>[0-5]\d)(?::[0-5]\d)?$"
 _LARGEST = 1e9
 
 
 @dataclass(frozen=True)
 class Profiles:
-    """`columns` have a number for each client, or NaN. `notes` are what the reader passed over."""
+    """`columns` have a number for each client, or NaN."""
 
     columns: dict[str, Floats]
-    notes: list[str]
 
     @property
     def digest(self) -> str:
         return hashlib.sha256(b"".join(k.encode() + v.tobytes() for k, v in sorted(self.columns.items()))).hexdigest()
 
 
-def read_profiles(path: Path, clients: Participants, seed: int) -> Profiles:
+def read_profiles(path: Path, clients: Participants, seed: int, remarks: Remarks) -> Profiles:
     """With a column `client`, each row is that client's. Otherwise each client draws a row."""
-    remarks = Remarks()
     sheet = read_sheet(path, Format(), [*_COLUMNS, _ID], remarks)
     found = {re.sub(r"[\s-]+", "_", key): key for key in sheet.names}
     others = sorted(found.keys() - {_ID, *_COLUMNS})
     for name in others:
         if suggestion := nearest(name, [column for column in (_ID, *_COLUMNS) if column not in found]):
             raise DataError(f"{sheet.where} has a column {quoted(sheet.names[found[name]])}.{suggestion}")
+        if _ID not in found and _names_clients(sheet, found[name], clients.ids):
+            raise DataError(f"{sheet.where}: the column {quoted(sheet.names[found[name]])} has ids. Call it {_ID}.")
+        if name in _OTHER_NAMES_FOR_HOURS:
+            advice = "Give the hours in two columns, from_hour and to_hour."
+            raise DataError(f"{sheet.where} has a column {quoted(sheet.names[found[name]])}. {advice}")
     if not (used := [name for name in _COLUMNS if name in found]):
         raise DataError(f"{sheet.where} has none of the columns {', '.join(_COLUMNS)}, which clients.profiles is for.")
     cells = {name: _texts(sheet, found[name]) for name in used}
@@ -63,11 +67,17 @@ def read_profiles(path: Path, clients: Participants, seed: int) -> Profiles:
         rows = (streams.derive(seed, "profile", clients.keys) % np.uint64(len(sheet.rows))).astype(np.int64)
         remarks.notes.append(f"{sheet.where} has no column {_ID}, so each client draws one of its rows.")
     if others:
-        remarks.notes.append(f"{sheet.where}: passed over the columns {some(sheet.names[found[n]] for n in others)}.")
+        unused = some(sheet.names[found[name]] for name in others)
+        remarks.warnings.append(f"{sheet.where} has columns that are not used: {unused}. It may have {some(_COLUMNS)}.")
     by_client = {name: np.where(rows < 0, np.nan, values[rows]) for name, values in columns.items()}
     if lacking := np.count_nonzero(rows < 0):
-        remarks.notes.append(f"{sheet.where} has no row for {counted(int(lacking), 'client')}.")
-    return Profiles(by_client, [*remarks.warnings, *remarks.notes])
+        remarks.warnings.append(f"{sheet.where} has no row for {counted(int(lacking), 'client')}.")
+    return Profiles(by_client)
+
+
+def _names_clients(sheet: Sheet, key: str, ids: Sequence[str]) -> bool:
+    cells = _texts(sheet, key).to_pylist()
+    return len(cells) <= len(ids) and len({*cells}) == len(cells) and {*cells} <= {*ids}
 
 
 def _texts(sheet: Sheet, key: str) -> pa.ChunkedArray:

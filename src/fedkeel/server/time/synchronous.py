@@ -23,9 +23,8 @@ class Timed(Scheduler):
 
     def __init__(self, server: "Server", usual_speed: float = 0.0) -> None:
         super().__init__(server)
-        self.fleet = Fleet(server, usual_speed)
+        self.fleet = Fleet(server, self.remarks, usual_speed)
         self.clock = 0.0
-        self.notes = self.fleet.notes
         # A file's columns are known only now.
         if self.fleet.hours is not None and (obstacle := server.settings.obstacle_to_hours(server.plan.traits)):
             raise incompatible("clients.profiles with hours", *obstacle)

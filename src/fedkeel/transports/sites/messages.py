@@ -29,9 +29,9 @@ _REFUSALS = {
     "changed data": "its files have changed since this run began. It has to put the earlier ones back",
     "lost state": "IT HAS LOST ITS STATE for this run, so that it no longer agrees with the coordinator's. It has to "
     "restore its folder from a backup, or else a new run is needed",
-    "other terms": "its copy of the experiment has another [data], {plugins}, model.personal, model.buffers, .py "
-    "file, text in args or updates.secure or, under {plugin_names}, another seed, data.test_fraction or "
-    "data.validation_fraction. Its own log says which",
+    "other terms": "its copy of the experiment has another [data], {plugins}, model.personal, model.buffers, "
+    "model.weights, .py file, path in args or updates.secure or, under {plugin_names}, another seed, "
+    "data.test_fraction or data.validation_fraction. Its own log says which",
     "other model": "it built another initial model, perhaps with another version of PyTorch",
     "other version": "it has another version of fedkeel",
     "few rows": "it has fewer training rows than the min_rows in its site.toml (10 by default). Hold out fewer rows, "

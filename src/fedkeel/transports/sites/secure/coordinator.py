@@ -173,8 +173,8 @@ class SecureSums:
     def _same_sites_needed(self, failure: SiteError, sites: list[int], is_bound: bool) -> SiteError:
         text = (
             f"{failure}\nThis secure sum needs {some(self._names[site] for site in sites)}, whatever engine.quorum "
-            "says: a second sum without one of them could give that site's reply away. If one is gone for good, start "
-            "a new run with model.weights set to this run's folder."
+            "says: a second sum without one of them could give that site's reply away. If one is gone for good, write "
+            "a new deployment for the others, with model.weights set to this run's folder."
         )
         return SameSitesNeeded(text) if is_bound else SiteError(text)
 
