@@ -1,7 +1,7 @@
 """The examples in the README, the docs and the docstrings run as written, and the links lead somewhere.
 
 On each page, a block that starts with a comment naming a .py or .toml file is written to that file. Other
-`python` blocks run in one namespace, and `sh` blocks in a shell. `console` blocks are not run.
+`python` blocks run in one namespace, and `sh` blocks as commands. `console` blocks are not run.
 """
 
 import doctest
@@ -27,15 +27,19 @@ RUNNABLE = [
     page for page in PAGES if any(kind in ("python", "sh") for kind, _ in BLOCK.findall(page.read_text("utf-8")))
 ]
 NEED_DATA_AND = {"fine-tuning.md": ["peft"], "hand-over.md": ["onnxscript", "onnxruntime"]}
-IN_THIS_PROCESS = {"hand-over.md"}
-"""Its many commands would spend most of their time on imports."""
+IN_A_SHELL = {"tutorial.md", "README.md"}
+"""On other pages, plain fedkeel commands run in this process, since each would spend most of its time on imports."""
+
+
+def _is_only_fedkeel(code):
+    return "$" not in code and all(line.startswith("fedkeel ") for line in code.replace("\\\n", "").splitlines())
 
 
 def _run_here(code, monkeypatch):
     from fedkeel.cli import main
 
     for line in code.replace("\\\n", "").splitlines():
-        monkeypatch.setattr(sys, "argv", shlex.split(line))
+        monkeypatch.setattr(sys, "argv", shlex.split(line, comments=True))
         with pytest.raises(SystemExit) as ended, warnings.catch_warnings():
             main()
         assert not ended.value.code, line
@@ -61,7 +65,7 @@ def test_a_pages_examples_run(page, tmp_path, monkeypatch):
             importlib.invalidate_caches()
         elif kind == "python":
             exec(compile(code, page.name, "exec"), namespace)
-        elif kind == "sh" and page.name in IN_THIS_PROCESS:
+        elif kind == "sh" and page.name not in IN_A_SHELL and _is_only_fedkeel(code):
             _run_here(code, monkeypatch)
         elif kind == "sh" and (shared or "FEDKEEL_SHARED" not in code):
             done = subprocess.run(["sh", "-ec", code], capture_output=True, text=True, stdin=subprocess.DEVNULL)
