@@ -1,5 +1,6 @@
 """The server's side of training on real devices. An app's own back end carries the bytes, and does the logging in."""
 
+import atexit
 import threading
 import warnings
 from collections.abc import Iterator, Mapping, Sequence
@@ -57,16 +58,29 @@ class Server:
             raise Error(f"out should be a path, not a {type(out).__name__}.")
         tables = _for_a_fleet(read_tables(experiment))
         self._has_begun = threading.Event()
-        self._has_ended = threading.Event()
+        self._is_closing = False
         self._result: Result | None = None
         self._failure: BaseException | None = None
         self._has_warned = False
         folder = None if out is None else Path(out)
-        # A daemon, so that a program can end without closing it. The last round's checkpoint is whole in any case.
-        threading.Thread(target=self._serve, args=(tables, folder, resume, log_to), name="rounds", daemon=True).start()
-        self._has_begun.wait()
-        if self._failure is not None:
-            raise self._failure
+        # A daemon, so that a program can end without closing it. But Python aborts if one is in PyTorch by then.
+        self._thread = threading.Thread(target=self._serve, args=(tables, folder, resume, log_to), daemon=True)
+        self._thread.start()
+        atexit.register(self._end)
+        try:
+            self._has_begun.wait()
+            if self._failure is not None:
+                raise self._failure
+        except BaseException:
+            self._end()
+            raise
+
+    def _end(self) -> None:
+        self._is_closing = True
+        if hasattr(self, "_dispatcher"):
+            self._dispatcher.shut()
+        self._thread.join()
+        atexit.unregister(self._end)
 
     def _serve(self, tables: Tables, out: Path | None, resume: bool, log_to: str | Sequence[str]) -> None:
         try:
@@ -74,7 +88,6 @@ class Server:
         except BaseException as failure:
             self._failure = failure
         finally:
-            self._has_ended.set()
             self._has_begun.set()
 
     @contextmanager
@@ -83,6 +96,8 @@ class Server:
             self.plan = transport.exchange.plan.content
             self.largest_reply = transport.exchange.plan.largest_reply
             self._dispatcher = transport.dispatcher
+            if self._is_closing:
+                transport.dispatcher.shut()
             try:
                 yield setup, transport
             finally:
@@ -121,12 +136,12 @@ class Server:
 
     def wait(self, timeout: float | None = None) -> bool:
         """Wait for the run to end, for at most so many seconds. Returns whether it has."""
-        return self._has_ended.wait(timeout)
+        self._thread.join(timeout)
+        return not self._thread.is_alive()
 
     def close(self) -> Result:
         """End the run, finish its folder, and give its result. An open round is dropped, and a resume repeats it."""
-        self._dispatcher.shut()
-        self._has_ended.wait()
+        self._end()
         if self._failure is not None:
             raise self._failure
         assert self._result is not None

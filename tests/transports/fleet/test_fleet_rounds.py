@@ -61,7 +61,7 @@ def test_devices_reach_the_model_of_the_simulation_in_pytorch(tmp_path, tables):
     np.testing.assert_allclose(weights(result), weights(simulated), atol=2e-5)
     for key in "train_loss", "test_loss", "accepted", "operator_calls":
         assert [line[key] for line in result.history] == pytest.approx([line[key] for line in simulated.history], 1e-4)
-    assert not {"residual", "worst_client"} & {*result.final}
+    assert {*result.final} == {"test_loss", "test_accuracy", "test_f1", "test_auroc"}
 
 
 def test_the_folder_opens_and_has_the_devices_and_the_servers_own_scores(tmp_path):
@@ -80,6 +80,15 @@ def test_the_folder_opens_and_has_the_devices_and_the_servers_own_scores(tmp_pat
         fedkeel.run(tmp_path / "run", tmp_path / "run", resume=True)
     with Server(tmp_path / "run", tmp_path / "run", resume=True) as again:
         assert (again.status()["status"], again.request("a")) == ("finished", None)
+
+
+def test_rows_that_the_server_holds_out_stop_the_run_early_and_name_no_client(tmp_path):
+    tables = experiment(tmp_path, "ef", rounds=9, early_stopping={"patience": 1, "min_delta": 9.0})
+    with Server(tables) as server:
+        take_part(server, devices("abc"), 2)
+        assert server.wait(60)
+    assert server.close().status == "early_stopped"
+    assert "validation_loss" in (final := server.close().final) and not [key for key in final if "worst" in key]
 
 
 def test_over_selection_closes_on_the_first_replies(tmp_path):

@@ -27,6 +27,7 @@ from fedkeel.factory.memory import MemoryNeed, refuse_excess
 from fedkeel.factory.setup import Setup, set_up
 from fedkeel.metrics.equilibrium import Equilibrium
 from fedkeel.metrics.final.scores import FinalScores
+from fedkeel.metrics.held_out import HELD_OUT
 from fedkeel.metrics.solutions import Distance
 from fedkeel.server.client_settings import Clients
 from fedkeel.server.scheduler import Scheduler
@@ -114,7 +115,8 @@ class FleetTransport(Transport):
     def evaluate(self, models: Models) -> Evaluation:
         found = self._evaluator.evaluate(models, self.map)
         # The server's rows are dealt to clients only because a set-up needs some.
-        made_up = {"worst_client", *(f"{key}_{part}" for key in found.by_client for part in ("mean", "std", "worst"))}
+        made_up = {f"{key}_{part}" for key in found.by_client for part in ("mean", "std", "worst")}
+        made_up |= {f"{name}_worst_client" for name in HELD_OUT}
         return Evaluation({key: value for key, value in found.scores.items() if key not in made_up})
 
     def final_scores(self, models: Models) -> FinalScores | None:
