@@ -38,6 +38,8 @@ class EngineSettings(Options):
     """Whether the rows stay at their sites."""
     keeps_time: ClassVar[bool] = False
     """Whether its transport has a scheduler in real time, and it says itself which keys of time it takes."""
+    discloses: ClassVar[tuple[str, ...]] = ()
+    """What its server learns of the clients besides one update a round, and no noise on that hides."""
     ignored: ClassVar[Mapping[str, str]] = {}
     """The keys that would have no effect with it, and why."""
 

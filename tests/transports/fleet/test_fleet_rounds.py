@@ -7,6 +7,7 @@ import subprocess
 import sys
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
+from types import SimpleNamespace
 
 import numpy as np
 import pytest
@@ -28,6 +29,7 @@ from transports.fleet.fleets import (
 
 import fedkeel
 from fedkeel.devices import Server
+from fedkeel.transports.fleet import dispatcher
 
 pytestmark = needs_runtime
 
@@ -91,6 +93,15 @@ def test_rows_that_the_server_holds_out_stop_the_run_early_and_name_no_client(tm
     assert "validation_loss" in (final := server.close().final) and not [key for key in final if "worst" in key]
 
 
+def test_a_server_with_only_a_few_made_up_rows_trains_and_scores_nothing(tmp_path):
+    np.savez(tmp_path / "few.npz", x=np.eye(3, 5, dtype=np.float32), y=np.arange(3))
+    data = {"name": "arrays", "path": str(tmp_path / "few.npz"), "test_fraction": 0}
+    with Server(experiment(tmp_path, data=data), tmp_path / "run") as server:
+        take_part(server, devices("abc"), 2)
+    first, second = (result := server.close()).history
+    assert result.final == {} and second["train_loss"] < first["train_loss"]
+
+
 def test_over_selection_closes_on_the_first_replies(tmp_path):
     a, b, c, _ = fleet = devices("abcd")
     with Server(experiment(tmp_path, rounds=1, clients={"per_round": 2, "over_selection": 1.5})) as server:
@@ -117,6 +128,16 @@ def test_a_device_that_vanishes_stalls_nothing_and_no_round_closes_short_of_its_
         assert server.wait(60) and b.send(server) == "late"
         assert server.request(e.name) is server.request(f.name) is None
     assert server.close().history[0]["accepted"] == 2
+
+
+def test_a_round_that_has_stood_idle_past_its_deadline_gives_newcomers_a_whole_one(tmp_path, monkeypatch):
+    hours = [0]
+    monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=lambda: 3600 * hours[0]))
+    with Server(experiment(tmp_path, rounds=1)) as server:
+        assert server.request("gone")
+        hours[0] = 8
+        take_part(server, devices("abc"), 1)
+    assert server.close().history[0]["accepted"] == 3
 
 
 def test_a_robust_rule_waits_for_the_replies_that_it_needs(tmp_path):

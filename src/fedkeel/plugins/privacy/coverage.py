@@ -177,8 +177,7 @@ def not_covered(privacy: "Privacy", setup: "Setup[Any]", scores: Mapping[str, An
     outside = {
         "each client's own model": not one_model,
         "the scores of those models, even on public rows": not (one_model or at_sites),
-        "each site's number of rows, its highest label and token, and the names of its groups": at_sites,
-        "how long each site takes, and whether it refuses or fails outside training": at_sites,
+        **dict.fromkeys(experiment.engine.discloses, True),
         "the updates that colluding attackers overhear, and pass on in their own": _is_overheard(privacy, experiment),
     }
     return outside_any_unit(privacy, setup, scores, outside)

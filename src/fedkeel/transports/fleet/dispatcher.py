@@ -80,7 +80,7 @@ class Dispatcher:
         return content
 
     def _visit_for(self, device: str) -> Visit | None:
-        if self._assign is None:
+        if self._assign is None or self._can_close():
             return None
         if (visit := self._visit_of(device)) is not None:
             # The same request would overflow again. And a second reply with new noise would tell more than one does.
@@ -96,7 +96,9 @@ class Dispatcher:
         if (assigned := self._assign(client)) is None:
             return None
         visit = self._visits[client] = self._working[client] = Visit(client, *assigned, now + self._quotas.deadline)
-        self._start_clock(now)
+        # The fleet may have been idle for hours, and then the first of many replies must not end the round.
+        if self._closes is None or self._closes <= now:
+            self._start_clock(now)
         return visit
 
     def _visit_of(self, device: str) -> Visit | None:
@@ -107,10 +109,8 @@ class Dispatcher:
             self._working.popitem(last=False)
 
     def _start_clock(self, now: float) -> None:
-        """Not when the round opens, since the fleet may be idle for hours."""
-        if self._closes is None:
-            self._closes = now + self._quotas.deadline
-            self._changed.notify()
+        self._closes = now + self._quotas.deadline
+        self._changed.notify()
 
     def reply(self, device: str, content: bytes) -> Receipt:
         with self._changed:
@@ -143,7 +143,8 @@ class Dispatcher:
                 visit.reply = reply
                 self._arrived.append(visit)
                 self._non_finite.discard(visit.client)
-                self._start_clock(time.monotonic())
+                if self._closes is None:
+                    self._start_clock(time.monotonic())
             else:
                 visit.fault = _NON_FINITE.reason
                 self._non_finite.add(visit.client)
@@ -184,7 +185,7 @@ class Dispatcher:
                 left = 0 if self._closes is None else self._closes - time.monotonic()
                 self._changed.wait(left if left > 0 else None)
             self._assign = None
-            if not self._can_close():
+            if self._is_shut and not self._can_close():
                 raise TransportClosed
             bytes_down, self._bytes_down = self._bytes_down, 0
             return self._end_visits(), bytes_down

@@ -34,6 +34,10 @@ class FleetSettings(DeviceSettings):
     name = "fleet"
     remote = True
     keeps_time = True
+    discloses = (
+        "when each device asks, how long it takes, and whether it replies",
+        "the replies that the back end saw in a round that was dropped, and then repeated after a resume",
+    )
     ignored: ClassVar[Mapping[str, str]] = {
         **DeviceSettings.ignored,
         "engine.state_memory_mb": "each device keeps its own state",

@@ -32,6 +32,10 @@ class FlowerSettings(EngineSettings):
 
     name = "flower"
     remote = True
+    discloses = (
+        "each site's number of rows, its highest label and token, and the names of its groups",
+        "how long each site takes, and whether it refuses or fails outside training",
+    )
     ignored: ClassVar[Mapping[str, str]] = {
         **dict.fromkeys(("data.path", "data.test_path"), "each site names its own files"),
         "engine.state_memory_mb": "each site keeps its state on its own disk",
