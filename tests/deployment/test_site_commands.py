@@ -123,6 +123,22 @@ def test_the_dry_run_in_words_and_what_policy_refuses(tmp_path):
     assert done.exit_code == 2 and not found["sent"] and sorted(site.path.rglob("*")) == before
 
 
+def test_a_dry_run_holds_all_planned_rounds_to_the_total(tmp_path):
+    experiment = small(
+        tmp_path, rounds=10, local={"steps": 1, "batch_size": 40}, privacy={"unit": "row", "epsilon": 3.0}
+    )
+    found = dry(Sites(experiment, tmp_path, total_epsilon=2), "elm")
+    assert [each["reason"] for each in found["refused"]] == ["total_epsilon"] and "leaves 2" in found["log"][-1]
+
+
+def test_a_dry_run_says_which_count_includes_rare_values(tmp_path):
+    experiment = tables(tmp_path, extra=lambda site, row: {"age": 54 if row < 30 else row // 5}, rows=60)
+    _, sites = written(experiment, tmp_path / "out")
+    shown = command("dry-run", sites["north"].path, "--data", tmp_path / "north.csv").stdout
+    (line,) = (line for line in shown.splitlines() if "Not a true count" in line)
+    assert "levels.age" in line and 'the one for "54" includes every row' in line
+
+
 def site_folder(path, policy=""):
     path.mkdir(parents=True, exist_ok=True)
     (path / "site.toml").write_text(tomli_w.dumps({"name": "elm", "coordinator": "localhost:8443"}) + policy)
@@ -155,6 +171,11 @@ def test_an_operator_sees_who_asks_for_what_and_reads_the_log(tmp_path):
     events = [json.loads(line)["event"] for line in command("audit", site.path, "--json").stdout.splitlines()]
     assert events == ["started", "started", "began", "refused", "declined", "refused"]
     assert "The hashes of 6 lines form an unbroken chain" in command("audit", site.path).stdout
+    run = sites.heard[0][1].terms.run
+    assert "declined" in command("audit", site.path, "--run", run).stdout
+    for typed, advice in ((run[:-1], "Did you mean"), ("nope", "The latest is")):
+        with pytest.raises(Error, match=f"{advice} {run}"):
+            command("audit", site.path, "--run", typed)
     site.audit_log.write_text(site.audit_log.read_text().replace('"seed": 7', '"seed": 0'))
     with pytest.raises(Error, match="line 3 does not match"):
         command("audit", site.path)

@@ -32,11 +32,10 @@ def show_data(tables: Tables, as_json: bool) -> None:
         console.width = 120
     clients, totals = found["clients"], Counter[str]()
     for client in clients:
-        totals.update(client["labels"])
+        totals.update(client["labels"] or {})
     drawn = {label for label, _ in totals.most_common(len(_MARKS))}
-    looks = dict(
-        zip([label for label in found["labels"] if label in drawn], zip(_MARKS, _COLOURS, strict=True), strict=False)
-    )
+    labels = [label for label in found["labels"] or () if label in drawn]
+    looks = dict(zip(labels, zip(_MARKS, _COLOURS, strict=True), strict=False))
     shared = f", and {found['shared_test_rows']:,} test rows that all share" if found["shared_test_rows"] else ""
     rows = sum(client[f"{name}_rows"] or 0 for client in clients for name in _SPLITS)
     if "not_checked" in found:
@@ -53,8 +52,17 @@ def show_data(tables: Tables, as_json: bool) -> None:
     _print_list(console, "Notes", found["notes"])
     _print_list(console, "Warnings", varied_first([Anomaly(**warning) for warning in found["warnings"]]))
     if not found["warnings"]:
-        console.print("\nNothing looks wrong.")
+        console.print(f"\n{_verdict(found)}")
     _print_list(console, "Not checked", found.get("not_checked", []))
+
+
+def _verdict(found: dict[str, Any]) -> str:
+    """Where there is no warning."""
+    if "not_checked" not in found:
+        return "Nothing looks wrong."
+    if found["columns"] is None:
+        return "The sites' rows have the same form. Their values are withheld, so those could not be checked."
+    return "Nothing looks wrong in what could be checked."
 
 
 def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> Table:
@@ -66,11 +74,13 @@ def _table(clients: list[dict[str, Any]], looks: dict[str, tuple[str, str]]) -> 
     has_target = clients[0]["target"] is not None
     table.add_column("label mix" if looks else "target: mean, deviation" * has_target, no_wrap=True)
     for client in clients:
-        counts = [*(client[f"{name}_rows"] for name in splits), sum(client["missing"].values())]
-        counts += [len(client["labels"])] * bool(looks)
+        missing = None if client["missing"] is None else sum(client["missing"].values())
+        counts = [*(client[f"{name}_rows"] for name in splits), missing]
+        counts += [len(client["labels"])] if looks else []
         moments = "{mean:.4g}, {deviation:.3g}".format(**client["target"]) if has_target else ""
         last = _bar(client["labels"], looks) if looks else moments
-        table.add_row(Text(harmless(client["id"])), *(f"{count:,}" for count in counts), last)
+        cells = ["unknown" if count is None else f"{count:,}" for count in counts]
+        table.add_row(Text(harmless(client["id"])), *cells, last)
     return table
 
 

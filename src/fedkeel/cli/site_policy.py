@@ -10,7 +10,8 @@ import typer
 from fedkeel.cli.arguments import JsonOption, SettingsOption
 from fedkeel.cli.deploy import DataOption, SiteArgument, TestDataOption, file_errors
 from fedkeel.cli.output import print_aligned
-from fedkeel.core.phrases import counted
+from fedkeel.core.options import nearest
+from fedkeel.core.phrases import counted, quoted
 from fedkeel.core.terminal import harmless
 from fedkeel.errors import Error
 
@@ -82,6 +83,7 @@ def _print_dry_run(found: dict[str, Any]) -> None:
         topic = " ".join(filter(None, (sent["topic"], sent["step"])))
         print(f"\n{title} ({topic}, {counted(sent['bytes'], 'byte')})")
         rows = dict(_summary_rows(sent["summary"])) | {name: _tensor(each) for name, each in sent["tensors"].items()}
+        rows |= {place: f"{rows[place]}  {remark}" for place, remark in sent["remarks"].items()}
         if rows:
             print_aligned(rows)
         else:
@@ -206,13 +208,19 @@ def audit(
         raise Error(f"There is no {path}. A site begins it at its first start, and a coordinator with its first run.")
     count = 0
     last = None
+    runs: dict[str, None] = {}
     with file_errors():
         for entry in entries(path):
             if "hash" in entry:
                 count += 1
                 last = entry["hash"]
+            if entry.get("run"):
+                runs[entry["run"]] = None
             if run in (None, entry.get("run")):
                 _say(json.dumps(entry) if as_json else _entry_in_words(entry))
+    if run is not None and run not in runs:
+        latest = f" The latest is {next(reversed(runs))}." if runs else " It has no runs yet."
+        raise Error(f"{path} has no run {quoted(run)}.{nearest(run, runs) or latest}")
     if not as_json:
         print(f"\nThe hashes of {counted(count, 'line')} form an unbroken chain. The last is {last}.")
 

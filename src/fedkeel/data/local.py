@@ -59,6 +59,10 @@ class LocalData(ABC, Generic[EncodingT]):
         """The answer to a further question, in JSON, which the summaries have raised."""
         raise NotImplementedError
 
+    def beyond_set_up(self, question: str) -> list[str]:
+        """The columns whose values that question would count, although agreeing on preprocessing has no need to."""
+        return []
+
     @staticmethod
     @abstractmethod
     def agree(source: Any, ask: Ask, warn: Warn, known: EncodingT | None = None) -> Agreement:

@@ -21,7 +21,9 @@ _NEEDS_ROWS = (
     "is reversed at a site. Those need the rows."
 )
 _READING = "How each site's files were read. Its own log has those warnings."
-_ONLY_THE_FORM = "The sites' numbers of rows, scales and label shares. Here they tell only their rows' form."
+_ONLY_THE_FORM = (
+    "The sites' numbers of rows, missing values, scales, codes and label shares. Here they tell only their rows' form."
+)
 
 
 class _Unanswered(Exception):
@@ -71,10 +73,11 @@ def compare_sites(source: RowSource, sites: list[str], ask: Ask, asks_more: bool
         facts = _compare_images(summaries)
     else:
         facts = SiteFacts(not_checked=[_ONLY_THE_FORM])
+    labels = list(dict.fromkeys(label for counts in facts.labels.values() for label in counts))
     return {
-        "labels": list(dict.fromkeys(label for counts in facts.labels.values() for label in counts)),
+        "labels": labels if facts.labels or facts.targets else None,
         "input_shape": shape,
-        "columns": facts.columns,
+        "columns": facts.columns if facts.missing else None,
         "shared_test_rows": 0,
         "clients": [_client(site, facts) for site in sites],
         "notes": notes,
@@ -91,15 +94,16 @@ def _client(site: str, facts: SiteFacts) -> dict[str, Any]:
         "train_rows": facts.training_rows.get(site),
         "validation_rows": None,
         "test_rows": None,
-        "labels": dict(facts.labels.get(site, {})),
+        "labels": dict(facts.labels.get(site, {})) if facts.labels or facts.targets else None,
         "target": None if target is None else {"mean": target.mean, "deviation": target.deviation},
-        "missing": facts.missing.get(site, {}),
+        "missing": facts.missing.get(site),
     }
 
 
 def _compare_images(summaries: Mapping[str, ImageSummary]) -> SiteFacts:
     sites = list(summaries)
     facts = SiteFacts(labels={site: Counter(own.labels) for site, own in summaries.items()})
+    facts.missing = {site: {} for site in sites}
     facts.not_checked.append("The sizes of the sites' images, and the share of each class in masks.")
     for number, channel in enumerate(zip(*(own.channels for own in summaries.values()), strict=False), 1):
         moments: list[Summary] = [own.summary for own in channel]

@@ -23,6 +23,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.parse import parse
 from fedkeel.config.tables import Tables, flatten, with_values
 from fedkeel.core.options import as_table
+from fedkeel.core.phrases import quoted
 from fedkeel.data.local import LocalData
 from fedkeel.errors import Error, RunWarning
 from fedkeel.runs.opening import open_run
@@ -149,6 +150,25 @@ def _tensor(tensor: Tensor, is_masked: bool) -> dict[str, Any]:
     return {"type": kind, "shape": list(tensor.shape), "bytes": tensor.nbytes, "masked": is_masked, "values": values}
 
 
+def _remarks(summary: dict[str, Any]) -> dict[str, str]:
+    """By their place in the summary, what those counts mean in which rare values are hidden."""
+    if not (withheld := summary.get("withheld")):
+        return {}
+    levels = summary.get("levels", {})
+    # A table's summary names the columns, of which only the target has no levels. That of images has just a flag.
+    columns = withheld if isinstance(withheld, list) else ["target"]
+    remarks = {}
+    for column in columns:
+        place = f"levels.{column}" if column in levels else "labels"
+        if counts := levels.get(column, summary.get("labels")):
+            commonest = max(counts, key=counts.__getitem__)
+            remarks[place] = (
+                f"Not a true count: the one for {quoted(commonest)} includes every row with a value that fewer than "
+                "min_rows rows have. Those values are not sent."
+            )
+    return remarks
+
+
 def _described(request: Request, answer: bytes) -> dict[str, Any]:
     is_masked = request.secure_sum is not None
     summary = json.loads(header_of(Answer, answer).body)
@@ -158,23 +178,28 @@ def _described(request: Request, answer: bytes) -> dict[str, Any]:
         "step": json.loads(request.body).get("step"),
         "bytes": len(answer),
         "summary": {key: value for key, value in summary.items() if value} if is_masked else summary,
+        "remarks": _remarks(summary),
         "tensors": {name: _tensor(tensor, is_masked) for name, tensor in sorted(tensors_of(answer).items())},
     }
 
 
-def _one_round(site: Site, asked: Tables) -> Tables:
-    """Budgets and schedules keep their span, and the site is sure to be asked."""
-    settings = flatten(asked.values)
-    changes = {"rounds": 1, "horizon": settings.get("horizon", settings.get("rounds")), "callbacks": None}
-    changes |= dict.fromkeys(f"clients.{key}" for key in _COULD_SKIP_THE_SITE)
-    if "server.public_rows" in settings:
+def _without_coordinators_files(site: Site, asked: Tables) -> Tables:
+    changes: dict[str, Any] = {"callbacks": None}
+    if "server.public_rows" in flatten(asked.values):
         if "path" not in site.files:
             raise Error("A dry run needs rows in place of server.public_rows, and a loader's cannot stand in.")
         changes["server.public_rows"] = str(site.files["path"])
     return with_values(asked, changes)
 
 
-def _attempt(site: Site, tables: Tables, others_min_rows: int) -> tuple[_Findings, Experiment]:
+def _one_round(tables: Tables) -> Tables:
+    """Budgets and schedules keep their span, and the site is sure to be asked."""
+    settings = flatten(tables.values)
+    changes = {"rounds": 1, "horizon": settings.get("horizon", settings.get("rounds"))}
+    return with_values(tables, changes | dict.fromkeys(f"clients.{key}" for key in _COULD_SKIP_THE_SITE))
+
+
+def _attempt(site: Site, tables: Tables, others_min_rows: int, trains: bool = True) -> tuple[_Findings, Experiment]:
     with tempfile.TemporaryDirectory() as folder, _hearing(), warnings.catch_warnings():
         warnings.simplefilter("ignore", RunWarning)
         # First, since the site's worker checks the hashes of the code that the coordinator runs too.
@@ -190,6 +215,8 @@ def _attempt(site: Site, tables: Tables, others_min_rows: int) -> tuple[_Finding
 
         try:
             with open_run(tables, None, resume=False, may_be_remote=True, connect=connect) as run:
+                if not trains:
+                    return parties.findings, experiment
                 run_with_progress(run, show=False, catch_signals=False)
             compare_sites_through(parties, experiment, settings)
         except Error as failure:
@@ -199,7 +226,8 @@ def _attempt(site: Site, tables: Tables, others_min_rows: int) -> tuple[_Finding
 
 def dry_run(site: Site, asked: Tables) -> dict[str, Any]:
     """The object that `fedkeel deploy dry-run --json` prints. `asked` is the experiment as a coordinator has it."""
-    tables = _one_round(site, asked)
+    planned = _without_coordinators_files(site, asked)
+    tables = _one_round(planned)
     findings, experiment = _attempt(site, tables, site.limits.min_rows)
     notes = ["The other sites were played with this site's rows. The real ones may add categories, and so inputs."]
     reasons = [each["reason"] for each in findings.refused]
@@ -212,6 +240,11 @@ def dry_run(site: Site, asked: Tables) -> dict[str, Any]:
                 "This site withholds a label, group or value that fewer than min_rows of its rows have. A run can "
                 "begin only if another site names it, which was assumed here."
             )
+    if site.limits.total_epsilon is not None:
+        # A site holds all of a run's rounds to that budget as it is set up.
+        set_up, _ = _attempt(site, planned, site.limits.min_rows, trains=False)
+        if any(each["reason"] == "total_epsilon" for each in set_up.refused):
+            findings = set_up
     if site.limits.approve_runs:
         notes.append("Nothing would leave until you have approved the run, since site.toml has approve_runs = true.")
     breaches = [

@@ -288,3 +288,20 @@ def test_what_mixes_rows_is_refused(model, loss, reason):
 def test_a_weighted_mean_or_a_sum_over_rows_is_no_mixing(loss):
     rows = torch.rand(20, 4), torch.arange(20) % 2
     assert fedkeel.fit(nn.Linear(4, 2), [rows], rounds=1, loss=loss, privacy_unit="row", privacy_noise=1.0).history
+
+
+class FrozenBatchNorm(nn.BatchNorm1d):
+    def train(self, mode=True):
+        return super().train(False)
+
+
+def test_refusals_of_layers_say_what_works():
+    def fit(x, *layers):
+        model = nn.Sequential(*layers).eval()
+        return fedkeel.fit(model, [(x, torch.arange(20) % 2)], rounds=1, privacy_unit="row", privacy_noise=1.0)
+
+    with pytest.raises(fedkeel.Error, match=r"override .* train\(\).*eval\(\) is not enough"):
+        fit(torch.rand(20, 4), nn.Linear(4, 2), nn.BatchNorm1d(2))
+    assert fit(torch.rand(20, 4), nn.Linear(4, 2), FrozenBatchNorm(2)).status == "finished"
+    with pytest.raises(fedkeel.Error, match="scale_grad_by_freq=True in layer 0"):
+        fit(torch.randint(5, (20, 2)), nn.Embedding(5, 1, scale_grad_by_freq=True), nn.Flatten())

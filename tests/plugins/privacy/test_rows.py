@@ -1,5 +1,6 @@
 """DP-SGD in a simulation: its batches and noise, its accounting, and what it goes with."""
 
+import logging
 import math
 import shutil
 import statistics
@@ -12,7 +13,7 @@ from torch import nn
 
 import fedkeel
 from fedkeel.core.state import State
-from fedkeel.plugins.privacy.composition import Gaussians, epsilon_of_all, noise_beside
+from fedkeel.plugins.privacy.composition import Gaussians, epsilon_after, epsilon_of_all, noise_beside
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.plugins.privacy.rows.gradients import ClippedGradients
 from support import experiment_in
@@ -195,3 +196,10 @@ def test_heart_at_epsilon_3_for_each_patient(shared):
     assert min(run.final["test_auroc"] for run in runs) >= 0.8
     assert statistics.mean(run.final["epsilon"] for run in runs) <= 3
     assert "the fitted preprocessing" not in runs[0].summary["privacy"]["not_covered"]
+
+
+def test_accounting_leaves_the_root_logger_without_a_handler(monkeypatch):
+    """At this rate and noise the library warns of orders that do not converge."""
+    monkeypatch.setattr(logging.root, "handlers", [])
+    assert epsilon_after(1, 0.31, 0.9, 1e-5) > 0
+    assert not logging.root.handlers

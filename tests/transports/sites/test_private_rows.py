@@ -1,6 +1,7 @@
 """DP-SGD at sites, and the preprocessing of tables that it covers."""
 
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -203,7 +204,7 @@ def test_a_site_pays_for_its_noisy_summaries_and_gives_no_more(tmp_path, monkeyp
     (releases,) = ledger(tmp_path).values()
     precision = sum(each["noise"] ** -2 for each in releases if "answer" in each)
     assert precision**-0.5 == pytest.approx(result.summary["privacy"]["summary_noise"])
-    request, answer = next((r, a) for site, r, a in sites.heard if (site, r.topic) == ("north", "ready"))
+    request, answer = next((r, a) for site, r, a in sites.heard if site == "north" and "columns" in r.body)
     assert header_of(Answer, again(sites, request)).body == header_of(Answer, answer).body
     assert header_of(Answer, again(sites, request, body='{"columns": [0]}')).refusal == "budget spent"
     # No value is near zero, so the bins there hold the noise alone.
@@ -215,3 +216,57 @@ def test_a_site_pays_for_its_noisy_summaries_and_gives_no_more(tmp_path, monkeyp
 def test_public_summaries_still_give_the_fitted_preprocessing(tmp_path):
     privacy = Sites(tables(tmp_path) | {"privacy": ROW | {"public_summaries": True}}, tmp_path).run().summary["privacy"]
     assert "the fitted preprocessing" in privacy["not_covered"]
+
+
+def stated(folder, **changes):
+    return tables(folder, **STATED) | {"rounds": 4, "privacy": ROW, "local": {"batch_size": 40, "steps": 1}} | changes
+
+
+@pytest.mark.parametrize("privacy", [ROW, ROW | {"summary_share": 0.2}])
+def test_a_run_that_cannot_fit_is_refused_before_any_site_spends(tmp_path, caplog, privacy):
+    sites = Sites(stated(tmp_path, privacy=privacy), tmp_path)
+    sites.limits = replace(sites.limits, total_epsilon=2.5)
+    sites.restart("south")
+    with pytest.raises(SiteError, match=r"south.*planned steps.*total_epsilon"):
+        sites.run()
+    assert "which leaves 2.5" in caplog.text
+    assert not any(
+        releases for path in tmp_path.glob("*/privacy.json") for releases in ledger(tmp_path, path.parent).values()
+    )
+
+
+def test_only_the_rounds_that_will_be_run_are_held_to_the_total(tmp_path, caplog):
+    """Half of the rounds spend about 3 over the root of 2, and two such runs are one of all rounds."""
+    sites = Sites(stated(tmp_path, rounds=2, horizon=4), tmp_path, total_epsilon=2.5)
+    spent = sites.run().summary["privacy"]["epsilon"]
+    with pytest.raises(SiteError, match="planned steps"):
+        sites.run()
+    assert f"which leaves {2.5 - spent:.4g}" in caplog.text
+    capped = stated(tmp_path, rounds=50, privacy=ROW | {"noise": 2.5})
+    assert Sites(capped, tmp_path / "others", total_epsilon=3).run().status == "budget_spent"
+
+
+@pytest.mark.parametrize(
+    ("bounds", "found"),
+    [
+        ({}, None),
+        ({"weight": [0, 1]}, "100% of them lie outside"),
+        ({"weight": [0, 100_000]}, "fill less than 5%"),
+        ({"seen": ["1990-01-01", "1999-01-01"]}, "from 2020-01-01 to 2020-01-24"),
+    ],
+)
+def test_bounds_that_are_far_off_get_a_warning(tmp_path, bounds, found):
+    experiment = tables(tmp_path, **STATED | {"bounds": STATED["bounds"] | bounds}) | {"privacy": ROW}
+    told = [each["message"] for each in fedkeel.describe(experiment)["warnings"] if "data.bounds" in each["message"]]
+    assert [found in each for each in told] == [True] * len(bounds)
+
+
+def test_a_warning_on_bounds_is_for_the_caller_and_the_sites_own_log(tmp_path, caplog):
+    experiment = stated(tmp_path, rounds=1)
+    experiment["data"]["bounds"] = STATED["bounds"] | {"weight": [0, 1]}
+    assert "lie outside" in str(simulated(experiment, tmp_path / "a").summary["warnings"])
+    sites = Sites(experiment, tmp_path)
+    sites.run(tmp_path / "b")
+    assert "lie outside" in caplog.text
+    written = [path.read_bytes() for path in tmp_path.glob("[ab]/**/*") if path.is_file()]
+    assert not any(b"lie outside" in each for each in [*written, *(answer for _, _, answer in sites.heard)])

@@ -1,5 +1,6 @@
 """`fedkeel data` across sites, beside what it finds with all their files."""
 
+import json
 from contextlib import nullcontext
 from unittest import mock
 
@@ -12,6 +13,8 @@ import fedkeel
 from fedkeel.cli.data import show_data
 from fedkeel.config.tables import read_tables
 from fedkeel.errors import SiteError
+from fedkeel.transports.sites.messages import Answer
+from fedkeel.transports.sites.wire import header_of
 
 
 def hospitals(folder, odd=lambda row, number: row, **data):
@@ -107,3 +110,27 @@ def test_images_and_arrays_say_what_they_cannot_show(tmp_path):
     assert found["input_shape"] == [6] and "only their rows' form" in found["not_checked"][0]
     with reached(sites):
         show_data(read_tables(sites.tables()), as_json=False)
+
+
+def test_a_private_site_itself_counts_no_more_than_set_up_needs(tmp_path):
+    experiment = hospitals(tmp_path, labels={"good": ["well"], "bad": ["ill", "dead"]})
+    _, sites = across(experiment | {"privacy": {"epsilon": 1.0, "public_summaries": True}}, tmp_path)
+    request = sites.heard[-1][1]
+
+    def refusal(levels, labels):
+        body = json.dumps({"levels": levels, "labels": labels})
+        return header_of(Answer, sites.ask("west", request.model_copy(update={"body": body}), {})).refusal
+
+    assert refusal(["ward", "smokes"], False) is None
+    assert refusal(["ward", "pain"], False) == refusal([], True) == "private counts"
+
+
+def test_what_sites_withhold_is_unknown_and_not_nothing(tmp_path, capsys):
+    labels = {"good": ["well"], "bad": ["ill", "dead"]}
+    experiment = hospitals(tmp_path, lambda row, number: row | {"age": ""}, labels=labels)
+    found, sites = across(experiment | {"privacy": {"unit": "row", "epsilon": 1.0}}, tmp_path)
+    assert {(each["missing"], each["labels"], each["train_rows"]) for each in found["clients"]} == {(None, None, None)}
+    with reached(sites):
+        show_data(read_tables(sites.tables()), as_json=False)
+    shown, _, unchecked = capsys.readouterr().out.partition("Not checked")
+    assert shown.count("unknown") == 3 and "Nothing looks wrong" not in shown and "missing values" in unchecked

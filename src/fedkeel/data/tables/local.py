@@ -29,6 +29,7 @@ from fedkeel.data.tables.agreement import (
     TableSummary,
     TargetSummary,
     agree_on_tables,
+    most_classes_of,
 )
 from fedkeel.data.tables.columns import ParsedFile
 from fedkeel.data.tables.encoding import LARGEST_NUMBER, TableEncoding, check_cells, encode
@@ -192,6 +193,24 @@ class TableData(LocalData[TableEncoding]):
             withheld.append(self._target)
         return TableDetail(levels=common, labels=labels, withheld=withheld)
 
+    def beyond_set_up(self, question: str) -> list[str]:
+        asked = TableQuestion.model_validate_json(question)
+        columns = [name for key, name in self._names.items() if key in asked.levels and self._holds_quantities(key)]
+        if asked.labels and not self._may_have_unlisted_classes():
+            columns += self._keys.targets
+        return columns
+
+    def _holds_quantities(self, key: str) -> bool:
+        """Ones and zeros may be another site's yes and no, and their mean tells their counts anyway."""
+        total = self._totals[key]
+        return total.present > 0 and not (total.words or key in self._keys.declared or self._is_boolean(key))
+
+    def _may_have_unlisted_classes(self) -> bool:
+        if self._keys.labels is not None or self._keys.label_columns:
+            return False
+        target = self._target_summary()
+        return most_classes_of(self._keys, [target] if target else []) > 0
+
     def _as_listed(self, written: Counter[str], keys: dict[str, str]) -> tuple[Counter[str], dict[str, str]]:
         """`data.labels` may merge several values into a class, and then only the class is told."""
         labels, classes = agree_labels(written, keys, self._keys.labels)
@@ -213,6 +232,8 @@ class TableData(LocalData[TableEncoding]):
         if self._keys.is_stated:
             stated.check_columns(encoding.features, self._all.parts, self.remarks)
         y = self._targets(encoding, agreement)
+        if self._keys.is_stated:
+            self.remarks.warnings.extend(stated.warnings_on_bounds(self._keys, self._all.numbers))
         if not encoding.labels:
             y = (y - encoding.target_mean) / encoding.target_scale
         count = len(self._own)

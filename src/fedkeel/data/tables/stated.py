@@ -1,10 +1,12 @@
 """A table's preprocessing from its keys alone. Parties tell only what their columns are called."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Annotated
 
+import numpy as np
 from pydantic import Field
 
+from fedkeel.core.arrays import Floats
 from fedkeel.core.options import OptionError, nearest
 from fedkeel.core.phrases import quoted, some
 from fedkeel.data.agreement import Agreement, Ask, GroupNames, Name, Strict, agree_groups
@@ -17,6 +19,8 @@ from fedkeel.data.tables.format import ColumnKeys
 from fedkeel.data.words import TRUTH, fold, fold_name, is_boolean
 
 SCALES_IN_A_RANGE = 4
+
+_LEAST_PART_OF_BOUNDS = 0.05
 
 _ADVICE = (
     "The preprocessing is stated, so list the values of a column of words in data.categories, the range of one of "
@@ -86,6 +90,28 @@ def _category(name: str, levels: list[str]) -> Feature:
     if len(levels) == 2 and is_boolean(levels) and TRUTH[levels[0]] != TRUTH[levels[1]]:
         return Feature(name=name, kind="boolean", mean=0.5, scale=0.5, flagged=True)
     return Feature(name=name, kind="category", levels=levels, flagged=True)
+
+
+def warnings_on_bounds(keys: ColumnKeys, numbers: Callable[[str], Floats]) -> Iterator[str]:
+    """Bounds that are far off give a model inputs that are huge, or all but constant."""
+    ranges = keys.ranges()
+    for name, given in (keys.bounds or {}).items():
+        low, high = ranges[fold_name(name)]
+        values = numbers(fold_name(name))
+        if not len(values := values[~np.isnan(values)]):
+            continue
+        if (outside := np.mean((values < low) | (values > high))) > 0.5:
+            found = f"{outside:.0%} of them lie outside"
+        elif 0 < np.ptp(values) < _LEAST_PART_OF_BOUNDS * (high - low):
+            found = f"they fill less than {_LEAST_PART_OF_BOUNDS:.0%} of"
+        else:
+            continue
+        ends = values.min(), values.max()
+        least, most = (np.datetime64(int(end), "D") if isinstance(given[0], str) else f"{end:g}" for end in ends)
+        yield (
+            f"Column {quoted(name)} has values from {least} to {most}, and {found} its data.bounds, {given[0]} to "
+            f"{given[1]}. Those set its scale, so the model may learn little. Check the bounds and the column's unit."
+        )
 
 
 def check_columns(features: Sequence[Feature], parts: Sequence[ParsedFile], remarks: Remarks) -> None:

@@ -3,8 +3,9 @@
 import hashlib
 import json
 import math
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from contextlib import suppress
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -68,6 +69,11 @@ def _noise_for(privacy: Privacy, releases: int) -> float:
     return LOCAL_SENSITIVITY * least_noise(privacy.epsilon, releases, 1.0, privacy.delta, privacy.accountant)
 
 
+def _with_known_noise(releases: list[Release], privacy: Privacy) -> list[Release]:
+    """A run whose noise is unknown is taken to have spent all that it could."""
+    return [each if each.noise else Release(noise=_noise_for(privacy, len(releases))) for each in releases]
+
+
 class Account:
     """The privacy that a site which adds its own noise has spent, over all its runs.
 
@@ -125,6 +131,23 @@ class Account:
         """Refuse the release if it would pass the budget of its run, or that of all runs."""
         self._with(run, release, privacy)
 
+    def check_plan(self, run: str, plan: Callable[[], list[Release]], privacy: Privacy) -> None:
+        """Refuse a run whose planned releases, from its first to its last, would pass the budget of all runs."""
+        if (budget := self._total_epsilon) is None:
+            return
+        others = [releases for name, releases in self._read().items() if name != run]
+        earlier = [each for releases in others for each in _with_known_noise(releases, privacy)]
+        planned = plan()
+        epsilon = partial(epsilon_of, delta=privacy.delta, method=privacy.accountant)
+        if (total := epsilon([*earlier, *planned])) > budget:
+            spent = epsilon(earlier)
+            raise Refusal(
+                "total_epsilon",
+                f"This run would spend epsilon {epsilon(planned):.4g}, and take all runs at this site to {total:.4g}. "
+                f"Of total_epsilon = {budget:g}, earlier runs have spent {spent:.4g}, which leaves "
+                f"{max(0, budget - spent):.4g}.",
+            )
+
     def charge(self, run: str, release: Release, privacy: Privacy) -> None:
         self._write(self._with(run, release, privacy))
 
@@ -136,11 +159,7 @@ class Account:
             # Adopted releases had this request's noise, if the coordinator is honest. More must not cheapen them.
             earlier = [Release(noise=min(release.noise, _noise_for(privacy, self._horizon)))] * len(earlier)
         by_run[run] = [*earlier, release]
-        # Another run whose noise is unknown is taken to have spent all that it could.
-        known = {
-            name: [each if each.noise else Release(noise=_noise_for(privacy, len(releases))) for each in releases]
-            for name, releases in by_run.items()
-        }
+        known = {name: _with_known_noise(releases, privacy) for name, releases in by_run.items()}
         of_all_runs = [each for own in known.values() for each in own]
         for what, counted, budget in (
             ("this run", known[run], privacy.epsilon),

@@ -4,7 +4,8 @@ import bisect
 import logging
 import math
 from collections import Counter
-from collections.abc import Callable, Iterable
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
 from functools import lru_cache
 from typing import Any, Literal, NamedTuple
 
@@ -39,25 +40,33 @@ def _is_worth_showing(record: logging.LogRecord) -> bool:
     return "failed to converge" not in record.getMessage()
 
 
-def _library() -> Any:
+@contextmanager
+def _library() -> Iterator[Any]:
+    """It logs through absl, which gives the root logger a lasting handler whenever it finds that it has none."""
     import dp_accounting
 
     logging.getLogger("absl").addFilter(_is_worth_showing)
-    return dp_accounting
+    placeholder = logging.NullHandler()
+    logging.root.addHandler(placeholder)
+    try:
+        yield dp_accounting
+    finally:
+        logging.root.removeHandler(placeholder)
 
 
 @lru_cache(maxsize=4096)
 def _divergences(rate: float, noise: float, orders: int) -> Floats:
     """At the first so many of the orders."""
-    library = _library()
-    event = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
-    return np.array(library.rdp.RdpAccountant(_ORDERS[:orders]).compose(event).rdp)
+    with _library() as library:
+        event = library.PoissonSampledDpEvent(rate, library.GaussianDpEvent(noise))
+        return np.array(library.rdp.RdpAccountant(_ORDERS[:orders]).compose(event).rdp)
 
 
 @lru_cache(maxsize=64)
 def _loss_distribution(rate: float, noise: float, grid: float) -> Any:
-    distributions = _library().pld.privacy_loss_distribution
-    return distributions.from_gaussian_mechanism(noise, value_discretization_interval=grid, sampling_prob=rate)
+    with _library() as library:
+        distributions = library.pld.privacy_loss_distribution
+        return distributions.from_gaussian_mechanism(noise, value_discretization_interval=grid, sampling_prob=rate)
 
 
 def _by_loss_distribution(parts: tuple[Gaussians, ...], delta: float) -> float:
@@ -73,7 +82,8 @@ def _by_loss_distribution(parts: tuple[Gaussians, ...], delta: float) -> float:
 @lru_cache(maxsize=1 << 16)
 def _epsilon(parts: tuple[Gaussians, ...], delta: float, method: Method, orders: int) -> float:
     divergences = sum(_divergences(part.rate, part.noise, orders) * part.releases for part in parts)
-    bound = float(_library().rdp.compute_epsilon(_ORDERS[:orders], divergences, delta)[0])
+    with _library() as library:
+        bound = float(library.rdp.compute_epsilon(_ORDERS[:orders], divergences, delta)[0])
     if method != "pld" or not 0 < bound <= _LARGEST_PLD_EPSILON:
         return bound
     return min(bound, _by_loss_distribution(parts, delta))

@@ -64,6 +64,8 @@ class Privacy(Plugin):
     refusals: ClassVar[Mapping[str, str]] = {
         "budget spent": "another update would take it over its privacy budget: the run's, or the total_epsilon of all "
         "runs in its site.toml",
+        "total_epsilon": "this run's planned steps would take it over the total_epsilon of all runs in its site.toml. "
+        "Its own log says how much is left. Plan a run that spends less, or leave it out of engine.sites",
         "round released": "it has sent its noisy update for this round already, in answer to another model or other "
         "settings. Resume from the latest checkpoint on the same machine, or start a new run",
     }
@@ -190,8 +192,11 @@ class Privacy(Plugin):
     def agreed(self, experiment: "Experiment", agreement: Agreement, ask: Ask, warn: Warn) -> Agreement:
         if not (self.hides_rows and experiment.data.is_stated):
             return agreement
-        from fedkeel.plugins.privacy.rows.summaries import NoisySums, refined
+        from fedkeel.plugins.privacy.rows.summaries import CanAfford, NoisySums, refined
 
+        if self.summary_share is not None:
+            # Otherwise the other sites would pay for their summaries while one refuses.
+            ask(CanAfford)
         stated = TableEncoding.model_validate_json(agreement.preprocessing or "")
         encoding = refined(self, experiment, stated, lambda question: ask(NoisySums, question), warn)
         return agreement.model_copy(update={"preprocessing": encoding.model_dump_json()})
@@ -299,6 +304,7 @@ class Privacy(Plugin):
             budget="privacy budget",
             no_records="This run is private, so nothing about single clients was recorded.",
             no_controls="The per-client records and the training loss were withheld for privacy, and no control was "
-            "run on the rows. The held-out scores alone cannot tell the effect of the noise from a fault.",
+            "run on the rows. The held-out scores alone cannot tell the effect of the noise from a fault. fedkeel "
+            "data looks for faults in the rows, such as values far from their data.bounds.",
             hides_seed=not settings.get("privacy.secret"),
         )

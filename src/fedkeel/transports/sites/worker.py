@@ -12,6 +12,7 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.tables import Tables
 from fedkeel.core import streams
 from fedkeel.core.options import as_table, incompatible
+from fedkeel.core.phrases import some
 from fedkeel.core.workers import WorkerPool
 from fedkeel.data.agreement import Agreement
 from fedkeel.data.local import LocalData
@@ -112,7 +113,11 @@ class Worker:
         request = signed.request
         if request.agreement is None:
             data = self._data_for(experiment)
-            return _packed(request, data.answer(None if request.topic == "survey" else request.body), {})
+            question = None if request.topic == "survey" else request.body
+            may_tell_more = experiment.round_settings.allowed.data_statistics
+            if question is not None and not may_tell_more and (columns := data.beyond_set_up(question)):
+                raise Refusal("private counts", f"The coordinator asked to count the values of {some(columns)}.")
+            return _packed(request, data.answer(question), {})
         if request.topic == "ready":
             run_config.check_preprocessing(request.agreement, experiment)
         disk = Disk(self._runs / request.terms.run)

@@ -1,7 +1,8 @@
 """Each client's noise, and the count of what its rows have spent. A coordinator and a site each work it out."""
 
+import bisect
 import math
-from functools import cached_property
+from functools import cached_property, partial
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -57,13 +58,30 @@ class StepPlan:
             gradients_in_a_visit(plan, work[[first]], int(own[1])) for own, first in zip(distinct, firsts, strict=True)
         ]
         self.per_visit: Ints = np.array(counts)[kinds]
+        self._history = history
+        self._settings = settings
         self._visits = np.full(len(self._clients), settings.horizon)
         # Other samplers go by what the run brings, so any client may be asked in every round.
         if privacy.noise is None and settings.clients.per_round and settings.clients.sampling == Uniform.name:
-            sampler = Uniform(history, settings.clients.per_round, settings.seed)
-            self._visits[:] = 0
-            for round in range(1, settings.horizon + 1):
-                self._visits[sampler.sample(round)] += 1
+            self._visits = self._uniform_visits(settings.clients.per_round, settings.horizon)
+
+    def _uniform_visits(self, per_round: int, rounds: int) -> Ints:
+        sampler = Uniform(self._history, per_round, self._settings.seed)
+        visits = np.zeros(len(self._clients), np.int64)
+        for round in range(1, rounds + 1):
+            visits[sampler.sample(round)] += 1
+        return visits
+
+    def sure_visits(self, client: int, rounds: int) -> int:
+        """Those that are known before a run of so many rounds, and that its own budget allows."""
+        clients = self._settings.clients
+        may_skip_it = clients.sampling != Uniform.name or clients.failure_rate > 0 or bool(clients.timing_keys())
+        if may_skip_it or not self._history.included[client]:
+            return 0
+        visits = int(self._uniform_visits(clients.per_round, rounds)[client]) if clients.per_round else rounds
+        if self._privacy.epsilon is None:
+            return visits
+        return bisect.bisect(range(1, visits + 1), self._privacy.epsilon, key=partial(self.epsilon, client))
 
     def rate(self, client: int) -> float:
         return sampling_rate(self._batch_size, int(self._clients.rows[client]))

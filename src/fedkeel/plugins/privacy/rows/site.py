@@ -11,7 +11,7 @@ from fedkeel.core.state import State
 from fedkeel.plugins.privacy.account import Account, Release, digest_of
 from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
 from fedkeel.plugins.privacy.rows.budget import StepPlan
-from fedkeel.plugins.privacy.rows.summaries import NoisySums, SummaryQuestion, noisy_sums, summary_noise
+from fedkeel.plugins.privacy.rows.summaries import CanAfford, NoisySums, SummaryQuestion, noisy_sums, summary_noise
 from fedkeel.plugins.privacy.rows.trainer import Permit
 from fedkeel.plugins.privacy.settings import Privacy
 from fedkeel.plugins.privacy.site import HeldOutScoring
@@ -45,11 +45,22 @@ class RowSiteClient(HeldOutScoring):
         self._steps = StepPlan(privacy, self._plan, settings, ClientHistory(sites, settings.clients))
 
     def ready(self, request: Request) -> Message:
-        if "columns" in json.loads(request.body):
+        self._account.check_plan(request.terms.run, self._planned, self._privacy)
+        if not (question := json.loads(request.body)):
+            return CanAfford()
+        if "columns" in question:
             return self._summarise(request)
         super().ready(request)
         self._account.open(request.terms.run)
         return Readiness(rows=self._units, steps_per_epoch=self._steps_per_epoch, loss=None, warnings=0, shares=[])
+
+    def _planned(self) -> list[Release]:
+        plan = self._steps
+        place = self._place
+        releases = [Release(noise=each.noise, rate=each.rate) for each in plan.summaries]
+        if steps := plan.sure_visits(place, self._experiment.general.rounds) * int(plan.per_visit[place]):
+            releases.append(Release(noise=plan.noise(place), rate=plan.rate(place), steps=steps))
+        return releases
 
     def _summarise(self, request: Request) -> NoisySums:
         """A question that is asked again gets the same answer. Any other is charged, up to the summaries' share."""

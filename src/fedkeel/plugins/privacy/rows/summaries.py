@@ -65,6 +65,10 @@ class SummaryQuestion(Strict):
         return of_all if self.is_only else of_all * math.sqrt(2)
 
 
+class CanAfford(Strict):
+    """The answer to an empty question, which a site refuses if the run does not fit in its `total_epsilon`."""
+
+
 class NoisySums(Strict):
     sums: list[list[Annotated[float, Field(ge=-1e18, le=1e18)]]]
 

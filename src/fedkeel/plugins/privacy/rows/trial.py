@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import torch
-from torch import Tensor
+from torch import Tensor, nn
 from torch.utils import _pytree as pytree
 
 from fedkeel.core import streams, trees
@@ -122,8 +122,20 @@ def check_rows_are_apart(supervised: Supervised) -> None:
         raise OptionError(
             SETTING,
             "cannot be used with BatchNorm, which makes a row's gradient depend on the other rows of its batch. Use "
-            "GroupNorm or LayerNorm, or keep the BatchNorm layers in evaluation mode.",
+            "GroupNorm or LayerNorm. To freeze pretrained statistics instead, override the module's train() so that it "
+            "calls eval() on its BatchNorm layers. model.eval() is not enough, since clients call train().",
         )
+    for name, layer in supervised.network.template.named_modules():
+        if (
+            isinstance(layer, nn.Embedding | nn.EmbeddingBag)
+            and layer.scale_grad_by_freq
+            and layer.weight.requires_grad
+        ):
+            raise OptionError(
+                SETTING,
+                f"cannot be used with scale_grad_by_freq=True in layer {name or type(layer).__name__}, which divides a "
+                "token's gradient by its count in the whole batch. Remove that argument.",
+            )
     # At several points, since at one of them rounding may put an activation on the other side of a kink.
     if all(_mixes(supervised, draw) for draw in range(_POINTS_TRIED)):
         raise OptionError(
