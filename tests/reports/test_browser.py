@@ -173,6 +173,8 @@ def test_the_keyboard_alone_copies_the_remedy_and_reads_every_value(visit, known
         tab.keyboard.press("Tab")
         if tab.evaluate("document.activeElement.matches('.values summary')"):
             tab.keyboard.press("Enter")
+    # A table is made on the toggle event, which comes after the key press has returned.
+    tab.get_by_role("figure").get_by_role("table").nth(tab.locator(".plot").count() - 1).wait_for()
     assert tab.get_by_role("figure").get_by_role("table").count() == tab.locator(".plot").count()
     header, *rows = table(tab, "loss")
     assert header == ["round", "test"]

@@ -6,11 +6,9 @@ import logging
 import os
 import random
 import re
-import threading
 import time
 from pathlib import Path
 from types import SimpleNamespace
-from unittest import mock
 
 from isolated import only_inside
 
@@ -517,8 +515,8 @@ def test_the_deployments_relay_takes_only_replies_to_its_own_message():
         ]
     )
     relay = server_app._Relay(Reconnecting({7: lambda message: next(clients)(message)}), None)
-    with mock.patch.object(server_app, "_POLL_SECONDS", 0):
-        assert relay._answer("ash", b"request", time.monotonic() + 600, threading.Event()) == b"answer"
+    request = server_app._Request("ash", b"request", time.monotonic() + 600)
+    assert [relay._answer(request, 7) for _ in range(2)] == [None, b"answer"]
 
 
 CLIP, VECTOR = 0.5, {"w": START["w"], "v": np.zeros(3)}

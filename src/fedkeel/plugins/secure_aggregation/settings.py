@@ -39,9 +39,12 @@ class SecureAggregation(Plugin):
         if "replies" in traits.needs:
             yield incompatible(_KEY, name, f"it reads the single replies, {_ONLY_THE_SUM}")
         if (rule := experiment.round_settings.rule) is not None:
-            remedy = '. Set aggregator.name = "mean"' if rule.name == traits.aggregator else ""
-            reason = f"that rule compares the single updates, {_ONLY_THE_SUM}{remedy}"
-            yield incompatible(_KEY, f'aggregator.name = "{rule.name}"', reason)
+            if rule.name == traits.aggregator:
+                reason = 'its own aggregator compares the single updates. Set aggregator.name = "mean"'
+                yield incompatible(_KEY, name, reason)
+            else:
+                reason = f"that rule compares the single updates, {_ONLY_THE_SUM}"
+                yield incompatible(_KEY, f'aggregator.name = "{rule.name}"', reason)
         if (compress := experiment.updates.compress) != "none":
             reason = "masks make every number 64 random bits, zeros too, so nothing would be saved"
             yield incompatible(_KEY, f'updates.compress = "{compress}"', reason)
