@@ -112,7 +112,7 @@ def _sizes(privacy: "Privacy", setup: "Setup[Any]") -> Iterator[_Size]:
     model = experiment.model
     if federation.preprocessing is not None:
         return
-    sole_owner = partial(_sole_owner, federation, privacy.hides_rows)
+    sole_owner = partial(_sole_owner, federation, privacy.hidden.is_within_client)
     over = getattr(game, "over", None)
     flips = experiment.attack is not None and experiment.attack.poisons
     counts_classes = experiment.minimax.supervises and (isinstance(model, BuiltIn) or flips or over == "class")
@@ -142,7 +142,7 @@ def check_shapes(privacy: "Privacy", setup: "Setup[Any]") -> None:
     """With two clients behind a size, it is the same without either of them."""
     for size in _sizes(privacy, setup):
         if (owner := size.sole_owner()) is not None:
-            who = f"one row of client {owner}" if privacy.hides_rows else f"client {owner}"
+            who = f"one row of client {owner}" if privacy.hidden.is_within_client else f"client {owner}"
             raise OptionError(
                 "privacy",
                 f"does not cover the model's shape, which follows {size.what}, and {who} alone decides "

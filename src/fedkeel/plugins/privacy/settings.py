@@ -1,25 +1,24 @@
 """The `[privacy]` table, and how it plugs into a run."""
 
 from collections.abc import Callable, Iterator, Mapping
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Literal
 
 from pydantic import Field
 
 from fedkeel.core.allow_list import AllowList
-from fedkeel.core.options import IgnoredOption, OptionError, Positive, incompatible
+from fedkeel.core.options import OptionError, Positive, incompatible
 from fedkeel.core.plugin import Description, Plugin
 from fedkeel.core.transform import Transform
 from fedkeel.data.agreement import Agreement, Ask, Warn
 from fedkeel.data.source import Loaded, Source
-from fedkeel.data.sources.table import Heart, Table
-from fedkeel.data.tables.encoding import TableEncoding
 from fedkeel.plugins.privacy import coverage
-from fedkeel.plugins.privacy.accountant import PrivacyAccountant
 from fedkeel.plugins.privacy.composition import NOISE_RANGE
-from fedkeel.plugins.privacy.mechanisms import HiddenRandomness, JointClip, LocalNoise, NoisyMean, PoissonSampler
-from fedkeel.plugins.privacy.rows import rules
+from fedkeel.plugins.privacy.mechanisms import HiddenRandomness
+from fedkeel.plugins.privacy.rows.each_row import EachRow
+from fedkeel.plugins.privacy.unit import Unit
+from fedkeel.plugins.privacy.whole_client import WholeClient
 from fedkeel.server.parts import RoundParts
 from fedkeel.server.server import Server
 
@@ -30,7 +29,7 @@ if TYPE_CHECKING:
     from fedkeel.transports.sites.client import SiteClient, SiteParts
     from fedkeel.transports.sites.limits import Limits
 
-MOST_ROUNDS_FORESEEN = 10_000
+_UNITS: dict[str, type[Unit]] = {"client": WholeClient, "row": EachRow}
 
 _HELD_OUT = (
     r"loss|perplexity|accuracy|f1|auroc|dice|rmse|energy_distance|(loss|accuracy)_worst_(group|class|output)|\w+_gap"
@@ -90,90 +89,36 @@ class Privacy(Plugin):
         if self.epsilon is None and self.noise is None:
             raise OptionError("epsilon", "is required, unless privacy.noise sets the noise level.")
         if self.at is None:
-            object.__setattr__(self, "at", "client" if self.hides_rows else "server")
-        if self.hides_rows and self.is_central:
-            raise incompatible('at = "server"', rules.SETTING, "each client adds the noise to its own steps. Remove it")
-        if self.summary_share is not None:
-            if not self.hides_rows or self.public_summaries:
-                reason = (
-                    "privacy.public_summaries gives exact ones" if self.hides_rows else f"it is for {rules.SETTING}"
-                )
-                raise IgnoredOption("summary_share", f"would be ignored: {reason}.")
-            if self.epsilon is None:
-                raise OptionError("epsilon", "is required with privacy.summary_share, which is a part of it.")
+            object.__setattr__(self, "at", self.hidden.default_at)
+        self.hidden.check()
 
     @property
-    def hides_rows(self) -> bool:
-        return self.unit == "row"
+    def hidden(self) -> Unit:
+        return _UNITS[self.unit](self)
 
     @property
     def is_central(self) -> bool:
         return self.at == "server"
 
     def defaults(self) -> dict[str, Any]:
-        if self.hides_rows:
-            return {}
-        # Noise at the server is scaled for a sum.
-        return {"clients.weighting": "uniform"} | ({"aggregator.name": "mean"} if self.is_central else {})
+        return self.hidden.defaults()
 
     def source(self, given: Source) -> Source:
-        if self.hides_rows and not self.public_summaries and isinstance(given, Table | Heart) and given.stated is None:
-            return replace(given, stated=True)
-        return given
+        return self.hidden.source(given)
 
     @property
     def allow_list(self) -> AllowList:
         allowed = AllowList(table=self.name, scores=_SCORES, own_scores=True, cohort=not self.is_central)
-        # Whatever an algorithm makes of noisy gradients tells no more than they do.
-        return replace(allowed, scalars=True, row_counts=True, client_models=True) if self.hides_rows else allowed
+        return self.hidden.allow_list(allowed)
 
     def conflicts(self, experiment: "Experiment") -> Iterator[OptionError]:
-        yield from rules.conflicts(self, experiment) if self.hides_rows else self._conflicts_of_clients(experiment)
+        yield from self.hidden.conflicts(experiment)
         if "public rows" in experiment.algorithm.traits().needs and experiment.server.public_rows is None:
             reason = "it would train on the clients' validation rows without noise. Set server.public_rows"
             yield incompatible("privacy", experiment.algorithm_name, reason)
         if experiment.early_stopping is not None:
             reason = "it would choose by scores that have no noise. Remove it, and set rounds"
             yield incompatible("early_stopping", "privacy", reason)
-
-    def _conflicts_of_clients(self, experiment: "Experiment") -> Iterator[OptionError]:
-        name = experiment.algorithm_name
-        traits = experiment.algorithm.traits()
-        clients = experiment.clients
-        settings = experiment.round_settings
-        if "aggregator" in traits.ignores:
-            yield incompatible(
-                "privacy", name, "it sends no updates to a server, so there is nothing to clip and add noise to"
-            )
-        if traits.increments:
-            reason = "noise on its increments would leave the server's sum wrong for ever"
-            yield incompatible(
-                "privacy", name, f"{reason}, and without noise they would disclose each client's gradient"
-            )
-        if traits.discloses:
-            yield incompatible("privacy", name, traits.discloses)
-        if "replies" in traits.needs and self.is_central:
-            yield incompatible("privacy", name, 'it reads the single replies, which only privacy.at = "client" covers')
-        if traits.regularised and (experiment.local.epochs or any(group.epochs for group in clients.groups)):
-            reason = "with local.epochs its model depends on the clients' row counts. Set local.steps"
-            yield incompatible("privacy", name, reason)
-        for key in ("sampling", "weighting"):
-            if (basis := getattr(clients, key)) != "uniform":
-                reason = "it depends on clients' data, which the noise would not hide"
-                yield incompatible(f'clients.{key} = "{basis}"', "privacy", reason)
-        for number, group in enumerate(clients.groups, 1):
-            if group.agreement_below is not None or (group.fewer_rows_than and traits.regularised):
-                yield OptionError(
-                    f"clients.groups[{number}]", "must go by ids: under privacy the server knows no more."
-                )
-        if settings.rule is not None and self.is_central:
-            reason = 'the noise is scaled for a sum. With privacy.at = "client" any rule will do'
-            yield incompatible(f'aggregator.name = "{settings.rule.name}"', "privacy", reason)
-        if not self.is_central and self.noise is None and clients.per_round and settings.horizon > MOST_ROUNDS_FORESEEN:
-            reason = f"every cohort is drawn ahead to find it, for a horizon of at most {MOST_ROUNDS_FORESEEN:,} rounds"
-            yield OptionError(
-                "privacy.noise", f'is required with privacy.at = "client" and clients.per_round: {reason}.'
-            )
 
     def obstacles_at_sites(self, fits_preprocessing: bool, lacks_some: bool) -> dict[str, str]:
         found = {}
@@ -184,77 +129,33 @@ class Privacy(Plugin):
             found["privacy"] = f"{reason}. {remedy}, in data.labels, data.bounds and data.categories"
         if not self.secret:
             found["privacy.secret = false"] = "every party knows the seed, and could compute the noise and remove it"
-        if lacks_some and not self.hides_rows:
-            reason = "under privacy, a round run again after a crash must have the same sites, or it would release more"
-            found["engine.quorum"] = reason
-        return found
+        return found | self.hidden.obstacles_at_sites(lacks_some)
 
     def agreed(self, experiment: "Experiment", agreement: Agreement, ask: Ask, warn: Warn) -> Agreement:
-        if not (self.hides_rows and experiment.data.is_stated):
-            return agreement
-        from fedkeel.plugins.privacy.rows.summaries import CanAfford, NoisySums, refined
-
-        if self.summary_share is not None:
-            # Otherwise the other sites would pay for their summaries while one refuses.
-            ask(CanAfford)
-        stated = TableEncoding.model_validate_json(agreement.preprocessing or "")
-        encoding = refined(self, experiment, stated, lambda question: ask(NoisySums, question), warn)
-        return agreement.model_copy(update={"preprocessing": encoding.model_dump_json()})
+        return self.hidden.agreed(experiment, agreement, ask, warn)
 
     def loaded(self, experiment: "Experiment", rows: Loaded) -> Loaded:
-        if not (self.hides_rows and experiment.data.is_stated):
-            return rows
-        from fedkeel.plugins.privacy.rows.summaries import summarised
-
-        return summarised(self, experiment, rows)
+        return self.hidden.loaded(experiment, rows)
 
     @property
     def replaces_trainer(self) -> bool:
-        return self.hides_rows
+        return self.hidden.replaces_trainer
 
     def with_trainer(self, experiment: "Experiment", problem: "Problem") -> "Problem":
-        if not self.hides_rows:
-            return problem
-        from fedkeel.plugins.privacy.rows.trainer import with_private_trainer
-
-        return with_private_trainer(experiment, problem, self.clip)
+        return self.hidden.with_trainer(experiment, problem)
 
     def check_setup(self, setup: "Setup[Any]") -> None:
         coverage.check_data(self, setup)
-        if self.hides_rows:
-            rules.check_setup(setup)
-        else:
-            coverage.check_buffers(setup)
+        self.hidden.check_setup(setup)
 
     def check_new_run(self, setup: "Setup[Any]") -> None:
         coverage.check_shapes(self, setup)
 
     def transforms(self) -> tuple[Transform, ...]:
-        """A site draws from entropy of its own, and has been told the noise."""
-        if self.hides_rows:
-            return ()
-        if self.is_central:
-            return (JointClip(self.clip),)
-        assert self.noise is not None
-        return (LocalNoise(self.clip, self.noise, HiddenRandomness.from_system()),)
+        return self.hidden.transforms()
 
     def plug_in(self, parts: RoundParts, server: Server) -> RoundParts:
-        randomness = HiddenRandomness.of(self.secret, server.plan.seed)
-        if self.hides_rows:
-            from fedkeel.plugins.privacy.rows.budget import RowAccountant, StepPlan
-
-            steps = StepPlan(self, server.plan, server.settings, server.history)
-            return replace(parts, accountant=RowAccountant(self, steps, parts.sampler, randomness))
-        accountant = PrivacyAccountant(self, parts.sampler, server.plan.horizon, randomness)
-        if not self.is_central:
-            transforms = parts.transforms.including(LocalNoise(self.clip, accountant.noise, randomness))
-            return replace(parts, transforms=transforms, accountant=accountant)
-        return RoundParts(
-            sampler=PoissonSampler(server.history, parts.sampler.size, randomness),
-            transforms=parts.transforms.including(JointClip(self.clip)),
-            aggregator=NoisyMean(accountant.noise * self.clip, parts.sampler.size, randomness),
-            accountant=accountant,
-        )
+        return self.hidden.plug_in(parts, server, HiddenRandomness.of(self.secret, server.plan.seed))
 
     @classmethod
     def site_client(cls, own: "Experiment", runs: Path, limits: "Limits") -> "Callable[[SiteParts], SiteClient] | None":
@@ -263,27 +164,10 @@ class Privacy(Plugin):
         return start_site(own, runs, limits)
 
     def warnings(self, setup: "Setup[Any]", server: Server) -> list[str]:
-        if self.hides_rows:
-            return rules.warnings(self, setup)
-        return coverage.warnings(self, setup.experiment, len(server.history.present))
+        return self.hidden.warnings(setup, server)
 
     def summary(self, setup: "Setup[Any]", server: Server, scores: Mapping[str, Any]) -> dict[str, Any]:
-        accountant = server.parts.accountant
-        if self.hides_rows:
-            from fedkeel.plugins.privacy.rows.budget import RowAccountant
-
-            assert isinstance(accountant, RowAccountant)
-            unit = {"unit": rules.unit_of(setup.experiment)}
-            return unit | accountant.facts(server.round) | {"not_covered": rules.not_covered(self, setup, scores)}
-        assert isinstance(accountant, PrivacyAccountant)
-        return accountant.spent(server.round) | {
-            "delta": self.delta,
-            "noise": accountant.noise,
-            "clip": self.clip,
-            "at": self.at,
-            "sampling_rate": accountant.sampling_rate,
-            "not_covered": coverage.not_covered(self, setup, scores),
-        }
+        return self.hidden.summary(setup, server, scores)
 
     @classmethod
     def describe(cls, settings: Mapping[str, Any], facts: Mapping[str, Any]) -> Description:

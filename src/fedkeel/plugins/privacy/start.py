@@ -7,9 +7,7 @@ from pathlib import Path
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.options import IgnoredOption
 from fedkeel.plugins.privacy.account import Account
-from fedkeel.plugins.privacy.rows.site import RowSiteClient
 from fedkeel.plugins.privacy.settings import Privacy
-from fedkeel.plugins.privacy.site import PrivateSiteClient
 from fedkeel.transports.sites.client import SiteClient, SiteParts
 from fedkeel.transports.sites.limits import Limits
 
@@ -25,4 +23,4 @@ def start_site(own: Experiment, runs: Path, limits: Limits) -> Callable[[SitePar
     account.adopt_books()
     if not isinstance(privacy, Privacy):
         return None
-    return partial(RowSiteClient if privacy.hides_rows else PrivateSiteClient, privacy, account)
+    return partial(privacy.hidden.site_client, account)
