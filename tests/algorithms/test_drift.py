@@ -25,6 +25,7 @@ def test_two_parabolas(tmp_path, name, limit):
     )
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("name", CORRECTING)
 def test_exact_with_half_the_clients_and_lost_replies(name):
     result = affine(QUADRATICS, name, rounds=1200 if name == "ssf" else 500, clients=UNRELIABLE)

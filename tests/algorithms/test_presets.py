@@ -107,6 +107,7 @@ def test_exact_under_local_momentum(name):
     assert relative_error(result.model) < 1e-8
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("keys", [{}, {"balance": True}, {"solver": "lbfgs"}], ids=str)
 def test_admm_keeps_its_regulariser_and_stops_by_its_residuals(keys):
     matrices, offsets, p = quadratics()

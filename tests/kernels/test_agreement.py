@@ -146,6 +146,7 @@ def test_a_strided_single_pixel_filter_on_one_client(channels):
 CONVOLUTIONS = st.tuples(st.integers(1, 9), pairs(1, 3), pairs(1, 2), pairs(0, 2), pairs(1, 2))
 
 
+@pytest.mark.slow
 @pytest.mark.parametrize("kernel", [COMPILED, "stack"])
 @given(
     pairs(19, 30),

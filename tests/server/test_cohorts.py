@@ -137,6 +137,7 @@ def test_norms_and_cosines_are_those_of_the_clients_own_updates(monkeypatch, bud
     np.testing.assert_allclose(records["cosine"], torch.cosine_similarity(moves, mean), atol=max(tolerance, 1e-7))
 
 
+@pytest.mark.slow
 def test_memory_does_not_grow_with_the_rounds(tmp_path, monkeypatch):
     def held():
         gc.collect()

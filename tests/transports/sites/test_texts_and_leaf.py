@@ -87,6 +87,7 @@ def test_labelled_texts_have_the_length_of_the_longest_at_any_site(tmp_path):
     assert assert_encoded_as_simulated(reviews(tmp_path), tmp_path)["length"] == len("very very dull")
 
 
+@pytest.mark.slow
 def test_the_length_of_a_few_texts_is_not_told(tmp_path):
     experiment = reviews(tmp_path, north="dull " * 9)
     ours = assert_as_simulated_on_the_agreed_rows(experiment, tmp_path)
