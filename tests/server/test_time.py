@@ -143,6 +143,16 @@ def test_fedbuff_is_the_plain_event_loop_even_if_a_client_arrives_twice(buffer, 
     assert clocks(ours)[-1] == pytest.approx(clock)
 
 
+@pytest.mark.parametrize("kernel", ["compiled", "stack"])
+def test_arrivals_from_different_rounds_share_a_block_and_get_the_loops_result(kernel):
+    clients = blobs([12, 20, 7, 15] * 3)
+    model = nn.Sequential(nn.Linear(6, 5), nn.ReLU(), nn.Linear(5, 3))
+    keys = {"rounds": 6, "clients_per_round": 8, "algorithm_buffer": 4, "clients_groups": [EXPONENTIAL]}
+    ours, loop = (fedkeel.fit(model, clients, "fedbuff", engine_kernel=each, **keys) for each in (kernel, "loop"))
+    torch.testing.assert_close(ours.weights, loop.weights, rtol=1e-4, atol=1e-6)
+    assert max(line["staleness"] for line in ours.history) > 1
+
+
 def test_mean_staleness_and_the_time_between_steps():
     result = timed(60, [EXPONENTIAL], "fedbuff", rounds=200, clients_per_round=21, algorithm_buffer=4)
     assert np.mean([line["staleness"] for line in result.history[20:]]) == pytest.approx((21 - 1) / 4, rel=0.06)

@@ -114,7 +114,7 @@ def test_images_and_arrays_say_what_they_cannot_show(tmp_path):
 
 def test_a_private_site_itself_counts_no_more_than_set_up_needs(tmp_path):
     experiment = hospitals(tmp_path, labels={"good": ["well"], "bad": ["ill", "dead"]})
-    _, sites = across(experiment | {"privacy": {"epsilon": 1.0, "public_summaries": True}}, tmp_path)
+    _, sites = across(experiment | {"privacy": {"unit": "row", "epsilon": 1.0, "public_summaries": True}}, tmp_path)
     request = sites.heard[-1][1]
 
     def refusal(levels, labels):

@@ -14,6 +14,7 @@ from typing import TYPE_CHECKING, Any, NamedTuple
 import numpy as np
 import torch
 
+from fedkeel.algorithms.fedbuff import FedBuff
 from fedkeel.core import streams
 from fedkeel.core.arrays import Bools, Floats, Ints, Keys
 from fedkeel.core.messages import ClientResult, FitRequest
@@ -85,11 +86,19 @@ class _StaleCollector(Collector):
             seen[client] += 1
 
     def _groups(self, replying: Ints) -> list[Ints]:
-        alike = self._turns[replying] * (self.log.round + 1) + self._rounds[replying]
+        """A kernel can start each client of a block from its own weights, but not from its own buffers."""
+        algorithm = self.server.plan.algorithm
+        only_descends = type(algorithm).client is FedBuff.client and not self.server.plan.has_client_state
+        alike = self._turns[replying]
+        if self.server.buffers or not only_descends:
+            alike = alike * (self.log.round + 1) + self._rounds[replying]
         return [replying[alike == each] for each in np.unique(alike)]
 
     def _request(self, block: int, positions: Ints) -> FitRequest:
-        message, buffers = self._sent[int(self._rounds[positions[0]])]
+        rounds = self._rounds[positions].tolist()
+        message, buffers = self._sent[rounds[0]]
+        if len({*rounds}) > 1:
+            message = State(x=torch.stack([self._sent[round][0].x for round in rounds]))
         return replace(super()._request(block, positions), message=message, buffers=buffers)
 
     def _fit(self, receive: Callable[[ClientResult], Out]) -> Iterator[Out]:

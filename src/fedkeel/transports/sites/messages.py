@@ -46,8 +46,8 @@ _REFUSALS = {
     "rare value": "it has a label, group or token that no site named, since at each fewer rows have it than the "
     "min_rows in its site.toml (10 by default). List the classes in data.labels or set data.task, for arrays give a "
     "model of your own, merge small groups, or ask it to lower min_rows",
-    "private counts": "in a private run it counts neither the classes in data.labels nor the values in a column of "
-    "numbers. If other sites have words in that column, list it in data.categorical. Its own log says which",
+    "private counts": "under privacy for rows it counts neither the classes in data.labels nor the values in a "
+    "column of numbers. If other sites have words in that column, list it in data.categorical. Its own log says which",
     "no roster": "secure aggregation needs every site's public key, and it lacks some. Send it a copy of the "
     "coordinator's keys/ for its own folder, and compare what fedkeel deploy fingerprint prints",
     "other roster": "another site's session key is not signed with the key that it has in its keys/. Its own log says "

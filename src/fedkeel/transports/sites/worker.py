@@ -114,7 +114,9 @@ class Worker:
         if request.agreement is None:
             data = self._data_for(experiment)
             question = None if request.topic == "survey" else request.body
-            may_tell_more = experiment.round_settings.allowed.data_statistics
+            allowed = experiment.round_settings.allowed
+            # Privacy for whole sites has always given these counts under public_summaries, and set-up may need them.
+            may_tell_more = allowed.data_statistics or not allowed.row_counts
             if question is not None and not may_tell_more and (columns := data.beyond_set_up(question)):
                 raise Refusal("private counts", f"The coordinator asked to count the values of {some(columns)}.")
             return _packed(request, data.answer(question), {})
