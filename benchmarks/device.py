@@ -13,6 +13,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
+from PIL import Image
 from torch import nn
 
 import fedkeel
@@ -82,7 +83,14 @@ def cnn():
 def export(folder, rows):
     torch.manual_seed(0)
     x, y = torch.randint(256, (rows, *PATCH), dtype=torch.uint8), torch.randint(CLASSES, (rows,))
-    result = fedkeel.fit(cnn(), [(x[:BATCH] / 255, y[:BATCH])], "lippax_adaptive", rounds=1, engine_name="device")
+    # The plan of a run on an image folder takes bytes, and standardises them.
+    for i, patch in enumerate(x[: 2 * CLASSES]):
+        (label := folder.with_name("patches") / str(i % CLASSES)).mkdir(parents=True, exist_ok=True)
+        Image.fromarray(patch.permute(1, 2, 0).numpy()).save(label / f"{i}.png")
+    data = {"name": "images", "path": str(folder.with_name("patches")), "size": [*PATCH[1:]], "test_fraction": 0}
+    tables = {"rounds": 1, "data": data, "model": {"name": f"{__file__}:cnn"}}
+    tables |= {"partition": {"name": "iid", "clients": 1}, "algorithm": {"name": "lippax_adaptive"}}
+    result = fedkeel.run(tables | {"engine": {"name": "device"}})
     result.export(folder, "device")
     model = nn.utils.parameters_to_vector(result.model.parameters()).detach().numpy()
     visit = {"plan": int(result.summary["device"]["plan"], 16), "run": 0, "key": 0, "round": 2, "batch_size": BATCH}

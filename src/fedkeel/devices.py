@@ -40,10 +40,12 @@ class Server:
 
     Attributes:
         plan: The model's layers and frozen weights, which a device needs once.
+        preprocessing: What devices have to apply to their rows, as in an export's `preprocessing.json`, or None.
         largest_reply: In bytes. A back end need read no more of a body.
     """
 
     plan: bytes
+    preprocessing: bytes | None
     largest_reply: int
 
     def __init__(
@@ -94,6 +96,8 @@ class Server:
     def _connect(self, experiment: Experiment, folder: object) -> Iterator[Connection]:
         with serve(experiment, self._has_begun.set) as (setup, transport):
             self.plan = transport.exchange.plan.content
+            fitted = setup.predictor.preprocessing if setup.predictor else None
+            self.preprocessing = None if fitted is None else fitted.model_dump_json(indent=1).encode()
             self.largest_reply = transport.exchange.plan.largest_reply
             self._dispatcher = transport.dispatcher
             if self._is_closing:

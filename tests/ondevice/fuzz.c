@@ -72,8 +72,9 @@ static Bytes random_plan(void) {
             *count += numbers_in(l, s);
         }
     }
+    head.byte_channels = one_in(9) ? 0 : one_in(2) ? 1 : first[0];
     const size_t frozen_at = sizeof head + head.depth * sizeof *layers;
-    const Bytes plan = new_bytes(frozen_at + head.frozen * sizeof(float));
+    const Bytes plan = new_bytes(frozen_at + (head.frozen + 2 * head.byte_channels) * sizeof(float));
     memcpy(plan.at, &head, sizeof head);
     memcpy(plan.at + sizeof head, layers, head.depth * sizeof *layers);
     fill(plan, frozen_at);
@@ -134,6 +135,7 @@ static fedkeel_status visit_with(Bytes plan, fedkeel_model model) {
     fill(inputs, 0), fill(targets, 0), fill(entropy, 0);
     for (uint32_t i = 0; has_labels && i < rows; i++) ((int32_t *)targets.at)[i] = below(model.outputs);
     if (rows && one_in(30)) ((int32_t *)targets.at)[below(rows)] = has_labels && one_in(2) ? (int32_t)model.outputs : -1;
+    if (rows && !are_bytes && one_in(30)) ((float *)inputs.at)[below(rows * model.inputs)] = one_in(2) ? NAN : -INFINITY;
     finish_message(&request, "FKDQ", sizeof(RequestHead) + 8, one_in(4));
     if (state.size) {
         memcpy(state.at, &(State){.plan = 1, .visits = below(9), .norms = {1, 2, 3}}, sizeof(State));
@@ -181,9 +183,9 @@ static fedkeel_status one_solve(void) {
 }
 
 int main(int count, char **arguments) {
-    int visits[FEDKEEL_OUT_OF_RANGE + 1] = {0}, solves[FEDKEEL_OUT_OF_RANGE + 1] = {0};
+    int visits[FEDKEEL_NO_BYTES + 1] = {0}, solves[FEDKEEL_NO_BYTES + 1] = {0};
     for (int left = atoi(arguments[1]); left; left--) visits[one_visit()]++, solves[one_solve()]++;
-    for (int status = 0; status <= FEDKEEL_OUT_OF_RANGE; status++) printf("%d %d\n", visits[status], solves[status]);
+    for (int status = 0; status <= FEDKEEL_NO_BYTES; status++) printf("%d %d\n", visits[status], solves[status]);
     uint8_t key[32], block[64];
     for (int i = 0; i < 32; i++) key[i] = i;
     chacha20_block(key, 1, (uint8_t[12]){[3] = 0x09, [7] = 0x4A}, block);

@@ -44,6 +44,8 @@ const failures = [
   failure(read("request").slice(0, -1), ...rows),
   failure(read("request"), ...rows, { mostSteps: 1 }),
   failure(read("request"), rows[0], [0, 1]),
+  ...[{ least_noise: 1, most_clip: 1 }, { leastNoise: null }, { mostSteps: 2 ** 32 }, read("state")].map((options) =>
+    failure(read("request"), ...rows, options)),
 ];
 const noised = device.visit(read("request"), ...rows, { mostClip: 1, leastNoise: 1 }).reply;
 const { reply, state } = device.visit(read("request"), ...rows, { state: read("state") });
@@ -130,7 +132,7 @@ def test_as_webassembly_under_wasi_and_as_a_browser_loads_it(folder, monkeypatch
     # Node 18, which Debian has, keeps the browsers' global `crypto` behind this flag.
     assert_trains_as_the_simulation(folder, monkeypatch, "node", "--experimental-global-webcrypto", "page.mjs")
     facts = json.loads((folder / "facts").read_text())
-    assert (facts["failures"], facts["flags"], facts["model"]["inputs"]) == ([4, 13, "TypeError"], 12, 144)
+    assert (facts["failures"], facts["flags"], facts["model"]["inputs"]) == ([4, 13, *["TypeError"] * 5], 12, 144)
 
 
 @pytest.mark.skipif(sys.platform != "linux" or platform.machine() != "x86_64", reason="reads an x86-64 ELF file")
@@ -157,7 +159,8 @@ def test_nothing_that_it_is_given_makes_it_misbehave(folder):
     *lines, block = run(folder, "env", "ASAN_OPTIONS=detect_leaks=0", "./fuzz", str(cases)).splitlines()
     visits, solves = np.array([line.split() for line in lines], int).T
     # Every status came, and many cases got as far as training.
-    assert visits[:15].all() and solves[15:].all() and min(visits[0], solves[0]) > cases / 5, lines
+    assert visits[:15].all() and solves[15:18].all() and visits[18:].all(), lines
+    assert min(visits[0], solves[0]) > cases / 5, lines
     assert block == (
         "10f1e7e4d13b5915500fdd1fa32071c4c7d1f4c733c068030422aa9ac3d46c4e"
         "d2826446079faa0914c2d705d98b02a2b5129cd1de164eb9cbd083e8a2503c4e"

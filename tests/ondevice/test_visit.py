@@ -84,10 +84,10 @@ def test_the_stricter_clip_and_noise_hold_and_noise_withholds_the_figures(asked,
 
 
 def test_under_noise_a_visit_that_overflows_sends_only_noise_and_keeps_its_state():
-    np.testing.assert_allclose(reply_to(ROW * np.inf, clip=1, noise=1).residual, normals(), atol=1e-6)
+    np.testing.assert_allclose(reply_to(ROW * 1e30, steps=3, clip=1, noise=1).residual, normals(), atol=1e-6)
     request = replace(REQUEST, method=Method.LIPPAX_ADAPTIVE, clip=1, noise=1)
     state, content = write_state(request, 4, [1, 2, 3, 4, 0]), write_request(request, *np.zeros((2, D)))
-    assert library.visit(PLAN.content, content, ROW[None] * np.inf, np.ones(1), state, ENTROPY).state == state
+    assert library.visit(PLAN.content, content, ROW[None] * 1e30, np.full(1, 1e30), state, ENTROPY).state == state
 
 
 @given(st.integers(0, 99), st.floats(-9, 6))
@@ -133,6 +133,8 @@ def test_what_the_device_refuses():
         ({"inputs": ROW[None, 1:]}, "sizes do not fit"),
         ({"inputs": np.zeros((0, D)), "targets": np.zeros(0)}, "no rows"),
         ({"targets": np.array([np.nan])}, "not finite"),
+        *(({"inputs": np.append(ROW[1:], bad)[None]}, "NaN or infinite") for bad in (np.nan, np.inf, -np.inf)),
+        ({"inputs": np.ones((1, D), np.uint8)}, "cannot be bytes"),
         *((labelled | {"inputs": np.ones((1, 1)), "targets": np.array([y])}, "A label") for y in (-1, D, 2**32)),
     ]
     for changes, complaint in cases:

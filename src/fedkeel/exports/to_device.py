@@ -14,10 +14,10 @@ from fedkeel.config import catalogue
 from fedkeel.config.conflicts import refuse
 from fedkeel.core.atomic_files import write_whole
 from fedkeel.core.options import incompatible
-from fedkeel.core.phrases import counted
 from fedkeel.errors import Error, ModelError, blame
+from fedkeel.exports.device_rows import rows_of_this_model
 from fedkeel.exports.formats import Converted, Format
-from fedkeel.exports.markdown import block, code, table
+from fedkeel.exports.markdown import block, code
 from fedkeel.exports.pipeline import Pipeline
 from fedkeel.exports.run_facts import RunFacts
 from fedkeel.kernels.copies import copy_module
@@ -28,6 +28,7 @@ from fedkeel.tasks.losses import LOSSES, Loss
 from fedkeel.transports.devices import obstacles
 from fedkeel.transports.devices.format import Plan, Request, write_request
 from fedkeel.transports.devices.planning import model_vector, plan_for, trial_error
+from fedkeel.transports.devices.rows import row_form
 
 SAMPLE_ROWS = 4
 
@@ -65,7 +66,7 @@ class Device(Format):
         x, y = _sample(pipeline, network.loss)
         with blame(ModelError, "A trial step of training failed"):
             network.observe(x, y)
-        plan = plan_for(network, SAMPLE_ROWS)
+        plan = plan_for(network, SAMPLE_ROWS, row_form(predictor))
         request = Request(plan=plan.id, run=0, key=0, round=1, batch_size=2, epochs=1, lr=0.01)
         content = sources() | {
             "plan.bin": plan.content,
@@ -73,6 +74,7 @@ class Device(Format):
             "inputs.bin": x.numpy().astype("<f4").tobytes(),
             "targets.bin": y.numpy().astype("<f4" if y.is_floating_point() else "<i4").tobytes(),
         }
+        content["README.md"] += "".join(f"\n{part}\n" for part in rows_of_this_model(plan, predictor)).encode()
         if predictor.preprocessing is not None:
             content["preprocessing.json"] = predictor.preprocessing.model_dump_json(indent=1).encode()
         checked = "This installation has no device runtime, so the plan was not run."
@@ -84,7 +86,7 @@ class Device(Format):
                 f"A visit of FedAvg needs a block of {size:,} bytes, and none needs over "
                 f"{library.block_bytes(plan.content):,}. It ran on this machine, and on no phone."
             )
-        usage = list(_usage(plan, pipeline, x))
+        usage = list(_usage(plan))
         return Converted(pipeline, partial(_write, content), checked, {}, by_column=False, serving=[], usage=usage)
 
 
@@ -117,18 +119,12 @@ def _sample(pipeline: Pipeline, loss: Loss) -> tuple[Tensor, Tensor]:
     return x.to(pipeline.input_type), torch.from_numpy(rng.integers(2, size=(SAMPLE_ROWS, *shape))).float()
 
 
-def _usage(plan: Plan, pipeline: Pipeline, x: Tensor) -> Iterator[str]:
-    predictor = pipeline.predictor
-    inputs = f"float32 of shape `{list(x.shape[1:])}`" + (", or bytes" if predictor.pixels else "")
-    is_label = plan.loss == "cross_entropy"
-    targets = f"An int32 under {plan.outputs:,}" if is_label else f"{counted(plan.outputs, 'float32 number')}"
+def _usage(plan: Plan) -> Iterator[str]:
     yield "## A device's rows"
-    yield table(["Inputs", "Target", "Loss", "Plan"], [[inputs, targets, code(plan.loss), code(f"{plan.id:016x}")]])
-    if predictor.preprocessing is not None:
-        yield (
-            "The plan starts after the preprocessing. The app has to scale and encode its inputs and targets as "
-            "`preprocessing.json` says. A label is its position in `labels` there."
-        )
+    yield (
+        f"The plan is {code(f'{plan.id:016x}')}, and its loss is {code(plan.loss)}. It starts after any "
+        "preprocessing. The folder's README.md lists the inputs and targets that an app has to make."
+    )
     yield "## Training on a device"
     yield "See the folder's README.md. The trained weights are in `request.bin`, and the plan has only frozen ones."
     build = "cc -O3 example.c fedkeel.c -lm -o example"

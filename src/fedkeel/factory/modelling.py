@@ -8,6 +8,7 @@ import torch
 from fedkeel.config.experiment import Experiment
 from fedkeel.core import streams, trees
 from fedkeel.core.options import IgnoredOption, incompatible
+from fedkeel.data.examples import TensorExamples
 from fedkeel.data.federation import Federation
 from fedkeel.data.source import Loaded
 from fedkeel.data.sources.arrays import Arrays
@@ -57,7 +58,9 @@ def predictor_for(experiment: Experiment, problem: Supervised, shapes: Shapes) -
         classes = (problem.output_shape or (1,))[-1 if outputs.classes_last else 0]
         has_classes = fitting.has_labels(federation) and len(shapes.outputs) == examples.y.dim()
         shapes = Shapes(shapes.inputs, (classes, *shapes.outputs[1:]) if has_classes else shapes.outputs)
-    return Predictor(shapes, outputs, examples.scales_bytes, fitted)
+    are_bytes = isinstance(examples, TensorExamples) and examples.x.dtype == torch.uint8
+    pixels = examples.scales_bytes
+    return Predictor(shapes, outputs, pixels, fitted, unscaled_bytes=are_bytes and not pixels)
 
 
 def model_without_targets(

@@ -50,6 +50,7 @@ class Predictor:
         structured: The model's batches are not two plain tensors, so `shapes` says nothing.
         seen: What the run kept of its training inputs.
         choices: Its positive class, thresholds and constant answer.
+        unscaled_bytes: The training inputs were one tensor of bytes, which the model got as they were.
     """
 
     shapes: Shapes
@@ -60,6 +61,7 @@ class Predictor:
     structured: bool = False
     seen: TrainingInputs = field(default_factory=TrainingInputs)
     choices: Choices = field(default_factory=Choices)
+    unscaled_bytes: bool = False
 
     @property
     def classifies(self) -> bool:
@@ -73,6 +75,7 @@ class Predictor:
         """What `summary.json` keeps of it."""
         flags = {key: getattr(self, key) for key in ("classifies", "binary", "pixels")}
         flags |= {"structured": True} if self.structured else {}
+        flags |= {"unscaled_bytes": True} if self.unscaled_bytes else {}
         flags |= {"seen": seen} if (seen := self.seen.model_dump(exclude_defaults=True)) else {}
         flags |= {"choices": made} if (made := self.choices.model_dump(exclude_defaults=True)) else {}
         outputs = {"scale": self.outputs.scale, "classes_last": self.outputs.classes_last}

@@ -49,6 +49,7 @@ class _Prediction(_Strict):
     classes_last: bool = False
     unused: list[Annotated[int, Field(ge=0)]] = []
     structured: bool = False
+    unscaled_bytes: bool = False
     seen: TrainingInputs = TrainingInputs()
     choices: Choices = Choices()
 
@@ -153,7 +154,7 @@ def saved_predictor(summary: Mapping[str, Any], folder: Path, read: Callable[[],
     details = _Prediction.model_validate(facts)
     outputs = Outputs(kind, details.scale, details.classes_last, tuple(details.unused))
     shapes = saved_shapes(summary, folder)
-    kept = details.structured, details.seen, details.choices
+    kept = details.structured, details.seen, details.choices, details.unscaled_bytes
     predictor = Predictor(shapes, outputs, facts["pixels"], fitted, "scale" in facts, *kept)
     if not _choices_fit(predictor):
         raise RunFolderError(f"In {folder / 'summary.json'}, the positive class or thresholds are not of this model.")

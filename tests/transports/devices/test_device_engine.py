@@ -241,3 +241,28 @@ def test_an_installation_without_a_compiler_says_so(monkeypatch):
     monkeypatch.setattr("fedkeel.transports.devices.settings.library", lambda: None)
     with pytest.raises(fedkeel.Error, match="Install a C compiler"):
         on_devices(mlp(), clients_of((7,)))
+
+
+class WithAGap(torch.utils.data.Dataset):
+    """Tensors with a NaN are refused at the start, but a Dataset's rows are read only as they are needed."""
+
+    def __init__(self, x, y, gap):
+        self.x, self.y = x.clone(), y
+        self.x[-2, 0] = gap
+
+    def __len__(self):
+        return len(self.y)
+
+    def __getitem__(self, row):
+        return self.x[row], self.y[row]
+
+
+@pytest.mark.parametrize("algorithm", ["fedavg", "lippax_adaptive"])
+def test_a_client_with_a_gap_is_dropped_as_in_the_plain_simulation(algorithm):
+    model, shape = built("mlp")
+    gaps = 0, 0, float("nan")
+    clients = [WithAGap(*rows, gap) for rows, gap in zip(clients_of(shape, [9, 8, 70]), gaps, strict=True)]
+    with pytest.warns(fedkeel.RunWarning, match=r"dropped, from client 2 \(2 of 2") as caught:
+        result = assert_same_training(model, clients, algorithm)
+    assert len(caught) == 2
+    assert [line["accepted"] for line in result.history[-2:]] == [2, 2]

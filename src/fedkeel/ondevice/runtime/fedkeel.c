@@ -34,7 +34,7 @@ const char *fedkeel_explain(int status) {
     case FEDKEEL_OTHER_VERSION: return "A message has another version of the format than this library.";
     case FEDKEEL_BAD_PLAN: return "The plan is cut short, too long or damaged, or is no plan.";
     case FEDKEEL_BAD_REQUEST: return "The request is cut short, too long or damaged, or is no request.";
-    case FEDKEEL_FOREIGN_REQUEST: return "The request is for another plan.";
+    case FEDKEEL_FOREIGN_REQUEST: return "The request is for another plan: another model, or other preprocessing.";
     case FEDKEEL_BAD_STATE: return "The state is cut short, too long or damaged, or is no state.";
     case FEDKEEL_FOREIGN_STATE: return "The state is from another run or plan.";
     case FEDKEEL_BAD_ROWS: return "There are no rows or too many, or their sizes do not fit the plan.";
@@ -47,6 +47,8 @@ const char *fedkeel_explain(int status) {
     case FEDKEEL_ILL_CONDITIONED: return "The system's condition number is over 1e4, even with lam lowered.";
     case FEDKEEL_INACCURATE: return "The solution's error is over the tolerance.";
     case FEDKEEL_OUT_OF_RANGE: return "A number is not finite, or is outside the range of float32.";
+    case FEDKEEL_BAD_INPUT: return "An input is NaN or infinite.";
+    case FEDKEEL_NO_BYTES: return "This plan's inputs cannot be bytes. Give floats.";
     default: return "There is no such status.";
     }
 }
@@ -99,12 +101,15 @@ static fedkeel_status check_rows(const fedkeel_input *in, const Plan *plan) {
     const int has_labels = plan->head.loss == CROSS_ENTROPY;
     const uint64_t rows = in->rows, targets = rows * (has_labels ? 1 : plan->outputs);
     REQUIRE(rows && rows <= MOST_ROWS && in->inputs && in->targets, FEDKEEL_BAD_ROWS);
+    REQUIRE(!in->inputs_are_bytes || plan->head.byte_channels, FEDKEEL_NO_BYTES);
     REQUIRE(in->inputs_size == rows * plan->inputs * (in->inputs_are_bytes ? 1 : sizeof(float)), FEDKEEL_BAD_ROWS);
     REQUIRE(in->targets_size == targets * sizeof(float), FEDKEEL_BAD_ROWS);
     REQUIRE((uintptr_t)in->targets % sizeof(float) == 0, FEDKEEL_MISALIGNED);
     for (uint64_t i = 0; i < targets; i++)
         REQUIRE(has_labels ? ((const uint32_t *)in->targets)[i] < plan->outputs : isfinite(((const float *)in->targets)[i]),
                 FEDKEEL_BAD_LABEL);
+    const size_t numbers = in->inputs_are_bytes ? 0 : in->inputs_size / sizeof(float);
+    for (size_t i = 0; i < numbers; i++) REQUIRE(isfinite(float_at(in->inputs, i)), FEDKEEL_BAD_INPUT);
     return FEDKEEL_OK;
 }
 

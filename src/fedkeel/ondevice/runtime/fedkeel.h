@@ -36,7 +36,9 @@ typedef enum {
     FEDKEEL_NO_ENTROPY,
     FEDKEEL_ILL_CONDITIONED,
     FEDKEEL_INACCURATE,
-    FEDKEEL_OUT_OF_RANGE
+    FEDKEEL_OUT_OF_RANGE,
+    FEDKEEL_BAD_INPUT,
+    FEDKEEL_NO_BYTES
 } fedkeel_status;
 
 /* A sentence on what a status means. */
@@ -65,12 +67,12 @@ typedef struct {
     size_t state_size;
     const void *entropy; /* new secret random bytes from the system, for any visit that adds noise */
     size_t entropy_size;
-    const void *inputs; /* row after row, channels first, as float or as uint8_t */
+    const void *inputs; /* row after row, channels first, as finite float or as uint8_t */
     size_t inputs_size;
     const void *targets; /* for cross-entropy an int32_t for each row, and otherwise a float for each output */
     size_t targets_size;
     uint32_t rows;
-    uint32_t inputs_are_bytes; /* they are then divided by 255 */
+    uint32_t inputs_are_bytes; /* the plan then scales and shifts them, as the run did. Not every plan takes bytes */
     /* The device's own limits, which hold whatever the request says. */
     uint32_t most_steps;
     float most_clip;   /* on the residual's norm */

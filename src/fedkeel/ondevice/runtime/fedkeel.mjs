@@ -17,6 +17,28 @@ export class Refusal extends Error {
   }
 }
 
+const isBytes = (value) => value == null || ArrayBuffer.isView(value) || value instanceof ArrayBuffer;
+const isLimit = (value) => value === undefined || value === 0 || (typeof value === "number" && Math.fround(value) > 0);
+const isCount = (value) => value === undefined || value === value >>> 0;
+const OPTIONS = new Map([
+  ["state", [isBytes, "bytes"]],
+  ["entropy", [isBytes, "bytes"]],
+  ["mostSteps", [isCount, "a whole number from 0 to 2^32 - 1"]],
+  ["mostClip", [isLimit, "0 or a positive float32"]],
+  ["leastNoise", [isLimit, "0 or a positive float32"]],
+]);
+
+/** An option that was overlooked or read as 0 could send a residual without its noise. */
+function checked(options) {
+  if (Object.prototype.toString.call(options) !== "[object Object]") throw new TypeError("The options should be an object.");
+  for (const [name, value] of Object.entries(options)) {
+    if (!OPTIONS.has(name)) throw new TypeError(`There is no option ${name}. There are ${[...OPTIONS.keys()].join(", ")}.`);
+    const [fits, expected] = OPTIONS.get(name);
+    if (!fits(value)) throw new TypeError(`The option ${name} should be ${expected}.`);
+  }
+  return options;
+}
+
 function bytesOf(data) {
   return ArrayBuffer.isView(data) ? new Uint8Array(data.buffer, data.byteOffset, data.byteLength) : new Uint8Array(data);
 }
@@ -46,10 +68,12 @@ export class Device {
   }
 
   /**
-   * One visit. `inputs` are a Float32Array, or bytes that are divided by 255. `targets` are an Int32Array of labels
-   * for cross-entropy, and otherwise a Float32Array. Gives `{reply, state, degraded, loss, blockBytes}`.
+   * One visit. `inputs` are a Float32Array, or bytes if the plan takes those. `targets` are an Int32Array of labels
+   * for cross-entropy, and otherwise a Float32Array. The options are `state`, `entropy`, `mostSteps`, `mostClip` and
+   * `leastNoise`. Gives `{reply, state, degraded, loss, blockBytes}`.
    */
-  visit(request, inputs, targets, { state, entropy, mostSteps = 0, mostClip = 0, leastNoise = 0 } = {}) {
+  visit(request, inputs, targets, options = {}) {
+    const { state, entropy, mostSteps = 0, mostClip = 0, leastNoise = 0 } = checked(options);
     const exports = this.#exports;
     const areBytes = inputs instanceof Uint8Array || inputs instanceof Uint8ClampedArray;
     const Targets = this.model.loss === "cross_entropy" ? Int32Array : Float32Array;

@@ -32,13 +32,15 @@ typedef struct {
     Envelope envelope;
     uint64_t id;
     uint32_t loss, depth, trained, frozen;
+    uint32_t byte_channels;    /* 0 if the inputs cannot be bytes */
+    uint8_t preprocessing[12]; /* a hash, which is here so that the id covers it */
 } PlanHead;
 
-_Static_assert(sizeof(PlannedLayer) == 88 && sizeof(PlanHead) == 40, "These are the format's own sizes.");
+_Static_assert(sizeof(PlannedLayer) == 88 && sizeof(PlanHead) == 56, "These are the format's own sizes.");
 
 typedef struct {
     PlanHead head;
-    const uint8_t *layers, *frozen;
+    const uint8_t *layers, *frozen, *byte_scales;
     int64_t inputs, outputs;
 } Plan;
 
@@ -128,11 +130,13 @@ static fedkeel_status read_plan(const uint8_t *bytes, size_t size, Plan *plan) {
     const PlanHead *head = &plan->head;
     TRY(open_message(bytes, size, "FKDP", &plan->head, sizeof *head, FEDKEEL_BAD_PLAN));
     const uint64_t frozen_at = sizeof *head + (uint64_t)head->depth * sizeof(PlannedLayer);
+    const uint64_t scales_at = frozen_at + (uint64_t)head->frozen * sizeof(float);
     REQUIRE(head->depth && head->trained && head->loss <= BINARY_CROSS_ENTROPY, FEDKEEL_BAD_PLAN);
-    REQUIRE(size == frozen_at + (uint64_t)head->frozen * sizeof(float), FEDKEEL_BAD_PLAN);
+    REQUIRE(size == scales_at + (uint64_t)head->byte_channels * 2 * sizeof(float), FEDKEEL_BAD_PLAN);
     REQUIRE(head->depth <= MOST_LAYERS && head->trained <= MOST_NUMBERS && head->frozen <= MOST_NUMBERS, FEDKEEL_TOO_LARGE);
     plan->layers = bytes + sizeof *head;
     plan->frozen = bytes + frozen_at;
+    plan->byte_scales = bytes + scales_at;
     for (int64_t i = 0; i < head->depth; i++) {
         const PlannedLayer layer = layer_of(plan, i);
         TRY(check_layer(plan, &layer));
@@ -140,5 +144,7 @@ static fedkeel_status read_plan(const uint8_t *bytes, size_t size, Plan *plan) {
         else REQUIRE(volume(layer.in) == plan->outputs, FEDKEEL_BAD_PLAN);
         plan->outputs = volume(layer.out);
     }
+    REQUIRE(!head->byte_channels || plan->inputs % head->byte_channels == 0, FEDKEEL_BAD_PLAN);
+    for (int64_t i = 0; i < 2 * (int64_t)head->byte_channels; i++) REQUIRE(isfinite(float_at(plan->byte_scales, i)), FEDKEEL_BAD_PLAN);
     return covers_model(plan) ? FEDKEEL_OK : FEDKEEL_BAD_PLAN;
 }

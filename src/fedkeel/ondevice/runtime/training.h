@@ -37,8 +37,15 @@ static void load_model(const Visit *v) {
 static void load_row(const Visit *v, int64_t row, float *restrict into) {
     const int64_t width = v->plan.inputs;
     const uint8_t *given = v->input->inputs;
-    if (v->input->inputs_are_bytes) for (int64_t c = 0; c < width; c++) into[c] = given[row * width + c] / 255.0f;
-    else memcpy(into, given + row * width * sizeof(float), width * sizeof(float));
+    if (!v->input->inputs_are_bytes) {
+        memcpy(into, given + row * width * sizeof(float), width * sizeof(float));
+        return;
+    }
+    const int64_t channels = v->plan.head.byte_channels, plane = width / channels;
+    for (int64_t c = 0; c < channels; c++) {
+        const float factor = float_at(v->plan.byte_scales, 2 * c), shift = float_at(v->plan.byte_scales, 2 * c + 1);
+        for (int64_t i = c * plane; i < (c + 1) * plane; i++) into[i] = factor * given[row * width + i] + shift;
+    }
 }
 
 static float loss_of(const Visit *v, int64_t row, const float *outputs, float *deltas, float share) {

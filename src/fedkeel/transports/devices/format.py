@@ -20,7 +20,7 @@ MOST_NUMBERS = 1 << 26
 """In any one tensor, in the parameters that train, and in those that do not."""
 
 _ENVELOPE = struct.Struct("<4sIII")
-_PLAN = struct.Struct("<4I")
+_PLAN = struct.Struct("<5I12s")
 _LAYER = struct.Struct("<16I2f4I")
 _REQUEST = struct.Struct("<3Q6I13d")
 _STATE = struct.Struct("<2QI5f")
@@ -99,6 +99,22 @@ class Layer:
     numbers: tuple[float, float] = 0, 0
     weight: Slot = None
     bias: Slot = None
+
+
+@dataclass(frozen=True)
+class RowForm:
+    """What a device's rows mean.
+
+    Attributes:
+        preprocessing: Any description of it, of which a plan has the hash.
+        byte_scales: The scale and shift of a byte in each channel. Without any, inputs cannot be bytes.
+    """
+
+    preprocessing: bytes = b""
+    byte_scales: Sequence[tuple[float, float]] = ()
+
+
+_PLAIN_FLOATS = RowForm()
 
 
 @dataclass(frozen=True)
@@ -181,7 +197,7 @@ def _floats(values: ArrayLike) -> bytes:
     return np.asarray(values, "<f4").tobytes()
 
 
-def write_plan(layers: Sequence[Layer], loss: str, parameters: int) -> Plan:
+def write_plan(layers: Sequence[Layer], loss: str, parameters: int, rows: RowForm = _PLAIN_FLOATS) -> Plan:
     records, frozen = bytearray(), bytearray()
     for layer in layers:
         slots: list[int] = []
@@ -193,7 +209,9 @@ def write_plan(layers: Sequence[Layer], loss: str, parameters: int) -> Plan:
                 slots += (_ABSENT, 0) if slot is None else (_TRAINED, slot)
         geometry = *layer.takes, *layer.gives, *layer.window, *layer.stride, *layer.padding, *layer.dilation
         records += _LAYER.pack(layer.kind, *geometry, layer.groups, *layer.numbers, *slots)
-    body = _PLAN.pack(LOSSES.index(loss), len(layers), parameters, len(frozen) // 4) + records + frozen
+    counts = len(layers), parameters, len(frozen) // 4, len(rows.byte_scales)
+    head = _PLAN.pack(LOSSES.index(loss), *counts, hashlib.sha256(rows.preprocessing).digest()[:12])
+    body = head + records + frozen + _floats(rows.byte_scales)
     digest = hashlib.sha256(body).digest()[:8]
     sizes = int(np.prod(layers[0].takes)), int(np.prod(layers[-1].gives))
     return Plan(_sealed(b"FKDP", digest, body), int.from_bytes(digest, "little"), loss, parameters, *sizes)

@@ -19,7 +19,17 @@ from fedkeel.kernels.trial_runs import made_up_rows
 from fedkeel.ondevice import library
 from fedkeel.tasks.losses import LOSSES as ALL_LOSSES
 from fedkeel.transports.devices import format
-from fedkeel.transports.devices.format import LOSSES, MOST_LAYERS, MOST_NUMBERS, Kind, Layer, Plan, Request, Slot
+from fedkeel.transports.devices.format import (
+    LOSSES,
+    MOST_LAYERS,
+    MOST_NUMBERS,
+    Kind,
+    Layer,
+    Plan,
+    Request,
+    RowForm,
+    Slot,
+)
 from fedkeel.transports.devices.layers import layers_of
 
 TRIAL_ROWS = 3
@@ -94,7 +104,7 @@ def _chain(trace: Trace, slots: _Slots, loss: str) -> list[Layer]:
     return layers
 
 
-def _lowered(network: Network, trace: Trace) -> Plan:
+def _lowered(network: Network, form: RowForm, trace: Trace) -> Plan:
     slots = _Slots(network)
     layers = _chain(trace, slots, network.loss.name)
     if slots.unused:
@@ -104,7 +114,7 @@ def _lowered(network: Network, trace: Trace) -> Plan:
     frozen = sum(slot.size for each in layers for slot in (each.weight, each.bias) if isinstance(slot, np.ndarray))
     if len(layers) > MOST_LAYERS or max(frozen, network.layout.size) > MOST_NUMBERS:
         raise Unsupported(f"it has over {MOST_LAYERS} layers or {MOST_NUMBERS:,} parameters")
-    return format.write_plan(layers, network.loss.name, network.layout.size)
+    return format.write_plan(layers, network.loss.name, network.layout.size, form)
 
 
 def _check_rows_and_loss(network: Network) -> None:
@@ -161,14 +171,17 @@ def trial_error(plan: Plan, network: Network) -> float:
     return float(np.median(errors)) if errors else 0.0
 
 
-def plan_for(network: Network, batch_size: int) -> Plan:
+def plan_for(network: Network, batch_size: int, form: RowForm) -> Plan:
     """For a network that has been observed. Whatever the runtime cannot do as PyTorch would is a `ModelError`."""
     try:
         _check_rows_and_loss(network)
         if reason := network.trial.behaviour.obstacle:
             raise Unsupported(reason)
         traced = CheckedTrace(
-            partial(_lowered, network), network.template, lambda rows: network.sample(rows)[0], min(batch_size, 16)
+            partial(_lowered, network, form),
+            network.template,
+            lambda rows: network.sample(rows)[0],
+            min(batch_size, 16),
         )
         _check_buffers(network)
         if library.library() is not None and not (error := trial_error(traced.lowered, network)) <= TRIAL_TOLERANCE:

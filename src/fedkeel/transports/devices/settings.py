@@ -50,4 +50,4 @@ class DeviceSettings(local.LocalSettings):
             setup = set_up(replace(experiment, engine=replace(self, kernel="loop")), cpu)
             setup = replace(setup, problem=replace(setup.problem, kernel="device: each visit runs in the C runtime"))
             with self.open_store(setup.problem, folder) as store:
-                yield setup, DeviceTransport(setup.problem, setup.plan, store, pool)
+                yield setup, DeviceTransport(setup.problem, setup.plan, setup.predictor, store, pool)

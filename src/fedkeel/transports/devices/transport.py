@@ -1,5 +1,6 @@
 """Simulated devices: each visit runs in the C runtime in this process, from a request's bytes to a reply's."""
 
+import math
 from collections.abc import Callable, Iterator
 from dataclasses import replace
 from typing import Any
@@ -21,6 +22,7 @@ from fedkeel.core.workers import WorkerPool
 from fedkeel.data.examples import TensorExamples
 from fedkeel.errors import DataError, ModelError
 from fedkeel.ondevice import library
+from fedkeel.prediction.predictor import Predictor
 from fedkeel.problems.row_trainer import RowTrainer
 from fedkeel.server.collector import Collector
 from fedkeel.server.log import RoundLog
@@ -29,16 +31,18 @@ from fedkeel.transports.devices import format
 from fedkeel.transports.devices.exchange import Exchange
 from fedkeel.transports.devices.format import Ask, Method, Request
 from fedkeel.transports.devices.planning import plan_for, targets_for
+from fedkeel.transports.devices.rows import row_form
 from fedkeel.transports.local import LocalTransport
 
 
-def exchange_for(problem: Problem, plan: TrainingPlan) -> Exchange:
+def exchange_for(problem: Problem, plan: TrainingPlan, predictor: Predictor | None) -> Exchange:
     """It refuses a model or rows that devices cannot train as the simulation does."""
-    if (supervised := problem.supervised) is None:
+    if (supervised := problem.supervised) is None or predictor is None:
         raise ModelError("The device runtime trains a model on rows, and this run has none.")
     if supervised.train.examples.random:
         raise DataError("The device runtime cannot augment rows. Remove data.augment, or the Dataset's random changes.")
-    return Exchange(plan_for(supervised.network, plan.step_rule.batch_size), plan, streams.key(plan.seed, "device run"))
+    planned = plan_for(supervised.network, plan.step_rule.batch_size, row_form(predictor))
+    return Exchange(planned, plan, streams.key(plan.seed, "device run"))
 
 
 def _entropy(fit: FitRequest, request: Request) -> bytes:
@@ -53,9 +57,11 @@ def _entropy(fit: FitRequest, request: Request) -> bytes:
 class DeviceTransport(LocalTransport):
     """Scoring stays in PyTorch. The store keeps the devices' state in the form that the other engines do."""
 
-    def __init__(self, problem: Problem, plan: TrainingPlan, store: StateStore, pool: WorkerPool) -> None:
+    def __init__(
+        self, problem: Problem, plan: TrainingPlan, predictor: Predictor | None, store: StateStore, pool: WorkerPool
+    ) -> None:
         super().__init__(problem, plan, store, pool)
-        self.exchange = exchange_for(problem, plan)
+        self.exchange = exchange_for(problem, plan, predictor)
         self._peak_bytes = 0
 
     def start(self, server: Server) -> None:
@@ -97,7 +103,13 @@ class DeviceTransport(LocalTransport):
             held = self.runtime.load(request, self.store)
             state = format.write_state(asked, int(held["algorithm/visits"]), held["algorithm/norms"][0].tolist())
         x, y = self.rows_of(request.work)
-        content = exchange.content(request, asked)
+        message = request.message
+        if not x.isfinite().all():
+            # A real device would refuse these rows and send nothing. A round needs a result for each client, so this
+            # visit is made to overflow, as the plain simulation's does: its reply is dropped, or is the noise alone.
+            x = torch.zeros_like(x)
+            message = message.replace(x=torch.full_like(message["x"], math.nan))
+        content = exchange.content(replace(request, message=message), asked)
         try:
             visited = library.visit(plan.content, content, x.numpy(), y.numpy(), state, _entropy(request, asked))
         except library.Refusal as refusal:

@@ -68,7 +68,7 @@ class FleetTransport(Transport):
     ) -> None:
         assert isinstance(setup.experiment.engine, FleetSettings)
         self.map = map_
-        self.exchange = exchange_for(own, setup.plan)
+        self.exchange = exchange_for(own, setup.plan, setup.predictor)
         self._settings = setup.experiment.engine
         self._roster = roster
         self._evaluator = _on_held_out_rows(own)
