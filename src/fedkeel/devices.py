@@ -9,15 +9,18 @@ from os import PathLike
 from pathlib import Path
 from typing import Any, Self
 
+from torch import nn
+
+from fedkeel.config.choices import GIVEN
 from fedkeel.config.engine import Connection
 from fedkeel.config.experiment import Experiment
-from fedkeel.config.tables import Tables, read_tables, with_values
+from fedkeel.config.tables import Tables, flatten, read_tables, with_values
 from fedkeel.core.options import OptionError
 from fedkeel.errors import Error, RunWarning, describe_failure
 from fedkeel.runner import run_and_report
 from fedkeel.runs.result import Result
 from fedkeel.runs.run import Run
-from fedkeel.transports.fleet.settings import FleetSettings
+from fedkeel.transports.fleet.settings import HOW_TO_SERVE, FleetSettings
 from fedkeel.transports.fleet.transport import serve
 from fedkeel.transports.fleet.visits import Receipt
 
@@ -58,7 +61,7 @@ class Server:
     ) -> None:
         if not isinstance(out, str | PathLike | None):
             raise Error(f"out should be a path, not a {type(out).__name__}.")
-        tables = _for_a_fleet(read_tables(experiment))
+        tables = _for_a_fleet(experiment)
         self._has_begun = threading.Event()
         self._is_closing = False
         self._result: Result | None = None
@@ -162,13 +165,24 @@ class Server:
         self.close()
 
 
-def _for_a_fleet(tables: Tables) -> Tables:
-    """An experiment that was rehearsed with the device engine need not be changed."""
-    engine = tables.values.get("engine", {})
-    if isinstance(engine, Mapping) and (name := engine.get("name", "device")) not in ("device", FleetSettings.name):
+def _for_a_fleet(experiment: str | PathLike[str] | Mapping[str, Any]) -> Tables:
+    """An experiment that was rehearsed with the local or the device engine need not be changed."""
+    if isinstance(experiment, nn.Module):
+        raise Error(f"A module cannot be served as a Python object. {HOW_TO_SERVE}")
+    tables = read_tables(experiment)
+    written = flatten(tables.values)
+    for key in "model", "model.name", "data.name":
+        if callable(written.get(key)):
+            raise OptionError(key, f"cannot be a Python object. {HOW_TO_SERVE}")
+        if written.get(key) == GIVEN:
+            raise OptionError(key, f"shows that fedkeel.fit made this run, so it names no code or rows. {HOW_TO_SERVE}")
+    settings = {"engine.name": FleetSettings.name, "checkpoint_every": written.get("checkpoint_every", 1)}
+    if (name := written.get("engine.name", "local")) in ("local", "device"):
+        # These say how the rehearsal stood in for the devices.
+        settings |= dict.fromkeys(FleetSettings.ignored)
+    elif name != FleetSettings.name:
         raise OptionError("engine.name", f"cannot be {name!r} in a fedkeel.devices.Server. Remove it.")
-    every = tables.values.get("checkpoint_every", 1)
-    return with_values(tables, {"engine.name": FleetSettings.name, "checkpoint_every": every})
+    return with_values(tables, settings)
 
 
 def _checked(device: object) -> str:

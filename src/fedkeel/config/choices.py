@@ -16,12 +16,13 @@ APP = "flower_app"
 """The name of the data and the model of a Flower app that used `fedkeel.flower.Strategy`."""
 
 
-def choose(name: Any, table: str, choices: Mapping[str, type[OptionsT]]) -> type[OptionsT]:
+def choose(name: Any, table: str, choices: Mapping[str, type[OptionsT]], or_own: bool = False) -> type[OptionsT]:
     if isinstance(name, str) and name.partition(":")[0] == GIVEN:
         raise OptionError(f"{table}.name", "shows that fedkeel.fit made this run. Repeat or resume it with fit.")
     if not isinstance(name, str) or name not in choices:
         complaint = "is required." if name is None else f"cannot be {reprlib.repr(name)}.{nearest(name, choices)}"
-        raise OptionError(f"{table}.name", f"{complaint} The choices are: {', '.join(choices)}.")
+        listed = [*choices, "file.py:thing"] if or_own else choices
+        raise OptionError(f"{table}.name", f"{complaint} The choices are: {', '.join(listed)}.")
     return choices[name]
 
 
@@ -39,4 +40,4 @@ def named(
     if own is not None and folder is not None and isinstance(name, str) and usercode.is_reference(name):
         refuse_unknown(rest, [key for key in keys_of(own) if key != "reference"], table, name)
         return build(own, rest | {"reference": placed(name, f"{table}.name", folder)}, table, folder)
-    return build(choose(name, table, choices), rest, table, folder)
+    return build(choose(name, table, choices, own is not None), rest, table, folder)

@@ -36,6 +36,8 @@ class EngineSettings(Options):
 
     remote: ClassVar[bool] = False
     """Whether the rows stay at their sites."""
+    holders: ClassVar[str] = "sites"
+    """What messages call its clients, if it is remote."""
     keeps_time: ClassVar[bool] = False
     """Whether its transport has a scheduler in real time, and it says itself which keys of time it takes."""
     discloses: ClassVar[tuple[str, ...]] = ()
@@ -54,7 +56,7 @@ class EngineSettings(Options):
 
     def require_rows_here(self) -> None:
         if self.remote:
-            complaint = "leaves the rows at their sites, and this needs them all here."
+            complaint = f"leaves the rows at their {self.holders}, and this needs them all here."
             raise OptionError(f'engine.name = "{self.name}"', complaint)
 
     def compare_sites(self, experiment: "Experiment") -> dict[str, Any]:

@@ -60,13 +60,8 @@ def _data(run: RunFacts) -> Iterator[str]:
     yield "## Data"
     source = run.settings.get("data.path") or run.settings.get("data.name")
     clients = run.clients
-    facts = [f"It comes from {code(run.without_folders(str(source)))}"]
-    if isinstance(count := run.summary.get("clients"), int):
-        facts.append(f"and is held by {counted(count, 'client')}")
-    if clients is not None:
-        facts.append(f"with {counted(int(clients.rows.sum()), 'training row')} in all")
-    digest = run.summary.get("data_sha256")
-    yield " ".join(facts) + "." + (f" Its hash is {code(digest)}." if digest else "")
+    origin = _of_a_fleet if run.settings.get("engine.name") == "fleet" else _of_the_clients
+    yield origin(run, code(run.without_folders(str(source))))
     if clients is not None and len(clients.ids) <= _MOST_CLIENTS:
         labels = clients.labels if len(clients.labels) <= _MOST_CLASSES else {}
         rows = (
@@ -74,6 +69,26 @@ def _data(run: RunFacts) -> Iterator[str]:
             for i, name in enumerate(clients.ids)
         )
         yield table(["Client", "Training rows", *(f"Labelled {text(label)}" for label in labels)], rows)
+
+
+def _of_the_clients(run: RunFacts, source: str) -> str:
+    facts = [f"It comes from {source}"]
+    if isinstance(count := run.summary.get("clients"), int):
+        facts.append(f"and is held by {counted(count, 'client')}")
+    if run.clients is not None:
+        facts.append(f"with {counted(int(run.clients.rows.sum()), 'training row')} in all")
+    digest = run.summary.get("data_sha256")
+    return " ".join(facts) + "." + (f" Its hash is {code(digest)}." if digest else "")
+
+
+def _of_a_fleet(run: RunFacts, source: str) -> str:
+    count = run.summary.get("clients")
+    met = f" The run met {counted(count, 'device')}." if isinstance(count, int) else ""
+    digest = run.summary.get("data_sha256")
+    return (
+        f"Devices trained it on rows of their own, which the server never saw.{met} The server's own rows come from "
+        f"{source}. Any scores are on those, and this run did not train on them."
+    ) + (f" Their hash is {code(digest)}." if digest else "")
 
 
 def _scores(run: RunFacts) -> Iterator[str]:

@@ -47,7 +47,7 @@ def held_out(folder: Path | None, data_hash: str | None, client: str | None) -> 
     try:
         experiment = parse(without_own_algorithm(read_tables(folder)))
         if experiment.engine.remote:
-            raise Unavailable("the rows are at the sites")
+            raise Unavailable(f"the rows are at the {experiment.engine.holders}")
         if experiment.start is not None:
             experiment = replace(experiment, start=StartingWeights(experiment.start.path, begun=folder))
         federation = load_rows(experiment).federation

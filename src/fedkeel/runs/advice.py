@@ -110,7 +110,7 @@ def on_finish(server: Server, history: Sequence[dict[str, Any]]) -> list[str]:
         remedy = ", or lower aggregator.faulty" if server.settings.rule else ""
         notices.append(
             f"{len(short)} of {len(history)} rounds were skipped, first round {short[0]}: after drop-outs they had "
-            f"fewer replies than the aggregator needs. Take more clients a round{remedy}."
+            f"fewer replies than the aggregator needs, or than a quorum. Take more clients a round{remedy}."
         )
     elif history and not clients.accepted.any() and not len(non_finite):
         notices.append(f"Every reply was lost{' or late' if late else ''}, so the model is the initial one.")

@@ -13,6 +13,7 @@ import numpy as np
 import pytest
 import torch
 from transports.fleet.fleets import (
+    HEAD,
     SIZES,
     TEST,
     altered,
@@ -130,9 +131,54 @@ def test_a_device_that_vanishes_stalls_nothing_and_no_round_closes_short_of_its_
     assert server.close().history[0]["accepted"] == 2
 
 
-def test_a_round_that_has_stood_idle_past_its_deadline_gives_newcomers_a_whole_one(tmp_path, monkeypatch):
+@pytest.fixture
+def hours(monkeypatch):
     hours = [0]
     monkeypatch.setattr(dispatcher, "time", SimpleNamespace(monotonic=lambda: 3600 * hours[0]))
+    return hours
+
+
+@pytest.mark.filterwarnings("ignore:.*rounds were skipped:fedkeel.RunWarning")
+@pytest.mark.parametrize("names", ["a", "abc"])
+def test_a_lost_private_request_costs_a_round_and_stalls_nothing(tmp_path, hours, names):
+    tables = {"privacy": {"noise": 2.0, "at": "client"}, "local": {"steps": 2}, "clients": {"per_round": len(names)}}
+    a, *others = fleet = devices(names)
+    with Server(experiment(tmp_path, engine={"quorum": len(names)}, **tables)) as server:
+        a.train(server)
+        first = a.request
+        take_part(server, others, 1)
+        assert server.request("a") is None
+        hours[0] = 8
+        assert not any(server.request(device.name) for device in others)
+        assert not server.wait(0.02) and server.status()["round"] == 0
+        take_part(server, fleet, 1)
+        assert round_of(a.request) == 2 and (model_of(a.request) == model_of(first)).all()
+    result = server.close()
+    assert (result.status, result.summary["bytes_up"]) == ("finished", (2 * len(names) - 1) * server.largest_reply)
+    two_rounds = fedkeel.run(experiment(tmp_path, "abc", **tables | {"clients": {}}))
+    assert result.summary["privacy"]["epsilon"] == pytest.approx(two_rounds.summary["privacy"]["epsilon"])
+
+
+@pytest.mark.parametrize("algorithm", [{"name": "fedavg"}, {"name": "fedbuff", "buffer": 3}])
+def test_an_overflow_stalls_nothing_and_one_bad_device_uses_no_round_up(tmp_path, hours, algorithm):
+    a, b, c = fleet = devices("abc")
+    server = Server(experiment(tmp_path, engine={"quorum": 3}, algorithm=algorithm))
+    for _ in range(3):
+        hours[0] += 1
+        assert server.reply("a", altered(a.train(server), HEAD, struct.pack("<f", np.inf))).reason == "non-finite"
+        assert round_of(a.request) == 1 and server.request("a") is None
+    first = a.request
+    take_part(server, [b, c], 1)
+    hours[0] += 1
+    take_part(server, fleet, 1)
+    assert (model_of(a.request) == model_of(first)).all()
+    with pytest.warns(fedkeel.RunWarning, match="not finite|1 of 2 rounds were skipped"):
+        found = {(row["round"], row["client"]): row["reason"] for row in records_of(server.close())}
+    assert [found[1, name] for name in "abc"] == ["non-finite", "too few", "too few"]
+    assert [found[2, name] for name in "abc"] == [None] * 3
+
+
+def test_a_round_that_has_stood_idle_past_its_deadline_gives_newcomers_a_whole_one(tmp_path, hours):
     with Server(experiment(tmp_path, rounds=1)) as server:
         assert server.request("gone")
         hours[0] = 8

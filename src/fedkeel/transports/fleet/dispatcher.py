@@ -62,6 +62,7 @@ class Dispatcher:
         self._assign: Assign | None = None
         self._closes: float | None = None
         self._is_shut = False
+        self._is_given_up = False
         self._visits: dict[int, Visit] = {}
         self._working: OrderedDict[int, Visit] = OrderedDict()
         self._arrived: list[Visit] = []
@@ -82,12 +83,10 @@ class Dispatcher:
     def _visit_for(self, device: str) -> Visit | None:
         if self._assign is None or self._can_close():
             return None
-        if (visit := self._visit_of(device)) is not None:
-            # The same request would overflow again. And a second reply with new noise would tell more than one does.
-            is_over = visit.reply is not None or visit.is_non_finite or visit.request.noise > 0
-            return None if is_over else visit
         now = time.monotonic()
         self._expire(now)
+        if (visit := self._visit_of(device)) is not None:
+            return self._again(visit, now)
         if len(self._working) + (0 if self._quotas.is_buffered else len(self._arrived)) >= self._quotas.places:
             return None
         if (client := self._roster.admit(device)) is None:
@@ -100,6 +99,33 @@ class Dispatcher:
         if self._closes is None or self._closes <= now:
             self._start_clock(now)
         return visit
+
+    def _again(self, visit: Visit, now: float) -> Visit | None:
+        """For a device that has had its request. Only such a call gives a round up, so an idle fleet uses none."""
+        if visit.reply is not None:
+            return None
+        # A second reply with new noise would tell more than one does.
+        is_private = visit.request.noise > 0
+        if not (is_private or visit.is_non_finite):
+            return visit
+        if now < visit.expires:
+            return None
+        # With no valid reply the model would stay as it is, and a few bad devices must not use the rounds up.
+        if (is_private or self._arrived) and self._is_stalled(now):
+            self._is_given_up = True
+            self._assign = None
+            self._changed.notify()
+            return None
+        if is_private:
+            return None
+        # The request overflows again unless the device's rows have changed, so it is offered once a deadline.
+        visit.expires = now + self._quotas.deadline
+        return visit
+
+    def _is_stalled(self, now: float) -> bool:
+        """Nobody is left to wait for, and the devices that came would be enough for a new round."""
+        is_due = self._closes is None or self._closes <= now
+        return is_due and not self._working and len(self._visits) >= self._quotas.quorum
 
     def _visit_of(self, device: str) -> Visit | None:
         return self._visits.get(self._roster.positions.get(device, -1))
@@ -168,7 +194,7 @@ class Dispatcher:
     def _can_close(self) -> bool:
         quotas = self._quotas
         arrived = len(self._arrived)
-        if arrived >= quotas.enough:
+        if arrived >= quotas.enough or self._is_given_up:
             return True
         # A model that has diverged must not be sent out for ever, and a few bad devices must not end the run.
         all_fail = not arrived and len(self._non_finite) >= max(quotas.enough, min(MANY_FAILURES, len(self._roster)))
@@ -200,6 +226,7 @@ class Dispatcher:
         ended = [visit for client, visit in self._visits.items() if client not in going_on]
         self._visits = dict(going_on)
         self._non_finite.clear()
+        self._is_given_up = False
         self._closes = now + self._quotas.deadline if self._arrived else None
         for visit in ended:
             if visit.reply is not None:

@@ -86,7 +86,16 @@ class RealTime(Scheduler):
         self._staleness = log.round - rounds
         self._enter_rows()
         self.count_only_known()
+        if len(self.replied) < self._quotas.quorum:
+            self._skip(log)
         return collector
+
+    def _skip(self, log: RoundLog) -> None:
+        """No reply of a round that closed short of its quorum reaches the aggregator."""
+        log.too_few[:] = ~log.lost
+        log.lost[:] = True
+        log.bytes_up += sum(visit.reply.size for visit in self.replied.values() if visit.reply is not None)
+        self.replied.clear()
 
     def _enter_rows(self) -> None:
         """A device that withholds its count is taken to be a typical one."""

@@ -10,10 +10,16 @@ from fedkeel.config.experiment import Experiment
 from fedkeel.config.tables import flatten
 from fedkeel.core.buffered_algorithm import BufferedAlgorithm
 from fedkeel.core.options import Count, IgnoredOption, OptionError, incompatible
+from fedkeel.models.spec import GivenModel
 from fedkeel.storage.folder import RunFolder
 from fedkeel.transports.devices.settings import DeviceSettings
 
 SETTING = "real devices"
+
+HOW_TO_SERVE = (
+    'Give fedkeel.devices.Server an experiment that has model.name = "file.py:thing", the trained run\'s folder as '
+    "model.weights, and rows of the server's own as [data]."
+)
 
 _SIMULATED = "it is for a simulation, and these devices are real"
 _UNKNOWN_DEVICES = "the devices are not known beforehand. Choose groups by their ids"
@@ -33,6 +39,7 @@ class FleetSettings(DeviceSettings):
 
     name = "fleet"
     remote = True
+    holders = "devices"
     keeps_time = True
     discloses = (
         "when each device asks, how long it takes, and whether it replies",
@@ -50,6 +57,8 @@ class FleetSettings(DeviceSettings):
     most_rows: Count = 1000
 
     def conflicts(self, experiment: Experiment) -> Iterator[OptionError]:
+        if isinstance(experiment.model, GivenModel):
+            yield OptionError(f'engine.name = "{self.name}"', f"cannot serve a Python object. {HOW_TO_SERVE}")
         yield from super().conflicts(experiment)
         yield from _of_the_clients(experiment)
         yield from _of_the_groups(experiment)

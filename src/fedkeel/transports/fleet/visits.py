@@ -32,7 +32,7 @@ class Visit:
     """It is for one client.
 
     Attributes:
-        expires: When it stops holding a place, by the monotonic clock.
+        expires: When it stops holding a place, or may be offered again after an overflow, by the monotonic clock.
         reply: The one that was accepted.
         fault: Why its latest reply was rejected.
     """
