@@ -13,9 +13,12 @@ pytestmark = needs_runtime
 @pytest.mark.parametrize("engine", ["local", "device"])
 def test_a_rehearsals_folder_is_served_as_it_is(tmp_path, engine):
     tables = experiment(tmp_path, "abc", engine={"name": engine}, rounds=1)
-    tables |= {"data": {"name": "digits"}, "partition": {"name": "iid", "clients": 4}}
+    # The preprocessing is fitted to the training rows, and the partition decides which those are.
+    (tmp_path / "rows.csv").write_text("x,y\n" + "".join(f"{row**2 / 7},{'ab'[row % 2]}\n" for row in range(60)))
+    tables["data"] = {"name": "table", "path": str(tmp_path / "rows.csv"), "target": "y"}
+    tables["partition"] = {"name": "iid", "clients": 4}
     fedkeel.run(tables, tmp_path / "run").export(tmp_path / "app", format="device")
-    with Server(tmp_path / "run") as server:
+    with Server(tmp_path / "run", tmp_path / "served") as server:
         assert server.plan == (tmp_path / "app/plan.bin").read_bytes() and server.request("a")
 
 

@@ -151,7 +151,6 @@ def test_an_id_is_printable_text_and_a_reply_is_bytes(tmp_path):
         ({"engine": {"name": "ray"}}, "Remove it"),
         ({"engine": {"memory_mb": 1}}, "memory"),
         ({"checkpoint_every": 5}, "each has a checkpoint"),
-        ({"partition": {"name": "iid"}, "engine": {"name": "fleet"}}, "rows of its own"),
         ({"model": {"name": "mine"}}, "choices are: .*file.py:thing"),
         ({"privacy": {"epsilon": 3}}, 'Set privacy.at = "client"'),
         ({"privacy": {"epsilon": 3, "unit": "row"}}, "not to each step"),

@@ -48,7 +48,6 @@ class FleetSettings(DeviceSettings):
     ignored: ClassVar[Mapping[str, str]] = {
         **DeviceSettings.ignored,
         "engine.state_memory_mb": "each device keeps its own state",
-        "partition": "each device has rows of its own",
     }
 
     deadline: Annotated[float, Field(gt=0, le=1e7)] = 600.0
