@@ -104,7 +104,8 @@ def test_three_tabs_train_one_model_while_one_is_closed_with_a_request_in_hand(e
             tab.goto(f"http://{host}/")
             expect(tab.locator("#device")).to_contain_text("tab-")
             ids.append(tab.inner_text("#device"))
-        while not held:
+        # Closing a tab can let its held reply go, so that waits until the reply's round is over.
+        while not (held and any(round > held[0] for round, _ in replies)):
             assert "ended" not in tabs[0].inner_text("#activity")
             tabs[0].wait_for_timeout(100)
         tabs.pop().close()
