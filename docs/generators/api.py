@@ -78,7 +78,7 @@ ON_DEVICE: dict[type, str] = {
     ondevice.Solution: "z error degraded",
 }
 FOR_DEVICES: dict[type, str] = {
-    devices.Server: "() experiment out resume log_to plan largest_reply request reply status wait close",
+    devices.Server: "() experiment out resume log_to plan preprocessing largest_reply request reply status wait close",
     devices.Receipt: "accepted reason detail",
 }
 
