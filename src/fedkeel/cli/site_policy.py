@@ -10,7 +10,6 @@ import typer
 from fedkeel.cli.arguments import JsonOption, SettingsOption
 from fedkeel.cli.deploy import DataOption, SiteArgument, TestDataOption, file_errors
 from fedkeel.cli.output import print_aligned
-from fedkeel.core.options import nearest
 from fedkeel.core.phrases import counted, quoted
 from fedkeel.core.terminal import harmless
 from fedkeel.errors import Error
@@ -219,6 +218,8 @@ def audit(
             if run in (None, entry.get("run")):
                 _say(json.dumps(entry) if as_json else _entry_in_words(entry))
     if run is not None and run not in runs:
+        from fedkeel.core.options import nearest
+
         latest = f" The latest is {next(reversed(runs))}." if runs else " It has no runs yet."
         raise Error(f"{path} has no run {quoted(run)}.{nearest(run, runs) or latest}")
     if not as_json:
