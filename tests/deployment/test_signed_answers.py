@@ -4,6 +4,8 @@ from multiprocessing import Pipe
 from types import SimpleNamespace
 from unittest import mock
 
+import pytest
+
 from fedkeel.deployment import reach, signed_answers
 from fedkeel.transports.sites.audit_log import entries
 from fedkeel.transports.sites.envelope import Signer
@@ -11,6 +13,7 @@ from fedkeel.transports.sites.signatures import new_key
 
 
 def test_an_answer_that_is_unsigned_altered_or_another_sites_is_refused_and_logged(tmp_path, caplog):
+    pytest.importorskip("httpx")
     ash, elm = new_key(), new_key()
     hub = SimpleNamespace(audit_log=tmp_path / "audit.jsonl", roster={"ash": ash.public_key(), "elm": elm.public_key()})
     ours, relay = Pipe()

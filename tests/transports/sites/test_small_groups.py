@@ -8,6 +8,8 @@ from transports.sites.site_files import QUICK
 from fedkeel.errors import SiteError
 from fedkeel.transports.sites.wire import tensors_of
 
+pytestmark = pytest.mark.slow
+
 ROWS = 60
 WORST = {"name": "worst", "over": "group"}
 

@@ -15,6 +15,8 @@ from fedkeel.errors import SiteError
 from fedkeel.transports.sites.messages import Answer
 from fedkeel.transports.sites.wire import header_of, pack
 
+pytestmark = pytest.mark.slow
+
 
 def assert_encoded_as_simulated(experiment, folder, sites=None):
     sites = sites or Sites(experiment, folder / "sites")
@@ -87,7 +89,6 @@ def test_labelled_texts_have_the_length_of_the_longest_at_any_site(tmp_path):
     assert assert_encoded_as_simulated(reviews(tmp_path), tmp_path)["length"] == len("very very dull")
 
 
-@pytest.mark.slow
 def test_the_length_of_a_few_texts_is_not_told(tmp_path):
     experiment = reviews(tmp_path, north="dull " * 9)
     ours = assert_as_simulated_on_the_agreed_rows(experiment, tmp_path)
@@ -155,18 +156,15 @@ def saved(folder, inputs, **keys):
     return QUICK | {"data": data | keys}
 
 
-@pytest.mark.slow
 def test_a_hugging_face_table(tmp_path):
     assert assert_encoded_as_simulated(saved(tmp_path, np.arange(40) ** 1.5), tmp_path)["kind"] == "table"
 
 
-@pytest.mark.slow
 def test_hugging_face_texts(tmp_path):
     experiment = saved(tmp_path, [f"{i} is {['dull', 'bright'][i % 2]}" for i in range(40)], input="given")
     assert assert_encoded_as_simulated(experiment | {"model": {"name": "lstm", "width": 3}}, tmp_path)["kind"] == "text"
 
 
-@pytest.mark.slow
 def test_hugging_face_images_need_their_size(tmp_path):
     experiment = saved(tmp_path, [Image.new("L", (8, 8), 200 * (i % 2) + i) for i in range(40)])
     with pytest.raises(fedkeel.Error, match=r"data\.channels is required across sites"):
