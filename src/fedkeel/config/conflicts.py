@@ -11,6 +11,7 @@ from fedkeel.config import registry, time_conflicts
 from fedkeel.config.experiment import Experiment
 from fedkeel.config.tables import flatten
 from fedkeel.core.options import IgnoredOption, OptionError, as_table, incompatible
+from fedkeel.core.traits import NEEDS_EVERYONE
 from fedkeel.data.source import RowSource
 
 Conflicts = Iterator[OptionError]
@@ -53,12 +54,9 @@ def conflicts_with_population(experiment: Experiment, population: int) -> Confli
         if clients.over_selection:
             yield IgnoredOption("clients.over_selection", "would be ignored: there are no further clients to ask.")
     elif experiment.algorithm.traits().full_participation:
-        yield incompatible("clients.per_round", experiment.algorithm_name, _NEEDS_EVERYONE)
+        yield incompatible("clients.per_round", experiment.algorithm_name, NEEDS_EVERYONE)
     if (clients.per_round or 0) > population > 0:
         yield OptionError("clients.per_round", f"is {clients.per_round}, but there are only {population} clients.")
-
-
-_NEEDS_EVERYONE = "its duals sum to zero only while every client takes part in every round"
 
 
 def _of_the_algorithm(experiment: Experiment) -> Conflicts:
@@ -106,7 +104,7 @@ def _of_the_algorithm(experiment: Experiment) -> Conflicts:
         if unused:
             yield incompatible(f"clients.groups[{number}].{unused[0]}", name, "it would be ignored")
     if traits.full_participation and experiment.sampler is not None:
-        yield incompatible("clients.sampling", name, _NEEDS_EVERYONE)
+        yield incompatible("clients.sampling", name, NEEDS_EVERYONE)
     if serverless and clients.sampling in ("reliability", "quality"):
         key = f'clients.sampling = "{clients.sampling}"'
         yield incompatible(key, name, "its clients send nothing to judge them by")
@@ -177,7 +175,7 @@ def _of_the_schedule(experiment: Experiment) -> Conflicts:
     horizon = experiment.round_settings.horizon
     may_fail = clients.failure_rate or any(group.failure_rate for group in clients.groups)
     if may_fail and experiment.algorithm.traits().full_participation:
-        yield incompatible("clients.failure_rate", experiment.algorithm_name, _NEEDS_EVERYONE)
+        yield incompatible("clients.failure_rate", experiment.algorithm_name, NEEDS_EVERYONE)
     if clients.per_round is None:
         yield from _with_everyone(experiment)
     for name, table in (("server", experiment.server), ("local", experiment.local)):

@@ -5,6 +5,7 @@ from collections.abc import Iterator
 from fedkeel.config.experiment import Experiment
 from fedkeel.core.buffered_algorithm import BufferedAlgorithm
 from fedkeel.core.options import IgnoredOption, OptionError, incompatible
+from fedkeel.core.traits import NEEDS_EVERYONE
 
 MOST_BUFFERED = 1_000_000
 
@@ -47,7 +48,7 @@ def _with_a_clock(experiment: Experiment, keys: list[str]) -> Iterator[OptionErr
             yield incompatible(key, *obstacle)
     if traits.full_participation:
         for key in _named(keys, "deadline", "over_selection"):
-            yield incompatible(key, name, "its duals sum to zero only while every client takes part in every round")
+            yield incompatible(key, name, NEEDS_EVERYONE)
     if clients.over_selection and clients.per_round is None:
         yield IgnoredOption("clients.over_selection", "would be ignored: all clients are asked. Set clients.per_round.")
     if allowed.data_statistics:

@@ -10,6 +10,9 @@ from fedkeel.errors import ModelError
 
 Need = Literal["loss", "phases", "rows", "labels", "features", "linear head", "replies", "public rows"]
 
+NEEDS_EVERYONE = "its duals sum to zero only while every client takes part in every round"
+"""Why a setting cannot go with `full_participation`."""
+
 
 @dataclass(frozen=True, kw_only=True)
 class Traits:

@@ -5,32 +5,25 @@ from collections.abc import Iterable
 from pathlib import Path
 
 from cryptography import x509
-from cryptography.hazmat.primitives.serialization import (
-    Encoding,
-    NoEncryption,
-    PrivateFormat,
-    PublicFormat,
-    load_pem_private_key,
-)
+from cryptography.hazmat.primitives.serialization import load_pem_private_key
 
 from fedkeel.config.tables import read_tables
 from fedkeel.deployment.folders import CoordinatorFolder, SiteFolder
-from fedkeel.deployment.keys import read_private_key, write_secret
+from fedkeel.deployment.keys import read_private_key, write_new_key, write_public_half
 from fedkeel.deployment.programs import DeploymentError
 from fedkeel.deployment.roster import read_public_key
 from fedkeel.transports.sites import held_code
 from fedkeel.transports.sites.envelope import Signer
 from fedkeel.transports.sites.run_config import references_by_key
-from fedkeel.transports.sites.signatures import PrivateKey, PublicKey, new_key
+from fedkeel.transports.sites.signatures import PrivateKey, PublicKey
 
 log = logging.getLogger("fedkeel.site")
 
 
 def write_signing_key(hub: CoordinatorFolder, sites: Iterable[SiteFolder]) -> None:
-    key = new_key()
-    write_secret(hub.signing_key, key.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption()))
+    key = write_new_key(hub.signing_key)
     for site in sites:
-        site.coordinator_key.write_bytes(key.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH) + b"\n")
+        write_public_half(site.coordinator_key, key)
 
 
 def signer_of(hub: CoordinatorFolder) -> Signer:

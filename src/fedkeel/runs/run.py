@@ -95,7 +95,6 @@ class Run:
             "data_sha256": self._checkpointer.hashes.get("data") if self._checkpointer and describes_data else None,
             "attack": attack and {"name": attack.name, "clients": attacking},
             **loss_facts(self.experiment.model, problem),
-            **self.server.transport.facts(),
         }
 
     def _summarise(self, status: str, model_round: int | None, **latest: Any) -> dict[str, Any]:

@@ -29,7 +29,7 @@ class Assigner:
         if group.ids is not None:
             members &= named(clients.ids, group.ids, f"clients.groups[{number}].ids")
         if group.fraction is not None:
-            # By their ids, so that neither their order nor the other groups matter.
+            # By their ids, so that their order does not matter, and by its number, so that two groups draw apart.
             candidates = np.flatnonzero(members)
             draws = streams.derive(self._settings.seed, "group", number, clients.keys[candidates])
             members[candidates[np.argsort(draws)[round(group.fraction * len(candidates)) :]]] = False
